@@ -1,0 +1,1 @@
+"""Model presets, installed as the package `tank_presets`."""

@@ -1,0 +1,1 @@
+"""Exports models to MLIR and compiles them."""

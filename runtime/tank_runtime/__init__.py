@@ -1,0 +1,5 @@
+"""Runs tank bundles. Imports neither torch nor the compiler."""
+
+from .errors import TankError
+
+__all__ = ["TankError"]

@@ -1,0 +1,62 @@
+"""What goes into one step of the model and what comes out, as NumPy arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+#: The columns of `Batch.rows`.
+TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
+ROW_FIELDS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A ragged batch: any mix of prompts, pieces of prompts and single new tokens.
+
+    A sequence's rows are adjacent, at consecutive positions. Its earlier positions are in the cache.
+    """
+
+    #: `[rows, 5]`: the token; its position (-1 marks padding); where its sequence's page list starts in
+    #: `pages`; its adapter slot (-1 for none); and the length of its whole sequence as known so far.
+    rows: NDArray[np.int32]
+    #: Every sequence's page ids, one list after another.
+    pages: NDArray[np.int32]
+    #: The rows whose logits are wanted. At least one.
+    outputs: NDArray[np.int32]
+    #: How many leading rows are alone in their sequence. They get the faster decode attention.
+    singles: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How to choose a token for each output row."""
+
+    #: `[outputs, 2]`: temperature (0 is greedy) and top-p (1 keeps all).
+    reals: NDArray[np.float32]
+    #: `[outputs, 4]`: top-k (0 keeps all), the seed's low and high 32 bits, and the position.
+    integers: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Constraints:
+    """Changes to the logits before sampling: biases, penalties and a grammar's mask."""
+
+    #: `[outputs, edits]`: token ids, distinct within a row; -1 marks padding. At least one column.
+    tokens: NDArray[np.int32]
+    #: `[outputs, edits, 2]`: a repetition penalty (divides a positive logit, multiplies a negative one),
+    #: and then an amount to add.
+    edits: NDArray[np.float32]
+    #: `[outputs, ceil(vocab / 32)]`: token `t` is allowed if bit `t % 32` of word `t // 32` is set.
+    mask: NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    tokens: NDArray[np.int32]
+    #: Of the chosen tokens, after constraints and before temperature. Not finite if the logits were not.
+    logprobs: NDArray[np.float32]
+    #: The model's own logits for the outputs that `keep_logits` named, in that order.
+    logits: NDArray[np.float32] | None = None

@@ -1,0 +1,112 @@
+"""`manifest.json`: what a bundle holds and what it needs to run."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+FORMAT_VERSION = 1
+
+ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8_fn": 1, "fp8_fnuz": 1, "u8": 1, "i32": 4, "i64": 8}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter global of the program."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class CacheLayout:
+    """A page is `[layers, 2, kv_heads, page_size, head_dim]`; callers see `[pages, page_elements]`."""
+
+    dtype: str
+    page_size: int
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def page_elements(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
+
+    @property
+    def page_bytes(self) -> int:
+        return self.page_elements * ITEM_BYTES[self.dtype]
+
+
+@dataclass(frozen=True)
+class LoraSite:
+    """Where one linear's adapter sits on the last axis of `adapters[slot, rank, width]`.
+
+    `inputs` columns of A start at `column`; `outputs` columns of B, transposed and scaled, follow.
+    """
+
+    column: int
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    """What the engine has to know about a language model."""
+
+    architecture: str
+    vocab_size: int
+    heads: int
+    max_seq_len: int
+    eos_token_ids: tuple[int, ...]
+    batch_sizes: tuple[int, ...]
+    cache: CacheLayout
+    lora_sites: dict[str, LoraSite]
+    #: Sequences longer than this use other RoPE frequencies, so their keys must be recomputed. 0: never.
+    rope_switch: int = 0
+
+    @property
+    def lora_width(self) -> int:
+        return max(site.column + site.inputs + site.outputs for site in self.lora_sites.values())
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """How `model.vmfb` was built."""
+
+    target: str
+    #: The IREE driver: "local-task", "cuda" or "hip".
+    driver: str
+    #: Whether the VMFB has our kernels, and with them a `.record` function for each entry point.
+    tuned: bool
+    cpu_architecture: str = ""
+    #: As /proc/cpuinfo spells them.
+    cpu_features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FileSum:
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The index of a bundle."""
+
+    #: The target that the export chose its defaults for, and that `tank compile` uses unless told another.
+    target: str
+    entry_points: tuple[str, ...]
+    parameters: dict[str, Parameter]
+    #: The build options, with defaults filled in.
+    options: dict[str, str | int]
+    #: Distribution name to version, for the tools that wrote the bundle.
+    tools: dict[str, str]
+    model: LanguageModel | None = None
+    compiled: Compiled | None = None
+    #: Every other file of the bundle. A preset's bundle has no `params.irpa`.
+    files: dict[str, FileSum] = field(default_factory=dict)
+    format_version: int = FORMAT_VERSION

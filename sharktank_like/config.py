@@ -1,0 +1,90 @@
+"""The shape of a model, and the tensors that this shape calls for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .rope import RopeConfig
+
+#: A block's linears. Those in one group read the same input, and share a kernel where they can.
+GROUPS = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_output": ("attn_output",),
+    "ffn_gate_up": ("ffn_gate", "ffn_up"),
+    "ffn_down": ("ffn_down",),
+}
+#: What follows a linear's name in the names of its tensors.
+WEIGHT, CODES, SCALE, INPUT_SCALE, BIAS = ".weight", ".weight:qs", ".weight:d", ".q_input:rscale", ".bias"
+#: What follows `blk.N` in the name of the KV scale: one value, or one for keys and one for values.
+KV_SCALE = ".kv_cache.quantizer:rscale"
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A decoder-only transformer. Families differ by these fields, not by their code."""
+
+    architecture: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_seq_len: int
+    rope: RopeConfig
+    tied_embeddings: bool = False
+    eos_token_ids: tuple[int, ...] = ()
+    #: The gate of the feed-forward block: "silu" or "gelu_tanh".
+    activation: str = "silu"
+    #: The linears of a block that have a bias, such as "attn_q".
+    biases: tuple[str, ...] = ()
+    #: Each head of q and k is normalized before RoPE.
+    qk_norm: bool = False
+    #: Each branch is normalized before it joins the residual.
+    post_norms: bool = False
+    embedding_scale: float = 1.0
+    #: Multiplies the attention scores. None is `head_dim ** -0.5`.
+    attention_scale: float | None = None
+    #: How many positions, its own included, a token sees in `windowed_layers`.
+    window: int = 0
+    windowed_layers: tuple[int, ...] = ()
+    #: The RoPE of `windowed_layers`, if they have their own.
+    window_rope: RopeConfig | None = None
+
+    @property
+    def head_name(self) -> str:
+        return "token_embd" if self.tied_embeddings else "output"
+
+    def block_linears(self) -> dict[str, tuple[int, int]]:
+        """The `(outputs, inputs)` of each linear in a block."""
+        hidden, inner = self.hidden_size, self.intermediate_size
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return {
+            "attn_q": (queries, hidden),
+            "attn_k": (keys, hidden),
+            "attn_v": (keys, hidden),
+            "attn_output": (hidden, queries),
+            "ffn_gate": (inner, hidden),
+            "ffn_up": (inner, hidden),
+            "ffn_down": (hidden, inner),
+        }
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """The shape of every matrix, by its name without a suffix, in the order of use."""
+        table = (self.vocab_size, self.hidden_size)
+        linears = self.block_linears().items()
+        blocks = {f"blk.{layer}.{name}": shape for layer in range(self.layers) for name, shape in linears}
+        return {"token_embd": table, **blocks, self.head_name: table}
+
+    def vectors(self) -> dict[str, int]:
+        """The length of every norm weight and bias, by its full name."""
+        block = {"attn_norm.weight": self.hidden_size, "ffn_norm.weight": self.hidden_size}
+        if self.qk_norm:
+            block |= dict.fromkeys(["attn_q_norm.weight", "attn_k_norm.weight"], self.head_dim)
+        if self.post_norms:
+            block |= dict.fromkeys(["post_attention_norm.weight", "post_ffw_norm.weight"], self.hidden_size)
+        block |= {name + BIAS: self.block_linears()[name][0] for name in self.biases}
+        blocks = {f"blk.{layer}.{name}": size for layer in range(self.layers) for name, size in block.items()}
+        return {**blocks, "output_norm.weight": self.hidden_size}

@@ -1,0 +1,30 @@
+"""Runs a `Transformer` on plain token lists, with no compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .model import Step, Transformer
+
+
+def sequence_step(tokens: Sequence[int], pages: Sequence[int], cache: Tensor, start: int = 0) -> Step:
+    """The step that feeds one sequence's `tokens`, the first of them at position `start`."""
+    extent = start + len(tokens)
+    rows = [(token, start + i, 0, -1, extent) for i, token in enumerate(tokens)]
+    as_tensor = {"dtype": torch.int32, "device": cache.device}
+    return Step(torch.tensor(rows, **as_tensor), torch.tensor(pages, **as_tensor), cache)  # type: ignore[arg-type]
+
+
+def fresh_step(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Step:
+    """The step that feeds a whole sequence into a cache of its own."""
+    pages = -(-len(tokens) // model.numerics.page_size)
+    return sequence_step(tokens, range(1, pages + 1), model.new_cache(pages + 1, device))
+
+
+@torch.no_grad()
+def logits(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
+    """`[len(tokens), vocab]` in f32."""
+    return model.forward(fresh_step(model, tokens, device))

@@ -1,0 +1,26 @@
+"""The few ops that models are made of. Each has one meaning, given by its reference in plain torch."""
+
+from .attention import Attention, RopeTable
+from .base import OPS, Op
+from .batching import DecodeRows, PrefillRows, TakeRows
+from .embedding import Embedding
+from .linear import AddNorm, Join, Linear, LoraDelta, Norm
+from .sampling import Constrain, Sample
+
+__all__ = [
+    "OPS",
+    "AddNorm",
+    "Attention",
+    "Constrain",
+    "DecodeRows",
+    "Embedding",
+    "Join",
+    "Linear",
+    "LoraDelta",
+    "Norm",
+    "Op",
+    "PrefillRows",
+    "RopeTable",
+    "Sample",
+    "TakeRows",
+]

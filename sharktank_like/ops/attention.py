@@ -1,0 +1,152 @@
+"""Rotary embeddings and causal attention over a paged cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import saturate
+from ..tensors import Dim, TensorType
+from .base import Op
+from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
+from .linear import Norm
+
+_MASKED = -1e30
+
+
+@dataclass(frozen=True)
+class RopeTable(Op, name="rope_table"):
+    """For each row, the cosines and then the sines of its position times each frequency."""
+
+    frequencies: tuple[float, ...]
+    #: Multiplies the cosines and sines.
+    magnitude: float = 1.0
+    #: Replace `frequencies` in sequences longer than `switch_length`, unless that is 0.
+    long_frequencies: tuple[float, ...] = ()
+    switch_length: int = 0
+
+    def inputs(self) -> dict[str, TensorType]:
+        return {"rows": ROW_TABLE}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"table": TensorType((ROWS, 2 * len(self.frequencies)), "f32")}
+
+    def reference(self, rows: Tensor) -> Tensor:
+        frequencies = torch.tensor([self.frequencies], device=rows.device)
+        if self.switch_length:
+            long = torch.tensor([self.long_frequencies], device=rows.device)
+            frequencies = torch.where(rows[:, EXTENT, None] > self.switch_length, long, frequencies)
+        angles = rows[:, POSITION, None].float() * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
+
+
+@dataclass(frozen=True)
+class Attention(Op, name="attention", results=2):
+    """Rotates q and k, writes k and v to the cache, and attends to what the cache then holds.
+
+    A page is `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is one.
+    Padding rows give zeros and may write to page 0. `singles` changes no result: it tells kernels how
+    many leading rows to take one at a time, and equals the row count only if no two share a sequence.
+    """
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope_dim: int
+    layers: int
+    page_size: int
+    dtype: str
+    kv_dtype: str
+    scale: float
+    #: How many positions a row sees, its own included. 0 is all.
+    window: int = 0
+    qk_norm: Norm | None = None
+    #: 0; 1, shared by keys and values; or 2, one for each.
+    kv_scales: int = 0
+    scalars: ClassVar[tuple[str, ...]] = ("layer", "singles")
+
+    @property
+    def cache_type(self) -> TensorType:
+        page = self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
+        return TensorType((Dim("pool"), page), self.kv_dtype)
+
+    def inputs(self) -> dict[str, TensorType]:
+        types = {
+            "qkv": TensorType((ROWS, (self.heads + 2 * self.kv_heads) * self.head_dim), self.dtype),
+            "rope": TensorType((ROWS, self.rope_dim), "f32"),
+            "rows": ROW_TABLE,
+            "pages": PAGE_LIST,
+            "cache": self.cache_type,
+        }
+        if self.qk_norm:
+            types["q_norm"] = types["k_norm"] = TensorType((self.head_dim,), self.qk_norm.dtype)
+        if self.kv_scales:
+            types["kv_scale"] = TensorType(() if self.kv_scales == 1 else (2,), "f32")
+        return types
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.heads * self.head_dim), self.dtype), "cache": self.cache_type}
+
+    def rotated(self, operands: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """q, k and v as `[rows, heads, head_dim]` in f32, after the norms and RoPE."""
+        heads = operands["qkv"].float().unflatten(1, (-1, self.head_dim))
+        first_value = self.heads + self.kv_heads
+        q, k, v = heads[:, : self.heads], heads[:, self.heads : first_value], heads[:, first_value:]
+        if self.qk_norm:
+            q, k = self.qk_norm.apply(q, operands["q_norm"]), self.qk_norm.apply(k, operands["k_norm"])
+        return self._rotate(q, operands["rope"]), self._rotate(k, operands["rope"]), v
+
+    def reference(self, layer: int, singles: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
+        rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
+        q, k, v = self.rotated(operands)
+        fresh = torch.stack([k, v], dim=1)
+        kv_scale = operands["kv_scale"].reshape(-1, 1, 1) if self.kv_scales else None
+        if kv_scale is not None:
+            fresh = fresh / kv_scale
+
+        # The cache as one list of head vectors. Slicing the layer out first would copy the pool.
+        vectors = cache.view(-1, self.head_dim)
+        live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
+        page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
+        written = self._vector_ids(page, position % self.page_size, layer)
+        vectors.index_put_((written.flatten(),), saturate(fresh, self.kv_dtype).flatten(0, 2))
+
+        # The batch's pages as one run of keys, of which each row sees its own sequence's part.
+        slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)
+        read = self._vector_ids(pages.index_select(0, slots // self.page_size), slots % self.page_size, layer)
+        held = F.embedding(read, vectors).float().unflatten(1, (2, self.kv_heads))
+        if kv_scale is not None:
+            held = held * kv_scale
+        first = rows[:, FIRST_PAGE, None] * self.page_size
+        last = first + rows[:, POSITION, None]
+        visible = (slots >= first) & (slots <= last)
+        if self.window:
+            visible = visible & (slots > last - self.window)
+        out = self._attend(q, held[:, 0], held[:, 1], visible) * live[:, None]
+        return out.to(operands["qkv"].dtype), vectors.view(cache.shape)
+
+    def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
+        half = self.rope_dim // 2
+        cos, sin = table[:, None, :half], table[:, None, half:]
+        low, high = x[..., :half], x[..., half : self.rope_dim]
+        rest = [x[..., self.rope_dim :]] if self.rope_dim < self.head_dim else []
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], dim=-1)
+
+    def _vector_ids(self, page: Tensor, slot: Tensor, layer: int) -> Tensor:
+        """`[len(page), 2 * kv_heads]`: where a token's keys and values are."""
+        planes = 2 * self.kv_heads
+        plane = (page[:, None] * self.layers + layer) * planes + torch.arange(planes, device=page.device)
+        return plane * self.page_size + slot[:, None]
+
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+        group = self.heads // self.kv_heads
+        # Unused slots may hold NaN, which a weight of zero would not remove.
+        values = torch.where(values.abs() < torch.inf, values, 0.0)
+        keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
+        scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.scale
+        weights = torch.softmax(torch.where(visible, scores, _MASKED), dim=-1)
+        return torch.bmm(weights, values.flatten(0, 1)).permute(1, 0, 2).flatten(1)

@@ -1,0 +1,196 @@
+"""Linear layers with their norm, gate, adapter and residual."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import WeightFormat, saturate, scale_for
+from ..tensors import DTYPES, Dim, TensorType
+from .base import Op
+from .batching import ADAPTER, ROW_TABLE, ROWS
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm over the last axis, in f32, with a weight stored as `dtype`."""
+
+    eps: float
+    dtype: str
+
+    def apply(self, x: Tensor, weight: Tensor) -> Tensor:
+        x = x.float()
+        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps) * weight.float()
+
+
+def _gated(gate: str, first: Tensor, second: Tensor) -> Tensor:
+    return (F.silu(first) if gate == "silu" else F.gelu(first, approximate="tanh")) * second
+
+
+@dataclass(frozen=True)
+class Linear(Op, name="linear"):
+    """Norm, then one or more matrices on the same input, then biases, adapter delta, gate and residual.
+
+    The products are concatenated, or with `gate` ("silu", "gelu_tanh") the first gates the second. Sums
+    are in f32. Matrices with static scales share one input scale.
+    """
+
+    in_features: int
+    out_features: tuple[int, ...]
+    format: WeightFormat
+    dtype: str
+    out_dtype: str
+    norm: Norm | None = None
+    #: The dtype of the biases, if there are any.
+    bias: str | None = None
+    gate: str | None = None
+    residual: bool = False
+    delta: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.out_features[0] if self.gate else sum(self.out_features)
+
+    def inputs(self) -> dict[str, TensorType]:
+        types = {"x": TensorType((ROWS, self.in_features), self.dtype)}
+        if self.norm:
+            types["norm"] = TensorType((self.in_features,), self.norm.dtype)
+        if self.format.activations == "static":
+            types["input_scale"] = TensorType((), "f32")
+        for i, outputs in enumerate(self.out_features):
+            types[f"weight{i}"] = self.format.codes_type(outputs, self.in_features)
+            if self.format.scaling != "none":
+                types[f"scale{i}"] = self.format.scale_type(outputs, self.in_features)
+            if self.bias:
+                types[f"bias{i}"] = TensorType((outputs,), self.bias)
+        if self.delta:
+            types["delta"] = TensorType((ROWS, sum(self.out_features)), "f32")
+        if self.residual:
+            types["residual"] = TensorType((ROWS, self.width), self.out_dtype)
+        return types
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.width), self.out_dtype)}
+
+    def normalized(self, operands: dict[str, Tensor]) -> Tensor:
+        """The input of the matrices, in f32, before it is rounded."""
+        return self.norm.apply(operands["x"], operands["norm"]) if self.norm else operands["x"].float()
+
+    def reference(self, **operands: Tensor) -> Tensor:
+        x, x_scale = self._rounded(self.normalized(operands), operands.get("input_scale"))
+        parts, start = [], 0
+        for i, outputs in enumerate(self.out_features):
+            part = self._product(x, operands[f"weight{i}"], operands.get(f"scale{i}"))
+            if x_scale is not None:
+                part = part * x_scale
+            if self.bias:
+                part = part + operands[f"bias{i}"].float()
+            if self.delta:
+                part = part + operands["delta"][:, start : start + outputs]
+            parts.append(part)
+            start += outputs
+        out = _gated(self.gate, *parts) if self.gate else torch.cat(parts, dim=1)
+        if self.residual:
+            out = out + operands["residual"].float()
+        return out.to(DTYPES[self.out_dtype])
+
+    def _rounded(self, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        storage, activations = self.format.storage, self.format.activations
+        if activations == "wide":
+            return x.to(DTYPES[self.dtype]).float(), None
+        if scale is None:
+            scale = scale_for(x.abs().amax(-1, keepdim=True), storage, pow2=activations == "pow2")
+        return saturate(x / scale, storage).float(), scale
+
+    def _product(self, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+        if scale is None or self.format.block:
+            return F.linear(x, self.format.dequantize(weight, scale))
+        return F.linear(x, self.format.code_values(weight)) * scale.float().reshape(-1)
+
+
+@dataclass(frozen=True)
+class Join(Op, name="join"):
+    """Concatenates or gates two results, for matrices whose formats keep them out of one `Linear`."""
+
+    widths: tuple[int, int]
+    dtype: str
+    gate: str | None = None
+
+    def inputs(self) -> dict[str, TensorType]:
+        first, second = (TensorType((ROWS, width), self.dtype) for width in self.widths)
+        return {"first": first, "second": second}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.widths[0] if self.gate else sum(self.widths)), self.dtype)}
+
+    def reference(self, first: Tensor, second: Tensor) -> Tensor:
+        if self.gate:
+            return _gated(self.gate, first.float(), second.float()).to(first.dtype)
+        return torch.cat([first, second], dim=1)
+
+
+@dataclass(frozen=True)
+class AddNorm(Op, name="add_norm"):
+    """`residual + norm(x)`."""
+
+    width: int
+    dtype: str
+    norm: Norm
+
+    def inputs(self) -> dict[str, TensorType]:
+        rows = TensorType((ROWS, self.width), self.dtype)
+        return {"x": rows, "norm": TensorType((self.width,), self.norm.dtype), "residual": rows}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.width), self.dtype)}
+
+    def reference(self, x: Tensor, norm: Tensor, residual: Tensor) -> Tensor:
+        return (residual.float() + self.norm.apply(x, norm)).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class LoraDelta(Op, name="lora_delta"):
+    """What each row's adapter adds to the products of a `Linear`.
+
+    `adapters[slot, rank]` holds, from `column` on and for each matrix in turn, a row of A and then a
+    column of B with the adapter's scale folded in. Unused ranks are zero.
+    """
+
+    in_features: int
+    out_features: tuple[int, ...]
+    adapter_width: int
+    dtype: str
+    norm: Norm | None = None
+    scalars: ClassVar[tuple[str, ...]] = ("column",)
+
+    def inputs(self) -> dict[str, TensorType]:
+        types = {
+            "x": TensorType((ROWS, self.in_features), self.dtype),
+            "rows": ROW_TABLE,
+            "adapters": TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32"),
+        }
+        if self.norm:
+            types["norm"] = TensorType((self.in_features,), self.norm.dtype)
+        return types
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"delta": TensorType((ROWS, sum(self.out_features)), "f32")}
+
+    def reference(
+        self, x: Tensor, rows: Tensor, adapters: Tensor, column: int, norm: Tensor | None = None
+    ) -> Tensor:
+        x = self.norm.apply(x, norm) if self.norm and norm is not None else x.float()
+        slots, rank, _ = adapters.shape
+        factors = adapters.flatten(0, 1)
+        own = rows[:, ADAPTER, None] == torch.arange(slots * rank, device=x.device) // rank
+        parts = []
+        for outputs in self.out_features:
+            a = factors.index_select(1, torch.arange(self.in_features, device=x.device) + column)
+            b = factors.index_select(1, torch.arange(outputs, device=x.device) + (column + self.in_features))
+            parts.append(torch.where(own, F.linear(x, a), 0.0) @ b)
+            column = column + self.in_features + outputs
+        return torch.cat(parts, dim=1)
