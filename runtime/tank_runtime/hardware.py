@@ -1,0 +1,92 @@
+"""What this machine has: its GPU, its CPU's features and its memory."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import platform
+from pathlib import Path
+
+_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
+
+
+@functools.cache
+def _cuda() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+def cuda_gpu() -> str | None:
+    """The first NVIDIA GPU as a target name, such as "sm_90"."""
+    driver, major, minor = _cuda(), ctypes.c_int(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_MAJOR, 0):
+        return None
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_MINOR, 0)
+    return f"sm_{major.value}{minor.value}"
+
+
+def hip_gpu() -> str | None:
+    """The first AMD GPU as a target name, such as "gfx942"."""
+    for node in sorted(Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")):
+        try:
+            fields = dict(line.split() for line in node.read_text().splitlines())
+        except OSError:
+            continue
+        if version := int(fields.get("gfx_target_version", 0)):
+            return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    return None
+
+
+def find_gpu() -> str | None:
+    """The GPU that `--target auto` builds for."""
+    nvidia = cuda_gpu()
+    return nvidia if nvidia and int(nvidia[3:]) >= 80 else hip_gpu()
+
+
+def cuda_free_bytes() -> int | None:
+    """The free memory of the first NVIDIA GPU."""
+    driver, context = _cuda(), ctypes.c_void_p()
+    if driver is None or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
+        return None
+    # The context stays retained: IREE uses the same one, and creating it takes a large part of a second.
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    driver.cuCtxSetCurrent(context)
+    return None if driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) else free.value
+
+
+def host_free_bytes() -> int | None:
+    """The memory that this process could still get without swapping, where the system says."""
+    try:
+        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    except OSError:
+        return None
+    free = int(fields["MemAvailable"].split()[0]) * 1024
+    try:
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return free
+
+
+def cpu_architecture() -> str:
+    machine = platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The flags of /proc/cpuinfo. Empty where there is no such file."""
+    try:
+        with open("/proc/cpuinfo") as lines:
+            flags = next((line for line in lines if line.startswith(("flags", "Features"))), ":")
+    except OSError:
+        return frozenset()
+    return frozenset(flags.split(":")[1].split())
+
+
+def cpu_count() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
