@@ -1,0 +1,144 @@
+"""Reading and writing a bundle's manifest, and checking its files against it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import xxhash
+
+from .errors import BundleError
+from .hardware import cpu_count
+from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 64 << 20
+#: Part of the format: a file's checksum is the hash of the hashes of its chunks.
+_CHUNK_BYTES = 64 << 20
+_READ_BYTES = 512 << 10
+_MAX_THREADS = 32
+_REBUILD = "Copy the bundle again, or rebuild it with `tank build`."
+
+
+def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
+    """The validated manifest of the bundle in `folder`."""
+    path = Path(folder) / MANIFEST
+    fields = _read_object(path)
+    version = fields.get("format_version")
+    if type(version) is not int or version < 1:
+        raise BundleError(f"{path} has no format_version, so it is not a tank manifest. {_REBUILD}")
+    if version > FORMAT_VERSION:
+        raise BundleError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade tank, or rebuild the bundle with this release."
+        )
+    checksum = fields.pop("checksum", None)
+    try:
+        manifest = msgspec.convert(fields, Manifest)
+    except msgspec.ValidationError as error:
+        raise BundleError(f"{path} is damaged: {error}. {_REBUILD}") from None
+    if fault := next(_faults(manifest), None):
+        raise BundleError(f"{path} is damaged: {fault}. {_REBUILD}")
+    # The runtime bounds token ids and pages by these numbers, so it must not trust edited ones.
+    if checksum != _fields_sum(fields):
+        raise BundleError(f"{path} was changed after it was written. {_REBUILD}")
+    return manifest
+
+
+def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
+    """Replaces the manifest in `folder` in one step."""
+    fields = json.loads(msgspec.json.encode(manifest))
+    fields = {"format_version": manifest.format_version, "checksum": _fields_sum(fields)} | fields
+    partial = Path(folder) / f".{MANIFEST}.{os.getpid()}"
+    try:
+        partial.write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
+        partial.replace(Path(folder) / MANIFEST)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def file_sum(path: str | os.PathLike[str]) -> FileSum:
+    """The size and checksum of a file. Several threads read it, each through a small buffer."""
+    size = os.stat(path).st_size
+    starts = range(0, size, _CHUNK_BYTES)
+    with ThreadPoolExecutor(min(cpu_count(), _MAX_THREADS)) as pool:
+        digests = b"".join(pool.map(lambda start: _chunk_digest(path, start), starts))
+    return FileSum(size, "xxh3:" + xxhash.xxh3_128_hexdigest(digests))
+
+
+def check_files(
+    folder: str | os.PathLike[str], manifest: Manifest, names: Iterable[str] | None = None
+) -> None:
+    """Refuses a bundle whose files, or those of them in `names`, are not what the manifest says."""
+    wanted = set(manifest.files if names is None else names)
+    for name, expected in manifest.files.items():
+        if name not in wanted:
+            continue
+        path = Path(folder) / name
+        if not path.is_file():
+            raise BundleError(f"{path} is missing. {_REBUILD}")
+        try:
+            if (size := path.stat().st_size) != expected.size:
+                raise BundleError(f"{path} has {size:,} bytes and should have {expected.size:,}. {_REBUILD}")
+            if file_sum(path) != expected:
+                raise BundleError(f"{path} is damaged: its checksum is not the manifest's. {_REBUILD}")
+        except OSError as error:
+            raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _chunk_digest(path: str | os.PathLike[str], start: int) -> bytes:
+    digest, buffer, left = xxhash.xxh3_128(), memoryview(bytearray(_READ_BYTES)), _CHUNK_BYTES
+    with open(path, "rb", buffering=0) as file:
+        file.seek(start)
+        while left and (count := file.readinto(buffer[:left])):
+            digest.update(buffer[:count])
+            left -= count
+    return digest.digest()
+
+
+def _fields_sum(fields: dict[str, Any]) -> str:
+    return "xxh3:" + xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        reason = f"has no {MANIFEST}" if path.parent.is_dir() else "is not a folder"
+        raise BundleError(
+            f"{path.parent} is not a bundle: it {reason}. Make one with `tank build SOURCE -o BUNDLE`."
+        )
+    try:
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise BundleError(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB. {_REBUILD}")
+        fields = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is not valid JSON: {error}. {_REBUILD}") from None
+    if not isinstance(fields, dict):
+        raise BundleError(f"{path} does not hold a JSON object. {_REBUILD}")
+    return fields
+
+
+def _faults(manifest: Manifest) -> Iterator[str]:
+    """What the field types alone let through."""
+    for name in manifest.files:
+        if any(part in ("", ".", "..") for part in name.split("/")) or set(name) & set("\\:\0"):
+            yield f"the file name {name!r} leaves the folder"
+    for name, parameter in manifest.parameters.items():
+        if parameter.dtype not in ITEM_BYTES or min(parameter.shape, default=0) < 0:
+            yield f"parameter {name} has the type {list(parameter.shape)} {parameter.dtype}"
+    if (model := manifest.model) is None:
+        return
+    cache = model.cache
+    if cache.dtype not in ITEM_BYTES:
+        yield f"the cache has the unknown dtype {cache.dtype!r}"
+    sizes = {name: getattr(model, name) for name in ("vocab_size", "heads", "max_seq_len")}
+    sizes |= {name: getattr(cache, name) for name in ("page_size", "layers", "kv_heads", "head_dim")}
+    for name, size in sizes.items():
+        if not 0 < size < 2**31:
+            yield f"{name} is {size}"
