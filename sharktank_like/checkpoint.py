@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
-from .config import CODES, INPUT_SCALE, SCALE, WEIGHT, ModelConfig
+from tank_runtime.errors import SourceError
+
+from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
 from .formats import WeightFormat
-from .tensors import FP8, TensorType
+from .tensors import FP8, WIDE, TensorType
+
+ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+#: The shape and the possible dtypes of each tensor.
+Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,12 @@ class LazyTensor:
 
     type: TensorType
     load: Callable[[], Tensor]
+
+    def map(self, function: Callable[[Tensor], Tensor], dtype: str | None = None) -> LazyTensor:
+        """The tensor after `function`, which keeps its shape."""
+        return LazyTensor(
+            TensorType(self.type.shape, dtype or self.type.dtype), lambda: function(self.load())
+        )
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,19 @@ class Checkpoint:
     assets: dict[str, bytes] = field(default_factory=dict)
     #: False for a preset, whose tensors have types but cannot be loaded.
     has_weights: bool = True
+    #: The wide dtype that the model is meant to run in.
+    dtype: str = "f32"
+    #: A preset's build options, which the user's override.
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def fp8_dtype(self) -> str | None:
+        """The format of the fp8 weights, if there are any."""
+        return next((tensor.type.dtype for tensor in self.tensors.values() if tensor.type.dtype in FP8), None)
+
+    @property
+    def has_kv_scales(self) -> bool:
+        return "blk.0" + KV_SCALE in self.tensors
 
     def weight_format(self, name: str) -> WeightFormat:
         """The format of the matrix `name`, as its tensors show it."""
@@ -47,3 +73,52 @@ class Checkpoint:
         if scale.shape in ((), (codes.shape[0], 1)):
             return WeightFormat(codes.dtype, "row" if scale.shape else "tensor", None, activations)
         return WeightFormat(codes.dtype, "block", self.block, activations)
+
+    def check(self, where: str) -> None:
+        """Refuses a checkpoint whose tensors are not exactly those that the model reads."""
+        self.config.check(where)
+        if self.dtype not in WIDE or self.activations not in ("wide", "dynamic", "pow2"):
+            raise SourceError(
+                f"{where}: dtype {self.dtype!r} with activations {self.activations!r} is unknown."
+            )
+        if self.block and min(self.block) < 1:
+            raise SourceError(f"{where}: scales cannot cover blocks of {self.block}.")
+        expected: Expected = {name: ((size,), WIDE) for name, size in self.config.vectors().items()}
+        for name, shape in self.config.matrices().items():
+            expected |= self._expected_matrix(name, shape)
+        if self.has_kv_scales:
+            pair = self.tensors["blk.0" + KV_SCALE].type.shape == (2,)
+            for layer in range(self.config.layers):
+                expected[f"blk.{layer}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
+        check_tensors(self.tensors, expected, where)
+
+    def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
+        if name + CODES not in self.tensors or name + WEIGHT in self.tensors:
+            return {name + WEIGHT: (shape, WIDE)}
+        if name + SCALE not in self.tensors:
+            return {name + SCALE: ((), ())}
+        form = self.weight_format(name)
+        if name == "token_embd":
+            form = WeightFormat(self.fp8_dtype or FP8[0], "row")
+        types = {name + CODES: form.codes_type(*shape), name + SCALE: form.scale_type(*shape)}
+        if form.activations == "static":
+            types[name + INPUT_SCALE] = TensorType((), "f32")
+        return {key: (kind.shape, (kind.dtype,)) for key, kind in types.items()}
+
+
+def check_tensors(found: Mapping[str, LazyTensor], expected: Expected, where: str) -> None:
+    """Names the tensors that are missing, unused or of the wrong type."""
+    missing = [name for name in expected if name not in found]
+    unused = [name for name in found if name not in expected]
+    if missing or unused:
+        problems = [f"lacks {_some(missing)}"] if missing else []
+        problems += [f"has {_some(unused)}, which the model would not use"] if unused else []
+        raise SourceError(f"{where} {' and '.join(problems)}. Check that its config belongs to its weights.")
+    for name, (shape, dtypes) in expected.items():
+        if found[name].type.shape != shape or found[name].type.dtype not in dtypes:
+            wanted = f"the shape {list(shape)} in {' or '.join(dtypes)}"
+            raise SourceError(f"{where}: {name} is {found[name].type}, but the config calls for {wanted}.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

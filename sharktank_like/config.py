@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from tank_runtime.errors import SourceError
 
 from .rope import RopeConfig
 
@@ -17,6 +20,17 @@ GROUPS = {
 WEIGHT, CODES, SCALE, INPUT_SCALE, BIAS = ".weight", ".weight:qs", ".weight:d", ".q_input:rscale", ".bias"
 #: What follows `blk.N` in the name of the KV scale: one value, or one for keys and one for values.
 KV_SCALE = ".kv_cache.quantizer:rscale"
+#: The largest value of each size. They are far above any real model's, and bound the work on a damaged file.
+_LIMITS = {
+    "vocab_size": 2**24,
+    "hidden_size": 2**20,
+    "intermediate_size": 2**22,
+    "layers": 1024,
+    "heads": 4096,
+    "kv_heads": 4096,
+    "head_dim": 4096,
+    "max_seq_len": 2**30,
+}
 
 
 @dataclass(frozen=True)
@@ -88,3 +102,34 @@ class ModelConfig:
         block |= {name + BIAS: self.block_linears()[name][0] for name in self.biases}
         blocks = {f"blk.{layer}.{name}": size for layer in range(self.layers) for name, size in block.items()}
         return {**blocks, "output_norm.weight": self.hidden_size}
+
+    def plain_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of every tensor of an unquantized checkpoint."""
+        matrices: dict[str, tuple[int, ...]] = {name + WEIGHT: s for name, s in self.matrices().items()}
+        return matrices | {name: (size,) for name, size in self.vectors().items()}
+
+    def check(self, where: str) -> None:
+        """Refuses settings that no model can have."""
+        if problem := next(self._problems(), None):
+            raise SourceError(f"{where}: {problem}.")
+
+    def _problems(self) -> Iterator[str]:
+        for name, limit in _LIMITS.items():
+            if not 1 <= getattr(self, name) <= limit:
+                yield f"{name} is {getattr(self, name)}, and must be from 1 to {limit}"
+        if self.heads % self.kv_heads:
+            yield f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly"
+        if self.norm_eps <= 0:
+            yield f"the norms' epsilon is {self.norm_eps}, and must be positive"
+        if self.activation not in ("silu", "gelu_tanh"):
+            yield f"the activation {self.activation!r} is unknown"
+        for name in set(self.biases) - self.block_linears().keys():
+            yield f"biases names {name!r}, which is not a linear"
+        for token in self.eos_token_ids:
+            if not 0 <= token < self.vocab_size:
+                yield f"the EOS id {token} is outside the vocabulary of {self.vocab_size}"
+        if self.windowed_layers and (self.window < 1 or set(self.windowed_layers) - set(range(self.layers))):
+            yield "windowed_layers must name layers of the model, and needs a positive window"
+        for rope in (self.rope, self.window_rope):
+            if rope:
+                yield from rope.problems(self.head_dim)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -29,6 +29,18 @@ class RopeConfig:
     def table(self) -> RopeTable:
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim
         return SCALINGS[self.scaling](self, 1.0 / self.theta**exponents)
+
+    def problems(self, head_dim: int) -> Iterator[str]:
+        if self.scaling not in SCALINGS:
+            yield f"the RoPE scaling {self.scaling!r} is unknown. Supported: {', '.join(SCALINGS)}"
+        if self.dim % 2 or not 0 < self.dim <= head_dim:
+            yield f"RoPE cannot rotate {self.dim} elements of a head of {head_dim} in pairs"
+        if self.theta <= 0 or self.factor <= 0:
+            yield "RoPE's theta and factor must be positive"
+        if self.scaling == "llama3" and not (
+            self.original_max_len > 0 and self.low_freq_factor < self.high_freq_factor
+        ):
+            yield "llama3 RoPE scaling needs the original length, and low_freq_factor below high_freq_factor"
 
 
 def _default(rope: RopeConfig, frequencies: Tensor) -> RopeTable:

@@ -1,0 +1,1 @@
+"""Files of named tensors. A container knows nothing about models."""

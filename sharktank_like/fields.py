@@ -1,0 +1,128 @@
+"""Text and settings files as people save them: with a BOM, in UTF-16, with nulls or quoted numbers."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import json
+import math
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tank_runtime.errors import SourceError
+
+LARGEST_TEXT = 256 * 2**20
+_REQUIRED: Any = dataclasses.MISSING
+_KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string"}
+
+
+def read_start(path: Path, size: int) -> bytes:
+    """Up to `size` bytes of a file that is neither missing nor a stand-in for the real one."""
+    try:
+        if path.exists() and not path.is_file():
+            raise SourceError(f"{path} is not a file.")
+        with path.open("rb") as file:
+            data = file.read(min(max(size, 64), path.stat().st_size))
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
+    if data.startswith(b"version https://git-lfs"):
+        raise SourceError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
+    return data[:size]
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, with plain newlines."""
+    data = read_start(path, LARGEST_TEXT + 1)
+    if len(data) > LARGEST_TEXT:
+        raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise SourceError(f"{path} is not text (byte {error.start}). Save it as UTF-8.") from error
+
+
+class Fields:
+    """A table of settings. A null counts as absent, and every error names the file and the key."""
+
+    def __init__(self, values: Any, where: str, prefix: str = "") -> None:
+        if not isinstance(values, Mapping):
+            raise SourceError(f"{where}: {prefix.rstrip('.') or 'the file'} must be a table of settings.")
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self.where, self._prefix = where, prefix
+        self._read: set[str] = set()
+
+    @staticmethod
+    def from_json(text: str | bytes, where: str) -> Fields:
+        try:
+            return Fields(json.loads(text), where)
+        except (ValueError, RecursionError) as error:
+            raise SourceError(f"{where} is not valid JSON: {error}.") from error
+
+    @staticmethod
+    def from_file(path: Path) -> Fields:
+        return Fields.from_json(read_text(path), str(path))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.values
+
+    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The value as `kind`: a scalar type, a tuple of them, a dataclass, or one of those or None."""
+        self._read.add(key)
+        if key in self.values:
+            return self._convert(key, self.values[key], kind)
+        if default is _REQUIRED:
+            raise self.error(key, "is missing")
+        return default
+
+    def table(self, key: str) -> Fields:
+        """The table under `key`, which is empty if there is none."""
+        self._read.add(key)
+        return Fields(self.values.get(key, {}), self.where, f"{self._prefix}{key}.")
+
+    def refuse_unread(self) -> None:
+        for key in self.values:
+            if key not in self._read:
+                raise self.error(key, "is not a setting that tank knows")
+
+    def error(self, key: str, problem: str) -> SourceError:
+        return SourceError(f"{self.where}: {self._prefix}{key} {problem}.")
+
+    def _convert(self, key: str, value: Any, kind: Any) -> Any:
+        members = typing.get_args(kind)
+        if isinstance(kind, types.UnionType):
+            return self._convert(key, value, members[0])
+        if dataclasses.is_dataclass(kind):
+            return self.table(key)._build(kind)
+        if typing.get_origin(kind) is tuple:
+            items = value if isinstance(value, list) else [value]
+            if members[-1] is not ... and len(items) != len(members):
+                raise self.error(key, f"must have {len(members)} values")
+            return tuple(self._convert(key, item, members[0]) for item in items)
+        converted = _scalar(value, kind)
+        if converted is None:
+            raise self.error(key, f"must be {_KINDS[kind]}, not {value!r:.60}")
+        return converted
+
+    def _build(self, cls: Any) -> Any:
+        hints = typing.get_type_hints(cls)
+        values = {f.name: self.get(f.name, hints[f.name], f.default) for f in dataclasses.fields(cls)}
+        self.refuse_unread()
+        return cls(**values)
+
+
+def _scalar(value: Any, kind: type) -> Any:
+    if kind is str:
+        return value if isinstance(value, str) else None
+    if kind is bool:
+        return {"true": True, "false": False, "1": True, "0": False}.get(str(value).lower())
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
+        return None
+    return kind(number)

@@ -1,0 +1,47 @@
+"""From a SOURCE to a path on this machine. Imports nothing slow, so a build cache can ask it first."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+import tank_presets
+
+from tank_runtime.errors import SourceError
+
+from . import hub
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (".irpa", ".safetensors", ".gguf", ".toml", ".json", ".bin")
+
+
+def presets() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(tank_presets.__file__).parent.glob("*.toml"))}
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The file or folder that `source` names. A Hugging Face model is downloaded or brought up to date."""
+    return _on_disk(source) or hub.download(os.fspath(source))
+
+
+def locate_offline(source: str | os.PathLike[str]) -> Path | None:
+    """As `locate`, but a Hugging Face model is whatever an earlier download left, if anything."""
+    return _on_disk(source) or hub.snapshot(os.fspath(source))
+
+
+def _on_disk(source: str | os.PathLike[str]) -> Path | None:
+    """None for a Hugging Face id."""
+    name = os.fspath(source)
+    path, preset = Path(os.path.expanduser(name)), presets().get(name)
+    # A bundle is often called after its preset, and building it again must not read it.
+    if preset and not (os.path.exists(path) and not (path / "manifest.json").exists()):
+        return preset
+    if name and os.path.exists(path):
+        return path
+    if isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+        return None
+    raise SourceError(
+        f"{name!r} is not a file, a folder, a Hugging Face id (owner/name) "
+        f"or a preset ({', '.join(presets())})."
+    )

@@ -1,0 +1,138 @@
+"""Hugging Face folders: config.json, one or several safetensors files, and the tokenizer."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+
+from tank_runtime.errors import SourceError
+
+from ..checkpoint import Checkpoint, LazyTensor, check_tensors
+from ..config import WEIGHT
+from ..containers import safetensors
+from ..families import FAMILIES, Family
+from ..fields import Fields, read_text
+from ..tensors import WIDE
+
+_INDEX = "model.safetensors.index.json"
+_DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
+
+
+def matches(path: Path) -> bool:
+    return path.is_dir()
+
+
+def read(folder: Path) -> Checkpoint:
+    if not (folder / "config.json").exists():
+        raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
+    fields = Fields.from_file(folder / "config.json")
+    family = _family(fields)
+    config = dataclasses.replace(family.read_config(fields), eos_token_ids=_eos_ids(folder, fields))
+    config.check(fields.where)
+
+    found = family.adapt(config, _read_shards(folder))
+    if config.tied_embeddings:
+        _merge_tied(found, family, folder)
+    shapes = config.plain_shapes()
+    names = {name: family.source_name(name) for name in shapes}
+    check_tensors(found, {names[name]: (shape, WIDE) for name, shape in shapes.items()}, str(folder))
+    tensors = {name: found[theirs] for name, theirs in names.items()}
+    dtype = _declared_dtype(fields) or tensors["blk.0.attn_q" + WEIGHT].type.dtype
+    return Checkpoint(config, tensors, assets=_read_assets(folder), dtype=dtype)
+
+
+def _family(fields: Fields) -> Family:
+    model_type = fields.get("model_type", str)
+    if model_type not in FAMILIES:
+        raise fields.error(
+            "model_type", f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}"
+        )
+    family = FAMILIES[model_type]
+    for name in fields.get("architectures", tuple[str, ...], ()):
+        if name.lower() != family.model_class.lower():
+            raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
+    if "AutoModelForCausalLM" in fields.table("auto_map"):
+        raise fields.error("auto_map", "asks for the checkpoint's own code, which tank never runs")
+    if "quantization_config" in fields:
+        method = fields.table("quantization_config").get("quant_method", str, "unnamed")
+        raise fields.error("quantization_config", f"({method}) is not supported. Use the unquantized model")
+    return family
+
+
+def _declared_dtype(fields: Fields) -> str | None:
+    key = "dtype" if "dtype" in fields else "torch_dtype"
+    name = fields.get(key, str, "auto").removeprefix("torch.")
+    if name != "auto" and name not in _DTYPES:
+        raise fields.error(key, f"is {name!r}. Supported: {', '.join(_DTYPES)}")
+    return _DTYPES.get(name)
+
+
+def _eos_ids(folder: Path, config: Fields) -> tuple[int, ...]:
+    generation = folder / "generation_config.json"
+    files = [config, Fields.from_file(generation)] if _present(generation) else [config]
+    return tuple(dict.fromkeys(i for file in files for i in file.get("eos_token_id", tuple[int, ...], ())))
+
+
+def _read_shards(folder: Path) -> dict[str, LazyTensor]:
+    # As in transformers, a single file comes before an index.
+    if _present(folder / "model.safetensors"):
+        return safetensors.read(folder / "model.safetensors")
+    if _present(folder / _INDEX):
+        index = Fields.from_file(folder / _INDEX).table("weight_map")
+        shards = sorted({index.get(name, str) for name in index.values})
+        for shard in shards:
+            if Path(shard).name != shard or "\\" in shard or "\0" in shard:
+                raise SourceError(
+                    f"{folder / _INDEX} names the shard {shard!r}, which is outside its folder."
+                )
+    else:
+        shards = sorted(path.name for path in folder.glob("*.safetensors"))
+    if not shards:
+        raise SourceError(
+            f"{folder} has no safetensors weights. tank does not load pickle files (.bin, .pt, .pth); "
+            "save the model again with transformers."
+        )
+    tensors: dict[str, LazyTensor] = {}
+    for shard in shards:
+        more = safetensors.read(folder / shard)
+        if repeated := tensors.keys() & more.keys():
+            raise SourceError(f"{folder / shard} repeats the tensor {min(repeated)} of another file.")
+        tensors |= more
+    return tensors
+
+
+def _merge_tied(found: dict[str, LazyTensor], family: Family, folder: Path) -> None:
+    """A tied table may be saved under either of its names, or under both."""
+    embedding, head = (family.source_name(name + WEIGHT) for name in ("token_embd", "output"))
+    if head not in found:
+        return
+    copy = found.pop(head)
+    table = found.setdefault(embedding, copy)
+    if table is not copy and (table.type != copy.type or not torch.equal(table.load(), copy.load())):
+        raise SourceError(
+            f"{folder}: tie_word_embeddings is true in config.json, but {head} differs from {embedding}. "
+            "Set it to false to use both."
+        )
+
+
+def _read_assets(folder: Path) -> dict[str, bytes]:
+    names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+    texts = {name: read_text(folder / name) for name in names if _present(folder / name)}
+    if "tokenizer.json" not in texts:
+        return {}
+    Fields.from_json(texts["tokenizer.json"], str(folder / "tokenizer.json"))
+    settings = Fields.from_json(texts.get("tokenizer_config.json", "{}"), str(folder / names[1])).values
+    if _present(folder / "special_tokens_map.json"):
+        settings = Fields.from_file(folder / "special_tokens_map.json").values | settings
+    texts["tokenizer_config.json"] = json.dumps(settings, indent=2)
+    if isinstance(template := settings.get("chat_template"), str):
+        texts.setdefault("chat_template.jinja", template)
+    return {name: text.encode() for name, text in texts.items()}
+
+
+def _present(path: Path) -> bool:
+    """True for a broken link too, so that reading it reports the fault."""
+    return path.exists() or path.is_symlink()

@@ -1,0 +1,90 @@
+"""Our own parameter files: a checkpoint's tensors, with its description and assets as entries of bytes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tank_runtime.errors import SourceError
+
+from ..checkpoint import ASSETS, Checkpoint, LazyTensor
+from ..config import ModelConfig
+from ..containers import irpa
+from ..fields import LARGEST_TEXT, Fields, read_start
+from ..progress import progress
+from ..tensors import TensorType
+
+FORMAT_VERSION = 1
+#: The containers that `write` can fill, by file suffix.
+WRITERS = {".irpa": irpa.write}
+_DESCRIPTION, _ASSET = "__tank__", "__tank__/"
+
+
+def matches(path: Path) -> bool:
+    if path.is_dir():
+        return (path / "manifest.json").exists() and (path / "model.mlir").exists()
+    return path.suffix.lower() == ".irpa" or read_start(path, 4) == irpa.MAGIC
+
+
+def read(path: Path) -> Checkpoint:
+    """Reads a parameter file, or that of a bundle."""
+    if path.is_dir():
+        if not (path / "params.irpa").exists():
+            raise SourceError(f"The bundle {path} has no params.irpa. Use the source that it was built from.")
+        path = path / "params.irpa"
+    tensors = irpa.read(path)
+    if _DESCRIPTION not in tensors:
+        raise SourceError(f"{path} does not describe its model, so `tank convert` did not write it.")
+    fields = Fields.from_json(_take_bytes(tensors, _DESCRIPTION, path), str(path))
+    if (version := fields.get("format_version", int)) > FORMAT_VERSION:
+        raise SourceError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade tank."
+        )
+    assets = {
+        name: _take_bytes(tensors, _ASSET + name, path)
+        for name in fields.get("assets", tuple[str, ...])
+        if name in ASSETS
+    }
+    checkpoint = Checkpoint(
+        fields.get("config", ModelConfig),
+        tensors,
+        activations=fields.get("activations", str),
+        block=fields.get("block", tuple[int, int], None),
+        assets=assets,
+        dtype=fields.get("dtype", str),
+    )
+    fields.refuse_unread()
+    checkpoint.check(str(path))
+    return checkpoint
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    """Streams `checkpoint` into the container that the suffix of `path` names."""
+    description = {
+        "format_version": FORMAT_VERSION,
+        "config": dataclasses.asdict(checkpoint.config),
+        "dtype": checkpoint.dtype,
+        "activations": checkpoint.activations,
+        "block": checkpoint.block,
+        "assets": sorted(checkpoint.assets),
+    }
+    entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
+    entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
+    entries |= checkpoint.tensors
+    with progress("Writing weights", sum(entry.type.nbytes for entry in entries.values()), "B") as bar:
+        WRITERS[path.suffix.lower()](path, entries, bar.update)
+
+
+def _as_tensor(data: bytes) -> LazyTensor:
+    return LazyTensor(TensorType((len(data),), "u8"), lambda: torch.tensor(np.frombuffer(data, np.uint8)))
+
+
+def _take_bytes(tensors: dict[str, LazyTensor], name: str, path: Path) -> bytes:
+    entry = tensors.pop(name, None)
+    if entry is None or entry.type.dtype != "u8" or entry.type.nbytes > LARGEST_TEXT:
+        raise SourceError(f"{path}: the entry {name} is missing or damaged. Copy or convert it again.")
+    return entry.load().numpy().tobytes()

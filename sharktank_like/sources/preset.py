@@ -1,0 +1,61 @@
+"""Presets: TOML files with a model's shape and build options, and no weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import tomllib
+from pathlib import Path
+
+from torch import Tensor
+
+from tank_runtime.errors import SourceError
+
+from ..checkpoint import Checkpoint, LazyTensor
+from ..config import ModelConfig
+from ..fields import Fields, read_text
+from ..quantize import SCHEMES, quantize_blocks, quantize_head
+from ..tensors import WIDE, TensorType
+
+
+def matches(path: Path) -> bool:
+    return path.suffix.lower() == ".toml" and not path.is_dir()
+
+
+def read(path: Path) -> Checkpoint:
+    """The tensors have the types that `[weights]` calls for. `[options]` become the build's defaults."""
+    try:
+        fields = Fields(tomllib.loads(read_text(path)), str(path))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid TOML: {error}.") from error
+    config: ModelConfig = fields.get("model", ModelConfig)
+    config.check(str(path))
+    weights, options = fields.table("weights"), fields.table("options")
+    dtype = _choice(weights, "dtype", WIDE)
+    quant = _choice(weights, "quant", ("none", *SCHEMES), "none")
+    head_quant = _choice(weights, "head_quant", ("none", "fp8"), "none")
+    fp8 = "fp8_" + _choice(weights, "fp8_format", ("fn", "fnuz"), "fn")
+    weights.refuse_unread()
+    fields.refuse_unread()
+
+    tensors = {
+        name: LazyTensor(TensorType(shape, dtype), functools.partial(_no_values, path))
+        for name, shape in config.plain_shapes().items()
+    }
+    checkpoint = Checkpoint(config, tensors, has_weights=False, dtype=dtype)
+    if quant != "none":
+        checkpoint = quantize_blocks(checkpoint, quant, fp8)
+    if head_quant != "none":
+        checkpoint = quantize_head(checkpoint, fp8)
+    return dataclasses.replace(checkpoint, options=options.values)
+
+
+def _choice(table: Fields, key: str, choices: tuple[str, ...], *default: str) -> str:
+    value = table.get(key, str, *default)
+    if value not in choices:
+        raise table.error(key, f"is {value!r}. Use {', '.join(choices)}")
+    return value
+
+
+def _no_values(path: Path) -> Tensor:
+    raise SourceError(f"The preset {path.stem} has no weights. Use a checkpoint.")
