@@ -1,5 +1,31 @@
 """Runs tank bundles. Imports neither torch nor the compiler."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .errors import TankError
 
-__all__ = ["TankError"]
+if TYPE_CHECKING:
+    from .model import Completion, Model, load
+    from .tokenizer import Tokenizer, load_tokenizer
+
+__all__ = ["Completion", "Model", "TankError", "Tokenizer", "load", "load_tokenizer"]
+
+#: Imported on first use, so that the error types and `tank --help` cost nothing.
+_MODULES = {
+    "Completion": "model",
+    "Model": "model",
+    "Tokenizer": "tokenizer",
+    "load": "model",
+    "load_tokenizer": "tokenizer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

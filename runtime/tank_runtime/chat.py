@@ -1,0 +1,139 @@
+"""Chat templates, rendered in a sandbox. Only the template can write a special token."""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import tokenizers
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .errors import RequestError, SourceError
+from .tokenizer import Tokenizer, check_text
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise RequestError(f"The chat template refuses these messages: {message}")
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise SourceError(f"The chat template is not valid Jinja: line {error.lineno}: {error}") from None
+
+
+class ChatTemplate:
+    """Turns messages into token ids.
+
+    Special-token text in a message is swapped for a placeholder while the template renders. What is then
+    special came from the template, and gets an alias that nobody can guess. A copy of the tokenizer that
+    knows only the aliases encodes the result, so spaces around special tokens are treated as usual.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if "default" not in tokenizer.templates:
+            raise SourceError("This model has no chat template. Give it a plain prompt, or use a chat model.")
+        self._tokenizer = tokenizer
+        added = tokenizer.backend.get_added_tokens_decoder()
+        self._special = {token.content: (id_, token) for id_, token in added.items() if token.special}
+        longest_first = sorted(self._special, key=len, reverse=True)
+        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        # Digits survive a template's `lower`, `trim` and `tojson`.
+        self._mark = f"{secrets.randbits(96):029d}"
+
+    def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        if not isinstance(messages, list | tuple) or not messages:
+            raise RequestError("messages must be a list with at least one message.")
+        variables["messages"] = [_flatten(message) for message in messages]
+        text = self._render(self._hide(variables))
+        if self._mark not in text:
+            return self._tokenizer.encode(text)
+        check_text(text)
+        text = self._pattern.sub(lambda match: self._alias(match[0]), text)
+        backend = self._tokenizer.backend
+        text = re.sub(rf"{self._mark}(\d{{10}})", lambda match: backend.id_to_token(int(match[1])), text)
+        aliased, original = self._aliased
+        return [original.get(token, token) for token in aliased.encode(text, add_special_tokens=False).ids]
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        templates = self._tokenizer.templates
+        name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
+        template = _compile(templates[name])
+        try:
+            return template.render({"tools": None, "documents": None} | self._tokenizer.roles | variables)
+        except RequestError:
+            raise
+        except jinja2.exceptions.SecurityError as error:
+            raise SourceError(f"The chat template does something that is not allowed: {error}") from None
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise RequestError(f"The chat template cannot render these messages: {error}") from None
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._pattern.sub(lambda match: f"{self._mark}{self._special[match[0]][0]:010d}", value)
+        if isinstance(value, Mapping):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _alias(self, content: str) -> str:
+        return f"<{self._mark}:{self._special[content][0]}>"
+
+    @functools.cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+        """A tokenizer that reads special tokens as text, and the special token behind each of its aliases."""
+        backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
+        backend.encode_special_tokens = True
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._alias(text), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
+                )
+                for text, (_, token) in self._special.items()
+            ]
+        )
+        original = {backend.token_to_id(self._alias(text)): id_ for text, (id_, _) in self._special.items()}
+        return backend, original
+
+
+def _flatten(message: Any) -> Mapping[str, Any]:
+    """Joins the parts of a message's content, so that no special token can be put together from two."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError('Each message must be like {"role": "user", "content": "Hello"}.')
+    content = message.get("content")
+    if content is None or isinstance(content, str):
+        return message
+    if not isinstance(content, list | tuple) or not all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        raise RequestError("A message's content must be text, or a list of text parts.")
+    return {**message, "content": "".join(part["text"] for part in content)}

@@ -1,0 +1,167 @@
+"""The loop that joins the scheduler to the session."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+from .. import checks
+from ..detokenizer import Detokenizer
+from ..errors import DeviceError, NumericError, RequestError
+from ..manifest import LanguageModel
+from .packing import pack
+from .request import Generation, Request
+from .scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from ..session import Cache, Session
+    from ..tokenizer import Tokenizer
+
+
+class Engine:
+    """Generates for many requests at once.
+
+    Any thread may call `prepare`, `add` and `abort`, and they never wait for a step. Either one thread
+    calls `step` while the engine is `busy`, or any number call `run_until`.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        cache: Cache,
+        model: LanguageModel,
+        tokenizer: Tokenizer | None,
+        *,
+        max_batch: int,
+        step_tokens: int,
+        prefix_cache: bool = True,
+        adapter_slots: int = 0,
+    ) -> None:
+        self._session, self._cache, self._model, self._tokenizer = session, cache, model, tokenizer
+        self._adapter_slots = adapter_slots
+        page_size = model.cache.page_size
+        self._new_scheduler = functools.partial(
+            Scheduler, cache.pages, page_size, max_batch, step_tokens, prefix_cache, model.rope_switch
+        )
+        self.scheduler: Scheduler[Generation] = self._new_scheduler()
+        #: The longest sequence, prompt and new tokens together.
+        self.context = min(model.max_seq_len, (cache.pages - 1) * page_size)
+        self._added: deque[Generation] = deque()
+        self._aborted: deque[Generation] = deque()
+        self._live: set[Generation] = set()
+        self._turn, self._stepping = threading.Condition(), False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._added or self._live)
+
+    def prepare(self, request: Request) -> Generation:
+        """Checks a request against the model. Nothing runs until the result is given to `add`."""
+        prompt = checks.token_ids("The prompt", request.prompt, self._model.vocab_size).tolist()
+        if len(prompt) >= self.context:
+            limit, remedy = "this bundle's context", "build with a larger --max-seq-len"
+            if len(prompt) < self._model.max_seq_len:
+                limit, remedy = f"a KV cache of {self._cache.pages:,} pages", "raise kv_pages (--kv-pages)"
+            raise RequestError(
+                f"The prompt is too long: it has {len(prompt):,} tokens, and {limit} holds {self.context:,}, "
+                f"the reply included. Shorten it, or {remedy}."
+            )
+        if request.adapter >= self._adapter_slots:
+            raise RequestError(f"There is no adapter in slot {request.adapter}.")
+        if request.stop and self._tokenizer is None:
+            raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
+        detokenizer = Detokenizer(self._tokenizer, prompt, request.stop) if self._tokenizer else None
+        return Generation(request, prompt, self.context, self._model.eos_token_ids, detokenizer)
+
+    def add(self, *generations: Generation) -> None:
+        self._added.extend(generations)
+
+    def abort(self, *generations: Generation) -> None:
+        """Ends those that have not finished. The next step frees their pages before it computes anything."""
+        self._aborted.extend([generation for generation in generations if not generation.finish_reason])
+
+    def step(self) -> list[Generation]:
+        """Runs the model once, and returns the generations that gained a token or finished."""
+        try:
+            changed = self._take_requests() if self._added or self._aborted else []
+            return changed + self._compute() if self._live else changed
+        except BaseException as error:
+            self._start_over(error)
+            raise
+
+    def run_until(self, ready: Callable[[], object]) -> None:
+        """Steps until `ready()` is true. While one thread steps for everybody, the others wait."""
+        while True:
+            mine = False
+            try:
+                with self._turn:
+                    while self._stepping and not ready():
+                        self._turn.wait()
+                    if ready():
+                        return
+                    self._stepping = mine = True
+                self.step()
+            finally:
+                if mine:
+                    with self._turn:
+                        self._stepping = False
+                        self._turn.notify_all()
+
+    def _take_requests(self) -> list[Generation]:
+        # Aborts are read first, so that each one's request has been added by the time it is applied.
+        aborted = dict.fromkeys(self._aborted.popleft() for _ in range(len(self._aborted)))
+        while self._added:
+            self._live.add(self._added[0])
+            self.scheduler.add(self._added.popleft())
+        ended = [generation for generation in aborted if generation in self._live]
+        for generation in ended:
+            self._finish(generation, "abort")
+        return ended
+
+    def _compute(self) -> list[Generation]:
+        schedule, advance = self.scheduler.schedule(), self.scheduler.advance
+        batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
+        result = self._session.sample(batch, self._cache, sampling)
+        for prompt, count in schedule.chunks:
+            if prompt.computed + count < len(prompt.tokens):
+                advance(prompt, count)
+        vocab_size = self._model.vocab_size
+        outcomes = zip(sampled, result.tokens.tolist(), result.logprobs.tolist(), strict=False)
+        for generation, token, logprob in outcomes:
+            length = len(generation.tokens)
+            if not (math.isfinite(logprob) and 0 <= token < vocab_size):
+                generation.error = NumericError(
+                    f"The model's logits at position {length - 1} are not finite. "
+                    "`tank verify BUNDLE` names the first layer at fault."
+                )
+                self._finish(generation, "error")
+                continue
+            generation.logprobs.append(logprob)
+            advance(generation, length - generation.computed, token)
+            if token in generation.end_tokens or (generation.watches_text and generation.detokenize(False)):
+                self._finish(generation, "stop")
+            elif length + 1 == generation.limit:
+                self._finish(generation, "length")
+        return sampled
+
+    def _finish(self, generation: Generation, reason: Literal["stop", "length", "abort", "error"]) -> None:
+        self.scheduler.remove(generation)
+        if generation.watches_text and generation.detokenize(final=True) and reason == "length":
+            reason = "stop"
+        generation.finish_reason = reason
+        self._live.remove(generation)
+
+    def _start_over(self, cause: BaseException) -> None:
+        """After a step that broke off, neither the pages nor their accounts can be trusted."""
+        self.scheduler = self._new_scheduler()
+        live, self._live = self._live, set()
+        for generation in live:
+            if not generation.finish_reason:
+                generation.error = DeviceError(f"A step of the model did not finish: {cause!r}")
+                generation.finish_reason = "error"
+        while self._added and self._added[0].finish_reason:
+            self._added.popleft()

@@ -1,0 +1,51 @@
+"""How much a step computes and how much memory the KV cache takes, by device."""
+
+from __future__ import annotations
+
+from .errors import DeviceError
+from .manifest import CacheLayout, LanguageModel, Manifest
+
+_GIB = 2**30
+#: A GPU keeps this much for activations, and the pool takes a share of the rest.
+_GPU_RESERVE, _GPU_SHARE = 3 * _GIB // 2, 0.85
+#: A CPU's memory has other users, and the prefix cache fills whatever it is given.
+_CPU_POOL, _CPU_SHARE = 2 * _GIB, 0.5
+
+
+def on_gpu(manifest: Manifest) -> bool:
+    return manifest.compiled is not None and manifest.compiled.driver != "local-task"
+
+
+def step_tokens(manifest: Manifest) -> int:
+    """The most tokens in one step: enough to keep the device busy, and few enough not to stall decoding."""
+    return 2048 if on_gpu(manifest) else 512
+
+
+def pages_for(layout: CacheLayout, tokens: int) -> int:
+    return -(-tokens // layout.page_size)
+
+
+def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_batch: int) -> int:
+    """The size of the pool, page 0 included. It is never more than `max_batch` full sequences can use."""
+    page_bytes, sequence = model.cache.page_bytes, pages_for(model.cache, model.max_seq_len)
+    if gpu and free_bytes is not None:
+        budget = max(_GPU_SHARE * (free_bytes - _GPU_RESERVE), free_bytes / 4)
+    else:
+        budget = max(_CPU_POOL, (sequence + 1) * page_bytes)
+        budget = min(budget, 2 * _CPU_POOL if free_bytes is None else _CPU_SHARE * free_bytes)
+    return max(2, min(int(budget) // page_bytes, max_batch * (sequence + 1)))
+
+
+def check_fits(layout: CacheLayout, pages: int, free_bytes: int | None) -> None:
+    if free_bytes is not None and pages * layout.page_bytes > free_bytes:
+        raise DeviceError(
+            f"A KV cache of {pages:,} pages needs {format_bytes(pages * layout.page_bytes)}, and the device has "
+            f"{format_bytes(free_bytes)} free. Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
+        )
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count} B"

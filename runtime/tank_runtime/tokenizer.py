@@ -1,0 +1,159 @@
+"""Text to token ids and back."""
+
+from __future__ import annotations
+
+import functools
+import json
+import operator
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import tokenizers
+
+from .errors import RequestError, SourceError
+from .textfiles import read_text
+
+if TYPE_CHECKING:
+    from .chat import ChatTemplate
+
+TOKENIZER_FILE = "tokenizer.json"
+_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+
+# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Tokenizer:
+    """A vocabulary with its chat templates.
+
+    `roles` maps names such as "bos_token" to a token's text. `templates` maps "default", and perhaps
+    "tool_use", to Jinja source.
+    """
+
+    def __init__(
+        self, backend: tokenizers.Tokenizer, roles: Mapping[str, str], templates: Mapping[str, str]
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        known = [text for text in roles.values() if backend.token_to_id(text) is not None]
+        backend.add_special_tokens([text for text in known if text not in added])
+        self.backend, self.roles, self.templates = backend, dict(roles), dict(templates)
+        self._pieces: dict[int, bytes] = {}
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        """The ids of `text`. `add_special_tokens` adds what the model expects around it, but no second BOS."""
+        check_text(text)
+        # Unlike `encode`, the batch call lets other threads run.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if add_special_tokens and len(ids) > 1 and ids[0] == ids[1]:
+            added = encoding.special_tokens_mask
+            if added[0] and not added[1]:
+                return ids[1:]
+        return ids
+
+    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of `token_ids`. Ids that only pad the model's vocabulary have none."""
+        try:
+            ids = [operator.index(token) for token in token_ids]
+            return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
+        except (TypeError, OverflowError):
+            raise RequestError("decode takes a list of token ids, which are integers from 0 up.") from None
+
+    def encode_chat(
+        self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
+    ) -> list[int]:
+        """The ids of a conversation. `variables`, such as `tools`, go to the chat template."""
+        return self._chat.encode(messages, add_generation_prompt=add_generation_prompt, **variables)
+
+    def piece(self, token: int) -> bytes:
+        """What a token adds in the middle of a text: perhaps part of a character. Nothing if it is special."""
+        piece = self._pieces.get(token)
+        if piece is None:
+            piece = self._pieces[token] = self._spell(token)
+        return piece
+
+    def _spell(self, token: int) -> bytes:
+        alone = self.decode([token], skip_special_tokens=True)
+        if "\ufffd" in alone:
+            name = self.backend.id_to_token(token)
+            if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in name):
+                return bytes(_BYTE_OF[character] for character in name)
+        # SentencePiece drops the space before a text's first token, so look at a second one.
+        return self.decode([token, token], skip_special_tokens=True)[len(alone) :].encode()
+
+    @functools.cached_property
+    def _chat(self) -> ChatTemplate:
+        from .chat import ChatTemplate
+
+        return ChatTemplate(self)
+
+
+def check_text(text: object) -> None:
+    if not isinstance(text, str):
+        raise RequestError(f"Expected text, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(f"The text is not valid Unicode at character {error.start}.") from None
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
+    """The tokenizer of a bundle or a checkpoint folder. Reads no weights."""
+    path = Path(source)
+    if path.is_dir():
+        return _from_folder(path)
+    problem = "is not a folder" if path.exists() else "does not exist"
+    raise SourceError(f"{path} {problem}. Give a bundle or a checkpoint folder with {TOKENIZER_FILE}.")
+
+
+def _from_folder(folder: Path) -> Tokenizer:
+    path = folder / TOKENIZER_FILE
+    if not path.exists():
+        raise SourceError(f"{folder} has no {TOKENIZER_FILE}, so it works on token ids and not on text.")
+    text = read_text(path)
+    try:
+        backend = tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise SourceError(f"{path} is not a valid tokenizer: {error}. Fetch it again.") from None
+    settings = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
+    tokens = {role: settings.get(role) for role in _TOKEN_ROLES}
+    texts = {
+        role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()
+    }
+    roles = {role: text for role, text in texts.items() if isinstance(text, str) and text}
+    return Tokenizer(backend, roles, _templates(folder, settings.get("chat_template", [])))
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    try:
+        settings = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise SourceError(f"{path} does not hold a JSON object.")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _templates(folder: Path, listed: Any) -> dict[str, str]:
+    templates = {}
+    for entry in listed if isinstance(listed, list) else [{"name": "default", "template": listed}]:
+        match entry:
+            case {"name": str(name), "template": str(source)}:
+                templates[name] = source
+            case _:
+                raise SourceError(f"The chat_template in {folder / 'tokenizer_config.json'} is not text.")
+    if (path := folder / "chat_template.jinja").exists():
+        templates["default"] = read_text(path)
+    return templates
