@@ -38,9 +38,10 @@ def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_b
 
 def check_fits(layout: CacheLayout, pages: int, free_bytes: int | None) -> None:
     if free_bytes is not None and pages * layout.page_bytes > free_bytes:
+        need, have = format_bytes(pages * layout.page_bytes), format_bytes(free_bytes)
         raise DeviceError(
-            f"A KV cache of {pages:,} pages needs {format_bytes(pages * layout.page_bytes)}, and the device has "
-            f"{format_bytes(free_bytes)} free. Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
+            f"A KV cache of {pages:,} pages needs {need}, and the device has {have} free. "
+            "Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
         )
 
 

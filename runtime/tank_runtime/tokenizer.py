@@ -48,7 +48,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """The ids of `text`. `add_special_tokens` adds what the model expects around it, but no second BOS."""
+        """The ids of `text`. `add_special_tokens` adds what the model expects, but no second BOS."""
         check_text(text)
         # Unlike `encode`, the batch call lets other threads run.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -74,7 +74,7 @@ class Tokenizer:
         return self._chat.encode(messages, add_generation_prompt=add_generation_prompt, **variables)
 
     def piece(self, token: int) -> bytes:
-        """What a token adds in the middle of a text: perhaps part of a character. Nothing if it is special."""
+        """What a token adds inside a text: perhaps part of a character, and nothing if it is special."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._spell(token)

@@ -152,7 +152,7 @@ class Scheduler(Generic[S]):
         return sequence
 
     def _keys(self, sequence: S, pages: int) -> list[bytes]:
-        """The keys of the first `pages` pages. The hash is a strong one, as a collision would mix up users."""
+        """The keys of the first `pages` pages. The hash is strong, as a collision would mix up users."""
         keys, size = sequence.keys, self.page_size
         for index in range(len(keys), pages):
             long = 0 < self.rope_switch < len(sequence.tokens)

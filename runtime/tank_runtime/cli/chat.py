@@ -1,0 +1,68 @@
+"""`tank chat`: a conversation in the terminal."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ..errors import RequestError
+from . import common
+
+
+def add_command(subparsers: Any) -> None:
+    parser = common.new_command(subparsers, "chat", "Hold a conversation, one message a line.", run)
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    common.add_sampling_options(parser, max_tokens=1024)
+    common.add_model_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    model, settings = common.load_for_sampling(args)
+    opening = [{"role": "system", "content": args.system}] if args.system else []
+    # Finds a missing or broken template before anybody has typed.
+    model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+    messages, terminal = opening, sys.stdin.isatty()
+    for line in _typed_lines() if terminal else sys.stdin:
+        text = line.strip()
+        if text == "/exit":
+            break
+        if text == "/reset":
+            messages = opening
+        elif text:
+            asked = [*messages, {"role": "user", "content": text}]
+            try:
+                pieces = model.stream(model.tokenizer.encode_chat(asked), **settings)
+            except RequestError as error:
+                if not terminal:
+                    raise
+                print(f"{error} /reset starts a new conversation.", file=sys.stderr)
+                continue
+            reply = "".join(pieces) if args.json else _show(pieces, terminal)
+            messages = [*asked, {"role": "assistant", "content": reply}]
+    if args.json:
+        common.print_json({"messages": messages})
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    print("/reset starts again, /exit or Ctrl-D leaves, and Ctrl-C cuts a reply short.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdout.isatty() else "")
+
+
+def _show(pieces: Iterator[str], terminal: bool) -> str:
+    reply = ""
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+            reply += piece
+    except KeyboardInterrupt:
+        if not terminal:
+            raise
+    print(flush=True)
+    return reply

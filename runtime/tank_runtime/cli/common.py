@@ -1,0 +1,149 @@
+"""What the commands share: the model argument, sampling options, and output."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import sys
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import OptionError
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
+
+    from ..model import Model
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def new_command(
+    subparsers: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = subparsers.add_parser(name, help=summary, description=summary)
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="BUNDLE|SOURCE", help="a bundle, or a source to build once into the cache folder"
+    )
+    parser.add_argument("--threads", type=at_least(1), metavar="N", help="CPU threads (default: all cores)")
+    if builder := _find_builder():
+        builder.add_build_options(parser)
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add = parser.add_argument_group("generation").add_argument
+    add("--max-tokens", type=at_least(1), default=max_tokens, metavar="N", help="default: %(default)s")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
+    add("--top-k", type=at_least(0), default=0, metavar="K", help="keep the K likeliest tokens")
+    add("--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest tokens that add up to P")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--stop", action="append", default=[], metavar="TEXT", help="end before this text (repeatable)")
+    add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
+    add("--lora", metavar="PATH", help="a LoRA adapter to apply")
+    add(
+        "--kv-pages", type=at_least(2), metavar="N", help="the size of the KV cache (default: by free memory)"
+    )
+
+
+def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
+    """The model, and the keywords for its `generate`. Bad settings are refused before a long build."""
+    from ..engine import Request
+
+    names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
+    settings = {name: getattr(args, name) for name in names}
+    Request((), **settings)
+    adapters = {args.lora: args.lora} if args.lora else None
+    model = load_model(args, kv_pages=args.kv_pages, adapters=adapters, max_batch=1)
+    return model, settings | {"adapter": args.lora}
+
+
+def load_model(args: argparse.Namespace, **options: Any) -> Model:
+    from ..model import load
+
+    return load(find_bundle(args), threads=args.threads, **options)
+
+
+def is_bundle(path: Path) -> bool:
+    """True of a damaged bundle too, so that its error is about the damage."""
+    return any((path / name).exists() for name in ("manifest.json", "model.vmfb", "model.mlir"))
+
+
+def find_bundle(args: argparse.Namespace) -> Path:
+    """The bundle that the model argument names, built first if that is a source."""
+    if not is_bundle(Path(args.model)):
+        builder = require_builder(f"{args.model} is not a bundle, and building one")
+        return Path(builder.cached_bundle(args.model, **builder.build_options(args)))
+    if builder := _find_builder():
+        blank = argparse.ArgumentParser()
+        builder.add_build_options(blank)
+        for name, default in vars(blank.parse_args([])).items():
+            if getattr(args, name) != default:
+                raise OptionError(
+                    f"--{name.replace('_', '-')} is a build option, and {args.model} is already built. "
+                    "Leave it out, or give the source in place of the bundle."
+                )
+    return Path(args.model)
+
+
+@functools.cache
+def _find_builder() -> Any:
+    """The module that `tank_export` registers, or None in the serving-only install."""
+    return next((plugin.load() for plugin in entry_points(group="tank.builder", name="builder")), None)
+
+
+def require_builder(work: str) -> Any:
+    if (builder := _find_builder()) is None:
+        raise OptionError(
+            f"{work} needs the full install. This one only runs bundles: use `pip install .` in its place."
+        )
+    return builder
+
+
+def progress(total: int, description: str, unit: str) -> tqdm:
+    """A bar on standard error, shown once the work has taken a second."""
+    from tqdm import tqdm
+
+    interval = 0.1 if sys.stderr.isatty() else 10
+    return tqdm(total=total, desc=description, unit=unit, delay=1, leave=False, mininterval=interval)
+
+
+def print_json(result: Mapping[str, Any]) -> None:
+    print(json.dumps(result, default=str))
+
+
+def print_result(args: argparse.Namespace, result: Mapping[str, Any]) -> None:
+    """Prints a flat result as JSON or as a table."""
+    if args.json:
+        print_json(result)
+    else:
+        print_table([(name, _cell(value)) for name, value in result.items()])
+
+
+def print_table(rows: list[Any]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.1f}" if value >= 1000 else f"{value:.5g}"
+    return str(value)

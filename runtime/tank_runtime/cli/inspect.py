@@ -1,0 +1,90 @@
+"""`tank inspect`: what a bundle or a parameter file holds."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from . import common
+
+
+def add_command(subparsers: Any) -> None:
+    parser = common.new_command(subparsers, "inspect", "Describe a bundle or a parameter file.", run)
+    parser.add_argument("path", type=Path, metavar="FILE|BUNDLE")
+
+
+def run(args: argparse.Namespace) -> None:
+    if common.is_bundle(args.path):
+        description = _describe_bundle(args.path)
+    else:
+        builder = common.require_builder(f"{args.path} is not a bundle, and reading other files")
+        description = builder.describe_file(args.path)
+    if args.json:
+        common.print_json(description)
+    else:
+        _print(description)
+
+
+def _describe_bundle(folder: Path) -> dict[str, Any]:
+    from .. import sizing
+    from ..bundle import read_manifest
+
+    manifest = read_manifest(folder)
+    by_dtype: Counter[str] = Counter()
+    for parameter in manifest.parameters.values():
+        by_dtype[parameter.dtype] += parameter.nbytes
+    description: dict[str, Any] = {
+        "tensors": [
+            {"name": name, "dtype": parameter.dtype, "shape": parameter.shape, "bytes": parameter.nbytes}
+            for name, parameter in manifest.parameters.items()
+        ],
+        "files": [{"name": name, "bytes": file.size} for name, file in manifest.files.items()],
+        "format_version": manifest.format_version,
+        "target": manifest.compiled.target if manifest.compiled else manifest.target,
+        "compiled": manifest.compiled is not None,
+        "tuned_kernels": manifest.compiled is not None and manifest.compiled.tuned,
+        "has_weights": "params.irpa" in manifest.files,
+        "entry_points": manifest.entry_points,
+        "options": manifest.options,
+        "tools": manifest.tools,
+        "weight_bytes": by_dtype.total(),
+        "weight_bytes_by_dtype": dict(by_dtype),
+    }
+    if model := manifest.model:
+        names = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
+        description |= {name: getattr(model, name) for name in names}
+        sequence = (sizing.pages_for(model.cache, model.max_seq_len) + 1) * model.cache.page_bytes
+        description["cache"] = dataclasses.asdict(model.cache) | {"page_bytes": model.cache.page_bytes}
+        description["memory_bytes_for_one_full_sequence"] = by_dtype.total() + sequence
+    return description
+
+
+def _print(description: dict[str, Any]) -> None:
+    """Lists of records as tables, and then the rest, where it stays on the screen."""
+    summary = []
+    for name, value in description.items():
+        if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
+            value = [{"name": key} | item for key, item in value.items()]
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            columns = list(dict.fromkeys(column for record in value for column in record))
+            rows = [[_show(column, record.get(column, "")) for column in columns] for record in value]
+            common.print_table([[name, *columns[1:]], *rows])
+            print()
+        else:
+            summary.append((name, _show(name, value)))
+    common.print_table(summary)
+
+
+def _show(name: str, value: Any) -> str:
+    from ..sizing import format_bytes
+
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_show(f'{name} {key}', item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(_show(name, item) for item in value)}]"
+    if isinstance(value, int) and "bytes" in name:
+        return format_bytes(value)
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

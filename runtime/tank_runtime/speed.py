@@ -1,0 +1,100 @@
+"""Times the engine on random prompts, with every token reaching Python."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import sizing
+from .engine import Engine, Generation, Request
+from .errors import OptionError
+from .manifest import LanguageModel, Manifest
+from .model import Model
+
+
+@dataclass(frozen=True)
+class Workload:
+    batch: int
+    prompt_tokens: int
+    decode_tokens: int
+
+    def pages(self, model: LanguageModel, step_tokens: int) -> int:
+        """A pool in which nothing waits or is preempted."""
+        # The first sequences decode while the last prompts are still being read.
+        head_start = self.batch * self.prompt_tokens // max(step_tokens - self.batch, 1) + 1
+        longest = self.prompt_tokens + self.decode_tokens + 1 + head_start * (self.batch > 1)
+        if longest > model.max_seq_len:
+            raise OptionError(
+                f"This run needs a context of {longest:,} tokens, and the bundle's holds {model.max_seq_len:,}. "
+                "Lower --prompt-tokens or --decode-tokens, or build with a larger --max-seq-len."
+            )
+        return 1 + self.batch * (sizing.pages_for(model.cache, longest) + 1)
+
+
+def weight_bytes_per_step(manifest: Manifest) -> int:
+    """A step reads every parameter once, except an embedding table that is not also the output head."""
+    tied = not any(name.startswith("output.") for name in manifest.parameters)
+    parameters = manifest.parameters.items()
+    return sum(
+        parameter.nbytes for name, parameter in parameters if tied or not name.startswith("token_embd.")
+    )
+
+
+def measure_speed(
+    model: Model, work: Workload, repeats: int, seed: int, advance: Callable[[], object]
+) -> dict[str, float]:
+    """The medians of `repeats` rounds, after one that warms up. Logits that are not finite are an error."""
+    random, rounds = np.random.default_rng(seed), []
+    for _ in range(1 + repeats):
+        first, second = random.integers(model.vocab_size, size=(2, work.batch, work.prompt_tokens)).tolist()
+        rounds.append(_time_prefill(model.engine, first) | _time_decode(model, second, work.decode_tokens))
+        advance()
+    return {name: statistics.median(figures[name] for figures in rounds[1:]) for name in rounds[0]}
+
+
+def _time_prefill(engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
+    start = time.perf_counter()
+    with _started(engine, prompts, max_tokens=1):
+        seconds = time.perf_counter() - start
+    return {"prefill_tokens_per_s": sum(map(len, prompts)) / seconds, "prefill_ms": seconds * 1e3}
+
+
+def _time_decode(model: Model, prompts: list[list[int]], steps: int) -> dict[str, float]:
+    engine = model.engine
+    with _started(engine, prompts, max_tokens=None) as generations:
+        before = sum(len(generation.tokens) for generation in generations)
+        start = time.perf_counter()
+        for _ in range(steps):
+            engine.step()
+        seconds = time.perf_counter() - start
+        tokens = sum(len(generation.tokens) for generation in generations) - before
+    assert model.manifest.model is not None
+    cache = model.manifest.model.cache
+    positions = steps * before + len(prompts) * steps * (steps - 1) // 2
+    read = steps * weight_bytes_per_step(model.manifest) + positions * cache.page_bytes / cache.page_size
+    return {
+        "decode_tokens_per_s": tokens / seconds,
+        "decode_step_ms": seconds / steps * 1e3,
+        "decode_gb_per_s": read / seconds / 1e9,
+    }
+
+
+@contextlib.contextmanager
+def _started(engine: Engine, prompts: list[list[int]], max_tokens: int | None) -> Iterator[list[Generation]]:
+    """Runs until every prompt has its first token. Afterwards ends them, and raises any one's error."""
+    generations = [engine.prepare(Request(prompt, max_tokens, ignore_eos=True)) for prompt in prompts]
+    engine.add(*generations)
+    try:
+        engine.run_until(lambda: all(each.logprobs or each.error for each in generations))
+        yield generations
+    finally:
+        engine.abort(*generations)
+    engine.step()
+    for generation in generations:
+        if generation.error:
+            raise generation.error
