@@ -57,14 +57,10 @@ class Family:
 
 def refuse_features(fields: Fields, supported: tuple[str, ...] = ()) -> None:
     for key, harmless in _FEATURES.items():
-        if key in fields and key not in supported:
-            if (
-                not harmless
-                or fields.get(key, bool if isinstance(harmless[0], bool) else float) not in harmless
-            ):
-                raise fields.error(
-                    key, f"is {fields.values[key]!r:.60}, which is not supported in this family"
-                )
+        if key not in fields or key in supported:
+            continue
+        if not harmless or fields.get(key, bool if isinstance(harmless[0], bool) else float) not in harmless:
+            raise fields.error(key, f"is {fields.values[key]!r:.60}, which is not supported in this family")
 
 
 def read_activation(fields: Fields, key: str, default: str) -> str:

@@ -50,7 +50,7 @@ def read_config(fields: Fields) -> ModelConfig:
 
 
 def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
-    # Early checkpoints saved RoPE's frequencies. They follow from the config, and transformers drops them too.
+    # Early checkpoints saved RoPE's frequencies. They follow from the config; transformers drops them too.
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
 

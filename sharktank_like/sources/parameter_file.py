@@ -42,7 +42,8 @@ def read(path: Path) -> Checkpoint:
     fields = Fields.from_json(_take_bytes(tensors, _DESCRIPTION, path), str(path))
     if (version := fields.get("format_version", int)) > FORMAT_VERSION:
         raise SourceError(
-            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade tank."
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade tank."
         )
     assets = {
         name: _take_bytes(tensors, _ASSET + name, path)

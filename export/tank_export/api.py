@@ -1,0 +1,48 @@
+"""`convert`, `export`, `compile` and `build`. Each checks its options before it imports anything slow."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .options import WEIGHT_OPTIONS, parse_options
+from .targets import find_target
+
+StrPath = str | os.PathLike[str]
+
+
+def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
+    """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
+    parsed = parse_options(options, WEIGHT_OPTIONS)
+    from .bundling import write_parameter_file
+
+    write_parameter_file(source, Path(file), parsed)
+    return Path(file)
+
+
+def export(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """Writes all of a bundle but its VMFB."""
+    parsed = parse_options(options)
+    from .bundling import write_bundle
+
+    write_bundle(source, Path(bundle), parsed, compiled=False)
+    return Path(bundle)
+
+
+def compile(bundle: StrPath, target: str | None = None) -> Path:
+    """Compiles an exported bundle for `target`, or else for the target that it was exported for."""
+    chosen = find_target(target) if target else None
+    from .finishing import compile_bundle
+
+    compile_bundle(Path(bundle), chosen)
+    return Path(bundle)
+
+
+def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """Exports and compiles. If either fails, an earlier bundle in that folder stays as it was."""
+    parsed = parse_options(options)
+    from .bundling import write_bundle
+
+    write_bundle(source, Path(bundle), parsed, compiled=True)
+    return Path(bundle)

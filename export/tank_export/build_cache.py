@@ -1,0 +1,142 @@
+"""The user's cache of bundles built from a SOURCE. Finding one imports nothing slow and needs no network."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import sharktank_like
+from sharktank_like.locate import locate, locate_offline
+from tank_runtime import hardware
+from tank_runtime.bundle import MANIFEST, file_sum, read_manifest
+from tank_runtime.errors import BundleError, OptionError, SourceError
+
+from .api import build
+from .options import parse_options
+from .targets import find_target
+from .versions import tool_versions
+
+_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".irpa")
+#: The checksum of a file this large is remembered until the file's inode, size or times change.
+_REMEMBERED_BYTES = 16 * 2**20
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TANK_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tank"
+
+
+def cached_bundle(source: str, **options: Any) -> Path:
+    """The bundle of `source` with these build options, which is built now if it is not in the cache."""
+    options = parse_options(options)
+    if (known := locate_offline(source)) and _is_whole(bundle := _entry(source, known, options)):
+        return bundle
+    path = locate(source)
+    bundle = _entry(source, path, options)
+    with _only_builder(bundle):
+        if not _is_whole(bundle):
+            print(f"Building {source} once, into {bundle}", file=sys.stderr)
+            shutil.rmtree(bundle, ignore_errors=True)
+            build(path, bundle, **options)
+    return bundle
+
+
+def cached_bundles() -> list[Path]:
+    return sorted(path.parent for path in cache_folder().glob(f"bundles/*/{MANIFEST}"))
+
+
+def clear() -> None:
+    """Removes every finished bundle. A build in progress goes on."""
+    from .atomic import sweep
+
+    sweep(cache_folder() / "bundles")
+    for folder in (*cached_bundles(), cache_folder() / "checksums"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
+    target = find_target(options.get("target", "auto")).name
+    files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES) if path.is_dir() else [path]
+    calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
+    key = {
+        "source": {file.name: _checksum(file) for file in files if file.is_file()},
+        "options": {**options, "target": target, "calibration": calibration},
+        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
+        "tools": tool_versions(),
+        "code": _code_checksum(),
+    }
+    label = re.sub(r"[^\w.-]", "_", Path(os.path.abspath(source)).name, flags=re.ASCII).lstrip(".")[:60]
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
+    return cache_folder() / "bundles" / f"{label}-{digest[:20]}"
+
+
+def _checksum(file: Path) -> str:
+    try:
+        status = file.stat()
+        if status.st_size < _REMEMBERED_BYTES:
+            return xxhash.xxh3_128_hexdigest(file.read_bytes())
+        identity = (
+            f"{file.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        )
+        memo = cache_folder() / "checksums" / xxhash.xxh3_128_hexdigest(os.fsencode(identity))
+        with contextlib.suppress(OSError, ValueError):
+            return json.loads(memo.read_bytes())
+        checksum = file_sum(file).checksum
+    except OSError as error:
+        raise SourceError(f"Cannot read {file}: {error.strerror}.") from error
+    # A memo that is only half written is not JSON, and is passed over.
+    with contextlib.suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(json.dumps(checksum))
+    return checksum
+
+
+def _code_checksum() -> str:
+    """Our own code, which changes under one version number in an install from a checkout."""
+    digest = xxhash.xxh3_128()
+    for package in (Path(sharktank_like.__file__).parent, Path(__file__).parent):
+        for file in sorted(package.rglob("*.*")):
+            if "__pycache__" not in file.parts and file.is_file():
+                digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _is_whole(bundle: Path) -> bool:
+    """Sizes only: loading the bundle compares the checksums."""
+    try:
+        manifest = read_manifest(bundle)
+        return all((bundle / name).stat().st_size == file.size for name, file in manifest.files.items())
+    except (BundleError, OSError):
+        return False
+
+
+@contextlib.contextmanager
+def _only_builder(bundle: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(cache_folder() / "locks" / bundle.name)
+    try:
+        Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            print("Waiting for another process that is building the same bundle", file=sys.stderr)
+            lock.acquire()
+    except OSError as error:
+        raise OptionError(
+            f"Cannot write to the cache {cache_folder()}: {error.strerror}. Set TANK_CACHE to another folder."
+        ) from error
+    try:
+        yield
+    finally:
+        lock.release()

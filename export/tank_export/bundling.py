@@ -1,0 +1,112 @@
+"""Writes a language model's parameter file and bundle."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sharktank_like.checkpoint import Checkpoint
+from sharktank_like.model import Transformer
+from sharktank_like.sources import parameter_file
+from sharktank_like.tensors import DTYPES
+from tank_runtime.errors import OptionError, SourceError
+from tank_runtime.manifest import CacheLayout, LanguageModel, LoraSite, Manifest, Parameter
+
+from . import atomic
+from .finishing import MLIR, PARAMETERS, SHORTFIN_CONFIG, finish, new_bundle
+from .plan import Plan, make_plan
+from .versions import tool_versions
+
+#: The pages that shortfin allocates, unless its operator asks for another number.
+_SHORTFIN_PAGES = 512
+
+
+def write_parameter_file(source: str | os.PathLike[str], path: Path, options: Mapping[str, Any]) -> None:
+    if path.suffix.lower() not in parameter_file.WRITERS:
+        raise OptionError(f"Cannot write {path}: its name must end in {' or '.join(parameter_file.WRITERS)}.")
+    with atomic.new_file(path) as file:
+        checkpoint = make_plan(source, options, compiled=False).checkpoint
+        if not checkpoint.has_weights:
+            raise SourceError(f"{source} is a preset and has no weights to convert. Use `tank export`.")
+        _write_weights(checkpoint, file, path)
+
+
+def write_bundle(
+    source: str | os.PathLike[str], path: Path, options: Mapping[str, Any], compiled: bool
+) -> None:
+    with new_bundle(path) as folder:
+        plan = make_plan(source, options, compiled)
+        checkpoint = plan.checkpoint
+        if checkpoint.has_weights:
+            _write_weights(checkpoint, folder / PARAMETERS, path)
+        for name, data in checkpoint.assets.items():
+            (folder / name).write_bytes(data)
+
+        from .tracing import export_model
+
+        config = replace(checkpoint.config, max_seq_len=plan.max_seq_len)
+        model = Transformer(replace(checkpoint, config=config), plan.numerics)
+        entry_points = export_model(model, plan.batch_sizes, folder / MLIR)
+        description = _describe(model, plan)
+        (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
+        manifest = Manifest(
+            target=plan.target.name,
+            entry_points=tuple(entry_points),
+            parameters={
+                name: Parameter(t.type.shape, t.type.dtype) for name, t in checkpoint.tensors.items()
+            },
+            options=plan.options,
+            tools=tool_versions(),
+            model=description,
+        )
+        finish(folder, manifest, plan.target if compiled else None)
+
+
+def shortfin_config(model: LanguageModel) -> dict[str, Any]:
+    """shortfin refuses a key that it does not know."""
+    cache = model.cache
+    return {
+        "module_name": "module",
+        "module_abi_version": 1,
+        "max_seq_len": model.max_seq_len,
+        "attn_head_dim": cache.head_dim,
+        "prefill_batch_sizes": list(model.batch_sizes),
+        "has_prefill_position": False,
+        "decode_batch_sizes": list(model.batch_sizes),
+        "transformer_block_count": cache.layers,
+        "logits_normalization": "none",
+        "top_k": None,
+        "paged_kv_cache": {
+            "attention_head_count_kv": cache.kv_heads,
+            "block_seq_stride": cache.page_size,
+            "device_block_count": _SHORTFIN_PAGES,
+            "kv_cache_dtype": str(DTYPES[cache.dtype]).removeprefix("torch."),
+            "paged_kv_block_size_elements_per_device": [cache.page_elements],
+        },
+    }
+
+
+def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
+    atomic.require_space(file.parent, sum(t.type.nbytes for t in checkpoint.tensors.values()), output)
+    parameter_file.write(checkpoint, file)
+
+
+def _describe(model: Transformer, plan: Plan) -> LanguageModel:
+    config, numerics = model.config, model.numerics
+    return LanguageModel(
+        architecture=config.architecture,
+        vocab_size=config.vocab_size,
+        heads=config.heads,
+        max_seq_len=config.max_seq_len,
+        eos_token_ids=config.eos_token_ids,
+        batch_sizes=plan.batch_sizes,
+        cache=CacheLayout(
+            numerics.kv_dtype, numerics.page_size, config.layers, config.kv_heads, config.head_dim
+        ),
+        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items()},
+        rope_switch=config.rope.table().switch_length,
+    )

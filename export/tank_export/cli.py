@@ -1,0 +1,53 @@
+"""The `tank` commands that make parameter files and bundles. Importing this must stay quick."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from . import api
+from .options import OPTIONS, WEIGHT_OPTIONS, add_options, given_options
+
+_SOURCE = "a Hugging Face id, a checkpoint folder, a parameter file, a bundle or a preset"
+
+
+def add_commands(subparsers: Any) -> None:
+    def command(name: str, summary: str, run: Any) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(name, help=summary, description=summary)
+        parser.set_defaults(run=run)
+        return parser
+
+    for name, summary, output, options in (
+        ("convert", "write a self-contained parameter file", "FILE", WEIGHT_OPTIONS),
+        ("export", "write a bundle without compiling it", "BUNDLE", tuple(OPTIONS)),
+        ("build", "export and compile a bundle", "BUNDLE", tuple(OPTIONS)),
+    ):
+        parser = command(name, summary, _write)
+        parser.set_defaults(write=getattr(api, name))
+        parser.add_argument("source", metavar="SOURCE", help=_SOURCE)
+        parser.add_argument("-o", "--output", metavar=output, required=True)
+        add_options(parser, options)
+
+    parser = command("compile", "compile an exported bundle", _compile)
+    parser.add_argument("bundle", metavar="BUNDLE")
+    parser.add_argument("--target", metavar="NAME", help="the default is the one it was exported for")
+
+    parser = command("cache", "list or clear the bundles that were built from a SOURCE", _cache)
+    parser.add_argument("--clear", action="store_true", help="remove them")
+
+
+def _write(args: argparse.Namespace) -> None:
+    print(args.write(args.source, args.output, **given_options(args)))
+
+
+def _compile(args: argparse.Namespace) -> None:
+    print(api.compile(args.bundle, args.target))
+
+
+def _cache(args: argparse.Namespace) -> None:
+    from . import build_cache
+
+    if args.clear:
+        build_cache.clear()
+    for bundle in build_cache.cached_bundles():
+        print(f"{sum(file.stat().st_size for file in bundle.iterdir()) / 1e6:10,.0f} MB  {bundle}")

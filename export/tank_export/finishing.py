@@ -1,0 +1,76 @@
+"""What every kind of bundle needs: a safe place to be written, its VMFB, and its checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from tank_runtime.bundle import MANIFEST, check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.errors import BundleError, OptionError
+from tank_runtime.manifest import Manifest
+
+from . import atomic
+from .targets import Target, find_target
+from .versions import tool_versions
+
+MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG = "model.mlir", "model.vmfb", "params.irpa", "config.json"
+_FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+@contextlib.contextmanager
+def new_bundle(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes the bundle `path`. Files that the user added to it stay."""
+    with atomic.new_folder(path, superseded=_FILES + _TOKENIZER_FILES) as folder:
+        _require_replaceable(path)
+        yield folder
+        _require_replaceable(path)
+
+
+def finish(folder: Path, manifest: Manifest, target: Target | None) -> None:
+    """Compiles the folder's program if there is a `target`, and writes the manifest with the checksums."""
+    if target:
+        manifest = _compile(folder / MLIR, folder / VMFB, manifest, target)
+    _seal(folder, manifest)
+
+
+def compile_bundle(path: Path, target: Target | None) -> None:
+    manifest = read_manifest(path)
+    if MLIR not in manifest.files:
+        raise BundleError(f"{path} has no {MLIR}. Export it again.")
+    check_files(path, manifest, [MLIR])
+    with atomic.new_folder(path) as folder:
+        _seal(folder, _compile(path / MLIR, folder / VMFB, manifest, target or find_target(manifest.target)))
+        if read_manifest(path).files[MLIR] != manifest.files[MLIR]:
+            raise BundleError(f"{path} was exported again while it compiled. Run `tank compile` once more.")
+
+
+def _compile(mlir: Path, vmfb: Path, manifest: Manifest, target: Target) -> Manifest:
+    for name, parameter in manifest.parameters.items():
+        target.require(parameter.dtype, name)
+    if manifest.model:
+        target.require(manifest.model.cache.dtype, "The KV cache")
+    from .compiler import compile_program
+
+    compiled = compile_program(mlir, vmfb, target)
+    tools = manifest.tools | tool_versions(compiling_only=True)
+    return dataclasses.replace(manifest, compiled=compiled, tools=tools)
+
+
+def _seal(folder: Path, manifest: Manifest) -> None:
+    sums = {path.name: file_sum(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    write_manifest(folder, dataclasses.replace(manifest, files=manifest.files | sums))
+
+
+def _require_replaceable(path: Path) -> None:
+    if not path.exists() or (path.is_dir() and not atomic.contents(path)):
+        return
+    # A damaged bundle may be replaced too: building again is how it is repaired.
+    if (path / MANIFEST).is_file() and (path / MLIR).is_file():
+        return
+    try:
+        read_manifest(path)
+    except BundleError:
+        raise OptionError(f"{path} exists and is not a bundle, so it stays. Choose another output.") from None

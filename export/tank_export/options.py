@@ -1,0 +1,117 @@
+"""The build options: their flags, their values and their checks. `plan` fills in the defaults."""
+
+from __future__ import annotations
+
+import argparse
+import operator
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tank_runtime.errors import OptionError
+
+from .targets import find_target
+
+PAGE_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    metavar: str
+    #: Returns the value in its one spelling, or raises ValueError with what it must be.
+    parse: Callable[[Any], Any]
+
+
+def _choice(help: str, *choices: str) -> Option:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return value
+
+    return Option(help, "{" + ",".join(choices) + "}", parse)
+
+
+def _count(largest: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = 0
+        if isinstance(value, bool) or not 1 <= number <= largest:
+            raise ValueError(f"a whole number from 1 to {largest}")
+        return number
+
+    return parse
+
+
+def _batch_sizes(value: Any) -> tuple[int, ...]:
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, Collection) else [value]
+    )
+    try:
+        return tuple(sorted({_count(1024)(item) for item in list(items) or [0]}))
+    except ValueError:
+        raise ValueError("whole numbers from 1 to 1024, as in 1,4") from None
+
+
+def _target(value: Any) -> str:
+    if value != "auto":
+        find_target(str(value))
+    return value
+
+
+def _file(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not Path(value).is_file():
+        raise ValueError("a text file that exists")
+    return os.fspath(value)
+
+
+_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6")
+OPTIONS = {
+    "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
+    "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
+    "head_quant": _choice("how the embedding and the output head are stored (default: keep)", "keep", "fp8"),
+    "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
+    "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),
+    "kv_dtype": _choice("of the KV cache", "f32", "bf16", "f16", "fp8"),
+    "calibration": Option("the text for static and KV scales (default: a built-in one)", "FILE", _file),
+    "page_size": Option(f"tokens in a page of the KV cache (default: {PAGE_SIZE})", "N", _count(4096)),
+    "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
+    "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
+}
+#: Those that `convert` takes. The target picks the fp8 format, and an fp8 cache needs KV scales.
+WEIGHT_OPTIONS = ("target", "quant", "head_quant", "fp8_format", "dtype", "kv_dtype", "calibration")
+
+
+def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) -> dict[str, Any]:
+    """The options that have a value, checked and in their one spelling."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in names:
+            raise OptionError(f"Unknown option {name!r}. The options are {', '.join(names)}.")
+        if value is not None:
+            try:
+                parsed[name] = OPTIONS[name].parse(value)
+            except OptionError:
+                raise
+            except ValueError as error:
+                raise OptionError(f"{_flag(name)} must be {error}, not {value!r}.") from None
+    return parsed
+
+
+def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTIONS) -> None:
+    group = parser.add_argument_group("build options")
+    for name in names:
+        group.add_argument(_flag(name), metavar=OPTIONS[name].metavar, help=OPTIONS[name].help)
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The build options on a command line."""
+    return parse_options({name: getattr(args, name, None) for name in OPTIONS})
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

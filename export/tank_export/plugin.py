@@ -1,0 +1,52 @@
+"""What the runtime's commands ask of this package, through the entry point group "tank.builder"."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .options import add_options as add_build_options
+from .options import given_options as build_options
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import numpy as np
+
+__all__ = ["add_build_options", "build_options", "cached_bundle", "describe_file", "reference_logits"]
+
+
+def cached_bundle(source: str, **options: Any) -> Path:
+    """The bundle of `source` in the user's cache, built on first use."""
+    from . import build_cache
+
+    return build_cache.cached_bundle(source, **options)
+
+
+def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
+    """The eager model of `source`, with f32 activations and cache: token ids to `[tokens, vocab]`."""
+    from sharktank_like import eager
+    from sharktank_like.model import Transformer
+    from sharktank_like.sources import open_source
+    from tank_runtime.errors import RequestError, SourceError
+
+    model = Transformer(open_source(source))
+    if not model.checkpoint.has_weights:
+        raise SourceError(f"{source} is a preset, and has no weights to compare against.")
+
+    def logits(tokens: list[int]) -> np.ndarray:
+        vocab, longest = model.config.vocab_size, model.config.max_seq_len
+        if not 0 < len(tokens) <= longest or not all(0 <= token < vocab for token in tokens):
+            raise RequestError(f"{source} takes 1 to {longest} tokens, with ids below {vocab}.")
+        return eager.logits(model, [int(token) for token in tokens]).numpy()
+
+    return logits
+
+
+def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The shape and the tensors of any SOURCE, ready for JSON."""
+    from sharktank_like.describe import describe
+    from sharktank_like.sources import open_source
+
+    return describe(open_source(path))

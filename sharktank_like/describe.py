@@ -1,0 +1,37 @@
+"""A checkpoint as plain data, for `tank inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from .checkpoint import Checkpoint
+from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE
+from .formats import WeightFormat
+
+
+def describe(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Loads only the scales. Codes and scales alike report the range of their scale."""
+    tensors = []
+    for name, tensor in checkpoint.tensors.items():
+        kind, matrix = tensor.type, name.removesuffix(CODES)
+        scale = matrix + SCALE if name != matrix else name
+        scales = None
+        if checkpoint.has_weights and scale.endswith((SCALE, INPUT_SCALE, KV_SCALE)):
+            values = checkpoint.tensors[scale].load()
+            scales = {"count": values.numel(), "min": values.min().item(), "max": values.max().item()}
+        form = _words(checkpoint.weight_format(matrix)) if name != matrix else kind.dtype
+        about = {"shape": list(kind.shape), "dtype": kind.dtype, "format": form, "scales": scales}
+        tensors.append({"name": name, **about, "bytes": kind.nbytes})
+    return {
+        "config": dataclasses.asdict(checkpoint.config),
+        "dtype": checkpoint.dtype,
+        "has_weights": checkpoint.has_weights,
+        "assets": sorted(checkpoint.assets),
+        "bytes": sum(tensor.type.nbytes for tensor in checkpoint.tensors.values()),
+        "tensors": tensors,
+    }
+
+
+def _words(form: WeightFormat) -> str:
+    return f"{form.storage}, {form.scaling} scales, {form.activations} activations"
