@@ -80,8 +80,8 @@ class ChatTemplate:
             return self._tokenizer.encode(text)
         check_text(text)
         text = self._pattern.sub(lambda match: self._alias(match[0]), text)
-        backend = self._tokenizer.backend
-        text = re.sub(rf"{self._mark}(\d{{10}})", lambda match: backend.id_to_token(int(match[1])), text)
+        hidden = {id_: content for content, (id_, _) in self._special.items()}
+        text = re.sub(rf"{self._mark}(\d{{10}})", lambda match: hidden.get(int(match[1]), ""), text)
         aliased, original = self._aliased
         return [original.get(token, token) for token in aliased.encode(text, add_special_tokens=False).ids]
 
@@ -109,7 +109,7 @@ class ChatTemplate:
         return f"<{self._mark}:{self._special[content][0]}>"
 
     @functools.cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer that reads special tokens as text, and the special token behind each of its aliases."""
         backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
         backend.encode_special_tokens = True

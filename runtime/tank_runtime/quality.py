@@ -36,7 +36,7 @@ def measure_quality(
         theirs = reference(window)[:-1] if reference else None
         if theirs is not None and theirs.shape != ours.shape:
             raise OptionError(
-                f"--against has a vocabulary of {theirs.shape[-1]:,} and the bundle one of {ours.shape[-1]:,}. "
+                f"--against knows {theirs.shape[-1]:,} tokens, and the bundle {ours.shape[-1]:,}. "
                 "Give the source that the bundle was built from."
             )
         for start in range(0, len(ours), _BLOCK):

@@ -30,7 +30,7 @@ class Workload:
         longest = self.prompt_tokens + self.decode_tokens + 1 + head_start * (self.batch > 1)
         if longest > model.max_seq_len:
             raise OptionError(
-                f"This run needs a context of {longest:,} tokens, and the bundle's holds {model.max_seq_len:,}. "
+                f"This run needs {longest:,} tokens, and the bundle's context holds {model.max_seq_len:,}. "
                 "Lower --prompt-tokens or --decode-tokens, or build with a larger --max-seq-len."
             )
         return 1 + self.batch * (sizing.pages_for(model.cache, longest) + 1)

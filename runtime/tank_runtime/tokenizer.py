@@ -83,7 +83,7 @@ class Tokenizer:
     def _spell(self, token: int) -> bytes:
         alone = self.decode([token], skip_special_tokens=True)
         if "\ufffd" in alone:
-            name = self.backend.id_to_token(token)
+            name = str(self.backend.id_to_token(token))
             if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF for character in name):

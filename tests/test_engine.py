@@ -1,0 +1,310 @@
+"""The scheduler, the page pool and the engine, over a stand-in session."""
+
+import random
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stand_in_model
+from tank_runtime import sizing
+from tank_runtime.engine import Engine, Request
+from tank_runtime.errors import DeviceError, NumericError, RequestError
+from tank_runtime.manifest import CacheLayout, LanguageModel
+
+
+def new_engine(pages=64, max_batch=8, step_tokens=32, prefix_cache=True, **config):
+    session = StandInSession(stand_in_config(**config))
+    limits = {"max_batch": max_batch, "step_tokens": step_tokens, "prefix_cache": prefix_cache}
+    return Engine(session, session.new_cache(pages), session.config, None, adapter_slots=2, **limits), session
+
+
+def start(engine, prompt, max_tokens=4, **settings):
+    generation = engine.prepare(Request(prompt, max_tokens, **{"ignore_eos": True} | settings))
+    engine.add(generation)
+    return generation
+
+
+def drain(engine):
+    engine.run_until(lambda: not engine.busy)
+
+
+def check_accounts(scheduler):
+    pool, size = scheduler.pool, scheduler.page_size
+    holders = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    assert holders == pool._holders
+    untouched = range(pool._untouched, pool.capacity + 1)
+    assert sorted([*holders, *pool._free, *pool._idle, *untouched]) == list(range(1, pool.capacity + 1))
+    assert not any(sequence.pages for sequence in scheduler.waiting)
+    assert len(scheduler.running) <= scheduler.max_batch
+    contents = {}
+    for sequence in scheduler.running:
+        for index, page in enumerate(sequence.pages):
+            if holders[page] > 1:
+                assert (index + 1) * size <= sequence.computed
+                content = (sequence.adapter, sequence.tokens[: (index + 1) * size])
+                assert contents.setdefault(page, content) == content
+
+
+def random_load(seed):
+    """Runs shared prompts, adapters and aborts through a small pool, checking after every step."""
+    rng = random.Random(seed)
+    switch, page_size = rng.choice([0, 0, 8, 13]), rng.choice([1, 3, 4])
+    engine, session = new_engine(
+        pages=2 + rng.randint(24, 70) // page_size,
+        max_batch=rng.randint(1, 6),
+        step_tokens=rng.randint(6, 20),
+        prefix_cache=rng.random() < 0.8,
+        page_size=page_size,
+        max_seq_len=32,
+        rope_switch=switch,
+    )
+    stems = [rng.choices(range(VOCAB), k=16) for _ in range(2)]
+    generations, aborted = [], set()
+    for step in range(3000):
+        while step < 40 and rng.random() < 0.35:
+            prompt = rng.choice(stems)[: rng.randint(1, 16)] + rng.choices(range(VOCAB), k=rng.randint(0, 4))
+            generations.append(start(engine, prompt, rng.randint(1, 14), adapter=rng.randint(-1, 1)))
+        if generations and rng.random() < 0.05:
+            aborted.add(victim := rng.choice(generations))
+            engine.abort(victim, victim)
+        engine.step()
+        check_accounts(engine.scheduler)
+        if step >= 40 and not engine.busy:
+            break
+    assert not engine.busy and engine.scheduler.pool.used == 0
+    assert all(len(batch.rows) <= engine.scheduler.step_tokens for batch in session.batches)
+    for generation in generations:
+        request = generation.request
+        count = min(request.max_tokens, engine.context - len(request.prompt))
+        if generation.finish_reason == "abort":
+            assert generation in aborted
+            count = len(generation.token_ids)
+        assert generation.token_ids == expected(request.prompt, count, request.adapter, switch)
+    return engine.scheduler
+
+
+def test_random_load_loses_no_page_and_changes_no_token():
+    schedulers = [random_load(seed) for seed in range(80)]
+    assert sum(scheduler.preemptions for scheduler in schedulers) > 20
+    assert sum(scheduler.cached_tokens for scheduler in schedulers) > 500
+
+
+def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():
+    engine, _ = new_engine(pages=13)
+    start(engine, [1, 2, 3], 6)
+    engine.step()
+    long = start(engine, list(range(40)), 8)
+    for step in range(30):
+        start(engine, [step, 1], 6)
+        engine.step()
+    assert long.token_ids == expected(range(40), 8)
+
+
+def test_decoding_goes_on_while_a_prompt_is_read_in_chunks():
+    engine, session = new_engine(step_tokens=8)
+    first = start(engine, [1], 10)
+    engine.step()
+    start(engine, list(range(21)))
+    for _ in range(3):
+        engine.step()
+    assert [(len(batch.rows), batch.singles) for batch in session.batches[1:]] == [(8, 1)] * 3
+    assert len(first.token_ids) == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "adapter", "length", "cached"),
+    [
+        ({}, -1, 17, 16),
+        ({}, -1, 16, 12),
+        ({}, 0, 17, 0),
+        ({"prefix_cache": False}, -1, 17, 0),
+        ({"rope_switch": 20}, -1, 20, 16),
+        ({"rope_switch": 20}, -1, 21, 0),
+    ],
+)
+def test_what_the_prefix_cache_supplies(options, adapter, length, cached):
+    engine, session = new_engine(**options)
+    start(engine, list(range(17)), 1)
+    drain(engine)
+    second = start(engine, list(range(length)), 1, adapter=adapter)
+    drain(engine)
+    assert (second.cached_tokens, len(session.batches[-1].rows)) == (cached, length - cached)
+
+
+def test_the_oldest_prefix_is_evicted_from_its_end():
+    engine, _ = new_engine(pages=8)
+    prompts = [[1] * 13, [2] * 9, [3] * 9, [2] * 9, [1] * 13]
+    cached = []
+    for prompt in prompts:
+        generation = start(engine, prompt, 1)
+        drain(engine)
+        cached.append(generation.cached_tokens)
+    assert cached == [0, 0, 0, 8, 8]
+
+
+def test_settings_reach_the_session():
+    engine, session = new_engine()
+    start(engine, [1, 2, 3], temperature=0.5, top_k=7, top_p=0.25, seed=(5 << 32) + 2**32 - 1)
+    start(engine, [4], temperature=1e-30, seed=-2)
+    engine.step()
+    assert session.samplings[0].reals.tolist() == [[0, 1], [0.5, 0.25]]
+    assert session.samplings[0].integers.tolist() == [[0, -2, -1, 1], [7, -1, 5, 3]]
+
+
+def test_eos_ends_a_request_unless_ignored():
+    prompt = next([token] for token in range(VOCAB) if EOS in expected([token], 6)[1:5])
+    tokens = expected(prompt, 6)
+    model, _ = stand_in_model()
+    (stopped,) = model.generate([prompt], max_tokens=6)
+    assert (stopped.token_ids, stopped.finish_reason) == (tokens[: tokens.index(EOS) + 1], "stop")
+    (whole,) = model.generate(prompt, max_tokens=6, ignore_eos=True)
+    assert (whole.token_ids, whole.finish_reason) == (tokens, "length")
+
+
+def test_nan_fails_only_its_own_request():
+    engine, session = new_engine()
+    session.poison = 9
+    bad, good = start(engine, [9, 1, 1, 1, 1]), start(engine, [8, 1])
+    drain(engine)
+    assert isinstance(bad.error, NumericError) and bad.token_ids == []
+    assert good.error is None and good.token_ids == expected([8, 1], 4)
+    assert engine.scheduler.pool.used == 0
+
+
+def test_an_interrupted_step_leaves_the_model_usable(monkeypatch):
+    model, session = stand_in_model()
+    other = start(model.engine, [7] * 9, 20)
+    model.engine.step()
+
+    def interrupt(batch, cache, sampling):
+        cache.slots[:] = 0
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(session, "sample", interrupt)
+        model.generate([[1, 3]])
+    assert isinstance(other.error, DeviceError)
+    assert model.generate([[7] * 9], 5, ignore_eos=True)[0].token_ids == expected([7] * 9, 5)
+    assert model.engine.scheduler.pool.used == 0
+
+
+def test_threads_share_steps():
+    model, session = stand_in_model(kv_pages=40)
+    prompts = [[token] * (1 + token % 7) for token in range(32)]
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda prompt: model.generate([prompt], 20, ignore_eos=True)[0], prompts))
+    assert [result.token_ids for result in results] == [expected(prompt, 20) for prompt in prompts]
+    assert len(session.caches) == 1 and not model.engine.busy
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ([], {}, "empty"),
+        ([1, VOCAB], {}, f"holds {VOCAB}"),
+        ([-1], {}, "holds -1"),
+        ([2**32 + 1], {}, "holds 4294967297"),
+        ([2**70], {}, "integers"),
+        ([1.0], {}, "integers"),
+        ([[1], [1, 2]], {}, "integers"),
+        ([1] * 64, {}, "too long.*--max-seq-len"),
+        ("text", {}, "no tokenizer"),
+        ([1], {"stop": "x"}, "no tokenizer"),
+        ([1], {"stop": [""]}, "stop"),
+        ([1], {"max_tokens": 0}, "max_tokens"),
+        ([1], {"max_tokens": 2.5}, "max_tokens"),
+        ([1], {"temperature": -1}, "temperature"),
+        ([1], {"temperature": float("nan")}, "temperature"),
+        ([1], {"top_k": -1}, "top_k"),
+        ([1], {"top_p": 1.5}, "top_p"),
+        ([1], {"seed": "1"}, "seed"),
+        ([1], {"adapter": "sql"}, "sql"),
+    ],
+)
+def test_a_bad_request_starts_nothing(prompt, settings, message):
+    model, session = stand_in_model()
+    with pytest.raises(RequestError, match=message):
+        model.generate([[1, 2], prompt], **settings)
+    assert not session.batches and not model.engine.busy
+
+
+def test_the_context_and_the_pool_limit_a_request():
+    model, _ = stand_in_model()
+    (completion,) = model.generate([[1] * 60], max_tokens=100, ignore_eos=True)
+    assert (len(completion.token_ids), completion.finish_reason) == (4, "length")
+    small, _ = stand_in_model(kv_pages=3)
+    assert small.generate([[1] * 5], None, ignore_eos=True)[0].token_ids == expected([1] * 5, 3)
+    with pytest.raises(RequestError, match="kv_pages"):
+        small.generate([[1] * 8])
+
+
+def test_the_pool_is_allocated_late_and_only_if_it_fits():
+    model, session = stand_in_model(free=10_240)
+    assert session.caches == []
+    model.generate([[1]])
+    assert session.caches == [20]
+    with pytest.raises(DeviceError, match=r"needs 25\.6 kB"):
+        stand_in_model(free=10_240, kv_pages=100)
+
+
+def test_the_default_pool_of_a_large_model():
+    model = LanguageModel("llama", 9, 32, 131_072, (), (1,), CacheLayout("fp8_fn", 32, 32, 8, 128), {})
+    pages = sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=256)
+    assert pages * 32 >= 256 * 2000 and pages * model.cache.page_bytes < 65 * 10**9
+    assert sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=1) == 4097
+
+
+PREFILL = {
+    "tokens": [[1, 2, 3, 4, 5, 0], [6, 0, 0, 0, 0, 0]],
+    "seq_lens": [5, 1],
+    "seq_block_ids": [[3, 1], [2, 0]],
+}
+DECODE = {
+    "tokens": [[7], [8]],
+    "seq_lens": [6, 2],
+    "start_positions": [5, 1],
+    "seq_block_ids": [[3, 1], [2, 0]],
+}
+
+
+def test_unused_slots_may_hold_anything():
+    model, _ = stand_in_model()
+    cache = model.new_cache(4)
+    junk = {"tokens": [[1, 2, 3, 4, 5, -7], [6] + [10**9] * 5], "seq_block_ids": [[3, 1], [2, 10**9]]}
+    logits = model.prefill(**PREFILL | junk, cache=cache)
+    assert [logits[0, 4].argmax(), logits[1, 0].argmax()] == expected([1, 2, 3, 4, 5], 1) + expected([6], 1)
+    assert logits.shape == (2, 6, VOCAB) and not logits[1, 1:].any()
+    chosen = model.decode(**DECODE, cache=cache).argmax(-1)
+    assert chosen.tolist() == [expected([1, 2, 3, 4, 5, 7], 1), expected([6, 8], 1)]
+
+
+@pytest.mark.parametrize(
+    ("method", "change", "message"),
+    [
+        ("prefill", {"tokens": [[1, 2, 3, 4, VOCAB, 0], [6] * 6]}, "token ids"),
+        ("prefill", {"tokens": np.ones((2, 6))}, "float64"),
+        ("prefill", {"seq_lens": [7, 1]}, "columns"),
+        ("prefill", {"seq_lens": [5]}, "shape"),
+        ("prefill", {"seq_lens": [5, -1]}, "holds -1"),
+        ("prefill", {"seq_block_ids": [[3], [2]]}, "needs 2 pages"),
+        ("prefill", {"seq_block_ids": [[3, 4], [2, 0]]}, "holds 4"),
+        ("prefill", {"seq_block_ids": [[3, 2**32 + 1], [2, 0]]}, "pages run from"),
+        ("prefill", {"seq_block_ids": [[0, 1], [2, 0]]}, "page 0"),
+        ("prefill", {"seq_block_ids": [[3, 1], [3, 0]]}, "page 3"),
+        ("prefill", {"cache": np.zeros((4, 64))}, "new_cache"),
+        ("prefill", {"cache": stand_in_model()[0].new_cache(4)}, "new_cache"),
+        ("decode", {"tokens": [7, 8]}, "shape"),
+        ("decode", {"tokens": [[7], [-1]]}, "token ids"),
+        ("decode", {"start_positions": [6, 1]}, "start_positions"),
+        ("decode", {"seq_lens": [65, 2], "start_positions": [64, 1]}, "max-seq-len"),
+        ("decode", {"seq_block_ids": [[-1, 1], [2, 0]]}, "holds -1"),
+    ],
+)
+def test_bad_arrays_never_reach_the_session(method, change, message):
+    model, session = stand_in_model()
+    arguments = {"prefill": PREFILL, "decode": DECODE}[method] | {"cache": model.new_cache(4)} | change
+    with pytest.raises(RequestError, match=message):
+        getattr(model, method)(**arguments)
+    assert not session.batches
