@@ -11,7 +11,7 @@ _PROMPT_TOKENS, _DECODE_TOKENS = 512, 128
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "bench", "Measure prefill and decode speed.", run)
+    parser = common.new_command(subparsers, "bench", "measure prefill and decode speed", run)
     add, count = parser.add_argument, common.at_least(1)
     add("--prompt-tokens", type=count, metavar="N", help=f"in each prompt (default: up to {_PROMPT_TOKENS})")
     add("--decode-tokens", type=count, metavar="N", help=f"timed steps (default: up to {_DECODE_TOKENS})")

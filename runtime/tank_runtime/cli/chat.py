@@ -13,7 +13,7 @@ from . import common
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "chat", "Hold a conversation, one message a line.", run)
+    parser = common.new_command(subparsers, "chat", "hold a conversation, one message a line", run)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     common.add_sampling_options(parser, max_tokens=1024)
     common.add_model_options(parser)

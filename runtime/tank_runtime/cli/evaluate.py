@@ -14,7 +14,7 @@ _CONTEXT = 2048
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "eval", "Measure perplexity, and divergence from a source.", run)
+    parser = common.new_command(subparsers, "eval", "measure perplexity, and divergence from a source", run)
     add, count = parser.add_argument, common.at_least
     add("--text", required=True, type=Path, metavar="FILE", help="the text to predict")
     add("--against", metavar="SOURCE", help="also report KL divergence and top-1 agreement")

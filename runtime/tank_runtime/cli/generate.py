@@ -9,7 +9,7 @@ from . import common
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "generate", "Continue a prompt.", run)
+    parser = common.new_command(subparsers, "generate", "continue a prompt", run)
     parser.add_argument("--prompt", required=True, metavar="TEXT")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's chat message")
     common.add_sampling_options(parser, max_tokens=256)

@@ -12,7 +12,7 @@ from . import common
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "inspect", "Describe a bundle or a parameter file.", run)
+    parser = common.new_command(subparsers, "inspect", "describe a bundle or a parameter file", run)
     parser.add_argument("path", type=Path, metavar="FILE|BUNDLE")
 
 

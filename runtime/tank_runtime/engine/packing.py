@@ -6,6 +6,7 @@ is less than NumPy takes to start one operation.
 
 from __future__ import annotations
 
+import itertools
 import struct
 
 import numpy as np
@@ -15,7 +16,6 @@ from .request import Generation
 from .scheduler import Schedule
 
 _pack_row = struct.Struct(f"={ROW_FIELDS}i").pack
-_pack_int = struct.Struct("=i").pack
 _join = bytearray().join
 _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 
@@ -23,12 +23,12 @@ _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 def pack(schedule: Schedule[Generation], page_size: int) -> tuple[Batch, Sampling, list[Generation]]:
     """The batch, how to sample its outputs, and the generation that each output belongs to."""
     singles, chunks = schedule
-    rows, pages, first_page = [], [], 0
-    for single in singles:
-        position = single.computed
-        rows.append(_pack_row(single.tokens[position], position, first_page, single.adapter, position + 1))
-        pages.append(single.pages)
-        first_page += len(single.pages)
+    pages = [single.pages for single in singles]
+    *firsts, first_page = itertools.accumulate(map(len, pages), initial=0)
+    rows = [
+        _pack_row(single.tokens[-1], single.computed, first, single.adapter, single.computed + 1)
+        for single, first in zip(singles, firsts, strict=True)
+    ]
 
     row_count = len(singles)
     sampled, outputs = singles.copy(), np.arange(row_count + len(chunks), dtype=_I32)
@@ -48,13 +48,10 @@ def pack(schedule: Schedule[Generation], page_size: int) -> tuple[Batch, Samplin
 
     # A step has at least one output. If no prompt ends in it, that is row 0, and it is thrown away.
     drawn = sampled or [chunks[0][0]]
-    reals = _join([generation.reals for generation in drawn])
-    integers = _join([generation.draw + _pack_int(len(generation.tokens)) for generation in drawn])
-    batch = Batch(
-        np.ndarray((row_count, ROW_FIELDS), _I32, _join(rows)),
-        np.ndarray((first_page,), _I32, _join(pages)),
-        outputs[: len(drawn)],
-        len(singles),
-    )
-    sampling = Sampling(np.ndarray((len(drawn), 2), _F32, reals), np.ndarray((len(drawn), 4), _I32, integers))
-    return batch, sampling, sampled
+    outputs = outputs[: len(drawn)]
+    table = np.ndarray((row_count, ROW_FIELDS), _I32, _join(rows))
+    reals = np.ndarray((len(drawn), 2), _F32, _join([generation.reals for generation in drawn]))
+    integers = np.ndarray((len(drawn), 4), _I32, _join([generation.integers for generation in drawn]))
+    integers[:, 3] = table[outputs, EXTENT] if chunks else table[:, EXTENT]
+    batch = Batch(table, np.ndarray((first_page,), _I32, _join(pages)), outputs, len(singles))
+    return batch, Sampling(reals, integers), sampled
