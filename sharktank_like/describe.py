@@ -16,13 +16,13 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     for name, tensor in checkpoint.tensors.items():
         kind, matrix = tensor.type, name.removesuffix(CODES)
         scale = matrix + SCALE if name != matrix else name
-        scales = None
+        scales = {}
         if checkpoint.has_weights and scale.endswith((SCALE, INPUT_SCALE, KV_SCALE)):
             values = checkpoint.tensors[scale].load()
             scales = {"count": values.numel(), "min": values.min().item(), "max": values.max().item()}
         form = _words(checkpoint.weight_format(matrix)) if name != matrix else kind.dtype
-        about = {"shape": list(kind.shape), "dtype": kind.dtype, "format": form, "scales": scales}
-        tensors.append({"name": name, **about, "bytes": kind.nbytes})
+        about = {"name": name, "shape": list(kind.shape), "dtype": kind.dtype, "bytes": kind.nbytes}
+        tensors.append(about | {"format": form, "scales": scales})
     return {
         "config": dataclasses.asdict(checkpoint.config),
         "dtype": checkpoint.dtype,

@@ -70,7 +70,8 @@ def sweep(folder: Path) -> None:
     """Removes the workspaces of processes that are gone. A live one locks its own before it makes `new`."""
     for workspace in folder.glob(_PREFIX + "*"):
         with contextlib.suppress(OSError):
-            if (workspace / "new").exists():
+            # `old` beside `new` is the only copy of an output whose swap was cut short.
+            if (workspace / "new").exists() and not (workspace / "old").exists():
                 with FileLock(workspace / "lock", timeout=0):
                     shutil.rmtree(workspace, ignore_errors=True)
 

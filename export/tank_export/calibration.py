@@ -7,8 +7,8 @@ import tempfile
 from pathlib import Path
 
 from sharktank_like.checkpoint import Checkpoint
-from sharktank_like.fields import read_text
 from tank_runtime.errors import OptionError, SourceError, TankError
+from tank_runtime.textfiles import read_text
 from tank_runtime.tokenizer import Tokenizer, load_tokenizer
 
 #: A sequence's first token has by far the largest activations, so many short ones beat one long one.

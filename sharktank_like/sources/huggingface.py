@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import logging
 from pathlib import Path
 
+import tokenizers
 import torch
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import Checkpoint, LazyTensor, check_tensors
+from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
 from ..config import WEIGHT
 from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields, read_text
 from ..tensors import WIDE
 
+_LOG = logging.getLogger(__name__)
 _INDEX = "model.safetensors.index.json"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
@@ -30,7 +33,10 @@ def read(folder: Path) -> Checkpoint:
         raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     fields = Fields.from_file(folder / "config.json")
     family = _family(fields)
-    config = dataclasses.replace(family.read_config(fields), eos_token_ids=_eos_ids(folder, fields))
+    config, assets = family.read_config(fields), _read_assets(folder)
+    # Some configs say -1 for "none". The model can never give such an id.
+    eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
+    config = dataclasses.replace(config, eos_token_ids=eos)
     config.check(fields.where)
 
     found = family.adapt(config, _read_shards(folder))
@@ -41,7 +47,7 @@ def read(folder: Path) -> Checkpoint:
     check_tensors(found, {names[name]: (shape, WIDE) for name, shape in shapes.items()}, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
     dtype = _declared_dtype(fields) or tensors["blk.0.attn_q" + WEIGHT].type.dtype
-    return Checkpoint(config, tensors, assets=_read_assets(folder), dtype=dtype)
+    return Checkpoint(config, tensors, assets=assets, dtype=dtype)
 
 
 def _family(fields: Fields) -> Family:
@@ -70,10 +76,20 @@ def _declared_dtype(fields: Fields) -> str | None:
     return _DTYPES.get(name)
 
 
-def _eos_ids(folder: Path, config: Fields) -> tuple[int, ...]:
+def _eos_ids(folder: Path, config: Fields, assets: dict[str, bytes]) -> list[int]:
+    """Every one that the config, the generation config or the tokenizer names."""
     generation = folder / "generation_config.json"
     files = [config, Fields.from_file(generation)] if _present(generation) else [config]
-    return tuple(dict.fromkeys(i for file in files for i in file.get("eos_token_id", tuple[int, ...], ())))
+    ids = [token for file in files for token in file.get("eos_token_id", tuple[int, ...], ())]
+    if assets:
+        try:
+            tokenizer = tokenizers.Tokenizer.from_buffer(assets["tokenizer.json"])
+        except Exception as error:  # The library raises nothing narrower.
+            raise SourceError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}.") from error
+        match json.loads(assets["tokenizer_config.json"]).get("eos_token"):
+            case str(text) | {"content": str(text)} if tokenizer.token_to_id(text) is not None:
+                ids.append(tokenizer.token_to_id(text))
+    return list(dict.fromkeys(ids))
 
 
 def _read_shards(folder: Path) -> dict[str, LazyTensor]:
@@ -119,15 +135,16 @@ def _merge_tied(found: dict[str, LazyTensor], family: Family, folder: Path) -> N
 
 
 def _read_assets(folder: Path) -> dict[str, bytes]:
-    names = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-    texts = {name: read_text(folder / name) for name in names if _present(folder / name)}
+    texts = {name: read_text(folder / name) for name in ASSETS if _present(folder / name)}
     if "tokenizer.json" not in texts:
+        if texts or _present(folder / "tokenizer.model"):
+            _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)
         return {}
-    Fields.from_json(texts["tokenizer.json"], str(folder / "tokenizer.json"))
-    settings = Fields.from_json(texts.get("tokenizer_config.json", "{}"), str(folder / names[1])).values
+    name = "tokenizer_config.json"
+    settings = Fields.from_json(texts.get(name, "{}"), str(folder / name)).values
     if _present(folder / "special_tokens_map.json"):
         settings = Fields.from_file(folder / "special_tokens_map.json").values | settings
-    texts["tokenizer_config.json"] = json.dumps(settings, indent=2)
+    texts[name] = json.dumps(settings, indent=2)
     if isinstance(template := settings.get("chat_template"), str):
         texts.setdefault("chat_template.jinja", template)
     return {name: text.encode() for name, text in texts.items()}
