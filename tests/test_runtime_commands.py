@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from tank_runtime.session import Session
 
 from tank_runtime.batch import Sampled
 from tank_runtime.cli import common, main
+from tank_runtime.session import Session
 from toys import write_toy
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nA user asks, and the assistant answers.\n"
