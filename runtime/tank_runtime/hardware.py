@@ -8,6 +8,9 @@ import os
 import platform
 from pathlib import Path
 
+#: Bundles for these hold machine code, which loads at once and runs on nothing else. Those for other NVIDIA
+#: targets hold PTX, which the driver translates on first use, for that GPU or any later one.
+MACHINE_CODE_TARGETS = ("sm_90", "sm_120")
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
 
 

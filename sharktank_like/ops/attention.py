@@ -113,7 +113,7 @@ class Attention(Op, name="attention", results=2):
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
         page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
         written = self._vector_ids(page, position % self.page_size, layer)
-        vectors.index_put_((written.flatten(),), saturate(fresh, self.kv_dtype).flatten(0, 2))
+        vectors = vectors.index_put_((written.flatten(),), saturate(fresh, self.kv_dtype).flatten(0, 2))
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
         slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)

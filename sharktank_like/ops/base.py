@@ -58,12 +58,6 @@ class Op:
             return getattr(torch.ops.tank, self.name)(tensors, scalars, self.to_json())
         return self.reference(**operands)
 
-    def functional(self, *operands: Any) -> Any:
-        """`reference` on positional tensors and then scalars, leaving its inputs as they were."""
-        named = dict(zip([*self.inputs(), *self.scalars], operands, strict=True))
-        copies = {name: named[name].clone() for name in self.outputs() if name in named}
-        return self.reference(**named | copies)
-
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 
@@ -85,7 +79,10 @@ def _rebuild(hint: Any, value: Any) -> Any:
 
 
 def _run(name: str, operands: Sequence[Tensor], scalars: Sequence[int], config: str) -> Any:
-    return Op.from_json(name, config).functional(*operands, *scalars)
+    """The registered op is functional, so it copies what the reference would update in place."""
+    op = Op.from_json(name, config)
+    named: dict[str, Any] = dict(zip([*op.inputs(), *op.scalars], [*operands, *scalars], strict=True))
+    return op.reference(**named | {key: named[key].clone() for key in op.outputs() if key in named})
 
 
 def _infer(name: str, operands: Sequence[Tensor], scalars: Sequence[int], config: str) -> Any:

@@ -22,18 +22,19 @@ ROW_TABLE = TensorType((ROWS, ROW_FIELDS), "i32")
 PAGE_LIST = TensorType((Dim("pages"),), "i32")
 
 
-def _ragged(tokens: Tensor, positions: Tensor, lengths: Tensor, block_ids: Tensor) -> tuple[Tensor, Tensor]:
+def _ragged(tokens: Tensor, positions: Tensor, lengths: Tensor, block_ids: Tensor) -> tuple[Tensor, ...]:
     lengths = lengths[:, None]
     zero = tokens * 0
     first_page = torch.arange(tokens.shape[0], device=tokens.device)[:, None] * block_ids.shape[1]
     live = positions + zero < lengths
     columns = [tokens * live, (positions + 1) * live - 1, zero + first_page, zero - 1, zero + lengths]
-    return torch.stack(columns, dim=-1).flatten(0, 1).int(), block_ids.flatten().int()
+    rows = torch.stack(columns, dim=-1).flatten(0, 1).int()
+    return rows, block_ids.flatten().int(), torch.arange(rows.shape[0], device=rows.device).int()
 
 
 @dataclass(frozen=True)
-class PrefillRows(Op, name="prefill_rows", results=2):
-    """The rows and page list for the arguments of `prefill_bsN`."""
+class PrefillRows(Op, name="prefill_rows", results=3):
+    """The rows, page list and output rows for the arguments of `prefill_bsN`."""
 
     batch: int
 
@@ -48,16 +49,17 @@ class PrefillRows(Op, name="prefill_rows", results=2):
         return {
             "rows": TensorType((Dim("length", self.batch), ROW_FIELDS), "i32"),
             "pages": TensorType((Dim("blocks", self.batch),), "i32"),
+            "outputs": TensorType((Dim("length", self.batch),), "i32"),
         }
 
-    def reference(self, tokens: Tensor, seq_lens: Tensor, seq_block_ids: Tensor) -> tuple[Tensor, Tensor]:
+    def reference(self, tokens: Tensor, seq_lens: Tensor, seq_block_ids: Tensor) -> tuple[Tensor, ...]:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
         return _ragged(tokens, positions, seq_lens, seq_block_ids)
 
 
 @dataclass(frozen=True)
-class DecodeRows(Op, name="decode_rows", results=2):
-    """The rows and page list for the arguments of `decode_bsN`."""
+class DecodeRows(Op, name="decode_rows", results=3):
+    """The rows, page list and output rows for the arguments of `decode_bsN`."""
 
     batch: int
 
@@ -73,11 +75,12 @@ class DecodeRows(Op, name="decode_rows", results=2):
         return {
             "rows": TensorType((self.batch, ROW_FIELDS), "i32"),
             "pages": TensorType((Dim("blocks", self.batch),), "i32"),
+            "outputs": TensorType((self.batch,), "i32"),
         }
 
     def reference(
         self, tokens: Tensor, seq_lens: Tensor, start_positions: Tensor, seq_block_ids: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         return _ragged(tokens, start_positions[:, None], seq_lens, seq_block_ids)
 
 

@@ -1,0 +1,97 @@
+"""Compiles `model.mlir` to a VMFB, with the target's tuned kernels where it has them."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from tank_runtime import hardware
+from tank_runtime.errors import CompileError
+from tank_runtime.manifest import Compiled
+
+from .kernels import backend_for
+from .kernels.cpu.features import host_cpu
+from .kernels.recorder import Backend
+from .lowering.graph import EntryPoint, read_entry_points
+from .lowering.hal import write_program
+from .lowering.portable import update_in_place
+from .targets import Target
+
+
+def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:
+    """Needs no GPU and no weights. With `tuned` off, IREE compiles the portable bodies."""
+    backend = backend_for(target) if tuned else None
+    if backend:
+        compile_entry_points(read_entry_points(parse(mlir).operation), backend, target, vmfb)
+    else:
+        _compile_portable(mlir, target, vmfb)
+    return describe_build(target, tuned=backend is not None)
+
+
+def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target: Target, vmfb: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
+        lowered = Path(folder, "lowered.mlir")
+        lowered.write_text(write_program(entries, backend, lowered.parent), encoding="utf-8")
+        run_compiler(lowered, vmfb, [*target_flags(target), f"--compile-from={backend.compile_from}"])
+
+
+def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
+    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
+        lowered, flags = Path(folder, "lowered.mlir"), target_flags(target)
+        run_compiler(Path(shutil.copy(mlir, folder)), lowered, [*flags, "--compile-to=input"])
+        module = parse(lowered)
+        update_in_place(module.operation)
+        lowered.write_text(module.operation.get_asm(), encoding="utf-8")
+        run_compiler(lowered, vmfb, [*flags, "--compile-from=input"])
+
+
+def describe_build(target: Target, tuned: bool) -> Compiled:
+    if target.driver != "local-task":
+        return Compiled(target.name, target.driver, tuned)
+    return Compiled(target.name, target.driver, tuned, hardware.cpu_architecture(), host_cpu().features)
+
+
+def parse(mlir: Path) -> ir.Module:
+    try:
+        return ir.Module.parse(mlir.read_bytes(), ir.Context())
+    except ir.MLIRError as error:
+        raise CompileError(f"{mlir} is not a valid program: {_first_error(str(error))}") from None
+
+
+def target_flags(target: Target) -> list[str]:
+    # Hoisting would keep a widened copy of every weight beside the original.
+    flags = ["--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false"]
+    if target.driver == "hip":
+        return [*flags, "--iree-hal-target-device=hip", f"--iree-rocm-target={target.name}"]
+    if target.driver == "cuda":
+        # IREE's own code is PTX that any later GPU runs. It knows no sm_90.
+        return [*flags, "--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"]
+    device = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
+    return [*flags, *device, f"--iree-llvmcpu-target-cpu={host_cpu().llvm_name}"]
+
+
+def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:
+    """Runs `iree-compile` in the folder of `source`. If it fails, keeps that folder as a reproducer."""
+    command = [find_tool("iree-compile"), source.name, *flags, "-o"]
+    done = subprocess.run([*command, output.absolute()], cwd=source.parent, capture_output=True, check=False)
+    if done.returncode == 0:
+        return
+    kept = Path(tempfile.mkdtemp(prefix="tank-reproducer-"))
+    shutil.copytree(source.parent, kept, dirs_exist_ok=True)
+    (kept / "errors.txt").write_bytes(done.stderr)
+    script = f'#!/bin/sh\ncd "$(dirname "$0")"\n{shlex.join([*command, "output"])}\n'
+    (kept / "reproduce.sh").write_text(script, encoding="utf-8")
+    error = _first_error(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
+    raise CompileError(f"iree-compile failed: {error}\nTo see it again: sh {kept / 'reproduce.sh'}")
+
+
+def _first_error(log: str) -> str:
+    lines = log.strip().splitlines() or [""]
+    return next((line for line in lines if "error:" in line), lines[0])[:300]

@@ -1,0 +1,107 @@
+"""Compiles the C kernels with the Clang that the `ziglang` package holds, for IREE to link into the VMFB."""
+
+from __future__ import annotations
+
+import importlib.util
+import subprocess
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from sharktank_like.ops import Op
+from tank_runtime.errors import CompileError
+from tank_runtime.hardware import cpu_count
+
+from ...templates import render
+from ..recorder import Backend, Executable, Kernel, Operands, Recorder
+from .features import CpuLevel, host_cpu
+from .plans import PLANS
+
+_FLAGS = (
+    *(
+        "--target=x86_64-none-elf",
+        "-std=gnu17",
+        "-O2",
+        "-fPIC",
+        "-fvisibility=hidden",
+        "-fno-strict-aliasing",
+    ),
+    # IREE's loader offers no library, so nothing may turn into a call to one.
+    *("-ffreestanding", "-fno-builtin", "-fno-math-errno", "-fno-stack-protector", "-fno-unwind-tables"),
+    # The rounding tricks need each sum to be rounded, so this is as far as fast maths goes.
+    "-ffp-contract=fast",
+)
+
+
+def host_backend() -> CpuBackend | None:
+    level = host_cpu()
+    return CpuBackend(level) if level.lanes else None
+
+
+def _c_value(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"{{{', '.join(map(_c_value, value))}}}"
+    if isinstance(value, float):
+        return value.hex()
+    return value.upper() if isinstance(value, str) else str(int(value or 0))
+
+
+class CpuBackend(Backend):
+    copies_parameters = False
+    compile_from = "executable-sources"
+
+    def __init__(self, level: CpuLevel) -> None:
+        self.level = level
+        self.hal_target = (
+            '#hal.executable.target<"llvm-cpu", "embedded-elf-x86_64", {'
+            f'cpu = "{level.llvm_name}", cpu_features = "", '
+            'data_layout = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128", '
+            f'native_vector_size = {4 * level.lanes} : index, target_triple = "x86_64-unknown-unknown-eabi-elf"}}>'
+        )
+
+    def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
+        PLANS[type(op)](op, recorder, Operands(**operands), self.level.lanes)
+
+    def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
+        named = {f"{kernel.source.replace('.', '_')}_{i}": kernel for i, kernel in enumerate(kernels)}
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            results = pool.map(lambda symbol: self._compile(symbol, named[symbol], folder), named)
+            list(tqdm(results, "Compiling kernels", len(named), leave=False, disable=None))
+        built = {
+            kernel: Executable(f"@kernels::@cpu::@{s}", len(kernel.scalars)) for s, kernel in named.items()
+        }
+        return render(__file__, "executable.mlir", kernels=named, target=self.hal_target), built
+
+    def _compile(self, symbol: str, kernel: Kernel, folder: Path) -> None:
+        file, function = kernel.source.split(".")
+        constants = [(name, _c_value(value)) for name, value in kernel.constants]
+        names = {"file": file, "function": function, "symbol": f"{symbol}_body"}
+        source = render(
+            __file__, "entry.c", kernel=kernel, constants=constants, lanes=self.level.lanes, **names
+        )
+        (folder / f"{symbol}.c").write_text(source, encoding="utf-8")
+        spec = importlib.util.find_spec("ziglang")
+        if not spec or not spec.origin:
+            raise CompileError("Compiling for a CPU needs the ziglang package: pip install ziglang.")
+        zig = Path(spec.origin).parent
+        command = [
+            zig / "zig",
+            "clang",
+            *_FLAGS,
+            f"-march={self.level.llvm_name}",
+            "-isystem",
+            zig / "lib/include",
+        ]
+        command += [
+            f"-mprefer-vector-width={32 * self.level.lanes}",
+            "-I",
+            Path(__file__).parent,
+            "-c",
+            f"{symbol}.c",
+        ]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)  # type: ignore[arg-type]
+        if done.returncode:
+            raise CompileError(f"Could not compile the kernel {kernel.source}:\n{done.stderr[:2000]}")

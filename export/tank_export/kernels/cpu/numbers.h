@@ -1,0 +1,92 @@
+// Loads and stores in every number format, and the pieces that several kernels share.
+#pragma once
+#include "vector.h"
+
+// The values of a kernel's string constants.
+enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, FP6, I32 };
+enum { TENSOR = 1, ROW, BLOCK };
+enum { WIDE, STATIC, DYNAMIC, POW2 };
+enum { SILU = 1, GELU_TANH };
+// The fields of a row, as in ops/batching.py.
+enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
+
+VECTOR(vhalf, _Float16, W);
+VECTOR(vu16, uint16_t, W);
+VECTOR(vi16, int16_t, W);
+VECTOR(vi8, int8_t, W);
+VECTOR(vu8, uint8_t, W);
+
+INLINE int is_fp8(int type) { return type == FP8_FN || type == FP8_FNUZ; }
+INLINE int size_of(int type) { return type == F32 || type == I32 ? 4 : type == BF16 || type == F16 ? 2 : 1; }
+INLINE float largest_of(int type) { return type == FP8_FN ? 448.f : type == FP8_FNUZ ? 240.f : 65504.f; }
+// A code's bits, moved into an f16, have its value divided by this.
+INLINE float half_factor(int type) { return type == FP8_FN ? 256.f : type == FP8_FNUZ ? 128.f : type == FP6 ? 4096.f : 1.f; }
+// From a sign-extended fp8 code.
+#define FP8_AS_HALF(codes) (((codes) << 7) & 0xBF80)
+
+INLINE vf load(int type, const void *base, long at) {
+  const char *p = (const char *)base + at * size_of(type);
+  if (type == F32) return *(const vf *)p;
+  if (type == BF16) return (vf)(convert(*(const vu16 *)p, vu) << 16);
+  if (type == F16) return convert(*(const vhalf *)p, vf);
+  return convert((vhalf)FP8_AS_HALF((vu16)convert(*(const vi8 *)p, vi16)), vf) * half_factor(type);
+}
+
+// The first `count` lanes, and zeros. Reads nothing past them.
+INLINE vf load_some(int type, const void *base, long at, long count) {
+  if (__builtin_expect(count >= W, 1)) return load(type, base, at);
+  char bytes[4 * W] = {0};
+  _Pragma("clang loop unroll(disable) vectorize(disable)") for (long i = 0; i < count * size_of(type); i++)
+    bytes[i] = ((const char *)base)[at * size_of(type) + i];
+  return load(type, bytes, 0);
+}
+
+INLINE vf saturate(int type, vf x) { return at_most(at_least(x, -largest_of(type)), largest_of(type)); }
+
+// The nearest value of `type`, ties to even. fp8 saturates.
+INLINE vf round_to(int type, vf x) {
+  if (type == F32) return x;
+  if (type == F16) return convert(convert(x, vhalf), vf);
+  if (type == BF16) return pick(x != x, x, (vf)(((vu)x + 0x7FFF + (((vu)x >> 16) & 1)) & 0xFFFF0000));
+  // Adding a large power of two drops the bits that fp8 lacks.
+  x = saturate(type, x);
+  vf binade = at_least((vf)((vi)x & 0x7F800000), type == FP8_FN ? 0x1p-6f : 0x1p-7f);
+  vf large = binade * 0x1.8p20f;
+  return (x + large) - large;
+}
+
+INLINE void store(int type, void *base, long at, vf x) {
+  char *p = (char *)base + at * size_of(type);
+  if (type == F32) *(vf *)p = x;
+  else if (type == BF16) *(vu16 *)p = convert((vu)round_to(BF16, x) >> 16, vu16);
+  else if (type == F16) *(vhalf *)p = convert(x, vhalf);
+  else {
+    // The rounded value is never -0, whose code is NaN in fnuz.
+    vu16 bits = (vu16)convert(round_to(type, x) / half_factor(type), vhalf);
+    *(vu8 *)p = convert(((bits >> 7) & 0x7F) | ((bits >> 8) & 0x80), vu8);
+  }
+}
+
+INLINE void store_some(int type, void *base, long at, long count, vf x) {
+  if (__builtin_expect(count >= W, 1)) return store(type, base, at, x);
+  char bytes[4 * W];
+  store(type, bytes, 0, x);
+  _Pragma("clang loop unroll(disable) vectorize(disable)") for (long i = 0; i < count * size_of(type); i++)
+    ((char *)base)[at * size_of(type) + i] = bytes[i];
+}
+
+// What an RMS norm multiplies `width` values by, before its weight.
+INLINE float norm_factor(int type, const void *x, long at, long width, float eps) {
+  vf squares = 0;
+  for (long i = 0; i < width; i += W) {
+    vf values = load_some(type, x, at + i, width - i);
+    squares += values * values;
+  }
+  return 1 / __builtin_sqrtf(sum(squares) / width + eps);
+}
+
+INLINE vf gated(int gate, vf first, vf second) {
+  // The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
+  vf inner = gate == SILU ? first : 1.59576912f * first * (1.f + 0.044715f * first * first);
+  return first / (1.f + exponential(-inner)) * second;
+}

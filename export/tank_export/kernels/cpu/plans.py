@@ -1,0 +1,174 @@
+"""Which C kernels each op launches, and on what grids. `lanes` is the number of floats in a vector."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from sharktank_like import ops
+from sharktank_like.ops.sampling import RANK_BITS, RANK_STEPS
+from sharktank_like.tensors import DTYPES
+from tank_runtime.errors import CompileError
+
+from ..index import ceil_div, larger, round_up, smaller
+from ..recorder import Buffer, Operands, Recorder
+
+#: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
+_COLUMNS = 48
+#: The rows that one pass over widened weights serves.
+_ROWS_PER_GROUP = 128
+#: Decode attention splits the keys until it has this many workgroups.
+_ATTENTION_GROUPS = 12
+#: Workgroups keep a head's queries and sums on a worker's stack, which is 128 KiB.
+_MAX_HEAD_DIM = 256
+
+
+def _norm(norm: ops.Norm | None) -> dict[str, Any]:
+    return {"NORM": norm.dtype if norm else None, "EPS": norm.eps if norm else 0.0}
+
+
+def _matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
+    sizes = dict(zip(("N0", "N1", "N2"), (*op.out_features, 0, 0), strict=False))
+    return {"K": op.in_features, "DTYPE": op.dtype, **sizes, **_norm(op.norm)}
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
+    form, rows, panel = op.format, t.x.shape[0], 2 * lanes
+    parts, block = 4 if form.storage == "fp6" else 1, form.block or (1, 1)
+    padded_k = parts * round_up(op.in_features // parts, panel)
+    constants = _matrices(op) | {
+        "STORAGE": form.storage, "SCALING": form.scaling, "ACTIVATIONS": form.activations, "BLOCK_ROWS": block[0],
+        "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual,
+        "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS, "PANELS": _ROWS_PER_GROUP // panel, "PREFETCH": 1024,
+    }  # fmt: skip
+    rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "rows": rows, **constants}
+    product = {
+        name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))
+    }
+    # The passes with and without adapters share their kernels: the second binds `out` as an unread delta.
+    product |= {"delta": t.delta or Buffer(t.out.handle, "f32", (0,)), "has_delta": int(op.delta)}
+    product |= {"residual": t.residual, "out": t.out, "rows": rows, **constants}
+    slabs = sum(ceil_div(outputs, _COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
+
+    def few() -> None:
+        prepared = r.scratch("f32", round_up(rows, 8), padded_k)
+        r.launch("linear.prepare", [rows], ("prepared",), prepared=prepared, **rounding)
+        r.launch("linear.few_rows", [slabs], prepared=prepared, **product)
+
+    def many() -> None:
+        prepared = r.scratch("f32", round_up(rows, panel), padded_k)
+        r.launch(
+            "linear.prepare_panels", [2 * ceil_div(rows, panel)], ("prepared",), prepared=prepared, **rounding
+        )
+        r.launch("linear.many_rows", [slabs, ceil_div(rows, _ROWS_PER_GROUP)], prepared=prepared, **product)
+
+    most_few = panel * 3 // 4
+    r.when(most_few + 1 - rows, few)
+    r.when(rows - most_few, many)
+
+
+def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch(
+        "lora.delta", [t.x.shape[0], len(op.out_features)],
+        x=t.x, norm=t.norm, rows=t.rows, adapters=t.adapters, out=t.delta, column=t.column,
+        rank=t.adapters.shape[1], WIDTH=op.adapter_width, **_matrices(op),
+    )  # fmt: skip
+
+
+def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
+    if op.head_dim > _MAX_HEAD_DIM:
+        raise CompileError(
+            f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} elements, not {op.head_dim}."
+        )
+    rows, singles = t.rows.shape[0], t.singles
+    constants = {
+        "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
+        "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
+        "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales,
+        "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
+    }  # fmt: skip
+    shared = {name: value for name, value in vars(t).items() if name != "singles"} | constants
+
+    def runs() -> None:
+        r.launch("attention.store_rows", [ceil_div(rows, lanes)], ("cache",), row_count=rows, **shared)
+        grid = [op.heads, ceil_div(rows - singles, 2 * lanes)]
+        r.launch("attention.prefill", grid, first_row=singles, row_count=rows, **shared)
+
+    def single_rows() -> None:
+        splits = larger(
+            1, smaller(_ATTENTION_GROUPS, _ATTENTION_GROUPS // (larger(singles, 1) * op.kv_heads))
+        )
+        parts = r.scratch("f32", singles, op.heads, splits, round_up(op.head_dim, lanes) + lanes)
+        arguments = {"parts": parts, "splits": splits, "stored": rows - singles, **shared}
+        r.launch("attention.decode", [splits, op.kv_heads, singles], ("cache", "parts", "out"), **arguments)
+        r.when(splits - 1, partial(r.launch, "attention.combine", [singles], **arguments))
+
+    r.when(rows - singles, runs)
+    r.when(singles, single_rows)
+
+
+def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch(
+        "rows.rope_table", [t.rows.shape[0]],
+        rows=t.rows, out=t.table, FREQUENCIES=op.frequencies, LONG_FREQUENCIES=op.long_frequencies or (0.0,),
+        SWITCH=op.switch_length, MAGNITUDE=op.magnitude,
+    )  # fmt: skip
+
+
+def embedding(op: ops.Embedding, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch(
+        "rows.embedding", [t.rows.shape[0]],
+        rows=t.rows, table=t.weight, scale=t.scale, out=t.out,
+        WIDTH=op.width, STORAGE=op.format.storage, DTYPE=op.dtype, MULTIPLIER=op.multiplier,
+    )  # fmt: skip
+
+
+def take_rows(op: ops.TakeRows, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("rows.take_rows", [t.indices.shape[0]], **vars(t), BYTES=op.width * DTYPES[op.dtype].itemsize)
+
+
+def join(op: ops.Join, r: Recorder, t: Operands, lanes: int) -> None:
+    sizes = {"FIRST": op.widths[0], "SECOND": op.widths[1]}
+    r.launch("rows.join", [t.first.shape[0]], **vars(t), **sizes, DTYPE=op.dtype, GATE=op.gate)
+
+
+def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **_norm(op.norm))
+
+
+def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:
+    sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
+    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes)
+
+
+def sample(op: ops.Sample, r: Recorder, t: Operands, lanes: int) -> None:
+    rows, padded = t.logits.shape[0], round_up(op.vocab_size, lanes)
+    r.launch(
+        "sampling.sample", [rows], ("ranks", "masses", "tokens", "logprobs"),
+        **vars(t), ranks=r.scratch("i32", rows, padded), masses=r.scratch("f32", rows, padded),
+        VOCAB=op.vocab_size, RANK_BITS=RANK_BITS, RANK_STEPS=RANK_STEPS,
+    )  # fmt: skip
+
+
+def constrain(op: ops.Constrain, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch(
+        "sampling.constrain", [t.logits.shape[0]],
+        **vars(t), edit_count=t.tokens.shape[1], VOCAB=op.vocab_size, RANK_BITS=RANK_BITS, RANK_STEPS=RANK_STEPS,
+    )  # fmt: skip
+
+
+PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
+    ops.AddNorm: add_norm,
+    ops.Attention: attention,
+    ops.Constrain: constrain,
+    ops.DecodeRows: ragged,
+    ops.Embedding: embedding,
+    ops.Join: join,
+    ops.Linear: linear,
+    ops.LoraDelta: lora_delta,
+    ops.PrefillRows: ragged,
+    ops.RopeTable: rope_table,
+    ops.Sample: sample,
+    ops.TakeRows: take_rows,
+}

@@ -1,0 +1,89 @@
+// The small ops, one workgroup a row.
+#include "numbers.h"
+
+struct arguments {
+  const void *table, *first, *second, *x, *norm, *residual;
+  const float *scale;
+  const int32_t *indices;
+  const int64_t *tokens, *seq_lens, *start_positions, *seq_block_ids;
+  int32_t *rows, *pages, *outputs;
+  void *out;
+  long length, blocks, group_x, group_y, group_z;
+};
+
+#ifdef KERNEL_embedding
+INLINE void embedding(const struct arguments *a) {
+  long row = a->group_x, token = a->rows[row * ROW_FIELDS + TOKEN];
+  for (long i = 0; i < WIDTH; i += W) {
+    vf values = load_some(STORAGE, a->table, token * WIDTH + i, WIDTH - i);
+    if (is_fp8(STORAGE)) values *= a->scale[token];
+    store_some(DTYPE, a->out, row * WIDTH + i, WIDTH - i, values * (float)MULTIPLIER);
+  }
+}
+#endif
+
+#ifdef KERNEL_take_rows
+INLINE void take_rows(const struct arguments *a) {
+  const char *restrict from = (const char *)a->x + a->indices[a->group_x] * (long)BYTES;
+  char *restrict to = (char *)a->out + a->group_x * BYTES;
+  for (long i = 0; i < BYTES; i++) to[i] = from[i];
+}
+#endif
+
+#ifdef KERNEL_rope_table
+// Taylor series in double precision, on an angle brought within a half turn of zero.
+INLINE void rope_table(const struct arguments *a) {
+  static const float usual[] = FREQUENCIES, stretched[] = LONG_FREQUENCIES;
+  const long half = sizeof usual / sizeof *usual;
+  const int32_t *row = a->rows + a->group_x * ROW_FIELDS;
+  const float *frequencies = SWITCH && row[EXTENT] > SWITCH ? stretched : usual;
+  float *out = (float *)a->out + a->group_x * 2 * half;
+  for (long i = 0; i < half; i++) {
+    double angle = (float)row[POSITION] * frequencies[i], cos = 1, sin = 1;
+    angle -= __builtin_rint(angle * 0.15915494309189535) * 6.283185307179586;
+    UNROLL for (int n = 24; n > 0; n -= 2) {
+      cos = 1 - cos * angle * angle * (1.0 / (n * (n - 1)));
+      sin = 1 - sin * angle * angle * (1.0 / (n * (n + 1)));
+    }
+    out[i] = (float)cos * (float)MAGNITUDE, out[half + i] = (float)(sin * angle) * (float)MAGNITUDE;
+  }
+}
+#endif
+
+#ifdef KERNEL_join
+INLINE void join(const struct arguments *a) {
+  long row = a->group_x, at = row * (GATE ? FIRST : FIRST + SECOND);
+  for (long i = 0; i < FIRST; i += W) {
+    vf values = load_some(DTYPE, a->first, row * FIRST + i, FIRST - i);
+    if (GATE) values = gated(GATE, values, load_some(DTYPE, a->second, row * SECOND + i, SECOND - i));
+    store_some(DTYPE, a->out, at + i, FIRST - i, values);
+  }
+  for (long i = 0; !GATE && i < SECOND; i += W)
+    store_some(DTYPE, a->out, at + FIRST + i, SECOND - i, load_some(DTYPE, a->second, row * SECOND + i, SECOND - i));
+}
+#endif
+
+#ifdef KERNEL_add_norm
+INLINE void add_norm(const struct arguments *a) {
+  long at = a->group_x * WIDTH;
+  float factor = norm_factor(DTYPE, a->x, at, WIDTH, EPS);
+  for (long i = 0; i < WIDTH; i += W) {
+    vf normalized = load_some(DTYPE, a->x, at + i, WIDTH - i) * factor * load_some(NORM, a->norm, i, WIDTH - i);
+    store_some(DTYPE, a->out, at + i, WIDTH - i, load_some(DTYPE, a->residual, at + i, WIDTH - i) + normalized);
+  }
+}
+#endif
+
+// One sequence of `PrefillRows` or `DecodeRows`.
+INLINE void ragged(const struct arguments *a) {
+  long sequence = a->group_x, extent = a->seq_lens[sequence];
+  for (long i = 0; i < a->length; i++) {
+    long row = sequence * a->length + i, position = i + (a->start_positions ? a->start_positions[sequence] : 0);
+    int32_t *fields = a->rows + row * ROW_FIELDS;
+    fields[TOKEN] = position < extent ? a->tokens[row] : 0;
+    fields[POSITION] = position < extent ? position : -1;
+    fields[FIRST_PAGE] = sequence * a->blocks, fields[ADAPTER] = -1, fields[EXTENT] = extent;
+    a->outputs[row] = row;
+  }
+  for (long i = sequence * a->blocks; i < (sequence + 1) * a->blocks; i++) a->pages[i] = a->seq_block_ids[i];
+}

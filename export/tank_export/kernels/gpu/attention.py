@@ -1,0 +1,232 @@
+"""Paged attention: split decode attention for single rows, and flash attention for runs of rows.
+
+`S` is a `Shape`. Scores are kept in base 2, and queries carry the softmax scale and the keys' scale.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .numbers import dot, load_if, narrow, widen
+from .rows import FIRST_PAGE, POSITION, ROW_FIELDS
+
+#: Below any score. It is finite, so that a row with nothing to see gives zeros rather than NaN.
+FLOOR = tl.constexpr(-1e30)
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    #: `head_dim` rounded up to a power of two, and to at least 16.
+    padded_dim: int
+    rope_dim: int
+    layers: int
+    page_size: int
+    scale: float
+    window: int
+    eps: float
+    kv_scales: int
+    #: The largest magnitude that the cache holds, or 0 if that needs no clamp.
+    largest: float
+
+
+@triton.jit
+def _rotated(heads, tables, norm, S: tl.constexpr):
+    """The head vectors that start at the pointers `heads`, after their norm and RoPE, in f32."""
+    HALF: tl.constexpr = S.rope_dim // 2
+    FULL: tl.constexpr = S.rope_dim == S.padded_dim
+    d = tl.arange(0, S.padded_dim)[None, :]
+    turns, partner = d < S.rope_dim, (d + HALF) % S.rope_dim
+    own = load_if(heads + d, d < S.head_dim, FULL).to(tl.float32)
+    other = tl.load(heads + partner).to(tl.float32)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1) / S.head_dim + S.eps)[:, None]
+        own *= factor * load_if(norm + d, d < S.head_dim, FULL).to(tl.float32)
+        other *= factor * tl.load(norm + partner).to(tl.float32)
+    cos, sin = tl.load(tables + d % HALF), tl.load(tables + HALF + d % HALF)
+    return tl.where(turns, own * cos + tl.where(d < HALF, -other, other) * sin, own)
+
+
+@triton.jit
+def _kv_scales(kv_scale, S: tl.constexpr):
+    if kv_scale is None:
+        return 1.0, 1.0
+    else:
+        return tl.load(kv_scale), tl.load(kv_scale + (S.kv_scales - 1))
+
+
+@triton.jit
+def _key_offsets(page, position, layer, kv_head, S: tl.constexpr):
+    """Where a token's key is. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
+    plane = (page.to(tl.int64) * S.layers + layer) * (2 * S.kv_heads) + kv_head
+    return (plane * S.page_size + position % S.page_size) * S.head_dim
+
+
+@triton.jit
+def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S: tl.constexpr):
+    """Puts one row's keys and values for the heads `kv_head`, a column, into the cache."""
+    d = tl.arange(0, S.padded_dim)[None, :]
+    own = qkv + (row.to(tl.int64) * (S.heads + 2 * S.kv_heads) + S.heads + kv_head) * S.head_dim
+    k = _rotated(own, rope + row * S.rope_dim, k_norm, S)
+    v = tl.load(own + S.kv_heads * S.head_dim + d, d < S.head_dim).to(tl.float32)
+    k_scale, v_scale = _kv_scales(kv_scale, S)
+    keys = cache + _key_offsets(tl.load(pages + position // S.page_size), position, layer, kv_head, S) + d
+    values = keys + S.kv_heads * S.page_size * S.head_dim
+    tl.store(keys, narrow(k / k_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
+    tl.store(values, narrow(v / v_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
+
+
+@triton.jit
+def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexpr, HEADS: tl.constexpr):
+    row = tl.program_id(0)
+    position = tl.load(rows + row * ROW_FIELDS + POSITION)
+    if position >= 0:
+        pages += tl.load(rows + row * ROW_FIELDS + FIRST_PAGE)
+        kv_head = tl.minimum(tl.arange(0, HEADS), S.kv_heads - 1)[:, None]
+        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S)
+
+
+@triton.jit
+def _queries(heads, tables, q_norm, k_scale, cache, S: tl.constexpr):
+    """Scaled queries, in the type that the cache's values are multiplied in."""
+    q = _rotated(heads, tables, q_norm, S) * (k_scale * (S.scale * 1.4426950408889634))
+    if cache.dtype.element_ty.primitive_bitwidth == 8:
+        return narrow(q, tl.float16, 65504.0)
+    else:
+        return narrow(q, cache.dtype.element_ty, S.largest)
+
+
+@triton.jit
+def _attend(
+    q, positions, best, total, acc, pages, cache, layer, kv_head, start, end,
+    S: tl.constexpr, BN: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Folds the keys `start` to `end` into a running softmax. Unless `MASKED`, all rows see all of them."""
+    FULL: tl.constexpr = S.head_dim == S.padded_dim and not MASKED
+    d = tl.arange(0, S.padded_dim)[None, :]
+    for base in range(start, end, BN):
+        t = base + tl.arange(0, BN)
+        # Unused slots may hold NaN, so they are not read at all.
+        held = (t < end)[:, None] & (d < S.head_dim)
+        page = load_if(pages + t // S.page_size, t < end, not MASKED)
+        keys = cache + _key_offsets(page, t, layer, kv_head, S)[:, None] + d
+        k = load_if(keys, held, FULL)
+        v = load_if(keys + S.kv_heads * S.page_size * S.head_dim, held, FULL)
+        scores = dot(q, tl.trans(widen(k)), None)
+        if MASKED:
+            visible = t[None, :] <= positions
+            if S.window > 0:
+                visible &= t[None, :] > positions - S.window
+            scores = tl.where(visible, scores, float("-inf"))
+        new_best = tl.maximum(best, tl.max(scores, 1))
+        weights, fade = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+        total = total * fade + tl.sum(weights, 1)
+        acc = dot(weights.to(q.dtype), widen(v), acc * fade[:, None])
+        best = new_best
+    return best, total, acc
+
+
+@triton.jit
+def _empty_softmax(ROWS: tl.constexpr, S: tl.constexpr):
+    zeros = tl.zeros((ROWS,), tl.float32)
+    return zeros + FLOOR, zeros, tl.zeros((ROWS, S.padded_dim), tl.float32)
+
+
+@triton.jit
+def decode(
+    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, parts, out, layer, stored,
+    S: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    """One row, the query heads of one KV head, and one split of the keys.
+
+    Unless the row is already `stored`, the split that holds its position writes it first.
+    """
+    split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
+    position = tl.load(rows + row * ROW_FIELDS + POSITION)
+    pages += tl.load(rows + row * ROW_FIELDS + FIRST_PAGE)
+    member = tl.arange(0, GROUP)
+    real = member < S.heads // S.kv_heads
+    head = kv_head * (S.heads // S.kv_heads) + tl.where(real, member, 0)
+    k_scale, v_scale = _kv_scales(kv_scale, S)
+    own = qkv + (row.to(tl.int64) * (S.heads + 2 * S.kv_heads) + head[:, None]) * S.head_dim
+    q = _queries(own, rope + row * S.rope_dim, q_norm, k_scale, cache, S)
+
+    oldest = tl.maximum(position + 1 - S.window, 0) // BN * BN if S.window > 0 else 0
+    span = tl.cdiv(position + 1 - oldest, splits * BN) * BN
+    start = oldest + split * span
+    end = tl.minimum(start + span, position + 1)
+    if (stored == 0) & (start <= position) & (position < end):
+        one = kv_head + tl.zeros((1, 1), tl.int32)
+        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
+        tl.debug_barrier()
+    best, total, acc = _empty_softmax(GROUP, S)
+    best, total, acc = _attend(
+        q, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
+    )
+
+    d = tl.arange(0, S.padded_dim)[None, :]
+    result = acc * (v_scale / tl.maximum(total, 1e-30))[:, None]
+    if splits == 1:
+        at = (row * S.heads + head[:, None]) * S.head_dim + d
+        tl.store(out + at, result, real[:, None] & (d < S.head_dim))
+    else:
+        part = parts + ((row * S.heads + head) * splits + split) * (S.padded_dim + 16)
+        tl.store(part[:, None] + d, result, real[:, None])
+        tl.store(part + S.padded_dim, best + tl.log2(tl.maximum(total, 1e-30)), real)
+
+
+@triton.jit
+def combine(parts, out, splits, S: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    """Merges the splits of one head. Each holds its output and then the log of its softmax's sum."""
+    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, S.padded_dim)
+    part = parts + (head * splits + split) * (S.padded_dim + 16)
+    logs = tl.load(part + S.padded_dim, split < splits, float("-inf"))
+    results = tl.load(part[:, None] + d[None, :], (split < splits)[:, None], 0.0)
+    weights = tl.exp2(logs - tl.max(logs))
+    tl.store(
+        out + head * S.head_dim + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < S.head_dim
+    )
+
+
+@triton.jit
+def prefill(
+    qkv, rope, rows, pages, q_norm, kv_scale, cache, out, layer, first_row, row_count,
+    S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
+):  # fmt: skip
+    """`BM` rows of one head, a sequence at a time. Late tiles have the most keys, so they go first."""
+    head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
+    kv_head, cursor = head // (S.heads // S.kv_heads), first_row + tile * BM
+    tile_end = tl.minimum(cursor + BM, row_count)
+    m, d = cursor + tl.arange(0, BM), tl.arange(0, S.padded_dim)[None, :]
+    read = tl.minimum(m, row_count - 1)
+    k_scale, v_scale = _kv_scales(kv_scale, S)
+    own = qkv + (read.to(tl.int64)[:, None] * (S.heads + 2 * S.kv_heads) + head) * S.head_dim
+    q = _queries(own, rope + read[:, None] * S.rope_dim, q_norm, k_scale, cache, S)
+    while cursor < tile_end:
+        first = tl.load(rows + cursor * ROW_FIELDS + POSITION)
+        first_page = tl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE)
+        padding = tl.load(rows + read * ROW_FIELDS + POSITION) < 0
+        others = tl.load(rows + read * ROW_FIELDS + FIRST_PAGE) != first_page
+        differs = tl.where(first < 0, ~padding, padding | others)
+        run_end = tl.minimum(tl.min(tl.where((m > cursor) & differs, m, tile_end)), tile_end)
+        end = tl.where(first < 0, 0, first + run_end - cursor)
+        positions = (first + m - cursor)[:, None]
+
+        best, total, acc = _empty_softmax(BM, S)
+        own_pages = pages + first_page
+        if S.window > 0:
+            edge = tl.maximum(first + 1 - S.window, 0) // BN * BN
+        else:
+            edge = (first + 1) // BN * BN
+            best, total, acc = _attend(
+                q, positions, best, total, acc, own_pages, cache, layer, kv_head, 0, edge, S, BN, False
+            )
+        best, total, acc = _attend(
+            q, positions, best, total, acc, own_pages, cache, layer, kv_head, edge, end, S, BN, True
+        )
+        result = acc * (v_scale / tl.maximum(total, 1e-30))[:, None]
+        at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d
+        tl.store(out + at, result, ((m >= cursor) & (m < run_end))[:, None] & (d < S.head_dim))
+        cursor = run_end

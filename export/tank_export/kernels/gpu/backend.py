@@ -1,0 +1,130 @@
+"""Compiles the Triton kernels, with no GPU, and wraps them as IREE executables."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import triton
+from tqdm import tqdm
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from sharktank_like.ops import Linear, Op
+from sharktank_like.tensors import FP8
+from tank_runtime.errors import CompileError
+from tank_runtime.hardware import MACHINE_CODE_TARGETS, cpu_count
+
+from ...targets import TARGETS, Target
+from ...templates import render
+from ..recorder import Backend, Executable, Kernel, Operands, Recorder
+from .plans import PLANS
+from .tiles import Tiles
+
+_TYPES = {"f32": "fp32", "f16": "fp16", "fp8_fn": "fp8e4nv", "fp8_fnuz": "fp8e4b8"}
+
+
+def triton_function(source: str) -> Any:
+    module, name = source.split(".")
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+
+
+def _constant(value: Any) -> Any:
+    """Triton takes a tuple's items for constants only if each is marked."""
+    if not isinstance(value, tuple):
+        return value
+    return getattr(type(value), "_make", tuple)(map(triton.language.constexpr, value))
+
+
+def split_constants(kernel: Kernel) -> tuple[dict[str, Any], dict[str, int]]:
+    """The kernel's `constexpr` arguments, with None for absent buffers, and its launch options."""
+    constants = {name: _constant(value) for name, value in kernel.constants}
+    options = {"num_warps": constants.pop("WARPS", 4), "num_stages": constants.pop("STAGES", 2)}
+    given = {*dict(kernel.buffers), *kernel.scalars}
+    names = triton_function(kernel.source).arg_names
+    return {name: constants.get(name) for name in names if name not in given} | constants, options
+
+
+class GpuBackend(Backend):
+    copies_parameters = True
+    compile_from = "executable-targets"
+
+    def __init__(self, target: Target, tiles: Tiles | None = None) -> None:
+        self.target, self.tiles = target, tiles or Tiles(target)
+        kind = '"cuda", "cuda-nvptx-fb"' if target.driver == "cuda" else '"rocm", "rocm-hsaco-fb"'
+        self.hal_target = f"#hal.executable.target<{kind}>"
+
+    def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
+        PLANS[type(op)](op, recorder, Operands(**operands), self.tiles)
+
+    def argument_order(self, source: str, names: Iterable[str]) -> list[str]:
+        return sorted(
+            (name for name in names if not name.isupper()), key=triton_function(source).arg_names.index
+        )
+
+    def adjacent(self, op: Op) -> list[list[str]]:
+        if not isinstance(op, Linear):
+            return []
+        matrices, inputs = range(len(op.out_features)), op.inputs()
+        return [
+            [f"{kind}{i}" for i in matrices] for kind in ("weight", "scale", "bias") if f"{kind}0" in inputs
+        ]
+
+    def pointee(self, dtype: str) -> str:
+        """The dtype as the kernels see it."""
+        return "u8" if dtype in FP8 and not self.target.fp8_units else dtype
+
+    def compile_kernel(self, kernel: Kernel) -> CompiledKernel:
+        function, (constants, options) = triton_function(kernel.source), split_constants(kernel)
+        types = {name: f"*{_TYPES.get(self.pointee(d), self.pointee(d))}" for name, d in kernel.buffers}
+        types |= dict.fromkeys(kernel.scalars, "i32")
+        signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+        aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name, _ in kernel.buffers}
+        name = self.target.name
+        architecture = name if self.target.driver == "hip" else int(name[3:]) if name in TARGETS else 80
+        gpu = GPUTarget(self.target.driver, architecture, self.target.wave_size)
+        while True:
+            compiled = triton.compile(ASTSource(function, signature, constants, aligned), gpu, options)
+            if compiled.metadata.shared <= self.target.shared_memory:
+                return compiled
+            if options["num_stages"] == 1:
+                raise CompileError(
+                    f"{kernel.source} needs more shared memory than {name} has, for this shape."
+                )
+            options["num_stages"] -= 1
+
+    def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
+        with ThreadPoolExecutor(cpu_count()) as pool:
+            results = pool.map(self.compile_kernel, kernels)
+            compiled = list(tqdm(results, "Compiling kernels", len(kernels), leave=False, disable=None))
+        exports, built = [], {}
+        for i, (kernel, result) in enumerate(zip(kernels, compiled, strict=True)):
+            path = folder / f"kernel{i}.{self._object_kind}"
+            code = result.asm[self._object_kind]
+            path.write_bytes(code.encode() if isinstance(code, str) else code)
+            # Triton appends scratch pointers that our kernels never use. Spare constants stand in for them.
+            count = len(argument_sizes(result)) - len(kernel.buffers)
+            built[kernel] = Executable(f"@kernel{i}::@gpu::@{result.metadata.name}", count)
+            threads = result.metadata.num_warps * self.target.wave_size
+            exports.append({"kernel": kernel, "path": path.name, "constants": count, "threads": threads})
+            exports[-1] |= {"name": result.metadata.name, "shared": result.metadata.shared}
+        return render(__file__, "executables.mlir", exports=exports, target=self.hal_target), built
+
+    @property
+    def _object_kind(self) -> str:
+        if self.target.driver == "hip":
+            return "hsaco"
+        return "cubin" if self.target.name in MACHINE_CODE_TARGETS else "ptx"
+
+
+def argument_sizes(compiled: CompiledKernel) -> list[int]:
+    """The size in bytes of each argument, as the compiled code declares it."""
+    if "ptx" in compiled.asm:
+        declared = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+        return [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+    arguments = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", compiled.asm["amdgcn"])
+    return [int(size) for size, kind in arguments if not kind.startswith("hidden")]

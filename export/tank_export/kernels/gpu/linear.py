@@ -1,0 +1,181 @@
+"""Linear layers: a mat-vec for one row, and a tensor-core product for more.
+
+The matrices of one op are adjacent in memory, as are their scales and biases, so they form one `[N, K]`
+matrix. `ENDS` says where each ends. With a gate, a tile's columns alternate between the two matrices, so
+that each thread holds both halves of its outputs.
+"""
+
+import triton
+import triton.language as tl
+
+from .numbers import dot, gated, load_if, load_row, narrow, round_fp8, unpack_fp6, widen
+
+
+@triton.jit
+def round_rows(
+    x, norm, input_scale, out, out_scale,
+    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = load_row(x + row * K, norm, columns, K, EPS)
+    if ACTIVATIONS != "wide":
+        if ACTIVATIONS == "static":
+            scale = tl.load(input_scale)
+        else:
+            scale = tl.div_rn(tl.maximum(tl.max(tl.abs(values)), 1e-12), LARGEST)
+            if ACTIVATIONS == "pow2":
+                scale = ((scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(
+                    tl.float32, bitcast=True
+                )
+        tl.store(out_scale + row, scale)
+        values = narrow(values * tl.div_rn(1.0, scale), tl.float32, LARGEST)
+        if out.dtype.element_ty == tl.float16:
+            values = round_fp8(values)
+    tl.store(out + row * K + columns, values.to(out.dtype.element_ty), columns < K)
+
+
+@triton.jit
+def _matrix_rows(tile, ENDS: tl.constexpr, GATE: tl.constexpr, BN: tl.constexpr):
+    """The rows of the joined matrix that a tile multiplies. Those past the end repeat the last."""
+    columns = tile * BN + tl.arange(0, BN)
+    if GATE is not None:
+        columns = tl.minimum(columns // 2, ENDS[0] - 1) + columns % 2 * ENDS[0]
+    elif ENDS[2] % BN != 0:
+        columns = tl.minimum(columns, ENDS[2] - 1)
+    return columns
+
+
+@triton.jit
+def _load_weights(
+    pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr, FP6: tl.constexpr, PTX: tl.constexpr
+):
+    """A tuple of tiles: one, or for fp6 one from each quarter of the rows."""
+    if FP6:
+        first, second = load_if(pointers, mask, EVEN), load_if(pointers + SPAN, mask, EVEN)
+        return unpack_fp6(first, second, load_if(pointers + 2 * SPAN, mask, EVEN), PTX)
+    else:
+        return (load_if(pointers, mask, EVEN),)
+
+
+@triton.jit
+def _column_scales(scale, n, ENDS: tl.constexpr, SCALING: tl.constexpr, FP6: tl.constexpr):
+    if SCALING == "row":
+        return tl.load(scale + n).to(tl.float32) * (4096.0 if FP6 else 1.0)
+    elif SCALING == "tensor":
+        return tl.load(scale + (n >= ENDS[0]).to(tl.int32) + (n >= ENDS[1]).to(tl.int32))
+    else:
+        return tl.full(n.shape, 1.0, tl.float32)
+
+
+@triton.jit
+def _finish(
+    y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS: tl.constexpr, GATE: tl.constexpr
+):  # fmt: skip
+    """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
+    BM: tl.constexpr = y.shape[0]
+    BN: tl.constexpr = y.shape[1]
+    n, live, m = _matrix_rows(tile, ENDS, GATE, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
+    if bias is not None:
+        y += tl.load(bias + n).to(tl.float32)[None, :]
+    if delta is not None:  # noqa: SIM102
+        if has_delta:
+            y += tl.load(delta + m * ENDS[2] + n[None, :], live, 0.0)
+    if GATE is not None:
+        first, second = tl.split(tl.reshape(y, BM, BN // 2, 2))
+        y = gated(first, second, GATE)
+    WIDTH: tl.constexpr = ENDS[2] if GATE is None else ENDS[0]
+    columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    mask = live & (columns < WIDTH)
+    if residual is not None:
+        y += tl.load(residual + m * WIDTH + columns, mask, 0.0).to(tl.float32)
+    tl.store(out + m * WIDTH + columns, y.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def matvec(
+    x, norm, weight, scale, bias, delta, residual, out, has_delta,
+    K: tl.constexpr, ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr,
+    FP6: tl.constexpr, PTX: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    UNROLL: tl.constexpr,
+):  # fmt: skip
+    """One row, bound by memory bandwidth. The row stays wide, and its norm is applied to the sums."""
+    SPAN: tl.constexpr = K // 4 if FP6 else K
+    EVEN: tl.constexpr = SPAN % BK == 0
+    tile = tl.program_id(0)
+    n = _matrix_rows(tile, ENDS, GATE, BN)
+    factor = _column_scales(scale, n, ENDS, SCALING, FP6)
+    matrix = weight + n.to(tl.int64)[:, None] * (3 * SPAN if FP6 else K)
+    sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
+    for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
+        # Eight elements a thread for both operands, so that they meet without passing through shared memory.
+        k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
+        parts = _load_weights(matrix + k, k < SPAN, SPAN, EVEN, FP6, PTX)
+        for part in tl.static_range(len(parts)):
+            values = load_if(x + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+            if norm is not None:
+                squares += values * values
+                values *= load_if(norm + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+            weights = widen(parts[part]).to(tl.float32)
+            if SCALING == "block":
+                block = n[:, None] // BLOCK_SHAPE[0] * tl.cdiv(K, BLOCK_SHAPE[1]) + k // BLOCK_SHAPE[1]
+                weights *= load_if(scale + block, k < SPAN, EVEN)
+            sums += weights * values
+    if norm is not None:
+        factor *= tl.rsqrt(tl.sum(squares) / K + EPS)
+    y = (tl.sum(sums, 1) * factor)[None, :]
+    _finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, ENDS, GATE)
+
+
+@triton.jit
+def matmul(
+    x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
+    K: tl.constexpr, ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr,
+    FP6: tl.constexpr, PTX: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    SPLITS: tl.constexpr,
+):  # fmt: skip
+    """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
+    SPAN: tl.constexpr = K // 4 if FP6 else K
+    STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
+    EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
+    m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
+    n, read = _matrix_rows(tile, ENDS, GATE, BN), tl.minimum(m, rows - 1)
+    first = split * (STEPS * BK)
+    k = first + tl.arange(0, BK)
+    inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
+    matrix = weight + n.to(tl.int64)[None, :] * (3 * SPAN if FP6 else K) + k[:, None]
+    y = tl.zeros((BM, BN), tl.float32)
+    for step in range(STEPS):
+        inside = k + step * BK < SPAN
+        parts = _load_weights(matrix + step * BK, inside[:, None], SPAN, EVEN, FP6, PTX)
+        for part in tl.static_range(len(parts)):
+            a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
+            if b.dtype != a.dtype:
+                b = widen(b).to(a.dtype)
+            if SCALING == "block":
+                across = tl.minimum(first + step * BK, K - 1) // BLOCK_SHAPE[1]
+                block_scale = tl.load(scale + n // BLOCK_SHAPE[0] * tl.cdiv(K, BLOCK_SHAPE[1]) + across)
+                y += dot(a, b, None) * block_scale[None, :]
+            else:
+                y = dot(a, b, y)
+    y *= _column_scales(scale, n, ENDS, SCALING, FP6)[None, :]
+    if x_scale is not None:
+        y *= tl.load(x_scale + read)[:, None]
+    if SPLITS == 1:
+        _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS, GATE)
+    else:
+        at = ((m[:, None] * tl.num_programs(1) + tile) * SPLITS + split) * BN + tl.arange(0, BN)[None, :]
+        tl.store(out + at, y, (m < rows)[:, None])
+
+
+@triton.jit
+def sum_splits(
+    parts, bias, delta, residual, out, rows, has_delta,
+    ENDS: tl.constexpr, GATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
+    at = (m[:, None] * tl.num_programs(1) + tile) * (SPLITS * BN) + tl.arange(0, BN)[None, :]
+    y = tl.zeros((BM, BN), tl.float32)
+    for split in tl.static_range(SPLITS):
+        y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
+    _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS, GATE)

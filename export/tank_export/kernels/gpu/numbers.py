@@ -1,0 +1,100 @@
+"""Conversions and small pieces of maths that the kernels share.
+
+On a GPU without fp8 arithmetic, fp8 buffers are typed as bytes and converted by hand.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen(x):
+    """fp8 codes as f16. Wider types stay as they are."""
+    if x.dtype == tl.uint8:
+        bits = x.to(tl.uint16)
+        half = (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.uint16).to(tl.float16, bitcast=True)
+        x = (half * 256.0).to(tl.float16)
+    elif x.dtype.is_fp8():
+        x = x.to(tl.float16)
+    return x
+
+
+@triton.jit
+def round_fp8(x):
+    """The nearest E4M3 fn value, as f32. Adding a large power of two drops the bits that fp8 lacks."""
+    exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)
+    large = (exponent + (20 << 23) + (1 << 22)).to(tl.float32, bitcast=True)
+    return (x + large) - large
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
+    """f32 to `dtype`, clamped to `LARGEST` unless that is 0."""
+    if LARGEST > 0:
+        x = tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
+    if dtype == tl.uint8:
+        bits = (round_fp8(x) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
+        x = ((bits >> 7) & 0x7F) | ((bits >> 8) & 0x80)
+    return x.to(dtype)
+
+
+@triton.jit
+def _fp6_half(code):
+    return (code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def unpack_fp6(a, b, c, PTX: tl.constexpr):
+    """The four quarters of a row that `formats.pack_fp6` wrote, as f16 and times 2**-12."""
+    if PTX:
+        # The same as below, on four bytes at a time.
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 t, d;
+            and.b32 t, $8, 0x9F9F9F9F;  prmt.b32 $0, t, 0, 0x1404; prmt.b32 $1, t, 0, 0x3424;
+            and.b32 t, $9, 0x9F9F9F9F;  prmt.b32 $2, t, 0, 0x1404; prmt.b32 $3, t, 0, 0x3424;
+            and.b32 t, $10, 0x9F9F9F9F; prmt.b32 $4, t, 0, 0x1404; prmt.b32 $5, t, 0, 0x3424;
+            shr.u32 t, $8, 5;  and.b32 d, t, 0x03030303;
+            shr.u32 t, $9, 3;  lop3.b32 d, t, 0x0C0C0C0C, d, 0xEA;
+            shr.u32 t, $10, 1; lop3.b32 d, t, 0x10101010, d, 0xEA;
+            shl.b32 t, $10, 1; lop3.b32 d, t, 0x80808080, d, 0xEA;
+            prmt.b32 $6, d, 0, 0x1404; prmt.b32 $7, d, 0, 0x3424; }""",
+            "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r,r",
+            [a, b, c],
+            dtype=(tl.float16, tl.float16, tl.float16, tl.float16),
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        d = ((a >> 5) & 0x03) | ((b >> 3) & 0x0C) | ((c >> 1) & 0x10) | ((c & 0x40) << 1)
+        return _fp6_half(a & 0x9F), _fp6_half(b & 0x9F), _fp6_half(c & 0x9F), _fp6_half(d)
+
+
+@triton.jit
+def gated(first, second, GATE: tl.constexpr):
+    # The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
+    inner = first if GATE == "silu" else 1.5957691216057308 * first * (1 + 0.044715 * first * first)
+    return first / (1 + tl.exp(-inner)) * second
+
+
+@triton.jit
+def load_row(x, norm, columns, WIDTH: tl.constexpr, EPS: tl.constexpr):
+    """A whole row in f32, normalized if `norm` is given."""
+    values = tl.load(x + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if norm is not None:
+        weight = tl.load(norm + columns, columns < WIDTH, 0.0).to(tl.float32)
+        values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + EPS) * weight
+    return values
+
+
+@triton.jit
+def load_if(pointers, mask, ALWAYS: tl.constexpr):
+    """Zero where `mask` is false. `ALWAYS` says that it never is, which saves the predicates."""
+    return tl.load(pointers) if ALWAYS else tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def dot(a, b, acc):
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, acc, input_precision="ieee")
+    else:
+        return tl.dot(a, b, acc)

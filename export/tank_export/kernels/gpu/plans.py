@@ -1,0 +1,232 @@
+"""Which Triton kernels each op launches, and on what grids."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from triton import next_power_of_2
+
+from sharktank_like import ops
+from sharktank_like.formats import LARGEST
+from sharktank_like.ops.batching import ROW_FIELDS
+from tank_runtime.errors import CompileError
+
+from ..index import ceil_div, larger, smaller, within
+from ..recorder import Buffer, Operands, Recorder
+from .attention import Shape
+from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
+
+_MAX_SPLITS = 64
+_ROW_BLOCK = 1024
+
+
+def _ends(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    ends = tuple(itertools.accumulate(sizes))
+    return (*ends, ends[-1], ends[-1])[:3]
+
+
+def _whole_row(width: int) -> dict[str, int]:
+    block = next_power_of_2(width)
+    return {"BLOCK": block, "WARPS": min(16, max(1, block // 1024))}
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    form, rows, total = op.format, t.x.shape[0], sum(op.out_features)
+    if form.block and form.block[1] % 32:
+        raise CompileError(
+            f"On a GPU, a block of scales must span a multiple of 32 columns, not {form.block[1]}."
+        )
+    eps = op.norm.eps if op.norm else 0.0
+    # The passes with and without adapters share their kernels: the second binds `out` as an unread delta.
+    delta = t.delta or Buffer(t.out.handle, "f32", (1,))
+    finish = {"bias": t.bias0, "delta": delta, "residual": t.residual, "has_delta": int(op.delta)}
+    finish |= {"out": t.out, "ENDS": _ends(op.out_features), "GATE": op.gate}
+    matrix = {"weight": t.weight0, "scale": t.scale0, "K": op.in_features, "SCALING": form.scaling}
+    matrix |= {"BLOCK_SHAPE": form.block, "FP6": form.storage == "fp6", "PTX": tiles.inline_ptx}
+
+    def one_row() -> None:
+        tile = tiles.linear(op, 1)
+        r.launch(
+            "linear.matvec",
+            [ceil_div(total, tile["BN"])],
+            x=t.x,
+            norm=t.norm,
+            EPS=eps,
+            **matrix,
+            **finish,
+            **tile,
+        )
+
+    def many_rows() -> None:
+        x, x_scale = t.x, None
+        if op.norm or form.activations != "wide":
+            x = r.scratch(operand_dtype(op, tiles.target), rows, op.in_features)
+            x_scale = None if form.activations == "wide" else r.scratch("f32", rows)
+            r.launch(
+                "linear.round_rows", [rows], ("out", "out_scale"),
+                x=t.x, norm=t.norm, input_scale=t.input_scale, out=x, out_scale=x_scale,
+                K=op.in_features, EPS=eps, ACTIVATIONS=form.activations, LARGEST=LARGEST.get(form.storage),
+                **_whole_row(op.in_features),
+            )  # fmt: skip
+        for above, limit in itertools.pairwise(ROW_LIMITS):
+            arguments = {"x": x, "x_scale": x_scale, "rows": rows, **matrix}
+            r.when(
+                within(rows, above or 0, limit), partial(product, arguments, tiles.linear(op, limit), limit)
+            )
+
+    def product(arguments: dict[str, Any], tile: Tile, limit: int | None) -> None:
+        splits, columns = tile["SPLITS"], ceil_div(total, tile["BN"])
+        grid = [ceil_div(rows, tile["BM"]), columns, splits]
+        if splits == 1:
+            r.launch("linear.matmul", grid, **arguments, **finish, **tile)
+            return
+        assert limit, "Splitting K needs a bounded number of rows."
+        parts = r.scratch("f32", smaller(rows, limit), columns * splits * tile["BN"])
+        r.launch(
+            "linear.matmul",
+            grid,
+            **arguments,
+            **tile,
+            out=parts,
+            has_delta=0,
+            ENDS=finish["ENDS"],
+            GATE=op.gate,
+        )
+        r.launch(
+            "linear.sum_splits", [ceil_div(rows, 8), columns],
+            parts=parts, rows=rows, **finish, BM=8, BN=tile["BN"], SPLITS=splits, WARPS=4,
+        )  # fmt: skip
+
+    r.when(2 - rows, one_row)
+    r.when(rows - 1, many_rows)
+
+
+def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    rows, rank, matrices = t.x.shape[0], t.adapters.shape[1], len(op.out_features)
+    shared = {"rows": t.rows, "adapters": t.adapters, "column": t.column, "rank": rank}
+    shared |= {"K": op.in_features, "ENDS": _ends(op.out_features), "WIDTH": op.adapter_width}
+    shrunk = r.scratch("f32", rows, matrices, rank)
+    r.launch(
+        "lora.shrink", [rows, matrices, rank],
+        x=t.x, norm=t.norm, out=shrunk, EPS=op.norm.eps if op.norm else 0.0, **shared, **_whole_row(op.in_features),
+    )  # fmt: skip
+    grid = [rows, ceil_div(sum(op.out_features), 512)]
+    r.launch("lora.expand", grid, shrunk=shrunk, out=t.delta, MATRICES=matrices, BLOCK=512, **shared)
+
+
+def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    rows, singles = t.rows.shape[0], t.singles
+    shape = Shape(
+        op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
+        op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
+        LARGEST.get(op.kv_dtype, 0.0),
+    )  # fmt: skip
+    shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
+    shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
+
+    def runs() -> None:
+        r.launch(
+            "attention.store",
+            [rows],
+            ("cache",),
+            k_norm=t.k_norm,
+            HEADS=next_power_of_2(op.kv_heads),
+            **shared,
+        )
+        tile = tiles.attention(op, "prefill")
+        r.launch(
+            "attention.prefill", [op.heads, ceil_div(rows - singles, tile["BM"])],
+            q_norm=t.q_norm, out=t.out, first_row=singles, row_count=rows, **shared, **tile,
+        )  # fmt: skip
+
+    def single_rows() -> None:
+        tile = dict(tiles.attention(op, "decode"))
+        splits = larger(1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(singles, 1) * op.kv_heads)))
+        parts = r.scratch("f32", singles, op.heads, splits, shape.padded_dim + 16)
+        r.launch(
+            "attention.decode", [splits, op.kv_heads, singles], ("cache", "parts", "out"),
+            q_norm=t.q_norm, k_norm=t.k_norm, parts=parts, out=t.out, stored=rows - singles,
+            GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)), **shared, **tile,
+        )  # fmt: skip
+        merge = {"parts": parts, "out": t.out, "splits": splits, "S": shape, "MAX_SPLITS": _MAX_SPLITS}
+        r.when(splits - 1, partial(r.launch, "attention.combine", [singles * op.heads], **merge))
+
+    r.when(rows - singles, runs)
+    r.when(singles, single_rows)
+
+
+def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.rope_table", [t.rows.shape[0]],
+        rows=t.rows, out=t.table, FREQUENCIES=op.frequencies, LONG_FREQUENCIES=op.long_frequencies or None,
+        SWITCH=op.switch_length, MAGNITUDE=op.magnitude, BLOCK=next_power_of_2(len(op.frequencies)), WARPS=2,
+    )  # fmt: skip
+
+
+def embedding(op: ops.Embedding, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.gather", [t.rows.shape[0], ceil_div(op.width, _ROW_BLOCK)],
+        indices=t.rows, table=t.weight, scale=t.scale, out=t.out,
+        STRIDE=ROW_FIELDS, WIDTH=op.width, MULTIPLIER=op.multiplier, BLOCK=_ROW_BLOCK,
+    )  # fmt: skip
+
+
+def take_rows(op: ops.TakeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.gather", [t.indices.shape[0], ceil_div(op.width, _ROW_BLOCK)],
+        indices=t.indices, table=t.x, out=t.out, STRIDE=1, WIDTH=op.width, MULTIPLIER=1, BLOCK=_ROW_BLOCK,
+    )  # fmt: skip
+
+
+def join(op: ops.Join, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.join", [t.first.shape[0], ceil_div(max(op.widths), _ROW_BLOCK)],
+        first=t.first, second=t.second, out=t.out,
+        FIRST=op.widths[0], SECOND=op.widths[1], GATE=op.gate, BLOCK=_ROW_BLOCK,
+    )  # fmt: skip
+
+
+def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, EPS=op.norm.eps, **_whole_row(op.width)
+    )
+
+
+def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
+    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, BLOCK=256)
+
+
+def sample(op: ops.Sample, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    rows, block = t.logits.shape[0], min(4096, next_power_of_2(op.vocab_size))
+    r.launch(
+        "sampling.sample", [rows], ("values", "ids", "tokens", "logprobs"),
+        **vars(t), values=r.scratch("f32", rows, op.vocab_size), ids=r.scratch("i32", rows, op.vocab_size),
+        VOCAB=op.vocab_size, BLOCK=block, SHORT=min(block, 2048), WARPS=16,
+    )  # fmt: skip
+
+
+def constrain(op: ops.Constrain, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "sampling.constrain", [t.logits.shape[0]],
+        **vars(t), edit_count=t.tokens.shape[1], VOCAB=op.vocab_size, BLOCK=4096, WARPS=16,
+    )  # fmt: skip
+
+
+PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
+    ops.AddNorm: add_norm,
+    ops.Attention: attention,
+    ops.Constrain: constrain,
+    ops.DecodeRows: ragged,
+    ops.Embedding: embedding,
+    ops.Join: join,
+    ops.Linear: linear,
+    ops.LoraDelta: lora_delta,
+    ops.PrefillRows: ragged,
+    ops.RopeTable: rope_table,
+    ops.Sample: sample,
+    ops.TakeRows: take_rows,
+}

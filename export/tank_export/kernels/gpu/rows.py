@@ -1,0 +1,101 @@
+"""The small ops, which work row by row."""
+
+import triton
+import triton.language as tl
+
+from sharktank_like.ops import batching
+
+from .numbers import gated, load_row, widen
+
+TOKEN = tl.constexpr(batching.TOKEN)
+POSITION = tl.constexpr(batching.POSITION)
+FIRST_PAGE = tl.constexpr(batching.FIRST_PAGE)
+ADAPTER = tl.constexpr(batching.ADAPTER)
+EXTENT = tl.constexpr(batching.EXTENT)
+ROW_FIELDS = tl.constexpr(batching.ROW_FIELDS)
+
+
+@triton.jit
+def gather(
+    indices, table, scale, out,
+    STRIDE: tl.constexpr, WIDTH: tl.constexpr, MULTIPLIER: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Row `indices[i * STRIDE]` of `table`, for embeddings and `TakeRows`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(indices + row * STRIDE).to(tl.int64)
+    values = widen(tl.load(table + index * WIDTH + columns, columns < WIDTH))
+    if scale is not None:
+        values = values.to(tl.float32) * tl.load(scale + index)
+    if MULTIPLIER != 1:
+        values = values.to(tl.float32) * MULTIPLIER
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), columns < WIDTH)
+
+
+@triton.jit
+def _constant(VALUES: tl.constexpr, i):
+    result = tl.zeros(i.shape, tl.float32)
+    for j in tl.static_range(len(VALUES)):
+        result = tl.where(i == j, VALUES[j], result)
+    return result
+
+
+@triton.jit
+def rope_table(
+    rows, out,
+    FREQUENCIES: tl.constexpr, LONG_FREQUENCIES: tl.constexpr, SWITCH: tl.constexpr, MAGNITUDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    HALF: tl.constexpr = len(FREQUENCIES)
+    row, i = tl.program_id(0), tl.arange(0, BLOCK)
+    frequencies = _constant(FREQUENCIES, i)
+    if SWITCH > 0:
+        long = tl.load(rows + row * ROW_FIELDS + EXTENT) > SWITCH
+        frequencies = tl.where(long, _constant(LONG_FREQUENCIES, i), frequencies)
+    angles = tl.load(rows + row * ROW_FIELDS + POSITION).to(tl.float32) * frequencies
+    tl.store(out + row * 2 * HALF + i, tl.cos(angles) * MAGNITUDE, i < HALF)
+    tl.store(out + row * 2 * HALF + HALF + i, tl.sin(angles) * MAGNITUDE, i < HALF)
+
+
+@triton.jit
+def join(
+    first, second, out, FIRST: tl.constexpr, SECOND: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    a, b = tl.load(first + row * FIRST + i, i < FIRST), tl.load(second + row * SECOND + i, i < SECOND)
+    if GATE is None:
+        tl.store(out + row * (FIRST + SECOND) + i, a, i < FIRST)
+        tl.store(out + row * (FIRST + SECOND) + FIRST + i, b, i < SECOND)
+    else:
+        tl.store(out + row * FIRST + i, gated(a.to(tl.float32), b.to(tl.float32), GATE), i < FIRST)
+
+
+@triton.jit
+def add_norm(x, norm, residual, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr):
+    start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    total = load_row(x + start, norm, i, WIDTH, EPS) + tl.load(residual + start + i, i < WIDTH).to(tl.float32)
+    tl.store(out + start + i, total, i < WIDTH)
+
+
+@triton.jit
+def ragged(
+    tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks, BLOCK: tl.constexpr
+):  # fmt: skip
+    """One sequence of `PrefillRows` or `DecodeRows`."""
+    sequence = tl.program_id(0)
+    extent, start = tl.load(seq_lens + sequence), 0
+    if start_positions is not None:
+        start = tl.load(start_positions + sequence)
+    for base in range(0, length, BLOCK):
+        i = base + tl.arange(0, BLOCK)
+        row, inside, live = sequence * length + i, i < length, start + i < extent
+        fields = rows + row * ROW_FIELDS
+        tl.store(fields + TOKEN, tl.load(tokens + row, inside & live, 0), inside)
+        tl.store(fields + POSITION, tl.where(live, start + i, -1), inside)
+        tl.store(fields + FIRST_PAGE, sequence * blocks, inside)
+        tl.store(fields + ADAPTER, -1, inside)
+        tl.store(fields + EXTENT, extent, inside)
+        tl.store(outputs + row, row, inside)
+    for base in range(0, blocks, BLOCK):
+        j = base + tl.arange(0, BLOCK)
+        at = sequence * blocks + j
+        tl.store(pages + at, tl.load(seq_block_ids + at, j < blocks), j < blocks)

@@ -1,0 +1,148 @@
+"""Sampling and logit constraints, one program a row. `ops.sampling` defines the ranks and the noise."""
+
+import triton
+import triton.language as tl
+
+from sharktank_like.ops import sampling
+
+RANK_STEPS = tl.constexpr(sampling.RANK_STEPS)
+RANK_BITS = tl.constexpr(sampling.RANK_BITS)
+LAST_RANK = tl.constexpr(2**sampling.RANK_BITS - 1)
+LOWEST = tl.constexpr(float("-inf"))
+
+
+@triton.jit
+def _mix(x):
+    x = x.to(tl.uint32)
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def _gumbel(stream, ids):
+    uniform = tl.minimum(((_mix(stream + _mix(ids)) >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return -tl.log(tl.where(uniform < 2.0**-10, uniform * (1 + uniform / 2), -tl.log(1 - uniform)))
+
+
+@triton.jit
+def _rank(scaled):
+    return tl.minimum(-scaled * RANK_STEPS, LAST_RANK).to(tl.int32)
+
+
+@triton.jit
+def _total(values, count, limit, MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The number or the mass of the candidates whose rank is at most `limit`."""
+    sums = tl.zeros((BLOCK,), tl.float32)
+    for base in range(0, count, BLOCK):
+        i = base + tl.arange(0, BLOCK)
+        scaled = tl.load(values + i, i < count, LOWEST)
+        sums += tl.where((i < count) & (_rank(scaled) <= limit), tl.exp(scaled) if MASS else 1.0, 0.0)
+    return tl.sum(sums)
+
+
+@triton.jit
+def _threshold(values, count, goal, MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The smallest rank at which `_total` reaches `goal`."""
+    found, step = 0, LAST_RANK + 1 + 0 * count
+    for _ in range(RANK_BITS):
+        step >>= 1
+        trial = found + step
+        found = tl.where(_total(values, count, trial - 1, MASS, BLOCK) < goal, trial, found)
+    return found
+
+
+@triton.jit
+def _scan(logits, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    """The best logit in each of `BLOCK` interleaved lanes, the best of all, its id, and the softmax's sum."""
+    lanes, ids, sums = (
+        tl.full((BLOCK,), -3e38, tl.float32),
+        tl.zeros((BLOCK,), tl.int32),
+        tl.zeros((BLOCK,), tl.float32),
+    )
+    for base in tl.range(0, VOCAB, BLOCK, loop_unroll_factor=4):
+        i = base + tl.arange(0, BLOCK)
+        values = tl.load(logits + i, i < VOCAB, LOWEST)
+        better, fade = values > lanes, tl.exp(-tl.abs(values - lanes))
+        sums = tl.where(better, sums * fade + 1, sums + fade)
+        ids, lanes = tl.where(better, i, ids), tl.where(better, values, lanes)
+    top = tl.max(lanes)
+    return lanes, top, tl.min(tl.where(lanes == top, ids, VOCAB - 1)), tl.sum(sums * tl.exp(lanes - top))
+
+
+@triton.jit
+def sample(
+    logits, reals, integers, values, ids, tokens, logprobs,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr, SHORT: tl.constexpr,
+):  # fmt: skip
+    """Lists the few tokens that can pass top-k and top-p in `values` and `ids`, and searches that list."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, values, ids = logits + row * VOCAB, values + row * VOCAB, ids + row * VOCAB
+    temperature, top_p = tl.load(reals + row * 2), tl.load(reals + row * 2 + 1)
+    top_k = tl.load(integers + row * 4)
+    lanes, top, token, total = _scan(logits, VOCAB, BLOCK)
+    if temperature > 0:
+        has_k = (top_k > 0) & (top_k < VOCAB)
+        limit = LAST_RANK + 0 * top_k
+        if has_k:
+            # The k-th best lane is no better than the k-th best token.
+            lane_ranks, limit = _rank((lanes - top) / temperature), 0 * top_k
+            step = limit + LAST_RANK + 1
+            for _ in range(RANK_BITS):
+                step >>= 1
+                trial = limit + step
+                limit = tl.where(tl.sum((lane_ranks < trial).to(tl.int32)) < top_k, trial, limit)
+        elif top_p < 1:
+            # All the tokens below this together have less than 1 - top_p of the mass.
+            limit = _rank(tl.log((1 - top_p) / VOCAB))
+        count, masses = 0, tl.zeros((BLOCK,), tl.float32)
+        for base in range(0, VOCAB, BLOCK):
+            i = base + tl.arange(0, BLOCK)
+            scaled = (tl.load(logits + i, i < VOCAB, LOWEST) - top) / temperature
+            masses += tl.exp(scaled)
+            keep = (i < VOCAB) & (_rank(scaled) <= limit)
+            at = count + tl.cumsum(keep.to(tl.int32)) - 1
+            tl.store(values + at, scaled, keep)
+            tl.store(ids + at, i, keep)
+            count += tl.sum(keep.to(tl.int32))
+        tl.debug_barrier()
+        mass = tl.sum(masses)
+        if has_k:
+            limit = _threshold(values, count, top_k, False, SHORT)
+            mass = _total(values, count, limit, True, SHORT)
+        if top_p < 1:
+            limit = tl.minimum(limit, _threshold(values, count, top_p * mass, True, SHORT))
+
+        stream = _mix(tl.load(integers + row * 4 + 1))
+        stream = _mix(stream ^ tl.load(integers + row * 4 + 2).to(tl.uint32))
+        stream = _mix(stream ^ tl.load(integers + row * 4 + 3).to(tl.uint32))
+        best, winners = tl.full((SHORT,), LOWEST, tl.float32), token + tl.zeros((SHORT,), tl.int32)
+        for base in range(0, count, SHORT):
+            j = base + tl.arange(0, SHORT)
+            listed, names = tl.load(values + j, j < count, LOWEST), tl.load(ids + j, j < count, 0)
+            scores = tl.where(_rank(listed) <= limit, listed + _gumbel(stream, names), LOWEST)
+            winners, best = tl.where(scores > best, names, winners), tl.maximum(scores, best)
+        token = tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1))
+    tl.store(tokens + row, token)
+    tl.store(logprobs + row, tl.load(logits + token) - top - tl.log(total))
+
+
+@triton.jit
+def constrain(logits, tokens, edits, mask, out, edit_count, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    out += row * VOCAB
+    for base in range(0, VOCAB, BLOCK):
+        i = base + tl.arange(0, BLOCK)
+        allowed = (tl.load(mask + row * tl.cdiv(VOCAB, 32) + i // 32, i < VOCAB, 0) >> (i % 32)) & 1
+        tl.store(
+            out + i, tl.where(allowed != 0, tl.load(logits + row * VOCAB + i, i < VOCAB), LOWEST), i < VOCAB
+        )
+    tl.debug_barrier()
+    for base in range(0, edit_count, BLOCK):
+        j = base + tl.arange(0, BLOCK)
+        edit = row * edit_count + j
+        token = tl.load(tokens + edit, j < edit_count, -1)
+        listed = token >= 0
+        value, penalty = tl.load(out + token, listed, 0.0), tl.load(edits + 2 * edit, listed, 1.0)
+        amount = tl.load(edits + 2 * edit + 1, listed, 0.0)
+        tl.store(out + token, tl.where(value > 0, value / penalty, value * penalty) + amount, listed)

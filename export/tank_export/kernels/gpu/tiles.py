@@ -1,0 +1,106 @@
+"""Tile sizes: from the target's table where it has the shape, and otherwise from rules of thumb.
+
+`benchmarks/tune.py` writes the tables, `tiles/<target>.json`. A tile is the UPPER_CASE constants of a
+kernel, with `WARPS` and `STAGES` for Triton.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from pathlib import Path
+
+from triton import knobs, next_power_of_2
+
+from sharktank_like.ops import Attention, Linear
+from sharktank_like.tensors import DTYPES, FP8
+
+from ...targets import Target
+
+Tile = dict[str, int]
+TABLES = Path(__file__).parent / "tiles"
+#: A linear has one kernel for each of these: the most rows that it takes, None being any number.
+ROW_LIMITS = (1, 16, 64, 256, None)
+
+
+@functools.cache
+def _table(target: str) -> dict[str, Tile]:
+    path = TABLES / f"{target}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def operand_dtype(op: Linear, target: Target) -> str:
+    """The type in which the tensor cores get the rows."""
+    if op.format.activations == "wide":
+        return op.dtype
+    return op.format.storage if target.fp8_units else "f16"
+
+
+def linear_key(op: Linear, target: Target, limit: int | None) -> str:
+    rows = op.dtype if limit == 1 else operand_dtype(op, target)
+    kind = f"{op.format.storage}{' blocks' if op.format.block else ''} by {rows}"
+    return f"linear {sum(op.out_features)}x{op.in_features} {kind}, rows {limit or 'any'}"
+
+
+def attention_key(op: Attention, kernel: str) -> str:
+    return f"{kernel} {op.heads}/{op.kv_heads}x{op.head_dim} {op.kv_dtype}"
+
+
+class Tiles:
+    def __init__(self, target: Target, table: dict[str, Tile] | None = None) -> None:
+        self.target = target
+        #: Whether kernels may use PTX of their own. Triton's interpreter cannot run it.
+        self.inline_ptx = target.driver == "cuda" and not knobs.runtime.interpret
+        self.table = _table(target.name) if table is None else table
+
+    def linear(self, op: Linear, limit: int | None) -> Tile:
+        return self.table.get(linear_key(op, self.target, limit)) or (
+            self._matvec(op) if limit == 1 else self._matmul(op, limit)
+        )
+
+    def attention(self, op: Attention, kernel: str) -> Tile:
+        if tile := self.table.get(attention_key(op, kernel)):
+            return tile
+        head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
+        keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
+        keys = 1 << (keys.bit_length() - 1)
+        if kernel == "decode":
+            return {"BN": keys, "PROGRAMS": 256, "WARPS": 4, "STAGES": 2}
+        if op.kv_dtype == "f32":
+            return {"BM": 16, "BN": 16, "WARPS": 4, "STAGES": 1}
+        return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
+
+    def _matvec(self, op: Linear) -> Tile:
+        span = op.in_features // 4 if op.format.storage == "fp6" else op.in_features
+        depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
+        return {"BN": 4, "BK": depth, "UNROLL": 2, "WARPS": max(1, depth // 8 // self.target.wave_size)}
+
+    def _matmul(self, op: Linear, limit: int | None) -> Tile:
+        rows = operand_dtype(op, self.target)
+        if rows == "f32":
+            return {
+                "BM": 16 if limit == 16 else 32,
+                "BN": 32,
+                "BK": self._depth(op, 16),
+                "SPLITS": 1,
+                "WARPS": 4,
+            }
+        wide_enough = sum(op.out_features) >= 128 * 64
+        height, width = {16: (16, 32), 64: (64, 64 if wide_enough else 32), 256: (64, 64), None: (128, 128)}[
+            limit
+        ]
+        depth = self._depth(op, (256 if limit in (16, 64) else 128) // (1 if rows in FP8 else 2))
+        if op.format.storage == "fp6":
+            depth = 32
+            stage = depth * (4 * height * 2 + 3 * width)
+        else:
+            stage = depth * (height * DTYPES[rows].itemsize + width * DTYPES[op.format.storage].itemsize)
+        stages = max(2, min(4, self.target.shared_memory // stage - 1))
+        warps = 8 if height * width > 64 * 128 else 4
+        return {"BM": height, "BN": width, "BK": depth, "SPLITS": 1, "WARPS": warps, "STAGES": stages}
+
+    @staticmethod
+    def _depth(op: Linear, wanted: int) -> int:
+        """One step along K stays within one block of scales."""
+        return math.gcd(wanted, op.format.block[1]) if op.format.block else wanted

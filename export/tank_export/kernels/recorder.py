@@ -1,0 +1,116 @@
+"""The contract between the plans, which launch kernels for an op, and whatever records those launches."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from sharktank_like.ops import Op
+
+from .index import Size
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor on the device. `handle` means something to the recorder alone."""
+
+    handle: Any
+    dtype: str
+    shape: tuple[Size, ...]
+
+
+class Operands(SimpleNamespace):
+    """An op's buffers and scalars by name. Those that this configuration lacks are None."""
+
+    def __getattr__(self, name: str) -> Any:
+        return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One specialization of a kernel. Its arguments are its buffers, then its scalars as i32."""
+
+    #: "file.function" within the backend's folder.
+    source: str
+    #: Names and dtypes, in the order of the bindings.
+    buffers: tuple[tuple[str, str], ...]
+    writes: tuple[str, ...]
+    scalars: tuple[str, ...]
+    constants: tuple[tuple[str, Any], ...]
+
+
+@dataclass(frozen=True)
+class Executable:
+    """A built kernel: where it is in the MLIR, and how many i32 constants it takes."""
+
+    #: As `@executable::@variant::@export`.
+    symbol: str
+    constant_count: int
+
+
+class Recorder(ABC):
+    """Takes a plan's launches, in order. Each launch sees the results of all before it."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def launch(
+        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), **args: Any
+    ) -> None:
+        """UPPER_CASE arguments are compile-time constants. The others are buffers, None or integers."""
+        constants = {name: value for name, value in args.items() if name.isupper()}
+        args = {name: args[name] for name in self.backend.argument_order(source, args)}
+        buffers = {name: value for name, value in args.items() if isinstance(value, Buffer)}
+        scalars = {n: v for n, v in args.items() if v is not None and n not in constants and n not in buffers}
+        kernel = Kernel(
+            source,
+            tuple((name, buffer.dtype) for name, buffer in buffers.items()),
+            tuple(name for name in writes if name in buffers),
+            tuple(scalars),
+            tuple(constants.items()),
+        )
+        self.dispatch(kernel, (*grid, 1, 1)[:3], list(buffers.values()), list(scalars.values()))
+
+    @abstractmethod
+    def dispatch(
+        self, kernel: Kernel, grid: Sequence[Size], buffers: Sequence[Buffer], scalars: Sequence[Size]
+    ) -> None: ...
+
+    @abstractmethod
+    def scratch(self, dtype: str, *shape: Size) -> Buffer:
+        """Uninitialized memory that lasts until the plan, or the branch of it, ends."""
+
+    @abstractmethod
+    def when(self, positive: Size, body: Callable[[], None]) -> None:
+        """Runs `body` if `positive > 0`."""
+
+
+class Backend(ABC):
+    """One family of kernels, for one target."""
+
+    #: The `#hal.executable.target` attribute.
+    hal_target: str
+    #: Whether parameters are copied into one allocation, rather than mapped where they are.
+    copies_parameters: bool
+    #: The phase that `iree-compile` starts after.
+    compile_from: str
+
+    @abstractmethod
+    def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
+        """Launches the kernels of `op`. `operands` has its inputs, outputs and scalars by name."""
+
+    def argument_order(self, source: str, names: Iterable[str]) -> list[str]:
+        """`names` in the order in which the kernel takes them."""
+        return list(names)
+
+    def adjacent(self, op: Op) -> list[list[str]]:
+        """Groups of parameters that the plan reads through the first, and that must follow it in memory."""
+        return []
+
+    @abstractmethod
+    def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
+        """Compiles into `folder`. Returns the `hal.executable` ops as MLIR, and where each kernel is."""

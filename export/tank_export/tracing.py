@@ -1,0 +1,119 @@
+"""A language model's entry points, exported to torch-dialect MLIR from shapes alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+
+from sharktank_like import ops
+from sharktank_like.model import Step, Transformer
+from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE
+from sharktank_like.tensors import DTYPES, Dim, TensorType
+
+from . import turbine
+from .linking import link, trace_function
+
+
+@dataclass(frozen=True)
+class Forward(ops.Op, name="forward", results=2):
+    """The whole model on a ragged batch. It is traced once, and the entry points call it."""
+
+    vocab_size: int
+    page_elements: int
+    kv_dtype: str
+    #: The width of the adapters tensor, or 0 for the pass without adapters.
+    adapter_width: int = 0
+    scalars: ClassVar[tuple[str, ...]] = ("singles",)
+
+    def inputs(self) -> dict[str, TensorType]:
+        types = {
+            "rows": ROW_TABLE,
+            "pages": PAGE_LIST,
+            "outputs": TensorType((Dim("outputs"),), "i32"),
+            "cache": self.outputs()["cache"],
+        }
+        if self.adapter_width:
+            types["adapters"] = TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32")
+        return types
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {
+            "logits": TensorType((Dim("outputs"), self.vocab_size), "f32"),
+            "cache": TensorType((Dim("pool"), self.page_elements), self.kv_dtype),
+        }
+
+
+class _Model(torch.nn.Module):
+    """The body of `Forward`, with each tensor of the checkpoint as a parameter that has no values."""
+
+    def __init__(self, model: Transformer) -> None:
+        super().__init__()
+        slots = {}
+        for i, (name, tensor) in enumerate(model.checkpoint.tensors.items()):
+            slots[name] = f"p{i}"
+            placeholder = torch.empty(tensor.type.shape, dtype=DTYPES[tensor.type.dtype], device="meta")
+            self.register_buffer(slots[name], turbine.external(placeholder, name))
+        self.model = Transformer(model.checkpoint, model.numerics, lambda name: getattr(self, slots[name]))
+
+    def forward(self, rows: Tensor, pages: Tensor, outputs: Tensor, cache: Tensor, *rest: Any) -> Any:
+        *adapters, singles = rest
+        step = Step(rows, pages, cache, singles, *adapters)
+        return self.model.forward(step, outputs), step.cache
+
+
+def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> tuple[str, ...]:
+    """Writes the program to `path` and returns the names of its entry points."""
+    vocab_size, cache = model.config.vocab_size, model.cache_type
+    plain, adapted = (
+        Forward(vocab_size, cache.shape[1], cache.dtype, width) for width in (0, model.lora_width)
+    )
+    entry_points = {}
+    for size in batch_sizes:
+        entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, singles=0)
+        entry_points[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size), plain, singles=size)
+    entry_points |= {"step": _entry(plain), "step_lora": _entry(adapted)}
+    entry_points |= {op.name: _entry(op) for op in (ops.Sample(vocab_size), ops.Constrain(vocab_size))}
+    body = _Model(model)
+    passes = {
+        op: trace_function(body, op.inputs(), op.scalars, functionalize=False) for op in (plain, adapted)
+    }
+    module = link(entry_points, passes)  # type: ignore[arg-type]
+    path.write_text(module.get_asm(), encoding="utf-8")
+    return tuple(entry_points)
+
+
+def _call_in_place(op: ops.Op, **operands: Any) -> Any:
+    """Calls `op`, writes the outputs that update an input back to it, and returns the others."""
+    results = op(**operands)
+    named = dict(zip(op.outputs(), results if isinstance(results, tuple) else [results], strict=True))
+    for name in named.keys() & operands.keys():
+        operands[name].copy_(named.pop(name))
+    return tuple(named.values())
+
+
+def _entry(op: ops.Op) -> ExportedProgram:
+    names = [*op.inputs(), *op.scalars]
+    return trace_function(
+        lambda *args: _call_in_place(op, **dict(zip(names, args, strict=True))), op.inputs(), op.scalars
+    )
+
+
+def _rectangular(
+    to_rows: ops.PrefillRows | ops.DecodeRows, forward: Forward, singles: int
+) -> ExportedProgram:
+    """`prefill_bsN` or `decode_bsN`."""
+
+    def entry(*args: Tensor) -> Tensor:
+        rows, pages, outputs = to_rows(**dict(zip(to_rows.inputs(), args[:-1], strict=True)))
+        step = functools.partial(_call_in_place, forward, rows=rows, pages=pages, outputs=outputs)
+        (logits,) = step(cache=args[-1], singles=singles)
+        return logits.view(*args[0].shape, forward.vocab_size)
+
+    return trace_function(entry, to_rows.inputs() | {"cache": forward.inputs()["cache"]})

@@ -1,0 +1,176 @@
+"""A VMFB loaded on its device: calls into it, and memory on the device and beside it."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime import _binding
+from numpy.typing import NDArray
+
+from . import hardware
+from .errors import BundleError, DeviceError, OptionError
+from .manifest import ITEM_BYTES, Compiled
+
+_ELEMENT_TYPES = {
+    "f32": rt.HalElementType.FLOAT_32,
+    "bf16": rt.HalElementType.BFLOAT_16,
+    "f16": rt.HalElementType.FLOAT_16,
+    "fp8_fn": rt.HalElementType.FLOAT_8_E4M3_FN,
+    "fp8_fnuz": rt.HalElementType.FLOAT_8_E4M3_FNUZ,
+    "u8": rt.HalElementType.UINT_8,
+    "i32": rt.HalElementType.INT_32,
+    "i64": rt.HalElementType.INT_64,
+}
+#: How long an idle CPU worker waits for the next step before it sleeps.
+_SPIN_MICROSECONDS = 500
+
+# IREE registers its types once for a process, and reads its flags when a driver is made.
+_INSTANCE = rt.VmInstance()
+_FLAGS_LOCK = threading.Lock()
+
+
+def check_hardware(compiled: Compiled, bundle: Path) -> None:
+    """Refuses a VMFB that this machine cannot run, before any of its code is loaded."""
+    again = f"Recompile it here with `tank compile {bundle} --target auto`."
+    if compiled.driver == "local-task":
+        missing = sorted(set(compiled.cpu_features) - hardware.cpu_features())
+        if compiled.cpu_architecture != hardware.cpu_architecture():
+            raise DeviceError(f"{bundle} is compiled for {compiled.cpu_architecture} CPUs. {again}")
+        if missing:
+            raise DeviceError(
+                f"{bundle} is compiled for a CPU with {', '.join(missing)}, which this one lacks. {again}"
+            )
+        return
+    maker, present = (
+        ("an NVIDIA", hardware.cuda_gpu()) if compiled.driver == "cuda" else ("an AMD", hardware.hip_gpu())
+    )
+    if present is None:
+        raise DeviceError(
+            f"{bundle} is compiled for {compiled.target}, and needs {maker} GPU and its driver. {again}"
+        )
+    portable = compiled.driver == "cuda" and compiled.target not in hardware.MACHINE_CODE_TARGETS
+    if present != compiled.target and not (portable and int(present[3:]) >= int(compiled.target[3:])):
+        raise DeviceError(f"{bundle} is compiled for {compiled.target}, and this GPU is {present}. {again}")
+
+
+def _open_device(driver: str, threads: int | None) -> Any:
+    if threads is not None and not 1 <= threads <= 64:
+        raise OptionError(f"--threads must be from 1 to 64, not {threads}.")
+    # With streams off, a reusable command buffer is a CUDA graph.
+    flags = {
+        "cuda": ["--cuda_use_streams=false"],
+        "local-task": [
+            f"--task_topology_group_count={threads or 0}",
+            f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
+        ],
+    }.get(driver, [])
+    with _FLAGS_LOCK:
+        try:
+            _binding.parse_flags(*flags)
+            return _binding.create_hal_driver(driver).create_default_device()
+        except (RuntimeError, ValueError) as error:
+            raise DeviceError(f"IREE could not open the {driver} device: {_summary(error)}") from None
+        finally:
+            _binding.parse_flags(
+                "--cuda_use_streams=true", "--task_topology_group_count=0", "--task_worker_spin_us=0"
+            )
+
+
+def _summary(error: Exception) -> str:
+    return str(error).strip().splitlines()[0][-300:]
+
+
+class Program:
+    """One context on one device. It is not safe to use from two threads at once."""
+
+    def __init__(self, vmfb: Path, compiled: Compiled, parameters: Any, threads: int | None = None) -> None:
+        """`parameters` is an `iree.runtime.ParameterIndex`."""
+        check_hardware(compiled, vmfb.parent)
+        self.driver = compiled.driver
+        self.device = _open_device(compiled.driver, threads)
+        self._timeline, self._now = self.device.create_semaphore(0), 0
+        self._functions: dict[str, Any] = {}
+        try:
+            self._module = rt.VmModule.copy_buffer(_INSTANCE, vmfb.read_bytes())
+            provider = rt.create_io_parameters_module(_INSTANCE, parameters.create_provider(scope="model"))
+            modules = [provider, rt.create_hal_module(_INSTANCE, self.device), self._module]
+            self._context = rt.VmContext(_INSTANCE, modules)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if "OUT_OF_MEMORY" in str(error) or "RESOURCE_EXHAUSTED" in str(error):
+                raise DeviceError(f"The device ran out of memory while loading {vmfb.parent}.") from None
+            raise BundleError(
+                f"The installed IREE cannot load {vmfb}: {_summary(error)}\n"
+                f"Recompile it with `tank compile {vmfb.parent}`."
+            ) from None
+
+    def call(self, name: str, *args: Any) -> Any:
+        """Calls with integers and IREE objects. Returns the `VmVariantList` of results."""
+        if name not in self._functions:
+            self._functions[name] = self._module.lookup_function(name)
+        inputs, results = rt.VmVariantList(len(args)), rt.VmVariantList(2)
+        for arg in args:
+            (inputs.push_int if isinstance(arg, int) else inputs.push_ref)(arg)
+        self._context.invoke(self._functions[name], inputs, results)
+        return results
+
+    def run(self, name: str, *args: Any) -> list[Any]:
+        """Calls a function that returns tensors, and gives their buffer views."""
+        results = self.call(name, *args)
+        return [results.get_as_object(i, rt.HalBufferView) for i in range(len(results))]
+
+    def execute(self, commands: Any) -> None:
+        """Submits a command buffer and waits for it."""
+        self._now += 1
+        self.device.queue_execute(commands, [], [(self._timeline, self._now)])
+        self._timeline.wait(self._now)
+
+    def allocate(self, size: int) -> Any:
+        """Uninitialized device memory. It is never host-visible, which on CUDA would be managed memory."""
+        return self._allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
+
+    def allocate_staging(self, size: int) -> tuple[Any, NDArray[np.uint8]]:
+        """Host memory that the device can copy to and from, and its bytes."""
+        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE | rt.MemoryType.HOST_CACHED
+        buffer = self._allocate(memory, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING, size)
+        return buffer, buffer.map().asarray([size], np.dtype(np.uint8))
+
+    def _allocate(self, memory: int, usage: int, size: int) -> Any:
+        try:
+            return self.device.allocator.allocate_buffer(memory, usage, max(size, 4))
+        except (RuntimeError, ValueError, MemoryError):
+            raise DeviceError(
+                f"Could not allocate {size / 1e9:.2f} GB for the device. Use fewer --kv-pages."
+            ) from None
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Any:
+        buffer = self.allocate(math.prod(shape) * ITEM_BYTES[dtype])
+        return rt.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[dtype])
+
+    def upload(self, array: NDArray[Any], dtype: str) -> Any:
+        view = self.empty(array.shape, dtype)
+        staging, raw = self.allocate_staging(array.nbytes)
+        raw[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._copy(staging, view.get_buffer(), array.nbytes)
+        return view
+
+    def download(self, view: Any, dtype: Any) -> NDArray[Any]:
+        staging, raw = self.allocate_staging(view.byte_length)
+        self._copy(view.get_buffer(), staging, view.byte_length)
+        return raw.view(dtype).reshape(view.shape).copy()
+
+    def _copy(self, source: Any, target: Any, size: int) -> None:
+        if size:
+            commands = rt.HalCommandBuffer(self.device)
+            commands.copy(source, target, length=size, end=True)
+            self.execute(commands)
+
+    def free_bytes(self) -> int | None:
+        if self.driver == "local-task":
+            return hardware.host_free_bytes()
+        return hardware.cuda_free_bytes() if self.driver == "cuda" else None

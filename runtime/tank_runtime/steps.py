@@ -1,0 +1,244 @@
+"""Runs one step of a language model: the forward pass, then constraints and sampling if they are asked for."""
+
+from __future__ import annotations
+
+import collections
+import math
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from .device import Program
+
+Arrays = dict[str, NDArray[Any]]
+Shapes = dict[str, tuple[int, ...]]
+_REAL = {"reals", "edits", "logprobs", "logits"}
+#: What a padding row, page, output or setting holds.
+_PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
+_ALIGNMENT = 256
+_KEPT_RECORDINGS = 128
+
+
+class Cache:
+    """A pool of KV pages on the device."""
+
+    def __init__(self, pages: int, view: Any) -> None:
+        self.pages, self.view = pages, view
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """`arrays` has rows, pages and outputs; reals and integers to sample; edit_tokens, edits and mask to constrain."""
+
+    arrays: Arrays
+    singles: int
+    cache: Cache
+    #: The adapters' buffer view, if a row uses one.
+    adapters: Any
+    #: The outputs whose logits come back. None is all of them.
+    keep_logits: tuple[int, ...] | None
+
+
+def _dtype(name: str) -> Any:
+    return np.float32 if name in _REAL else np.int32
+
+
+class CalledSteps:
+    """Calls the entry points one by one. This is all that a VMFB without tuned kernels offers."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def run(self, work: Work) -> Arrays:
+        program = self._program
+        on = {name: program.upload(a, "f32" if name in _REAL else "i32") for name, a in work.arrays.items()}
+        name, adapters = ("step", []) if work.adapters is None else ("step_lora", [work.adapters])
+        (logits,) = program.run(
+            name, on["rows"], on["pages"], on["outputs"], work.cache.view, *adapters, work.singles
+        )
+        results = {}
+        if work.keep_logits != ():
+            every = program.download(logits, np.float32)
+            results["logits"] = every if work.keep_logits is None else every[list(work.keep_logits)]
+        if "mask" in on:
+            (logits,) = program.run("constrain", logits, on["edit_tokens"], on["edits"], on["mask"])
+        if "reals" in on:
+            tokens, logprobs = program.run("sample", logits, on["reals"], on["integers"])
+            results |= {
+                "tokens": program.download(tokens, np.int32),
+                "logprobs": program.download(logprobs, np.float32),
+            }
+        return results
+
+
+@dataclass(frozen=True, slots=True)
+class _Recording:
+    commands: Any
+    #: Views of the staging buffer, which the commands copy from first and to last.
+    host: Arrays
+
+
+class RecordedSteps:
+    """Records a step's commands once for each shape, and from then on only submits them.
+
+    A step is then one copy of its inputs, its kernels and one copy of its results: on CUDA, one graph.
+    """
+
+    def __init__(self, program: Program, vocab_size: int) -> None:
+        self._program, self._vocab_size = program, vocab_size
+        # Making a graph takes milliseconds and spare rows cost a GPU little, so there shapes are rounded up.
+        self._pads_rows = program.driver != "local-task"
+        self._recordings: weakref.WeakKeyDictionary[Cache, collections.OrderedDict[Any, _Recording]]
+        self._recordings = weakref.WeakKeyDictionary()
+        self._buffers: dict[str, Any] = {}
+        self._staged = np.empty(0, np.uint8)
+
+    def run(self, work: Work) -> Arrays:
+        arrays = work.arrays
+        rows, outputs = len(arrays["rows"]), len(arrays["outputs"])
+        padded_rows, padded_outputs = self._rounded(rows), self._rounded(outputs)
+        singles = padded_rows if work.singles == rows else min(self._rounded(work.singles), padded_rows - 1)
+        pages = max(1024, _power_of_two(len(arrays["pages"])))
+        edits = max(64, _power_of_two(arrays["edit_tokens"].shape[1])) if "mask" in arrays else 0
+        key = (
+            padded_rows,
+            padded_outputs,
+            singles,
+            pages,
+            edits,
+            len(arrays),
+            id(work.adapters),
+            work.keep_logits,
+        )
+
+        known = self._recordings.get(work.cache)
+        if known is not None and key in known:
+            known.move_to_end(key)
+            recording = known[key]
+        else:
+            shapes = {name: (padded_outputs, *array.shape[1:]) for name, array in arrays.items()}
+            shapes |= {"rows": (padded_rows, arrays["rows"].shape[1]), "pages": (pages,)}
+            if edits:
+                shapes |= {"edit_tokens": (padded_outputs, edits), "edits": (padded_outputs, edits, 2)}
+            recording = self._record(work, shapes, singles)
+            known = self._recordings.setdefault(work.cache, collections.OrderedDict())
+            known[key] = recording
+            if len(known) > _KEPT_RECORDINGS:
+                known.popitem(last=False)
+
+        host = recording.host
+        for name, array in arrays.items():
+            staged = host[name]
+            if staged.shape == array.shape:
+                staged[...] = array
+            elif name == "pages":
+                staged[: len(array)] = array
+            else:
+                staged[...] = _PADDING.get(name, 0)
+                staged[tuple(map(slice, array.shape))] = array
+        self._program.execute(recording.commands)
+        kept = outputs if work.keep_logits is None else len(work.keep_logits)
+        results = {"logits": host["logits"][:kept].copy()} if kept else {}
+        if "reals" in arrays:
+            results |= {
+                "tokens": host["tokens"][:outputs].copy(),
+                "logprobs": host["logprobs"][:outputs].copy(),
+            }
+        return results
+
+    def forget(self) -> None:
+        """Drops every recording, and with them their hold on buffers."""
+        self._recordings.clear()
+
+    def _rounded(self, count: int) -> int:
+        """Keeps four significant bits, so under an eighth is padding."""
+        step = 1 << max(0, count.bit_length() - 4) if self._pads_rows else 1
+        return -(-count // step) * step
+
+    def _record(self, work: Work, inputs: Shapes, singles: int) -> _Recording:
+        outputs, row_bytes = inputs["outputs"][0], 4 * self._vocab_size
+        kept = range(outputs) if work.keep_logits is None else work.keep_logits
+        logits = (outputs, self._vocab_size)
+        shared = inputs | {"tokens": (outputs,), "logprobs": (outputs,)}
+        at, device_bytes = _lay_out(
+            shared | {"logits": logits} | ({"constrained": logits} if "mask" in inputs else {})
+        )
+        shapes = shared | {"logits": logits, "constrained": logits, "cache": tuple(work.cache.view.shape)}
+
+        calls = [("step", ["rows", "pages", "outputs", "cache"], ["logits"], [singles])]
+        if work.adapters is not None:
+            calls[0] = ("step_lora", [*calls[0][1], "adapters"], ["logits"], [singles])
+            shapes["adapters"] = tuple(work.adapters.shape)
+        if "mask" in inputs:
+            calls.append(("constrain", ["logits", "edit_tokens", "edits", "mask"], ["constrained"], []))
+        if "reals" in inputs:
+            calls.append(("sample", [calls[-1][2][0], "reals", "integers"], ["tokens", "logprobs"], []))
+        sizes = [
+            [size for name in names for size in shapes[name]] + scalars for _, names, _, scalars in calls
+        ]
+        program = self._program
+        needs = [
+            program.call(f"{call[0]}.workspace", *s).get_variant(0)
+            for call, s in zip(calls, sizes, strict=True)
+        ]
+        workspace, device = self._buffer("workspace", max(needs)), self._buffer("device", device_bytes)
+        staging = self._buffer("staging", at["logits"] + len(kept) * row_bytes)
+        places = {name: (device, offset) for name, offset in at.items()} | {
+            "cache": (work.cache.view.get_buffer(), 0)
+        }
+        if work.adapters is not None:
+            places["adapters"] = (work.adapters.get_buffer(), 0)
+
+        commands = program.call("tank.begin").get_as_object(0, rt.HalCommandBuffer)
+        commands.copy(staging, device, 0, 0, at["tokens"])
+        program.call("tank.barrier", commands)
+        for (name, arguments, results, _), integers in zip(calls, sizes, strict=True):
+            bound = [part for tensor in arguments + results for part in places[tensor]]
+            program.call(f"{name}.record", commands, workspace, *bound, *integers)
+        copies = [(at["tokens"], at["tokens"], at["logits"] - at["tokens"])] if "reals" in inputs else []
+        if work.keep_logits is None:
+            copies.append((at["logits"], at["logits"], outputs * row_bytes))
+        else:
+            copies += [
+                (at["logits"] + row * row_bytes, at["logits"] + i * row_bytes, row_bytes)
+                for i, row in enumerate(kept)
+            ]
+        for i, copy in enumerate(copies):
+            if i and i % 16 == 0:  # A CUDA graph in IREE takes only so many nodes between barriers.
+                program.call("tank.barrier", commands)
+            commands.copy(device, staging, *copy)
+        commands.end()
+
+        host = {}
+        for name, shape in (shared | {"logits": (len(kept), self._vocab_size)}).items():
+            host[name] = self._staged[at[name] :][: 4 * math.prod(shape)].view(_dtype(name)).reshape(shape)
+        return _Recording(commands, host)
+
+    def _buffer(self, name: str, size: int) -> Any:
+        """A buffer that all recordings share. Growing it frees the old one, and so forgets them."""
+        if name not in self._buffers or self._buffers[name].byte_length() < size:
+            self.forget()
+            self._buffers.pop(name, None)
+            size = max(size + size // 4, 1 << 20)
+            if name == "staging":
+                self._buffers[name], self._staged = self._program.allocate_staging(size)
+            else:
+                self._buffers[name] = self._program.allocate(size)
+        return self._buffers[name]
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _lay_out(shapes: Shapes) -> tuple[dict[str, int], int]:
+    """The byte offsets of four-byte tensors placed one after another, and their end."""
+    offsets, end = {}, 0
+    for name, shape in shapes.items():
+        offsets[name] = end
+        end += -(-4 * math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
+    return offsets, end

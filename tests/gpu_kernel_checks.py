@@ -1,0 +1,93 @@
+"""The Triton kernels against each op's reference: on a GPU if there is one, else in Triton's interpreter.
+
+The interpreter must be chosen before Triton is imported, so test_gpu_kernels.py runs this file in a process
+of its own. On a GPU machine: `pytest tests/gpu_kernel_checks.py`.
+"""
+
+import os
+
+import op_cases as cases
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from sharktank_like import ops  # noqa: E402
+from tank_export.kernels.gpu.backend import GpuBackend  # noqa: E402
+from tank_export.kernels.gpu.direct import DirectRecorder  # noqa: E402
+from tank_export.kernels.gpu.tiles import Tiles, linear_key  # noqa: E402
+from tank_export.targets import find_target  # noqa: E402
+
+# The interpreter has no bf16 arithmetic and rounds to fp8 wrongly. sm_80 converts fp8 by hand.
+TARGET = find_target("auto" if ON_GPU else "sm_80")
+HALF, FP8 = "bf16" if ON_GPU else "f16", TARGET.fp8[0]
+LINEARS, ATTENTIONS, SMALL = cases.linear_ops(FP8, HALF), cases.attention_ops(FP8, HALF), cases.small_ops(FP8)
+
+
+def run(op, operands, table=None):
+    placed = {
+        k: v.clone().to("cuda" if ON_GPU else "cpu") if torch.is_tensor(v) else v for k, v in operands.items()
+    }
+    recorder = DirectRecorder(GpuBackend(TARGET, Tiles(TARGET, table)), op, placed)
+    recorder.run()
+    return recorder.outputs
+
+
+@pytest.mark.parametrize("rows", [1, 3, 33, 70, 260])
+@pytest.mark.parametrize("name", LINEARS)
+def test_linear(name, rows):
+    op = LINEARS[name]
+    operands = cases.operands_for(op, rows)
+    wanted = cases.expected(
+        cases.keeping_rows_wide(op), {k: v for k, v in operands.items() if k != "input_scale"}
+    )
+    cases.assert_matches(
+        run(op, operands), wanted if rows == 1 else cases.expected(op, operands), cases.tolerance(op)
+    )
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-blocks", "fp8-weight", "fp6"])
+def test_linear_split_along_k(name):
+    op = LINEARS[name]
+    operands = cases.operands_for(op, 11)
+    table = {linear_key(op, TARGET, 16): {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}}
+    cases.assert_matches(run(op, operands, table), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("batch", cases.BATCHES)
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_attention(name, batch):
+    op = ATTENTIONS[name]
+    operands = cases.attention_operands(op, batch)
+    tiles = Tiles(TARGET).attention(op, "decode") | ({} if ON_GPU else {"PROGRAMS": 6})
+    table = {f"decode {op.heads}/{op.kv_heads}x{op.head_dim} {op.kv_dtype}": tiles}
+    # Queries are rounded to the cache's type for the tensor cores.
+    cases.assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_ops(name):
+    op = SMALL[name]
+    operands = cases.operands_for(op, 9)
+    cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("vocab_size", [320, 9001])
+def test_sampling_draws_the_tokens_of_the_reference(vocab_size):
+    op = ops.Sample(vocab_size)
+    operands = {
+        name: tensor[: None if ON_GPU else 8] for name, tensor in cases.sample_operands(vocab_size).items()
+    }
+    cases.assert_matches(run(op, operands), cases.expected(op, operands), 1e-5)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_give_a_valid_token_and_a_telling_logprob(bad):
+    operands = {name: tensor[:10] for name, tensor in cases.sample_operands(320).items()}
+    operands["logits"][:5, 100] = bad
+    operands["logits"][5:] = -bad
+    results = run(ops.Sample(320), operands)
+    assert ((results["tokens"] >= 0) & (results["tokens"] < 320)).all()
+    assert not results["logprobs"].isfinite().any()
