@@ -17,7 +17,7 @@ if not ON_GPU:
 from sharktank_like import ops  # noqa: E402
 from tank_export.kernels.gpu.backend import GpuBackend  # noqa: E402
 from tank_export.kernels.gpu.direct import DirectRecorder  # noqa: E402
-from tank_export.kernels.gpu.tiles import Tiles, linear_key  # noqa: E402
+from tank_export.kernels.gpu.tiles import Tiles, attention_key, linear_key  # noqa: E402
 from tank_export.targets import find_target  # noqa: E402
 
 # The interpreter has no bf16 arithmetic and rounds to fp8 wrongly. sm_80 converts fp8 by hand.
@@ -61,8 +61,8 @@ def test_linear_split_along_k(name):
 def test_attention(name, batch):
     op = ATTENTIONS[name]
     operands = cases.attention_operands(op, batch)
-    tiles = Tiles(TARGET).attention(op, "decode") | ({} if ON_GPU else {"PROGRAMS": 6})
-    table = {f"decode {op.heads}/{op.kv_heads}x{op.head_dim} {op.kv_dtype}": tiles}
+    # The interpreter is slow, so it gets fewer splits.
+    table = {} if ON_GPU else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
     cases.assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
 

@@ -102,7 +102,7 @@ class RecordedSteps:
         rows, outputs = len(arrays["rows"]), len(arrays["outputs"])
         padded_rows, padded_outputs = self._rounded(rows), self._rounded(outputs)
         singles = padded_rows if work.singles == rows else min(self._rounded(work.singles), padded_rows - 1)
-        pages = max(1024, _power_of_two(len(arrays["pages"])))
+        pages = max(64, _power_of_two(len(arrays["pages"])))
         edits = max(64, _power_of_two(arrays["edit_tokens"].shape[1])) if "mask" in arrays else 0
         key = (
             padded_rows,

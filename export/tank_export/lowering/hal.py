@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.ops import Op
-from sharktank_like.tensors import DTYPES, Dim, TensorType, bind_dims
+from sharktank_like.tensors import Dim, TensorType, bind_dims
 
 from ..kernels.index import Index, Size, larger
 from ..kernels.recorder import Backend, Buffer, Executable, Kernel
@@ -184,12 +184,12 @@ def _argument(position: int, value: Value | Index, mutable: bool) -> dict[str, A
     name = f"arg{position}"
     if not isinstance(value, Value):
         return {"name": name, "tensor": False, "integers": [name]}
-    # NumPy has no bf16 or fp8, so the cache may come as any type of the right width. 0 is IREE's "opaque".
-    opaque = f"arith.constant {DTYPES[value.dtype].itemsize * 8} : i32"
+    # NumPy has no bf16 or fp8, so the cache may have any element type. Each dispatch checks its length.
+    own_type = f"hal.buffer_view.element_type<%{name}_in : !hal.buffer_view> : i32"
     return {
         "name": name,
         "tensor": True,
         "integers": [f"{name}_{axis}" for axis in range(len(value.shape))],
         "sizes": [size if isinstance(size, int) else None for size in value.shape],
-        "element": opaque if mutable else f"hal.element_type<{ELEMENT_TYPES[value.dtype]}> : i32",
+        "element": own_type if mutable else f"hal.element_type<{ELEMENT_TYPES[value.dtype]}> : i32",
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -55,6 +56,7 @@ class GpuBackend(Backend):
 
     def __init__(self, target: Target, tiles: Tiles | None = None) -> None:
         self.target, self.tiles = target, tiles or Tiles(target)
+        self.compile_kernel = functools.cache(self._compile_kernel)
         kind = '"cuda", "cuda-nvptx-fb"' if target.driver == "cuda" else '"rocm", "rocm-hsaco-fb"'
         self.hal_target = f"#hal.executable.target<{kind}>"
 
@@ -78,7 +80,7 @@ class GpuBackend(Backend):
         """The dtype as the kernels see it."""
         return "u8" if dtype in FP8 and not self.target.fp8_units else dtype
 
-    def compile_kernel(self, kernel: Kernel) -> CompiledKernel:
+    def _compile_kernel(self, kernel: Kernel) -> CompiledKernel:
         function, (constants, options) = triton_function(kernel.source), split_constants(kernel)
         types = {name: f"*{_TYPES.get(self.pointee(d), self.pointee(d))}" for name, d in kernel.buffers}
         types |= dict.fromkeys(kernel.scalars, "i32")

@@ -28,7 +28,8 @@ class DirectRecorder(Recorder):
         self.launches: list[tuple[Kernel, Sequence[Size], dict[str, Any]]] = []
         dims = bind_dims(inputs, {name: tensor.shape for name, tensor in tensors.items()})
         for names in backend.adjacent(op):
-            tensors[names[0]] = torch.cat([tensors[name].flatten() for name in names])
+            if len(names) > 1:
+                tensors[names[0]] = torch.cat([tensors[name].flatten() for name in names])
         for name, type_ in op.outputs().items():
             if name not in tensors:
                 tensors[name] = self.scratch(type_.dtype, *type_.sizes(dims)).handle

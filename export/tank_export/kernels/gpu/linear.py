@@ -97,7 +97,7 @@ def matvec(
     x, norm, weight, scale, bias, delta, residual, out, has_delta,
     K: tl.constexpr, ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr,
     FP6: tl.constexpr, PTX: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    UNROLL: tl.constexpr,
+    RUN: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One row, bound by memory bandwidth. The row stays wide, and its norm is applied to the sums."""
     SPAN: tl.constexpr = K // 4 if FP6 else K
@@ -108,8 +108,8 @@ def matvec(
     matrix = weight + n.to(tl.int64)[:, None] * (3 * SPAN if FP6 else K)
     sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
-        # Eight elements a thread for both operands, so that they meet without passing through shared memory.
-        k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
+        # A thread takes RUN adjacent elements. At 8 both operands meet without passing through shared memory.
+        k = tl.max_contiguous(start + tl.arange(0, BK), RUN)[None, :]
         parts = _load_weights(matrix + k, k < SPAN, SPAN, EVEN, FP6, PTX)
         for part in tl.static_range(len(parts)):
             values = load_if(x + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)

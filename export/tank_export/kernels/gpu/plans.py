@@ -20,6 +20,7 @@ from .attention import Shape
 from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
 
 _MAX_SPLITS = 64
+_FEW_KEYS = 4096
 _ROW_BLOCK = 1024
 
 
@@ -142,8 +143,8 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
             q_norm=t.q_norm, out=t.out, first_row=singles, row_count=rows, **shared, **tile,
         )  # fmt: skip
 
-    def single_rows() -> None:
-        tile = dict(tiles.attention(op, "decode"))
+    def single_rows(kind: str) -> None:
+        tile = dict(tiles.attention(op, kind))
         splits = larger(1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(singles, 1) * op.kv_heads)))
         parts = r.scratch("f32", singles, op.heads, splits, shape.padded_dim + 16)
         r.launch(
@@ -155,7 +156,10 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         r.when(splits - 1, partial(r.launch, "attention.combine", [singles * op.heads], **merge))
 
     r.when(rows - singles, runs)
-    r.when(singles, single_rows)
+    # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
+    spare = _FEW_KEYS // op.page_size - t.pages.shape[0]
+    r.when(smaller(singles, spare + 1), partial(single_rows, "decode"))
+    r.when(smaller(singles, 0 - spare), partial(single_rows, "batch"))
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> None:

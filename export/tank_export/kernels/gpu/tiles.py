@@ -60,13 +60,14 @@ class Tiles:
         )
 
     def attention(self, op: Attention, kernel: str) -> Tile:
+        """`kernel` is "prefill", or for single rows "decode" (few keys in all) or "batch" (many)."""
         if tile := self.table.get(attention_key(op, kernel)):
             return tile
         head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
         keys = 1 << (keys.bit_length() - 1)
-        if kernel == "decode":
-            return {"BN": keys, "PROGRAMS": 256, "WARPS": 4, "STAGES": 2}
+        if kernel != "prefill":
+            return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": 2}
         if op.kv_dtype == "f32":
             return {"BM": 16, "BN": 16, "WARPS": 4, "STAGES": 1}
         return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
@@ -74,7 +75,13 @@ class Tiles:
     def _matvec(self, op: Linear) -> Tile:
         span = op.in_features // 4 if op.format.storage == "fp6" else op.in_features
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
-        return {"BN": 4, "BK": depth, "UNROLL": 2, "WARPS": max(1, depth // 8 // self.target.wave_size)}
+        return {
+            "BN": 4,
+            "BK": depth,
+            "RUN": 8,
+            "UNROLL": 2,
+            "WARPS": max(1, depth // 8 // self.target.wave_size),
+        }
 
     def _matmul(self, op: Linear, limit: int | None) -> Tile:
         rows = operand_dtype(op, self.target)
