@@ -1,4 +1,7 @@
 import functools
+import os
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,13 +17,18 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_bundle(toy, tmp_path_factory):
-    """Builds the toy once for each set of build options. Do not change the bundle that it returns."""
+    """Builds the toy once for each set of build options. Do not change the bundle that it returns.
+
+    If TANK_TEST_BUNDLES names a folder, bundles are kept there between runs, however the code changes.
+    """
     import tank_export
 
     @functools.cache
     def build(options):
-        folder = tmp_path_factory.mktemp("bundle") / "bundle"
-        tank_export.build(str(toy.folder), folder, **dict(options))
+        parent = Path(os.environ.get("TANK_TEST_BUNDLES") or tmp_path_factory.mktemp("bundle"))
+        folder = parent / re.sub(r"\W+", "-", str(options)).strip("-")
+        if not folder.exists():
+            tank_export.build(str(toy.folder), folder, **dict(options))
         return folder
 
     defaults = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1, 3)}
