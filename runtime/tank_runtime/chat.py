@@ -83,7 +83,8 @@ class ChatTemplate:
         hidden = {id_: content for content, (id_, _) in self._special.items()}
         text = re.sub(rf"{self._mark}(\d{{10}})", lambda match: hidden.get(int(match[1]), ""), text)
         aliased, original = self._aliased
-        return [original.get(token, token) for token in aliased.encode(text, add_special_tokens=False).ids]
+        (encoding,) = aliased.encode_batch_fast([text], add_special_tokens=False)
+        return [original.get(token, token) for token in encoding.ids]
 
     def _render(self, variables: dict[str, Any]) -> str:
         templates = self._tokenizer.templates

@@ -16,8 +16,10 @@ from ..manifest import LanguageModel
 from .packing import pack
 from .request import Generation, Request
 from .scheduler import Scheduler
+from .steering import Steering, constraints, score
 
 if TYPE_CHECKING:
+    from ..batch import Batch, Sampling
     from ..session import Cache, Session
     from ..tokenizer import Tokenizer
 
@@ -50,6 +52,7 @@ class Engine:
         self.scheduler: Scheduler[Generation] = self._new_scheduler()
         #: The longest sequence, prompt and new tokens together.
         self.context = min(model.max_seq_len, (cache.pages - 1) * page_size)
+        self.generated_tokens = 0
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
         self._live: set[Generation] = set()
@@ -58,6 +61,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._added or self._live)
+
+    @property
+    def queued(self) -> int:
+        """How many sequences wait to run."""
+        return len(self._added) + len(self.scheduler.waiting)
 
     def prepare(self, request: Request) -> Generation:
         """Checks a request against the model. Nothing runs until the result is given to `add`."""
@@ -72,6 +80,10 @@ class Engine:
             )
         if request.adapter >= self._adapter_slots:
             raise RequestError(f"There is no adapter in slot {request.adapter}.")
+        if (largest := max(request.logit_bias, default=0)) >= self._model.vocab_size:
+            raise RequestError(
+                f"logit_bias holds {largest}, but token ids run from 0 to {self._model.vocab_size - 1}."
+            )
         if request.stop and self._tokenizer is None:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
         detokenizer = Detokenizer(self._tokenizer, prompt, request.stop) if self._tokenizer else None
@@ -125,13 +137,17 @@ class Engine:
     def _compute(self) -> list[Generation]:
         schedule, advance = self.scheduler.schedule(), self.scheduler.advance
         batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
-        result = self._session.sample(batch, self._cache, sampling)
+        if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
+            tokens, logprobs = self._sample_steered(batch, sampling, sampled, steered)
+        else:
+            result = self._session.sample(batch, self._cache, sampling)
+            tokens, logprobs = result.tokens.tolist(), result.logprobs.tolist()
+        self.generated_tokens += len(sampled)
         for prompt, count in schedule.chunks:
             if prompt.computed + count < len(prompt.tokens):
                 advance(prompt, count)
         vocab_size = self._model.vocab_size
-        outcomes = zip(sampled, result.tokens.tolist(), result.logprobs.tolist(), strict=False)
-        for generation, token, logprob in outcomes:
+        for generation, token, logprob in zip(sampled, tokens, logprobs, strict=False):
             length = len(generation.tokens)
             if not (math.isfinite(logprob) and 0 <= token < vocab_size):
                 generation.error = NumericError(
@@ -146,7 +162,29 @@ class Engine:
                 self._finish(generation, "stop")
             elif length + 1 == generation.limit:
                 self._finish(generation, "length")
+        for row, steering in steered.items():
+            if not sampled[row].finish_reason:
+                try:
+                    steering.accept(tokens[row])
+                except RequestError as error:
+                    sampled[row].error = error
+                    self._finish(sampled[row], "error")
         return sampled
+
+    def _sample_steered(
+        self, batch: Batch, sampling: Sampling, sampled: list[Generation], steered: dict[int, Steering]
+    ) -> tuple[list[int], list[float]]:
+        vocab_size = self._model.vocab_size
+        kept = [row for row, steering in steered.items() if steering.needs_logits]
+        changes = constraints(steered, len(sampled), vocab_size)
+        result = self._session.sample(batch, self._cache, sampling, changes, kept)
+        tokens, logprobs = result.tokens.tolist(), result.logprobs.tolist()
+        for row, logits in zip(kept, () if result.logits is None else result.logits, strict=True):
+            if math.isfinite(logprobs[row]) and 0 <= tokens[row] < vocab_size:
+                logprobs[row], top = score(logits, tokens[row], sampled[row].request.logprobs or 0)
+                if top:
+                    sampled[row].top_logprobs.append(top)
+        return tokens, logprobs
 
     def _finish(self, generation: Generation, reason: Literal["stop", "length", "abort", "error"]) -> None:
         self.scheduler.remove(generation)

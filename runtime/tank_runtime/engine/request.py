@@ -6,12 +6,13 @@ import numbers
 import secrets
 import struct
 from collections import abc, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from .. import checks
 from ..errors import RequestError
 from .scheduler import Sequence
+from .steering import Grammar, Steering
 
 if TYPE_CHECKING:
     from ..detokenizer import Detokenizer
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 #: Below this a temperature is greedy: dividing by it would overflow.
 _COLDEST = 1e-6
 _HOTTEST = 1e6
+_PENALTY_RANGES = {
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,16 @@ class Request:
     ignore_eos: bool = False
     #: A slot of the session's adapters, or -1 for none.
     adapter: int = -1
+    #: Subtracted from the logit of each token that the reply already has: once, and for each time.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    #: Divides the positive logits, and multiplies the negative ones, of the prompt's and the reply's tokens.
+    repetition_penalty: float = 1.0
+    #: Added to the logits of these token ids.
+    logit_bias: abc.Mapping[int, float] = field(default_factory=dict)
+    #: Asks for the model's own log-probabilities: of each new token, and of this many likeliest ones.
+    logprobs: int | None = None
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -49,6 +65,21 @@ class Request:
         if not isinstance(self.stop, list | tuple) or not all(isinstance(s, str) and s for s in self.stop):
             raise RequestError(f"stop must hold strings that are not empty, not {self.stop!r}.")
         checks.integer("adapter", self.adapter, -1)
+        for name, (low, high) in _PENALTY_RANGES.items():
+            if not (_is_real(value := getattr(self, name)) and low <= value <= high):
+                raise RequestError(f"{name} must be from {low} to {high}, not {value!r}.")
+        for token, bias in self.logit_bias.items():
+            checks.integer("A token id in logit_bias", token, 0)
+            if not (_is_real(bias) and -100 <= bias <= 100):
+                raise RequestError(f"logit_bias must hold values from -100 to 100, not {bias!r}.")
+        if self.logprobs is not None:
+            checks.integer("logprobs", self.logprobs, 0)
+        if self.grammar and self.ignore_eos:
+            raise RequestError("ignore_eos cannot be combined with a grammar, which ends with EOS.")
+
+    @property
+    def penalizes(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 def _is_real(value: Any) -> bool:
@@ -60,7 +91,7 @@ class Generation(Sequence):
 
     __slots__ = (
         "_detokenizer", "_next_text", "_text", "end_tokens", "error", "finish_reason", "integers", "limit",
-        "logprobs", "prompt_length", "reals", "request", "watches_text",
+        "logprobs", "prompt_length", "reals", "request", "steering", "top_logprobs", "watches_text",
     )  # fmt: skip
 
     def __init__(
@@ -76,8 +107,12 @@ class Generation(Sequence):
         #: The length at which it ends.
         self.limit = min(context, len(prompt) + int(request.max_tokens or context))
         self.end_tokens = frozenset(() if request.ignore_eos else eos_token_ids)
-        #: Of each new token, before temperature.
+        #: Of each new token, before temperature. If the request asks for them, also before any constraint.
         self.logprobs: list[float] = []
+        #: For each new token, if the request asks for any: the likeliest ids with their log-probabilities.
+        self.top_logprobs: list[list[tuple[int, float]]] = []
+        steered = request.penalizes or request.logit_bias or request.grammar or request.logprobs
+        self.steering = Steering(request, prompt) if steered else None
         #: Set last, when everything else is final. With "error", `error` says what went wrong.
         self.finish_reason: Literal["stop", "length", "abort", "error"] | None = None
         self.error: Exception | None = None

@@ -1,0 +1,90 @@
+"""What only some requests need: penalties, biases, a grammar's mask, and scores from raw logits."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..batch import Constraints
+
+if TYPE_CHECKING:
+    from .request import Request
+
+
+class Matcher(Protocol):
+    """One sequence's place in a grammar."""
+
+    #: The tokens that may come next, as a row of `Constraints.mask`. At least one may.
+    mask: bytes
+
+    def accept(self, token: int) -> None:
+        """Moves past a token. Raises `RequestError` if the grammar cannot go on."""
+
+
+class Grammar(Protocol):
+    def start(self) -> Matcher: ...
+
+
+class Steering:
+    """One request's rows of `Constraints`, kept up to date a token at a time."""
+
+    def __init__(self, request: Request, prompt: Sequence[int]) -> None:
+        self._request = request
+        self._penalizes = request.penalizes
+        self.matcher = request.grammar.start() if request.grammar else None
+        self.constrains = bool(self._penalizes or request.logit_bias or self.matcher)
+        #: The device reports only the chosen token's log-probability, and that after constraints.
+        self.needs_logits = request.logprobs is not None and (self.constrains or request.logprobs > 0)
+        self.tokens, self.edits = array("i"), array("f")
+        self._columns: dict[int, int] = {}
+        self._counts: dict[int, int] = {}
+        for token, bias in request.logit_bias.items():
+            self._edit(token, 1.0, bias)
+        if request.repetition_penalty != 1:
+            for token in set(prompt):
+                self._edit(token, request.repetition_penalty, request.logit_bias.get(token, 0.0))
+
+    def accept(self, token: int) -> None:
+        if self._penalizes:
+            request = self._request
+            count = self._counts[token] = self._counts.get(token, 0) + 1
+            penalty = request.presence_penalty + count * request.frequency_penalty
+            self._edit(token, request.repetition_penalty, request.logit_bias.get(token, 0.0) - penalty)
+        if self.matcher:
+            self.matcher.accept(token)
+
+    def _edit(self, token: int, divisor: float, amount: float) -> None:
+        column = self._columns.setdefault(token, len(self.tokens))
+        if column == len(self.tokens):
+            self.tokens.append(token)
+        self.edits[2 * column : 2 * column + 2] = array("f", (divisor, amount))
+
+
+def constraints(steered: dict[int, Steering], outputs: int, vocab_size: int) -> Constraints | None:
+    """For a step whose outputs, by row, have this steering. None if that changes no logit."""
+    if not any(steering.constrains for steering in steered.values()):
+        return None
+    width = max(1, *(len(steering.tokens) for steering in steered.values()))
+    tokens, edits = np.full((outputs, width), -1, np.int32), np.zeros((outputs, 2 * width), np.float32)
+    mask = np.full((outputs, -(-vocab_size // 32)), -1, np.int32)
+    for row, steering in steered.items():
+        tokens[row, : len(steering.tokens)] = steering.tokens
+        edits[row, : len(steering.edits)] = steering.edits
+        if steering.matcher:
+            mask[row] = np.frombuffer(steering.matcher.mask, np.int32, mask.shape[1])
+    return Constraints(tokens, edits.reshape(outputs, width, 2), mask)
+
+
+def score(logits: NDArray[np.float32], token: int, top: int) -> tuple[float, list[tuple[int, float]]]:
+    """The log-probability of `token`, and the `top` likeliest tokens with theirs."""
+    with np.errstate(invalid="ignore"):
+        logprobs = logits - logits.max()
+        logprobs -= np.log(np.exp(logprobs).sum())
+    top = min(top, len(logprobs))
+    best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
+    ranked = sorted(((id_, float(logprobs[id_])) for id_ in best), key=lambda pair: (-pair[1], pair[0]))
+    return float(logprobs[token]), ranked
