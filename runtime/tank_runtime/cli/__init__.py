@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from ..errors import TankError
-from . import bench, chat, evaluate, generate, inspect
+from . import bench, chat, evaluate, generate, inspect, serve
 
-_COMMANDS = (generate, chat, evaluate, bench, inspect)
+_COMMANDS = (generate, chat, serve, evaluate, bench, inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

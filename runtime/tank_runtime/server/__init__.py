@@ -1,0 +1,4 @@
+"""`tank serve`: OpenAI's HTTP interface to a bundle.
+
+app.py handles HTTP and asks a backend for each reply: service.py in this process, or replicas.py on Ray.
+"""

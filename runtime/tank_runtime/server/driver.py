@@ -1,0 +1,93 @@
+"""The thread that steps the engine, and wakes the requests that have news."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from ..engine import Engine, Generation
+from .errors import log
+
+_RATE_SECONDS = 10
+
+
+class Driver:
+    """Its methods belong to one event loop, which is woken at most once a step."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        #: Whether the latest step ran to its end.
+        self.healthy = True
+        #: Times at least a second apart, each with the tokens generated until then.
+        self._counts = deque([(-math.inf, 0)], maxlen=_RATE_SECONDS + 1)
+        self._news: dict[Generation, asyncio.Event] = {}
+        #: The generations whose every token is news. For the others, only the first and the end are.
+        self._streamed: set[Generation] = set()
+        self._work, self._closed = threading.Event(), False
+        self._thread: threading.Thread | None = None
+
+    @contextlib.contextmanager
+    def running(self, generations: Sequence[Generation], stream: bool) -> Iterator[asyncio.Event]:
+        """Runs them while the block lasts. The event is set whenever one has news."""
+        if self._thread is None:
+            loop = asyncio.get_running_loop()
+            self._thread = threading.Thread(target=self._run, args=(loop,), name="tank-engine", daemon=True)
+            self._thread.start()
+        news = asyncio.Event()
+        try:
+            self._news.update(dict.fromkeys(generations, news))
+            self._streamed.update(generations if stream else ())
+            self.engine.add(*generations)
+            self._work.set()
+            yield news
+        finally:
+            self.engine.abort(*generations)
+            self._streamed.difference_update(generations)
+            for generation in generations:
+                del self._news[generation]
+
+    def tokens_per_second(self) -> float:
+        """Over the last few seconds."""
+        start, total = time.monotonic() - _RATE_SECONDS, self.engine.generated_tokens
+        before = next((tokens for when, tokens in self._counts.copy() if when >= start), total)
+        return (total - before) / _RATE_SECONDS
+
+    def close(self) -> None:
+        """Waits for the step in progress."""
+        self._closed = True
+        self._work.set()
+        if self._thread:
+            self._thread.join()
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        engine = self.engine
+        while not self._closed:
+            self._work.wait()
+            self._work.clear()
+            while engine.busy and not self._closed:
+                if (now := time.monotonic()) - self._counts[-1][0] >= 1:
+                    self._counts.append((now, engine.generated_tokens))
+                changed = self._step()
+                if changed is None or changed:
+                    loop.call_soon_threadsafe(self._announce, changed)
+
+    def _step(self) -> list[Generation] | None:
+        """The generations with news, or None if all have."""
+        try:
+            changed = self.engine.step()
+        except Exception:  # The engine has failed its generations, and can take new ones.
+            log.exception("A step of the model failed.")
+            self.healthy = False
+            return None
+        self.healthy, streamed = True, self._streamed
+        return [each for each in changed if each in streamed or each.finish_reason or len(each.logprobs) == 1]
+
+    def _announce(self, changed: list[Generation] | None) -> None:
+        for generation in self._news if changed is None else changed:
+            if news := self._news.get(generation):
+                news.set()

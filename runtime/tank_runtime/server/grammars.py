@@ -1,0 +1,94 @@
+"""Grammars in llguidance's dialect of Lark, as masks over the vocabulary."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ..errors import RequestError
+from ..tokenizer import Tokenizer
+
+#: With free whitespace, a model that is unsure what to write can go on writing blanks.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
+    """A rule for JSON that fits `schema`. Unless `strict`, keywords that cannot be enforced are skipped."""
+    return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not strict}})
+
+
+class _Vocabulary:
+    """What `TokenizerWrapper` reads. A grammar then sees exactly the bytes that a reply's text will have."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, eos_token_ids[0]
+        pieces = [b"" if token in eos_token_ids else tokenizer.piece(token) for token in range(vocab_size)]
+        self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
+        self.tokens = [piece or b"<%d>" % token for token, piece in enumerate(pieces)]
+        self._id_of = {piece: token for token, piece in enumerate(pieces) if piece}
+        self._longest = max(map(len, pieces))
+
+    def __call__(self, data: bytes) -> list[int]:
+        """Tokens that spell `data` inside a text: the usual ones if they do, or else the longest."""
+        tokenizer = self._tokenizer
+        ids = tokenizer.encode(data.decode(errors="ignore"))
+        if b"".join(map(tokenizer.piece, ids)) == data and all(
+            tokenizer.piece(i) in self._id_of for i in ids
+        ):
+            return ids
+        ids, start = [], 0
+        while start < len(data):
+            ends = range(min(len(data), start + self._longest), start, -1)
+            end = next((end for end in ends if data[start:end] in self._id_of), None)
+            if end is None:
+                break
+            ids.append(self._id_of[data[start:end]])
+            start = end
+        return ids
+
+
+class Matcher:
+    """A grammar and a place in it. `start` gives each sequence a copy of its own."""
+
+    def __init__(self, matcher: LLMatcher, mask: bytes | None = None) -> None:
+        self._matcher = matcher
+        self.mask = mask or self._next_mask()
+
+    def start(self) -> Matcher:
+        return Matcher(self._matcher.deep_copy(), self.mask)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.mask = self._next_mask()
+
+    def _next_mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().strip().partition("\n")[0]
+            raise RequestError(f"The schema cannot be enforced: {cause[:500]}")
+        return mask
+
+
+class Grammars:
+    """Compiles for one model. The first grammar takes longer, as it indexes the vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, list(eos_token_ids)
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, lark: str) -> Matcher:
+        if not self._eos_token_ids:
+            raise RequestError("This model has no EOS token, so it cannot end a constrained reply.")
+        with self._lock:
+            if self._index is None:
+                vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
+                self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._eos_token_ids)
+        return Matcher(LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS))

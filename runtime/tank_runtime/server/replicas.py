@@ -1,0 +1,166 @@
+"""Copies of a model on Ray Serve, as one backend.
+
+HTTP stays in this process, and not in Ray's proxy, so that a request outlives the replica it was sent to.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import secrets
+from collections.abc import AsyncGenerator, Iterable
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from .. import hardware, sizing
+from ..bundle import read_manifest
+from ..errors import DeviceError
+from ..model import language_model
+from . import cluster
+from .errors import ApiError
+from .service import Service
+from .settings import Settings
+
+#: The router may choose a dead replica again until it hears of the death.
+_ATTEMPTS, _RETRY_SECONDS = 4, 0.2
+_STATUS_SECONDS = 10
+
+
+class Replica:
+    def __init__(self, settings: Settings) -> None:
+        cluster.keep_replica_on_loopback()
+        self._service = Service.load(settings)
+
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes | ApiError, None]:
+        """A refusal travels as a value. Raised, Ray would log it as a fault of the replica."""
+        try:
+            async with contextlib.aclosing(self._service.reply(route, body)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except ApiError as error:
+            yield error
+
+    async def metrics(self) -> tuple[str, str]:
+        import ray
+
+        text = b"".join([piece async for piece in self._service.reply("metrics", b"")]).decode()
+        return f"{ray.util.get_node_ip_address()}/{os.getpid()}", text
+
+    async def check_health(self) -> None:
+        """Serve calls this, and replaces a replica that raises."""
+        if not self._service.healthy:
+            raise DeviceError("The latest step of the model failed.")
+
+
+class Replicas:
+    def __init__(self, settings: Settings, count: int, address: str | None) -> None:
+        manifest = read_manifest(settings.bundle)
+        language_model(settings.bundle, manifest)
+        if address is None and settings.threads is None:
+            settings = dataclasses.replace(settings, threads=min(64, max(1, hardware.cpu_count() // count)))
+        gpus = int(sizing.on_gpu(manifest))
+        cpus = 1 if gpus else settings.threads or 1
+        cluster.connect(address, count * cpus)
+
+        import ray
+        from ray import serve
+
+        self._name, self._own_cluster = f"tank-{secrets.token_hex(4)}", address is None
+        if self._own_cluster and (present := int(ray.cluster_resources().get("GPU", 0))) < count * gpus:
+            ray.shutdown()
+            raise DeviceError(f"--replicas {count} needs a GPU for each, and this machine has {present}.")
+        capacity, logging = settings.max_batch + settings.max_queue, {"log_level": "WARNING"}
+        deployment = serve.deployment(
+            num_replicas=count,
+            ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+            # A full replica answers 429 itself. Requests wait in the router only while no replica is up.
+            max_ongoing_requests=2 * capacity + 16,
+            max_queued_requests=count * capacity + 16,
+            max_constructor_retry_count=1,
+            logging_config=logging | {"enable_access_log": False},
+        )(Replica)
+        try:
+            serve.start(proxy_location="Disabled", logging_config=logging)
+            self._handle = serve.run(deployment.bind(settings), name=self._name, route_prefix=None)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, RuntimeError):
+                raise DeviceError(f"A replica did not start: {str(error).strip().splitlines()[-1]}") from None
+            raise
+        self._streaming = self._handle.options(stream=True)
+
+    def close(self) -> None:
+        import ray
+        from ray import serve
+
+        if not self._own_cluster:
+            serve.delete(self._name)
+        ray.shutdown()
+
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
+        """As `app.Backend.reply`."""
+        if route in ("completion", "chat"):
+            async with contextlib.aclosing(self._forward(route, body)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            return
+        try:
+            async with asyncio.timeout(_STATUS_SECONDS):
+                whole = (
+                    [await self._metrics()] if route == "metrics" else [p async for p in self._forward(route)]
+                )
+        except TimeoutError:
+            raise ApiError(503, "No replica answers.") from None
+        yield b"".join(whole)
+
+    async def _forward(self, route: str, body: bytes = b"") -> AsyncGenerator[bytes, None]:
+        """If the replica dies before the client has heard from it, another starts the request again."""
+        from ray.exceptions import RayActorError
+        from ray.serve.exceptions import BackPressureError
+
+        started = False
+        for attempt in range(_ATTEMPTS):
+            await asyncio.sleep(attempt * _RETRY_SECONDS)
+            response = self._streaming.reply.remote(route, body)
+            try:
+                async for piece in response:
+                    if isinstance(piece, ApiError):
+                        raise piece
+                    started = True
+                    yield piece
+                return
+            except RayActorError:
+                if started:
+                    break
+            except BackPressureError:
+                raise ApiError(
+                    429, "The server's queue is full. Try again shortly.", code="queue_full"
+                ) from None
+            except (asyncio.CancelledError, GeneratorExit):
+                response.cancel()
+                raise
+        raise ApiError(503, "The replica that ran this request was lost. Send it again.", code="replica_lost")
+
+    async def _metrics(self) -> bytes:
+        reports = await self._handle.broadcast("metrics").results_async(return_exceptions=True)
+        return generate_latest(_Merged(report for report in reports if isinstance(report, tuple)))
+
+
+class _Merged(Collector):
+    """The metrics of every replica, told apart by a label."""
+
+    def __init__(self, reports: Iterable[tuple[str, str]]) -> None:
+        self._families: dict[str, Metric] = {}
+        for replica, text in reports:
+            for family in text_string_to_metric_families(text):
+                empty = Metric(family.name, family.documentation, family.type)
+                merged = self._families.setdefault(family.name, empty)
+                for sample in family.samples:
+                    merged.add_sample(sample.name, sample.labels | {"replica": replica}, sample.value)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families.values()

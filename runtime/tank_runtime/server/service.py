@@ -1,0 +1,122 @@
+"""The replies of one model in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterator
+
+import msgspec
+
+from ..model import Model, load
+from .driver import Driver
+from .errors import ApiError, as_api_error
+from .jobs import Job, Jobs
+from .metrics import Metrics
+from .protocol import ChatBody, CompletionBody, parse
+from .replies import Reply
+from .settings import Settings
+
+
+class Service:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model, self._name, self._created = model, settings.name, int(time.time())
+        self._jobs, self._driver = Jobs(model, settings.name), Driver(model.engine)
+        self._metrics = Metrics(self._driver)
+        self._capacity, self._admitted = settings.max_batch + settings.max_queue, 0
+
+    @classmethod
+    def load(cls, settings: Settings) -> Service:
+        model = load(
+            settings.bundle,
+            settings.kv_pages,
+            settings.adapters,
+            threads=settings.threads,
+            max_batch=settings.max_batch,
+            prefix_cache=settings.prefix_cache,
+        )
+        return cls(model, settings)
+
+    @property
+    def healthy(self) -> bool:
+        return self._driver.healthy
+
+    def close(self) -> None:
+        self._driver.close()
+
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
+        """As `app.Backend.reply`."""
+        if route == "health":
+            if not self.healthy:
+                raise ApiError(503, "The latest step of the model failed. The server's log has the cause.")
+            yield b'{"status":"ok"}'
+        elif route == "metrics":
+            yield self._metrics.render()
+        elif route == "models":
+            yield self._models()
+        else:
+            async with contextlib.aclosing(self._generate(route == "chat", body)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    def _models(self) -> bytes:
+        common = {"object": "model", "created": self._created, "owned_by": "tank"}
+        common["max_model_len"] = self._driver.engine.context
+        models = [
+            {"id": name, "parent": None if slot < 0 else self._name, **common}
+            for name, slot in self._jobs.slots.items()
+        ]
+        return msgspec.json.encode({"object": "list", "data": models})
+
+    async def _generate(self, chat: bool, raw: bytes) -> AsyncGenerator[bytes, None]:
+        arrival, outcome = time.perf_counter(), "disconnected"
+        try:
+            with self._room(1):
+                job = await asyncio.to_thread(self._job, chat, raw)
+            generations, stream = job.generations, job.body.stream
+            with self._room(len(generations)), self._driver.running(generations, stream) as news:
+                reply = Reply(job, self._model)
+                await news.wait()
+                self._metrics.first_token.observe(time.perf_counter() - arrival)
+                while True:
+                    news.clear()
+                    if stream:
+                        last = reply.chunks()
+                        if reply.finished:
+                            break
+                        if last:
+                            yield last
+                    elif all(each.finish_reason for each in generations):
+                        last = reply.whole()
+                        break
+                    await news.wait()
+            outcome = "completed"
+            self._metrics.duration.observe(time.perf_counter() - arrival)
+            yield last
+        except Exception as error:
+            refusal = as_api_error(error)
+            outcome = "failed" if refusal.status >= 500 else "refused"
+            raise refusal from None
+        finally:
+            self._metrics.requests.labels(outcome).inc()
+
+    def _job(self, chat: bool, raw: bytes) -> Job:
+        try:
+            if chat:
+                return self._jobs.chat(parse(raw, ChatBody))
+            return self._jobs.completion(parse(raw, CompletionBody))
+        except RecursionError:
+            raise ApiError(400, "The body is nested too deeply.") from None
+
+    @contextlib.contextmanager
+    def _room(self, sequences: int) -> Iterator[None]:
+        if sequences > self._capacity:
+            raise ApiError(400, f"This server takes at most {self._capacity} sequences at once.", "n")
+        if self._admitted + sequences > self._capacity:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
+        self._admitted += sequences
+        try:
+            yield
+        finally:
+            self._admitted -= sequences

@@ -1,0 +1,20 @@
+"""What a server is started with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    bundle: Path
+    #: What requests call the model without an adapter.
+    name: str
+    adapters: dict[str, Path] = field(default_factory=dict)
+    kv_pages: int | None = None
+    threads: int | None = None
+    max_batch: int = 256
+    #: How many sequences are accepted beyond `max_batch`.
+    max_queue: int = 1024
+    prefix_cache: bool = True

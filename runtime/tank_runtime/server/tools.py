@@ -1,0 +1,169 @@
+"""Tool calls: how a model writes them, the grammar that holds it to that, and reading them back."""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import TankError
+from ..tokenizer import Tokenizer
+from .grammars import json_rule
+from .protocol import Function
+
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_ANY = "(?s:.*)"
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is `opening`, the name, `middle`, the arguments as a JSON object, and `closing`."""
+
+    opening: str
+    middle: str
+    closing: str
+    #: The start of `opening`. Once a model has written it, it is making a call.
+    trigger: str
+    #: Whether calls may follow text and each other. If not, a reply is either text or one call.
+    tagged: bool
+    #: A special token that may come before the call.
+    lead: str = ""
+
+    def spell(self, name: str, arguments: Any) -> str:
+        return self.opening + name + self.middle + json.dumps(arguments, ensure_ascii=False) + self.closing
+
+
+HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "<tool_call>", True)
+LLAMA_3 = CallFormat('{"name": "', '", "parameters": ', "}", '{"name": "', False, "<|python_tag|>")
+_FORMATS = (HERMES, LLAMA_3)
+
+
+def native_format(tokenizer: Tokenizer) -> CallFormat | None:
+    """The format in which the chat template writes calls, if it is one of ours and it lists tools."""
+    function = {"name": "probe", "description": "Probes the template.", "parameters": {"type": "object"}}
+    call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    try:
+        ids = tokenizer.encode_chat(messages, False, tools=[{"type": "function", "function": function}])
+    except TankError:
+        return None
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    if "Probes the template." not in text:
+        return None
+    return next((form for form in _FORMATS if form.spell("probe", {"x": 1}) in text), None)
+
+
+def in_plain_messages(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template with no `native_format`: tools, calls and results as text, in the format `HERMES`."""
+    plain: list[dict[str, Any]] = []
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = HERMES.spell("FUNCTION", {"PARAMETER": "VALUE"})
+        guide = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
+        if messages[0]["role"] == "system":
+            guide, messages = f"{messages[0]['content']}\n\n{guide}", messages[1:]
+        plain.append({"role": "system", "content": guide})
+    after_result = False
+    for message in messages:
+        if message["role"] == "tool":
+            earlier = plain.pop()["content"] + "\n" if after_result else ""
+            content = f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"
+            plain.append({"role": "user", "content": content})
+        elif "tool_calls" in message:
+            calls = [HERMES.spell(**call["function"]) for call in message["tool_calls"]]
+            plain.append(
+                {"role": message["role"], "content": "\n".join([message["content"], *calls]).lstrip()}
+            )
+        else:
+            plain.append(message)
+        after_result = message["role"] == "tool"
+    return plain
+
+
+def call_grammar(
+    form: CallFormat, functions: Sequence[Function], otherwise: str | None, several: bool, lead: int | None
+) -> str:
+    """Calls of `functions`. `otherwise` is the rule of another answer, "" for any text, or None for none."""
+    trigger, rest = json.dumps(form.trigger), form.opening.removeprefix(form.trigger)
+    calls = [
+        f"{json.dumps(rest + function.name + form.middle)} arguments_{i} {json.dumps(form.closing)}"
+        for i, function in enumerate(functions)
+    ]
+    first, answer = trigger if lead is None else f"<[{lead}]>? {trigger}", ""
+    rules = [f"call: {' | '.join(calls)}"]
+    for i, function in enumerate(functions):
+        schema = (function.parameters or _NO_PARAMETERS) | {"type": "object"}
+        rules.append(f"arguments_{i}: {json_rule(schema, bool(function.strict))}")
+    if otherwise:
+        answer = " | answer"
+        rules.append(f"answer: {otherwise}")
+    elif otherwise is not None and form.tagged:
+        first, answer = "preamble", " | TEXT"
+        rules += [f"TEXT: /{_ANY}/", f"preamble[lazy]: TEXT {trigger}"]
+    elif otherwise is not None:
+        answer = " | TEXT"
+        rules.append(f"TEXT: /{_ANY}/ & ~({trigger} /{_ANY}/)")
+    more = f' ("\\n" {trigger} call)*' if several and form.tagged else ""
+    return "\n".join([f"start: {first} call{more}{answer}", *rules])
+
+
+class CallReader:
+    """Splits a reply that follows `call_grammar` into content and calls, as its text arrives."""
+
+    def __init__(self, form: CallFormat, after_text: bool) -> None:
+        self._form, self._after_text = form, after_text and form.tagged
+        self._head = re.compile(f'.*?{re.escape(form.opening)}([^"]+){re.escape(form.middle)}', re.DOTALL)
+        self._held = ""
+        self._calling = self._only_content = self._in_arguments = self._in_string = self._escaped = False
+        self._depth = 0
+        self.calls = 0
+
+    def read(self, text: str, final: bool) -> tuple[str, list[dict[str, Any]]]:
+        """New content, and new pieces of calls in the shape of a streamed `delta.tool_calls`."""
+        self._held += text
+        content, pieces = "" if self._calling else self._content(final), []
+        while self._calling and self._held:
+            if self._in_arguments:
+                pieces.append({"index": self.calls - 1, "function": {"arguments": self._arguments()}})
+            elif head := self._head.match(self._held):
+                self._held, self._in_arguments = self._held[head.end() :], True
+                function = {"name": head[1], "arguments": self._arguments()}
+                id_ = f"call_{secrets.token_hex(12)}"
+                pieces.append({"index": self.calls, "id": id_, "type": "function", "function": function})
+                self.calls += 1
+            else:
+                break
+        return content, pieces
+
+    def _content(self, final: bool) -> str:
+        held, trigger = self._held, self._form.trigger
+        end = len(held)
+        if not self._only_content:
+            for start in range(len(held)) if self._after_text else [0]:
+                self._calling = held.startswith(trigger, start)
+                if self._calling or (not final and trigger.startswith(held[start : start + len(trigger)])):
+                    end = start
+                    break
+            self._only_content = end > 0 and not self._after_text
+        self._held = held[end:]
+        return held[:end]
+
+    def _arguments(self) -> str:
+        """Takes what is held, up to the brace that closes the arguments."""
+        held, end = self._held, len(self._held)
+        for at, character in enumerate(held):
+            if self._escaped:
+                self._escaped = False
+            elif self._in_string:
+                self._escaped, self._in_string = character == "\\", character != '"'
+            else:
+                self._in_string = character == '"'
+                self._depth += (character == "{") - (character == "}")
+                if not self._depth:
+                    end, self._in_arguments = at + 1, False
+                    break
+        self._held = held[end:]
+        return held[:end]

@@ -1,0 +1,83 @@
+"""`tank serve` as a real process on a free loopback port."""
+
+import contextlib
+import http.client
+import json
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+KEY = "secret-key"
+
+
+class Server:
+    def __init__(self, process):
+        self.process = process
+        line = process.stdout.readline()
+        assert line, "the server did not start"
+        self.url = json.loads(line)["url"]
+        self.port = int(self.url.rpartition(":")[2])
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1",
+            api_key=KEY,
+            max_retries=0,
+            timeout=120,
+            http_client=openai.DefaultHttpxClient(trust_env=False),
+        )
+
+    def send(self, path, body=None, headers=None):
+        """Sends a request and returns its connection, with the response unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {KEY}"} if headers is None else headers
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, headers=None):
+        with contextlib.closing(self.send(path, body, headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def samples(self):
+        status, text = self.ask("/metrics")
+        assert status == 200
+        return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+    def metrics(self):
+        """Each metric's sum over its labels."""
+        sums = Counter()
+        for sample in self.samples():
+            sums[sample.name] += sample.value
+        return sums
+
+    def wait_until_idle(self):
+        names = ("tank_kv_pages_used", "tank_queue_depth", "tank_running_sequences")
+        wait_for(lambda: not any(map(self.metrics().__getitem__, names)))
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def serving(bundle, *options, env=None):
+    command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json", "--threads", 1]
+    command += ["--api-key", KEY, "--served-model-name", "toy", *options]
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=env) as process:
+        try:
+            server = Server(process)
+            with server.client:
+                yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
