@@ -1,4 +1,4 @@
-"""Measures how large a model's activations get, with one layer in memory at a time."""
+"""Runs a model on sample text to see what its linears receive, with one layer in memory at a time."""
 
 from __future__ import annotations
 
@@ -8,48 +8,98 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
 from . import ops
 from .checkpoint import Checkpoint
+from .compensate import Moments
 from .config import GROUPS
 from .eager import sequence_step
 from .model import Transformer
-from .progress import progress
 
 _GROUP_OF = {name: group for group, names in GROUPS.items() for name in (group, *names)}
+#: A token's input counts as at most this many times as long as the median of its sequence.
+_LOUDEST = 3.0
 
 
-@torch.no_grad()
-def measure_ranges(checkpoint: Checkpoint, sequences: Sequence[Sequence[int]]) -> dict[str, float]:
-    """The largest magnitude in the input of each `blk.N.GROUP`, and in the keys and values of `blk.N`."""
-    ranges: dict[str, float] = {}
+class Calibration:
+    """A layer is run when it is first asked about. Asking in the order of the layers runs each once."""
 
-    def observe(site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, sequences: Sequence[Sequence[int]], moments: bool) -> None:
+        """`moments` says whether to gather them. They cost as much as running the model."""
+        self.has_moments, self._sequences = moments, sequences
+        self._parameter = functools.cache(lambda name: checkpoint.tensors[name].load())
+        self._model = Transformer(checkpoint, parameter=self._parameter, observer=self._observe)
+        page_counts = [-(-len(tokens) // self._model.numerics.page_size) for tokens in sequences]
+        # A block reads only what the same call wrote, so the sequences can share their pages.
+        cache = self._model.new_cache(max(page_counts) + 1)
+        self._steps = [
+            sequence_step(t, range(1, n + 1), cache) for t, n in zip(sequences, page_counts, strict=True)
+        ]
+        self._ranges: dict[str, float] = {}
+        #: Of the last layer that was run.
+        self._products: dict[str, Tensor] = {}
+        self._hidden: list[Tensor] = []
+        self._layers_done, self._gathering = 0, False
+
+    def range(self, key: str) -> float:
+        """The largest magnitude in the input of `blk.N.GROUP`, or in the keys and values of `blk.N`."""
+        if key not in self._ranges:
+            self._run(int(key.split(".")[1]))
+        return self._ranges[key]
+
+    def moments(self, name: str) -> Moments:
+        """Of the input of a block's matrix `name`, or of the output head."""
+        key = _input_of(name) if name.startswith("blk.") else "output"
+        if key not in self._products:
+            self._run(self._model.config.layers if key == "output" else int(key.split(".")[1]))
+        return Moments(self._products[key], sum(map(len, self._sequences)))
+
+    @torch.no_grad()
+    def _run(self, wanted: int) -> None:
+        """Runs up to the layer `wanted`. The head counts as the layer after the last."""
+        model = self._model
+        if not self._hidden or wanted < self._layers_done:
+            self._hidden, self._layers_done = [model.embed(step) for step in self._steps], 0
+        for layer in range(self._layers_done, wanted + 1):
+            self._parameter.cache_clear()
+            self._products, self._gathering = {}, self.has_moments and layer == wanted
+            for i, step in enumerate(self._steps):
+                if layer < model.config.layers:
+                    self._hidden[i] = model.block(layer, self._hidden[i], step)
+                else:
+                    norm = ops.Norm(model.config.norm_eps, "f32")
+                    self._note("output", norm.apply(self._hidden[i], self._parameter("output_norm.weight")))
+        self._parameter.cache_clear()
+        self._layers_done = wanted + 1
+
+    def _observe(self, site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
         blk, _, name = site.rpartition(".")
-        if isinstance(op, ops.Linear):
-            key, values = f"{blk}.{_GROUP_OF[name]}", op.normalized(operands)
+        # Linears of one group that run apart all see the same input.
+        if isinstance(op, ops.Linear) and (name in GROUPS or name == GROUPS[_GROUP_OF[name]][0]):
+            self._note(_input_of(site), op.normalized(operands))
         elif isinstance(op, ops.Attention):
-            key, values = blk, torch.stack(op.rotated(operands)[1:])
-        else:
-            return
+            self._note_range(blk, torch.stack(op.rotated(operands)[1:]))
+
+    def _note(self, key: str, x: Tensor) -> None:
+        self._note_range(key, x)
+        if self._gathering:
+            # A few tokens, the first above all, are so loud that they would be the only ones served.
+            lengths = x.norm(dim=1, keepdim=True).clamp(min=1e-20)
+            x = x * (_LOUDEST * lengths.median() / lengths).clamp(max=1)
+            if key not in self._products:
+                self._products[key] = torch.zeros(x.shape[1], x.shape[1])
+            self._products[key].addmm_(x.T, x)
+
+    def _note_range(self, key: str, values: Tensor) -> None:
         largest = values.abs().max().item()
         if not math.isfinite(largest):
-            raise SourceError(f"The input of {site} is not finite. The weights before it are damaged.")
-        ranges[key] = max(ranges.get(key, 0.0), largest)
+            raise SourceError(f"The activations of {key} are not finite. The weights before it are damaged.")
+        self._ranges[key] = max(self._ranges.get(key, 0.0), largest)
 
-    parameter = functools.cache(lambda name: checkpoint.tensors[name].load())
-    model = Transformer(checkpoint, parameter=parameter, observer=observe)
-    page_counts = [-(-len(tokens) // model.numerics.page_size) for tokens in sequences]
-    # A block reads only what the same call wrote, so the sequences can share their pages.
-    cache = model.new_cache(max(page_counts) + 1)
-    steps = [sequence_step(t, range(1, n + 1), cache) for t, n in zip(sequences, page_counts, strict=True)]
-    hidden = [model.embed(step) for step in steps]
-    with progress("Calibrating", checkpoint.config.layers, "layer") as bar:
-        for layer in range(checkpoint.config.layers):
-            parameter.cache_clear()
-            for i, step in enumerate(steps):
-                hidden[i] = model.block(layer, hidden[i], step)
-            bar.update()
-    return ranges
+
+def _input_of(site: str) -> str:
+    blk, _, name = site.rpartition(".")
+    return f"{blk}.{_GROUP_OF[name]}"

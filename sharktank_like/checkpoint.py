@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -49,6 +49,12 @@ class Checkpoint:
     dtype: str = "f32"
     #: A preset's build options, which the user's override.
     options: dict[str, Any] = field(default_factory=dict)
+    #: The fp8 format whose range the KV scales were made for. None: that of the weights.
+    kv_fp8: str | None = None
+    #: For each matrix that we rounded, the relative error of its weights and, if calibrated, its outputs.
+    errors: dict[str, LazyTensor] = field(default_factory=dict)
+    #: The source has no RoPE base, and `config` holds the one that its own tool would assume.
+    assumed_theta: bool = False
 
     @property
     def fp8_dtype(self) -> str | None:
@@ -58,6 +64,23 @@ class Checkpoint:
     @property
     def has_kv_scales(self) -> bool:
         return "blk.0" + KV_SCALE in self.tensors
+
+    def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
+        """Puts `tensors` in their order of use, so that a forward pass reads a file from start to end."""
+
+        def place(name: str) -> int:
+            if name.startswith("blk."):
+                return int(name.split(".")[1])
+            return -1 if name.startswith("token_embd") else self.config.layers
+
+        return replace(self, tensors={name: tensors[name] for name in sorted(tensors, key=place)})
+
+    def quantization_errors(self) -> dict[str, dict[str, float]]:
+        """`errors` as numbers. A matrix that has not been rounded yet is rounded now."""
+        return {
+            name: dict(zip(("weight_error", "output_error"), error.load().tolist(), strict=False))
+            for name, error in self.errors.items()
+        }
 
     def weight_format(self, name: str) -> WeightFormat:
         """The format of the matrix `name`, as its tensors show it."""
@@ -81,6 +104,8 @@ class Checkpoint:
             raise SourceError(
                 f"{where}: dtype {self.dtype!r} with activations {self.activations!r} is unknown."
             )
+        if self.kv_fp8 not in (None, *FP8):
+            raise SourceError(f"{where}: the KV scales are for the unknown format {self.kv_fp8!r}.")
         if self.block and min(self.block) < 1:
             raise SourceError(f"{where}: scales cannot cover blocks of {self.block}.")
         expected: Expected = {name: ((size,), WIDE) for name, size in self.config.vectors().items()}

@@ -30,6 +30,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "assets": sorted(checkpoint.assets),
         "bytes": sum(tensor.type.nbytes for tensor in checkpoint.tensors.values()),
         "tensors": tensors,
+        "quantization_errors": checkpoint.quantization_errors(),
     }
 
 

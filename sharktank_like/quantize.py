@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 
 from tank_runtime.errors import OptionError, SourceError
 
+from .calibrate import Calibration
 from .checkpoint import Checkpoint, LazyTensor
+from .compensate import Compensator, Moments
 from .config import CODES, GROUPS, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
-from .formats import WeightFormat, pack_fp6, saturate, scale_for
+from .formats import WeightFormat, pack_fp6, round_to_fp6, saturate, scale_for
 from .tensors import DTYPES, FP8, WIDE, TensorType
 
 #: The values of `--quant`. The storage "fp8" stands for fn or fnuz.
@@ -28,49 +30,69 @@ SCHEMES = {
 HEADROOM = 2.0
 #: Matrices are widened to f32 about this many elements at a time.
 _CHUNK = 2**20
+#: Error-compensating rounding takes a step for each column, so it wants many more rows at a time.
+_COMPENSATED_CHUNK = 2**26
 
-#: What `calibrate.measure_ranges` gives. None for a checkpoint without weights.
-Ranges = Mapping[str, float] | None
 
+def quantize_blocks(
+    checkpoint: Checkpoint,
+    scheme: str,
+    fp8: str,
+    calibration: Calibration | None = None,
+    skip: Collection[str] = (),
+) -> Checkpoint:
+    """Stores the blocks' linears, except those in `skip`, as `scheme` says.
 
-def quantize_blocks(checkpoint: Checkpoint, scheme: str, fp8: str, ranges: Ranges = None) -> Checkpoint:
-    """Stores the blocks' linears as `scheme` says. Static scales, the KV scale too, come from `ranges`."""
+    Static scales, the KV scale too, come from `calibration`. If it has moments, rounding compensates.
+    """
     form = SCHEMES[scheme]
     if form.storage == "fp8":
         form = replace(form, storage=fp8)
-    names = [name for name in checkpoint.config.matrices() if name.startswith("blk.")]
+    names = [name for name in checkpoint.config.matrices() if name.startswith("blk.") and name not in skip]
     static = form.activations == "static"
-    result = replace(_store(checkpoint, names, form), activations="wide" if static else form.activations)
+    result = _store(checkpoint, names, form, calibration)
+    result = replace(result, activations="wide" if static else form.activations, block=None)
     if not static:
         return result
     scales = {
-        f"blk.{layer}.{name}{INPUT_SCALE}": _calibrated(ranges, f"blk.{layer}.{group}", fp8)
+        f"blk.{layer}.{name}{INPUT_SCALE}": _calibrated(calibration, f"blk.{layer}.{group}", fp8)
         for layer in range(checkpoint.config.layers)
         for group, members in GROUPS.items()
         for name in members
+        if f"blk.{layer}.{name}" not in skip
     }
-    return add_kv_scales(_with(result, result.tensors | scales), fp8, ranges)
+    return add_kv_scales(result.with_tensors(result.tensors | scales), fp8, calibration)
 
 
-def quantize_head(checkpoint: Checkpoint, fp8: str) -> Checkpoint:
+def quantize_head(
+    checkpoint: Checkpoint, fp8: str, calibration: Calibration | None = None, skip: Collection[str] = ()
+) -> Checkpoint:
     """Stores the embedding and the output head in fp8, with a scale for each row."""
-    return _store(checkpoint, {"token_embd", checkpoint.config.head_name}, WeightFormat(fp8, "row"))
+    form, head = WeightFormat(fp8, "row"), checkpoint.config.head_name
+    if head != "token_embd" and "token_embd" not in skip:
+        checkpoint = _store(checkpoint, ["token_embd"], form)
+    return checkpoint if head in skip else _store(checkpoint, [head], form, calibration)
 
 
-def add_kv_scales(checkpoint: Checkpoint, fp8: str, ranges: Ranges) -> Checkpoint:
+def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | None) -> Checkpoint:
     blocks = (f"blk.{layer}" for layer in range(checkpoint.config.layers))
-    scales = {blk + KV_SCALE: _calibrated(ranges, blk, fp8) for blk in blocks}
-    return _with(checkpoint, checkpoint.tensors | scales)
+    scales = {blk + KV_SCALE: _calibrated(calibration, blk, fp8) for blk in blocks}
+    return replace(checkpoint, kv_fp8=fp8).with_tensors(checkpoint.tensors | scales)
 
 
 def drop_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
-    return _with(checkpoint, {k: v for k, v in checkpoint.tensors.items() if not k.endswith(KV_SCALE)})
+    tensors = {k: v for k, v in checkpoint.tensors.items() if not k.endswith(KV_SCALE)}
+    return replace(checkpoint, kv_fp8=None).with_tensors(tensors)
 
 
 def dequantize(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     """Widens every quantized matrix to `dtype`."""
-    names = [name for name in checkpoint.config.matrices() if name + CODES in checkpoint.tensors]
-    return replace(_store(checkpoint, names, WeightFormat(dtype)), activations="wide", block=None)
+    return replace(widen(checkpoint, checkpoint.config.matrices(), dtype), activations="wide", block=None)
+
+
+def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoint:
+    """Widens those of the matrices `names` that are quantized to `dtype`."""
+    return _store(checkpoint, [n for n in names if n + CODES in checkpoint.tensors], WeightFormat(dtype))
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -92,11 +114,13 @@ def convert_fp8(checkpoint: Checkpoint, fp8: str) -> Checkpoint:
     other = [k.removesuffix(CODES) for k, v in tensors.items() if v.type.dtype in FP8 and v.type.dtype != fp8]
     for name in other:
         tensors[name + CODES] = tensors[name + CODES].map(_to_fnuz if fp8 == "fp8_fnuz" else _to_fn, fp8)
-    if other and fp8 == "fp8_fnuz":
+    if fp8 == "fp8_fnuz":
         scales = [name + suffix for name in other for suffix in (SCALE, INPUT_SCALE)]
-        for name in tensors.keys() & {*scales, *(name for name in tensors if name.endswith(KV_SCALE))}:
+        if (checkpoint.kv_fp8 or checkpoint.fp8_dtype) == "fp8_fn":
+            scales += [name for name in tensors if name.endswith(KV_SCALE)]
+        for name in tensors.keys() & scales:
             tensors[name] = tensors[name].map(lambda scale: scale * 2)
-    return replace(checkpoint, tensors=tensors)
+    return replace(checkpoint, tensors=tensors, kv_fp8=fp8 if checkpoint.has_kv_scales else None)
 
 
 def _to_fnuz(codes: Tensor) -> Tensor:
@@ -109,14 +133,27 @@ def _to_fn(codes: Tensor) -> Tensor:
     return codes.to(torch.bfloat16).to(DTYPES["fp8_fn"])
 
 
-def _store(checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat) -> Checkpoint:
+def _store(
+    checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat, calibration: Calibration | None = None
+) -> Checkpoint:
     """Stores the matrices `names` in `form`, whatever their present format."""
-    tensors, shapes = dict(checkpoint.tensors), checkpoint.config.matrices()
+    tensors, errors, shapes = dict(checkpoint.tensors), dict(checkpoint.errors), checkpoint.config.matrices()
+    moments = calibration.moments if calibration and calibration.has_moments else None
+    measured: dict[str, Tensor] = {}
+
     # Codes and their scales are computed together, and asked for one after the other.
-    encode = functools.lru_cache(maxsize=1)(functools.partial(_encode, checkpoint, form))
+    @functools.lru_cache(maxsize=1)
+    def encode(name: str) -> tuple[Tensor, Tensor]:
+        codes, scale, measured[name] = _encode(checkpoint, form, name, moments(name) if moments else None)
+        return codes, scale
 
     def part(name: str, index: int) -> Callable[[], Tensor]:
         return lambda: encode(name)[index]
+
+    def error(name: str) -> Tensor:
+        if name not in measured:
+            encode(name)
+        return measured[name]
 
     for name in names:
         outputs, inputs = shapes[name]
@@ -124,18 +161,25 @@ def _store(checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat) -> 
             raise OptionError(f"--quant fp6 packs inputs in fours, and {name} has {inputs}. Use fp8-weight.")
         for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE):
             tensors.pop(name + suffix, None)
+        errors.pop(name, None)
         if form.storage in WIDE:
             load = functools.partial(_widened, checkpoint, name, form.storage)
             tensors[name + WEIGHT] = LazyTensor(form.codes_type(outputs, inputs), load)
         else:
             tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), part(name, 0))
             tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), part(name, 1))
-    return _with(checkpoint, tensors)
+            if checkpoint.has_weights:
+                errors[name] = LazyTensor(
+                    TensorType((2 if moments else 1,), "f32"), functools.partial(error, name)
+                )
+    return replace(checkpoint, errors=errors).with_tensors(tensors)
 
 
-def _encode(checkpoint: Checkpoint, form: WeightFormat, name: str) -> tuple[Tensor, Tensor]:
-    """The codes and scales of one matrix, by rounding to nearest."""
-    chunks = _chunked(checkpoint, name)
+def _encode(
+    checkpoint: Checkpoint, form: WeightFormat, name: str, moments: Moments | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The codes, scales and errors of one matrix. Without `moments`, each weight goes to the nearest code."""
+    chunks = _chunked(checkpoint, name, _COMPENSATED_CHUNK if moments else _CHUNK)
     amax = torch.cat([rows.abs().amax(1, keepdim=True) for _, rows in chunks()])
     if not amax.isfinite().all():
         raise SourceError(f"{name}{WEIGHT} holds NaN or infinity, so the checkpoint is damaged.")
@@ -145,26 +189,33 @@ def _encode(checkpoint: Checkpoint, form: WeightFormat, name: str) -> tuple[Tens
         scale = _narrowed(torch.where(scale < 2.0**-14, scale + 2.0**-24, scale), name + SCALE, "f16")
     kind = form.codes_type(*checkpoint.config.matrices()[name])
     codes, divisors = torch.empty(kind.shape, dtype=DTYPES[kind.dtype]), scale.float().expand_as(amax)
+    compensator, fp6 = Compensator(moments) if moments else None, form.storage == "fp6"
+    nearest = round_to_fp6 if fp6 else lambda values: saturate(values, form.storage).float()
+    measures = [lambda rows: rows.square().sum().item(), *([moments.output_energy] if moments else [])]
+    energies = torch.zeros(len(measures), 2, dtype=torch.float64)
     for span, rows in chunks():
         scaled = rows / divisors[span]
-        codes[span] = pack_fp6(scaled) if form.storage == "fp6" else saturate(scaled, form.storage)
-    return codes, scale
+        rounded = compensator.round(scaled, nearest) if compensator else nearest(scaled)
+        codes[span] = pack_fp6(rounded) if fp6 else rounded
+        difference = rounded.mul_(divisors[span]).sub_(rows)
+        energies += torch.tensor([[measure(difference), measure(rows)] for measure in measures])
+    return codes, scale, (energies[:, 0] / energies[:, 1].clamp(min=1e-300)).sqrt().float()
 
 
 def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
     matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
-    for span, rows in _chunked(checkpoint, name)():
+    for span, rows in _chunked(checkpoint, name, _CHUNK)():
         matrix[span] = _narrowed(rows, name + WEIGHT, dtype)
     return matrix
 
 
-def _chunked(checkpoint: Checkpoint, name: str) -> Callable[[], Iterator[tuple[slice, Tensor]]]:
+def _chunked(checkpoint: Checkpoint, name: str, size: int) -> Callable[[], Iterator[tuple[slice, Tensor]]]:
     """Loads a matrix, and returns a function that goes through its values in f32, some rows at a time."""
     form, tensors = checkpoint.weight_format(name), checkpoint.tensors
     codes = tensors[name + (WEIGHT if form.scaling == "none" else CODES)].load()
     scale = None if form.scaling == "none" else tensors[name + SCALE].load()
     height = form.block[0] if form.block else 1
-    step = max(1, _CHUNK // (codes.shape[1] * height))
+    step = max(1, size // (codes.shape[1] * height))
 
     def chunks() -> Iterator[tuple[slice, Tensor]]:
         for start in range(0, -(-len(codes) // height), step):
@@ -182,21 +233,10 @@ def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:
     return result
 
 
-def _calibrated(ranges: Ranges, key: str, fp8: str) -> LazyTensor:
+def _calibrated(calibration: Calibration | None, key: str, fp8: str) -> LazyTensor:
     def load() -> Tensor:
-        if ranges is None:
+        if calibration is None:
             raise SourceError(f"{key} has no calibrated scale, as its source has no weights.")
-        return scale_for(torch.tensor(ranges[key] * HEADROOM), fp8)
+        return scale_for(torch.tensor(calibration.range(key) * HEADROOM), fp8)
 
     return LazyTensor(TensorType((), "f32"), load)
-
-
-def _with(checkpoint: Checkpoint, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
-    """Puts the tensors in their order of use, so that a forward pass reads a file from start to end."""
-
-    def place(name: str) -> int:
-        if name.startswith("blk."):
-            return int(name.split(".")[1])
-        return -1 if name.startswith("token_embd") else checkpoint.config.layers
-
-    return replace(checkpoint, tensors={name: tensors[name] for name in sorted(tensors, key=place)})

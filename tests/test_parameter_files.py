@@ -66,6 +66,34 @@ def test_a_file_is_a_whole_source_and_converts_to_itself(folder, file, tmp_path)
     assert tank_export.convert(file, tmp_path / "again.irpa").read_bytes() == file.read_bytes()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quant": "fp6", "head_quant": "fp8"}, {"quant": "fp8-static", "fp8_format": "fnuz"}],
+    ids=str,
+)
+def test_irpa_to_safetensors_and_back_changes_no_bit(folder, tmp_path, options):
+    first = tank_export.convert(folder, tmp_path / "a.irpa", **options)
+    second = tank_export.convert(first, tmp_path / "b.safetensors")
+    assert tank_export.convert(second, tmp_path / "c.irpa").read_bytes() == first.read_bytes()
+    assert (
+        tank_export.convert(folder, tmp_path / "d.safetensors", **options).read_bytes() == second.read_bytes()
+    )
+    loaded = {name: (tensor.shape, tensor.dtype, raw(tensor)) for name, tensor in load_file(second).items()}
+    assert loaded == {name: ((t := e.load()).shape, t.dtype, raw(t)) for name, e in irpa.read(first).items()}
+
+
+def test_a_damaged_or_foreign_safetensors_file_is_refused(folder, file, tmp_path):
+    data = bytearray(tank_export.convert(file, tmp_path / "in.safetensors").read_bytes())
+    data[data.index(raw(open_source(file).tensors["output.weight"].load()))] ^= 1
+    for damaged, named in ((data, r"output\.weight does not match its checksum"), (data[:-1], "truncated")):
+        (tmp_path / "in.safetensors").write_bytes(damaged)
+        with pytest.raises(SourceError, match=named):
+            tank_export.convert(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
+        assert [path.name for path in tmp_path.iterdir()] == ["in.safetensors"]
+    with pytest.raises(SourceError, match="give the checkpoint's folder"):
+        open_source(folder / "model.safetensors")
+
+
 def test_a_file_of_format_version_1_stays_readable():
     checkpoint = open_source(Path(__file__).with_name("samples") / "version-1.irpa")
     assert (checkpoint.config.hidden_size, checkpoint.config.eos_token_ids) == (4, (2,))

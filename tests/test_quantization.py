@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from sharktank_like import eager, ops, quantize
-from sharktank_like.calibrate import measure_ranges
+from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import LazyTensor
 from sharktank_like.model import Numerics, Transformer
 from sharktank_like.sources import open_source
@@ -100,8 +100,8 @@ def test_calibration_sees_what_transformers_sees(toy):
         )
     cache = model(torch.tensor([TOKENS]), use_cache=True).past_key_values
     seen["blk.1"] = max(cache.layers[1].keys.abs().max(), cache.layers[1].values.abs().max())
-    ranges = measure_ranges(open_source(toy[0]), [TOKENS[:5], TOKENS, TOKENS[:9]])
-    assert {key: ranges[key] for key in seen} == pytest.approx(
+    calibration = Calibration(open_source(toy[0]), [TOKENS[:5], TOKENS, TOKENS[:9]], moments=False)
+    assert {key: calibration.range(key) for key in seen} == pytest.approx(
         {k: v.item() for k, v in seen.items()}, rel=1e-4
     )
 
@@ -117,7 +117,8 @@ def test_calibration_holds_one_layer_at_a_time(toy):
 
         return source.tensors[name].map(note)
 
-    measure_ranges(replace(source, tensors={name: tracked(name) for name in source.tensors}), [TOKENS])
+    watched = replace(source, tensors={name: tracked(name) for name in source.tensors})
+    Calibration(watched, [TOKENS], moments=True).moments("blk.1.ffn_down")
     assert max(map(len, together)) == 1
 
 
@@ -196,7 +197,7 @@ def test_a_calibration_file_is_used_in_any_encoding(toy, tmp_path):
         (tmp_path / encoding).write_text("Déjà vu.\nAgain.", encoding=encoding)
     assert scales(calibration=tmp_path / "utf-8") == scales(calibration=tmp_path / "utf-16") != scales()
     with pytest.raises(OptionError, match="--calibration has no effect"):
-        converted(toy[0], quant="fp8", calibration=tmp_path / "utf-8")
+        converted(toy[0], quant="none", calibration=tmp_path / "utf-8")
 
 
 def test_calibration_without_a_tokenizer_says_so(tmp_path):

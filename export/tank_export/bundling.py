@@ -62,6 +62,7 @@ def write_bundle(
             options=plan.options,
             tools=tool_versions(),
             model=description,
+            quantization_errors=checkpoint.quantization_errors(),
         )
         finish(folder, manifest, plan.target if compiled else None)
 

@@ -1,4 +1,4 @@
-"""The token sequences that static scales are measured on."""
+"""The token sequences that a model is calibrated on."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str)
     """Pieces of `file` or of the built-in text, and a short chat for the template's special tokens."""
     if "tokenizer.json" not in checkpoint.assets:
         raise OptionError(
-            f"{needed_by} measures its scales on a text, and the source has no tokenizer.json. "
+            f"{needed_by} runs the model on a text, and the source has no tokenizer.json. "
             "Add the tokenizer, or choose a scheme and a cache that need no calibration."
         )
     text = read_text(Path(file) if file else Path(__file__).with_name("calibration.txt"))

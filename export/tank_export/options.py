@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import operator
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -23,6 +24,8 @@ class Option:
     metavar: str
     #: Returns the value in its one spelling, or raises ValueError with what it must be.
     parse: Callable[[Any], Any]
+    #: The flag may be given several times, and `parse` then gets a list.
+    repeatable: bool = False
 
 
 def _choice(help: str, *choices: str) -> Option:
@@ -69,6 +72,30 @@ def _file(value: Any) -> str:
     return os.fspath(value)
 
 
+def _patterns(value: Any) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) or not isinstance(value, Collection) else list(value)
+    parts = [part.strip() for item in items for part in (item.split(",") if isinstance(item, str) else [""])]
+    if not parts or not all(parts):
+        raise ValueError("patterns of layer names, as in blk.0,ffn_down")
+    return tuple(sorted(set(parts)))
+
+
+def _rope_theta(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = 0.0
+    if not 1 < number < math.inf:
+        raise ValueError("a number above 1")
+    return number
+
+
+def _adapter(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.exists(value):
+        raise ValueError("an adapter's folder that exists")
+    return os.fspath(value)
+
+
 _QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6")
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
@@ -77,13 +104,30 @@ OPTIONS = {
     "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
     "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),
     "kv_dtype": _choice("of the KV cache", "f32", "bf16", "f16", "fp8"),
-    "calibration": Option("the text for static and KV scales (default: a built-in one)", "FILE", _file),
+    "calibration": Option(
+        "a text for error-compensating rounding, and for static and KV scales", "FILE", _file
+    ),
+    "keep_unquantized": Option("layers to leave wide, as in blk.0,ffn_down", "PATTERN", _patterns, True),
+    "rope_theta": Option(
+        "the RoPE base, for a source that lacks it (default: the source's)", "N", _rope_theta
+    ),
+    "merge_lora": Option("a LoRA adapter to add to the weights before they are quantized", "PATH", _adapter),
     "page_size": Option(f"tokens in a page of the KV cache (default: {PAGE_SIZE})", "N", _count(4096)),
     "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
     "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
 }
 #: Those that `convert` takes. The target picks the fp8 format, and an fp8 cache needs KV scales.
-WEIGHT_OPTIONS = ("target", "quant", "head_quant", "fp8_format", "dtype", "kv_dtype", "calibration")
+WEIGHT_OPTIONS = (
+    "target",
+    "quant",
+    "head_quant",
+    "fp8_format",
+    "dtype",
+    "kv_dtype",
+    "calibration",
+    "keep_unquantized",
+    "rope_theta",
+)
 
 
 def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) -> dict[str, Any]:
@@ -105,7 +149,9 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
 def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTIONS) -> None:
     group = parser.add_argument_group("build options")
     for name in names:
-        group.add_argument(_flag(name), metavar=OPTIONS[name].metavar, help=OPTIONS[name].help)
+        option = OPTIONS[name]
+        action = "append" if option.repeatable else "store"
+        group.add_argument(_flag(name), action=action, metavar=option.metavar, help=option.help)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

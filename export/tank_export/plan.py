@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import fnmatch
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from sharktank_like import quantize
-from sharktank_like.calibrate import measure_ranges
+from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import Checkpoint
+from sharktank_like.config import CODES
 from sharktank_like.model import Numerics
 from sharktank_like.sources import open_source
 from tank_runtime.errors import OptionError
 
 from .calibration import calibration_tokens
+from .merging import merge_lora
 from .options import OPTIONS, PAGE_SIZE, parse_options
 from .targets import Target, find_target
 
@@ -32,13 +35,17 @@ class Plan:
 
 
 def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled: bool) -> Plan:
-    """Opens the source, and calibrates if that is called for. `compiled` says that a VMFB is to follow."""
-    checkpoint = open_source(source)
+    """Opens the source. Nothing is converted yet. `compiled` says that a VMFB is to follow."""
+    checkpoint = open_source(source, given.get("rope_theta"))
     try:
-        options = parse_options(checkpoint.options, OPTIONS.keys() - {"calibration"}) | dict(given)
+        options = parse_options(checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta"}) | dict(
+            given
+        )
     except OptionError as error:
         raise OptionError(f"{source}, [options]: {error}") from None
     options = {"target": "auto", "quant": "keep", "head_quant": "keep"} | options
+    if "merge_lora" in options:
+        checkpoint = merge_lora(checkpoint, options)
     target = find_target(options["target"])
     # Without a named target, an export may be meant for another machine.
     binding = compiled or options["target"] != "auto"
@@ -62,6 +69,10 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
         "max_seq_len": max_seq_len,
         "batch_sizes": ",".join(map(str, batch_sizes)),
     }
+    if "keep_unquantized" in options:
+        filled["keep_unquantized"] = ",".join(options["keep_unquantized"])
+    if "merge_lora" in options:
+        filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
     return Plan(_convert(checkpoint, options, fp8), numerics, target, max_seq_len, batch_sizes, filled)
 
 
@@ -71,32 +82,69 @@ def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, bindin
         if binding and f"fp8_{asked}" not in target.fp8:
             raise OptionError(f"{target.name} cannot use --fp8-format {asked}. Leave that option out.")
         return f"fp8_{asked}"
-    own = checkpoint.fp8_dtype
+    own = checkpoint.fp8_dtype or checkpoint.kv_fp8
     return own if own and (own in target.fp8 or not binding) else target.fp8[0]
 
 
 def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkpoint:
     quant, fp8_cache = options["quant"], options.get("kv_dtype") == "fp8"
     new_kv_scales = fp8_cache and (not source.has_kv_scales or "calibration" in options)
-    ranges = None
-    if quant == "fp8-static" or new_kv_scales:
-        if source.has_weights:
-            why = "--quant fp8-static" if quant == "fp8-static" else "--kv-dtype fp8"
-            ranges = measure_ranges(source, calibration_tokens(source, options.get("calibration"), why))
-    elif "calibration" in options:
-        raise OptionError("--calibration has no effect without --quant fp8-static or --kv-dtype fp8.")
+    wide, skip = options.get("dtype", source.dtype), _unquantized(source, options)
+    calibration = _calibration(source, options, new_kv_scales)
 
-    checkpoint = quantize.convert_fp8(source, fp8)
+    checkpoint = quantize.convert_fp8(quantize.widen(source, skip, wide) if skip else source, fp8)
     if quant != "keep" and not fp8_cache:
         checkpoint = quantize.drop_kv_scales(checkpoint)
     if quant == "none":
-        checkpoint = quantize.dequantize(checkpoint, options.get("dtype", source.dtype))
+        checkpoint = quantize.dequantize(checkpoint, wide)
     elif quant != "keep":
-        checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, ranges)
+        checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, calibration, skip)
     if options["head_quant"] == "fp8":
-        checkpoint = quantize.quantize_head(checkpoint, fp8)
+        checkpoint = quantize.quantize_head(checkpoint, fp8, calibration, skip)
     if new_kv_scales:
-        checkpoint = quantize.add_kv_scales(checkpoint, fp8, ranges)
+        checkpoint = quantize.add_kv_scales(checkpoint, fp8, calibration)
     if "dtype" in options:
         checkpoint = quantize.cast(checkpoint, options["dtype"])
     return replace(checkpoint, options={})
+
+
+def _calibration(source: Checkpoint, options: Mapping[str, Any], new_kv_scales: bool) -> Calibration | None:
+    file, static = options.get("calibration"), options["quant"] == "fp8-static"
+    rounds = options["quant"] in quantize.SCHEMES or options["head_quant"] == "fp8"
+    if file and not (rounds or new_kv_scales):
+        raise OptionError(
+            "--calibration has no effect without a --quant scheme, --head-quant or --kv-dtype fp8."
+        )
+    if not (source.has_weights and (file or static or new_kv_scales)):
+        return None
+    why = "--calibration" if file else "--quant fp8-static" if static else "--kv-dtype fp8"
+    return Calibration(source, calibration_tokens(source, file, why), moments=bool(file) and rounds)
+
+
+def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
+    """The matrices that --keep-unquantized names. A pattern matches whole parts of a name, between dots."""
+
+    def would_be_quantized(name: str) -> bool:
+        chosen = (
+            options["quant"] in quantize.SCHEMES
+            if name.startswith("blk.")
+            else options["head_quant"] == "fp8"
+        )
+        return chosen or (options["quant"] != "none" and name + CODES in source.tensors)
+
+    labels = {name: name for name in source.config.matrices()} | {"output": source.config.head_name}
+    labels = {label: name for label, name in labels.items() if would_be_quantized(name)}
+    names: set[str] = set()
+    for pattern in options.get("keep_unquantized", ()):
+        matched = {
+            name for label, name in labels.items() if fnmatch.fnmatchcase(f".{label}.", f"*.{pattern}.*")
+        }
+        if not matched:
+            advice = (
+                f"Their names are like {next(iter(labels))}" if labels else "Choose a scheme with --quant"
+            )
+            raise OptionError(
+                f"--keep-unquantized {pattern} matches no layer that would be quantized. {advice}."
+            )
+        names |= matched
+    return names

@@ -109,4 +109,6 @@ class Manifest:
     compiled: Compiled | None = None
     #: Every other file of the bundle. A preset's bundle has no `params.irpa`.
     files: dict[str, FileSum] = field(default_factory=dict)
+    #: For each matrix that tank rounded: its relative `weight_error` and, if calibrated, `output_error`.
+    quantization_errors: dict[str, dict[str, float]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION

@@ -7,13 +7,13 @@ the `PYTORCH:{json}` of iree-turbine, to which we add a checksum of the data.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
-import xxhash
 from torch import Tensor
 
 from tank_runtime.errors import SourceError
@@ -21,6 +21,7 @@ from tank_runtime.errors import SourceError
 from ..checkpoint import LazyTensor
 from ..fields import Fields, read_start
 from ..tensors import DTYPES, TensorType
+from . import streaming
 
 MAGIC = b"IRPA"
 #: Magic, major and minor version, own size, next header, flags, entry count, and three (offset, length).
@@ -37,20 +38,12 @@ _LARGEST_INDEX, _MOST_ENTRIES, _LARGEST_LABEL = 64 * 2**20, 100_000, 4096
 
 def write(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int], object]) -> None:
     """Calls `advance` with the size of each tensor that it has written."""
-    checksums = dict.fromkeys(tensors, "0" * 16)
+    index_size = len(_index(tensors, dict.fromkeys(tensors, streaming.NO_CHECKSUM)))
+    sizes = (_rounded_up(lazy.type.nbytes, _DATA_ALIGNMENT) for lazy in tensors.values())
+    *offsets, end = itertools.accumulate(sizes, initial=index_size)
     with path.open("wb") as file:
-        file.write(_index(tensors, checksums))
-        for name, lazy in tensors.items():
-            tensor = lazy.load()
-            if TensorType.of(tensor) != lazy.type:
-                raise TypeError(f"{name} was declared as {lazy.type}, but is {TensorType.of(tensor)}")
-            data = _bytes_of(tensor.contiguous())
-            checksums[name] = xxhash.xxh3_64_hexdigest(data)
-            file.write(data)
-            file.write(bytes(-len(data) % _DATA_ALIGNMENT))
-            advance(len(data))
-            del tensor, data
-        file.write(bytes(-file.tell() % _FILE_ALIGNMENT))
+        checksums = streaming.write_tensors(file, tensors, dict(zip(tensors, offsets, strict=True)), advance)
+        file.truncate(_rounded_up(end, _FILE_ALIGNMENT))
         file.seek(0)
         file.write(_index(tensors, checksums))
 
@@ -141,20 +134,16 @@ def _entries(path: Path) -> Iterator[tuple[str, bytes, int, int]]:
 
 def _load(path: Path, name: str, kind: TensorType, offset: int, checksum: str | None) -> Tensor:
     tensor = torch.empty(kind.shape, dtype=DTYPES[kind.dtype])
-    data = _bytes_of(tensor)
+    data = streaming.bytes_of(tensor)
     try:
         with path.open("rb") as file:
             file.seek(offset)
             complete = file.readinto(data) == len(data)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
-    if not complete or checksum not in (None, xxhash.xxh3_64_hexdigest(data)):
+    if not complete or checksum not in (None, streaming.checksum(data)):
         raise _damaged(path, f"{name} does not match its checksum")
     return tensor
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    return tensor.detach().view(-1).view(torch.uint8).numpy().data
 
 
 def _rounded_up(size: int, alignment: int) -> int:

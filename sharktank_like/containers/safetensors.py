@@ -1,10 +1,16 @@
-"""Safetensors files, read one tensor at a time."""
+"""Safetensors files, read and written one tensor at a time.
+
+The library writes only what is in memory, so the writer is ours. It lists the tensors in the file's metadata,
+in their order and each with its checksum.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import json
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +20,43 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import LazyTensor
-from ..fields import read_start
+from ..fields import Fields, read_start
 from ..tensors import TensorType
+from . import streaming
 
-_DTYPES = {"F32": "f32", "BF16": "bf16", "F16": "f16", "F8_E4M3": "fp8_fn", "U8": "u8"}
+_DTYPES = {
+    "F32": "f32",
+    "BF16": "bf16",
+    "F16": "f16",
+    "F8_E4M3": "fp8_fn",
+    "F8_E4M3FNUZ": "fp8_fnuz",
+    "U8": "u8",
+}
+_FILE_NAMES = {ours: theirs for theirs, ours in _DTYPES.items()}
+_CHECKSUMS = "tank.xxh3"
+
+
+def write(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int], object]) -> None:
+    """Calls `advance` with the size of each tensor that it has written."""
+    entries: dict[str, Any] = {}
+    end = 0
+    # The format allows no gaps, so wider elements come first to stay aligned.
+    for name in sorted(tensors, key=lambda name: -tensors[name].type.itemsize):
+        kind, start = tensors[name].type, end
+        end += kind.nbytes
+        entries[name] = {"dtype": _FILE_NAMES[kind.dtype], "shape": kind.shape, "data_offsets": (start, end)}
+
+    def header(checksums: Mapping[str, str]) -> bytes:
+        text = json.dumps({"__metadata__": {"format": "pt", _CHECKSUMS: json.dumps(checksums)}} | entries)
+        text += " " * (-len(text) % 8)
+        return struct.pack("<Q", len(text)) + text.encode()
+
+    data_at = len(header(dict.fromkeys(tensors, streaming.NO_CHECKSUM)))
+    offsets = {name: data_at + entry["data_offsets"][0] for name, entry in entries.items()}
+    with path.open("wb") as file:
+        checksums = streaming.write_tensors(file, tensors, offsets, advance)
+        file.seek(0)
+        file.write(header(checksums))
 
 
 def read(path: Path) -> dict[str, LazyTensor]:
@@ -25,17 +64,21 @@ def read(path: Path) -> dict[str, LazyTensor]:
     read_start(path, 0)
     tensors = {}
     with _opened(path) as file:
-        for name in file.keys():  # noqa: SIM118
-            entry = file.get_slice(name)
+        checksums = Fields.from_json((file.metadata() or {}).get(_CHECKSUMS, "{}"), f"{path}: {_CHECKSUMS}")
+        for name in dict.fromkeys([*checksums.values, *file.keys()]):
+            entry, checksum = file.get_slice(name), checksums.get(name, str, None)
             kind = TensorType(tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype(), entry.get_dtype()))
-            tensors[name] = LazyTensor(kind, functools.partial(_load, path, name))
+            tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, checksum))
     return tensors
 
 
-def _load(path: Path, name: str) -> Tensor:
+def _load(path: Path, name: str, checksum: str | None) -> Tensor:
     # A mapping for each tensor: pages that were read leave memory with the tensor, not with the file.
     with _opened(path) as file:
-        return file.get_tensor(name)
+        tensor = file.get_tensor(name)
+    if checksum and checksum != streaming.checksum(streaming.bytes_of(tensor)):
+        raise SourceError(f"{path} is damaged: {name} does not match its checksum. Copy or convert it again.")
+    return tensor
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import os
+from dataclasses import replace
 
 from tank_runtime.errors import SourceError
 
@@ -11,21 +13,36 @@ from ..fields import read_start
 from ..locate import locate
 from . import huggingface, parameter_file, preset
 
+_LOG = logging.getLogger(__name__)
 #: Each has `matches(path)` and `read(path)`. The first that matches reads the source.
 _KINDS = (preset, parameter_file, huggingface)
 
 
-def open_source(source: str | os.PathLike[str]) -> Checkpoint:
+def open_source(source: str | os.PathLike[str], rope_theta: float | None = None) -> Checkpoint:
     """Reads the shape and checks every tensor's name and type. Values are read when they are asked for."""
     path = locate(source)
     for kind in _KINDS:
         if kind.matches(path):
-            return kind.read(path)
+            return _with_theta(kind.read(path), rope_theta, source)
     read_start(path, 0)
     raise SourceError(
         f"{path} is not a file that tank reads. Give a checkpoint's folder (config.json and safetensors "
-        "files), an .irpa file from `tank convert`, a bundle or a .toml preset."
+        "files), a file from `tank convert` or sharktank, a bundle or a .toml preset."
     )
+
+
+def _with_theta(checkpoint: Checkpoint, theta: float | None, source: object) -> Checkpoint:
+    config = checkpoint.config
+    if theta is not None:
+        config = replace(config, rope=replace(config.rope, theta=theta))
+        return replace(checkpoint, config=config, assumed_theta=False)
+    if checkpoint.assumed_theta:
+        _LOG.warning(
+            "%s has no RoPE base, so it gets %g, as in sharktank. Give --rope-theta if that is wrong.",
+            source,
+            config.rope.theta,
+        )
+    return checkpoint
 
 
 __all__ = ["open_source"]

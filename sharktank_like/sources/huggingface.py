@@ -13,11 +13,12 @@ import torch
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
-from ..config import WEIGHT
+from ..config import CODES, WEIGHT
 from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields, read_text
 from ..tensors import WIDE
+from . import fp8
 
 _LOG = logging.getLogger(__name__)
 _INDEX = "model.safetensors.index.json"
@@ -32,7 +33,7 @@ def read(folder: Path) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     fields = Fields.from_file(folder / "config.json")
-    family = _family(fields)
+    family, scheme = _family(fields), fp8.read_scheme(folder, fields)
     config, assets = family.read_config(fields), _read_assets(folder)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
@@ -42,12 +43,19 @@ def read(folder: Path) -> Checkpoint:
     found = family.adapt(config, _read_shards(folder))
     if config.tied_embeddings:
         _merge_tied(found, family, folder)
-    shapes = config.plain_shapes()
+    quantized = fp8.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
+    shapes = {
+        k: v for k, v in config.plain_shapes().items() if k.removesuffix(WEIGHT) + CODES not in quantized
+    }
     names = {name: family.source_name(name) for name in shapes}
     check_tensors(found, {names[name]: (shape, WIDE) for name, shape in shapes.items()}, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
-    dtype = _declared_dtype(fields) or tensors["blk.0.attn_q" + WEIGHT].type.dtype
-    return Checkpoint(config, tensors, assets=assets, dtype=dtype)
+    typical = next(
+        name + WEIGHT for name in ("blk.0.attn_q", "token_embd", "output_norm") if name + WEIGHT in tensors
+    )
+    dtype = _declared_dtype(fields) or tensors[typical].type.dtype
+    checkpoint = Checkpoint(config, tensors | quantized, assets=assets, dtype=dtype)
+    return fp8.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 
 
 def _family(fields: Fields) -> Family:
@@ -62,9 +70,6 @@ def _family(fields: Fields) -> Family:
             raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
     if "AutoModelForCausalLM" in fields.table("auto_map"):
         raise fields.error("auto_map", "asks for the checkpoint's own code, which tank never runs")
-    if "quantization_config" in fields:
-        method = fields.table("quantization_config").get("quant_method", str, "unnamed")
-        raise fields.error("quantization_config", f"({method}) is not supported. Use the unquantized model")
     return family
 
 

@@ -13,32 +13,40 @@ from tank_runtime.errors import SourceError
 
 from ..checkpoint import ASSETS, Checkpoint, LazyTensor
 from ..config import ModelConfig
-from ..containers import irpa
+from ..containers import irpa, safetensors
 from ..fields import LARGEST_TEXT, Fields, read_start
 from ..progress import progress
 from ..tensors import TensorType
+from . import sharktank
 
 FORMAT_VERSION = 1
 #: The containers that `write` can fill, by file suffix.
-WRITERS = {".irpa": irpa.write}
-_DESCRIPTION, _ASSET = "__tank__", "__tank__/"
+WRITERS = {".irpa": irpa.write, ".safetensors": safetensors.write}
+_DESCRIPTION, _ASSET, _ERROR = "__tank__", "__tank__/", "__tank__/error/"
+_ERROR_TYPES = (TensorType((1,), "f32"), TensorType((2,), "f32"))
 
 
 def matches(path: Path) -> bool:
     if path.is_dir():
         return (path / "manifest.json").exists() and (path / "model.mlir").exists()
-    return path.suffix.lower() == ".irpa" or read_start(path, 4) == irpa.MAGIC
+    return path.suffix.lower() in (".irpa", ".safetensors") or read_start(path, 4) == irpa.MAGIC
 
 
 def read(path: Path) -> Checkpoint:
-    """Reads a parameter file, or that of a bundle."""
+    """Reads a parameter file of ours or of sharktank, or that of a bundle."""
     if path.is_dir():
         if not (path / "params.irpa").exists():
             raise SourceError(f"The bundle {path} has no params.irpa. Use the source that it was built from.")
         path = path / "params.irpa"
-    tensors = irpa.read(path)
+    is_irpa = path.suffix.lower() == ".irpa" or read_start(path, 4) == irpa.MAGIC
+    tensors = irpa.read(path) if is_irpa else safetensors.read(path)
+    if sharktank.wrote(tensors):
+        return sharktank.read(tensors, str(path))
     if _DESCRIPTION not in tensors:
-        raise SourceError(f"{path} does not describe its model, so `tank convert` did not write it.")
+        raise SourceError(
+            f"{path} does not describe its model, so neither `tank convert` nor sharktank wrote it. "
+            "If it is part of a checkpoint, give the checkpoint's folder."
+        )
     fields = Fields.from_json(_take_bytes(tensors, _DESCRIPTION, path), str(path))
     if (version := fields.get("format_version", int)) > FORMAT_VERSION:
         raise SourceError(
@@ -50,6 +58,11 @@ def read(path: Path) -> Checkpoint:
         for name in fields.get("assets", tuple[str, ...])
         if name in ASSETS
     }
+    errors = {
+        name.removeprefix(_ERROR): tensors.pop(name)
+        for name in list(tensors)
+        if name.startswith(_ERROR) and tensors[name].type in _ERROR_TYPES
+    }
     checkpoint = Checkpoint(
         fields.get("config", ModelConfig),
         tensors,
@@ -57,6 +70,8 @@ def read(path: Path) -> Checkpoint:
         block=fields.get("block", tuple[int, int], None),
         assets=assets,
         dtype=fields.get("dtype", str),
+        kv_fp8=fields.get("kv_fp8", str, None),
+        errors=errors,
     )
     fields.refuse_unread()
     checkpoint.check(str(path))
@@ -71,11 +86,14 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "dtype": checkpoint.dtype,
         "activations": checkpoint.activations,
         "block": checkpoint.block,
+        "kv_fp8": checkpoint.kv_fp8,
         "assets": sorted(checkpoint.assets),
     }
     entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
     entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
     entries |= checkpoint.tensors
+    # Last, as each is measured while its matrix is rounded.
+    entries |= {_ERROR + name: error for name, error in checkpoint.errors.items()}
     with progress("Writing weights", sum(entry.type.nbytes for entry in entries.values()), "B") as bar:
         WRITERS[path.suffix.lower()](path, entries, bar.update)
 

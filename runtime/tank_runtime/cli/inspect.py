@@ -41,6 +41,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
             {"name": name, "dtype": parameter.dtype, "shape": parameter.shape, "bytes": parameter.nbytes}
             for name, parameter in manifest.parameters.items()
         ],
+        "quantization_errors": manifest.quantization_errors,
         "files": [{"name": name, "bytes": file.size} for name, file in manifest.files.items()],
         "format_version": manifest.format_version,
         "target": manifest.compiled.target if manifest.compiled else manifest.target,
@@ -73,7 +74,7 @@ def _print(description: dict[str, Any]) -> None:
             rows = [[_show(column, record.get(column, "")) for column in columns] for record in value]
             common.print_table([[name, *columns[1:]], *rows])
             print()
-        else:
+        elif value != {}:
             summary.append((name, _show(name, value)))
     common.print_table(summary)
 

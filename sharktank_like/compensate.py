@@ -1,0 +1,58 @@
+"""Error-compensating rounding, after GPTQ (Frantar et al., 2022).
+
+Inputs are correlated, so the weights of a row that are not yet rounded can make up for the errors of those
+that are. With `e` a row's errors and `H` the mean of `x xᵀ`, the aim is a small `e H eᵀ`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+#: Columns whose errors reach later ones in one matrix product.
+_BLOCK = 128
+_LEAST_DAMPING, _DAMPING = 0.01, 0.5
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The sum of `x xᵀ` over the inputs that a matrix saw."""
+
+    products: Tensor
+    tokens: int
+
+    def output_energy(self, rows: Tensor) -> float:
+        """The sum of the squares of what `rows` give on those inputs."""
+        return max(0.0, ((rows @ self.products) * rows).sum().item())
+
+
+class Compensator:
+    """Rounds the rows of a matrix that saw `moments`."""
+
+    def __init__(self, moments: Moments) -> None:
+        energy = moments.products.diagonal()
+        # The loudest inputs go first, as they have the most to gain.
+        self._order = energy.argsort(descending=True, stable=True)
+        backwards = self._order.flip(0)
+        damped = moments.products[backwards][:, backwards]
+        # Few tokens show correlations that are only chance. Damping trusts them less.
+        damping = _LEAST_DAMPING + _DAMPING * len(energy) / moments.tokens
+        damped.diagonal().mul_(1 + damping).add_(1e-6 * energy.mean() + 1e-20)
+        factor = torch.linalg.cholesky(damped)
+        #: `[k, j]`: how much of the error of column j is added to the later column k.
+        self._feedback = factor.div_(factor.diagonal().clone()).flip(0, 1).T.contiguous()
+
+    def round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
+        """`rows` on the grid that `nearest` rounds to."""
+        columns = rows.T[self._order].contiguous()
+        rounded, errors = torch.empty_like(columns), torch.empty_like(columns)
+        for start in range(0, len(columns), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            targets = torch.addmm(columns[block], self._feedback[block, :start], errors[:start])
+            for k, target in enumerate(targets, start):
+                rounded[k] = nearest(target.addmv_(errors[start:k].T, self._feedback[k, start:k]))
+                torch.sub(columns[k], rounded[k], out=errors[k])
+        return rounded[self._order.argsort()].T

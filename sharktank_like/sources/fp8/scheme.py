@@ -1,0 +1,61 @@
+"""What a checkpoint's settings say about its fp8 linears. Its tensors say which linears those are."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...fields import Fields
+
+
+@dataclass(frozen=True)
+class Scheme:
+    #: What one weight scale may cover: "tensor", "row" or "block".
+    scalings: frozenset[str]
+    #: How a linear may round its input: "wide", "dynamic" or "static".
+    activations: frozenset[str]
+    block: tuple[int, int] | None = None
+
+    @staticmethod
+    def of(scaling: str, activations: str, block: tuple[int, int] | None = None) -> Scheme:
+        return Scheme(frozenset([scaling]), frozenset([activations]), block)
+
+    @property
+    def unscaled_activations(self) -> str:
+        """How a linear with no input scale rounds its input."""
+        return "dynamic" if "dynamic" in self.activations else "wide"
+
+
+def combine(schemes: Sequence[Scheme], table: Fields, key: str) -> Scheme:
+    """The scheme of a checkpoint whose layers follow any of `schemes`, which `key` lists."""
+    activations = frozenset(mode for scheme in schemes for mode in scheme.activations)
+    blocks = {scheme.block for scheme in schemes if scheme.block}
+    if {"wide", "dynamic"} <= activations:
+        raise table.error(key, "mixes weight-only and dynamic fp8 linears, which is not supported")
+    if len(blocks) > 1:
+        raise table.error(key, "has blocks of several sizes, which is not supported")
+    scalings = frozenset(scaling for scheme in schemes for scaling in scheme.scalings)
+    return Scheme(scalings, activations, next(iter(blocks), None))
+
+
+def choice(table: Fields, key: str, supported: Collection[Any], *default: Any) -> Any:
+    """The setting `key`, which must be one of `supported`."""
+    value = table.get(key, type(next(iter(supported))), *default)
+    if value not in supported:
+        raise table.error(key, f"is {value!r}. Supported: {', '.join(map(str, supported))}")
+    return value
+
+
+def refuse(table: Fields, *keys: str) -> None:
+    """Refuses settings that change the maths, unless they are empty."""
+    for key in keys:
+        if table.values.get(key):
+            raise table.error(key, "is set, which is not supported. Use the unquantized model with --quant")
+
+
+def read_block(table: Fields, key: str) -> tuple[int, int]:
+    block = table.get(key, tuple[int, int])
+    if min(block) < 1:
+        raise table.error(key, "must be two positive numbers")
+    return block
