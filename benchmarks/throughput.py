@@ -100,6 +100,8 @@ def main() -> None:
     def prompts(count: int) -> list[list[int]]:
         return random.integers(model.vocab_size, size=(count, args.prompt_tokens)).tolist()
 
+    # The checks need larger buffers than a step. Growing them later would drop the recorded commands.
+    model.logits([0] * (args.prompt_tokens + args.output_tokens - 1))
     print("Small run")
     few = min(args.output_tokens, 32)
     check(model, run(model, prompts(min(args.requests, 4)), few)[0], few)
