@@ -19,6 +19,7 @@ from sharktank_like.locate import locate, locate_offline
 from tank_runtime import hardware
 from tank_runtime.bundle import MANIFEST, file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.lora import adapter_files
 
 from .api import build
 from .options import parse_options
@@ -68,9 +69,10 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
     target = find_target(options.get("target", "auto")).name
     files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES) if path.is_dir() else [path]
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
+    adapter = list(map(_checksum, adapter_files(options["merge_lora"]))) if "merge_lora" in options else None
     key = {
         "source": {file.name: _checksum(file) for file in files if file.is_file()},
-        "options": {**options, "target": target, "calibration": calibration},
+        "options": {**options, "target": target, "calibration": calibration, "merge_lora": adapter},
         "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
         "tools": tool_versions(),
         "code": _code_checksum(),

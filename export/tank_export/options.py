@@ -127,6 +127,7 @@ WEIGHT_OPTIONS = (
     "calibration",
     "keep_unquantized",
     "rope_theta",
+    "merge_lora",
 )
 
 

@@ -38,9 +38,9 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
     """Opens the source. Nothing is converted yet. `compiled` says that a VMFB is to follow."""
     checkpoint = open_source(source, given.get("rope_theta"))
     try:
-        options = parse_options(checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta"}) | dict(
-            given
-        )
+        options = parse_options(
+            checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta", "merge_lora"}
+        ) | dict(given)
     except OptionError as error:
         raise OptionError(f"{source}, [options]: {error}") from None
     options = {"target": "auto", "quant": "keep", "head_quant": "keep"} | options

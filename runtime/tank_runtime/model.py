@@ -15,10 +15,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import checks, sizing
-from .batch import Batch
+from .batch import ADAPTER, Batch
 from .bundle import check_files, read_manifest
 from .engine import Engine, Generation, Request
 from .errors import BundleError, OptionError, RequestError
+from .lora import pack_adapters
 from .manifest import LanguageModel, Manifest
 from .rectangular import Ragged, decode_rows, prefill_rows
 from .tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
@@ -62,6 +63,7 @@ def load(
     """Loads a bundle onto its device.
 
     `kv_pages` sizes the cache that `generate` and `stream` share; by default it follows the free memory.
+    `adapters` gives a name to each LoRA adapter's folder, and a request picks one by that name.
     `random_weights` is a seed that stands in for the weights. `check` compares the files' checksums first.
     """
     given = {"kv_pages": (kv_pages, 2), "threads": (threads, 1), "random_weights": (random_weights, 0)}
@@ -69,11 +71,11 @@ def load(
         if value is not None:
             checks.integer(name, value, least, OptionError)
     checks.integer("max_batch", max_batch, 1, OptionError)
-    if adapters:
-        raise OptionError("This release cannot load adapters at run time.")
+    paths = _adapter_paths(adapters)
     folder = Path(bundle)
     manifest = read_manifest(folder)
-    language_model(folder, manifest)
+    config = language_model(folder, manifest)
+    packed = pack_adapters(paths.values(), config) if paths else None
     if check:
         unread = {"model.mlir"} if random_weights is None else {"model.mlir", "params.irpa"}
         check_files(folder, manifest, manifest.files.keys() - unread)
@@ -81,7 +83,20 @@ def load(
     from .session import Session
 
     session = Session(folder, manifest, threads=threads, random_weights=random_weights)
-    return Model(folder, manifest, session, kv_pages, max_batch, prefix_cache)
+    if packed is not None:
+        session.set_adapters(packed)
+    return Model(folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths))
+
+
+def _adapter_paths(adapters: object) -> dict[str, str | os.PathLike[str]]:
+    if adapters is None:
+        return {}
+    if isinstance(adapters, Mapping) and all(
+        isinstance(name, str) and name and isinstance(path, str | os.PathLike)
+        for name, path in adapters.items()
+    ):
+        return dict(adapters)
+    raise OptionError('adapters must map names to paths, as in {"sql": "path/to/adapter"}.')
 
 
 def language_model(folder: Path, manifest: Manifest) -> LanguageModel:
@@ -101,10 +116,13 @@ class Model:
         kv_pages: int | None = None,
         max_batch: int = 256,
         prefix_cache: bool = True,
+        adapters: Sequence[str] = (),
     ) -> None:
         self.manifest, self._config = manifest, language_model(folder, manifest)
         self.vocab_size, self.max_seq_len = self._config.vocab_size, self._config.max_seq_len
         self.page_size = self._config.cache.page_size
+        #: The slot of each loaded adapter, by its name.
+        self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self._session = folder, session
         # Read now: the folder may be rebuilt or moved while the model is in use.
         self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER_FILE).exists() else None
@@ -138,6 +156,7 @@ class Model:
                     max_batch=self._max_batch,
                     step_tokens=self._step_tokens,
                     prefix_cache=self._prefix_cache,
+                    adapter_slots=len(self.adapters),
                 )
             return self._engine
 
@@ -151,11 +170,20 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
-        adapter: str | None = None,
+        adapter: str | Sequence[str | None] | None = None,
     ) -> list[Completion]:
-        """One completion for each prompt, which is text or token ids. Each is what it would be alone."""
-        settings = (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, adapter)
-        generations = [self._prepare(prompt, *settings) for prompt in _as_prompts(prompts)]
+        """One completion for each prompt, which is text or token ids. Each is what it would be alone.
+
+        `adapter` is one name for all prompts, or a list with a name or None for each.
+        """
+        settings, listed = (
+            (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos),
+            _as_prompts(prompts),
+        )
+        names: Sequence[Any] = adapter if isinstance(adapter, list | tuple) else [adapter] * len(listed)
+        if len(names) != len(listed):
+            raise RequestError(f"adapter lists {len(names)} names for {len(listed)} prompts.")
+        generations = [self._prepare(each, *settings, name) for each, name in zip(listed, names, strict=True)]
         engine = self.engine
         try:
             engine.add(*generations)
@@ -186,7 +214,7 @@ class Model:
 
     def logits(self, tokens: Prompt, adapter: str | None = None) -> NDArray[np.float32]:
         """`[len(tokens), vocab]`: after each token, the logits of the next."""
-        self._adapter_slot(adapter)
+        slot = self._adapter_slot(adapter)
         ids = checks.token_ids("tokens", self._encode(tokens), self.vocab_size)
         if len(ids) > self.max_seq_len:
             raise RequestError(
@@ -198,7 +226,10 @@ class Model:
             if self._scratch is None or self._scratch.pages <= pages:
                 self._scratch = None
                 self._scratch = self.new_cache(1 + 2 ** (pages - 1).bit_length())
-            return self.prefill(ids[None], [len(ids)], np.arange(1, pages + 1)[None], self._scratch)[0]
+            table = np.arange(1, pages + 1)[None]
+            ragged = prefill_rows(self._config, self._scratch.pages, ids[None], [len(ids)], table)
+            ragged.rows[:, ADAPTER] = slot
+            return self._run(ragged, self._scratch, singles=False)[0]
 
     def new_cache(self, pages: int) -> KVCache:
         """An uninitialized cache. Page 0 takes the writes of padding, so sequences use 1 to `pages - 1`."""
@@ -262,9 +293,12 @@ class Model:
         return self.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
 
     def _adapter_slot(self, adapter: str | None) -> int:
-        if adapter is not None:
-            raise RequestError(f"No adapter called {adapter!r} is loaded.")
-        return -1
+        if adapter is None:
+            return -1
+        if not isinstance(adapter, str) or adapter not in self.adapters:
+            loaded = f"Loaded: {', '.join(self.adapters)}" if self.adapters else "Give it to `load`"
+            raise RequestError(f"No adapter called {adapter!r} is loaded. {loaded}.")
+        return self.adapters[adapter]
 
 
 def _as_prompts(prompts: Any) -> list[Prompt]:

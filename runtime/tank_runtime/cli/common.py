@@ -66,11 +66,14 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> No
 def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     """The model, and the keywords for its `generate`. Bad settings are refused before a long build."""
     from ..engine import Request
+    from ..lora import adapter_files
 
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
     settings = {name: getattr(args, name) for name in names}
     Request((), **settings)
-    adapters = {args.lora: args.lora} if args.lora else None
+    adapters = None if args.lora is None else {args.lora: args.lora}
+    if adapters:
+        adapter_files(args.lora)
     model = load_model(args, kv_pages=args.kv_pages, adapters=adapters, max_batch=1)
     return model, settings | {"adapter": args.lora}
 
