@@ -14,7 +14,11 @@ from torch import Tensor
 
 #: Columns whose errors reach later ones in one matrix product.
 _BLOCK = 128
-_LEAST_DAMPING, _DAMPING = 0.01, 0.5
+_LEAST_DAMPING, _DAMPING = 0.01, 1.5
+#: How often each weight is rounded again, once the errors of all the others are known.
+_SWEEPS = 2
+#: How many scales are tried for each row.
+_SCALES = 8
 
 
 @dataclass(frozen=True)
@@ -42,8 +46,18 @@ class Compensator:
         damping = _LEAST_DAMPING + _DAMPING * len(energy) / moments.tokens
         damped.diagonal().mul_(1 + damping).add_(1e-6 * energy.mean() + 1e-20)
         factor = torch.linalg.cholesky(damped)
+        #: What an error in each column costs after later columns have made up for it.
+        self._costs = factor.diagonal().square()[backwards.argsort()]
+        #: `[k, j]`: how far column k should move for each unit of error in column j.
+        self._pull = damped.div_(damped.diagonal().clone()[:, None]).flip(0, 1)
         #: `[k, j]`: how much of the error of column j is added to the later column k.
         self._feedback = factor.div_(factor.diagonal().clone()).flip(0, 1).T.contiguous()
+
+    def best_scales(self, rows: Tensor, least: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
+        """For each row, a scale from `least` to twice that, whose grid lies near the weights that matter."""
+        candidates = (least.float() * 2 ** (torch.arange(_SCALES) / _SCALES)).to(least.dtype)
+        costs = [(nearest(rows / s).mul_(s) - rows).square_() @ self._costs for s in candidates.split(1, 1)]
+        return candidates.gather(1, torch.stack(costs, 1).nan_to_num(torch.inf).argmin(1, keepdim=True))
 
     def round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
         """`rows` on the grid that `nearest` rounds to."""
@@ -55,4 +69,17 @@ class Compensator:
             for k, target in enumerate(targets, start):
                 rounded[k] = nearest(target.addmv_(errors[start:k].T, self._feedback[k, start:k]))
                 torch.sub(columns[k], rounded[k], out=errors[k])
+        for _ in range(_SWEEPS):
+            self._sweep(rounded, errors, nearest)
         return rounded[self._order.argsort()].T
+
+    def _sweep(self, rounded: Tensor, errors: Tensor, nearest: Callable[[Tensor], Tensor]) -> None:
+        """Moves each column in turn to the codes that are best while the others stay."""
+        for start in range(0, len(rounded), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            targets = torch.addmm(rounded[block], self._pull[block], errors)
+            before, moved = rounded[block].clone(), torch.empty_like(targets)
+            for i, (target, pull) in enumerate(zip(targets, self._pull[block, block], strict=True)):
+                rounded[start + i] = nearest(target.addmv_(moved[:i].T, pull[:i]))
+                torch.sub(before[i], rounded[start + i], out=moved[i])
+            errors[block] += moved

@@ -194,6 +194,9 @@ def _encode(
     measures = [lambda rows: rows.square().sum().item(), *([moments.output_energy] if moments else [])]
     energies = torch.zeros(len(measures), 2, dtype=torch.float64)
     for span, rows in chunks():
+        if compensator and form.scaling == "row" and form.activations != "pow2":
+            scale[span] = compensator.best_scales(rows, scale[span], nearest)
+            divisors[span] = scale[span]
         scaled = rows / divisors[span]
         rounded = compensator.round(scaled, nearest) if compensator else nearest(scaled)
         codes[span] = pack_fp6(rounded) if fp6 else rounded
