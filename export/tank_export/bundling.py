@@ -15,6 +15,7 @@ from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.manifest import CacheLayout, LanguageModel, LoraSite, Manifest, Parameter
+from tank_runtime.verify.parameters import stored_checksums
 
 from . import atomic
 from .finishing import MLIR, PARAMETERS, SHORTFIN_CONFIG, finish, new_bundle
@@ -64,6 +65,8 @@ def write_bundle(
             model=description,
             quantization_errors=checkpoint.quantization_errors(),
         )
+        if checkpoint.has_weights:
+            manifest = replace(manifest, parameter_checksums=stored_checksums(folder, manifest))
         finish(folder, manifest, plan.target if compiled else None)
 
 

@@ -14,7 +14,16 @@ if TYPE_CHECKING:
 
     import numpy as np
 
-__all__ = ["add_build_options", "build_options", "cached_bundle", "describe_file", "reference_logits"]
+    from tank_runtime.verify.reference import Reference
+
+__all__ = [
+    "add_build_options",
+    "build_options",
+    "cached_bundle",
+    "describe_file",
+    "record_reference",
+    "reference_logits",
+]
 
 
 def cached_bundle(source: str, **options: Any) -> Path:
@@ -42,6 +51,13 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
         return eager.logits(model, [int(token) for token in tokens]).numpy()
 
     return logits
+
+
+def record_reference(*arguments: Any) -> Reference:
+    """What `tank verify` holds a bundle against. The arguments are those of `verify.recording.record`."""
+    from .verify.recording import record
+
+    return record(*arguments)
 
 
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from .signature import Signature
+
 FORMAT_VERSION = 1
 
 ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8_fn": 1, "fp8_fnuz": 1, "u8": 1, "i32": 4, "i64": 8}
@@ -111,4 +113,8 @@ class Manifest:
     files: dict[str, FileSum] = field(default_factory=dict)
     #: For each matrix that tank rounded: its relative `weight_error` and, if calibrated, `output_error`.
     quantization_errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: Of each tensor in `params.irpa`, so that `tank verify` can name one that was edited.
+    parameter_checksums: dict[str, str] = field(default_factory=dict)
+    #: For a plain module, in place of `model`.
+    module: Signature | None = None
     format_version: int = FORMAT_VERSION

@@ -44,11 +44,11 @@ def load_program(
         for name, raw in seeded_weights(manifest.parameters, seed).items():
             index.add_buffer(name, raw)
     elif manifest.parameters:
-        _read_index(index, folder / "params.irpa", manifest.parameters)
-    return Program(folder / "model.vmfb", compiled, index, threads)
+        read_index(index, folder / "params.irpa", manifest.parameters)
+    return Program(folder / "model.vmfb", compiled, index, threads, scheduled=manifest.module is not None)
 
 
-def _read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> None:
+def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> None:
     if not path.exists():
         raise BundleError(
             f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."

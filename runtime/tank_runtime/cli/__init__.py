@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from ..errors import TankError
-from . import bench, chat, evaluate, generate, inspect, serve
+from . import bench, chat, evaluate, generate, inspect, serve, verify
 
-_COMMANDS = (generate, chat, serve, evaluate, bench, inspect)
+_COMMANDS = (generate, chat, serve, evaluate, bench, inspect, verify)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

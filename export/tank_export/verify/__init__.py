@@ -1,0 +1,1 @@
+"""Records the reference that `tank verify` holds a bundle against."""

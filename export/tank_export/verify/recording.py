@@ -1,0 +1,150 @@
+"""Runs the eager model on a text, and keeps what each op gave."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sharktank_like import ops
+from sharktank_like.checkpoint import Checkpoint
+from sharktank_like.config import INPUT_SCALE
+from sharktank_like.eager import fresh_step
+from sharktank_like.model import Numerics, Observer, Transformer
+from sharktank_like.progress import progress
+from tank_runtime import sizing
+from tank_runtime.bundle import read_manifest
+from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.manifest import CacheLayout, LanguageModel
+from tank_runtime.model import language_model
+from tank_runtime.textfiles import read_text
+from tank_runtime.tokenizer import TOKENIZER_FILE, load_tokenizer
+from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
+from tank_runtime.verify.reference import Outline, Probe, Reference, Site
+
+from ..compiler import describe_build, parse
+from ..finishing import MLIR, PARAMETERS
+from ..lowering.graph import read_entry_points
+from ..targets import find_target
+from .probes import compile_probes, observed_calls
+from .tolerances import drift_tolerance, op_tolerance, rounds_input, saturated_share
+from .weights import own_weights, source_weights
+
+#: Decoding then starts a new page, with pages of up to 64 tokens.
+_PROMPT_TOKENS, _DECODE_TOKENS = 62, 4
+#: The reference's attention holds every score at once.
+_MOST_TOKENS = 4096
+
+
+def record(
+    folder: Path,
+    against: str | None,
+    repeated: Mapping[str, Any],
+    prompt: str | None,
+    prompt_tokens: int | None,
+    decode_tokens: int | None,
+) -> Reference:
+    manifest = read_manifest(folder)
+    model, compiled, gpu = language_model(folder, manifest), manifest.compiled, sizing.on_gpu(manifest)
+    assert compiled is not None
+    for name in (MLIR, PARAMETERS):
+        if not (folder / name).is_file():
+            raise BundleError(f"{folder} has no {name}. Build it from a checkpoint with `tank build`.")
+    tokens, prompt_tokens = _tokens(folder, model, prompt, prompt_tokens, decode_tokens or _DECODE_TOKENS)
+    step = next(entry for entry in read_entry_points(parse(folder / MLIR).operation) if entry.name == "step")
+    used = {getattr(value, "parameter", "") for call in step.calls for value in call.operands.values()}
+    checkpoint = (
+        source_weights(against, manifest, repeated) if against else own_weights(folder, manifest, used)
+    )
+    numerics = Numerics(str(manifest.options["dtype"]), model.cache.dtype, model.cache.page_size)
+
+    recorder = _Recorder(gpu)
+    with progress("Running the eager model", 2 * len(observed_calls(step)), "op") as bar:
+
+        def observe(*call: Any) -> None:
+            recorder.add(*call)
+            bar.update()
+
+        rounded = _run(checkpoint, numerics, model.cache, tokens, observe)
+        exact = Numerics(page_size=numerics.page_size)
+        unrounded = _run(_with_wide_inputs(checkpoint), exact, model.cache, tokens, lambda *_: bar.update())
+    if recorder.outputs != [call.op.outputs()["out"] for call in observed_calls(step)]:
+        raise SourceError(f"{folder / MLIR} has other ops than {against or 'its parameter file'} calls for.")
+    noises = (overall(row_errors(*pair)) for pair in zip(rounded, unrounded, strict=True))
+    drifts = tuple(drift_tolerance(noise, numerics.dtype, gpu) for noise in noises)
+
+    arrays = recorder.arrays | {"kv": np.stack(rounded[:-1])}
+    probes: tuple[Probe, ...] = ()
+    if compiled.tuned:
+        target = find_target(compiled.target)
+        probes, vmfb = compile_probes(step, [site.name for site in recorder.sites], target)
+        arrays["probes"], compiled = np.frombuffer(vmfb, np.uint8), describe_build(target, tuned=True)
+    program, sites = manifest.files[MLIR].checksum, tuple(recorder.sites)
+    return Reference(Outline(tuple(tokens), prompt_tokens, program, sites, drifts, probes, compiled), arrays)
+
+
+class _Recorder:
+    def __init__(self, gpu: bool) -> None:
+        self.gpu = gpu
+        self.sites: list[Site] = []
+        self.outputs: list[Any] = []
+        self.arrays: dict[str, Any] = {}
+
+    def add(self, name: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
+        out, index = result[0] if isinstance(result, tuple) else result, len(self.sites)
+        tolerance, kind = op_tolerance(op, self.gpu), op.outputs()["out"]
+        values = out.float().numpy()
+        size = lengths(values)
+        if "residual" in operands:
+            # A large residual would hide an error in what is added to it. The sum's own rounding is allowed.
+            added = lengths((out.float() - operands["residual"].float()).numpy())
+            size = added + size * torch.finfo(out.dtype).eps / tolerance
+        self.arrays |= {f"{index}.out": values, f"{index}.size": size}
+        if self.gpu and isinstance(op, ops.Linear) and rounds_input(op):
+            wide = replace(op, format=replace(op.format, activations="wide"))
+            self.arrays[f"{index}.wide"] = wide.reference(**operands).float().numpy()
+        self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands)))
+        self.outputs.append(kind)
+
+
+@torch.no_grad()
+def _run(
+    checkpoint: Checkpoint, numerics: Numerics, layout: CacheLayout, tokens: list[int], observer: Observer
+) -> list[Any]:
+    """Each layer's cached keys and values, and then the centred logits. Weights are not kept."""
+    model = Transformer(checkpoint, numerics, lambda name: checkpoint.tensors[name].load(), observer)
+    step = fresh_step(model, tokens)
+    logits = model.forward(step).numpy()
+    return [*cache_by_token(step.cache[1:].float().numpy(), layout, len(tokens)), centred(logits)]
+
+
+def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:
+    tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(INPUT_SCALE)}
+    return replace(checkpoint, tensors=tensors, activations="wide")
+
+
+def _tokens(
+    folder: Path, model: LanguageModel, prompt: str | None, prefilled: int | None, decoded: int
+) -> tuple[list[int], int]:
+    """The tokens to run, and how many are prefilled. The built-in text follows the prompt."""
+    longest, own = min(model.max_seq_len, _MOST_TOKENS), 0
+    if (folder / TOKENIZER_FILE).exists():
+        tokenizer, text = load_tokenizer(folder), read_text(Path(__file__).parents[1] / "calibration.txt")
+        start, filler = tokenizer.encode(prompt or "", add_special_tokens=True), tokenizer.encode(text)
+        own = len(start) if prompt else 0
+    elif prompt is not None:
+        raise OptionError(f"{folder} has no tokenizer, so it cannot run --prompt.")
+    else:
+        start, filler = [], []
+    prefilled = prefilled or own or max(1, min(_PROMPT_TOKENS, longest - decoded))
+    if (count := prefilled + decoded) > longest:
+        raise OptionError(f"This run has {count} tokens, and can have {longest}. Give fewer --prompt-tokens.")
+    filler = filler or np.random.default_rng(0).integers(model.vocab_size, size=count).tolist()
+    tokens = (start + filler * (count // len(filler) + 1))[:count]
+    if max(tokens) >= model.vocab_size:
+        raise BundleError(f"The tokenizer of {folder} gives the id {max(tokens)}, which the model lacks.")
+    return tokens, prefilled

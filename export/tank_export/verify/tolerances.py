@@ -1,0 +1,53 @@
+"""How far a correct kernel may be from an op's reference, and how much of its fp8 input is clamped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from sharktank_like import ops
+from sharktank_like.formats import LARGEST
+from sharktank_like.tensors import FP8
+
+#: Relative errors, by the coarsest format that an op rounds to. Both sides get the same input, so fp8 only
+#: has to allow for the few values that fall on the other side of a tie.
+_BY_FORMAT = {"f32": 1e-3, "f16": 5e-3, "bf16": 2e-2, "fp8_fn": 3e-2, "fp8_fnuz": 3e-2}
+#: A GPU's matrix units may keep as few bits as f16 has.
+_GPU_FLOOR = _BY_FORMAT["f16"]
+#: Two programs that round differently are each about one rounding noise from the unrounded model.
+_NOISE_FACTOR, _LARGEST_DRIFT = 2.0, 0.5
+
+
+def rounds_input(op: ops.Op) -> bool:
+    return isinstance(op, ops.Linear) and op.format.activations != "wide"
+
+
+def op_tolerance(op: ops.Op, gpu: bool) -> float:
+    formats = [
+        op.outputs()["out"].dtype,
+        *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache")),
+    ]
+    if isinstance(op, ops.Linear) and rounds_input(op):
+        formats.append(op.format.storage)
+    return max(_GPU_FLOOR * gpu, *(_BY_FORMAT[name] for name in formats))
+
+
+def drift_tolerance(noise: float, dtype: str, gpu: bool) -> float:
+    """For the whole program, whose formats move the eager model by `noise`."""
+    allowed = max(_GPU_FLOOR * gpu, _BY_FORMAT[dtype]) + _NOISE_FACTOR * noise
+    return allowed if allowed < _LARGEST_DRIFT else _LARGEST_DRIFT
+
+
+def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
+    """Of the values that the op rounds to fp8. None if it rounds none."""
+    if isinstance(op, ops.Linear) and rounds_input(op):
+        if op.format.activations != "static":
+            return 0.0  # A scale per token is made to fit.
+        values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage
+    elif isinstance(op, ops.Attention) and op.kv_dtype in FP8:
+        scale = operands["kv_scale"].reshape(-1, 1, 1) if op.kv_scales else 1.0
+        values, dtype = torch.stack(op.rotated(operands)[1:], dim=1) / scale, op.kv_dtype
+    else:
+        return None
+    return (values.abs() > LARGEST[dtype]).float().mean().item()

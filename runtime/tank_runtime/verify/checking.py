@@ -1,0 +1,159 @@
+"""Compares a bundle with a reference, and finds the first layer that is at fault."""
+
+from __future__ import annotations
+
+import gc
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..bundle import file_sum
+from ..errors import OptionError
+from ..manifest import Manifest
+from ..model import language_model
+from .numbers import centred, overall, row_errors
+from .parameters import PARAMETERS, changed_parameters
+from .reference import Reference
+from .running import run_probes, run_whole
+
+#: Calibration leaves headroom, so a healthy scale clamps almost nothing.
+MOST_SATURATED = 0.01
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    prefill: float
+    decode: float
+    tolerance: float
+    finite: bool = True
+    saturated: float | None = None
+
+    @property
+    def layer(self) -> str:
+        return layer_of(self.name)
+
+    @property
+    def load(self) -> float:
+        """The larger error as a share of the tolerance."""
+        return max(self.prefill, self.decode) / self.tolerance if self.finite else math.inf
+
+    @property
+    def excess(self) -> str:
+        phase, error = ("prefill", self.prefill) if self.prefill > self.tolerance else ("decode", self.decode)
+        return f"an error of {error:.2g} in {phase}, where {self.tolerance:.2g} is allowed"
+
+
+@dataclass(frozen=True)
+class Fault:
+    #: None if the fault is in no one layer.
+    layer: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Report:
+    bundle: str
+    target: str
+    prompt_tokens: int
+    decode_tokens: int
+    #: Each op alone, on the reference's inputs.
+    ops: list[Measurement]
+    #: The bundle's own program: each layer's cached keys and values, and then the logits.
+    whole: list[Measurement]
+    first_non_finite: str | None
+    #: The earliest layer's come first.
+    faults: list[Fault]
+
+
+def layer_of(name: str) -> str:
+    """The layer of a site or a parameter: "token_embd", "blk.N" or "output"."""
+    match = re.match(r"blk\.\d+|token_embd", name)
+    return match[0] if match else "output"
+
+
+def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
+    model, outline, arrays = language_model(folder, manifest), reference.outline, reference.arrays
+    compiled, target = manifest.compiled, outline.compiled.target
+    if not compiled or outline.program != manifest.files["model.mlir"].checksum or target != compiled.target:
+        raise OptionError(f"The reference is of another program or target than {folder}. Record it again.")
+
+    def measure(name: str, errors: NDArray[Any], tolerance: float, share: float | None = None) -> Measurement:
+        prefill, decode = map(overall, np.split(errors, [outline.prompt_tokens]))
+        return Measurement(name, prefill, decode, tolerance, bool(np.isfinite(errors).all()), share)
+
+    logits, cached, greedy = run_whole(folder, manifest, model, outline)
+    drifts = {f"blk.{i}.kv_cache": row_errors(got, arrays["kv"][i]) for i, got in enumerate(cached)}
+    drifts["logits"] = row_errors(centred(logits), centred(arrays[f"{len(outline.sites) - 1}.out"]))
+    whole = [
+        measure(*drift, most) for drift, most in zip(drifts.items(), outline.drift_tolerances, strict=True)
+    ]
+
+    gc.collect()  # A GPU may have room for the weights only once.
+    results = run_probes(folder, manifest, model, reference) if outline.probes else []
+    ops = []
+    for i, (site, got) in enumerate(zip(outline.sites, results, strict=False)):
+        errors = row_errors(got, arrays[f"{i}.out"], arrays[f"{i}.size"])
+        if f"{i}.wide" in arrays:
+            errors = np.minimum(errors, row_errors(got, arrays[f"{i}.wide"], arrays[f"{i}.size"]))
+        ops.append(measure(site.name, errors, site.tolerance, site.saturated))
+
+    in_eager = [
+        site.name for i, site in enumerate(outline.sites) if not np.isfinite(arrays[f"{i}.out"]).all()
+    ]
+    broken = [each.name for each in ops if not each.finite] or in_eager
+    non_finite = next(iter(broken or [each.name for each in whole if not each.finite]), None)
+    edited = _edited_files(folder, manifest)
+    changed = changed_parameters(folder, manifest) if PARAMETERS in edited else []
+    faults = [Fault(layer_of(name), f"{name} is not the tensor that the build wrote") for name in changed]
+    if non_finite:
+        also = ", in the eager model too" if non_finite in in_eager else ""
+        faults.append(
+            Fault(layer_of(non_finite), f"{non_finite} is the first tensor that is not finite{also}")
+        )
+    faults += _op_faults(reference, ops)
+    # What the whole program shows is only the consequence of any fault above.
+    faults = sorted(faults or _drift_faults(whole), key=lambda fault: _place(fault.layer))
+    if not non_finite and (logits[np.arange(len(greedy)), greedy % model.vocab_size] < logits.max(-1)).any():
+        faults.append(Fault(None, "greedy sampling did not choose the largest logit"))
+    unexplained = [name for name in edited if name != PARAMETERS or not changed]
+    faults += [Fault(None, f"{name} was changed after the build") for name in unexplained]
+    decoded = len(outline.tokens) - outline.prompt_tokens
+    return Report(str(folder), target, outline.prompt_tokens, decoded, ops, whole, non_finite, faults)
+
+
+def _op_faults(reference: Reference, ops: list[Measurement]) -> Iterator[Fault]:
+    for site in reference.outline.sites:
+        if site.saturated and site.saturated > MOST_SATURATED:
+            message = f"{site.name} saturates {site.saturated:.1%} of its fp8 values, so a scale is too small"
+            yield Fault(layer_of(site.name), message)
+    for each in ops:
+        if each.finite and each.load > 1:
+            yield Fault(each.layer, f"{each.name} has {each.excess}")
+
+
+def _drift_faults(whole: list[Measurement]) -> list[Fault]:
+    for earlier, each in zip(["the embedding", *(each.layer for each in whole)], whole, strict=False):
+        if each.load > 1:
+            message = (
+                f"model.vmfb gives {each.name} {each.excess}; the cause is in this layer or in {earlier}"
+            )
+            return [Fault(each.layer, message)]
+    return []
+
+
+def _edited_files(folder: Path, manifest: Manifest) -> list[str]:
+    present = (name for name in manifest.files if (folder / name).is_file())
+    return [name for name in present if file_sum(folder / name) != manifest.files[name]]
+
+
+def _place(layer: str | None) -> float:
+    if layer and layer.startswith("blk."):
+        return int(layer.removeprefix("blk."))
+    return -1 if layer == "token_embd" else math.inf

@@ -1,0 +1,63 @@
+"""Device number formats in NumPy, and the measure of error."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..manifest import CacheLayout
+
+STORAGE = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "fp8_fn": np.uint8, "fp8_fnuz": np.uint8}
+
+
+def widened(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    """The values of an array whose type is `STORAGE[dtype]`."""
+    if dtype == "bf16":
+        return (raw.astype(np.uint32) << 16).view(np.float32)
+    if dtype.startswith("fp8"):
+        codes, fn = np.arange(256), dtype == "fp8_fn"
+        exponent, mantissa = (codes >> 3) & 15, codes & 7
+        table = (mantissa + 8 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - (10 if fn else 11))
+        table[128:] *= -1
+        table[[0x7F, 0xFF] if fn else 0x80] = np.nan
+        return table.astype(np.float32)[raw]
+    return raw.astype(np.float32)
+
+
+def narrowed(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
+    """For values that a wide `dtype` holds exactly."""
+    return (
+        (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bf16" else values.astype(STORAGE[dtype])
+    )
+
+
+def cache_by_token(pages: NDArray[np.float32], layout: CacheLayout, tokens: int) -> NDArray[np.float32]:
+    """One sequence's pages, in order, as `[layers, tokens, values]`."""
+    split = pages.reshape(len(pages), layout.layers, -1, layout.page_size, layout.head_dim)
+    return split.transpose(1, 0, 3, 2, 4).reshape(layout.layers, len(pages) * layout.page_size, -1)[
+        :, :tokens
+    ]
+
+
+def lengths(rows: NDArray[Any]) -> NDArray[np.float64]:
+    return np.linalg.norm(rows.astype(np.float64), axis=-1)
+
+
+def row_errors(got: NDArray[Any], expected: NDArray[Any], sizes: Any = None) -> NDArray[np.float64]:
+    """The length of each row's difference over `sizes`, or over the expected row's length."""
+    sizes = lengths(expected) if sizes is None else sizes
+    with np.errstate(invalid="ignore"):
+        return lengths(got.astype(np.float64) - expected) / np.maximum(sizes, 1e-30)
+
+
+def centred(logits: NDArray[Any]) -> NDArray[np.float64]:
+    """A shift of all logits changes no probability, and must not hide an error."""
+    with np.errstate(invalid="ignore"):
+        return logits - logits.mean(-1, keepdims=True, dtype=np.float64)
+
+
+def overall(errors: NDArray[np.float64]) -> float:
+    """The root mean square."""
+    return float(np.sqrt(np.mean(errors**2)))

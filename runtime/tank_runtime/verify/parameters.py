@@ -1,0 +1,44 @@
+"""A bundle's parameters as the device will read them, whether or not they match their checksums."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ..manifest import Manifest
+from ..weights import read_index
+
+PARAMETERS = "params.irpa"
+
+
+def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uint8]]:
+    """The bytes of each parameter, mapped."""
+    entries, file = _entries(folder, manifest), np.memmap(folder / PARAMETERS, np.uint8, "r")
+    return {name: file[entry.file_storage[1] :][: entry.length] for name, entry in entries.items()}
+
+
+def stored_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
+    """Those that the parameter file gives for its own tensors."""
+    entries = _entries(folder, manifest).items()
+    found = {name: re.search(rb'"xxh3": ?"(\w+)"', bytes(entry.metadata)) for name, entry in entries}
+    return {name: match[1].decode() for name, match in found.items() if match}
+
+
+def changed_parameters(folder: Path, manifest: Manifest) -> list[str]:
+    """Those that are not what the build wrote. A tool that rewrites the file may renew its checksums."""
+    built = stored_checksums(folder, manifest) | manifest.parameter_checksums
+    raw = raw_parameters(folder, manifest)
+    return [name for name in raw if name in built and built[name] != xxhash.xxh3_64_hexdigest(raw[name].data)]
+
+
+def _entries(folder: Path, manifest: Manifest) -> dict[str, Any]:
+    index = rt.ParameterIndex()
+    read_index(index, folder / PARAMETERS, manifest.parameters)
+    entries = dict(index.items())
+    return {name: entries[name] for name in manifest.parameters}

@@ -1,0 +1,105 @@
+"""A recorded run of the eager model, with all that is needed to check a bundle against it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+import xxhash
+from numpy.typing import NDArray
+
+from ..errors import OptionError, SourceError
+from ..manifest import Compiled
+
+_KEY = "tank.reference.v1"
+
+
+@dataclass(frozen=True)
+class Site:
+    """One call of an op. Site `i` has the arrays `i.out`, `i.size` and, if it may skip rounding, `i.wide`."""
+
+    #: Such as "blk.3.ffn_down".
+    name: str
+    dtype: str
+    tolerance: float
+    #: The share of the values that it rounds to fp8 which are out of range. None if it rounds none.
+    saturated: float | None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """An entry point of the probe program. After the arguments of `step` it takes the sites `inputs`."""
+
+    name: str
+    inputs: tuple[int, ...]
+    results: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Outline:
+    tokens: tuple[int, ...]
+    #: This many are prefilled, and the rest are decoded one at a time.
+    prompt_tokens: int
+    #: The checksum of the `model.mlir` that the reference belongs to.
+    program: str
+    sites: tuple[Site, ...]
+    #: For the whole model: of each layer's keys and values, and last of the logits.
+    drift_tolerances: tuple[float, ...]
+    #: Empty for a bundle with portable bodies.
+    probes: tuple[Probe, ...]
+    compiled: Compiled
+
+
+@dataclass(frozen=True)
+class Reference:
+    outline: Outline
+    #: Those of the sites; "kv", as `[layers, tokens, values]`; and "probes", the bytes of a VMFB.
+    arrays: dict[str, NDArray[Any]]
+
+
+def write_reference(reference: Reference, path: Path) -> None:
+    outline = msgspec.json.encode(reference.outline).decode()
+    metadata = {_KEY: outline, "xxh3": _checksum(outline, reference.arrays)}
+    arrays = {name: np.ascontiguousarray(array) for name, array in reference.arrays.items()}
+    write_whole(path, safetensors.numpy.save(arrays, metadata))
+
+
+def read_reference(path: Path) -> Reference:
+    try:
+        with safetensors.safe_open(path, framework="np") as file:
+            metadata = file.metadata() or {}
+            if _KEY in metadata:
+                arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+                if metadata.get("xxh3") == _checksum(metadata[_KEY], arrays):
+                    return Reference(msgspec.json.decode(metadata[_KEY], type=Outline), arrays)
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (safetensors.SafetensorError, msgspec.MsgspecError):
+        pass
+    raise SourceError(f"{path} is damaged, or is not a reference. Make one with `tank verify --record`.")
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Replaces `path` in one step."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        try:
+            partial.write_bytes(data)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise OptionError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _checksum(outline: str, arrays: dict[str, NDArray[Any]]) -> str:
+    digest = xxhash.xxh3_64(outline.encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].tobytes())
+    return digest.hexdigest()
