@@ -24,6 +24,14 @@ LOST_ISINSTANCE = (
     "BlockArgument",
 )
 _ASSERTS = ("aten._assert_scalar", "aten._assert_tensor_metadata", "aten.sym_constrain_range")
+#: Ops that IREE lowers only under another name.
+_SYNONYMS = {
+    torch.ops.aten.__and__.Tensor: torch.ops.aten.bitwise_and.Tensor,
+    torch.ops.aten.__or__.Tensor: torch.ops.aten.bitwise_or.Tensor,
+    torch.ops.aten.__xor__.Tensor: torch.ops.aten.bitwise_xor.Tensor,
+    torch.ops.aten.__rshift__.Tensor: torch.ops.aten.bitwise_right_shift.Tensor,
+    torch.ops.aten.detach_.default: torch.ops.aten.detach.default,
+}
 
 for _name in LOST_ISINSTANCE:
     _kind = getattr(ir, _name)
@@ -51,6 +59,7 @@ def trace(
         if functionalize:
             program = program.run_decompositions(dict(decompositions or {}))
     for node in list(program.graph.nodes):
+        node.target = _SYNONYMS.get(node.target, node.target)
         if str(node.target).startswith(_ASSERTS):
             program.graph.erase_node(node)
     program.graph.eliminate_dead_code()
