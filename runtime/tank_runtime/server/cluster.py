@@ -21,6 +21,8 @@ def connect(address: str | None, cpus: int) -> None:
     if address is None:
         # Despite its name, this is what makes 127.0.0.1 the node's address, on Linux too.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray's workers would otherwise yield the CPU to every other process.
+        os.environ.setdefault("RAY_worker_niceness", "0")
 
     import ray
     from ray._private import services

@@ -74,7 +74,8 @@ class Driver:
                     self._counts.append((now, engine.generated_tokens))
                 changed = self._step()
                 if changed is None or changed:
-                    loop.call_soon_threadsafe(self._announce, changed)
+                    with contextlib.suppress(RuntimeError):  # The server may have ended during the step.
+                        loop.call_soon_threadsafe(self._announce, changed)
 
     def _step(self) -> list[Generation] | None:
         """The generations with news, or None if all have."""

@@ -11,6 +11,7 @@ import dataclasses
 import os
 import secrets
 from collections.abc import AsyncGenerator, Iterable
+from typing import Any
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -91,7 +92,7 @@ class Replicas:
             if isinstance(error, RuntimeError):
                 raise DeviceError(f"A replica did not start: {str(error).strip().splitlines()[-1]}") from None
             raise
-        self._streaming = self._handle.options(stream=True)
+        self._streaming: Any = self._handle.options(stream=True)
 
     def close(self) -> None:
         import ray

@@ -45,7 +45,10 @@ def native_format(tokenizer: Tokenizer) -> CallFormat | None:
     """The format in which the chat template writes calls, if it is one of ours and it lists tools."""
     function = {"name": "probe", "description": "Probes the template.", "parameters": {"type": "object"}}
     call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    messages: list[Any] = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
     try:
         ids = tokenizer.encode_chat(messages, False, tools=[{"type": "function", "function": function}])
     except TankError:

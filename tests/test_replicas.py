@@ -1,0 +1,96 @@
+"""Two replicas on a local Ray cluster."""
+
+import contextlib
+import importlib.util
+import json
+import os
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+import tank_runtime
+from servers import serving, wait_for
+
+pytestmark = [
+    pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra"),
+    pytest.mark.filterwarnings("ignore:deprecated"),
+]
+
+#: Runs in every Python process of the cluster. It notes and stops whatever would leave this machine.
+LOOPBACK_ONLY = """
+import os, sys
+
+def guard(event, arguments):
+    host = None
+    if event == "socket.getaddrinfo":
+        host = arguments[0]
+    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    if host not in (None, "localhost", "127.0.0.1", "::1"):
+        with open(os.path.join(os.path.dirname(__file__), "outside"), "a") as file:
+            print(sys.argv[:1], event, host, file=file)
+        raise OSError(f"{host} is not loopback")
+
+sys.addaudithook(guard)
+"""
+WORK = {
+    "prompt": [1, 5, 9],
+    "max_tokens": 200,
+    "temperature": 0,
+    "ignore_eos": True,
+    "return_token_ids": True,
+}
+
+
+def received(server):
+    """By process id, how many sequences each replica has been given."""
+    weights, counts = {"tank_queue_depth": 1, "tank_prompt_tokens_total": 1 / len(WORK["prompt"])}, Counter()
+    for sample in server.samples():
+        counts[int(sample.labels["replica"].split("/")[1])] += sample.value * weights.get(sample.name, 0)
+    return counts
+
+
+def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
+    (wanted,) = tank_runtime.load(toy_bundle()).generate([WORK["prompt"]], 200, ignore_eos=True)
+    (tmp_path / "sitecustomize.py").write_text(LOOPBACK_ONLY)
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.getenv("PYTHONPATH")])])
+    }
+    with serving(toy_bundle(), "--replicas", 2, "--max-batch", 1, env=env) as server:
+        cluster = psutil.Process(server.process.pid).children(recursive=True)
+        listening = {s.laddr.ip for each in cluster for s in each.net_connections() if s.status == "LISTEN"}
+        assert {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
+
+        doomed = server.client.completions.create(model="toy", prompt="", n=128, stream=True, extra_body=WORK)
+        (victim, _), (_, idle) = received(server).most_common()
+        assert idle == 0
+        with ThreadPoolExecutor(6) as pool:
+            replies = [
+                pool.submit(server.ask, "/v1/completions", WORK | {"n": 2, "stream": n % 2 == 0})
+                for n in range(6)
+            ]
+            wait_for(lambda: received(server)[victim] > 129)
+            next(each for each in cluster if each.pid == victim).kill()
+        for reply in replies:
+            status, text = reply.result()
+            assert status == 200, text
+            parts = [json.loads(line.removeprefix("data:")) for line in text.split("\n\n") if "{" in line]
+            choices = [choice for part in parts for choice in part["choices"] if choice["index"] == 1]
+            assert [token for choice in choices for token in choice["token_ids"]] == wanted.token_ids
+        with pytest.raises(openai.APIError, match="replica that ran this request was lost"):
+            list(doomed)
+        with pytest.raises(openai.NotFoundError):
+            server.client.completions.create(model="other", prompt="a")
+
+        wait_for(lambda: len(received(server)) == 2, seconds=120)
+        before = server.metrics()
+        with contextlib.closing(server.send("/v1/completions", WORK | {"n": 128})):
+            wait_for(lambda: server.metrics()["tank_kv_pages_used"])
+        server.wait_until_idle()
+        assert (server.metrics() - before)["tank_generated_tokens_total"] < 128 * 200
+    assert server.process.returncode == 0
+    assert not psutil.wait_procs(cluster, 30)[1]
+    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
