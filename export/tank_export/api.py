@@ -46,3 +46,22 @@ def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
 
     write_bundle(source, Path(bundle), parsed, compiled=True)
     return Path(bundle)
+
+
+def build_module(
+    module: Any,
+    example_args: Any,
+    bundle: StrPath,
+    dynamic_shapes: Any = None,
+    quant: str = "keep",
+    target: str = "auto",
+) -> Path:
+    """Exports and compiles any `torch.export`-able module, for `tank_runtime.load_module`.
+
+    `example_args` is a tuple, or a dict of keyword arguments. `dynamic_shapes` is that of `torch.export`.
+    """
+    parsed = parse_options({"quant": quant, "target": target})
+    from .modules.exporting import write_module_bundle
+
+    write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed)
+    return Path(bundle)

@@ -53,8 +53,9 @@ def _compile(mlir: Path, vmfb: Path, manifest: Manifest, target: Target) -> Mani
     if manifest.model:
         target.require(manifest.model.cache.dtype, "The KV cache")
     from .compiler import compile_program
+    from .modules.compiling import compile_module
 
-    compiled = compile_program(mlir, vmfb, target)
+    compiled = (compile_module if manifest.module else compile_program)(mlir, vmfb, target)
     tools = manifest.tools | tool_versions(compiling_only=True)
     return dataclasses.replace(manifest, compiled=compiled, tools=tools)
 

@@ -7,16 +7,30 @@ from .errors import TankError
 
 if TYPE_CHECKING:
     from .model import Completion, Model, load
+    from .module import DeviceArray, Module, load_module
     from .tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["Completion", "Model", "TankError", "Tokenizer", "load", "load_tokenizer"]
+__all__ = [
+    "Completion",
+    "DeviceArray",
+    "Model",
+    "Module",
+    "TankError",
+    "Tokenizer",
+    "load",
+    "load_module",
+    "load_tokenizer",
+]
 
 #: Imported on first use, so that the error types and `tank --help` cost nothing.
 _MODULES = {
     "Completion": "model",
+    "DeviceArray": "module",
     "Model": "model",
+    "Module": "module",
     "Tokenizer": "tokenizer",
     "load": "model",
+    "load_module": "module",
     "load_tokenizer": "tokenizer",
 }
 

@@ -24,9 +24,12 @@ _ELEMENT_TYPES = {
     "fp8_fn": rt.HalElementType.FLOAT_8_E4M3_FN,
     "fp8_fnuz": rt.HalElementType.FLOAT_8_E4M3_FNUZ,
     "u8": rt.HalElementType.UINT_8,
+    "i8": rt.HalElementType.INT_8,
+    "i16": rt.HalElementType.INT_16,
     "i32": rt.HalElementType.INT_32,
     "i64": rt.HalElementType.INT_64,
 }
+_ITEM_BYTES = ITEM_BYTES | {"i8": 1, "i16": 2}
 #: How long an idle CPU worker waits for the next step before it sleeps.
 _SPIN_MICROSECONDS = 500
 
@@ -59,12 +62,12 @@ def check_hardware(compiled: Compiled, bundle: Path) -> None:
         raise DeviceError(f"{bundle} is compiled for {compiled.target}, and this GPU is {present}. {again}")
 
 
-def _open_device(driver: str, threads: int | None) -> Any:
+def _open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
     if threads is not None and not 1 <= threads <= 64:
         raise OptionError(f"--threads must be from 1 to 64, not {threads}.")
     # With streams off, a reusable command buffer is a CUDA graph.
     flags = {
-        "cuda": ["--cuda_use_streams=false"],
+        "cuda": ["--cuda_async_allocations=false" if scheduled else "--cuda_use_streams=false"],
         "local-task": [
             f"--task_topology_group_count={threads or 0}",
             f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
@@ -73,10 +76,12 @@ def _open_device(driver: str, threads: int | None) -> Any:
     with _FLAGS_LOCK:
         try:
             _binding.parse_flags(*flags)
-            return _binding.create_hal_driver(driver).create_default_device()
+            allocators = ["caching"] if scheduled and driver != "local-task" else None
+            return _binding.create_hal_driver(driver).create_default_device(allocators)
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"IREE could not open the {driver} device: {_summary(error)}") from None
         finally:
+            _binding.parse_flags("--cuda_async_allocations=true")
             _binding.parse_flags(
                 "--cuda_use_streams=true", "--task_topology_group_count=0", "--task_worker_spin_us=0"
             )
@@ -89,11 +94,21 @@ def _summary(error: Exception) -> str:
 class Program:
     """One context on one device. It is not safe to use from two threads at once."""
 
-    def __init__(self, vmfb: Path, compiled: Compiled, parameters: Any, threads: int | None = None) -> None:
-        """`parameters` is an `iree.runtime.ParameterIndex`."""
+    def __init__(
+        self,
+        vmfb: Path,
+        compiled: Compiled,
+        parameters: Any,
+        threads: int | None = None,
+        scheduled: bool = False,
+    ) -> None:
+        """`parameters` is an `iree.runtime.ParameterIndex`.
+
+        A program that IREE `scheduled` allocates on every call, so it gets streams and a caching allocator.
+        """
         check_hardware(compiled, vmfb.parent)
         self.driver = compiled.driver
-        self.device = _open_device(compiled.driver, threads)
+        self.device = _open_device(compiled.driver, threads, scheduled)
         self._timeline, self._now = self.device.create_semaphore(0), 0
         self._functions: dict[str, Any] = {}
         try:
@@ -149,7 +164,7 @@ class Program:
             ) from None
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
-        buffer = self.allocate(math.prod(shape) * ITEM_BYTES[dtype])
+        buffer = self.allocate(math.prod(shape) * _ITEM_BYTES[dtype])
         return rt.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[dtype])
 
     def upload(self, array: NDArray[Any], dtype: str) -> Any:

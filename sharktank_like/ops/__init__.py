@@ -3,6 +3,7 @@
 from .attention import Attention, RopeTable
 from .base import OPS, Op
 from .batching import DecodeRows, PrefillRows, TakeRows
+from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .linear import AddNorm, Join, Linear, LoraDelta, Norm
 from .sampling import Constrain, Sample
@@ -13,6 +14,7 @@ __all__ = [
     "Attention",
     "Constrain",
     "DecodeRows",
+    "DenseAttention",
     "Embedding",
     "Join",
     "Linear",

@@ -54,6 +54,11 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         "weight_bytes": by_dtype.total(),
         "weight_bytes_by_dtype": dict(by_dtype),
     }
+    if module := manifest.module:
+        for key, arguments in (("inputs", module.inputs), ("outputs", module.outputs)):
+            description[key] = [{"name": a.name, "dtype": a.dtype, "shape": a.shape} for a in arguments]
+        description["dynamic_sizes"] = [{"name": n} | dataclasses.asdict(s) for n, s in module.sizes.items()]
+        description["conditions"] = module.conditions
     if model := manifest.model:
         names = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
         description |= {name: getattr(model, name) for name in names}

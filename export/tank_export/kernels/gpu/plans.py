@@ -17,6 +17,7 @@ from tank_runtime.errors import CompileError
 from ..index import ceil_div, larger, smaller, within
 from ..recorder import Buffer, Operands, Recorder
 from .attention import Shape
+from .dense_plan import dense_attention
 from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
 
 _MAX_SPLITS = 64
@@ -225,6 +226,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Attention: attention,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
+    ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Join: join,
     ops.Linear: linear,

@@ -1,0 +1,30 @@
+"""Compiles a module's `model.mlir`: our kernels for its ops, and IREE's for the rest."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+from tank_runtime.manifest import Compiled
+
+from ..compiler import describe_build, parse, run_compiler, target_flags
+from ..kernels import backend_for
+from ..lowering.flow import dispatch_ops
+from ..targets import Target
+
+
+def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:
+    """With `tuned` off, IREE compiles the portable bodies."""
+    backend, module, flags = backend_for(target) if tuned else None, parse(mlir), target_flags(target)
+    if target.driver != "local-task":
+        # Otherwise results are host-visible, which on CUDA is managed memory.
+        flags.append("--iree-stream-resource-memory-model=discrete")
+    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
+        lowered = Path(folder, "lowered.mlir")
+        if backend:
+            dispatch_ops(module, backend, lowered.parent)
+            # Linking would make our executable and IREE's two variants of one, of which only one is loaded.
+            flags.append("--iree-hal-link-executables=false")
+        lowered.write_text(module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        run_compiler(lowered, vmfb, [*flags, "--iree-input-type=torch"])
+    return describe_build(target, tuned=backend is not None)

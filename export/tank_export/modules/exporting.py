@@ -1,0 +1,157 @@
+"""Exports a module to `model.mlir`, and writes its bundle."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.turbine.aot import current_aot_decompositions
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.utils._pytree import tree_leaves
+
+from sharktank_like.containers import irpa
+from sharktank_like.formats import WeightFormat
+from sharktank_like.quantize import SCHEMES
+from tank_runtime.errors import CompileError, OptionError
+from tank_runtime.manifest import Manifest, Parameter
+from tank_runtime.signature import ENTRY_POINT
+
+from .. import atomic, turbine
+from ..finishing import MLIR, PARAMETERS, finish, new_bundle
+from ..linking import link
+from ..targets import Target, find_target
+from ..versions import tool_versions
+from .rewriting import SITE, Rewritten, as_bytes
+from .signature import input_nodes, read_signature
+from .sites import Site, export_error, summary
+
+
+def write_module_bundle(
+    module: torch.nn.Module, examples: Any, path: Path, dynamic_shapes: Any, options: Mapping[str, Any]
+) -> None:
+    if not isinstance(module, torch.nn.Module):
+        raise OptionError(f"build_module takes a torch.nn.Module, not {type(module).__name__}.")
+    if not isinstance(examples, tuple | list | Mapping):
+        raise OptionError(
+            "example_args must be a tuple of arguments, as in (x,), or a dict of keyword arguments."
+        )
+    target, quant, root = (
+        find_target(options.get("target", "auto")),
+        options.get("quant", "keep"),
+        type(module),
+    )
+    with new_bundle(path) as folder:
+        args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
+        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _fresh, (args, kwargs))
+        program = _capture(module, args, kwargs, dynamic_shapes)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        shapes = [node.meta["val"].shape for node in input_nodes(program)]
+        signature = read_signature(program)
+        rewritten = Rewritten(program, root.__name__, _weight_format(quant, target), tensors)
+        _write_mlir(_trace(rewritten, tensors, shapes, root.__name__), root.__name__, folder / MLIR)
+        weights = rewritten.weights.tensors
+        atomic.require_space(folder, sum(tensor.type.nbytes for tensor in weights.values()), path)
+        irpa.write(folder / PARAMETERS, weights, lambda size: None)
+        manifest = Manifest(
+            target=target.name,
+            entry_points=(ENTRY_POINT,),
+            parameters={name: Parameter(t.type.shape, t.type.dtype) for name, t in weights.items()},
+            options={"quant": quant, "target": target.name},
+            tools=tool_versions(),
+            module=signature,
+        )
+        finish(folder, manifest, target)
+
+
+def _fresh(tensor: Tensor) -> Tensor:
+    """A tensor that is given twice would be traced as one argument, and strides would become conditions."""
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _weight_format(quant: str, target: Target) -> WeightFormat | None:
+    form = SCHEMES.get(quant)
+    return dataclasses.replace(form, storage=target.fp8[0]) if form and form.storage == "fp8" else form
+
+
+def _capture(
+    module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
+) -> ExportedProgram:
+    """The module as a graph without side effects, in which linears and attention are still whole."""
+    # When it fails, torch prints the graph so far and logs a traceback.
+    logging.disable(max(logging.ERROR, disabled := logging.root.manager.disable))
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore", FutureWarning)
+            program = torch.export.export(
+                module,
+                args,
+                kwargs,
+                dynamic_shapes=dynamic_shapes,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
+            return program.run_decompositions({})
+    except Exception as error:
+        raise export_error(module, error) from None
+    finally:
+        logging.disable(disabled)
+
+
+def _trace(
+    rewritten: Rewritten, examples: Sequence[Tensor], shapes: Sequence[Sequence[Any]], root: str
+) -> ExportedProgram:
+    dynamic = [
+        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if not isinstance(size, int)}
+        for shape in shapes
+    ]
+    decompositions = dict(torch.export.default_decompositions().materialize()) | current_aot_decompositions()
+    args = tuple(as_bytes(tensor.cpu()) for tensor in examples)
+    try:
+        return turbine.trace(
+            rewritten, args, (tuple(dynamic),) if args else None, decompositions=decompositions
+        )
+    except CompileError:
+        raise
+    except Exception as error:
+        raise CompileError(f"Cannot export {root}: {summary(error)}") from None
+
+
+def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
+    """Each op of the module has its submodule and source line as its location."""
+    sites = {node: node.meta.get("custom", {}).get(SITE, Site(root)) for node in program.graph.nodes}
+    for node, site in sites.items():
+        node.meta["stack_trace"] = site.as_stack_trace()
+    try:
+        module = link({ENTRY_POINT: program})
+    except Exception as error:
+        # The importer's frames hold the node that it stopped at.
+        nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        site = next((sites[n] for n in reversed(nodes) if isinstance(n, torch.fx.Node) and n in sites), root)
+        raise CompileError(f"Cannot lower {site}: {summary(error)}") from None
+    by_location = {
+        f'"{site.as_stack_trace().split(chr(34))[1]}":{site.line}:': site for site in sites.values()
+    }
+    for function in (op for op in module.regions[0].blocks[0] if op.operation.name == "func.func"):
+        if "tank.op" in function.attributes:
+            function.operation.walk(_forget_location)
+            continue
+        for op in function.regions[0].blocks[0]:
+            if op.operation.name == "torch.operator":
+                site = next((s for key, s in by_location.items() if key in str(op.location)), root)
+                name = op.attributes["name"].value.removeprefix("torch.")
+                raise CompileError(f"Cannot lower {site}: IREE has no {name}. Write it with other ops.")
+    path.write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
+
+
+def _forget_location(op: ir.Operation) -> ir.WalkResult:
+    op.location = ir.Location.unknown(op.context)
+    return ir.WalkResult.ADVANCE

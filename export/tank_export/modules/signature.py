@@ -1,0 +1,130 @@
+"""What an exported module takes and returns, for the runtime to check its inputs against."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from tank_runtime.errors import CompileError, RequestError
+from tank_runtime.signature import Argument, Signature, Size, evaluate
+
+aten = torch.ops.aten
+DTYPE_NAMES = {
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+#: Ops whose result has all of their first operand's values, and no others.
+_REARRANGING = {
+    *(aten.view, aten._unsafe_view, aten.reshape, aten.flatten, aten.squeeze, aten.unsqueeze, aten.expand),
+    *(aten.transpose, aten.permute, aten.t, aten.clone, aten.contiguous, aten.alias, aten._to_copy, aten.to),
+}
+
+
+def dtype_name(dtype: torch.dtype, what: str) -> str:
+    if dtype not in DTYPE_NAMES:
+        raise CompileError(f"{what} is {dtype}, which tank does not compile. Convert it, as with `.float()`.")
+    return DTYPE_NAMES[dtype]
+
+
+def input_nodes(program: ExportedProgram) -> list[Node]:
+    """The tensors among the arguments. Anything else is a constant of the program."""
+    names = set(program.graph_signature.user_inputs)
+    nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    for node in nodes:
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            raise CompileError(f"The argument {node.name} is a dynamic integer. Pass it as a tensor.")
+    return [node for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)]
+
+
+def output_nodes(program: ExportedProgram) -> list[Node]:
+    results = [result for result in program.graph.output_node().args[0] if result is not None]  # type: ignore[union-attr]
+    if not results or not all(isinstance(r, Node) and torch.is_tensor(r.meta["val"]) for r in results):
+        raise CompileError("The module must return tensors, alone or in tuples, lists or dicts.")
+    return results  # type: ignore[return-value]
+
+
+def read_signature(program: ExportedProgram) -> Signature:
+    inputs, symbols, sizes = input_nodes(program), {}, {}
+    for node in inputs:
+        for axis, size in enumerate(node.meta["val"].shape):
+            for symbol in _expression(size).free_symbols - symbols.keys():
+                declared = _declared_name(size.node.shape_env, symbol)
+                name = declared or f"{node.name}_{axis}"
+                symbols[symbol], bounds = sympy.Symbol(name), program.range_constraints[symbol]
+                # torch traces as if an undeclared size were at least 2, and then lets it be 1.
+                least = max(1, int(bounds.lower)) if declared or bounds.lower > 2 else 1
+                sizes[name] = Size(least, int(bounds.upper) if bounds.upper < 2**62 else None)
+
+    def argument(name: str, node: Node, rows: int | None = None) -> Argument:
+        shape = [_expression(size) for size in node.meta["val"].shape]
+        spelled = (
+            int(size)
+            if size.is_number
+            else _spell(size, symbols)
+            if size.free_symbols <= symbols.keys()
+            else "?"
+            for size in shape
+        )
+        return Argument(name, dtype_name(node.meta["val"].dtype, name), tuple(spelled), rows)
+
+    asserted = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
+    claims = [_expression(node.args[0].meta["val"]) for node in asserted if isinstance(node.args[0], Node)]
+    conditions = [_spell(c, symbols) for c in claims if c.free_symbols and c.free_symbols <= symbols.keys()]
+    for condition in conditions:
+        try:
+            evaluate(condition, dict.fromkeys(sizes, 2))
+        except RequestError:
+            raise CompileError(f"The module holds only if {condition}. Make those sizes static.") from None
+    return Signature(
+        inputs=tuple(argument(node.name, node, min(_table_rows(node), default=None)) for node in inputs),
+        outputs=tuple(argument(f"output{i}", node) for i, node in enumerate(output_nodes(program))),
+        sizes=sizes,
+        conditions=tuple(dict.fromkeys(conditions)),
+        returns_tuple=not program.call_spec.out_spec.is_leaf(),
+    )
+
+
+def _expression(value: Any) -> sympy.Basic:
+    return value.node.expr if hasattr(value, "node") else sympy.sympify(value)
+
+
+def _spell(expression: sympy.Basic, symbols: dict[sympy.Symbol, sympy.Symbol]) -> str:
+    """As Python, with the sizes' own names."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    class Printer(PythonPrinter):
+        def _print_Symbol(self, symbol: sympy.Symbol) -> str:
+            return symbols[symbol].name
+
+    return Printer().doprint(expression)
+
+
+def _declared_name(shape_env: Any, symbol: sympy.Symbol) -> str | None:
+    """The name of the user's `torch.export.Dim`."""
+    sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
+    names = (shape_env.source_name_to_debug_name.get(s() if callable(s) else s, "") for s in sources)
+    return next((name for name in names if name.isidentifier()), None)
+
+
+def _table_rows(node: Node) -> Iterator[int]:
+    """The length of each table that an embedding looks the values of `node` up in."""
+    for user in node.users:
+        packet = getattr(user.target, "overloadpacket", None)
+        if packet is aten.embedding and user.args[1] is node:
+            rows = user.args[0].meta["val"].shape[0]  # type: ignore[union-attr]
+            if isinstance(rows, int):
+                yield rows
+        elif packet in _REARRANGING and user.args[0] is node and user.meta["val"].dtype != torch.bool:
+            yield from _table_rows(user)

@@ -1,0 +1,66 @@
+"""Says where in the user's module something went wrong."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch.fx import Node
+
+from tank_runtime.errors import CompileError
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+),')
+_LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__))
+
+
+@dataclass(frozen=True)
+class Site:
+    #: The submodule's path from the root's class, as in "Encoder.layers.0.mlp".
+    path: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        code = linecache.getline(self.file, self.line).strip()[:100]
+        return (
+            self.path + (f", {self.file}:{self.line}" if self.file else "") + (f" (`{code}`)" if code else "")
+        )
+
+    def as_stack_trace(self) -> str:
+        """What becomes an op's location in `model.mlir`, with which the compiler starts its errors."""
+        return f'File "{self.path}, {Path(self.file).name or "?"}", line {self.line}, in forward'
+
+
+def _site(root: str, path: str, frames: list[tuple[str, int]]) -> Site:
+    own = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<"))]
+    return Site(f"{root}.{path}" if path else root, *(own[-1] if own else ()))
+
+
+def site_of(node: Node, root: str) -> Site:
+    """The innermost submodule, and the innermost line outside torch, that made `node`."""
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    return _site(root, paths[-1] if paths else "", frames)
+
+
+def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
+    """A short form of what `torch.export` raised."""
+    paths, path, frames = {id(part): name for name, part in module.named_modules()}, None, []
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        path = paths.get(id(frame.f_locals.get("self")), path)
+        if path is not None:
+            frames.append((frame.f_code.co_filename, line))
+    return CompileError(f"Cannot export {_site(type(module).__name__, path or '', frames)}: {summary(error)}")
+
+
+def summary(error: Exception) -> str:
+    """The first line, and the first item of a list that follows it."""
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    first = first.split(" For more information")[0]
+    if "data-dependent" in first:
+        return "it branches on, or takes a size from, a tensor's values. Use torch.where or a mask instead."
+    return " ".join([first, *(line.strip(" -") for line in rest[:1] if line.lstrip().startswith("-"))])[:400]

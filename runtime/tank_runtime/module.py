@@ -1,0 +1,151 @@
+"""Runs the bundle of a plain torch module."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import checks
+from .bundle import check_files, read_manifest
+from .device import Program
+from .errors import BundleError, DeviceError, OptionError, RequestError
+from .manifest import Manifest
+from .signature import ENTRY_POINT, Argument
+from .weights import load_program
+
+#: NumPy has no bf16, so it comes and goes as float32.
+_NUMPY_TYPES = {
+    "f32": np.float32,
+    "bf16": np.float32,
+    "f16": np.float16,
+    "bool": np.bool_,
+    "u8": np.uint8,
+    "i8": np.int8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "i64": np.int64,
+}
+
+
+def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, check: bool = True) -> Module:
+    """Loads what `tank_export.build_module` wrote. `check` compares the files' checksums first."""
+    if threads is not None:
+        checks.integer("threads", threads, 1, OptionError)
+    folder = Path(bundle)
+    manifest = read_manifest(folder)
+    if manifest.module is None:
+        raise BundleError(f"{folder} holds a language model, not a plain module. Use `load`.")
+    if check:
+        check_files(folder, manifest, manifest.files.keys() - {"model.mlir"})
+    return Module(manifest, load_program(folder, manifest, threads))
+
+
+class DeviceArray:
+    """A tensor that stays on the device of the module that made it."""
+
+    def __init__(self, module: Module, view: Any, dtype: str) -> None:
+        self._module, self._view, self.dtype = module, view, dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._view.shape)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host."""
+        stored = np.uint16 if self.dtype == "bf16" else _NUMPY_TYPES[self.dtype]
+        with self._module._lock:
+            array = self._module._program.download(self._view, stored)
+        if self.dtype == "bf16":
+            return (array.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(array.shape)
+        return array
+
+    @functools.cached_property
+    def _extremes(self) -> NDArray[np.int64]:
+        return _extremes(self.numpy())
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{list(self.shape)})"
+
+
+class Module:
+    """What `load_module` returns. Any number of threads may call it, and they take turns."""
+
+    def __init__(self, manifest: Manifest, program: Program) -> None:
+        assert manifest.module
+        self.manifest, self._signature = manifest, manifest.module
+        self._program, self._lock = program, threading.Lock()
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """An array, or a flat tuple of them. If any input is a `DeviceArray`, so is each result."""
+        placed = self.to_device(*inputs, **named)
+        with self._lock:
+            try:
+                views = self._program.run(ENTRY_POINT, *(array._view for array in placed))
+            except (RuntimeError, ValueError, IndexError) as error:
+                raise DeviceError(f"The module failed: {str(error).splitlines()[0][-300:]}") from None
+        outputs = zip(views, self._signature.outputs, strict=True)
+        results: Sequence[Any] = [DeviceArray(self, view, output.dtype) for view, output in outputs]
+        if not any(isinstance(given, DeviceArray) for given in (*inputs, *named.values())):
+            results = [result.numpy() for result in results]
+        return tuple(results) if self._signature.returns_tuple else results[0]
+
+    def to_device(self, /, *inputs: Any, **named: Any) -> tuple[DeviceArray, ...]:
+        """Checks the inputs of a call, and returns them in order, on the device."""
+        arguments = self._signature.inputs
+        arrays = list(map(self._checked, arguments, self._in_order(inputs, named)))
+        self._signature.check_shapes([array.shape for array in arrays])
+        return tuple(map(self._placed, arguments, arrays))
+
+    def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        names = [argument.name for argument in self._signature.inputs]
+        if len(inputs) > len(names) or named.keys() != set(names[len(inputs) :]):
+            given = ", ".join([f"{len(inputs)} by position", *named])
+            raise RequestError(f"The module takes {', '.join(names) or 'no arguments'}, and got {given}.")
+        return [*inputs, *(named[name] for name in names[len(inputs) :])]
+
+    def _checked(self, argument: Argument, given: Any) -> Any:
+        name, wanted = argument.name, np.dtype(_NUMPY_TYPES[argument.dtype])
+        if isinstance(given, DeviceArray):
+            if given._module is not self:
+                raise RequestError(f"{name} belongs to another loaded module. Pass its `.numpy()`.")
+            if given.dtype != argument.dtype:
+                raise RequestError(f"{name} must be {argument}, not {given.dtype}.")
+        else:
+            try:
+                given = np.asarray(given)
+            except (ValueError, TypeError, RuntimeError):
+                raise RequestError(f"{name} must be a NumPy array of {wanted}.") from None
+            if argument.dtype == "bf16" and given.dtype.name == "bfloat16":
+                given = given.astype(np.float32)
+            if given.dtype != wanted:
+                raise RequestError(f"{name} must be {wanted}, not {given.dtype}. Convert it with `.astype`.")
+        if argument.table_rows is not None:
+            extremes = given._extremes if isinstance(given, DeviceArray) else _extremes(given)
+            checks.within(name, extremes, 0, argument.table_rows - 1, "its embedding's rows")
+        return given
+
+    def _placed(self, argument: Argument, array: Any) -> DeviceArray:
+        if isinstance(array, DeviceArray):
+            return array
+        raw = _round_to_bf16(array) if argument.dtype == "bf16" else array
+        with self._lock:
+            view = self._program.upload(raw, "u8" if argument.dtype == "bool" else argument.dtype)
+        return DeviceArray(self, view, argument.dtype)
+
+
+def _extremes(array: NDArray[Any]) -> NDArray[np.int64]:
+    return np.array([array.min(initial=0), array.max(initial=0)], np.int64)
+
+
+def _round_to_bf16(array: NDArray[np.float32]) -> NDArray[np.uint16]:
+    """To nearest, ties to even."""
+    bits = np.ascontiguousarray(array).view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16).reshape(array.shape)
