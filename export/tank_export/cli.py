@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from . import api
+from .diff import command as diff
 from .options import OPTIONS, WEIGHT_OPTIONS, add_options, given_options
 
 _SOURCE = "a Hugging Face id, a checkpoint folder, a parameter file, a bundle or a preset"
@@ -34,6 +35,7 @@ def add_commands(subparsers: Any) -> None:
 
     parser = command("cache", "list or clear the bundles that were built from a SOURCE", _cache)
     parser.add_argument("--clear", action="store_true", help="remove them")
+    diff.add_command(subparsers)
 
 
 def _write(args: argparse.Namespace) -> None:

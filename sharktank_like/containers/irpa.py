@@ -48,14 +48,14 @@ def write(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int]
         file.write(_index(tensors, checksums))
 
 
-def read(path: Path) -> dict[str, LazyTensor]:
-    """An entry without tensor metadata is given as bytes."""
+def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
+    """An entry without tensor metadata is given as bytes. Unless `checked`, checksums are ignored."""
     tensors: dict[str, LazyTensor] = {}
     for name, metadata, offset, length in _entries(path):
         kind, checksum = TensorType((length,), "u8"), None
         if metadata.startswith(_PREFIX):
             fields = Fields.from_json(metadata.removeprefix(_PREFIX), f"{path}: the metadata of {name}")
-            dtype, checksum = fields.get("dtype", str), fields.get("xxh3", str, None)
+            dtype, checksum = fields.get("dtype", str), fields.get("xxh3", str, None) if checked else None
             if dtype not in _OUR_NAMES:
                 raise SourceError(f"{path}: {name} has the dtype {dtype}, which tank cannot read.")
             kind = TensorType(fields.get("shape", tuple[int, ...]), _OUR_NAMES[dtype])

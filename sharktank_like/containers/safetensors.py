@@ -59,14 +59,14 @@ def write(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int]
         file.write(header(checksums))
 
 
-def read(path: Path) -> dict[str, LazyTensor]:
+def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
     """A dtype that tank has no name for keeps the file's name, for the caller's error message."""
     read_start(path, 0)
     tensors = {}
     with _opened(path) as file:
         checksums = Fields.from_json((file.metadata() or {}).get(_CHECKSUMS, "{}"), f"{path}: {_CHECKSUMS}")
         for name in dict.fromkeys([*checksums.values, *file.keys()]):
-            entry, checksum = file.get_slice(name), checksums.get(name, str, None)
+            entry, checksum = file.get_slice(name), checksums.get(name, str, None) if checked else None
             kind = TensorType(tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype(), entry.get_dtype()))
             tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, checksum))
     return tensors

@@ -15,8 +15,9 @@ from sharktank_like.tensors import FP8
 _BY_FORMAT = {"f32": 1e-3, "f16": 5e-3, "bf16": 2e-2, "fp8_fn": 3e-2, "fp8_fnuz": 3e-2}
 #: A GPU's matrix units may keep as few bits as f16 has.
 _GPU_FLOOR = _BY_FORMAT["f16"]
-#: Two programs that round differently are each about one rounding noise from the unrounded model.
-_NOISE_FACTOR, _LARGEST_DRIFT = 2.0, 0.5
+#: Two programs that round differently are each about one rounding noise from the unrounded model, so up
+#: to two apart. The third allows for the spread over a few decoded tokens.
+_NOISE_FACTOR, _LARGEST_DRIFT = 3.0, 0.5
 
 
 def rounds_input(op: ops.Op) -> bool:

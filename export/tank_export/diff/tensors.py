@@ -1,0 +1,140 @@
+"""Compares parameter files tensor by tensor, as they are stored: a stale checksum does not stop it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+
+from sharktank_like.checkpoint import LazyTensor
+from sharktank_like.containers import irpa, safetensors
+from sharktank_like.formats import unpack_fp6
+from sharktank_like.tensors import DTYPES, TensorType
+from tank_runtime.errors import SourceError
+
+from .settings import compare_settings
+from .structure import Difference, without_layer
+
+_CHUNK = 2**22
+
+
+def compare_parameters(first: Path, second: Path) -> list[Difference]:
+    """Tensors whose values differ come first, the furthest apart at the top."""
+    (a, a_settings), (b, b_settings) = _read(first), _read(second)
+    folded: dict[Hashable, Difference] = {}
+    distances: list[tuple[float, Difference]] = []
+    for name in a | b:
+        if name not in a or name not in b:
+            what = f"only in A: {a[name].type}" if name in a else f"only in B: {b[name].type}"
+            folded.setdefault((what, without_layer(name)), Difference(what, [])).places.append(name)
+            continue
+        if a[name].type != b[name].type:
+            what = f"{a[name].type} -> {b[name].type}"
+            folded.setdefault((what, without_layer(name)), Difference(what, [])).places.append(name)
+        if a[name].type.shape == b[name].type.shape:
+            gap = _measure(name, a[name].load(), b[name].load())
+            if gap.count:
+                distances.append((gap.relative, Difference(str(gap), [name])))
+    distances.sort(key=lambda each: -each[0])
+    return [*compare_settings(a_settings, b_settings), *(entry for _, entry in distances), *folded.values()]
+
+
+@dataclass
+class _Gap:
+    total: int
+    count: int = 0
+    largest: float = 0.0
+    #: Values that differ and are not finite on one side.
+    not_finite: int = 0
+    #: Sums of squares and of products, over the values that are finite on both sides.
+    aa: float = 0.0
+    ab: float = 0.0
+    dd: float = 0.0
+
+    @property
+    def relative(self) -> float:
+        return math.inf if self.not_finite or not self.aa else math.sqrt(self.dd / self.aa)
+
+    def __str__(self) -> str:
+        text = f"{self.count:,} of {self.total:,} values differ"
+        if self.not_finite:
+            return f"{text}, {self.not_finite:,} of them not finite"
+        text += f", by up to {self.largest:.3g} (relative error {self.relative:.3g})"
+        factor = self.ab / self.aa if self.aa else 1.0
+        # What is left of the difference once that factor is taken out.
+        if self.aa and self.dd - (factor - 1) ** 2 * self.aa < 1e-6 * self.dd:
+            text += f"; B is A times {factor:.4g}"
+        return text
+
+
+def _measure(name: str, first: torch.Tensor, second: torch.Tensor) -> _Gap:
+    raw = [tensor.reshape(-1).view(torch.uint8) for tensor in (first, second)]
+    if first.dtype == second.dtype and torch.equal(*raw):
+        return _Gap(first.numel())
+    if name.endswith(":qs") and first.dtype == second.dtype == torch.uint8 and first.shape[-1] % 3 == 0:
+        first, second = unpack_fp6(first), unpack_fp6(second)
+    gap = _Gap(first.numel())
+    for parts in zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True):
+        a, b = (part.double() for part in parts)
+        differs, finite = (a != b) & ~(a.isnan() & b.isnan()), a.isfinite() & b.isfinite()
+        a, b = a.where(finite, 0.0), b.where(finite, 0.0)
+        gap.count += int(differs.sum())
+        gap.not_finite += int((differs & ~finite).sum())
+        gap.largest = max(gap.largest, float((a - b).abs().max()))
+        gap.aa, gap.ab, gap.dd = (
+            gap.aa + float(a @ a),
+            gap.ab + float(a @ b),
+            gap.dd + float((a - b) @ (a - b)),
+        )
+    return gap
+
+
+def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    """The tensors, and the settings that the file holds beside them."""
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"GGUF":
+        return _read_gguf(path)
+    container = irpa if magic == irpa.MAGIC or path.suffix == ".irpa" else safetensors
+    tensors, settings = container.read(path, checked=False), {}
+    for name in [
+        name for name, tensor in tensors.items() if name.startswith("__") and tensor.type.dtype == "u8"
+    ]:
+        data = tensors.pop(name).load().numpy().tobytes()
+        try:
+            settings[name] = json.loads(data)
+        except (ValueError, RecursionError):
+            settings[name] = data.decode(errors="backslashreplace")
+    # How far rounding moved each matrix follows from the matrices.
+    return {name: t for name, t in tensors.items() if not name.startswith("__tank__/error/")}, settings
+
+
+def _read_gguf(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    def load(tensor: Any, shape: tuple[int, ...]) -> torch.Tensor:
+        try:
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        except NotImplementedError:
+            raise SourceError(
+                f"{path}: {tensor.name} is {tensor.tensor_type.name}, which tank cannot read."
+            ) from None
+        return torch.from_numpy(np.array(values)).to(DTYPES["f32"]).reshape(shape)
+
+    try:
+        reader = gguf.GGUFReader(path)
+        settings = {name: field.contents() for name, field in reader.fields.items()}
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise SourceError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
+    tensors = {}
+    for tensor in reader.tensors:
+        shape = tuple(map(int, reversed(tensor.shape)))
+        kind = TensorType(shape, tensor.tensor_type.name.lower())
+        tensors[tensor.name] = LazyTensor(kind, functools.partial(load, tensor, shape))
+    return tensors, settings
