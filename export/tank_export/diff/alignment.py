@@ -137,7 +137,8 @@ def _rewired(
 def _edits(a: Statement, b: Statement) -> tuple[list[tuple[str, str]], list[str]]:
     """The distinct pieces of text that change, and both statements around the first."""
     old, new = _TOKEN.findall(a.key), _TOKEN.findall(b.key)
-    edits, starts = {}, []
+    edits: dict[tuple[str, str], None] = {}
+    starts = []
     for equal, group in itertools.groupby(
         Levenshtein.opcodes(old, new), key=lambda each: each.tag == "equal"
     ):

@@ -100,7 +100,7 @@ def _compare_bundles(first: Path, second: Path) -> Parts:
             del fields[repeated]
         (fields["model"] or {}).pop("lora_sites", None)
         settings.append(fields)
-    parts: Parts = {"manifest": compare_settings(*settings), "files": []}
+    parts: Parts = {"manifest": compare_settings(settings[0], settings[1]), "files": []}
     for name in sums[0] | sums[1]:
         a, b = (side.get(name) for side in sums)
         if a == b:

@@ -35,7 +35,7 @@ def run_whole(
     for _, arrays, singles in _steps(outline, pages):
         count = len(arrays["rows"])
         greedy = {
-            "reals": np.tile(np.float32([0, 1]), (count, 1)),
+            "reals": np.tile(np.array([0, 1], np.float32), (count, 1)),
             "integers": np.zeros((count, 4), np.int32),
         }
         results.append(steps.run(Work(arrays | greedy, singles, cache, None, None)))
