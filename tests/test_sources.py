@@ -152,6 +152,29 @@ def test_pickles_are_not_loaded(folder):
         open_source(folder)
 
 
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("name", ["model.bin", "model.pt", "model.safetensors", "model.irpa"])
+def test_a_pickle_is_not_run_under_any_name(tmp_path, name):
+    torch.save(Touch(tmp_path / "ran"), tmp_path / name)
+    with pytest.raises(SourceError, match=name):
+        open_source(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_code_beside_a_checkpoint_is_not_run(folder):
+    (folder / "mine.py").write_text(f"open({str(folder / 'ran')!r}, 'w')", encoding="utf-8")
+    edit_config(folder, auto_map={"AutoConfig": "mine.Config"})
+    assert all(tensor.load().numel() for tensor in open_source(folder).tensors.values())
+    assert not (folder / "ran").exists()
+
+
 def test_an_unknown_source_lists_the_presets():
     with pytest.raises(SourceError, match=r"llama-3\.1-8b-fp8"):
         open_source("llama-9")
