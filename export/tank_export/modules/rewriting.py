@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node, map_arg
-from torch.fx.traceback import annotate
+from torch.fx.traceback import annotate, preserve_node_meta
 
 from sharktank_like.formats import WeightFormat
 from sharktank_like.tensors import DTYPE_NAMES, DTYPES, WIDE
@@ -21,6 +21,7 @@ from .. import turbine
 from . import layers
 from .signature import input_nodes, output_nodes
 from .sites import site_of, summary
+from .splitting import linear_operands, split_linear
 from .weights import Weights
 
 aten = torch.ops.aten
@@ -52,7 +53,6 @@ class Rewritten(torch.nn.Module):
         super().__init__()
         self.weights, self._graph, self._root = Weights(), program.graph, root
         _refuse_effects(program, root)
-        self._inputs, self._outputs = input_nodes(program), output_nodes(program)
         stored = program.state_dict | program.constants
         specs = (spec for spec in program.graph_signature.input_specs if spec.target in stored)
         by_placeholder = {spec.arg.name: str(spec.target) for spec in specs}
@@ -60,17 +60,20 @@ class Rewritten(torch.nn.Module):
             node: by_placeholder[node.name] for node in self._graph.nodes if node.name in by_placeholder
         }
         self._stored: dict[Node, Any] = {node: stored[name] for node, name in self._names.items()}
-        self._fixed = set(self._stored)
-        for node in list(self._graph.nodes):
-            if str(node.target).startswith(_CHECKS):
-                self._graph.erase_node(node)
-            elif node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
-                self._fixed.add(node)
+        for node in [node for node in self._graph.nodes if str(node.target).startswith(_CHECKS)]:
+            self._graph.erase_node(node)
         self._graph.eliminate_dead_code()
+        # The parts of a matrix with one scale would each get their own.
+        for node in self._linears() if not form or form.scaling == "row" else ():
+            split_linear(node, self._stored)
+        self._graph.eliminate_dead_code()
+        self._inputs, self._outputs = input_nodes(program), output_nodes(program)
+        self._fixed = set(self._stored)
+        for node in self._graph.nodes:
+            if node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
+                self._fixed.add(node)
 
-        linears = list(
-            filter(_fits_kernel, self._graph.find_nodes(op="call_function", target=aten.linear.default))
-        )
+        linears = self._linears()
         largest = self._calibrate(linears, examples) if form and form.activations == "static" else {}
         for node in linears:
             self._replace_linear(node, form, largest)
@@ -94,17 +97,22 @@ class Rewritten(torch.nn.Module):
         for node in (node for node in self._graph.nodes if node.op == "call_function"):
             site = site_of(node, self._root)
             try:
-                with annotate({SITE: site}):
+                with preserve_node_meta(), annotate({SITE: site}):
                     values[node] = _call(node, values.__getitem__)
             except Exception as error:
                 raise CompileError(f"Cannot export {site}: {summary(error)}") from error
         return tuple(as_bytes(values[node]) for node in self._outputs)
 
+    def _linears(self) -> list[Node]:
+        return [
+            node for node in self._graph.nodes if node.target is aten.linear.default and _fits_kernel(node)
+        ]
+
     def _parameter(self, name: str) -> Tensor:
         return getattr(self, self._slots[name])
 
     def _replace_linear(self, node: Node, form: WeightFormat | None, largest: Mapping[str, float]) -> None:
-        x, weight, bias = _linear_operands(node)
+        x, weight, bias = linear_operands(node)
         names, operands = {}, {"weight0": weight} | ({"bias0": bias} if bias else {})
         if form and weight in self._fixed:
             name = self._name(weight)
@@ -125,6 +133,8 @@ class Rewritten(torch.nn.Module):
     def _name(self, node: Node) -> str:
         """A parameter's own name. What is computed from one has that name and the last step's."""
         source = node
+        if node.target is aten.slice.Tensor and len(node.args) == 4 and node.args[1] == 0:
+            return f"{self._name(node.all_input_nodes[0])}[{node.args[2]}:{node.args[3]}]"
         while source.all_input_nodes:
             source = source.all_input_nodes[0]
         return self._names.get(node) or f"{self._names.get(source, 'constant')}:{node.name}"
@@ -143,7 +153,7 @@ class Rewritten(torch.nn.Module):
         largest: dict[str, float] = {}
         for node in nodes:
             if node in linears:
-                x, weight, _ = _linear_operands(node)
+                x, weight, _ = linear_operands(node)
                 seen = values[x].float().abs().max().nan_to_num(torch.inf, torch.inf).item()
                 largest[self._name(weight)] = max(seen, largest.get(self._name(weight), 0.0))
             values[node] = _call(node, values.__getitem__)
@@ -172,13 +182,8 @@ def _call(node: Node, value: Callable[[Node], Any]) -> Any:
     return target(*args, **kwargs)
 
 
-def _linear_operands(node: Node) -> tuple[Any, Any, Any]:
-    named = dict(zip(("input", "weight", "bias"), node.args, strict=False)) | dict(node.kwargs)
-    return named["input"], named["weight"], named.get("bias")
-
-
 def _fits_kernel(node: Node) -> bool:
-    _, weight, bias = (operand and operand.meta["val"] for operand in _linear_operands(node))
+    _, weight, bias = (operand and operand.meta["val"] for operand in linear_operands(node))
     static = weight.ndim == 2 and all(isinstance(size, int) and size > 0 for size in weight.shape)
     return (
         static and DTYPE_NAMES.get(weight.dtype) in WIDE and (bias is None or bias.shape == weight.shape[:1])
@@ -203,6 +208,12 @@ def _refuse_effects(program: ExportedProgram, root: str) -> None:
                 "in place. Call `.eval()` if it is training, or else return the new value."
             )
     for node in nodes.values():
+        if node.meta.get("unbacked_bindings") and torch.is_tensor(node.meta["val"]):
+            # IREE's compiler can run out of memory on these, rather than fail.
+            raise CompileError(
+                f"Cannot export {site_of(node, root)}: the size of its result depends on a tensor's values. "
+                "Use torch.where or a mask instead."
+            )
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise CompileError(f"Cannot export {site_of(node, root)}: {node.target.name()} is not supported.")
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
