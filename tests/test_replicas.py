@@ -13,6 +13,8 @@ import pytest
 
 import tank_runtime
 from servers import serving, wait_for
+from tank_runtime.cli import main
+from tank_runtime.server import cluster as ray_cluster
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra"),
@@ -94,3 +96,10 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
     assert server.process.returncode == 0
     assert not psutil.wait_procs(cluster, 30)[1]
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+
+
+def test_a_bad_adapter_is_named_before_ray_starts(toy_bundle, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(ray_cluster, "connect", lambda *_: pytest.fail("Ray was started"))
+    options = ["--port", "0", "--replicas", "2", "--lora", f"a={tmp_path / 'absent'}"]
+    assert main(["serve", str(toy_bundle()), *options]) == 2
+    assert "absent" in capsys.readouterr().err

@@ -18,8 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from .. import hardware, sizing
-from ..bundle import read_manifest
+from ..bundle import check_files, read_manifest
 from ..errors import DeviceError
+from ..lora import pack_adapters
 from ..model import language_model
 from . import cluster
 from .errors import ApiError
@@ -60,7 +61,11 @@ class Replica:
 class Replicas:
     def __init__(self, settings: Settings, count: int, address: str | None) -> None:
         manifest = read_manifest(settings.bundle)
-        language_model(settings.bundle, manifest)
+        # Found in a replica, these faults would come late and inside Ray's tracebacks.
+        config = language_model(settings.bundle, manifest)
+        check_files(settings.bundle, manifest, manifest.files.keys() - {"model.mlir"})
+        if settings.adapters:
+            pack_adapters(settings.adapters.values(), config)
         if address is None and settings.threads is None:
             settings = dataclasses.replace(settings, threads=min(64, max(1, hardware.cpu_count() // count)))
         gpus = int(sizing.on_gpu(manifest))
@@ -90,7 +95,7 @@ class Replicas:
         except BaseException as error:
             self.close()
             if isinstance(error, RuntimeError):
-                raise DeviceError(f"A replica did not start: {str(error).strip().splitlines()[-1]}") from None
+                raise DeviceError("A replica did not start. Ray's log, above, has the cause.") from None
             raise
         self._streaming: Any = self._handle.options(stream=True)
 
