@@ -6,6 +6,7 @@ of its own. On a GPU machine: `pytest tests/gpu_kernel_checks.py`.
 
 import os
 
+import dense_cases
 import op_cases as cases
 import pytest
 import torch
@@ -65,6 +66,14 @@ def test_attention(name, batch):
     table = {} if ON_GPU else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
     cases.assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+
+
+@pytest.mark.parametrize("sizes", dense_cases.SIZES)
+@pytest.mark.parametrize("name", dense_cases.OPS)
+def test_dense_attention(name, sizes):
+    op = dense_cases.OPS[name]
+    operands = dense_cases.operands_for(op, *sizes)
+    dense_cases.assert_matches(op, operands, run(op, operands)["out"])
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -1,5 +1,6 @@
 """The C kernels, inside a VMFB, against each op's reference."""
 
+import dense_cases
 import iree.runtime as rt
 import numpy as np
 import op_cases as cases
@@ -21,7 +22,7 @@ LINEARS = cases.linear_ops() | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
-ALL = [*LINEARS.values(), *ATTENTIONS.values(), *SMALL.values(), SAMPLE]
+ALL = [*LINEARS.values(), *ATTENTIONS.values(), *dense_cases.OPS.values(), *SMALL.values(), SAMPLE]
 
 
 def entry_point(op):
@@ -78,6 +79,15 @@ def test_attention(run, name):
     for batch in cases.BATCHES:
         operands = cases.attention_operands(op, batch)
         cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", dense_cases.OPS)
+def test_dense_attention(run, name):
+    op = dense_cases.OPS[name]
+    for sizes in dense_cases.SIZES:
+        operands = dense_cases.operands_for(op, *sizes)
+        dense_cases.assert_matches(op, operands, run(op, operands)["out"])
+        dense_cases.assert_matches(op, operands, op(**operands))
 
 
 @pytest.mark.parametrize("name", SMALL)

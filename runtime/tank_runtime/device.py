@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ _ELEMENT_TYPES = {
 }
 _ITEM_BYTES = ITEM_BYTES | {"i8": 1, "i16": 2}
 #: How long an idle CPU worker waits for the next step before it sleeps.
-_SPIN_MICROSECONDS = 500
+_SPIN_MICROSECONDS = 50
 
 # IREE registers its types once for a process, and reads its flags when a driver is made.
 _INSTANCE = rt.VmInstance()
@@ -139,10 +140,18 @@ class Program:
         results = self.call(name, *args)
         return [results.get_as_object(i, rt.HalBufferView) for i in range(len(results))]
 
-    def execute(self, commands: Any) -> None:
-        """Submits a command buffer and waits for it."""
+    def execute(self, commands: Any, arrived: Callable[[], bool] | None = None) -> None:
+        """Submits a command buffer and waits for it.
+
+        IREE reports the end through two sleeping threads. A caller that can see its results arrive in
+        staging memory passes `arrived`, and this polls that instead.
+        """
         self._now += 1
         self.device.queue_execute(commands, [], [(self._timeline, self._now)])
+        while arrived and self._timeline.query() < self._now:
+            if arrived():
+                return
+            os.sched_yield()  # Lets other Python threads run.
         self._timeline.wait(self._now)
 
     def allocate(self, size: int) -> Any:

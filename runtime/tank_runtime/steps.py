@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import math
+import os
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,8 @@ _REAL = {"reals", "edits", "logprobs", "logits"}
 #: What a padding row, page, output or setting holds.
 _PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
 _ALIGNMENT = 256
+#: Steps of up to this many rows are short enough for the time to wake a thread to matter.
+_POLLED_ROWS = 64
 _KEPT_RECORDINGS = 128
 
 
@@ -92,6 +95,7 @@ class RecordedSteps:
         self._program, self._vocab_size = program, vocab_size
         # Making a graph takes milliseconds and spare rows cost a GPU little, so there shapes are rounded up.
         self._pads_rows = program.driver != "local-task"
+        self._polls = program.driver == "cuda" and hasattr(os, "sched_yield")
         self._recordings: weakref.WeakKeyDictionary[Cache, collections.OrderedDict[Any, _Recording]]
         self._recordings = weakref.WeakKeyDictionary()
         self._buffers: dict[str, Any] = {}
@@ -140,8 +144,14 @@ class RecordedSteps:
             else:
                 staged[...] = _PADDING.get(name, 0)
                 staged[tuple(map(slice, array.shape))] = array
-        self._program.execute(recording.commands)
         kept = outputs if work.keep_logits is None else len(work.keep_logits)
+        if self._polls and not kept and rows <= _POLLED_ROWS:
+            # No token is negative and no log-probability is positive.
+            tokens, logprobs = host["tokens"], host["logprobs"]
+            tokens[:], logprobs[:] = -1, 1
+            self._program.execute(recording.commands, lambda: tokens.min() >= 0 and not (logprobs > 0).any())
+        else:
+            self._program.execute(recording.commands)
         results = {"logits": host["logits"][:kept].copy()} if kept else {}
         if "reals" in arrays:
             results |= {

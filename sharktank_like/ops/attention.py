@@ -113,7 +113,11 @@ class Attention(Op, name="attention", results=2):
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
         page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
         written = self._vector_ids(page, position % self.page_size, layer)
-        vectors = vectors.index_put_((written.flatten(),), saturate(fresh, self.kv_dtype).flatten(0, 2))
+        # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices take
+        # everything, but it cannot tell.
+        every = slice(written.numel() * pages.shape[0])
+        fresh = saturate(fresh, self.kv_dtype).flatten(0, 2)
+        vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
         slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)

@@ -9,7 +9,7 @@ that buffer and submits it again for each step of the same shape; on CUDA it is 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +30,7 @@ def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path)
         op: f"tank.op{i}"
         for i, op in enumerate(dict.fromkeys(c.op for entry in entries for c in entry.calls))
     }
-    census = ScratchCounter(backend)
-    for op in ops:
-        backend.plan(op, census, _formal_operands(op))
-    executables, built = backend.build(list(census.kernels), folder)
+    executables, built = backend.build(kernels_of(ops, backend), folder)
     parameters, parameter_bytes = place_parameters(entries, backend)
     return render(
         __file__,
@@ -45,6 +42,14 @@ def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path)
         ops=[_op_function(op, name, backend, built) for op, name in ops.items()],
         entries=[_entry_functions(entry, backend, parameters, ops) for entry in entries],
     )
+
+
+def kernels_of(ops: Iterable[Op], backend: Backend) -> list[Kernel]:
+    """Every kernel that the ops may launch, whatever their sizes."""
+    census = ScratchCounter(backend)
+    for op in ops:
+        backend.plan(op, census, _formal_operands(op))
+    return list(census.kernels)
 
 
 def _tensors(op: Op) -> dict[str, TensorType]:

@@ -10,10 +10,10 @@ from ..recorder import Operands, Recorder
 
 def dense_attention(op: DenseAttention, r: Recorder, t: Operands, lanes: int) -> None:
     batch, queries = t.query.shape[:2]
-    axes = dict(zip(("MASK_BATCH", "MASK_HEADS", "MASK_QUERIES"), op.mask_axes, strict=True))
+    by_batch, by_head, by_query = op.mask_axes
     r.launch(
         "dense.attend", [ceil_div(queries, 2 * lanes), op.heads, batch],
         **vars(t), queries=queries, keys=t.key.shape[1], HEADS=op.heads, KV_HEADS=op.kv_heads,
         HEAD_DIM=op.head_dim, VALUE_DIM=op.value_dim, DTYPE=op.dtype, SCALE=op.scale, CAUSAL=op.causal,
-        MASK=op.mask, **axes,
+        MASK=op.mask, MASK_BATCH=by_batch, MASK_HEADS=by_head, MASK_QUERIES=by_query,
     )  # fmt: skip

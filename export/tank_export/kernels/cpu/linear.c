@@ -13,13 +13,26 @@ struct arguments {
   long rows, has_delta, group_x, group_y, group_z;
 };
 
-// An fp6 row is four quarters, read side by side. A prepared row is its parts, each padded with zeros.
+// Weights are decoded a chunk of four vectors at a time, in whatever order of columns is cheapest, and a
+// prepared row has that same order. An fp6 row is four parts, read side by side. Where a part does not end
+// on a chunk, its last chunk overlaps the one before, and the prepared row has zeros for the overlap.
+#define CHUNK (4 * W)
 #define PARTS (STORAGE == FP6 ? 4 : 1)
 #define SPAN (K / PARTS)
-#define PADDED_SPAN ROUND_UP(SPAN, 2 * W)
+#define PADDED_SPAN ROUND_UP(SPAN, CHUNK)
 #define PADDED_K (PARTS * PADDED_SPAN)
 #define ROW_BYTES (STORAGE == FP6 ? 3L * SPAN : (long)K * size_of(STORAGE))
 #define DEPTH 256
+
+INLINE long chunk_start(long k) { return SPAN == PADDED_SPAN || SPAN < CHUNK ? k : MIN(k, SPAN - CHUNK); }
+
+// Puts a chunk's columns into the order of the decoded weights: the even ones, then the odd ones.
+INLINE void reorder(vf v[4]) {
+  if (STORAGE == F32 || STORAGE == F16) return;
+  vf even = __builtin_shufflevector(v[0], v[1], EVEN_LANES), odd = __builtin_shufflevector(v[0], v[1], ODD_LANES);
+  v[1] = __builtin_shufflevector(v[2], v[3], EVEN_LANES), v[3] = __builtin_shufflevector(v[2], v[3], ODD_LANES);
+  v[0] = even, v[2] = odd;
+}
 
 INLINE vf normalized(const struct arguments *a, long row, float factor, long k, long count) {
   vf values = load_some(DTYPE, a->x, row * K + k, count);
@@ -41,15 +54,19 @@ INLINE struct row_scales measure(const struct arguments *a, long row) {
   return scales;
 }
 
-INLINE vf rounded(const struct arguments *a, long row, struct row_scales scales, long padded_k) {
-  long part = PARTS == 1 ? 0 : padded_k / PADDED_SPAN, k = padded_k - part * PADDED_SPAN;
-  vf values = normalized(a, row, scales.norm, part * SPAN + k, SPAN == PADDED_SPAN ? W : SPAN - k);
-  return ACTIVATIONS == WIDE ? round_to(DTYPE, values) : round_to(STORAGE, values / scales.codes) * scales.codes;
+INLINE void round_chunk(const struct arguments *a, long row, struct row_scales scales, long padded_k, vf out[4]) {
+  long part = PARTS == 1 ? 0 : padded_k / PADDED_SPAN, k = padded_k - part * PADDED_SPAN, start = chunk_start(k);
+  UNROLL for (int i = 0; i < 4; i++) {
+    vf values = normalized(a, row, scales.norm, part * SPAN + start + i * W, SPAN < CHUNK ? SPAN - i * W : W);
+    if (SPAN != PADDED_SPAN) values = pick(LANE_IDS + (int)(start + i * W) >= (int)k, values, 0.f);
+    out[i] = ACTIVATIONS == WIDE ? round_to(DTYPE, values) : round_to(STORAGE, values / scales.codes) * scales.codes;
+  }
+  reorder(out);
 }
 
 INLINE void prepare_row(const struct arguments *a, long row, float *prepared) {
   struct row_scales scales = measure(a, row);
-  for (long k = 0; k < PADDED_K; k += W) store(F32, prepared, k, rounded(a, row, scales, k));
+  for (long k = 0; k < PADDED_K; k += CHUNK) round_chunk(a, row, scales, k, (vf *)(prepared + k));
 }
 
 INLINE void prepare(const struct arguments *a) { prepare_row(a, a->group_x, a->prepared + a->group_x * PADDED_K); }
@@ -58,12 +75,15 @@ INLINE void prepare(const struct arguments *a) { prepare_row(a, a->group_x, a->p
 INLINE void prepare_panels(const struct arguments *a) {
   float *panel = a->prepared + a->group_x / 2 * PADDED_K * PANEL + a->group_x % 2 * W;
   struct row_scales scales[W];
-  for (int i = 0; i < W; i++) scales[i] = measure(a, MIN(a->group_x * W + i, a->rows - 1));
-  for (long k = 0; k < PADDED_K; k += W) {
-    vf tile[W] ALIGNED;
-    for (int i = 0; i < W; i++) tile[i] = rounded(a, MIN(a->group_x * W + i, a->rows - 1), scales[i], k);
-    transpose(tile);
-    UNROLL for (int i = 0; i < W; i++) store(F32, panel, (k + i) * PANEL, tile[i]);
+  for (int m = 0; m < W; m++) scales[m] = measure(a, MIN(a->group_x * W + m, a->rows - 1));
+  for (long k = 0; k < PADDED_K; k += CHUNK) {
+    vf chunks[W][4] ALIGNED, square[W];
+    for (int m = 0; m < W; m++) round_chunk(a, MIN(a->group_x * W + m, a->rows - 1), scales[m], k, chunks[m]);
+    for (int i = 0; i < 4; i++) {
+      UNROLL for (int m = 0; m < W; m++) square[m] = chunks[m][i];
+      transpose(square);
+      UNROLL for (int j = 0; j < W; j++) store(F32, panel, (k + i * W + j) * PANEL, square[j]);
+    }
   }
 }
 
@@ -99,45 +119,68 @@ INLINE long row_of(const struct slab *slab, long i) {
   return slab->first + (N0 % COLUMNS || N1 % COLUMNS || N2 % COLUMNS ? MIN(i, slab->count - 1) : i);
 }
 
-VECTOR(pair_u8, uint8_t, 2 * W);
-VECTOR(pair_i8, int8_t, 2 * W);
-VECTOR(pair_u16, uint16_t, 2 * W);
-VECTOR(pair_i16, int16_t, 2 * W);
-struct pair { vf low, high; };
+VECTOR(words, uint16_t, 2 * W);
+typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
 
-// 2W weights, divided by `half_factor`. For fp6, `p` is in the first of three planes.
-INLINE struct pair decode(const char *p, long plane_stride, int part) {
-  if (STORAGE != FP6 && !is_fp8(STORAGE)) return (struct pair){load(STORAGE, p, 0), load(STORAGE, p, W)};
-  pair_u16 halves;
-#define PLANE(i) convert(*(const pair_u8 *)(p + (i) * plane_stride), pair_u16)
-  if (STORAGE != FP6) halves = FP8_AS_HALF((pair_u16)convert(*(const pair_i8 *)p, pair_i16));
-  else if (part < 3) halves = (PLANE(part) << 8) & 0x9F00;
-  else halves = (PLANE(0) << 3 & 0x300) | (PLANE(1) << 5 & 0xC00) | (PLANE(2) << 7 & 0x1000) | (PLANE(2) << 9 & 0x8000);
-  // Without this the compiler splits the integer work in two as well.
-  __asm__("" : "+v"(halves));
-  return (struct pair){convert((vhalf)halves.lo, vf), convert((vhalf)halves.hi, vf)};
+// One chunk of one matrix row, on its way to f32.
+struct chunk {
+  // fp8 and fp6 codes as f16. They pass through memory: converting from there takes no shuffles.
+  words halves[2] ALIGNED;
+  const char *at;
+  // For a part shorter than a chunk: its bytes and then zeros, for each plane.
+  char padded[SPAN < CHUNK ? 3 : 0][4 * CHUNK];
+  vf block_scales[4];
+};
+
+// The even or the odd bytes, sign-extended and times 128, in one instruction.
+INLINE words spread(const char *p, int odd) {
+  bytes factors = (bytes)(words)(uint16_t)(odd ? 0x8000 : 0x0080);
+#if W == 16
+  return (words)__builtin_ia32_pmaddubsw512(factors, *(const bytes *)p);
+#else
+  return (words)__builtin_ia32_pmaddubsw256(factors, *(const bytes *)p);
+#endif
 }
 
-INLINE struct pair weights_at(const struct slab *slab, long n, int part, long k) {
-  const char *p = slab->weight + n * ROW_BYTES + k * size_of(STORAGE);
-  struct pair w;
-  if (SPAN == PADDED_SPAN || __builtin_expect(k + 2 * W <= SPAN, 1)) {
-    w = decode(p, SPAN, part);
-  } else {
-    char tail[3][8 * W] = {{0}};
+// The codes of one part, each in the byte form `s??eeemm`. `formats.pack_fp6` describes the planes.
+INLINE words fp6_codes(const char *p, long plane_stride, int part) {
+#define PLANE(i) (*(const words *)(p + (i) * plane_stride))
+  if (part < 3) return PLANE(part);
+  return (PLANE(0) >> 5 & 0x0303) | (PLANE(1) >> 3 & 0x0C0C) | (PLANE(2) >> 1 & 0x1010) | (PLANE(2) << 1 & 0x8080);
+}
+
+INLINE void read_chunk(struct chunk *chunk, const struct slab *slab, long n, int part, long k) {
+  k = chunk_start(k);
+  chunk->at = slab->weight + n * ROW_BYTES + k * size_of(STORAGE);
+  if (SPAN < CHUNK) {
     for (int plane = 0; plane < (STORAGE == FP6 ? 3 : 1); plane++)
-      _Pragma("clang loop unroll(disable) vectorize(disable)") for (long i = 0; i < (SPAN - k) * size_of(STORAGE); i++)
-        tail[plane][i] = p[plane * SPAN + i];
-    w = decode(tail[0], sizeof tail[0], part);
+      for (int i = 0; i < 4 * CHUNK; i++) chunk->padded[plane][i] = i < SPAN * size_of(STORAGE) ? chunk->at[plane * SPAN + i] : 0;
+    chunk->at = (const char *)chunk->padded;
   }
+  if (STORAGE == FP6) {
+    words codes = fp6_codes(chunk->at, SPAN < CHUNK ? 4 * CHUNK : SPAN, part);
+    chunk->halves[0] = codes << 8 & 0x9F00, chunk->halves[1] = codes & 0x9F00;
+  } else if (is_fp8(STORAGE)) {
+    chunk->halves[0] = spread(chunk->at, 0) & 0xBF80, chunk->halves[1] = spread(chunk->at, 1) & 0xBF80;
+  }
+  if (size_of(STORAGE) == 1) __asm__("" : "+m"(chunk->halves));
   if (SCALING == BLOCK) {
     const float *scales = (const float *)slab->scale + n / BLOCK_ROWS * CEIL_DIV(K, BLOCK_COLUMNS);
-    if (BLOCK_COLUMNS % (2 * W) == 0) w.low *= scales[k / BLOCK_COLUMNS], w.high *= scales[k / BLOCK_COLUMNS];
-    else for (int i = 0; i < W; i++) {
-      w.low[i] *= scales[MIN(k + i, K - 1) / BLOCK_COLUMNS], w.high[i] *= scales[MIN(k + W + i, K - 1) / BLOCK_COLUMNS];
+    if (BLOCK_COLUMNS % CHUNK == 0 && SPAN == PADDED_SPAN) {
+      UNROLL for (int i = 0; i < 4; i++) chunk->block_scales[i] = scales[k / BLOCK_COLUMNS];
+    } else {
+      for (int i = 0; i < CHUNK; i++) chunk->block_scales[i / W][i % W] = scales[MIN(k + i, K - 1) / BLOCK_COLUMNS];
+      reorder(chunk->block_scales);
     }
   }
-  return w;
+}
+
+// Vector `i` of a chunk, divided by `half_factor`.
+INLINE vf weights(const struct chunk *chunk, int i) {
+  if (STORAGE == F32 || STORAGE == F16) return load(STORAGE, chunk->at, i * W);
+  if (STORAGE == BF16) return (vf)(i < 2 ? ((const vu *)chunk->at)[i] << 16 : ((const vu *)chunk->at)[i - 2] & 0xFFFF0000);
+  vf values = load(F16, chunk->halves, i * W);
+  return SCALING == BLOCK ? values * chunk->block_scales[i] : values;
 }
 
 // Scales W sums of one row, from the slab's column `i` on, and does the rest of the op.
@@ -161,22 +204,26 @@ INLINE void finish(const struct arguments *a, const struct slab slabs[SLABS], lo
 INLINE void dot_products(const struct slab *slab, const float *x, int height, int streams, vf sums[][COLUMNS]) {
   for (int i = 0; i < COLUMNS / streams; i++) {
     vf held[8][4] = {{0}};
-    for (long k = 0; k < PADDED_SPAN; k += 2 * W) {
-      UNROLL for (int s = 0; s < 4; s++) if (s < streams) {
-        long n = row_of(slab, i + s * (COLUMNS / streams));
-        const char *ahead = slab->weight + n * ROW_BYTES + k * (STORAGE == FP6 ? 3 : size_of(STORAGE)) + PREFETCH;
-        UNROLL for (int line = 0; line < 2 * W * (STORAGE == FP6 ? 3 : size_of(STORAGE)); line += 64)
-          __builtin_prefetch(ahead + line);
-        UNROLL for (int part = 0; part < PARTS; part++) {
-          struct pair w = weights_at(slab, n, part, k);
+    for (long k = 0; k < PADDED_SPAN; k += CHUNK)
+      UNROLL for (int part = 0; part < PARTS; part++) {
+        struct chunk chunks[4];
+        UNROLL for (int s = 0; s < 4; s++) if (s < streams) {
+          long n = row_of(slab, i + s * (COLUMNS / streams));
+          // The same place in the next slab. Rows are too short for the hardware to get ahead by itself.
+          const char *ahead = slab->weight + (n + COLUMNS) * ROW_BYTES + k * (STORAGE == FP6 ? 3 : size_of(STORAGE));
+          UNROLL for (int line = 0; line < CHUNK * (STORAGE == FP6 ? 3 : size_of(STORAGE)); line += 64)
+            if (part == 0) __builtin_prefetch(ahead + line, 0, 2);
+          read_chunk(&chunks[s], slab, n, part, k);
+        }
+        UNROLL for (int j = 0; j < 4; j++) {
+          vf w[4];
+          UNROLL for (int s = 0; s < 4; s++) if (s < streams) w[s] = weights(&chunks[s], j);
           UNROLL for (int m = 0; m < 8; m++) if (m < height) {
-            const float *values = x + m * PADDED_K + part * PADDED_SPAN + k;
-            held[m][s] += w.low * load(F32, values, 0);
-            held[height == 1 ? 1 : m][s] += w.high * load(F32, values, W);
+            vf values = load(F32, x, m * PADDED_K + part * PADDED_SPAN + k + j * W);
+            UNROLL for (int s = 0; s < 4; s++) if (s < streams) held[height == 1 ? j % 2 : m][s] += w[s] * values;
           }
         }
       }
-    }
     UNROLL for (int s = 0; s < 4; s++) if (s < streams) {
       if (height == 1) held[0][s] += held[1][s];
       UNROLL for (int m = 0; m < 8; m++) if (m < height) sums[m][i + s * (COLUMNS / streams)] = held[m][s];
@@ -223,11 +270,12 @@ INLINE void many_rows(const struct arguments *a) {
         for (long start = 0; start < PADDED_SPAN; start += DEPTH) {
           long depth = MIN(DEPTH, PADDED_SPAN - start);
           for (int j = 0; j < HELD; j++)
-            for (long k = 0; k < depth; k += 2 * W) {
+            for (long k = 0; k < depth; k += CHUNK) {
               long n = row_of(&slabs[s], i + j);
               __builtin_prefetch(slabs[s].weight + (n + HELD) * ROW_BYTES + (start + k) * size_of(STORAGE), 0, 2);
-              struct pair w = weights_at(&slabs[s], n, part, start + k);
-              store(F32, tile[j], k, w.low), store(F32, tile[j], k + W, w.high);
+              struct chunk chunk;
+              read_chunk(&chunk, &slabs[s], n, part, start + k);
+              UNROLL for (int v = 0; v < 4; v++) store(F32, tile[j], k + v * W, weights(&chunk, v));
             }
           for (long p = 0; p < panels; p++) {
             const float *panel = a->prepared + ((first_panel + p) * PADDED_K + part * PADDED_SPAN + start) * PANEL;

@@ -13,6 +13,7 @@ from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
 from ..recorder import Buffer, Operands, Recorder
+from .dense_plan import dense_attention
 
 #: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
 _COLUMNS = 48
@@ -36,11 +37,11 @@ def _matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
 def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
     form, rows, panel = op.format, t.x.shape[0], 2 * lanes
     parts, block = 4 if form.storage == "fp6" else 1, form.block or (1, 1)
-    padded_k = parts * round_up(op.in_features // parts, panel)
+    padded_k = parts * round_up(op.in_features // parts, 4 * lanes)
     constants = _matrices(op) | {
         "STORAGE": form.storage, "SCALING": form.scaling, "ACTIVATIONS": form.activations, "BLOCK_ROWS": block[0],
         "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual,
-        "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS, "PANELS": _ROWS_PER_GROUP // panel, "PREFETCH": 1024,
+        "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS, "PANELS": _ROWS_PER_GROUP // panel,
     }  # fmt: skip
     rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "rows": rows, **constants}
     product = {
@@ -163,6 +164,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.Attention: attention,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
+    ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Join: join,
     ops.Linear: linear,

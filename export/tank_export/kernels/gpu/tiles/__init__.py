@@ -1,6 +1,6 @@
 """Tile sizes: from the target's table where it has the shape, and otherwise from rules of thumb.
 
-`benchmarks/tune.py` writes the tables, `tiles/<target>.json`. A tile is the UPPER_CASE constants of a
+`benchmarks/tune.py` writes the tables, `<target>.json` in this folder. A tile is the UPPER_CASE constants of a
 kernel, with `WARPS` and `STAGES` for Triton.
 """
 
@@ -16,10 +16,10 @@ from triton import knobs, next_power_of_2
 from sharktank_like.ops import Attention, Linear
 from sharktank_like.tensors import DTYPES, FP8
 
-from ...targets import Target
+from ....targets import Target
 
 Tile = dict[str, int]
-TABLES = Path(__file__).parent / "tiles"
+TABLES = Path(__file__).parent
 #: A linear has one kernel for each of these: the most rows that it takes, None being any number.
 ROW_LIMITS = (1, 16, 64, 256, None)
 

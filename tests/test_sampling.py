@@ -1,0 +1,30 @@
+"""The distribution that sampling draws from. The kernel tests show that every body draws the same tokens."""
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from sharktank_like import ops
+
+DRAWS, VOCAB = 8000, 24
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 6, 1), (1.5, 0, 0.7), (2, 12, 0.8)]
+)
+def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p, varied):
+    logits = torch.randn(1, VOCAB, generator=torch.Generator().manual_seed(1))
+    scores = TemperatureLogitsWarper(float(temperature))(None, logits)
+    scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or VOCAB)(None, scores))
+    expected = DRAWS * scores.softmax(-1)[0]
+
+    integers = torch.tensor([top_k, 7, 0, 0], dtype=torch.int32).repeat(DRAWS, 1)
+    integers[:, 1 if varied == "seed" else 3] = torch.arange(DRAWS)
+    reals = torch.tensor([temperature, top_p], dtype=torch.float32).repeat(DRAWS, 1)
+    tokens, logprobs = ops.Sample(VOCAB)(logits=logits.repeat(DRAWS, 1), reals=reals, integers=integers)
+    counts, kept = torch.bincount(tokens, minlength=VOCAB), expected > 0
+    assert counts[~kept].sum() == 0
+    # Chi-square with at most 23 degrees of freedom exceeds 57 once in 10,000 times.
+    assert ((counts - expected)[kept] ** 2 / expected[kept]).sum() < 57
+    torch.testing.assert_close(logprobs, logits.log_softmax(-1)[0, tokens])
