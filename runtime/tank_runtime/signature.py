@@ -13,16 +13,11 @@ from .errors import RequestError
 
 ENTRY_POINT = "forward"
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod},
-    **{
-        ast.FloorDiv: operator.floordiv,
-        ast.Pow: operator.pow,
-        ast.USub: operator.neg,
-        ast.Not: operator.not_,
-    },
-    **{ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le},
-    **{ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: all, ast.Or: any, "min": min, "max": max},
-}
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Mod: operator.mod,
+    ast.FloorDiv: operator.floordiv, ast.Pow: operator.pow, ast.USub: operator.neg, ast.Not: operator.not_,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
+    ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: all, ast.Or: any, "min": min, "max": max,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

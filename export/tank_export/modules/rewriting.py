@@ -27,7 +27,7 @@ from .weights import Weights
 aten = torch.ops.aten
 #: The key of a node's `Site` in the metadata that later traces hand on.
 SITE = "tank_site"
-_STAND_INS = {
+_STAND_INS: dict[Any, Callable[..., Tensor]] = {
     aten.scaled_dot_product_attention.default: layers.attention,
     aten.layer_norm.default: layers.layer_norm,
 }
@@ -173,7 +173,7 @@ def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def _call(node: Node, value: Callable[[Node], Any]) -> Any:
     """Calls the node's target on the CPU, wherever the module lives."""
     args, kwargs = map_arg((node.args, node.kwargs), value)
-    args = [torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args]
+    args = tuple(torch.device("cpu") if isinstance(arg, torch.device) else arg for arg in args)
     kwargs = {**kwargs, **({"device": torch.device("cpu")} if "device" in kwargs else {})}
     # A stand-in's result may have other strides than the original's.
     target: Any = (

@@ -56,7 +56,8 @@ def output_nodes(program: ExportedProgram) -> list[Node]:
 
 
 def read_signature(program: ExportedProgram) -> Signature:
-    inputs, symbols, sizes = input_nodes(program), {}, {}
+    inputs, sizes = input_nodes(program), {}
+    symbols: dict[sympy.Symbol, sympy.Symbol] = {}
     for node in inputs:
         for axis, size in enumerate(node.meta["val"].shape):
             for symbol in _expression(size).free_symbols - symbols.keys():

@@ -43,7 +43,8 @@ def split_linear(node: Node, parameters: Collection[Node]) -> None:
         return added
 
     for part in [user for user in split.users if user.target is operator.getitem]:
-        start, end = ends[part.args[1]], ends[part.args[1] + 1]  # type: ignore[call-overload, operator]
+        index: Any = part.args[1]
+        start, end = ends[index], ends[index + 1]
         rows = [
             t and add(aten.slice.Tensor, (t, 0, start, end), t.meta["val"][start:end]) for t in (weight, bias)
         ]
