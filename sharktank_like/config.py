@@ -133,3 +133,7 @@ class ModelConfig:
         for rope in (self.rope, self.window_rope):
             if rope:
                 yield from rope.problems(self.head_dim)
+        if self.window_rope and (self.window_rope.dim != self.rope.dim or self.window_rope.long_divisors):
+            yield "window_rope must rotate as many elements as rope, and cannot be longrope"
+        if self.embedding_scale <= 0 or (self.attention_scale is not None and self.attention_scale <= 0):
+            yield "the embedding scale and the attention scale must be positive"

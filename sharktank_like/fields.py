@@ -52,6 +52,8 @@ class Fields:
         if not isinstance(values, Mapping):
             raise SourceError(f"{where}: {prefix.rstrip('.') or 'the file'} must be a table of settings.")
         self.values = {key: value for key, value in values.items() if value is not None}
+        #: For the few settings whose null means "off", and whose absence means a default.
+        self.nulls = values.keys() - self.values.keys()
         self.where, self._prefix = where, prefix
         self._read: set[str] = set()
 

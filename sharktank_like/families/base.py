@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..checkpoint import LazyTensor
 from ..config import ModelConfig
 from ..fields import Fields
-from ..rope import SCALINGS, RopeConfig
 
 #: Settings that change the maths, each with the values that do not. A family that reads one says so.
 _FEATURES: dict[str, tuple[Any, ...]] = {
@@ -22,12 +21,14 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
+    "layer_types": (),
     "logit_scale": (1,),
     "logits_scaling": (1,),
     "no_rope_layers": (),
     "num_experts": (0,),
     "num_local_experts": (0,),
     "partial_rotary_factor": (1,),
+    "per_layer_config": (),
     "residual_multiplier": (1,),
     "rope_interleaved": (False,),
     "sliding_window": (),
@@ -36,6 +37,32 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 Tensors = dict[str, LazyTensor]
+
+
+def _unchanged(config: ModelConfig) -> ModelConfig:
+    return config
+
+
+@dataclass(frozen=True)
+class GgufStyle:
+    """How llama.cpp stores a family, and what it takes for granted about it."""
+
+    #: The value of `general.architecture`.
+    architecture: str
+    #: Sets the fields that no metadata holds.
+    complete: Callable[[ModelConfig], ModelConfig] = _unchanged
+    #: The rows of q and k are ordered so that RoPE rotates neighbours.
+    interleaved: bool = False
+    #: q, k and v are one tensor, and so are gate and up.
+    fused: bool = False
+    #: The linears whose bias llama.cpp adds.
+    biases: tuple[str, ...] = ()
+    #: The RoPE scalings that llama.cpp applies.
+    scalings: tuple[str, ...] = ("default", "linear", "yarn")
+    #: Every layer but each Nth has the window and a RoPE of its own. 0: llama.cpp applies no window.
+    window_period: int = 0
+    #: The dtype that a quantized file is widened to and runs in.
+    dtype: str = "f16"
 
 
 @dataclass(frozen=True)
@@ -47,6 +74,7 @@ class Family:
     modules: Mapping[str, str]
     #: Brings the checkpoint's tensors into line with `modules`: drops, splits or shifts them.
     adapt: Callable[[ModelConfig, Tensors], Tensors]
+    gguf: GgufStyle | None = None
 
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""
@@ -70,27 +98,20 @@ def read_activation(fields: Fields, key: str, default: str) -> str:
     return _ACTIVATIONS[name]
 
 
-def read_rope(fields: Fields, head_dim: int, default_theta: float) -> RopeConfig:
-    """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
-    ropes = {
-        _read_rope_table(fields.table(key), head_dim, fields.get("rope_theta", float, default_theta))
-        for key in [key for key in ("rope_parameters", "rope_scaling") if key in fields] or ["rope_scaling"]
-    }
-    if len(ropes) > 1:
-        raise fields.error("rope_scaling", "contradicts rope_parameters. Remove one of them")
-    return ropes.pop()
+def read_window(fields: Fields, default: int) -> int:
+    """0 if there is none."""
+    return 0 if "sliding_window" in fields.nulls else fields.get("sliding_window", int, default)
 
 
-def _read_rope_table(table: Fields, head_dim: int, theta: float) -> RopeConfig:
-    scaling = table.get("rope_type", str, table.get("type", str, "default"))
-    if scaling not in SCALINGS:
-        raise table.error("rope_type", f"is {scaling!r}. Supported: {', '.join(SCALINGS)}")
-    if table.get("partial_rotary_factor", float, 1.0) != 1:
-        raise table.error("partial_rotary_factor", "is not supported in this family")
-    settings = {}
-    if scaling == "llama3":
-        settings = {key: table.get(key, float) for key in ("factor", "low_freq_factor", "high_freq_factor")}
-        settings["original_max_len"] = table.get("original_max_position_embeddings", int)
-    rope = RopeConfig(table.get("rope_theta", float, theta), head_dim, scaling, **settings)
-    table.refuse_unread()
-    return rope
+def with_window(config: ModelConfig, fields: Fields, window: int, layers: Iterable[int]) -> ModelConfig:
+    """Gives a window to the layers that `layer_types` marks, or else to `layers`."""
+    config.check(fields.where)
+    if "layer_types" in fields:
+        kinds = fields.get("layer_types", tuple[str, ...])
+        if len(kinds) != config.layers or set(kinds) - {"full_attention", "sliding_attention"}:
+            raise fields.error("layer_types", "must say full_attention or sliding_attention for each layer")
+        layers = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+        if layers and not window:
+            raise fields.error("layer_types", "names sliding_attention, but there is no sliding window")
+    windowed = tuple(layers) if window else ()
+    return replace(config, window=window if windowed else 0, windowed_layers=windowed)

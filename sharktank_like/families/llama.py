@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from ..config import GROUPS, ModelConfig
 from ..fields import Fields
-from .base import Family, Tensors, read_activation, read_rope, refuse_features
+from ..rope import SCALINGS, RopeConfig
+from .base import Family, GgufStyle, Tensors, read_activation, refuse_features
+from .rope_settings import read_rope
 
 MODULES = {
     "token_embd": "model.embed_tokens",
@@ -20,19 +25,27 @@ MODULES = {
     "output_norm": "model.norm",
     "output": "lm_head",
 }
+RopeReader = Callable[[Fields, int], RopeConfig]
 
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields)
-    hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
-    head_dim = fields.get("head_dim", int, hidden // max(heads, 1))
     biases: tuple[str, ...] = ()
     if fields.get("attention_bias", bool, False):
         biases += GROUPS["attn_qkv"] + GROUPS["attn_output"]
     if fields.get("mlp_bias", bool, False):
         biases += GROUPS["ffn_gate_up"] + GROUPS["ffn_down"]
+    return replace(read_shape(fields, "llama"), biases=biases)
+
+
+def read_shape(
+    fields: Fields, architecture: str, head_dim: int | None = None, rope: RopeReader = read_rope
+) -> ModelConfig:
+    """The settings that most families spell as Llama does. `head_dim` is the family's default."""
+    hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
+    head_dim = fields.get("head_dim", int, head_dim or hidden // max(heads, 1))
     return ModelConfig(
-        architecture="llama",
+        architecture=architecture,
         vocab_size=fields.get("vocab_size", int),
         hidden_size=hidden,
         intermediate_size=fields.get("intermediate_size", int),
@@ -42,10 +55,9 @@ def read_config(fields: Fields) -> ModelConfig:
         head_dim=head_dim,
         norm_eps=fields.get("rms_norm_eps", float),
         max_seq_len=fields.get("max_position_embeddings", int),
-        rope=read_rope(fields, head_dim, default_theta=10000.0),
+        rope=rope(fields, head_dim),
         tied_embeddings=fields.get("tie_word_embeddings", bool, False),
         activation=read_activation(fields, "hidden_act", "silu"),
-        biases=biases,
     )
 
 
@@ -54,4 +66,6 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
 
-FAMILY = Family("LlamaForCausalLM", read_config, MODULES, adapt)
+_LINEARS = tuple(name for group in GROUPS.values() for name in group)
+GGUF = GgufStyle("llama", interleaved=True, biases=_LINEARS, scalings=tuple(SCALINGS))
+FAMILY = Family("LlamaForCausalLM", read_config, MODULES, adapt, GGUF)

@@ -1,0 +1,122 @@
+"""Gemma 3's language model, alone or inside a checkpoint that also reads images."""
+
+from __future__ import annotations
+
+import logging
+import re
+from dataclasses import replace
+
+from ..config import GROUPS, ModelConfig
+from ..fields import Fields
+from ..rope import RopeConfig
+from ..tensors import WIDE
+from . import llama, qwen3
+from .base import Family, GgufStyle, Tensors, read_activation, read_window, refuse_features, with_window
+from .rope_settings import read_rope_table
+
+_LOG = logging.getLogger(__name__)
+MODULES = qwen3.MODULES | {
+    "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
+    "blk.{}.ffn_norm": "model.layers.{}.pre_feedforward_layernorm",
+    "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
+}
+#: transformers' defaults. Google's multimodal configs leave out every setting that equals one.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+}
+_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+#: The language model's place in a multimodal checkpoint, as releases of transformers have spelled it.
+_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+#: llama.cpp knows the 27B model by its depth, and scales its attention differently.
+_LAYERS_27B = 62
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    refuse_features(fields, supported=("sliding_window", "layer_types"))
+    window = read_window(fields, 4096)
+    fields = Fields(_DEFAULTS | fields.values, fields.where)
+    scalar = fields.get("query_pre_attn_scalar", float, 256.0)
+    period = fields.get("sliding_window_pattern", int, 6)
+    if min(scalar, period) <= 0:
+        raise fields.error("query_pre_attn_scalar", "and sliding_window_pattern must be positive")
+    config = llama.read_shape(fields, "gemma3_text", rope=_global_rope)
+    config = with_window(config, fields, window, (i for i in range(config.layers) if (i + 1) % period))
+    local = fields.table("rope_parameters").table("sliding_attention")
+    theta = fields.get("rope_local_base_freq", float, 10000.0)
+    return replace(
+        complete(config),
+        activation=read_activation(fields, "hidden_activation", "gelu_pytorch_tanh"),
+        biases=GROUPS["attn_qkv"] + GROUPS["attn_output"]
+        if fields.get("attention_bias", bool, False)
+        else (),
+        attention_scale=scalar**-0.5,
+        window_rope=read_rope_table(fields, local, config.head_dim, theta) if config.window else None,
+    )
+
+
+def _global_rope(fields: Fields, head_dim: int) -> RopeConfig:
+    tables = fields.table("rope_parameters")
+    values = tables.table("full_attention").values | fields.table("rope_scaling").values
+    tables.table("sliding_attention")
+    tables.refuse_unread()
+    table = Fields(values, fields.where, "rope_scaling." if "rope_scaling" in fields else "rope_parameters.")
+    return read_rope_table(fields, table, head_dim, fields.get("rope_theta", float, 1e6))
+
+
+def complete(config: ModelConfig) -> ModelConfig:
+    width = config.hidden_size / config.heads if config.layers == _LAYERS_27B else config.head_dim
+    return replace(
+        config,
+        activation="gelu_tanh",
+        qk_norm=True,
+        post_norms=True,
+        embedding_scale=config.hidden_size**0.5,
+        attention_scale=width**-0.5,
+    )
+
+
+def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
+    """Gemma's norms multiply by one plus their weight. The sum is kept in f32, where it loses least."""
+    return {
+        name: tensor.map(lambda weight: weight.float() + 1, "f32")
+        if name.endswith("norm.weight") and tensor.type.dtype in WIDE
+        else tensor
+        for name, tensor in llama.adapt(config, tensors).items()
+    }
+
+
+def read_multimodal_config(fields: Fields) -> ModelConfig:
+    config = read_config(fields.table("text_config"))
+    return replace(config, tied_embeddings=fields.get("tie_word_embeddings", bool, config.tied_embeddings))
+
+
+def adapt_multimodal(config: ModelConfig, tensors: Tensors) -> Tensors:
+    text: Tensors = {}
+    images = {name for name in tensors if _IMAGES.match(name)}
+    for name, tensor in tensors.items():
+        prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), "")
+        short = _PREFIXES.get(prefix, "") + name.removeprefix(prefix)
+        if name not in images:
+            # A tensor that is there under two spellings keeps the long one, and is reported as unused.
+            text[name if short in text or short in tensors else short] = tensor
+    _LOG.warning(
+        "This Gemma 3 checkpoint also reads images. tank runs its language model only, and leaves out "
+        "the %d tensors of vision_tower and multi_modal_projector.",
+        len(images),
+    )
+    return adapt(config, text)
+
+
+# Gemma's activations overflow f16.
+_GGUF = GgufStyle("gemma3", complete, window_period=6, dtype="bf16")
+FAMILY = Family("Gemma3ForCausalLM", read_config, MODULES, adapt, _GGUF)
+MULTIMODAL = Family("Gemma3ForConditionalGeneration", read_multimodal_config, MODULES, adapt_multimodal)

@@ -1,0 +1,26 @@
+"""Qwen2 and Qwen2.5: Llama with biases on q, k and v, and perhaps a window in the later layers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..config import GROUPS, ModelConfig
+from ..fields import Fields
+from . import llama
+from .base import Family, GgufStyle, read_window, refuse_features, with_window
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    return replace(read_shape(fields, "qwen2"), biases=GROUPS["attn_qkv"])
+
+
+def read_shape(fields: Fields, architecture: str, head_dim: int | None = None) -> ModelConfig:
+    refuse_features(fields, supported=("sliding_window", "layer_types"))
+    config = llama.read_shape(fields, architecture, head_dim)
+    window = read_window(fields, 4096) if fields.get("use_sliding_window", bool, False) else 0
+    first = max(fields.get("max_window_layers", int, 28), 0)
+    return with_window(config, fields, window, range(first, config.layers))
+
+
+_GGUF = GgufStyle("qwen2", biases=GROUPS["attn_qkv"])
+FAMILY = Family("Qwen2ForCausalLM", read_config, llama.MODULES, llama.adapt, _GGUF)
