@@ -1,0 +1,99 @@
+"""A seeded toy of each family, with whatever sets the family apart turned on and large enough to matter."""
+
+import copy
+from pathlib import Path
+
+import torch
+import transformers
+from toys import SHAPE, write_tokenizer
+
+WINDOW = 12
+#: The length that the scaled toys were "first trained on". longrope switches beyond it.
+ORIGINAL = 32
+
+
+def longrope(pairs):
+    return {
+        "rope_type": "longrope",
+        "short_factor": [1 + i / 8 for i in range(pairs)],
+        "long_factor": [2.0 + i for i in range(pairs)],
+        "original_max_position_embeddings": ORIGINAL,
+    }
+
+
+#: `rope_parameters` for a head of 16.
+SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": ORIGINAL,
+    },
+    "yarn": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": ORIGINAL},
+    "longrope": longrope(8) | {"factor": 8.0},
+}
+#: What each `model_type` adds to `SHAPE`.
+TOYS = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "phi3": {"partial_rotary_factor": 0.75, "pad_token_id": 0},
+    "gemma3_text": {
+        "num_hidden_layers": 3,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        },
+        "tie_word_embeddings": True,
+    },
+}
+
+
+def family_config(model_type, **overrides):
+    settings = copy.deepcopy(SHAPE | TOYS[model_type] | overrides)
+    return transformers.AutoConfig.for_model(model_type, **settings)
+
+
+def write_family(folder, model_type, **overrides):
+    """Saves a toy and its tokenizer as a Hugging Face folder, and returns the transformers model."""
+    config = family_config(model_type, **overrides)
+    return write_seeded(folder, transformers.AutoModelForCausalLM.from_config(config))
+
+
+def write_seeded(folder, model):
+    generator = torch.Generator().manual_seed(0)
+    # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.
+    neutral, table = (0, 0.1) if "gemma" in model.config.model_type else (1, 0.3)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if "norm" in name:
+            parameter.data = neutral + 0.2 * noise
+        elif name.endswith("bias"):
+            parameter.data = 0.2 * noise
+        elif "embed" in name:
+            parameter.data = table * noise
+        else:
+            gain = 1.5 if any(f".{part}_proj" in name for part in ("q", "k", "qkv")) else 1.0
+            parameter.data = gain * parameter.shape[1] ** -0.5 * noise
+    transformers.utils.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    write_tokenizer(Path(folder), model.config.get_text_config().vocab_size)
+    return model.eval()
+
+
+def seeded_tokens(count):
+    return torch.randint(
+        3, SHAPE["vocab_size"], (count,), generator=torch.Generator().manual_seed(1)
+    ).tolist()
+
+
+@torch.no_grad()
+def reference_logits(model, tokens):
+    return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
