@@ -75,6 +75,8 @@ class Family:
     #: Brings the checkpoint's tensors into line with `modules`: drops, splits or shifts them.
     adapt: Callable[[ModelConfig, Tensors], Tensors]
     gguf: GgufStyle | None = None
+    #: What `auto_map` names in the maker's checkpoints: code that became `model_class`. It is never run.
+    makers_code: str | None = None
 
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""

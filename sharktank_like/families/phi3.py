@@ -73,4 +73,4 @@ def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
 
 
 _GGUF = GgufStyle("phi3", fused=True, scalings=("default", "longrope"))
-FAMILY = Family("Phi3ForCausalLM", read_config, llama.MODULES, adapt, _GGUF)
+FAMILY = Family("Phi3ForCausalLM", read_config, llama.MODULES, adapt, _GGUF, "modeling_phi3.Phi3ForCausalLM")
