@@ -27,8 +27,12 @@ _SHORTFIN_PAGES = 512
 
 
 def write_parameter_file(source: str | os.PathLike[str], path: Path, options: Mapping[str, Any]) -> None:
+    if path.suffix.lower() == ".gguf":
+        from .gguf_output import write_gguf
+
+        return write_gguf(source, path, options)
     if path.suffix.lower() not in parameter_file.WRITERS:
-        raise OptionError(f"Cannot write {path}: its name must end in {' or '.join(parameter_file.WRITERS)}.")
+        raise OptionError(f"Cannot write {path}: its name must end in {', '.join(parameter_file.WRITERS)} or .gguf.")
     with atomic.new_file(path) as file:
         checkpoint = make_plan(source, options, compiled=False).checkpoint
         if not checkpoint.has_weights:

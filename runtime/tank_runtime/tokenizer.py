@@ -15,11 +15,12 @@ import tokenizers
 
 from .errors import RequestError, SourceError
 from .textfiles import read_text
+from .vocabulary.gguf_metadata import is_gguf, read_metadata
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
-TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -108,12 +109,16 @@ def check_text(text: object) -> None:
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    """The tokenizer of a bundle or a checkpoint folder. Reads no weights."""
+    """The tokenizer of a bundle, a checkpoint folder or a GGUF file. Reads no weights."""
     path = Path(source)
     if path.is_dir():
         return _from_folder(path)
-    problem = "is not a folder" if path.exists() else "does not exist"
-    raise SourceError(f"{path} {problem}. Give a bundle or a checkpoint folder with {TOKENIZER_FILE}.")
+    if is_gguf(path):
+        from .vocabulary.ggml import build_tokenizer
+
+        return build_tokenizer(read_metadata(path), str(path))
+    problem = "is not a folder or a GGUF file" if path.exists() else "does not exist"
+    raise SourceError(f"{path} {problem}. Give a bundle, a checkpoint folder or a .gguf file.")
 
 
 def _from_folder(folder: Path) -> Tokenizer:

@@ -1,0 +1,1 @@
+"""Tokenizers that come without a tokenizer.json: from a GGUF file, or from a SentencePiece model."""

@@ -1,0 +1,82 @@
+"""The metadata of a GGUF file. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts every size."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..errors import SourceError
+
+MAGIC = b"GGUF"
+#: The format of each scalar type, by its number.
+_FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+#: Far above any real file's, these bound the work on a damaged one.
+_MOST_KEYS, _MOST_ITEMS, _MOST_BYTES = 2**14, 2**22, 2**27
+
+
+def is_gguf(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == MAGIC:
+            return True
+    return path.suffix.lower() == ".gguf"
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            return _Reader(file, path).metadata()
+    except OSError as error:
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+class _Reader:
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        self._file, self._path = file, path
+        self._bytes_left, self._items_left = min(path.stat().st_size, _MOST_BYTES), _MOST_ITEMS
+
+    def metadata(self) -> dict[str, Any]:
+        if self._take(4) != MAGIC:
+            raise SourceError(f"{self._path} is not a GGUF file. If it is a Git LFS pointer, pull it.")
+        version, _, keys = struct.unpack("<IQQ", self._take(20))
+        if version not in (2, 3):
+            raise SourceError(f"{self._path} is not little-endian GGUF of version 2 or 3. Convert it again.")
+        if keys > _MOST_KEYS:
+            raise self._damaged()
+        metadata = {self._value(_STRING): self._value(self._number(4)) for _ in range(keys)}
+        if len(metadata) != keys:
+            raise self._damaged()
+        return metadata
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._take(self._number(8)).decode(errors="replace")
+        if kind != _ARRAY:
+            return self._scalars(kind, 1)[0]
+        kind, count = self._number(4), self._number(8)
+        self._items_left -= count
+        if self._items_left < 0:
+            raise self._damaged()
+        return [self._value(kind) for _ in range(count)] if kind == _STRING else self._scalars(kind, count)
+
+    def _scalars(self, kind: int, count: int) -> list[Any]:
+        if kind not in _FORMATS:
+            raise self._damaged()
+        form = struct.Struct(f"<{count}{_FORMATS[kind]}")
+        return list(form.unpack(self._take(form.size)))
+
+    def _number(self, size: int) -> int:
+        return int.from_bytes(self._take(size), "little")
+
+    def _take(self, size: int) -> bytes:
+        self._bytes_left -= size
+        if self._bytes_left < 0 or len(data := self._file.read(size)) < size:
+            raise self._damaged()
+        return data
+
+    def _damaged(self) -> SourceError:
+        return SourceError(f"{self._path} is truncated or damaged in its header. Copy or download it again.")

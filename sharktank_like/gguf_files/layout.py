@@ -1,0 +1,38 @@
+"""Where GGUF's tensors differ from ours: the order of q's and k's rows, and fused projections."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ..config import GROUPS, ModelConfig
+
+#: The name of each fused tensor, and the linears whose rows it holds.
+FUSED = {"attn_qkv": GROUPS["attn_qkv"], "ffn_up": GROUPS["ffn_gate_up"]}
+ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
+    "rope_freqs.weight",
+    "rope_factors_short.weight",
+    "rope_factors_long.weight",
+)
+#: Our own key. GGUF has keys for three EOS ids at most.
+EOS_IDS = "tank.eos_token_ids"
+
+
+def is_rotated(name: str) -> bool:
+    """Whether the rows of the tensor `name` come out as elements of q or k."""
+    return name.split(".")[-2] in ("attn_q", "attn_k")
+
+
+def interleave(rows: Tensor, config: ModelConfig) -> Tensor:
+    """From RoPE's pairs half a head apart to neighbouring pairs."""
+    return _regroup(rows, config, (2, -1))
+
+
+def deinterleave(rows: Tensor, config: ModelConfig) -> Tensor:
+    return _regroup(rows, config, (-1, 2))
+
+
+def _regroup(rows: Tensor, config: ModelConfig, grid: tuple[int, int]) -> Tensor:
+    heads, dim = rows.unflatten(0, (-1, config.head_dim)), config.rope.dim
+    result = heads.clone()
+    result[:, :dim] = heads[:, :dim].unflatten(1, grid).transpose(1, 2).flatten(1, 2)
+    return result.flatten(0, 1)
