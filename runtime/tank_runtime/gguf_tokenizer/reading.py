@@ -1,0 +1,31 @@
+"""The tokenizer of a GGUF file as the files of a Hugging Face tokenizer."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..tokenizer import TOKENIZER_FILE
+from ..vocabulary.ggml import build_tokenizer, has_tokenizer
+from ..vocabulary.gguf_metadata import read_metadata
+
+
+def assets_from_gguf(path: str | os.PathLike[str]) -> dict[str, bytes]:
+    """The file's tokenizer as the files of a Hugging Face folder, by name. Empty if it has none."""
+    metadata = read_metadata(Path(path))
+    if not has_tokenizer(metadata):
+        return {}
+    tokenizer = build_tokenizer(metadata, os.fspath(path))
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.roles}
+    templates = tokenizer.templates
+    if templates.keys() - {"default"}:
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    texts = {
+        TOKENIZER_FILE: tokenizer.backend.to_str(),
+        "tokenizer_config.json": json.dumps(settings, indent=2),
+    }
+    if "default" in templates:
+        texts["chat_template.jinja"] = templates["default"]
+    return {name: text.encode() for name, text in texts.items()}
