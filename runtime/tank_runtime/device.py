@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
 import os
 import threading
@@ -63,7 +65,9 @@ def check_hardware(compiled: Compiled, bundle: Path) -> None:
         raise DeviceError(f"{bundle} is compiled for {compiled.target}, and this GPU is {present}. {again}")
 
 
+@functools.cache
 def _open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
+    """A device is shared and never closed: freeing a buffer or a command buffer after its device crashes."""
     if threads is not None and not 1 <= threads <= 64:
         raise OptionError(f"--threads must be from 1 to 64, not {threads}.")
     # With streams off, a reusable command buffer is a CUDA graph.
@@ -78,7 +82,10 @@ def _open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
         try:
             _binding.parse_flags(*flags)
             allocators = ["caching"] if scheduled and driver != "local-task" else None
-            return _binding.create_hal_driver(driver).create_default_device(allocators)
+            device = _binding.create_hal_driver(driver).create_default_device(allocators)
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # Not even when Python exits.
+            _binding.disable_leak_checker()
+            return device
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"IREE could not open the {driver} device: {_summary(error)}") from None
         finally:
@@ -109,6 +116,8 @@ class Program:
         """
         check_hardware(compiled, vmfb.parent)
         self.driver = compiled.driver
+        self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
+        self._enter()
         self.device = _open_device(compiled.driver, threads, scheduled)
         self._timeline, self._now = self.device.create_semaphore(0), 0
         self._functions: dict[str, Any] = {}
@@ -127,6 +136,7 @@ class Program:
 
     def call(self, name: str, *args: Any) -> Any:
         """Calls with integers and IREE objects. Returns the `VmVariantList` of results."""
+        self._enter()
         if name not in self._functions:
             self._functions[name] = self._module.lookup_function(name)
         inputs, results = rt.VmVariantList(len(args)), rt.VmVariantList(2)
@@ -146,6 +156,7 @@ class Program:
         IREE reports the end through two sleeping threads. A caller that can see its results arrive in
         staging memory passes `arrived`, and this polls that instead.
         """
+        self._enter()
         self._now += 1
         self.device.queue_execute(commands, [], [(self._timeline, self._now)])
         while arrived and self._timeline.query() < self._now:
@@ -165,6 +176,7 @@ class Program:
         return buffer, buffer.map().asarray([size], np.dtype(np.uint8))
 
     def _allocate(self, memory: int, usage: int, size: int) -> Any:
+        self._enter()
         try:
             return self.device.allocator.allocate_buffer(memory, usage, max(size, 4))
         except (RuntimeError, ValueError, MemoryError):

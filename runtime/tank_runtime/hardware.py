@@ -50,15 +50,26 @@ def find_gpu() -> str | None:
     return nvidia if nvidia and int(nvidia[3:]) >= 80 else hip_gpu()
 
 
+@functools.cache
+def _cuda_context() -> ctypes.c_void_p | None:
+    """The primary context, which IREE uses too. It is kept, since making it takes most of a second."""
+    driver, context = _cuda(), ctypes.c_void_p()
+    return None if driver is None or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) else context
+
+
+def enter_cuda() -> None:
+    """Makes the GPU current in this thread. IREE does so only in the thread that opened the device."""
+    if driver := _cuda():
+        driver.cuCtxSetCurrent(_cuda_context())
+
+
 def cuda_free_bytes() -> int | None:
     """The free memory of the first NVIDIA GPU."""
-    driver, context = _cuda(), ctypes.c_void_p()
-    if driver is None or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0):
+    driver, free, total = _cuda(), ctypes.c_size_t(), ctypes.c_size_t()
+    enter_cuda()
+    if driver is None or driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
         return None
-    # The context stays retained: IREE uses the same one, and creating it takes a large part of a second.
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    driver.cuCtxSetCurrent(context)
-    return None if driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)) else free.value
+    return free.value
 
 
 def host_free_bytes() -> int | None:
