@@ -68,7 +68,9 @@ def _family(fields: Fields) -> Family:
     for name in fields.get("architectures", tuple[str, ...], ()):
         if name.lower() != family.model_class.lower():
             raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
-    if "AutoModelForCausalLM" in fields.table("auto_map"):
+    code = fields.table("auto_map").get("AutoModelForCausalLM", str, None)
+    # A fine-tune puts "owner/repository--" before the name of its base model's code.
+    if code is not None and code.rpartition("--")[2] != family.makers_code:
         raise fields.error("auto_map", "asks for the checkpoint's own code, which tank never runs")
     return family
 
