@@ -1,0 +1,54 @@
+"""The presets against the models that transformers builds from the published settings."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+from sharktank_like.config import CODES, WEIGHT
+from sharktank_like.locate import presets
+from tank_export.plan import make_plan
+
+KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+
+
+def published(model_type, sizes, kv_heads, theta, factor=None, **more):
+    rope = {"rope_type": "default", "rope_theta": theta}
+    if factor:
+        rope |= {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        rope["original_max_position_embeddings"], more["max_position_embeddings"] = 8192, 131072
+    more |= dict(zip(KEYS, sizes, strict=True), num_key_value_heads=kv_heads, rope_parameters=rope)
+    return transformers.AutoConfig.for_model(model_type, **more)
+
+
+LLAMA_8B = published("llama", (128256, 4096, 14336, 32, 32), 8, 5e5, 8.0), 8_030_261_248
+MODELS = {
+    "llama-2-7b-fp6": (published("llama", (32000, 4096, 11008, 32, 32), 32, 1e4), 6_738_415_616),
+    "llama-3.1-8b": LLAMA_8B,
+    "llama-3.1-8b-fp8": LLAMA_8B,
+    "llama-3.1-70b": (published("llama", (128256, 8192, 28672, 80, 64), 8, 5e5, 8.0), 70_553_706_496),
+    "llama-3.2-1b": (
+        published("llama", (128256, 2048, 8192, 16, 32), 8, 5e5, 32.0, tie_word_embeddings=True),
+        1_235_814_400,
+    ),
+    "qwen3-8b": (published("qwen3", (151936, 4096, 12288, 36, 32), 8, 1e6), 8_190_735_360),
+}
+
+
+@pytest.mark.parametrize("name", presets())
+def test_parameter_counts_and_rope_are_those_of_transformers(name):
+    config, count = MODELS[name]
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    checkpoint = make_plan(name, {}, compiled=False).checkpoint
+    checkpoint.check(name)
+    assert sum(map(math.prod, checkpoint.config.plain_shapes().values())) == model.num_parameters() == count
+    frequencies = torch.tensor(checkpoint.config.rope.table().frequencies)
+    torch.testing.assert_close(frequencies, type(model.model.rotary_emb)(config).inv_freq, rtol=1e-6, atol=0)
+
+
+def test_the_fp6_preset_takes_six_bits_for_a_weight():
+    tensors = make_plan("llama-2-7b-fp6", {}, compiled=False).checkpoint.tensors
+    assert tensors["blk.31.ffn_down" + CODES].type.nbytes == 4096 * 11008 * 6 // 8
+    assert tensors["output" + WEIGHT].type.dtype == "f16"
