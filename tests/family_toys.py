@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers
+
 from toys import SHAPE, write_tokenizer
 
 WINDOW = 12
