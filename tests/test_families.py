@@ -1,85 +1,182 @@
-import copy
+"""Each family and RoPE scaling, read from safetensors, against transformers."""
+
 import json
-import math
 
 import numpy as np
 import pytest
-import safetensors.torch
 import torch
-from family_cases import CASES, TOKENS, ours, theirs
-from toys import write_toy
+import transformers
 
 import tank_export
 import tank_runtime
+from family_toys import (
+    ORIGINAL,
+    SCALINGS,
+    TOYS,
+    WINDOW,
+    family_config,
+    longrope,
+    reference_logits,
+    seeded_tokens,
+    write_family,
+    write_seeded,
+)
+from sharktank_like import eager
+from sharktank_like.families import FAMILIES
+from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
+from tank_runtime.errors import SourceError
+
+TOKENS = seeded_tokens(100)
+CLOSE = {"atol": 1e-4, "rtol": 0}
+LATER_WINDOW = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+PHI3_LONG = {"rope_parameters": longrope(6), "original_max_position_embeddings": ORIGINAL}
 
 
-def write_case(folder, case):
-    return write_toy(folder, **copy.deepcopy(CASES[case]))
+def ours(folder, tokens=TOKENS):
+    return eager.logits(Transformer(open_source(folder)), tokens)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_logits_match_transformers_from_safetensors_and_from_gguf(tmp_path, case):
-    model = write_case(tmp_path, case)
-    file = tank_export.convert(tmp_path, tmp_path / "toy.gguf")
-    copied = tank_export.convert(file, tmp_path / "toy.irpa")
-    for tokens in (TOKENS[:32], TOKENS):  # On both sides of longrope's switch.
-        expected = theirs(model, tokens)
-        for source in (tmp_path, file, copied):
-            np.testing.assert_allclose(ours(open_source(source), tokens), expected, atol=1e-4, rtol=0)
+def edit_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | changes))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_llama_cpp_gives_the_logits_of_transformers(tmp_path, case):
-    llama_cpp = pytest.importorskip("llama_cpp")
-    model = write_case(tmp_path, case)
-    file = tank_export.convert(tmp_path, tmp_path / "toy.gguf")
-    # llama.cpp applies a window in Gemma only. Its cache is f16, hence the tolerance.
-    tokens = TOKENS[:20] if CASES[case].get("sliding_window") and case != "gemma3" else TOKENS
-    runner = llama_cpp.Llama(
-        str(file), n_ctx=256, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False
-    )
-    runner.eval(tokens)
-    np.testing.assert_allclose(runner.scores[: len(tokens)], theirs(model, tokens), atol=0.03, rtol=0)
-
-
-@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_a_multimodal_gemma_gives_its_text_model_and_says_so(tmp_path, caplog, prefix):
-    expected = theirs(write_case(tmp_path, "gemma3"))
-    text = json.loads((tmp_path / "config.json").read_text())
-    for key in ("rope_parameters", "layer_types", "tie_word_embeddings", "architectures"):
-        del text[key]
-    text |= {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "sliding_window_pattern": 2}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
-    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
-    tensors = {name.replace("model.", prefix, 1): tensor.clone() for name, tensor in saved.items()}
-    safetensors.torch.save_file(tensors | {"vision_tower.w": torch.ones(2)}, tmp_path / "model.safetensors")
-    np.testing.assert_allclose(ours(open_source(tmp_path)), expected, atol=1e-4, rtol=0)
-    assert "vision_tower" in caplog.text
-
-
-@pytest.mark.parametrize("case", ["gemma3", "longrope"])
-def test_a_bundle_built_from_gguf_generates_what_transformers_does(tmp_path, case):
-    reference = write_case(tmp_path, case)
-    file = tank_export.convert(tmp_path, tmp_path / "toy.gguf")
-    model = tank_runtime.load(tank_export.build(file, tmp_path / "bundle", target="cpu", page_size=16))
-    np.testing.assert_allclose(model.logits(TOKENS), theirs(reference), atol=1e-4, rtol=0)
-    tokens = TOKENS[:28]
-    for _ in range(10):
-        tokens.append(int(theirs(reference, tokens)[-1].argmax()))
-    assert model.generate([TOKENS[:28]], max_tokens=10, ignore_eos=True)[0].token_ids == tokens[28:]
-    chat = [{"role": "user", "content": "Hello world"}]
-    assert model.tokenizer.encode_chat(chat) == tank_runtime.load_tokenizer(tmp_path).encode_chat(chat)
+def test_every_family_has_a_toy():
+    assert FAMILIES.keys() == TOYS.keys() | {"gemma3"}
 
 
 @pytest.mark.parametrize(
-    ("preset", "count"),
+    ("family", "settings"),
     [
-        ("llama-2-7b-fp6", 6_738_415_616),
-        ("llama-3.2-1b", 1_235_814_400),
-        ("llama-3.1-70b", 70_553_706_496),
-        ("qwen3-8b", 8_190_735_360),
+        *((family, {}) for family in TOYS),
+        ("mistral", {"sliding_window": None, "head_dim": 24}),
+        ("qwen2", LATER_WINDOW),
+        ("qwen2", {"sliding_window": WINDOW, "max_window_layers": 0, "tie_word_embeddings": True}),
+        ("qwen3", LATER_WINDOW | {"attention_bias": True}),
+        ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": WINDOW}),
+        ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False}),
+    ],
+    ids=str,
+)
+def test_logits(tmp_path, family, settings):
+    model = write_family(tmp_path, family, **settings)
+    torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        *SCALINGS.values(),
+        SCALINGS["yarn"] | {"beta_fast": 4.0, "beta_slow": 0.5, "truncate": False},
+        SCALINGS["yarn"] | {"mscale": 2.0, "mscale_all_dim": 0.5},
+        SCALINGS["yarn"] | {"attention_factor": 0.8},
+        SCALINGS["longrope"] | {"attention_factor": 0.8},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_rope_scalings_apply_and_matter(tmp_path, rope):
+    expected = reference_logits(write_family(tmp_path, "llama", rope_parameters=rope), TOKENS)
+    torch.testing.assert_close(ours(tmp_path), expected, **CLOSE)
+    edit_config(tmp_path, without=["rope_parameters"])
+    assert (ours(tmp_path) - expected).abs().max() > 0.1
+
+
+def test_longrope_on_both_sides_of_its_switch(tmp_path):
+    model = write_family(tmp_path, "phi3", **PHI3_LONG)
+    short, long = (reference_logits(model, TOKENS[:length]) for length in (ORIGINAL, ORIGINAL + 1))
+    assert (long[:ORIGINAL] - short).abs().max() > 0.1
+    torch.testing.assert_close(ours(tmp_path, TOKENS[:ORIGINAL]), short, **CLOSE)
+    torch.testing.assert_close(ours(tmp_path, TOKENS[: ORIGINAL + 1]), long, **CLOSE)
+
+
+def test_the_manifest_says_where_longrope_switches(tmp_path):
+    write_family(tmp_path / "toy", "phi3", num_hidden_layers=1, **PHI3_LONG)
+    tank_export.export(str(tmp_path / "toy"), tmp_path / "bundle", target="cpu", batch_sizes=(1,))
+    assert json.loads((tmp_path / "bundle/manifest.json").read_text())["model"]["rope_switch"] == ORIGINAL
+
+
+#: Settings as the makers' checkpoints spell them, from before `rope_parameters` and `layer_types`.
+PUBLISHED = {
+    "mistral": {"rope_theta": 1e6, "sliding_window": None},
+    "qwen2": {
+        "rope_theta": 1e6,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        "sliding_window": WINDOW,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"rope_theta": 1000000, "rope_scaling": None, **LATER_WINDOW},
+    "phi3": {
+        "rope_theta": 10000.0,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.5] * 6, "long_factor": [1, 2, 3, 4, 5, 6]},
+        "original_max_position_embeddings": ORIGINAL,
+        "sliding_window": 262144,
+        "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"},
+    },
+    "gemma3_text": {
+        "rope_theta": 5e5,
+        "rope_local_base_freq": 500,
+        "rope_scaling": {"rope_type": "linear", "factor": 4.0},
+        "sliding_window_pattern": 3,
+    },
+}
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_older_spellings(tmp_path, family):
+    write_family(tmp_path, family)
+    edit_config(tmp_path, ["rope_parameters", "layer_types", "_sliding_window_pattern"], **PUBLISHED[family])
+    (tmp_path / "modeling_phi3.py").write_text("raise AssertionError('A checkpoint was run.')")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
+    torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+
+
+def test_the_language_model_of_a_gemma_that_reads_images(tmp_path, caplog):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=family_config("gemma3_text"),
+        vision_config=vision | {"image_size": 4, "patch_size": 2},
+        mm_tokens_per_image=4,
+    )
+    model = write_seeded(tmp_path, transformers.Gemma3ForConditionalGeneration(config))
+    torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+    assert "language model only" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama", {"rope_parameters": longrope(7)}, "8 positive factors"),
+        ("mistral", {"sliding_window": -1}, "window"),
+        ("qwen2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"layer_types": ["linear_attention", "full_attention"]}, "layer_types"),
+        ("phi3", {"num_key_value_heads": 3}, "qkv_proj"),
+        ("phi3", {"auto_map": {"AutoModelForCausalLM": "mine.Phi3ForCausalLM"}}, "auto_map"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ],
 )
-def test_presets_have_the_published_parameter_counts(preset, count):
-    assert sum(map(math.prod, open_source(preset).config.plain_shapes().values())) == count
+def test_what_cannot_be_followed_is_named(tmp_path, family, changes, named):
+    write_family(tmp_path, family)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(SourceError, match=named):
+        open_source(tmp_path)
+
+
+def test_a_compiled_gemma_past_its_window(tmp_path):
+    theirs = write_family(tmp_path / "toy", "gemma3_text")
+    options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1,)}
+    tank_export.build(str(tmp_path / "toy"), tmp_path / "bundle", **options)
+    model = tank_runtime.load(tmp_path / "bundle", kv_pages=32)
+    np.testing.assert_allclose(model.logits(TOKENS), reference_logits(theirs, TOKENS).numpy(), **CLOSE)
+
+    prompts = [TOKENS[:3], TOKENS[10 : 10 + WINDOW], TOKENS[40:85]]
+    completions = model.generate(prompts, 3 * WINDOW, ignore_eos=True)
+    # A toy that repeated one token for each prompt would hide a wrong window.
+    assert len({token for completion in completions for token in completion.token_ids}) > 15
+    for prompt, completion in zip(prompts, completions, strict=True):
+        logits = reference_logits(theirs, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
+        assert completion.token_ids == logits.argmax(-1).tolist()
+        assert len(completion.token_ids) == 3 * WINDOW
