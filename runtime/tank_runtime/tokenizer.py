@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from .errors import RequestError, SourceError
+from .gguf_header import is_gguf, read_metadata
 from .textfiles import read_text
-from .vocabulary.gguf_metadata import is_gguf, read_metadata
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
@@ -28,6 +28,7 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 class Tokenizer:
@@ -97,6 +98,11 @@ class Tokenizer:
         from .chat import ChatTemplate
 
         return ChatTemplate(self)
+
+
+def byte_level_spelling(text: str) -> str:
+    """How a byte-level vocabulary writes `text`."""
+    return "".join(_CHARACTER_OF[byte] for byte in text.encode())
 
 
 def check_text(text: object) -> None:

@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from ..errors import SourceError
-from ..tokenizer import Tokenizer
+from ..tokenizer import Tokenizer, byte_level_spelling
 from .splitting import SPLITTINGS, Splitting
 
 _LOG = logging.getLogger(__name__)
@@ -94,6 +94,15 @@ def build_tokenizer(metadata: Mapping[str, Any], where: str) -> Tokenizer:
             strip = phi3 and text not in PHI3_UNSTRIPPED
             added.append(AddedToken(text, special=special, normalized=False, rstrip=strip))
     backend.add_tokens(added)
+    if model == "gpt2":
+        # An added token is plain text, but ByteLevel would take its Latin letters for bytes.
+        latin = [
+            token.content for token in added if not token.content.isascii() and max(token.content) < "\u0144"
+        ]
+        whole = {rf"\A{re.escape(text)}\z": byte_level_spelling(text) for text in latin}
+        respell = [decoders.Replace(tokenizers.Regex(pattern), text) for pattern, text in whole.items()]
+        if respell:
+            backend.decoder = decoders.Sequence([*respell, decoders.ByteLevel()])
     _add_bos_and_eos(backend, settings, roles, add_bos)
     return Tokenizer(backend, roles, _templates(metadata, where))
 

@@ -48,12 +48,15 @@ def _words_by_case(number: str, ending: str = "") -> str:
 _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_words(_DIGITS),), True, True),
     "dbrx smaug-bpe chatglm-bpe": Splitting((_words(_DIGITS),)),
-    "glm4": Splitting((_words(_DIGITS),), True),
+    "glm4 glm5": Splitting((_words(_DIGITS),), True),
     "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2": Splitting((_words(_DIGIT),)),
+    "bailingmoe bailingmoe2 llada-moe f2llmv2": Splitting((_words(_DIGIT),)),
+    "minicpm5": Splitting((_DIGITS, _words(r"\p{N}+")), True),
     "qwen35": Splitting((_words(_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
     "seed-coder": Splitting((_words(_DIGIT, _SIGNS),)),
     "gpt-2 phi-2 mpt olmo jais gigachat mellum a.x-4.0 exaone4 trillion granite-docling": Splitting((_GPT2,)),
-    "smollm starcoder refact command-r codeshell exaone minerva-7b": Splitting((_DIGIT, _GPT2)),
+    "roberta-bpe modern-bert jina-es jina-de jina-v2-es jina-v2-de jina-v2-code": Splitting((_GPT2,)),
+    "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
     "tekken pixtral": Splitting((_words_by_case(_DIGIT),), True, True),
     "gpt-4o llama4 kanana2 minimax-m2": Splitting((_words_by_case(_DIGITS, _ENDING + "?"),)),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
@@ -70,7 +73,7 @@ _BY_NAMES = {
             r"\p{N}+",
         )
     ),
-    "deepseek-v3 hunyuan-dense": Splitting(
+    "deepseek-v3 hunyuan-dense joyai-llm": Splitting(
         (
             _DIGITS,
             "[\u4e00-\u9fa5\u3040-\u30ff]+",
