@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 from typing import Any
 
+from ..gguf_header import read_metadata
 from ..tokenizer import TOKENIZER_FILE
 from ..vocabulary.ggml import build_tokenizer, has_tokenizer
-from ..vocabulary.gguf_metadata import read_metadata
 
 
 def assets_from_gguf(path: str | os.PathLike[str]) -> dict[str, bytes]:
     """The file's tokenizer as the files of a Hugging Face folder, by name. Empty if it has none."""
-    metadata = read_metadata(Path(path))
+    metadata = read_metadata(path)
     if not has_tokenizer(metadata):
         return {}
     tokenizer = build_tokenizer(metadata, os.fspath(path))

@@ -70,6 +70,8 @@ def _metadata(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
     model, added = description["model"], backend.get_added_tokens_decoder()
     if model["type"] != "BPE":
         raise _unsupported(f"is a {model['type']} model")
+    if not model["merges"]:
+        raise _unsupported("has no merges")
     texts = {token: text for text, token in backend.get_vocab().items()}
     if beyond := sorted(token for token in texts if token >= vocab_size):
         if not added.keys() >= set(beyond):
