@@ -166,7 +166,7 @@ def test_what_cannot_be_followed_is_named(tmp_path, family, changes, named):
 
 
 def test_a_compiled_gemma_past_its_window(tmp_path):
-    theirs = write_family(tmp_path / "toy", "gemma3_text")
+    theirs = write_family(tmp_path / "toy", "gemma3_text", tie_word_embeddings=False)
     options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1,)}
     tank_export.build(str(tmp_path / "toy"), tmp_path / "bundle", **options)
     model = tank_runtime.load(tmp_path / "bundle", kv_pages=32)
@@ -174,7 +174,7 @@ def test_a_compiled_gemma_past_its_window(tmp_path):
 
     prompts = [TOKENS[:3], TOKENS[10 : 10 + WINDOW], TOKENS[40:85]]
     completions = model.generate(prompts, 3 * WINDOW, ignore_eos=True)
-    # A toy that repeated one token for each prompt would hide a wrong window.
+    # A toy with a tied head repeats its last token, which would hide a wrong window.
     assert len({token for completion in completions for token in completion.token_ids}) > 15
     for prompt, completion in zip(prompts, completions, strict=True):
         logits = reference_logits(theirs, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
