@@ -30,6 +30,14 @@ def locate_offline(source: str | os.PathLike[str]) -> Path | None:
     return _on_disk(source) or hub.snapshot(os.fspath(source))
 
 
+def gguf_parts(path: Path) -> list[Path]:
+    """Every file that the first part of a split GGUF file stands for, by its name. Else `path` alone."""
+    match = re.fullmatch(r"(.*)-00001(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)
+    if not match:
+        return [path]
+    return [path, *(path.with_name(f"{match[1]}-{n:05}{match[2]}") for n in range(2, int(match[3]) + 1))]
+
+
 def _on_disk(source: str | os.PathLike[str]) -> Path | None:
     """None for a Hugging Face id."""
     name = os.fspath(source)

@@ -15,7 +15,7 @@ from typing import Any
 import xxhash
 
 import sharktank_like
-from sharktank_like.locate import locate, locate_offline
+from sharktank_like.locate import gguf_parts, locate, locate_offline
 from tank_runtime import hardware
 from tank_runtime.bundle import MANIFEST, file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
@@ -67,7 +67,9 @@ def clear() -> None:
 
 def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
     target = find_target(options.get("target", "auto")).name
-    files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES) if path.is_dir() else [path]
+    files = gguf_parts(path)
+    if path.is_dir():
+        files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES)
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
     adapter = list(map(_checksum, adapter_files(options["merge_lora"]))) if "merge_lora" in options else None
     key = {

@@ -9,7 +9,7 @@ from . import api
 from .diff import command as diff
 from .options import OPTIONS, WEIGHT_OPTIONS, add_options, given_options
 
-_SOURCE = "a Hugging Face id, a checkpoint folder, a parameter file, a bundle or a preset"
+_SOURCE = "a Hugging Face id, a checkpoint folder, a GGUF file, a parameter file, a bundle or a preset"
 
 
 def add_commands(subparsers: Any) -> None:

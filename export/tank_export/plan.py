@@ -13,11 +13,11 @@ from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import CODES
 from sharktank_like.model import Numerics
-from sharktank_like.sources import open_source
 from tank_runtime.errors import OptionError
 
 from .calibration import calibration_tokens
 from .merging import merge_lora
+from .opening import open_model
 from .options import OPTIONS, PAGE_SIZE, parse_options
 from .targets import Target, find_target
 
@@ -36,10 +36,12 @@ class Plan:
 
 def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled: bool) -> Plan:
     """Opens the source. Nothing is converted yet. `compiled` says that a VMFB is to follow."""
-    checkpoint = open_source(source, given.get("rope_theta"))
+    if "gguf_type" in given:
+        raise OptionError("--gguf-type applies only to `tank convert -o FILE.gguf`. Use --quant or --dtype.")
+    checkpoint = open_model(source, given.get("rope_theta"), given.get("dtype"))
     try:
         options = parse_options(
-            checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta", "merge_lora"}
+            checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta", "merge_lora", "gguf_type"}
         ) | dict(given)
     except OptionError as error:
         raise OptionError(f"{source}, [options]: {error}") from None

@@ -40,7 +40,7 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     from sharktank_like.sources import open_source
     from tank_runtime.errors import RequestError, SourceError
 
-    model = Transformer(open_source(source))
+    model = Transformer(open_source(source, widen_to="f32"))
     if not model.checkpoint.has_weights:
         raise SourceError(f"{source} is a preset, and has no weights to compare against.")
 
@@ -63,6 +63,7 @@ def record_reference(*arguments: Any) -> Reference:
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The shape and the tensors of any SOURCE, ready for JSON."""
     from sharktank_like.describe import describe
-    from sharktank_like.sources import open_source
 
-    return describe(open_source(path))
+    from .opening import open_model
+
+    return describe(open_model(path))

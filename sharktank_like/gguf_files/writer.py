@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -45,7 +45,7 @@ class GgufOutput:
             raise OptionError(
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
-        self._style, self._kind = family.gguf, kind
+        self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
         rope_settings, rope_tensors = _rope(config.rope, self._style)
         self._settings = _shape(config) | rope_settings | _window(config, self._style)
         self._tensors = rope_tensors | _tensors(checkpoint, self._style)
@@ -57,16 +57,17 @@ class GgufOutput:
     def nbytes(self) -> int:
         return sum(map(self._size, self._tensors))
 
-    def write(self, path: Path, metadata: Mapping[str, Any]) -> None:
-        """`metadata` is the tokenizer's, by its full keys."""
+    def write(self, path: Path, add_tokenizer: Callable[[gguf.GGUFWriter], None]) -> None:
         architecture = self._style.architecture
         writer = gguf.GGUFWriter(path, architecture)
         writer.add_file_type(
             gguf.LlamaFileType[f"{'ALL' if self._kind == 'f32' else 'MOSTLY'}_{self._kind.upper()}"]
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_array(layout.EOS_IDS, self._eos_ids)
+        add_tokenizer(writer)
         settings = {f"{architecture}.{key}": value for key, value in self._settings.items()}
-        for key, value in (settings | dict(metadata)).items():
+        for key, value in settings.items():
             if isinstance(value, list):
                 writer.add_array(key, value)
             else:

@@ -11,23 +11,29 @@ from tank_runtime.errors import SourceError
 from ..checkpoint import Checkpoint
 from ..fields import read_start
 from ..locate import locate
-from . import huggingface, parameter_file, preset
+from . import gguf, huggingface, parameter_file, preset
 
 _LOG = logging.getLogger(__name__)
 #: Each has `matches(path)` and `read(path)`. The first that matches reads the source.
-_KINDS = (preset, parameter_file, huggingface)
+_KINDS = (preset, gguf, parameter_file, huggingface)
 
 
-def open_source(source: str | os.PathLike[str], rope_theta: float | None = None) -> Checkpoint:
-    """Reads the shape and checks every tensor's name and type. Values are read when they are asked for."""
+def open_source(
+    source: str | os.PathLike[str], rope_theta: float | None = None, widen_to: str | None = None
+) -> Checkpoint:
+    """Reads the shape and checks every tensor's name and type. Values are read when they are asked for.
+
+    `widen_to` is the dtype that the low-bit tensors of a GGUF file become.
+    """
     path = locate(source)
     for kind in _KINDS:
         if kind.matches(path):
-            return _with_theta(kind.read(path), rope_theta, source)
+            checkpoint = gguf.read(path, widen_to) if kind is gguf else kind.read(path)
+            return _with_theta(checkpoint, rope_theta, source)
     read_start(path, 0)
     raise SourceError(
         f"{path} is not a file that tank reads. Give a checkpoint's folder (config.json and safetensors "
-        "files), a file from `tank convert` or sharktank, a bundle or a .toml preset."
+        "files), a .gguf file, a file from `tank convert` or sharktank, a bundle or a .toml preset."
     )
 
 

@@ -1,0 +1,141 @@
+"""A model's shape from GGUF metadata. A key of the architecture that is not understood is an error."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..config import BIAS, WEIGHT, ModelConfig
+from ..families import FAMILIES, GgufStyle
+from ..fields import Fields
+from ..rope import RopeConfig, yarn_magnitude
+from . import layout
+from .reader import Stored
+
+#: Keys that change the maths, each with the value that does not.
+_HARMLESS = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "final_logit_softcapping": 0,
+    "pooling_type": 0,
+    "tensor_data_layout": "Meta AI original pth",
+}
+_ORIGINAL = "rope.scaling.original_context_length"
+
+
+def find_family(top: Fields) -> tuple[str, GgufStyle]:
+    if (kind := top.get("general.type", str, "model")) != "model":
+        raise top.error("general.type", f"is {kind!r:.60}. Give the file of a whole language model")
+    known = {f.gguf.architecture: (name, f.gguf) for name, f in reversed(FAMILIES.items()) if f.gguf}
+    if (name := top.get("general.architecture", str)) not in known:
+        raise top.error("general.architecture", f"is {name!r:.60}. Supported: {', '.join(sorted(known))}")
+    return known[name]
+
+
+def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, GgufStyle]:
+    """Takes RoPE's tensors out of `tensors`."""
+    family, style = find_family(top)
+    fields = Fields(_own_settings(top.values, style.architecture + "."), top.where, style.architecture + ".")
+    hidden, heads = fields.get("embedding_length", int), fields.get("attention.head_count", int)
+    head_dim = fields.get("attention.key_length", int, hidden // max(heads, 1))
+    if fields.get("attention.value_length", int, head_dim) != head_dim:
+        raise fields.error("attention.value_length", "differs from key_length, which is not supported")
+    table = tensors.get("token_embd" + WEIGHT)
+    config = ModelConfig(
+        architecture=family,
+        vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
+        hidden_size=hidden,
+        intermediate_size=fields.get("feed_forward_length", int),
+        layers=fields.get("block_count", int),
+        heads=heads,
+        kv_heads=fields.get("attention.head_count_kv", int, heads),
+        head_dim=head_dim,
+        norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
+        max_seq_len=fields.get("context_length", int),
+        rope=_rope(fields, head_dim, tensors),
+        tied_embeddings="output" + WEIGHT not in tensors,
+        biases=tuple(name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors),
+    )
+    config.check(top.where)
+    keys = [layout.EOS_IDS, *(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))]
+    ids = [token for key in keys for token in top.get(key, tuple[int, ...], ())]
+    eos = tuple(dict.fromkeys(token for token in ids if 0 <= token < config.vocab_size))
+    config = replace(style.complete(_with_window(config, fields, style)), eos_token_ids=eos)
+    fields.refuse_unread()
+    config.check(top.where)
+    return config, style
+
+
+def _own_settings(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
+        if isinstance(own.get(key), list) and len(set(own[key])) == 1:  # The same for each layer.
+            own[key] = own[key][0]
+    return {key: value for key, value in own.items() if value != _HARMLESS.get(key)}
+
+
+def _decimal(value: float) -> float:
+    """The number that was meant, before it was rounded to f32."""
+    return float(f"{value:.7g}")
+
+
+def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored]) -> RopeConfig:
+    scaling = fields.get("rope.scaling.type", str, "linear")
+    factor = fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
+    original = fields.get(_ORIGINAL, int, fields.get("context_length", int))
+    fields.get("rope.scaling.finetuned", bool, False)
+    rope = RopeConfig(
+        theta=fields.get("rope.freq_base", float, 10000.0),
+        dim=fields.get("rope.dimension_count", int, head_dim),
+        magnitude=fields.get("rope.scaling.attn_factor", float, 1.0),
+    )
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise fields.error("rope.scaling.type", f"is {scaling!r:.60}. Supported: linear, yarn, longrope")
+    if scaling == "yarn":
+        magnitude = fields.get("rope.scaling.yarn_attn_factor", float, yarn_magnitude(factor))
+        return replace(
+            rope,
+            scaling="yarn",
+            factor=factor,
+            original_max_len=original,
+            magnitude=rope.magnitude * magnitude,
+            beta_fast=fields.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
+            beta_slow=fields.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
+        )
+    factor = factor if scaling == "linear" else 1.0
+
+    def divisors(name: str) -> tuple[float, ...]:
+        if name not in tensors or tensors[name].shape != (rope.dim // 2,):
+            raise fields.error("rope.dimension_count", f"calls for {name} with {rope.dim // 2} values")
+        return tuple(value * factor for value in tensors.pop(name).lazy("f32").load().tolist())
+
+    if scaling == "longrope" or layout.ROPE_LONG in tensors:
+        short, long = divisors(layout.ROPE_SHORT), divisors(layout.ROPE_LONG)
+        original = fields.get(_ORIGINAL, int)
+        return replace(
+            rope, scaling="longrope", original_max_len=original, divisors=short, long_divisors=long
+        )
+    if layout.ROPE_FREQS in tensors:
+        return replace(rope, scaling="divisors", divisors=divisors(layout.ROPE_FREQS))
+    return rope if factor == 1 else replace(rope, scaling="linear", factor=factor)
+
+
+def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> ModelConfig:
+    key = "attention.sliding_window_pattern"
+    window, rope = fields.get("attention.sliding_window", int, 0), None
+    if isinstance(fields.values.get(key), list):
+        marked = list(fields.get(key, tuple[bool, ...]))
+        if len(marked) != config.layers:
+            raise fields.error(key, "must have a value for each layer")
+    else:
+        period = fields.get(key, int, style.window_period)
+        marked = [not period or (layer + 1) % period != 0 for layer in range(config.layers)]
+    if style.window_period:
+        rope = RopeConfig(fields.get("rope.freq_base_swa", float, 10000.0), config.rope.dim)
+    layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
+    return replace(config, window=window, windowed_layers=layers, window_rope=rope) if layers else config

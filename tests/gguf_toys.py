@@ -1,0 +1,96 @@
+"""Writes a transformers model as GGUF by llama.cpp's conventions, with none of tank's code."""
+
+import functools
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+
+
+@functools.cache
+def _blocks(kind):
+    """Random blocks that unpack to values of a weight's size. The gguf package cannot pack most types."""
+    blocks = np.random.default_rng(0).integers(0, 256, (8192, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
+    return blocks[(largest > 0.03) & (largest < 0.3)]
+
+
+def _packed(values, kind, rng):
+    try:
+        return gguf.quantize(values, kind)
+    except NotImplementedError:
+        chosen = rng.choice(_blocks(kind), values.size // gguf.GGML_QUANT_SIZES[kind][0])
+        return chosen.reshape(len(values), -1)
+
+
+def _settings(config):
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    settings = {
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "block_count": config.num_hidden_layers,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    if head_dim * config.num_attention_heads != config.hidden_size:
+        settings |= {"attention.key_length": head_dim, "attention.value_length": head_dim}
+    if "partial_rotary_factor" in rope:
+        settings["rope.dimension_count"] = int(head_dim * rope["partial_rotary_factor"])
+    if getattr(config, "sliding_window", None):
+        settings["attention.sliding_window"] = config.sliding_window
+    if rope["rope_type"] in ("linear", "yarn"):
+        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("yarn", "longrope"):
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    return settings, rope, head_dim
+
+
+def write_foreign(path, model, kind_of=lambda name: Type.F32, settings=None, tensors=None, **writer_options):
+    """Leaves `model` with the weights that the file holds. A None in `settings` or `tensors` drops one."""
+    config, rng = model.config, np.random.default_rng(0)
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(code, config.num_hidden_layers)
+    own, rope, head_dim = _settings(config)
+    data = {}
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, head_dim, 2) / head_dim)
+        data["rope_freqs.weight"] = np.float32(plain / model.model.rotary_emb.inv_freq.numpy()), Type.F32
+    if rope["rope_type"] == "longrope":
+        own["rope.scaling.attn_factor"] = float(model.model.rotary_emb.attention_scaling)
+        for which in ("short", "long"):
+            data[f"rope_factors_{which}.weight"] = np.float32(rope[f"{which}_factor"]), Type.F32
+    for theirs, parameter in model.named_parameters():
+        name, order = names.get_name(theirs, (".weight", ".bias")), np.arange(len(parameter))
+        if architecture == "llama" and ("q_proj" in theirs or "k_proj" in theirs):
+            head, place = np.divmod(order, head_dim)
+            order = head * head_dim + place // 2 + place % 2 * head_dim // 2
+        values = parameter.detach().numpy()[order]
+        if parameter.ndim == 1:
+            data[name] = values + np.float32(architecture == "gemma3"), Type.F32
+        else:
+            data[name] = _packed(values, kind_of(name), rng), kind_of(name)
+            parameter.data[order] = torch.tensor(gguf.dequantize(*data[name]))
+
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    for key, value in ({f"{architecture}.{key}": v for key, v in own.items()} | (settings or {})).items():
+        writer.kv_data[0].pop(key, None)
+        if value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, entry in (data | (tensors or {})).items():
+        if entry is not None:
+            writer.add_tensor(name, entry[0], raw_dtype=entry[1])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

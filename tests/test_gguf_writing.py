@@ -1,0 +1,120 @@
+"""GGUF files from `tank convert`, run by llama.cpp and read back, against transformers."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import tank_export
+from family_toys import (
+    ORIGINAL,
+    SCALINGS,
+    TOYS,
+    WINDOW,
+    longrope,
+    reference_logits,
+    seeded_tokens,
+    write_family,
+)
+from sharktank_like import eager
+from sharktank_like.model import Transformer
+from sharktank_like.sources import open_source
+from tank_runtime import load_tokenizer
+from tank_runtime.errors import OptionError
+
+TOKENS = seeded_tokens(80)
+CASES = {
+    **{name: (name, {}) for name in TOYS},
+    **{f"llama, {name}": ("llama", {"rope_parameters": rope}) for name, rope in SCALINGS.items()},
+    "llama, tied, with biases": (
+        "llama",
+        {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "qwen3, yarn": ("qwen3", {"rope_parameters": SCALINGS["yarn"] | {"attention_factor": 1.5}}),
+    "phi3, longrope": (
+        "phi3",
+        {"rope_parameters": longrope(6), "original_max_position_embeddings": ORIGINAL},
+    ),
+}
+#: The length of the logits' error over that of the logits. llama.cpp also rounds activations and its cache.
+BOUNDS = {"f16": 0.005, "bf16": 0.03, "q8_0": 0.06}
+
+
+@pytest.fixture(scope="module", params=CASES)
+def family(request, tmp_path_factory):
+    folder, (model_type, overrides) = tmp_path_factory.mktemp("family"), CASES[request.param]
+    return folder, write_family(folder, model_type, **overrides)
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    write_family(folder, "llama")
+    return folder
+
+
+@pytest.mark.parametrize("kind", BOUNDS)
+def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    folder, model = family
+    file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type=kind)
+    matrices = {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) == 2}
+    assert matrices == {kind.upper()}
+    # llama.cpp applies no window to Mistral.
+    tokens = TOKENS[:WINDOW] if model.config.model_type == "mistral" else TOKENS
+    runner = llama_cpp.Llama(
+        str(file), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False
+    )
+    runner.eval(tokens)
+    expected = reference_logits(model, tokens).numpy()
+    error = np.linalg.norm(runner.scores[: len(tokens)] - expected) / np.linalg.norm(expected)
+    runner.close()
+    assert error < BOUNDS[kind]
+
+
+def test_a_written_file_is_a_source(family, tmp_path):
+    folder, model = family
+    checkpoint = open_source(tank_export.convert(folder, tmp_path / "toy.gguf"))
+    ours = eager.logits(Transformer(checkpoint), TOKENS)
+    torch.testing.assert_close(ours, reference_logits(model, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_the_tokenizer_and_the_eos_ids_come_back(llama, tmp_path):
+    file = tank_export.convert(llama, tmp_path / "toy.gguf", gguf_type="q8_0")
+    checkpoint = open_source(tank_export.convert(file, tmp_path / "toy.irpa", quant="fp8-static"))
+    for name, data in checkpoint.assets.items():
+        (tmp_path / name).write_bytes(data)
+    before, after, text = load_tokenizer(llama), load_tokenizer(tmp_path), "Hello world, café 12"
+    assert after.encode(text, add_special_tokens=True) == before.encode(text, add_special_tokens=True)
+    assert after.templates == before.templates != {}
+    assert checkpoint.config.eos_token_ids == (2,)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("out.gguf", {"quant": "fp8"}, "--quant does not apply"),
+        ("out.gguf", {"gguf_type": "q8_0", "dtype": "f16"}, "Give one of them"),
+        ("out.irpa", {"gguf_type": "q8_0"}, "--gguf-type applies only"),
+    ],
+)
+def test_options_that_do_not_apply_are_refused(name, options, message, llama, tmp_path):
+    with pytest.raises(OptionError, match=message):
+        tank_export.convert(llama, tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path):
+    write_family(tmp_path, "llama", hidden_act="gelu_pytorch_tanh")
+    with pytest.raises(OptionError, match="cannot run llama with activation"):
+        tank_export.convert(tmp_path, tmp_path / "out.gguf")
+
+
+def test_a_failure_halfway_leaves_the_earlier_file(tmp_path):
+    model = write_family(tmp_path / "toy", "llama")
+    model.model.layers[1].mlp.down_proj.weight.data[0, 0] = 1e6
+    model.save_pretrained(tmp_path / "toy")
+    (file := tmp_path / "out.gguf").write_bytes(b"earlier")
+    with pytest.raises(OptionError, match=r"blk\.1\.ffn_down"):
+        tank_export.convert(tmp_path / "toy", file, gguf_type="f16")
+    assert file.read_bytes() == b"earlier" and len(list(tmp_path.iterdir())) == 2
