@@ -20,7 +20,7 @@ from .textfiles import read_text
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
-TOKENIZER_FILE, SENTENCEPIECE_FILE = "tokenizer.json", "tokenizer.model"
+TOKENIZER_FILE = "tokenizer.json"
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.

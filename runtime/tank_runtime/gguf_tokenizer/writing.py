@@ -23,7 +23,7 @@ _LOG = logging.getLogger(__name__)
 _PROBE = (
     "Hello World, it's CamelCase and HTTPServer'S 1234567 or 12 3.14!\n\n  x=(a+b)/c;\n/p `q`~$5 ...\r\n"
     "\tcaf\u00e9 \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\u3053\u3093\u3002\ud55c\uae00 "
-    "\u041f\u0440\u0438\u0432\u0435\u0442 \U0001f999 .end   \n    return  "
+    "\u041f\u0440\u0438\u0432\u0435\u0442 \U0001f999 .end   \n    return   42  "
 )
 
 
@@ -92,8 +92,8 @@ def _metadata(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Any]:
         settings = {"model": "gpt2", "pre": pre, "merges": [" ".join(merge) for merge in merges]}
     settings |= {"tokens": tokens, "token_type": types}
     for role, text in tokenizer.roles.items():
-        if role in ggml.ROLE_KEYS and (token := backend.token_to_id(text)) is not None and token < vocab_size:
-            settings[ggml.ROLE_KEYS[role]] = token
+        if role in ggml.ROLE_KEYS and (id_ := backend.token_to_id(text)) is not None and id_ < vocab_size:
+            settings[ggml.ROLE_KEYS[role]] = id_
     settings |= _ends(tokenizer)
     metadata = {ggml.PREFIX + key: value for key, value in settings.items()}
     for name, source in tokenizer.templates.items():
