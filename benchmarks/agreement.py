@@ -29,7 +29,7 @@ from tank_runtime.model import Model
 from tank_runtime.weights import load_program, seeded_weights
 
 #: With fp8 activations, two correct programs round ties differently, and single rows are not rounded.
-TOLERANCES = {"fp8": 0.12, "other": 0.03}
+TOLERANCES = {"fp8": 0.10, "other": 0.03}
 SEED, DECODED = 0, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

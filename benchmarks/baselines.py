@@ -54,7 +54,7 @@ def _mix(x: Tensor, attended: Tensor, w: dict, eps: float) -> Tensor:
 
 
 class PlainTorch:
-    """`_scaled_mm` with fused q, k, v and gate, up; compiled norms and rounding; SDPA on a dense bf16 cache."""
+    """`_scaled_mm` on fused matrices, compiled norms and rounding, and SDPA on a dense bf16 cache."""
 
     def __init__(self, eager: Transformer) -> None:
         self.config, self.get = eager.config, eager.parameter

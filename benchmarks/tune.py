@@ -1,6 +1,8 @@
 """Times tile sizes on this GPU, and writes the best to the target's table.
 
-    python benchmarks/tune.py llama-3.1-8b --quant fp8 fp6 --output export/tank_export/kernels/gpu/tiles/sm_90.json
+    python benchmarks/tune.py llama-3.1-8b --quant fp8 fp6 --output TABLE
+
+The tables are export/tank_export/kernels/gpu/tiles/TARGET.json.
 
 Each candidate runs as a CUDA graph over more copies of its operands than the L2 cache holds. A winner is
 checked against the op's reference first. Entries for other shapes stay. This needs no IREE.
@@ -194,10 +196,7 @@ def tune(problem: Problem, backend: GpuBackend, pool: ProcessPoolExecutor) -> Ti
     timed.sort(key=lambda entry: sum(entry[0]))
     print(problem.key)
     for times, tile in timed[:3]:
-        print(
-            f"  {' + '.join(f'{time:.1f}' for time in times)} µs  {' '.join(f'{k}={v}' for k, v in tile.items())}",
-            flush=True,
-        )
+        print(f"  {' + '.join(f'{time:.1f}' for time in times)} µs  {tile}", flush=True)
     return next(tile for _, tile in timed if is_right(use(tile), problem.op, workloads[0][0]))
 
 

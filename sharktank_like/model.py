@@ -52,7 +52,7 @@ class Transformer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        numerics: Numerics = Numerics(),  # noqa: B008
+        numerics: Numerics = Numerics(),
         parameter: Callable[[str], Tensor] | None = None,
         observer: Observer | None = None,
     ) -> None:
@@ -95,7 +95,9 @@ class Transformer:
     def block(self, layer: int, x: Tensor, step: Step) -> Tensor:
         blk = f"blk.{layer}"
         qkv = self._project(blk, "attn_qkv", x, step, norm=f"{blk}.attn_norm.weight")
-        x = self._add_branch(blk, "attn_output", "post_attention_norm", self._attend(layer, qkv, step), x, step)
+        x = self._add_branch(
+            blk, "attn_output", "post_attention_norm", self._attend(layer, qkv, step), x, step
+        )
         gate = self.config.activation
         inner = self._project(blk, "ffn_gate_up", x, step, norm=f"{blk}.ffn_norm.weight", gate=gate)
         return self._add_branch(blk, "ffn_down", "post_ffw_norm", inner, x, step)

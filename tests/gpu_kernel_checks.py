@@ -6,10 +6,11 @@ of its own. On a GPU machine: `pytest tests/gpu_kernel_checks.py`.
 
 import os
 
-import dense_cases
-import op_cases as cases
 import pytest
 import torch
+
+import dense_cases
+import op_cases as cases
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:

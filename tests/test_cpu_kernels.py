@@ -1,12 +1,12 @@
 """The C kernels, inside a VMFB, against each op's reference."""
 
-import dense_cases
 import iree.runtime as rt
 import numpy as np
-import op_cases as cases
 import pytest
 import torch
 
+import dense_cases
+import op_cases as cases
 from sharktank_like import ops
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 from tank_export.compiler import compile_entry_points, describe_build

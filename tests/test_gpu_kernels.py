@@ -6,9 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import op_cases as cases
 import pytest
 
+import op_cases as cases
 import tank_export
 import tank_runtime
 from tank_export.kernels.gpu.backend import GpuBackend, argument_sizes

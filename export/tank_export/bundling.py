@@ -32,7 +32,9 @@ def write_parameter_file(source: str | os.PathLike[str], path: Path, options: Ma
 
         return write_gguf(source, path, options)
     if path.suffix.lower() not in parameter_file.WRITERS:
-        raise OptionError(f"Cannot write {path}: its name must end in {', '.join(parameter_file.WRITERS)} or .gguf.")
+        raise OptionError(
+            f"Cannot write {path}: its name must end in {', '.join(parameter_file.WRITERS)} or .gguf."
+        )
     with atomic.new_file(path) as file:
         checkpoint = make_plan(source, options, compiled=False).checkpoint
         if not checkpoint.has_weights:

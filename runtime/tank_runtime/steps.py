@@ -1,4 +1,4 @@
-"""Runs one step of a language model: the forward pass, then constraints and sampling if they are asked for."""
+"""Runs one step of a language model: the forward pass, then any constraints and sampling."""
 
 from __future__ import annotations
 
@@ -35,8 +35,7 @@ class Cache:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """`arrays` has rows, pages and outputs; reals and integers to sample; edit_tokens, edits and mask to constrain."""
-
+    #: rows, pages and outputs; to sample, reals and integers; to constrain, edit_tokens, edits and mask.
     arrays: Arrays
     singles: int
     cache: Cache

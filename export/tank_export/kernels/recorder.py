@@ -59,7 +59,7 @@ class Recorder(ABC):
         self.backend = backend
 
     def launch(
-        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), **args: Any
+        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), /, **args: Any
     ) -> None:
         """UPPER_CASE arguments are compile-time constants. The others are buffers, None or integers."""
         constants = {name: value for name, value in args.items() if name.isupper()}

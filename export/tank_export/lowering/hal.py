@@ -71,7 +71,7 @@ def _formal_operands(op: Op) -> dict[str, Any]:
 
 
 class _CommandRecorder(ScratchCounter):
-    """Writes a plan as `hal.command_buffer` ops. Its branches are taken while recording, not on the device."""
+    """Writes a plan as `hal.command_buffer` ops. Its branches are taken while recording."""
 
     def __init__(self, backend: Backend, built: Mapping[Kernel, Executable]) -> None:
         super().__init__(backend, Index("%scratch_at"))
@@ -88,7 +88,8 @@ class _CommandRecorder(ScratchCounter):
             body.i32(size) for size in [*scalars, *[0] * (built.constant_count - len(scalars))]
         )
         bindings = ", ".join(
-            f"({b.handle.buffer} : !hal.buffer)[{body.indices([b.handle.offset, byte_size(b.dtype, b.shape)])}]"
+            f"({b.handle.buffer} : !hal.buffer)"
+            f"[{body.indices([b.handle.offset, byte_size(b.dtype, b.shape)])}]"
             for b in buffers
         )
         body.line(
@@ -161,7 +162,8 @@ def _entry_functions(
             arguments.append(record.index(size))
             types.append("index")
         record.line(
-            f"util.call @{ops[call.op]}({', '.join(arguments)}) : (!hal.command_buffer, {', '.join(types)}) -> ()"
+            f"util.call @{ops[call.op]}({', '.join(arguments)}) "
+            f": (!hal.command_buffer, {', '.join(types)}) -> ()"
         )
 
     sizing, shapes = Body(), Body()

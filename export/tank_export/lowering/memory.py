@@ -48,7 +48,7 @@ def place_parameters(entries: Sequence[EntryPoint], backend: Backend) -> tuple[d
 
 
 def place_intermediates(entry: EntryPoint, placed: set[Value]) -> tuple[dict[Value, Place], Size]:
-    """Places the values that are not `placed` in `%workspace`, reusing the room of dead ones of equal size."""
+    """Puts the values that are not `placed` in `%workspace`, in the room of dead ones where it can."""
     last_use = {value: i for i, call in enumerate(entry.calls) for value in _values(call)}
     free: dict[Size, list[Place]] = collections.defaultdict(list)
     places: dict[Value, Place] = {}

@@ -58,8 +58,9 @@ class CpuBackend(Backend):
         self.hal_target = (
             '#hal.executable.target<"llvm-cpu", "embedded-elf-x86_64", {'
             f'cpu = "{level.llvm_name}", cpu_features = "", '
-            'data_layout = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-n8:16:32:64-S128", '
-            f'native_vector_size = {4 * level.lanes} : index, target_triple = "x86_64-unknown-unknown-eabi-elf"}}>'
+            'data_layout = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-'
+            'n8:16:32:64-S128", target_triple = "x86_64-unknown-unknown-eabi-elf", '
+            f"native_vector_size = {4 * level.lanes} : index}}>"
         )
 
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:

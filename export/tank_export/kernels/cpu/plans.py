@@ -39,9 +39,10 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
     parts, block = 4 if form.storage == "fp6" else 1, form.block or (1, 1)
     padded_k = parts * round_up(op.in_features // parts, 4 * lanes)
     constants = _matrices(op) | {
-        "STORAGE": form.storage, "SCALING": form.scaling, "ACTIVATIONS": form.activations, "BLOCK_ROWS": block[0],
-        "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual,
-        "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS, "PANELS": _ROWS_PER_GROUP // panel,
+        "STORAGE": form.storage, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
+        "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate,
+        "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS,
+        "PANELS": _ROWS_PER_GROUP // panel,
     }  # fmt: skip
     rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "rows": rows, **constants}
     product = {
@@ -155,7 +156,8 @@ def sample(op: ops.Sample, r: Recorder, t: Operands, lanes: int) -> None:
 def constrain(op: ops.Constrain, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "sampling.constrain", [t.logits.shape[0]],
-        **vars(t), edit_count=t.tokens.shape[1], VOCAB=op.vocab_size, RANK_BITS=RANK_BITS, RANK_STEPS=RANK_STEPS,
+        **vars(t), edit_count=t.tokens.shape[1], VOCAB=op.vocab_size,
+        RANK_BITS=RANK_BITS, RANK_STEPS=RANK_STEPS,
     )  # fmt: skip
 
 

@@ -113,7 +113,8 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> Non
     shrunk = r.scratch("f32", rows, matrices, rank)
     r.launch(
         "lora.shrink", [rows, matrices, rank],
-        x=t.x, norm=t.norm, out=shrunk, EPS=op.norm.eps if op.norm else 0.0, **shared, **_whole_row(op.in_features),
+        x=t.x, norm=t.norm, out=shrunk, EPS=op.norm.eps if op.norm else 0.0,
+        **shared, **_whole_row(op.in_features),
     )  # fmt: skip
     grid = [rows, ceil_div(sum(op.out_features), 512)]
     r.launch("lora.expand", grid, shrunk=shrunk, out=t.delta, MATRICES=matrices, BLOCK=512, **shared)

@@ -78,7 +78,8 @@ def add_norm(x, norm, residual, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLO
 
 @triton.jit
 def ragged(
-    tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks, BLOCK: tl.constexpr
+    tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One sequence of `PrefillRows` or `DecodeRows`."""
     sequence = tl.program_id(0)

@@ -1,7 +1,7 @@
 """Tile sizes: from the target's table where it has the shape, and otherwise from rules of thumb.
 
-`benchmarks/tune.py` writes the tables, `<target>.json` in this folder. A tile is the UPPER_CASE constants of a
-kernel, with `WARPS` and `STAGES` for Triton.
+`benchmarks/tune.py` writes the tables, `<target>.json` in this folder. A tile is the UPPER_CASE constants
+of a kernel, with `WARPS` and `STAGES` for Triton.
 """
 
 from __future__ import annotations
