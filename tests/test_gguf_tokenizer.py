@@ -13,7 +13,7 @@ from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.gguf_header import read_metadata
 from tank_runtime.gguf_tokenizer import add_tokenizer, assets_from_gguf
-from tank_runtime.vocabulary.splitting import SPLITTINGS
+from tank_runtime.gguf_tokenizer.splitting import SPLITTINGS
 
 # llama_cpp's logger fails on the half characters in llama.cpp's summary of a vocabulary.
 pytestmark = pytest.mark.filterwarnings("ignore:Exception ignored on calling ctypes callback")

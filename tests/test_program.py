@@ -17,6 +17,7 @@ import tank_runtime
 from sharktank_like import ops
 from tank_export import linking, turbine
 from tank_export.compiler import compile_program, parse
+from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.lowering.graph import read_entry_points
 from tank_export.targets import TARGETS
 from tank_runtime.bundle import read_manifest
@@ -117,6 +118,19 @@ def test_the_portable_bodies_generate_what_the_kernels_do(toy_bundle, portable):
     for settings in ({}, {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 3}):
         ours, stock = (model.generate(prompts, 8, ignore_eos=True, **settings) for model in models)
         assert ours == stock
+
+
+def test_parameters_in_one_allocation_are_filled_by_the_runtime_or_on_the_first_call(
+    toy_bundle, wanted, tmp_path, monkeypatch
+):
+    """The layout of the GPU targets, on the CPU."""
+    bundle = shutil.copytree(toy_bundle(), tmp_path / "bundle")
+    monkeypatch.setattr(CpuBackend, "copies_parameters", True)
+    tank_export.compile(bundle)
+    assert b"tank.parameters" in (bundle / "model.vmfb").read_bytes()
+    np.testing.assert_allclose(tank_runtime.load(bundle).logits(TOKENS[0]), wanted[0], atol=2e-4)
+    logits = Host(bundle, 4)("prefill_bs1", TOKENS[:1], [48], [[1, 2, 3]])
+    np.testing.assert_allclose(logits, wanted[:1], atol=2e-4)
 
 
 def test_stock_iree_compiles_fp8_for_rocm(toy, tmp_path):

@@ -12,8 +12,8 @@ from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, open_source
 from tank_runtime.errors import SourceError
 from tank_runtime.gguf_tokenizer import assets_from_gguf
+from tank_runtime.gguf_tokenizer.ggml import END_OF_TURN
 from tank_runtime.tokenizer import TOKENIZER_FILE
-from tank_runtime.vocabulary.ggml import END_OF_TURN
 
 
 def open_model(

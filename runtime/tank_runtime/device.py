@@ -8,6 +8,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,7 @@ _ELEMENT_TYPES = {
     "i64": rt.HalElementType.INT_64,
 }
 _ITEM_BYTES = ITEM_BYTES | {"i8": 1, "i16": 2}
+_CHUNK_BYTES = 16 << 20
 #: How long an idle CPU worker waits for the next step before it sleeps.
 _SPIN_MICROSECONDS = 50
 
@@ -115,7 +117,7 @@ class Program:
         A program that IREE `scheduled` allocates on every call, so it gets streams and a caching allocator.
         """
         check_hardware(compiled, vmfb.parent)
-        self.driver = compiled.driver
+        self.driver, self.parameters = compiled.driver, parameters
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
         self._enter()
         self.device = _open_device(compiled.driver, threads, scheduled)
@@ -144,6 +146,14 @@ class Program:
             (inputs.push_int if isinstance(arg, int) else inputs.push_ref)(arg)
         self._context.invoke(self._functions[name], inputs, results)
         return results
+
+    def reflection(self, name: str) -> dict[str, str] | None:
+        """A function's attributes, or None if the VMFB has no such function."""
+        return (
+            dict(self._module.lookup_function(name).reflection)
+            if name in self._module.function_names
+            else None
+        )
 
     def run(self, name: str, *args: Any) -> list[Any]:
         """Calls a function that returns tensors, and gives their buffer views."""
@@ -194,6 +204,31 @@ class Program:
         raw[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         self._copy(staging, view.get_buffer(), array.nbytes)
         return view
+
+    def fill(self, target: Any, pieces: Sequence[tuple[int, Any]]) -> None:
+        """Copies each piece, a buffer of bytes, to its offset in `target`, on several threads.
+
+        IREE's own loader uses one thread and pins new memory for each tensor, at about 1 GB/s.
+        """
+        arrays = [(offset, np.frombuffer(piece, np.uint8)) for offset, piece in pieces]
+        chunks = [
+            (offset + start, array[start : start + _CHUNK_BYTES])
+            for offset, array in arrays
+            for start in range(0, len(array), _CHUNK_BYTES)
+        ]
+        workers = min(8, hardware.cpu_count())
+
+        def copy(worker: int) -> None:
+            (staging, raw), done = self.allocate_staging(_CHUNK_BYTES), self.device.create_semaphore(0)
+            for count, (offset, chunk) in enumerate(chunks[worker::workers], 1):
+                raw[: len(chunk)] = chunk
+                commands = rt.HalCommandBuffer(self.device)
+                commands.copy(staging, target, 0, offset, len(chunk), end=True)
+                self.device.queue_execute(commands, [], [(done, count)])
+                done.wait(count)
+
+        with ThreadPoolExecutor(workers) as pool:
+            list(pool.map(copy, range(workers)))
 
     def download(self, view: Any, dtype: Any) -> NDArray[Any]:
         staging, raw = self.allocate_staging(view.byte_length)

@@ -14,7 +14,7 @@ from .batch import ADAPTER, Batch, Constraints, Sampled, Sampling
 from .errors import BundleError, RequestError
 from .manifest import Manifest
 from .steps import Arrays, Cache, CalledSteps, RecordedSteps, Work
-from .weights import load_program
+from .weights import fill_parameters, load_program
 
 __all__ = ["Cache", "Session"]
 
@@ -34,6 +34,7 @@ class Session:
             raise BundleError(f"{folder} does not hold a language model.")
         self._model, self._lock = manifest.model, threading.Lock()
         self._program = load_program(folder, manifest, threads, random_weights)
+        fill_parameters(self._program)
         tuned = manifest.compiled and manifest.compiled.tuned
         self._steps = (
             RecordedSteps(self._program, self._model.vocab_size) if tuned else CalledSteps(self._program)

@@ -120,7 +120,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     if path.is_dir():
         return _from_folder(path)
     if is_gguf(path):
-        from .vocabulary.ggml import build_tokenizer
+        from .gguf_tokenizer.ggml import build_tokenizer
 
         return build_tokenizer(read_metadata(path), str(path))
     problem = "is not a folder or a GGUF file" if path.exists() else "does not exist"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import zlib
 from collections.abc import Mapping
@@ -46,6 +47,17 @@ def load_program(
     elif manifest.parameters:
         read_index(index, folder / "params.irpa", manifest.parameters)
     return Program(folder / "model.vmfb", compiled, index, threads, scheduled=manifest.module is not None)
+
+
+def fill_parameters(program: Program) -> None:
+    """Copies the parameters to the device now, if the program has an allocation for them.
+
+    An entry point would do so on its first call, more slowly. Recorded steps would not.
+    """
+    if reflection := program.reflection("tank.parameters"):
+        entries = dict(program.parameters.items())
+        pieces = [(at, entries[name].file_view) for name, at in json.loads(reflection["offsets"]).items()]
+        program.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
 
 
 def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> None:

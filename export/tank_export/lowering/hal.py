@@ -9,6 +9,7 @@ that buffer and submits it again for each step of the same shape; on CUDA it is 
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path)
         variants=list(dict.fromkeys(executable.symbol.rsplit("::", 1)[0] for executable in built.values())),
         parameters=[(v.parameter, place, byte_size(v.dtype, v.shape)) for v, place in parameters.items()],
         parameter_bytes=parameter_bytes,
+        offsets=json.dumps({value.parameter: place.offset for value, place in parameters.items()}),
         ops=[_op_function(op, name, backend, built) for op, name in ops.items()],
         entries=[_entry_functions(entry, backend, parameters, ops) for entry in entries],
     )

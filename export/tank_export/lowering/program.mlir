@@ -16,7 +16,6 @@ util.global private {{ buffer }} : !hal.buffer
 
 util.initializer {
   %zero = arith.constant 0 : index
-  %start = arith.constant 0 : i64
   %any = arith.constant -1 : i64
   %device = hal.devices.get %zero : !hal.device
   util.global.store %device, @device : !hal.device
@@ -24,6 +23,38 @@ util.initializer {
   %executable{{ loop.index }} = hal.executable.create device(%device : !hal.device) affinity(%any) target({{ variant }}) : !hal.executable
   util.global.store %executable{{ loop.index }}, {{ variant.split("::")[0] }}.loaded : !hal.executable
   {% endfor %}
+  {% if parameter_bytes %}
+  // One allocation, in which the matrices that share a kernel are adjacent.
+  %bytes = arith.constant {{ parameter_bytes }} : index
+  %parameters = util.call @allocate(%bytes) : (index) -> !hal.buffer
+  util.global.store %parameters, @parameters : !hal.buffer
+  util.return
+}
+
+util.global private mutable @filled = false
+
+// For a host that fills the allocation itself, which can be much faster. The reflection has the offsets.
+util.func public @tank.parameters() -> !hal.buffer attributes {iree.reflection = {offsets = {{ offsets | quoted }}}} {
+  %true = arith.constant true
+  util.global.store %true, @filled : i1
+  %parameters = util.global.load @parameters : !hal.buffer
+  util.return %parameters : !hal.buffer
+}
+
+// Otherwise the first call of an entry point fills it.
+util.func public @tank.fill() attributes {inlining_policy = #util.inline.never} {
+  %filled = util.global.load @filled : i1
+  cf.cond_br %filled, ^done, ^fill
+^done:
+  util.return
+^fill:
+  %start = arith.constant 0 : i64
+  %any = arith.constant -1 : i64
+  %device = util.global.load @device : !hal.device
+  %parameters = util.global.load @parameters : !hal.buffer
+  {% else %}
+  %start = arith.constant 0 : i64
+  {% endif %}
   %scope = util.buffer.constant : !util.buffer = "model"
   {% for name, place, size in parameters %}
   %name{{ loop.index }} = util.buffer.constant : !util.buffer = {{ name | quoted }}
@@ -33,15 +64,11 @@ util.initializer {
   %now = util.null : !hal.fence
   %loaded = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
   {% if parameter_bytes %}
-  // One allocation, in which the matrices that share a kernel are adjacent.
-  %bytes = arith.constant {{ parameter_bytes }} : index
-  %parameters = util.call @allocate(%bytes) : (index) -> !hal.buffer
   io_parameters.gather<%device : !hal.device> affinity(%any) wait(%now) signal(%loaded) {
     {% for _ in parameters %}
     %scope::%name{{ loop.index }}[%start] -> %parameters[%at{{ loop.index }} for %size{{ loop.index }}] : !hal.buffer{{ "," if not loop.last }}
     {% endfor %}
   }
-  util.global.store %parameters, @parameters : !hal.buffer
   {% elif parameters %}
   // Each parameter is used where the file is mapped.
   %memory = hal.memory_type<"DeviceVisible|DeviceLocal"> : i32
@@ -57,6 +84,10 @@ util.initializer {
   {% endif %}
   {% if parameters %}
   util.call @wait(%loaded) : (!hal.fence) -> ()
+  {% endif %}
+  {% if parameter_bytes %}
+  %true = arith.constant true
+  util.global.store %true, @filled : i1
   {% endif %}
   util.return
 }
@@ -124,6 +155,9 @@ util.func public @{{ entry.name }}.record(%commands: !hal.command_buffer, %works
 util.func public @{{ entry.name }}({{ public_arguments(entry) }}) -> ({{ views(entry) }}) attributes {inlining_policy = #util.inline.never} {
   %zero = arith.constant 0 : index
   %any = arith.constant -1 : i64
+  {% if parameter_bytes %}
+  util.call @tank.fill() : () -> ()
+  {% endif %}
   %dense = hal.encoding_type<dense_row_major> : i32
   {% for a in entry.arguments %}
   {% if a.tensor %}

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..gguf_header import read_metadata
 from ..tokenizer import TOKENIZER_FILE
-from ..vocabulary.ggml import build_tokenizer, has_tokenizer
+from .ggml import build_tokenizer, has_tokenizer
 
 
 def assets_from_gguf(path: str | os.PathLike[str]) -> dict[str, bytes]:

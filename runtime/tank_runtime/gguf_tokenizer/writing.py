@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
 from ..tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
-from ..vocabulary import ggml
-from ..vocabulary.splitting import SPLITTINGS
+from . import ggml
+from .splitting import SPLITTINGS
 
 if TYPE_CHECKING:
     import gguf
