@@ -149,11 +149,9 @@ class Program:
 
     def reflection(self, name: str) -> dict[str, str] | None:
         """A function's attributes, or None if the VMFB has no such function."""
-        return (
-            dict(self._module.lookup_function(name).reflection)
-            if name in self._module.function_names
-            else None
-        )
+        if name not in self._module.function_names:
+            return None
+        return dict(self._module.lookup_function(name).reflection)
 
     def run(self, name: str, *args: Any) -> list[Any]:
         """Calls a function that returns tensors, and gives their buffer views."""
