@@ -1,0 +1,71 @@
+"""Loading a bundle onto the CPU."""
+
+import shutil
+import struct
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tank_runtime
+from tank_runtime import hardware
+from tank_runtime.bundle import read_manifest
+from tank_runtime.errors import DeviceError, OptionError
+from tank_runtime.weights import load_program
+
+#: Where an IRPA header holds the offset of the tensors' bytes.
+STORAGE_OFFSET_AT = 72
+
+
+def test_a_cpu_without_the_bundles_features_is_refused(toy_bundle, monkeypatch):
+    bundle = toy_bundle()
+    if "avx2" not in read_manifest(bundle).compiled.cpu_features:
+        pytest.skip("This CPU gets the portable bodies, which need no features.")
+    fewer = hardware.cpu_features() - {"avx2"}
+    monkeypatch.setattr(hardware, "cpu_features", lambda: fewer)
+    with pytest.raises(DeviceError, match=r"avx2.*tank compile"):
+        tank_runtime.load(bundle)
+
+
+def test_tensors_beyond_4_gib_are_read(toy_bundle, tmp_path):
+    bundle = shutil.copytree(toy_bundle(), tmp_path / "bundle")
+    data = bytearray((bundle / "params.irpa").read_bytes())
+    (start,) = struct.unpack_from("<Q", data, STORAGE_OFFSET_AT)
+    struct.pack_into("<Q", data, STORAGE_OFFSET_AT, start + 2**32)
+    with open(bundle / "params.irpa", "wb") as file:
+        file.write(data[:start])
+        file.seek(start + 2**32)  # A hole, which takes no disk.
+        file.write(data[start:])
+    moved, original = tank_runtime.load(bundle, check=False), tank_runtime.load(toy_bundle())
+    np.testing.assert_array_equal(moved.logits([1, 2, 3]), original.logits([1, 2, 3]))
+
+
+def test_weights_are_mapped_and_not_copied(toy_bundle):
+    bundle = toy_bundle(quant="fp8")
+    manifest = read_manifest(bundle)
+    allocator = load_program(bundle, manifest).device.allocator
+
+    def allocated():
+        return allocator.statistics["device_bytes_allocated"] + allocator.statistics["host_bytes_allocated"]
+
+    before = allocated()
+    load_program(bundle, manifest)
+    assert allocated() - before < sum(parameter.nbytes for parameter in manifest.parameters.values()) / 10
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="Threads are read from /proc.")
+def test_threads_sets_the_workers_and_they_sleep_when_idle(toy_bundle):
+    def workers():
+        tasks = Path("/proc/self/task").iterdir()
+        return {task for task in tasks if (task / "comm").read_text().startswith("iree-worker")}
+
+    bundle = toy_bundle()
+    before = workers()
+    model = tank_runtime.load(bundle, threads=5)
+    np.testing.assert_array_equal(model.logits([1, 2, 3]), model.logits([1, 2, 3]))
+    time.sleep(0.5)
+    own = workers() - before
+    assert [(task / "stat").read_text().rsplit(") ", 1)[1][0] for task in own] == ["S"] * 5
+    with pytest.raises(OptionError, match="threads"):
+        tank_runtime.load(bundle, threads=1000)
