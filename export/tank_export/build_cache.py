@@ -19,7 +19,6 @@ from sharktank_like.locate import gguf_parts, locate, locate_offline
 from tank_runtime import hardware
 from tank_runtime.bundle import MANIFEST, file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.lora import adapter_files
 
 from .api import build
 from .options import parse_options
@@ -71,7 +70,11 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
     if path.is_dir():
         files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES)
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
-    adapter = list(map(_checksum, adapter_files(options["merge_lora"]))) if "merge_lora" in options else None
+    adapter = None
+    if "merge_lora" in options:
+        from tank_runtime.lora import adapter_files
+
+        adapter = list(map(_checksum, adapter_files(options["merge_lora"])))
     key = {
         "source": {file.name: _checksum(file) for file in files if file.is_file()},
         "options": {**options, "target": target, "calibration": calibration, "merge_lora": adapter},
