@@ -139,7 +139,8 @@ def test_stock_iree_compiles_fp8_for_rocm(toy, tmp_path):
     subprocess.run(
         [Path(sys.executable).with_name("iree-compile"), tmp_path / "b/model.mlir", *flags], check=True
     )
-    assert b"amdgcn-amd-amdhsa--gfx942" in (tmp_path / "out.vmfb").read_bytes()
+    vmfb = (tmp_path / "out.vmfb").read_bytes()
+    assert b"rocm-hsaco-fb" in vmfb and b"\x7fELF" in vmfb and b"prefill_bs1" in vmfb
 
 
 def test_the_8b_preset_has_the_signature_and_parameters_of_the_public_graph(tmp_path):

@@ -85,6 +85,7 @@ def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> 
         op: trace_function(body, op.inputs(), op.scalars, functionalize=False) for op in (plain, adapted)
     }
     module = link(entry_points, passes)  # type: ignore[arg-type]
+    turbine.declare_unused(module, body.buffers())
     path.write_text(module.get_asm(), encoding="utf-8")
     return tuple(entry_points)
 
