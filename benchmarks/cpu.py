@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import numpy as np
 
@@ -136,11 +137,16 @@ def read_bandwidth(threads: int) -> float:
 
 
 def python_share(tank: Tank) -> float:
-    """Of a decode step, what the calling thread spends; it sleeps while the kernels run."""
+    """Of a decode step, the time outside IREE's submission and wait."""
+    program, inside = tank.model._session._program, []
+    execute = program.execute
     with tank.started([[1, 2, 3]]) as step:
         step()
-        own = time.thread_time()
-        return 1 / seconds(step, 50) * (time.thread_time() - own)
+        with mock.patch.object(
+            program, "execute", lambda *args: inside.append(seconds(lambda: execute(*args)))
+        ):
+            total = seconds(step, 50)
+    return 1 - sum(inside) / total
 
 
 def peak_megabytes(path: Path, threads: int) -> float:

@@ -48,10 +48,8 @@ def tools(monkeypatch, tmp_path_factory):
         tools.compiled += 1
         return Compiled(target.name, target.driver, tuned=False)
 
-    monkeypatch.setitem(sys.modules, "tank_export.tracing", types.SimpleNamespace(export_model=export_model))
-    monkeypatch.setitem(
-        sys.modules, "tank_export.compiler", types.SimpleNamespace(compile_program=compile_program)
-    )
+    monkeypatch.setattr("tank_export.tracing.export_model", export_model)
+    monkeypatch.setattr("tank_export.compiler.compile_program", compile_program)
     monkeypatch.setenv("TANK_CACHE", str(tmp_path_factory.mktemp("cache")))
     return tools
 
