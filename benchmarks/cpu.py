@@ -140,6 +140,10 @@ def python_share(tank: Tank) -> float:
     """Of a decode step, the time outside IREE's submission and wait."""
     program, inside = tank.model._session._program, []
     execute = program.execute
+
+    def timed(*args: object) -> None:
+        inside.append(seconds(lambda: execute(*args)))
+
     with tank.started([[1, 2, 3]]) as step:
         step()
         with mock.patch.object(
