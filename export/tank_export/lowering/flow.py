@@ -144,7 +144,7 @@ class _Function(Recorder):
         backend.plan(site.op, self, {buffer.handle: buffer for buffer in self.inputs + self.outputs})
 
     def launch(
-        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), **args: Any
+        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), /, **args: Any
     ) -> None:
         # A linear without adapters binds `out` again as an unread delta, for which IREE would copy it.
         if not args.get("has_delta"):
