@@ -1,9 +1,12 @@
 """The Triton kernels with no GPU: run in Triton's interpreter, and compiled for each GPU."""
 
+import ast
 import re
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import pytest
 import op_cases as cases
 import tank_export
 import tank_runtime
+from sharktank_like import ops
 from tank_export.kernels.gpu.backend import GpuBackend, argument_sizes
 from tank_export.lowering.hal import kernels_of
 from tank_export.targets import TARGETS
@@ -53,6 +57,26 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
                 assert re.search(r"mma|v_mfma", code)
             elif kernel.source in ("linear.matmul", "attention.decode", "attention.prefill"):
                 assert re.search(instruction, code), kernel.source
+
+
+def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monkeypatch):
+    inside, crowds, threads, parse = [], [], set(), ast.parse
+
+    def slow_parse(*arguments, **options):
+        inside.append(None)
+        threads.add(threading.get_ident())
+        time.sleep(0.02)
+        crowds.append(len(inside))
+        inside.pop()
+        return parse(*arguments, **options)
+
+    backend = GpuBackend(TARGETS["sm_90"])
+    kernels = kernels_of([ops.TakeRows(width, "f32") for width in (8, 16, 24, 32)], backend)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.setattr("tank_export.kernels.gpu.backend.cpu_count", lambda: 4)
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    backend.build(kernels, tmp_path)
+    assert len(threads) > 1 and max(crowds) == 1
 
 
 @pytest.mark.parametrize("name", ["sm_90", "gfx942"])

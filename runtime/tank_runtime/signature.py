@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import operator
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le,
     ast.Gt: operator.gt, ast.GtE: operator.ge, ast.And: all, ast.Or: any, "min": min, "max": max,
 }  # fmt: skip
+#: Python 3.11's `ast.parse` fails if another thread enters it.
+_PARSING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -88,7 +91,8 @@ def _solve(formula: str, name: str, size: int) -> int:
 
 @functools.cache
 def _parse(formula: str) -> ast.expr:
-    return ast.parse(formula, mode="eval").body
+    with _PARSING:
+        return ast.parse(formula, mode="eval").body
 
 
 def evaluate(formula: str, sizes: Mapping[str, int]) -> int:

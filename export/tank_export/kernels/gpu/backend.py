@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
+import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,6 +28,20 @@ from .plans import PLANS
 from .tiles import Tiles
 
 _TYPES = {"f32": "fp32", "f16": "fp16", "fp8_fn": "fp8e4nv", "fp8_fnuz": "fp8e4b8"}
+
+
+class _Source(ASTSource):
+    """Parses on one thread at a time: Python 3.11's `ast.parse` fails if another thread enters it."""
+
+    _parsing = threading.RLock()
+
+    def hash(self) -> str:
+        with self._parsing:
+            return super().hash()
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._parsing:
+            return super().make_ir(*args, **kwargs)
 
 
 def triton_function(source: str) -> Any:
@@ -90,7 +105,7 @@ class GpuBackend(Backend):
         architecture = name if self.target.driver == "hip" else int(name[3:]) if name in TARGETS else 80
         gpu = GPUTarget(self.target.driver, architecture, self.target.wave_size)
         while True:
-            compiled = triton.compile(ASTSource(function, signature, constants, aligned), gpu, options)
+            compiled = triton.compile(_Source(function, signature, constants, aligned), gpu, options)
             if compiled.metadata.shared <= self.target.shared_memory:
                 return compiled
             if options["num_stages"] == 1:
