@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharktank_like.config import GROUPS
+from sharktank_like.families import FAMILIES
 from sharktank_like.model import Transformer
 
 Step = Callable[[], object]
@@ -97,17 +98,6 @@ class PlainTorch:
         return lambda held=cache: (graph.replay(), chosen.tolist())
 
 
-_HF_NAMES = {
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-
-
 class Transformers:
     """`LlamaForCausalLM` in bf16, decoding from a static cache under `torch.compile`."""
 
@@ -125,14 +115,13 @@ class Transformers:
         )  # fmt: skip
         with torch.device("cuda"):
             self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-        ours = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-        state = {f"{theirs}.weight": get(f"{name}.weight") for theirs, name in ours.items()}
-        for i in range(c.layers):
-            state[f"model.layers.{i}.input_layernorm.weight"] = get(f"blk.{i}.attn_norm.weight")
-            state[f"model.layers.{i}.post_attention_layernorm.weight"] = get(f"blk.{i}.ffn_norm.weight")
-            for name, theirs in _HF_NAMES.items():
-                weight = get(f"blk.{i}.{name}.weight:qs").float() * get(f"blk.{i}.{name}.weight:d")
-                state[f"model.layers.{i}.{theirs}.weight"] = weight.bfloat16()
+
+        def values(name: str) -> Tensor:
+            if name in eager.checkpoint.tensors:
+                return get(name)
+            return (get(f"{name}:qs").float() * get(f"{name}:d")).bfloat16()
+
+        state = {FAMILIES["llama"].source_name(name): values(name) for name in c.plain_shapes()}
         self.model.load_state_dict(state, assign=True)
 
     @torch.no_grad()

@@ -10,6 +10,8 @@ from torch import Tensor
 from .tensors import DTYPES, FP8, TensorType
 
 LARGEST = {"fp8_fn": 448.0, "fp8_fnuz": 240.0, "fp6": 28.0, "f16": 65504.0}
+#: The smallest normal value, and the bits of the mantissa.
+_GRIDS = {"fp8_fn": (2.0**-6, 3), "fp8_fnuz": (2.0**-7, 3), "fp6": (2.0**-2, 2)}
 #: Keeps the scale of an all-zero row positive.
 SMALLEST_AMAX = 1e-12
 
@@ -69,11 +71,16 @@ def scale_for(amax: Tensor, storage: str, pow2: bool = False) -> Tensor:
     return amax / LARGEST[storage]
 
 
-def round_to_fp6(values: Tensor) -> Tensor:
-    """The nearest E3M2 values, ties to even, saturating."""
-    values = values.float().clamp(-LARGEST["fp6"], LARGEST["fp6"])
-    step = torch.exp2((torch.frexp(values).exponent - 3).clamp(min=-4).float())
-    return (values / step).round() * step
+def nearest_values(values: Tensor, storage: str) -> Tensor:
+    """The nearest values of fp8 or fp6, in f32: ties go to even, and what is too large is clamped.
+
+    Adding a large number drops a value's low bits. That is several times faster than a cast and one back.
+    """
+    smallest_normal, mantissa_bits = _GRIDS[storage]
+    clamped = values.float().clamp(-LARGEST[storage], LARGEST[storage])
+    binade = (clamped.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=smallest_normal)
+    large = binade.mul_(1.5 * 2 ** (23 - mantissa_bits))
+    return clamped.add_(large).sub_(large).copysign_(values)
 
 
 def pack_fp6(values: Tensor) -> Tensor:
@@ -83,7 +90,7 @@ def pack_fp6(values: Tensor) -> Tensor:
     three quarters of a row are stored so. Bits 5 and 6 of those bytes hold the last quarter: its `mm` in
     the first, the low two `e` in the second, and `s` and the high `e` in the third.
     """
-    halves = (round_to_fp6(values) * 2.0**-12).to(torch.float16)
+    halves = (nearest_values(values, "fp6") * 2.0**-12).to(torch.float16)
     a, b, c, d = (halves.view(torch.int16) >> 8).to(torch.uint8).chunk(4, dim=-1)
     spare = ((d & 0x03) << 5, (d & 0x0C) << 3, ((d & 0x10) << 1) | ((d & 0x80) >> 1))
     return torch.cat([a | spare[0], b | spare[1], c | spare[2]], dim=-1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tank_runtime.errors import OptionError, SourceError
 
+from . import rounding
 from .calibrate import Calibration
 from .checkpoint import Checkpoint, LazyTensor
-from .compensate import Compensator, Moments
 from .config import CODES, GROUPS, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
-from .formats import WeightFormat, pack_fp6, round_to_fp6, saturate, scale_for
+from .formats import WeightFormat, scale_for
 from .tensors import DTYPES, FP8, WIDE, TensorType
 
 #: The values of `--quant`. The storage "fp8" stands for fn or fnuz.
@@ -28,10 +28,6 @@ SCHEMES = {
 }
 #: Calibrated scales leave room for values this many times the largest that was seen.
 HEADROOM = 2.0
-#: Matrices are widened to f32 about this many elements at a time.
-_CHUNK = 2**20
-#: Error-compensating rounding takes a step for each column, so it wants many more rows at a time.
-_COMPENSATED_CHUNK = 2**26
 
 
 def quantize_blocks(
@@ -96,10 +92,14 @@ def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoin
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
-    """Stores unquantized matrices, norms and biases as `dtype`."""
+    """Stores unquantized matrices, norms and biases as `dtype`.
+
+    A 16-bit source's f32 norms stay: Gemma's hold 1 + weight, and would lose the bits of the weight.
+    """
     tensors = dict(checkpoint.tensors)
     for name in checkpoint.config.plain_shapes().keys() & tensors.keys():
-        if tensors[name].type.dtype != dtype:
+        stored = tensors[name].type.dtype
+        if stored != dtype and not (name.endswith("norm.weight") and stored == "f32" != checkpoint.dtype):
             tensors[name] = tensors[name].map(functools.partial(_narrowed, name=name, dtype=dtype), dtype)
     return replace(checkpoint, tensors=tensors, dtype=dtype)
 
@@ -144,7 +144,9 @@ def _store(
     # Codes and their scales are computed together, and asked for one after the other.
     @functools.lru_cache(maxsize=1)
     def encode(name: str) -> tuple[Tensor, Tensor]:
-        codes, scale, measured[name] = _encode(checkpoint, form, name, moments(name) if moments else None)
+        seen = moments(name) if moments else None
+        chunks = _chunked(checkpoint, name, rounding.COMPENSATED_CHUNK if seen else rounding.CHUNK)
+        codes, scale, measured[name] = rounding.encode(name + WEIGHT, shapes[name], chunks, form, seen)
         return codes, scale
 
     def part(name: str, index: int) -> Callable[[], Tensor]:
@@ -157,8 +159,7 @@ def _store(
 
     for name in names:
         outputs, inputs = shapes[name]
-        if form.storage == "fp6" and inputs % 4:
-            raise OptionError(f"--quant fp6 packs inputs in fours, and {name} has {inputs}. Use fp8-weight.")
+        rounding.check_shape(name, inputs, form)
         for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE):
             tensors.pop(name + suffix, None)
         errors.pop(name, None)
@@ -175,58 +176,18 @@ def _store(
     return replace(checkpoint, errors=errors).with_tensors(tensors)
 
 
-def _encode(
-    checkpoint: Checkpoint, form: WeightFormat, name: str, moments: Moments | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and errors of one matrix. Without `moments`, each weight goes to the nearest code."""
-    chunks = _chunked(checkpoint, name, _COMPENSATED_CHUNK if moments else _CHUNK)
-    amax = torch.cat([rows.abs().amax(1, keepdim=True) for _, rows in chunks()])
-    if not amax.isfinite().all():
-        raise SourceError(f"{name}{WEIGHT} holds NaN or infinity, so the checkpoint is damaged.")
-    scale = scale_for(amax if form.scaling == "row" else amax.max(), form.storage, form.activations == "pow2")
-    if form.storage == "fp6":
-        # Small f16 values are coarse. One step up keeps the row's largest weight in range.
-        scale = _narrowed(torch.where(scale < 2.0**-14, scale + 2.0**-24, scale), name + SCALE, "f16")
-    kind = form.codes_type(*checkpoint.config.matrices()[name])
-    codes, divisors = torch.empty(kind.shape, dtype=DTYPES[kind.dtype]), scale.float().expand_as(amax)
-    compensator, fp6 = Compensator(moments) if moments else None, form.storage == "fp6"
-    nearest = round_to_fp6 if fp6 else lambda values: saturate(values, form.storage).float()
-    measures = [lambda rows: rows.square().sum().item(), *([moments.output_energy] if moments else [])]
-    energies = torch.zeros(len(measures), 2, dtype=torch.float64)
-    for span, rows in chunks():
-        if compensator and form.scaling == "row" and form.activations != "pow2":
-            scale[span] = compensator.best_scales(rows, scale[span], nearest)
-            divisors[span] = scale[span]
-        scaled = rows / divisors[span]
-        rounded = compensator.round(scaled, nearest) if compensator else nearest(scaled)
-        codes[span] = pack_fp6(rounded) if fp6 else rounded
-        difference = rounded.mul_(divisors[span]).sub_(rows)
-        energies += torch.tensor([[measure(difference), measure(rows)] for measure in measures])
-    return codes, scale, (energies[:, 0] / energies[:, 1].clamp(min=1e-300)).sqrt().float()
-
-
 def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
     matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
-    for span, rows in _chunked(checkpoint, name, _CHUNK)():
+    for span, rows in _chunked(checkpoint, name, rounding.CHUNK)():
         matrix[span] = _narrowed(rows, name + WEIGHT, dtype)
     return matrix
 
 
-def _chunked(checkpoint: Checkpoint, name: str, size: int) -> Callable[[], Iterator[tuple[slice, Tensor]]]:
-    """Loads a matrix, and returns a function that goes through its values in f32, some rows at a time."""
+def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
     form, tensors = checkpoint.weight_format(name), checkpoint.tensors
-    codes = tensors[name + (WEIGHT if form.scaling == "none" else CODES)].load()
-    scale = None if form.scaling == "none" else tensors[name + SCALE].load()
-    height = form.block[0] if form.block else 1
-    step = max(1, size // (codes.shape[1] * height))
-
-    def chunks() -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, -(-len(codes) // height), step):
-            span = slice(start * height, (start + step) * height)
-            own = scale[start : start + step] if scale is not None and scale.ndim else scale
-            yield span, form.dequantize(codes[span], own)
-
-    return chunks
+    if form.scaling == "none":
+        return rounding.chunked(tensors[name + WEIGHT].load(), None, form, size)
+    return rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, size)
 
 
 def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:

@@ -10,8 +10,15 @@ import numpy as np
 import pytest
 
 from gguf_vocabularies import write
+from sharktank_like.gguf_files.reader import read_part
 from tank_runtime.errors import SourceError
-from tank_runtime.gguf_header import check_header
+from tank_runtime.gguf_header import read_metadata
+
+
+def check_header(path):
+    """As a build does: the runtime reads the tokenizer's keys, and `sharktank_like` the tensors."""
+    read_metadata(path)
+    read_part(path)
 
 
 @pytest.fixture

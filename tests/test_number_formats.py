@@ -35,6 +35,14 @@ def test_fp8_codes(name):
     np.testing.assert_array_equal(codes.numpy(), rounded(values, name).view(np.uint8))
 
 
+@pytest.mark.parametrize("name", REFERENCE)
+def test_nearest_values(name):
+    values = np.append(hard_values(name), np.float32([1e-30, -1e-30, np.inf, -np.inf]))
+    nearest = formats.nearest_values(torch.from_numpy(values), name).numpy()
+    np.testing.assert_array_equal(nearest, rounded(values, name).astype(np.float32))
+    np.testing.assert_array_equal(np.signbit(nearest), np.signbit(values))
+
+
 def test_fp6_survives_packing():
     values = hard_values("fp6")
     rows = np.stack([np.roll(values, len(values) // 4 * quarter) for quarter in range(4)])

@@ -59,7 +59,7 @@ def fake_quantized(x, scheme, kind):
 @pytest.mark.parametrize("fp8", ["fn", "fnuz"])
 @pytest.mark.parametrize("scheme", quantize.SCHEMES)
 def test_weights_are_rounded_as_the_scheme_says(toy, scheme, fp8, monkeypatch):
-    monkeypatch.setattr(quantize, "_CHUNK", 1000)
+    monkeypatch.setattr("sharktank_like.rounding.CHUNK", 1000)
     kind = ml_dtypes.float6_e3m2fn if scheme == "fp6" else getattr(ml_dtypes, f"float8_e4m3{fp8}")
     expected = fake_quantized(toy[1].model.layers[1].mlp.up_proj.weight, scheme, kind)
     assert torch.equal(values(converted(toy[0], quant=scheme, fp8_format=fp8), UP), expected)

@@ -10,7 +10,7 @@ import tank_export
 from sharktank_like import eager, quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.compensate import Compensator, Moments
-from sharktank_like.formats import round_to_fp6
+from sharktank_like.formats import nearest_values
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_export.calibration import calibration_tokens
@@ -20,6 +20,10 @@ from toys import write_toy
 
 TEXT = Path(tank_export.__file__).with_name("calibration.txt")
 TOKENS = torch.randint(3, 320, (48,), generator=torch.Generator().manual_seed(4)).tolist()
+
+
+def round_to_fp6(values):
+    return nearest_values(values, "fp6")
 
 
 def matrix(checkpoint, name):

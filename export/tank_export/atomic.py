@@ -20,8 +20,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from tank_runtime.bundle import MANIFEST
 from tank_runtime.errors import OptionError
+from tank_runtime.file_names import (
+    MANIFEST,
+)
 
 _PREFIX = ".tank-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2

@@ -17,8 +17,11 @@ import xxhash
 import sharktank_like
 from sharktank_like.locate import gguf_parts, locate, locate_offline
 from tank_runtime import hardware
-from tank_runtime.bundle import MANIFEST, file_sum, read_manifest
+from tank_runtime.bundle import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.file_names import (
+    MANIFEST,
+)
 
 from .api import build
 from .options import parse_options

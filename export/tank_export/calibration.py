@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from pathlib import Path
 
 from sharktank_like.checkpoint import Checkpoint
 from tank_runtime.errors import OptionError, SourceError, TankError
+from tank_runtime.file_names import (
+    TOKENIZER,
+)
 from tank_runtime.textfiles import read_text
-from tank_runtime.tokenizer import Tokenizer, load_tokenizer
+from tank_runtime.tokenizer import tokenizer_from_files
 
 #: A sequence's first token has by far the largest activations, so many short ones beat one long one.
 _SEQUENCE_TOKENS = 256
@@ -25,7 +27,7 @@ _CHAT = [
 
 def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str) -> list[list[int]]:
     """Pieces of `file` or of the built-in text, and a short chat for the template's special tokens."""
-    if "tokenizer.json" not in checkpoint.assets:
+    if TOKENIZER not in checkpoint.assets:
         raise OptionError(
             f"{needed_by} runs the model on a text, and the source has no tokenizer.json. "
             "Add the tokenizer, or choose a scheme and a cache that need no calibration."
@@ -33,7 +35,7 @@ def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str)
     text = read_text(Path(file) if file else Path(__file__).with_name("calibration.txt"))
     if not text.strip():
         raise OptionError(f"--calibration {file} is empty.")
-    tokenizer, config = _tokenizer(checkpoint), checkpoint.config
+    tokenizer, config = tokenizer_from_files(checkpoint.assets), checkpoint.config
     pieces = _spread([text[i : i + _PIECE_CHARACTERS] for i in range(0, len(text), _PIECE_CHARACTERS)])
     tokens, start = tokenizer.encode("".join(pieces)), tokenizer.encode("", add_special_tokens=True)
     length = min(_SEQUENCE_TOKENS, config.max_seq_len)
@@ -55,10 +57,3 @@ def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str)
 def _spread(items: list) -> list:
     count = min(len(items), _MOST_SEQUENCES)
     return [items[i * len(items) // count] for i in range(count)]
-
-
-def _tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in checkpoint.assets.items():
-            (Path(folder) / name).write_bytes(data)
-        return load_tokenizer(folder)

@@ -7,17 +7,26 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from tank_runtime.bundle import MANIFEST, check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle import check_files, file_sum, read_manifest, write_manifest
 from tank_runtime.errors import BundleError, OptionError
+from tank_runtime.file_names import (
+    CHAT_TEMPLATE,
+    MANIFEST,
+    MLIR,
+    PARAMETERS,
+    SHORTFIN_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VMFB,
+)
 from tank_runtime.manifest import Manifest
 
 from . import atomic
 from .targets import Target, find_target
 from .versions import tool_versions
 
-MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG = "model.mlir", "model.vmfb", "params.irpa", "config.json"
 _FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG)
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)
 
 
 @contextlib.contextmanager

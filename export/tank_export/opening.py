@@ -11,9 +11,11 @@ from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, open_source
 from tank_runtime.errors import SourceError
+from tank_runtime.file_names import (
+    TOKENIZER,
+)
 from tank_runtime.gguf_tokenizer import assets_from_gguf
 from tank_runtime.gguf_tokenizer.ggml import END_OF_TURN
-from tank_runtime.tokenizer import TOKENIZER_FILE
 
 
 def open_model(
@@ -24,7 +26,7 @@ def open_model(
     checkpoint = open_source(path, rope_theta, widen_to)
     if not gguf.matches(path) or not (assets := assets_from_gguf(path)):
         return checkpoint
-    config, tokenizer = checkpoint.config, tokenizers.Tokenizer.from_buffer(assets[TOKENIZER_FILE])
+    config, tokenizer = checkpoint.config, tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])
     if (size := tokenizer.get_vocab_size()) > config.vocab_size:
         raise SourceError(f"{path} has {size} tokens, but its token_embd has {config.vocab_size} rows.")
     ids = [*config.eos_token_ids, *map(tokenizer.token_to_id, END_OF_TURN)]

@@ -13,10 +13,12 @@ import msgspec
 import xxhash
 
 from .errors import BundleError
+from .file_names import (
+    MANIFEST,
+)
 from .hardware import cpu_count
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
 
-MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 64 << 20
 #: Part of the format: a file's checksum is the hash of the hashes of its chunks.
 _CHUNK_BYTES = 64 << 20

@@ -1,9 +1,8 @@
-"""The header of a GGUF file. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts every size."""
+"""The metadata of a GGUF file. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts every size."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import struct
 from pathlib import Path
@@ -16,8 +15,7 @@ _MAGIC = b"GGUF"
 _FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 #: Far above any real file's, these bound the time and memory spent on a damaged one.
-_MOST_KEYS, _MOST_TENSORS, _MOST_ITEMS, _MOST_BYTES = 2**14, 2**16, 2**22, 2**27
-_MOST_DIMENSIONS, _DEFAULT_ALIGNMENT = 4, 32
+_MOST_KEYS, _MOST_ITEMS, _MOST_BYTES = 2**15, 2**22, 2**27
 
 
 def is_gguf(path: Path) -> bool:
@@ -30,21 +28,11 @@ def is_gguf(path: Path) -> bool:
     return path.suffix.lower() == ".gguf"
 
 
-def check_header(path: str | os.PathLike[str]) -> None:
-    """Refuses a file that is truncated, or whose header has impossible counts, sizes or offsets."""
-    read_metadata(path, check_tensors=True)
-
-
-def read_metadata(path: str | os.PathLike[str], check_tensors: bool = False) -> dict[str, Any]:
+def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keys of a file, with their values as numbers, strings and lists."""
     try:
         with open(path, "rb") as file:
-            reader = _Reader(file, os.fspath(path))
-            tensors, keys = reader.counts()
-            metadata = reader.metadata(keys)
-            if check_tensors:
-                reader.check_tensors(tensors, metadata.get("general.alignment", _DEFAULT_ALIGNMENT))
-            return metadata
+            return _Reader(file, os.fspath(path)).metadata()
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -54,53 +42,18 @@ class _Reader:
         self._file, self._path, self._size = file, path, os.fstat(file.fileno()).st_size
         self._bytes_left, self._items_left = min(self._size, _MOST_BYTES), _MOST_ITEMS
 
-    def counts(self) -> tuple[int, int]:
+    def metadata(self) -> dict[str, Any]:
         if self._take(4) != _MAGIC:
             raise SourceError(f"{self._path} is not a GGUF file. If it is a Git LFS pointer, pull it.")
-        version, tensors, keys = struct.unpack("<IQQ", self._take(20))
+        version, _, keys = struct.unpack("<IQQ", self._take(20))
         if version not in (2, 3):
             raise SourceError(f"{self._path} is not little-endian GGUF of version 2 or 3. Convert it again.")
-        if tensors > _MOST_TENSORS or keys > _MOST_KEYS:
-            raise self._damaged(f"it claims {tensors} tensors and {keys} keys")
-        return tensors, keys
-
-    def metadata(self, keys: int) -> dict[str, Any]:
+        if keys > _MOST_KEYS:
+            raise self._damaged(f"it claims {keys} keys")
         metadata = {self._name(): self._value(self._number(4)) for _ in range(keys)}
         if len(metadata) != keys:
             raise self._damaged("a key appears twice")
         return metadata
-
-    def check_tensors(self, count: int, alignment: Any) -> None:
-        if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            raise self._damaged("general.alignment is not a power of two")
-        spans = sorted(self._tensor() for _ in range(count))
-        if len({name for _, _, name in spans}) != count:
-            raise self._damaged("a tensor appears twice")
-        room, end = self._size - math.ceil(self._file.tell() / alignment) * alignment, 0
-        for offset, size, name in spans:
-            if offset < end or offset % alignment:
-                raise self._damaged(f"tensor {name!r:.80} has a wrong offset")
-            end = offset + size
-            if end > room:
-                raise self._damaged(f"the file ends before tensor {name!r:.80} does")
-
-    def _tensor(self) -> tuple[int, int, str]:
-        """A tensor's offset, size in bytes and name."""
-        from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
-        name, rank = self._name(), self._number(4)
-        if not 1 <= rank <= _MOST_DIMENSIONS:
-            raise self._damaged(f"tensor {name!r:.80} has {rank} dimensions")
-        shape, kind, offset = self._scalars("Q", rank), self._number(4), self._number(8)
-        if kind not in GGML_QUANT_SIZES:
-            raise SourceError(
-                f"{self._path}: tensor {name!r:.80} has the unknown type {kind}. "
-                "Upgrade the gguf package, or use another quantization."
-            )
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
-        if 0 in shape or shape[0] % block:
-            raise self._damaged(f"tensor {name!r:.80} has the impossible shape {shape}")
-        return offset, math.prod(shape) // block * block_bytes, name
 
     def _name(self) -> str:
         try:

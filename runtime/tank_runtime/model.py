@@ -19,10 +19,15 @@ from .batch import ADAPTER, Batch
 from .bundle import check_files, read_manifest
 from .engine import Engine, Generation, Request
 from .errors import BundleError, OptionError, RequestError
+from .file_names import (
+    MLIR,
+    PARAMETERS,
+    TOKENIZER,
+)
 from .lora import pack_adapters
 from .manifest import LanguageModel, Manifest
 from .rectangular import Ragged, decode_rows, prefill_rows
-from .tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from .tokenizer import Tokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from .session import Cache, Session
@@ -77,7 +82,7 @@ def load(
     config = language_model(folder, manifest)
     packed = pack_adapters(paths.values(), config) if paths else None
     if check:
-        unread = {"model.mlir"} if random_weights is None else {"model.mlir", "params.irpa"}
+        unread = {MLIR} if random_weights is None else {MLIR, PARAMETERS}
         check_files(folder, manifest, manifest.files.keys() - unread)
 
     from .session import Session
@@ -125,7 +130,7 @@ class Model:
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self._session = folder, session
         # Read now: the folder may be rebuilt or moved while the model is in use.
-        self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER_FILE).exists() else None
+        self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER).exists() else None
         self._kv_pages, self._max_batch, self._prefix_cache = kv_pages, max_batch, prefix_cache
         self._step_tokens = sizing.step_tokens(manifest)
         self._engine: Engine | None = None

@@ -7,6 +7,7 @@ import json
 import operator
 import os
 import re
+import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,13 +15,17 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from .errors import RequestError, SourceError
+from .file_names import (
+    CHAT_TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from .gguf_header import is_gguf, read_metadata
 from .textfiles import read_text
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
-TOKENIZER_FILE = "tokenizer.json"
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -127,16 +132,24 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     raise SourceError(f"{path} {problem}. Give a bundle, a checkpoint folder or a .gguf file.")
 
 
+def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
+    """From the contents of a folder's tokenizer files, by name."""
+    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
+        for name, data in files.items():
+            (Path(folder) / Path(name).name).write_bytes(data)
+        return _from_folder(Path(folder))
+
+
 def _from_folder(folder: Path) -> Tokenizer:
-    path = folder / TOKENIZER_FILE
+    path = folder / TOKENIZER
     if not path.exists():
-        raise SourceError(f"{folder} has no {TOKENIZER_FILE}, so it works on token ids and not on text.")
+        raise SourceError(f"{folder} has no {TOKENIZER}, so it works on token ids and not on text.")
     text = read_text(path)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise SourceError(f"{path} is not a valid tokenizer: {error}. Fetch it again.") from None
-    settings = _settings(folder / "special_tokens_map.json") | _settings(folder / "tokenizer_config.json")
+    settings = _settings(folder / "special_tokens_map.json") | _settings(folder / TOKENIZER_CONFIG)
     tokens = {role: settings.get(role) for role in _TOKEN_ROLES}
     texts = {
         role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()
@@ -165,6 +178,6 @@ def _templates(folder: Path, listed: Any) -> dict[str, str]:
                 templates[name] = source
             case _:
                 raise SourceError(f"The chat_template in {folder / 'tokenizer_config.json'} is not text.")
-    if (path := folder / "chat_template.jinja").exists():
+    if (path := folder / CHAT_TEMPLATE).exists():
         templates["default"] = read_text(path)
     return templates

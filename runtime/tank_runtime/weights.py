@@ -17,6 +17,10 @@ from numpy.typing import NDArray
 from . import hardware
 from .device import Program, check_hardware
 from .errors import BundleError, DeviceError
+from .file_names import (
+    PARAMETERS,
+    VMFB,
+)
 from .manifest import Manifest, Parameter
 
 #: The root mean square of seeded fp8 codes, and of fp6 codes whose bits are all random.
@@ -45,8 +49,8 @@ def load_program(
         for name, raw in seeded_weights(manifest.parameters, seed).items():
             index.add_buffer(name, raw)
     elif manifest.parameters:
-        read_index(index, folder / "params.irpa", manifest.parameters)
-    return Program(folder / "model.vmfb", compiled, index, threads, scheduled=manifest.module is not None)
+        read_index(index, folder / PARAMETERS, manifest.parameters)
+    return Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
 
 
 def fill_parameters(program: Program) -> None:

@@ -87,7 +87,7 @@ class Stored:
 
 def read(path: Path) -> tuple[Fields, dict[str, Stored]]:
     """The metadata, without its lists of strings, and the tensors of every part."""
-    metadata, tensors = _read_part(path)
+    metadata, tensors = read_part(path)
     count = metadata.get("split.count", int, 0) or 1
     if metadata.get("split.no", int, 0):
         raise SourceError(f"{path} is a later part of a split file. Give the first part.")
@@ -95,7 +95,7 @@ def read(path: Path) -> tuple[Fields, dict[str, Stored]]:
     if len(parts) != count:
         raise SourceError(f"{path} is one of {count} parts, so name it NAME-00001-of-{count:05}.gguf.")
     for number, part in enumerate(parts[1:], 1):
-        about, more = _read_part(part)
+        about, more = read_part(part)
         if (about.get("split.no", int), about.get("split.count", int)) != (number, count):
             raise SourceError(f"{part} is not part {number + 1} of {count}, as its name says.")
         if repeated := tensors.keys() & more.keys():
@@ -106,7 +106,8 @@ def read(path: Path) -> tuple[Fields, dict[str, Stored]]:
     return metadata, tensors
 
 
-def _read_part(path: Path) -> tuple[Fields, dict[str, Stored]]:
+def read_part(path: Path) -> tuple[Fields, dict[str, Stored]]:
+    """As `read`, for one file alone."""
     if read_start(path, 4) != MAGIC:
         raise SourceError(f"{path} is not a GGUF file. Copy or download it again.")
     size = path.stat().st_size
@@ -137,13 +138,13 @@ class _Header:
             raise SourceError(f"{self._path} is not little-endian GGUF of version 2 or 3. Convert it again.")
         if max(tensors, keys) > _MOST_ENTRIES:
             raise _damaged(self._path, f"its header claims {tensors} tensors and {keys} settings")
-        metadata = {self._string(): self._value(self._number(4)) for _ in range(keys)}
+        metadata = {self._name(): self._value(self._number(4)) for _ in range(keys)}
         if len(metadata) != keys:
             raise _damaged(self._path, "its header repeats a setting")
         return Fields(metadata, str(self._path)), [self._tensor() for _ in range(tensors)]
 
     def _tensor(self) -> Stored:
-        name, rank = self._string(), self._number(4)
+        name, rank = self._name(), self._number(4)
         if not 1 <= rank <= 4:
             raise _damaged(self._path, f"{name!r:.80} has {rank} dimensions")
         shape = tuple(reversed([self._number(8) for _ in range(rank)]))
@@ -178,6 +179,11 @@ class _Header:
             raise _damaged(self._path, f"its header has a value of the unknown type {kind}")
         dtype = np.dtype(scalars[kind])
         return np.frombuffer(self._take(count * dtype.itemsize), dtype).tolist()
+
+    def _name(self) -> str:
+        if "\ufffd" in (name := self._string()):
+            raise _damaged(self._path, f"the name {name!r:.80} is not UTF-8")
+        return name
 
     def _string(self) -> str:
         return self._take(self._number(8)).decode(errors="replace")

@@ -9,6 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from tank_runtime.errors import OptionError
+from tank_runtime.file_names import (
+    MLIR,
+    PARAMETERS,
+)
 
 from .settings import compare_settings
 from .structure import Difference
@@ -16,7 +20,6 @@ from .structure import Difference
 #: The differences of each part of a comparison.
 Parts = dict[str, list[Difference]]
 _SCREEN_LINES = 36
-_PROGRAM, _PARAMETERS = "model.mlir", "params.irpa"
 
 
 def add_command(subparsers: Any) -> None:
@@ -107,9 +110,9 @@ def _compare_bundles(first: Path, second: Path) -> Parts:
             continue
         if a is None or b is None:
             parts["files"].append(Difference("only in A" if a else "only in B", [name]))
-        elif name == _PROGRAM:
+        elif name == MLIR:
             parts["program"] = compare_files(first / name, second / name)
-        elif name == _PARAMETERS:
+        elif name == PARAMETERS:
             from .tensors import compare_parameters
 
             parts["parameters"] = compare_parameters(first / name, second / name)

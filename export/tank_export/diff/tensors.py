@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 from collections.abc import Hashable
@@ -10,15 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
 import torch
 
 from sharktank_like.checkpoint import LazyTensor
 from sharktank_like.containers import irpa, safetensors
+from sharktank_like.fields import read_start
 from sharktank_like.formats import unpack_fp6
-from sharktank_like.tensors import DTYPES, TensorType
-from tank_runtime.errors import SourceError
+from sharktank_like.gguf_files.reader import read_part
+from sharktank_like.tensors import TensorType
+from tank_runtime.gguf_header import read_metadata
 
 from .settings import compare_settings
 from .structure import Difference, without_layer
@@ -99,9 +98,8 @@ def _measure(name: str, first: torch.Tensor, second: torch.Tensor) -> _Gap:
 
 def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     """The tensors, and the settings that the file holds beside them."""
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"GGUF":
+    magic = read_start(path, 4)
+    if magic == b"GGUF" or path.suffix == ".gguf":
         return _read_gguf(path)
     container = irpa if magic == irpa.MAGIC or path.suffix == ".irpa" else safetensors
     tensors, settings = container.read(path, checked=False), {}
@@ -118,23 +116,8 @@ def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
 
 
 def _read_gguf(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
-    def load(tensor: Any, shape: tuple[int, ...]) -> torch.Tensor:
-        try:
-            values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        except NotImplementedError:
-            raise SourceError(
-                f"{path}: {tensor.name} is {tensor.tensor_type.name}, which tank cannot read."
-            ) from None
-        return torch.from_numpy(np.array(values)).to(DTYPES["f32"]).reshape(shape)
-
-    try:
-        reader = gguf.GGUFReader(path)
-        settings = {name: field.contents() for name, field in reader.fields.items()}
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise SourceError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from None
-    tensors = {}
-    for tensor in reader.tensors:
-        shape = tuple(map(int, reversed(tensor.shape)))
-        kind = TensorType(shape, tensor.tensor_type.name.lower())
-        tensors[tensor.name] = LazyTensor(kind, functools.partial(load, tensor, shape))
-    return tensors, settings
+    tensors = {
+        name: LazyTensor(TensorType(stored.shape, stored.kind.name.lower()), stored.lazy("f32").load)
+        for name, stored in read_part(path)[1].items()
+    }
+    return tensors, read_metadata(path)

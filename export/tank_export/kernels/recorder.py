@@ -55,8 +55,15 @@ class Executable:
 class Recorder(ABC):
     """Takes a plan's launches, in order. Each launch sees the results of all before it."""
 
+    #: Whether a launch may bind a buffer twice. IREE's scheduler would copy it.
+    allows_aliases = True
+
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def unread(self, stand_in: Buffer, dtype: str) -> Buffer | None:
+        """For an argument that this launch does not read, so that it shares the kernel of those that do."""
+        return Buffer(stand_in.handle, dtype, (1,)) if self.allows_aliases else None
 
     def launch(
         self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), /, **args: Any

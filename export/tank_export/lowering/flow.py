@@ -130,6 +130,8 @@ def _when_large(size: Size) -> int:
 class _Function(Recorder):
     """Plans one site, and writes its launches as a `util.func`. A buffer's handle is its name."""
 
+    allows_aliases = False
+
     def __init__(self, name: str, site: _Site, backend: Backend) -> None:
         super().__init__(backend)
         self.name, self._scratches, types = name, 0, site.op.inputs()
@@ -142,14 +144,6 @@ class _Function(Recorder):
         self.inputs = [Buffer(key, type_.dtype, shapes[key]) for key, type_ in types.items()]
         self.outputs = [Buffer(key, t.dtype, t.sizes(dims)) for key, t in site.op.outputs().items()]
         backend.plan(site.op, self, {buffer.handle: buffer for buffer in self.inputs + self.outputs})
-
-    def launch(
-        self, source: str, grid: Sequence[Size], writes: Sequence[str] = ("out",), /, **args: Any
-    ) -> None:
-        # A linear without adapters binds `out` again as an unread delta, for which IREE would copy it.
-        if not args.get("has_delta"):
-            args.pop("delta", None)
-        super().launch(source, grid, writes, **args)
 
     def dispatch(
         self, kernel: Kernel, grid: Sequence[Size], buffers: Sequence[Buffer], scalars: Sequence[Size]

@@ -23,11 +23,15 @@ from sharktank_like.containers import irpa
 from sharktank_like.formats import WeightFormat
 from sharktank_like.quantize import SCHEMES
 from tank_runtime.errors import CompileError, OptionError
+from tank_runtime.file_names import (
+    MLIR,
+    PARAMETERS,
+)
 from tank_runtime.manifest import Manifest, Parameter
 from tank_runtime.signature import ENTRY_POINT
 
 from .. import atomic, turbine
-from ..finishing import MLIR, PARAMETERS, finish, new_bundle
+from ..finishing import finish, new_bundle
 from ..linking import link
 from ..targets import Target, find_target
 from ..versions import tool_versions

@@ -8,12 +8,13 @@ import math
 import torch
 from torch import Tensor
 
+from sharktank_like import rounding
 from sharktank_like.checkpoint import LazyTensor
 from sharktank_like.config import CODES, INPUT_SCALE, SCALE, WEIGHT
-from sharktank_like.formats import WeightFormat, pack_fp6, saturate, scale_for
+from sharktank_like.formats import WeightFormat, scale_for
 from sharktank_like.quantize import HEADROOM
 from sharktank_like.tensors import DTYPE_NAMES, TensorType
-from tank_runtime.errors import OptionError, SourceError
+from tank_runtime.errors import OptionError
 
 from .signature import dtype_name
 
@@ -37,8 +38,7 @@ class Weights:
     def add_quantized(self, name: str, matrix: Tensor, form: WeightFormat) -> dict[str, str]:
         """Returns the parameters' names by the operand of `ops.Linear` that each is."""
         stem, (outputs, inputs) = name.removesuffix(WEIGHT), matrix.shape
-        if form.storage == "fp6" and inputs % 4:
-            raise OptionError(f"quant='fp6' packs inputs in fours, and {name} has {inputs}. Use fp8-weight.")
+        rounding.check_shape(name, inputs, form)
         encode = functools.partial(self._encode, name, matrix, form)
         self.tensors[stem + CODES] = LazyTensor(form.codes_type(outputs, inputs), lambda: encode()[0])
         self.tensors[stem + SCALE] = LazyTensor(form.scale_type(outputs, inputs), lambda: encode()[1])
@@ -54,16 +54,8 @@ class Weights:
         return self.add(name.removesuffix(WEIGHT) + INPUT_SCALE, scale)
 
 
-def _encode(name: str, matrix: Tensor, form: WeightFormat) -> tuple[Tensor, Tensor]:
-    values = matrix.detach().to("cpu", torch.float32)
-    amax = values.abs().amax(1, keepdim=True)
-    if not amax.isfinite().all():
-        raise SourceError(f"{name} holds NaN or infinity, so it cannot be quantized.")
-    scale = scale_for(amax if form.scaling == "row" else amax.max(), form.storage, form.activations == "pow2")
-    if form.storage != "fp6":
-        return saturate(values / scale, form.storage), scale
-    # Small f16 values are coarse. One step up keeps the row's largest weight in range.
-    scale = torch.where(scale < 2.0**-14, scale + 2.0**-24, scale).half()
-    if scale.isinf().any():
-        raise OptionError(f"{name} has values too large for quant='fp6'. Use fp8-weight.")
-    return pack_fp6(values / scale.float()), scale
+def _encode(name: str, matrix: Tensor, form: WeightFormat) -> tuple[Tensor, ...]:
+    outputs, inputs = matrix.shape
+    stored = WeightFormat(DTYPE_NAMES[matrix.dtype])
+    chunks = rounding.chunked(matrix.detach().cpu(), None, stored, rounding.CHUNK)
+    return rounding.encode(name, (outputs, inputs), chunks, form)

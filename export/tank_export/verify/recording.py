@@ -19,15 +19,19 @@ from sharktank_like.progress import progress
 from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.file_names import (
+    MLIR,
+    PARAMETERS,
+    TOKENIZER,
+)
 from tank_runtime.manifest import CacheLayout, LanguageModel
 from tank_runtime.model import language_model
 from tank_runtime.textfiles import read_text
-from tank_runtime.tokenizer import TOKENIZER_FILE, load_tokenizer
+from tank_runtime.tokenizer import load_tokenizer
 from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
 from tank_runtime.verify.reference import Outline, Probe, Reference, Site
 
 from ..compiler import describe_build, parse
-from ..finishing import MLIR, PARAMETERS
 from ..lowering.graph import read_entry_points
 from ..targets import find_target
 from .probes import compile_probes, observed_calls
@@ -132,7 +136,7 @@ def _tokens(
 ) -> tuple[list[int], int]:
     """The tokens to run, and how many are prefilled. The built-in text follows the prompt."""
     longest, own = min(model.max_seq_len, _MOST_TOKENS), 0
-    if (folder / TOKENIZER_FILE).exists():
+    if (folder / TOKENIZER).exists():
         tokenizer, text = load_tokenizer(folder), read_text(Path(__file__).parents[1] / "calibration.txt")
         start, filler = tokenizer.encode(prompt or "", add_special_tokens=True), tokenizer.encode(text)
         own = len(start) if prompt else 0

@@ -12,6 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
+from ..file_names import (
+    MANIFEST,
+    MLIR,
+    VMFB,
+)
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -86,7 +91,7 @@ def load_model(args: argparse.Namespace, **options: Any) -> Model:
 
 def is_bundle(path: Path) -> bool:
     """True of a damaged bundle too, so that its error is about the damage."""
-    return any((path / name).exists() for name in ("manifest.json", "model.vmfb", "model.mlir"))
+    return any((path / name).exists() for name in (MANIFEST, VMFB, MLIR))
 
 
 def find_bundle(args: argparse.Namespace) -> Path:

@@ -8,6 +8,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..file_names import (
+    PARAMETERS,
+)
 from . import common
 
 
@@ -47,7 +50,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         "target": manifest.compiled.target if manifest.compiled else manifest.target,
         "compiled": manifest.compiled is not None,
         "tuned_kernels": manifest.compiled is not None and manifest.compiled.tuned,
-        "has_weights": "params.irpa" in manifest.files,
+        "has_weights": PARAMETERS in manifest.files,
         "entry_points": manifest.entry_points,
         "options": manifest.options,
         "tools": manifest.tools,

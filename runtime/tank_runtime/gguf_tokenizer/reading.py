@@ -6,8 +6,12 @@ import json
 import os
 from typing import Any
 
+from ..file_names import (
+    CHAT_TEMPLATE,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from ..gguf_header import read_metadata
-from ..tokenizer import TOKENIZER_FILE
 from .ggml import build_tokenizer, has_tokenizer
 
 
@@ -22,9 +26,9 @@ def assets_from_gguf(path: str | os.PathLike[str]) -> dict[str, bytes]:
     if templates.keys() - {"default"}:
         settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
     texts = {
-        TOKENIZER_FILE: tokenizer.backend.to_str(),
-        "tokenizer_config.json": json.dumps(settings, indent=2),
+        TOKENIZER: tokenizer.backend.to_str(),
+        TOKENIZER_CONFIG: json.dumps(settings, indent=2),
     }
     if "default" in templates:
-        texts["chat_template.jinja"] = templates["default"]
+        texts[CHAT_TEMPLATE] = templates["default"]
     return {name: text.encode() for name, text in texts.items()}

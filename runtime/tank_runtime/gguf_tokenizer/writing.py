@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import logging
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
-from ..tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from ..file_names import (
+    TOKENIZER,
+)
+from ..tokenizer import Tokenizer, tokenizer_from_files
 from . import ggml
 from .splitting import SPLITTINGS
 
@@ -38,20 +39,13 @@ def add_tokenizer(
     from gguf import GGUFValueType
 
     metadata: dict[str, Any] = {ggml.PREFIX + "model": "none"}
-    if TOKENIZER_FILE in assets:
-        metadata = _metadata(_load(assets), vocab_size)
+    if TOKENIZER in assets:
+        metadata = _metadata(tokenizer_from_files(assets), vocab_size)
     metadata |= _stops(metadata, eos_token_ids)
     for key, value in metadata.items():
         writer.kv_data[0].pop(key, None)
         kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
         writer.add_key_value(key, value, kind)
-
-
-def _load(assets: Mapping[str, bytes]) -> Tokenizer:
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in assets.items():
-            (Path(folder) / Path(name).name).write_bytes(data)
-        return load_tokenizer(folder)
 
 
 def _stops(metadata: Mapping[str, Any], eos_token_ids: Sequence[int]) -> dict[str, int]:

@@ -20,6 +20,9 @@ from prometheus_client.registry import Collector
 from .. import hardware, sizing
 from ..bundle import check_files, read_manifest
 from ..errors import DeviceError
+from ..file_names import (
+    MLIR,
+)
 from ..lora import pack_adapters
 from ..model import language_model
 from . import cluster
@@ -63,7 +66,7 @@ class Replicas:
         manifest = read_manifest(settings.bundle)
         # Found in a replica, these faults would come late and inside Ray's tracebacks.
         config = language_model(settings.bundle, manifest)
-        check_files(settings.bundle, manifest, manifest.files.keys() - {"model.mlir"})
+        check_files(settings.bundle, manifest, manifest.files.keys() - {MLIR})
         if settings.adapters:
             pack_adapters(settings.adapters.values(), config)
         if address is None and settings.threads is None:

@@ -15,10 +15,14 @@ from numpy.typing import NDArray
 
 from ..bundle import file_sum
 from ..errors import OptionError
+from ..file_names import (
+    MLIR,
+    PARAMETERS,
+)
 from ..manifest import Manifest
 from ..model import language_model
 from .numbers import centred, overall, row_errors
-from .parameters import PARAMETERS, changed_parameters
+from .parameters import changed_parameters
 from .reference import Reference
 from .running import run_probes, run_whole
 
@@ -81,7 +85,7 @@ def layer_of(name: str) -> str:
 def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
     model, outline, arrays = language_model(folder, manifest), reference.outline, reference.arrays
     compiled, target = manifest.compiled, outline.compiled.target
-    if not compiled or outline.program != manifest.files["model.mlir"].checksum or target != compiled.target:
+    if not compiled or outline.program != manifest.files[MLIR].checksum or target != compiled.target:
         raise OptionError(f"The reference is of another program or target than {folder}. Record it again.")
 
     def measure(name: str, errors: NDArray[Any], tolerance: float, share: float | None = None) -> Measurement:

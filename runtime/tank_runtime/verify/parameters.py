@@ -11,10 +11,11 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ..file_names import (
+    PARAMETERS,
+)
 from ..manifest import Manifest
 from ..weights import read_index
-
-PARAMETERS = "params.irpa"
 
 
 def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uint8]]:

@@ -12,11 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import sizing
+from ..file_names import (
+    PARAMETERS,
+    VMFB,
+)
 from ..manifest import LanguageModel, Manifest
 from ..steps import Cache, CalledSteps, RecordedSteps, Work
 from ..weights import load_program
 from .numbers import STORAGE, cache_by_token, narrowed, widened
-from .parameters import PARAMETERS
 from .reference import Outline, Reference
 
 Values = NDArray[np.float32]
@@ -48,7 +51,7 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
     """Each site's result, when its inputs are the reference's."""
     outline, sites = reference.outline, reference.outline.sites
     with tempfile.TemporaryDirectory(prefix="tank-") as scratch:
-        Path(scratch, "model.vmfb").write_bytes(reference.arrays["probes"].tobytes())
+        Path(scratch, VMFB).write_bytes(reference.arrays["probes"].tobytes())
         Path(scratch, PARAMETERS).symlink_to((folder / PARAMETERS).absolute())
         program = load_program(Path(scratch), dataclasses.replace(manifest, compiled=outline.compiled))
     pages = _pages(model, outline)

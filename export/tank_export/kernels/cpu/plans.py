@@ -12,7 +12,7 @@ from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
-from ..recorder import Buffer, Operands, Recorder
+from ..recorder import Operands, Recorder
 from .dense_plan import dense_attention
 
 #: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
@@ -48,8 +48,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
     product = {
         name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))
     }
-    # The passes with and without adapters share their kernels: the second binds `out` as an unread delta.
-    product |= {"delta": t.delta or Buffer(t.out.handle, "f32", (0,)), "has_delta": int(op.delta)}
+    product |= {"delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
     product |= {"residual": t.residual, "out": t.out, "rows": rows, **constants}
     slabs = sum(ceil_div(outputs, _COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
 

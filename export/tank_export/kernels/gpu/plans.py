@@ -15,7 +15,7 @@ from sharktank_like.ops.batching import ROW_FIELDS
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, smaller, within
-from ..recorder import Buffer, Operands, Recorder
+from ..recorder import Operands, Recorder
 from .attention import Shape
 from .dense_plan import dense_attention
 from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
@@ -42,8 +42,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
             f"On a GPU, a block of scales must span a multiple of 32 columns, not {form.block[1]}."
         )
     eps = op.norm.eps if op.norm else 0.0
-    # The passes with and without adapters share their kernels: the second binds `out` as an unread delta.
-    delta = t.delta or Buffer(t.out.handle, "f32", (1,))
+    delta = t.delta or r.unread(t.out, "f32")
     finish = {"bias": t.bias0, "delta": delta, "residual": t.residual, "has_delta": int(op.delta)}
     finish |= {"out": t.out, "ENDS": _ends(op.out_features), "GATE": op.gate}
     matrix = {"weight": t.weight0, "scale": t.scale0, "K": op.in_features, "SCALING": form.scaling}

@@ -1,0 +1,10 @@
+"""The names of a bundle's files."""
+
+MANIFEST = "manifest.json"
+MLIR = "model.mlir"
+VMFB = "model.vmfb"
+PARAMETERS = "params.irpa"
+SHORTFIN_CONFIG = "config.json"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
