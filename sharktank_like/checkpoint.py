@@ -15,6 +15,8 @@ from .formats import WeightFormat
 from .tensors import FP8, WIDE, TensorType
 
 ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+#: The most rows or columns that one scale of a block covers.
+LARGEST_BLOCK = 4096
 #: The shape and the possible dtypes of each tensor.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
@@ -106,7 +108,7 @@ class Checkpoint:
             )
         if self.kv_fp8 not in (None, *FP8):
             raise SourceError(f"{where}: the KV scales are for the unknown format {self.kv_fp8!r}.")
-        if self.block and min(self.block) < 1:
+        if self.block and not 1 <= min(self.block) <= max(self.block) <= LARGEST_BLOCK:
             raise SourceError(f"{where}: scales cannot cover blocks of {self.block}.")
         expected: Expected = {name: ((size,), WIDE) for name, size in self.config.vectors().items()}
         for name, shape in self.config.matrices().items():

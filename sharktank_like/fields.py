@@ -40,9 +40,12 @@ def read_text(path: Path) -> str:
         raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not text (byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise SourceError(f"{path} is binary, UTF-32, or UTF-16 with no byte order mark. Save it as UTF-8.")
+    return text.replace("\r\n", "\n")
 
 
 class Fields:

@@ -1,7 +1,7 @@
 """Output that appears whole or not at all.
 
-Work happens in a hidden folder beside the output. A process that is killed outright leaves that folder
-behind, and the next one that writes there removes it.
+Work happens in a hidden scratch folder beside the output. If a power cut leaves that folder behind, the next
+process that writes there removes it.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import os
 import shutil
 import signal
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -24,6 +23,8 @@ from tank_runtime.errors import OptionError
 from tank_runtime.file_names import (
     MANIFEST,
 )
+
+from .scratch import PRECIOUS, scratch_folder
 
 _PREFIX = ".tank-partial-"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -72,8 +73,7 @@ def sweep(folder: Path) -> None:
     """Removes the workspaces of processes that are gone. A live one locks its own before it makes `new`."""
     for workspace in folder.glob(_PREFIX + "*"):
         with contextlib.suppress(OSError):
-            # `old` beside `new` is the only copy of an output whose swap was cut short.
-            if (workspace / "new").exists() and not (workspace / "old").exists():
+            if (workspace / "new").exists() and not (workspace / PRECIOUS).exists():
                 with FileLock(workspace / "lock", timeout=0):
                     shutil.rmtree(workspace, ignore_errors=True)
 
@@ -82,14 +82,9 @@ def sweep(folder: Path) -> None:
 def _workspace(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     sweep(parent)
-    with _exit_on_terminate():
-        workspace = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        try:
-            with FileLock(workspace / "lock"):
-                (workspace / "new").mkdir()
-                yield workspace / "new"
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+    with _exit_on_terminate(), scratch_folder(_PREFIX, parent) as workspace, FileLock(workspace / "lock"):
+        (workspace / "new").mkdir()
+        yield workspace / "new"
 
 
 def _movable(folder: Path) -> bool:
@@ -120,12 +115,13 @@ def _swap_folders(fresh: Path, target: Path, superseded: Collection[str]) -> Non
     shutil.copymode(target, fresh)
     if not _exchange(fresh, target):
         with _uninterrupted():
-            old = target.rename(fresh.with_name("old"))
+            old = target.rename(fresh.with_name(PRECIOUS))
             try:
                 fresh.rename(target)
             except OSError:
                 old.rename(target)
                 raise
+            old.rename(old.with_name("old"))
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -22,11 +22,11 @@ from tank_runtime.errors import BundleError, OptionError, SourceError
 from tank_runtime.file_names import (
     MANIFEST,
 )
+from tank_runtime.versions import tool_versions
 
 from .api import build
 from .options import parse_options
 from .targets import find_target
-from .versions import tool_versions
 
 _SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".irpa")
 #: The checksum of a file this large is remembered until the file's inode, size or times change.

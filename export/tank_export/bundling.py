@@ -21,11 +21,11 @@ from tank_runtime.file_names import (
 )
 from tank_runtime.manifest import CacheLayout, LanguageModel, LoraSite, Manifest, Parameter
 from tank_runtime.verify.parameters import stored_checksums
+from tank_runtime.versions import tool_versions
 
 from . import atomic
 from .finishing import finish, new_bundle
 from .plan import Plan, make_plan
-from .versions import tool_versions
 
 #: The pages that shortfin allocates, unless its operator asks for another number.
 _SHORTFIN_PAGES = 512
@@ -124,4 +124,6 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         ),
         lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items()},
         rope_switch=config.rope.table().switch_length,
+        windowed_layers=len(config.windowed_layers),
+        window=config.window,
     )

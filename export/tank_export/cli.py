@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import functools
+from pathlib import Path
 from typing import Any
+
+from tank_runtime.cli import common
 
 from . import api
 from .diff import command as diff
@@ -13,11 +17,7 @@ _SOURCE = "a Hugging Face id, a checkpoint folder, a GGUF file, a parameter file
 
 
 def add_commands(subparsers: Any) -> None:
-    def command(name: str, summary: str, run: Any) -> argparse.ArgumentParser:
-        parser = subparsers.add_parser(name, help=summary, description=summary)
-        parser.set_defaults(run=run)
-        return parser
-
+    command = functools.partial(common.new_command, subparsers)
     for name, summary, output, options in (
         ("convert", "write a self-contained parameter file", "FILE", WEIGHT_OPTIONS),
         ("export", "write a bundle without compiling it", "BUNDLE", tuple(OPTIONS)),
@@ -39,17 +39,32 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _write(args: argparse.Namespace) -> None:
-    print(args.write(args.source, args.output, **given_options(args)))
+    _print_output(args, args.write(args.source, args.output, **given_options(args)))
 
 
 def _compile(args: argparse.Namespace) -> None:
-    print(api.compile(args.bundle, args.target))
+    _print_output(args, api.compile(args.bundle, args.target))
+
+
+def _print_output(args: argparse.Namespace, path: Path) -> None:
+    if args.json:
+        common.print_json({"output": path})
+    else:
+        print(path)
 
 
 def _cache(args: argparse.Namespace) -> None:
+    from tank_runtime.sizing import format_bytes
+
     from . import build_cache
 
     if args.clear:
         build_cache.clear()
-    for bundle in build_cache.cached_bundles():
-        print(f"{sum(file.stat().st_size for file in bundle.iterdir()) / 1e6:10,.0f} MB  {bundle}")
+    sizes = {
+        path: sum(file.stat().st_size for file in path.iterdir()) for path in build_cache.cached_bundles()
+    }
+    if args.json:
+        bundles = [{"path": path, "bytes": size} for path, size in sizes.items()]
+        common.print_json({"folder": build_cache.cache_folder(), "bundles": bundles})
+    else:
+        common.print_table([(format_bytes(size), str(path)) for path, size in sizes.items()])

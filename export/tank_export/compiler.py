@@ -22,6 +22,7 @@ from .kernels.recorder import Backend
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
 from .lowering.portable import update_in_place
+from .scratch import check_disk_errors, scratch_folder
 from .targets import Target
 
 
@@ -36,15 +37,15 @@ def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) 
 
 
 def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target: Target, vmfb: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
-        lowered = Path(folder, "lowered.mlir")
-        lowered.write_text(write_program(entries, backend, lowered.parent), encoding="utf-8")
+    with scratch_folder() as folder:
+        lowered = folder / "lowered.mlir"
+        lowered.write_text(write_program(entries, backend, folder), encoding="utf-8")
         run_compiler(lowered, vmfb, [*target_flags(target), f"--compile-from={backend.compile_from}"])
 
 
 def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
-    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
-        lowered, flags = Path(folder, "lowered.mlir"), target_flags(target)
+    with scratch_folder() as folder:
+        lowered, flags = folder / "lowered.mlir", target_flags(target)
         run_compiler(Path(shutil.copy(mlir, folder)), lowered, [*flags, "--compile-to=input"])
         module = parse(lowered)
         update_in_place(module.operation)
@@ -83,6 +84,7 @@ def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:
     done = subprocess.run([*command, output.absolute()], cwd=source.parent, capture_output=True, check=False)
     if done.returncode == 0:
         return
+    check_disk_errors(done.stderr)
     kept = Path(tempfile.mkdtemp(prefix="tank-reproducer-"))
     shutil.copytree(source.parent, kept, dirs_exist_ok=True)
     (kept / "errors.txt").write_bytes(done.stderr)

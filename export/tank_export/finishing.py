@@ -20,10 +20,10 @@ from tank_runtime.file_names import (
     VMFB,
 )
 from tank_runtime.manifest import Manifest
+from tank_runtime.versions import COMPILING, tool_versions
 
 from . import atomic
 from .targets import Target, find_target
-from .versions import tool_versions
 
 _FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG)
 _TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)
@@ -65,7 +65,7 @@ def _compile(mlir: Path, vmfb: Path, manifest: Manifest, target: Target) -> Mani
     from .modules.compiling import compile_module
 
     compiled = (compile_module if manifest.module else compile_program)(mlir, vmfb, target)
-    tools = manifest.tools | tool_versions(compiling_only=True)
+    tools = manifest.tools | tool_versions(COMPILING)
     return dataclasses.replace(manifest, compiled=compiled, tools=tools)
 
 

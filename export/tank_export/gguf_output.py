@@ -9,6 +9,7 @@ from typing import Any
 
 from sharktank_like.gguf_files.writer import GgufOutput
 from sharktank_like.tensors import WIDE
+from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.gguf_tokenizer import add_tokenizer
 
@@ -24,8 +25,9 @@ _NEUTRAL = ("keep", "none", "auto", "cpu")
 def write_gguf(source: str | os.PathLike[str], path: Path, options: Mapping[str, Any]) -> None:
     for name, value in options.items():
         if name not in _OPTIONS and value not in _NEUTRAL:
-            flag = "--" + name.replace("_", "-")
-            raise OptionError(f"{flag} does not apply to a GGUF file. Choose its type with --gguf-type.")
+            raise OptionError(
+                f"{flag(name)} does not apply to a GGUF file. Choose its type with --gguf-type."
+            )
     kind = options.get("gguf_type", options.get("dtype"))
     if options.get("dtype", kind) != kind:
         raise OptionError("--dtype and --gguf-type both set the type of a GGUF file. Give one of them.")

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError
 
 from .targets import find_target
@@ -145,7 +146,7 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
             except OptionError:
                 raise
             except ValueError as error:
-                raise OptionError(f"{_flag(name)} must be {error}, not {value!r}.") from None
+                raise OptionError(f"{flag(name)} must be {error}, not {value!r}.") from None
     return parsed
 
 
@@ -154,13 +155,9 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTION
     for name in names:
         option = OPTIONS[name]
         action = "append" if option.repeatable else "store"
-        group.add_argument(_flag(name), action=action, metavar=option.metavar, help=option.help)
+        group.add_argument(flag(name), action=action, metavar=option.metavar, help=option.help)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """The build options on a command line."""
     return parse_options({name: getattr(args, name, None) for name in OPTIONS})
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

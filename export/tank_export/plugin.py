@@ -39,10 +39,14 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     from sharktank_like.model import Transformer
     from sharktank_like.sources import open_source
     from tank_runtime.errors import RequestError, SourceError
+    from tank_runtime.hardware import host_free_bytes
+    from tank_runtime.sizing import require_memory
 
     model = Transformer(open_source(source, widen_to="f32"))
     if not model.checkpoint.has_weights:
         raise SourceError(f"{source} is a preset, and has no weights to compare against.")
+    need = sum(tensor.type.nbytes for tensor in model.checkpoint.tensors.values())
+    require_memory(f"The eager model of {source}", need, host_free_bytes(), "Leave out --against.")
 
     def logits(tokens: list[int]) -> np.ndarray:
         vocab, longest = model.config.vocab_size, model.config.max_seq_len

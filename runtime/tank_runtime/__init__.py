@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from .errors import TankError
 
 if TYPE_CHECKING:
-    from .model import Completion, Model, load
+    from .model import Completion, KVCache, Model, load
     from .module import DeviceArray, Module, load_module
     from .tokenizer import Tokenizer, load_tokenizer
 
 __all__ = [
     "Completion",
     "DeviceArray",
+    "KVCache",
     "Model",
     "Module",
     "TankError",
@@ -26,6 +27,7 @@ __all__ = [
 _MODULES = {
     "Completion": "model",
     "DeviceArray": "module",
+    "KVCache": "model",
     "Model": "model",
     "Module": "module",
     "Tokenizer": "tokenizer",

@@ -18,6 +18,7 @@ from .file_names import (
 )
 from .hardware import cpu_count
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
+from .textfiles import refuse_lfs_pointer
 
 MAX_MANIFEST_BYTES = 64 << 20
 #: Part of the format: a file's checksum is the hash of the hashes of its chunks.
@@ -53,15 +54,9 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 
 
 def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
-    """Replaces the manifest in `folder` in one step."""
     fields = json.loads(msgspec.json.encode(manifest))
     fields = {"format_version": manifest.format_version, "checksum": _fields_sum(fields)} | fields
-    partial = Path(folder) / f".{MANIFEST}.{os.getpid()}"
-    try:
-        partial.write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
-        partial.replace(Path(folder) / MANIFEST)
-    finally:
-        partial.unlink(missing_ok=True)
+    (Path(folder) / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
 
 def file_sum(path: str | os.PathLike[str]) -> FileSum:
@@ -86,6 +81,7 @@ def check_files(
             raise BundleError(f"{path} is missing. {_REBUILD}")
         try:
             if (size := path.stat().st_size) != expected.size:
+                refuse_lfs_pointer(path, BundleError)
                 raise BundleError(f"{path} has {size:,} bytes and should have {expected.size:,}. {_REBUILD}")
             if file_sum(path) != expected:
                 raise BundleError(f"{path} is damaged: its checksum is not the manifest's. {_REBUILD}")
@@ -116,6 +112,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_MANIFEST_BYTES:
             raise BundleError(f"{path} is larger than {MAX_MANIFEST_BYTES >> 20} MiB. {_REBUILD}")
+        refuse_lfs_pointer(path, BundleError)
         fields = json.loads(path.read_bytes())
     except OSError as error:
         raise BundleError(f"Cannot read {path}: {error.strerror}.") from None

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from . import hardware
 from .errors import BundleError, DeviceError, OptionError
 from .manifest import ITEM_BYTES, Compiled
+from .versions import IREE_RUNTIME, tool_versions
 
 _ELEMENT_TYPES = {
     "f32": rt.HalElementType.FLOAT_32,
@@ -68,7 +69,7 @@ def check_hardware(compiled: Compiled, bundle: Path) -> None:
 
 
 @functools.cache
-def _open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
+def open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
     """A device is shared and never closed: freeing a buffer or a command buffer after its device crashes."""
     if threads is not None and not 1 <= threads <= 64:
         raise OptionError(f"--threads must be from 1 to 64, not {threads}.")
@@ -116,11 +117,12 @@ class Program:
 
         A program that IREE `scheduled` allocates on every call, so it gets streams and a caching allocator.
         """
-        check_hardware(compiled, vmfb.parent)
+        if not vmfb.is_file():
+            raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
         self.driver, self.parameters = compiled.driver, parameters
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
         self._enter()
-        self.device = _open_device(compiled.driver, threads, scheduled)
+        self.device = open_device(compiled.driver, threads, scheduled)
         self._timeline, self._now = self.device.create_semaphore(0), 0
         self._functions: dict[str, Any] = {}
         try:
@@ -132,8 +134,8 @@ class Program:
             if "OUT_OF_MEMORY" in str(error) or "RESOURCE_EXHAUSTED" in str(error):
                 raise DeviceError(f"The device ran out of memory while loading {vmfb.parent}.") from None
             raise BundleError(
-                f"The installed IREE cannot load {vmfb}: {_summary(error)}\n"
-                f"Recompile it with `tank compile {vmfb.parent}`."
+                f"The installed IREE ({''.join(tool_versions([IREE_RUNTIME]).values())}) cannot load {vmfb}: "
+                f"{_summary(error)}\nRecompile it with `tank compile {vmfb.parent}`, in the full install."
             ) from None
 
     def call(self, name: str, *args: Any) -> Any:
@@ -240,6 +242,4 @@ class Program:
             self.execute(commands)
 
     def free_bytes(self) -> int | None:
-        if self.driver == "local-task":
-            return hardware.host_free_bytes()
-        return hardware.cuda_free_bytes() if self.driver == "cuda" else None
+        return hardware.free_bytes(self.driver)

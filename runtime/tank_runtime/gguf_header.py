@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from .errors import SourceError
+from .textfiles import refuse_lfs_pointer
 
 _MAGIC = b"GGUF"
 #: The format of each scalar type, by its number.
@@ -31,6 +32,7 @@ def is_gguf(path: Path) -> bool:
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keys of a file, with their values as numbers, strings and lists."""
     try:
+        refuse_lfs_pointer(Path(path))
         with open(path, "rb") as file:
             return _Reader(file, os.fspath(path)).metadata()
     except OSError as error:
@@ -44,7 +46,7 @@ class _Reader:
 
     def metadata(self) -> dict[str, Any]:
         if self._take(4) != _MAGIC:
-            raise SourceError(f"{self._path} is not a GGUF file. If it is a Git LFS pointer, pull it.")
+            raise SourceError(f"{self._path} is not a GGUF file. Copy or download it again.")
         version, _, keys = struct.unpack("<IQQ", self._take(20))
         if version not in (2, 3):
             raise SourceError(f"{self._path} is not little-endian GGUF of version 2 or 3. Convert it again.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 #: targets hold PTX, which the driver translates on first use, for that GPU or any later one.
 MACHINE_CODE_TARGETS = ("sm_90", "sm_120")
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
+_HIP_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 @functools.cache
@@ -32,16 +34,33 @@ def cuda_gpu() -> str | None:
     return f"sm_{major.value}{minor.value}"
 
 
+def cuda_description() -> str:
+    """The name of the first NVIDIA GPU, and the version of CUDA that its driver offers."""
+    driver, name, version = _cuda(), ctypes.create_string_buffer(256), ctypes.c_int()
+    assert driver is not None
+    driver.cuDeviceGetName(name, len(name), 0)
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return f"{name.value.decode()}, driver for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def _properties(folder: Path) -> dict[str, str]:
+    try:
+        return dict(line.split() for line in (folder / "properties").read_text().splitlines())
+    except (OSError, ValueError):
+        return {}
+
+
+def _hip_node() -> Path | None:
+    nodes = sorted(_HIP_NODES.glob("*"))
+    return next((node for node in nodes if int(_properties(node).get("gfx_target_version", 0))), None)
+
+
 def hip_gpu() -> str | None:
     """The first AMD GPU as a target name, such as "gfx942"."""
-    for node in sorted(Path("/sys/class/kfd/kfd/topology/nodes").glob("*/properties")):
-        try:
-            fields = dict(line.split() for line in node.read_text().splitlines())
-        except OSError:
-            continue
-        if version := int(fields.get("gfx_target_version", 0)):
-            return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-    return None
+    if (node := _hip_node()) is None:
+        return None
+    version = int(_properties(node)["gfx_target_version"])
+    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
 
 def find_gpu() -> str | None:
@@ -63,6 +82,17 @@ def enter_cuda() -> None:
         driver.cuCtxSetCurrent(_cuda_context())
 
 
+def free_bytes(driver: str) -> int | None:
+    """The memory that an IREE driver's device can still give, where the system says."""
+    return {"cuda": cuda_free_bytes, "hip": _hip_bytes}.get(driver, host_free_bytes)()
+
+
+def _hip_bytes() -> int | None:
+    """All the memory of the first AMD GPU: the kernel does not say here how much is in use."""
+    banks = node.glob("mem_banks/*") if (node := _hip_node()) else ()
+    return sum(int(_properties(bank).get("size_in_bytes", 0)) for bank in banks) or None
+
+
 def cuda_free_bytes() -> int | None:
     """The free memory of the first NVIDIA GPU."""
     driver, free, total = _cuda(), ctypes.c_size_t(), ctypes.c_size_t()
@@ -79,10 +109,10 @@ def host_free_bytes() -> int | None:
     except OSError:
         return None
     free = int(fields["MemAvailable"].split()[0]) * 1024
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return free
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
 
 
 def cpu_architecture() -> str:

@@ -69,6 +69,9 @@ class LanguageModel:
     lora_sites: dict[str, LoraSite]
     #: Sequences longer than this use other RoPE frequencies, so their keys must be recomputed. 0: never.
     rope_switch: int = 0
+    #: This many layers read only the last `window` positions.
+    windowed_layers: int = 0
+    window: int = 0
 
     @property
     def lora_width(self) -> int:

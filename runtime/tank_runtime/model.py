@@ -181,10 +181,8 @@ class Model:
 
         `adapter` is one name for all prompts, or a list with a name or None for each.
         """
-        settings, listed = (
-            (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos),
-            _as_prompts(prompts),
-        )
+        settings = (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
+        listed = _as_prompts(prompts)
         names: Sequence[Any] = adapter if isinstance(adapter, list | tuple) else [adapter] * len(listed)
         if len(names) != len(listed):
             raise RequestError(f"adapter lists {len(names)} names for {len(listed)} prompts.")

@@ -37,11 +37,15 @@ def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_b
 
 
 def check_fits(layout: CacheLayout, pages: int, free_bytes: int | None) -> None:
-    if free_bytes is not None and pages * layout.page_bytes > free_bytes:
-        need, have = format_bytes(pages * layout.page_bytes), format_bytes(free_bytes)
+    advice = "Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
+    require_memory(f"A KV cache of {pages:,} pages", pages * layout.page_bytes, free_bytes, advice)
+
+
+def require_memory(what: str, need: int, free_bytes: int | None, advice: str) -> None:
+    """Call this before allocating. `free_bytes` is None where the system does not say."""
+    if free_bytes is not None and need > free_bytes:
         raise DeviceError(
-            f"A KV cache of {pages:,} pages needs {need}, and the device has {have} free. "
-            "Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
+            f"{what} needs {format_bytes(need)}, and the device has {format_bytes(free_bytes)} free. {advice}"
         )
 
 

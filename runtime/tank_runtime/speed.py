@@ -45,6 +45,12 @@ def weight_bytes_per_step(manifest: Manifest) -> int:
     )
 
 
+def cache_bytes_read(model: LanguageModel, length: int) -> int:
+    """By the step that computes a sequence's `length`th position."""
+    cache, unseen = model.cache, model.windowed_layers * max(0, length - model.window)
+    return (cache.layers * length - unseen) * cache.page_bytes // (cache.layers * cache.page_size)
+
+
 def measure_speed(
     model: Model, work: Workload, repeats: int, seed: int, advance: Callable[[], object]
 ) -> dict[str, float]:
@@ -67,16 +73,15 @@ def _time_prefill(engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
 def _time_decode(model: Model, prompts: list[list[int]], steps: int) -> dict[str, float]:
     engine = model.engine
     with _started(engine, prompts, max_tokens=None) as generations:
-        before = sum(len(generation.tokens) for generation in generations)
+        before = [len(generation.tokens) for generation in generations]
         start = time.perf_counter()
         for _ in range(steps):
             engine.step()
         seconds = time.perf_counter() - start
-        tokens = sum(len(generation.tokens) for generation in generations) - before
+        tokens = sum(len(generation.tokens) for generation in generations) - sum(before)
     assert model.manifest.model is not None
-    cache = model.manifest.model.cache
-    positions = steps * before + len(prompts) * steps * (steps - 1) // 2
-    read = steps * weight_bytes_per_step(model.manifest) + positions * cache.page_bytes / cache.page_size
+    read = steps * weight_bytes_per_step(model.manifest)
+    read += sum(cache_bytes_read(model.manifest.model, length + i) for length in before for i in range(steps))
     return {
         "decode_tokens_per_s": tokens / seconds,
         "decode_step_ms": seconds / steps * 1e3,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from pathlib import Path
 
-from .errors import SourceError
+from .errors import SourceError, TankError
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -13,16 +13,27 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+LARGEST_TEXT = 256 << 20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(path: Path, error: type[TankError] = SourceError) -> None:
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise error(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
 
 
 def read_text(path: Path) -> str:
     """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte order mark. CRLF becomes LF."""
     try:
-        data = path.read_bytes()
+        refuse_lfs_pointer(path)
+        with path.open("rb") as file:
+            data = file.read(LARGEST_TEXT + 1)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise SourceError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    if len(data) > LARGEST_TEXT:
+        raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
         text = data.decode(encoding)

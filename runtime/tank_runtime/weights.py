@@ -14,14 +14,15 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from . import hardware
+from . import hardware, sizing
 from .device import Program, check_hardware
-from .errors import BundleError, DeviceError
+from .errors import BundleError
 from .file_names import (
     PARAMETERS,
     VMFB,
 )
 from .manifest import Manifest, Parameter
+from .textfiles import refuse_lfs_pointer
 
 #: The root mean square of seeded fp8 codes, and of fp6 codes whose bits are all random.
 _CODE_RMS = {"fp8_fn": 64.0, "fp8_fnuz": 32.0, "u8": 9.25}
@@ -36,14 +37,9 @@ def load_program(
         raise BundleError(f"{folder} is not compiled yet. Run `tank compile {folder}`.")
     check_hardware(compiled, folder)
     need = sum(parameter.nbytes for parameter in manifest.parameters.values())
-    if compiled.driver == "cuda":
-        free = hardware.cuda_free_bytes()
-    else:  # A CPU maps the file, so only seeded weights must fit in its memory.
-        free = None if seed is None else hardware.host_free_bytes()
-    if free is not None and need > free:
-        raise DeviceError(
-            f"The weights of {folder} need {need / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free."
-        )
+    # A CPU maps the file, but weights that do not stay in memory would be read again for every token.
+    advice = "Use a larger device, or build with --quant fp8 or fp6."
+    sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)
     index = rt.ParameterIndex()
     if seed is not None:
         for name, raw in seeded_weights(manifest.parameters, seed).items():
@@ -69,6 +65,7 @@ def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> N
         raise BundleError(
             f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."
         )
+    refuse_lfs_pointer(path, BundleError)
     try:
         index.load(str(path), format="irpa")
     except (RuntimeError, ValueError, IndexError):

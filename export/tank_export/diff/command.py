@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 from pathlib import Path
 from typing import Any
 
+from tank_runtime.cli import common
 from tank_runtime.errors import OptionError
 from tank_runtime.file_names import (
     MLIR,
@@ -24,7 +24,7 @@ _SCREEN_LINES = 36
 
 def add_command(subparsers: Any) -> None:
     summary = "show what differs between two bundles, programs or parameter files"
-    parser = subparsers.add_parser("diff", help=summary, description=summary)
+    parser = common.new_command(subparsers, "diff", summary, run)
     parser.add_argument("first", metavar="A", type=Path)
     parser.add_argument(
         "second",
@@ -34,17 +34,15 @@ def add_command(subparsers: Any) -> None:
         help="not needed if A holds two programs or a unified diff",
     )
     parser.add_argument("--all", action="store_true", help="print every difference, not only a screenful")
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
-    parts = {name: found for name, found in _compare(args.first, args.second).items() if found}
+    parts = {name: found for name, found in compare(args.first, args.second).items() if found}
     if args.json:
         listed = [
             {"part": name, **dataclasses.asdict(each)} for name, found in parts.items() for each in found
         ]
-        print(json.dumps({"same": not parts, "differences": listed}))
+        common.print_json({"same": not parts, "differences": listed})
     elif not parts:
         print("No differences.")
     else:
@@ -53,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     return int(bool(parts))
 
 
-def _compare(first: Path, second: Path | None) -> Parts:
+def compare(first: Path, second: Path | None) -> Parts:
     from . import programs
 
     kind = _kind(first)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 
 from tank_runtime.manifest import Compiled
@@ -10,6 +9,7 @@ from tank_runtime.manifest import Compiled
 from ..compiler import describe_build, parse, run_compiler, target_flags
 from ..kernels import backend_for
 from ..lowering.flow import dispatch_ops
+from ..scratch import scratch_folder
 from ..targets import Target
 
 
@@ -19,10 +19,10 @@ def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -
     if target.driver != "local-task":
         # Otherwise results are host-visible, which on CUDA is managed memory.
         flags.append("--iree-stream-resource-memory-model=discrete")
-    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
-        lowered = Path(folder, "lowered.mlir")
+    with scratch_folder() as folder:
+        lowered = folder / "lowered.mlir"
         if backend:
-            dispatch_ops(module, backend, lowered.parent)
+            dispatch_ops(module, backend, folder)
             # Linking would make our executable and IREE's two variants of one, of which only one is loaded.
             flags.append("--iree-hal-link-executables=false")
         lowered.write_text(module.operation.get_asm(enable_debug_info=True), encoding="utf-8")

@@ -29,12 +29,12 @@ from tank_runtime.file_names import (
 )
 from tank_runtime.manifest import Manifest, Parameter
 from tank_runtime.signature import ENTRY_POINT
+from tank_runtime.versions import tool_versions
 
 from .. import atomic, turbine
 from ..finishing import finish, new_bundle
 from ..linking import link
 from ..targets import Target, find_target
-from ..versions import tool_versions
 from .rewriting import SITE, Rewritten, as_bytes
 from .signature import input_nodes, read_signature
 from .sites import Site, export_error, summary

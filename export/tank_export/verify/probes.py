@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
 from sharktank_like import ops
 from tank_runtime.verify.checking import layer_of
@@ -15,6 +13,7 @@ from ..compiler import compile_entry_points
 from ..kernels import backend_for
 from ..kernels.index import Index
 from ..lowering.graph import Call, EntryPoint, Value, add_call
+from ..scratch import scratch_folder
 from ..targets import Target
 
 
@@ -29,9 +28,9 @@ def compile_probes(step: EntryPoint, sites: Sequence[str], target: Target) -> tu
     probes, entries = zip(*(_probe(step, name, tuple(members)) for name, members in layers), strict=True)
     backend = backend_for(target)
     assert backend is not None
-    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
-        compile_entry_points(entries, backend, target, Path(folder, "probes.vmfb"))
-        return probes, Path(folder, "probes.vmfb").read_bytes()
+    with scratch_folder() as folder:
+        compile_entry_points(entries, backend, target, folder / "probes.vmfb")
+        return probes, (folder / "probes.vmfb").read_bytes()
 
 
 def _probe(step: EntryPoint, layer: str, members: tuple[int, ...]) -> tuple[Probe, EntryPoint]:

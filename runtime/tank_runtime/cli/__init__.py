@@ -10,9 +10,10 @@ from collections.abc import Sequence
 from importlib.metadata import entry_points
 
 from ..errors import TankError
-from . import bench, chat, evaluate, generate, inspect, serve, verify
+from ..versions import own_version
+from . import bench, chat, doctor, evaluate, generate, inspect, serve, verify
 
-_COMMANDS = (generate, chat, serve, evaluate, bench, inspect, verify)
+_COMMANDS = (generate, chat, serve, evaluate, bench, inspect, verify, doctor)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TankError, OSError) as error:
         print(f"tank: {error}", file=sys.stderr)
         return 2
+    except MemoryError as error:
+        print(f"tank: Out of memory. {error}".strip(), file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
@@ -38,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tank", description="From an LLM checkpoint to fast inference.")
+    parser.add_argument("--version", action="version", version=f"tank {own_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in _COMMANDS:
         command.add_command(subparsers)

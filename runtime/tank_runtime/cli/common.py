@@ -35,6 +35,10 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def new_command(
     subparsers: Any, name: str, summary: str, run: Callable[[argparse.Namespace], int | None]
 ) -> argparse.ArgumentParser:
@@ -105,7 +109,7 @@ def find_bundle(args: argparse.Namespace) -> Path:
         for name, default in vars(blank.parse_args([])).items():
             if getattr(args, name) != default:
                 raise OptionError(
-                    f"--{name.replace('_', '-')} is a build option, and {args.model} is already built. "
+                    f"{flag(name)} is a build option, and {args.model} is already built. "
                     "Leave it out, or give the source in place of the bundle."
                 )
     return Path(args.model)

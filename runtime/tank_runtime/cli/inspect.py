@@ -33,9 +33,11 @@ def run(args: argparse.Namespace) -> None:
 
 def _describe_bundle(folder: Path) -> dict[str, Any]:
     from .. import sizing
-    from ..bundle import read_manifest
+    from ..bundle import check_files, read_manifest
 
     manifest = read_manifest(folder)
+    present = [name for name in manifest.files if (folder / name).exists()]
+    check_files(folder, manifest, present)
     by_dtype: Counter[str] = Counter()
     for parameter in manifest.parameters.values():
         by_dtype[parameter.dtype] += parameter.nbytes
@@ -46,6 +48,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         ],
         "quantization_errors": manifest.quantization_errors,
         "files": [{"name": name, "bytes": file.size} for name, file in manifest.files.items()],
+        "missing_files": sorted(manifest.files.keys() - present),
         "format_version": manifest.format_version,
         "target": manifest.compiled.target if manifest.compiled else manifest.target,
         "compiled": manifest.compiled is not None,

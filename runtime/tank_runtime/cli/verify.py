@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import BundleError, OptionError
+from ..file_names import MLIR, PARAMETERS, VMFB
 from . import common
+from .common import flag
 
 if TYPE_CHECKING:
     from ..verify.checking import Report
@@ -31,13 +33,13 @@ def add_command(subparsers: Any) -> None:
     add("--record", type=Path, metavar="FILE", help="only save the reference; needs no device")
     add("--reference", type=Path, metavar="FILE", help="check against a saved reference; needs no torch")
     for name, metavar in _REPEATED.items():
-        add(_flag(name), metavar=metavar, help="with --against: as given to the build")
+        add(flag(name), metavar=metavar, help="with --against: as given to the build")
 
 
 def run(args: argparse.Namespace) -> int:
     import msgspec
 
-    from ..bundle import read_manifest
+    from ..bundle import check_files, read_manifest
     from ..model import language_model
     from ..verify.checking import check
     from ..verify.page import render_page
@@ -48,6 +50,9 @@ def run(args: argparse.Namespace) -> int:
     language_model(args.bundle, manifest)
     if manifest.compiled is None:
         raise BundleError(f"{args.bundle} is not compiled yet. Run `tank compile {args.bundle}`.")
+    # The program and the weights may be edited: finding out where is this command's work.
+    exempt = {VMFB, PARAMETERS, MLIR} if args.reference else {VMFB, PARAMETERS}
+    check_files(args.bundle, manifest, manifest.files.keys() - exempt)
     if args.reference:
         reference = read_reference(args.reference)
     else:
@@ -74,9 +79,9 @@ def run(args: argparse.Namespace) -> int:
 def _check_options(args: argparse.Namespace) -> None:
     for name in (name for name in _RECORDING if getattr(args, name) is not None):
         if args.reference:
-            raise OptionError(f"{_flag(name)} concerns making a reference, so it cannot go with --reference.")
+            raise OptionError(f"{flag(name)} concerns making a reference, so it cannot go with --reference.")
         if name in _REPEATED and not args.against:
-            raise OptionError(f"{_flag(name)} has no effect without --against.")
+            raise OptionError(f"{flag(name)} has no effect without --against.")
     if args.record and args.html:
         raise OptionError("--record checks nothing, so there is no report for --html.")
     for path in filter(None, (args.record, args.html)):
@@ -107,7 +112,3 @@ def _print(report: Report) -> None:
         print(f"  {fault.message}.")
     if later := len(report.faults) - len(shown):
         print(f"  Faults in later layers: {later}. --json and --html list them.")
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

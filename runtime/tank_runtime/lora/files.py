@@ -15,7 +15,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from ..errors import SourceError
-from ..textfiles import read_text
+from ..textfiles import read_text, refuse_lfs_pointer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_ELSEWHERE = "Merge it into its base model with peft's `merge_and_unload`, and build from that."
@@ -90,9 +90,13 @@ def adapter_files(adapter: str | os.PathLike[str]) -> tuple[Path, Path]:
 def read_settings(path: Path) -> Settings:
     try:
         fields = json.loads(read_text(path))
-        if isinstance(fields, dict) and (kind := fields.get("peft_type", "LORA")) != "LORA":
-            raise SourceError(f"{path} has peft_type {kind!r}, and tank reads only LORA. {MERGE_ELSEWHERE}")
-        settings = msgspec.convert(fields, Settings)
+        if isinstance(fields, dict):
+            fields = {key: _unquoted(value) for key, value in fields.items() if value is not None}
+            if (kind := fields.get("peft_type", "LORA")) != "LORA":
+                raise SourceError(
+                    f"{path} has peft_type {kind!r}, and tank reads only LORA. {MERGE_ELSEWHERE}"
+                )
+        settings = msgspec.convert(fields, Settings, strict=False)
         for pattern in [*(settings.rank_pattern or ()), *(settings.alpha_pattern or ())]:
             re.compile(rf"(.*\.)?({pattern})")
     except (ValueError, RecursionError, re.error, msgspec.ValidationError) as error:
@@ -109,8 +113,13 @@ def read_settings(path: Path) -> Settings:
     return settings
 
 
+def _unquoted(value: Any) -> Any:
+    return {"true": True, "false": False}.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def read_tensors(path: Path) -> dict[str, NDArray[np.float32]]:
     try:
+        refuse_lfs_pointer(path)
         entries = safetensors.deserialize(path.read_bytes())
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import hardware, sizing
-from ..errors import DeviceError
 from ..manifest import LanguageModel
 from .factors import Base, read_adapter
 
@@ -19,12 +18,12 @@ def pack_adapters(paths: Iterable[str | os.PathLike[str]], model: LanguageModel)
     linears = {name: (site.outputs, site.inputs) for name, site in model.lora_sites.items()}
     adapters = [read_adapter(path, Base(model.architecture, model.cache.head_dim, linears)) for path in paths]
     rank = max(len(factors.a) for adapter in adapters for factors in adapter.values())
-    need, free = 4 * len(adapters) * rank * model.lora_width, hardware.host_free_bytes()
-    if free is not None and need > free:
-        raise DeviceError(
-            f"{len(adapters)} adapters of rank {rank} need {sizing.format_bytes(need)}, and "
-            f"{sizing.format_bytes(free)} are free. Load fewer, or build with --merge-lora."
-        )
+    sizing.require_memory(
+        f"A set of {len(adapters)} adapters of rank {rank}",
+        4 * len(adapters) * rank * model.lora_width,
+        hardware.host_free_bytes(),
+        "Load fewer, or build with --merge-lora.",
+    )
     packed = np.zeros((len(adapters), rank, model.lora_width), np.float32)
     for slot, adapter in zip(packed, adapters, strict=True):
         for name, factors in adapter.items():

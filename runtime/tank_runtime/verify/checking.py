@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..file_names import (
 )
 from ..manifest import Manifest
 from ..model import language_model
+from .apart import run_apart
 from .numbers import centred, overall, row_errors
 from .parameters import changed_parameters
 from .reference import Reference
@@ -28,6 +30,8 @@ from .running import run_probes, run_whole
 
 #: Calibration leaves headroom, so a healthy scale clamps almost nothing.
 MOST_SATURATED = 0.01
+#: How long an edited VMFB may run: this, and a slow pass over the weights for each token.
+_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 20, 5e8
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,14 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
         prefill, decode = map(overall, np.split(errors, [outline.prompt_tokens]))
         return Measurement(name, prefill, decode, tolerance, bool(np.isfinite(errors).all()), share)
 
-    logits, cached, greedy = run_whole(folder, manifest, model, outline)
+    edited = _edited_files(folder, manifest)
+    run: Callable[..., Any] = run_whole
+    if VMFB in edited:
+        # It runs all the same, as the layer where it goes wrong is worth knowing.
+        weights = sum(parameter.nbytes for parameter in manifest.parameters.values())
+        patience = _PATIENCE_SECONDS + len(outline.tokens) * weights / _SLOWEST_BYTES_PER_SECOND
+        run = functools.partial(run_apart, str(folder / VMFB), patience, run_whole)
+    logits, cached, greedy = run(folder, manifest, model, outline)
     drifts = {f"blk.{i}.kv_cache": row_errors(got, arrays["kv"][i]) for i, got in enumerate(cached)}
     drifts["logits"] = row_errors(centred(logits), centred(arrays[f"{len(outline.sites) - 1}.out"]))
     whole = [
@@ -113,7 +124,6 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
     ]
     broken = [each.name for each in ops if not each.finite] or in_eager
     non_finite = next(iter(broken or [each.name for each in whole if not each.finite]), None)
-    edited = _edited_files(folder, manifest)
     changed = changed_parameters(folder, manifest) if PARAMETERS in edited else []
     faults = [Fault(layer_of(name), f"{name} is not the tensor that the build wrote") for name in changed]
     if non_finite:

@@ -15,20 +15,15 @@ from sharktank_like.ops import Op
 from tank_runtime.errors import CompileError
 from tank_runtime.hardware import cpu_count
 
+from ...scratch import check_disk_errors
 from ...templates import render
 from ..recorder import Backend, Executable, Kernel, Operands, Recorder
 from .features import CpuLevel, host_cpu
 from .plans import PLANS
 
 _FLAGS = (
-    *(
-        "--target=x86_64-none-elf",
-        "-std=gnu17",
-        "-O2",
-        "-fPIC",
-        "-fvisibility=hidden",
-        "-fno-strict-aliasing",
-    ),
+    *("--target=x86_64-none-elf", "-std=gnu17", "-O2", "-fPIC", "-fvisibility=hidden"),
+    "-fno-strict-aliasing",
     # IREE's loader offers no library, so nothing may turn into a call to one.
     *("-ffreestanding", "-fno-builtin", "-fno-math-errno", "-fno-stack-protector", "-fno-unwind-tables"),
     # The rounding tricks need each sum to be rounded, so this is as far as fast maths goes.
@@ -92,17 +87,14 @@ class CpuBackend(Backend):
             zig / "zig",
             "clang",
             *_FLAGS,
-            f"-march={self.level.llvm_name}",
             "-isystem",
             zig / "lib/include",
-        ]
-        command += [
-            f"-mprefer-vector-width={32 * self.level.lanes}",
             "-I",
             Path(__file__).parent,
-            "-c",
-            f"{symbol}.c",
         ]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)  # type: ignore[arg-type]
+        command += [f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
+        done = subprocess.run([*map(str, command), "-c", f"{symbol}.c"], cwd=folder, capture_output=True)
         if done.returncode:
-            raise CompileError(f"Could not compile the kernel {kernel.source}:\n{done.stderr[:2000]}")
+            check_disk_errors(done.stderr)
+            log = done.stderr.decode(errors="replace")
+            raise CompileError(f"Could not compile the kernel {kernel.source}:\n{log[:2000]}")
