@@ -128,8 +128,10 @@ class ModelConfig:
         for token in self.eos_token_ids:
             if not 0 <= token < self.vocab_size:
                 yield f"the EOS id {token} is outside the vocabulary of {self.vocab_size}"
-        if self.windowed_layers and (self.window < 1 or set(self.windowed_layers) - set(range(self.layers))):
-            yield "windowed_layers must name layers of the model, and needs a positive window"
+        if set(self.windowed_layers) - set(range(self.layers)):
+            yield "windowed_layers must name layers of the model"
+        if not bool(self.windowed_layers) <= self.window <= _LIMITS["max_seq_len"]:
+            yield f"the window must be from 1 to {_LIMITS['max_seq_len']}"
         for rope in (self.rope, self.window_rope):
             if rope:
                 yield from rope.problems(self.head_dim)

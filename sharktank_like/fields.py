@@ -6,6 +6,7 @@ import codecs
 import dataclasses
 import json
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -121,7 +122,8 @@ class Fields:
 
 def _scalar(value: Any, kind: type) -> Any:
     if kind is str:
-        return value if isinstance(value, str) else None
+        # JSON can spell half of a surrogate pair, which is not text.
+        return value if isinstance(value, str) and not re.search("[\ud800-\udfff]", value) else None
     if kind is bool:
         return {"true": True, "false": False, "1": True, "0": False}.get(str(value).lower())
     try:

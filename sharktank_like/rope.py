@@ -51,6 +51,8 @@ class RopeConfig:
             self.original_max_len > 0 and self.low_freq_factor < self.high_freq_factor
         ):
             yield "llama3 RoPE scaling needs the original length, and low_freq_factor below high_freq_factor"
+        if self.original_max_len >= 2**31:
+            yield "RoPE's original length must be below 2**31"
         if self.magnitude <= 0:
             yield "RoPE's attention factor must be positive"
         if self.scaling in ("yarn", "longrope") and self.original_max_len < 2:

@@ -1,11 +1,13 @@
-import functools
+import json
 import os
 import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from filelock import FileLock
 
+from tank_runtime.cli import main
 from toys import write_toy
 
 
@@ -18,19 +20,39 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toy_bundle(toy, tmp_path_factory):
-    """Builds the toy once for each set of build options. Do not change the bundle that it returns.
+    """Builds the toy once for all workers, for each set of options. Do not change the bundle that it returns.
 
     If TANK_TEST_BUNDLES names a folder, bundles are kept there between runs, however the code changes.
     """
     import tank_export
 
-    @functools.cache
-    def build(options):
-        parent = Path(os.environ.get("TANK_TEST_BUNDLES") or tmp_path_factory.mktemp("bundle"))
-        folder = parent / re.sub(r"\W+", "-", str(options)).strip("-")
-        if not folder.exists():
-            tank_export.build(str(toy.folder), folder, **dict(options))
+    run = tmp_path_factory.getbasetemp()
+    shared = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+    parent = Path(os.environ.get("TANK_TEST_BUNDLES") or shared / "bundles")
+
+    def build(**given):
+        options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1, 3)} | given
+        folder = parent / re.sub(r"\W+", "-", str(sorted(options.items()))).strip("-")
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                tank_export.build(str(toy.folder), folder, **options)
         return folder
 
-    defaults = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1, 3)}
-    return lambda **options: build(tuple(sorted((defaults | options).items())))
+    return build
+
+
+@pytest.fixture
+def tank(capsys):
+    """Runs a command in this process. Gives its output, parsed if it is JSON, or else its error."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert found == status, out + err
+        if status == 2:
+            assert out == ""
+            return err
+        return json.loads(out) if "--json" in arguments else out
+
+    return run

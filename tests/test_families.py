@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import tank_export
 import tank_runtime
@@ -180,3 +181,10 @@ def test_a_compiled_gemma_past_its_window(tmp_path):
         logits = reference_logits(theirs, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
         assert completion.token_ids == logits.argmax(-1).tolist()
         assert len(completion.token_ids) == 3 * WINDOW
+
+
+def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
+    write_family(tmp_path, "gemma3_text").bfloat16().save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")["model.norm.weight"]
+    tensors = open_source(tank_export.convert(tmp_path, tmp_path / "toy.irpa", dtype="bf16")).tensors
+    assert torch.equal(tensors["output_norm.weight"].load(), stored.float() + 1)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import gguf
 import numpy as np
 import peft
 import pytest
@@ -16,6 +17,8 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
+from family_toys import ORIGINAL, longrope, reference_logits, write_family
+from gguf_toys import write_foreign
 from sharktank_like import eager
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
@@ -129,6 +132,41 @@ def test_over_a_quantized_base(toy, toy_bundle, adapters, tmp_path):
         )
 
 
+def test_over_a_gguf_base_with_longrope_and_fused_projections(tmp_path):
+    rope = longrope(6) | {"partial_rotary_factor": 0.75}
+    base = write_family(
+        tmp_path / "toy", "phi3", rope_parameters=rope, original_max_position_embeddings=ORIGINAL
+    )
+    file = write_foreign(tmp_path / "toy.gguf", base, lambda name: gguf.GGMLQuantizationType.Q8_0)
+    adapter = write_adapter(base, tmp_path / "adapter", r=4, target_modules=["qkv_proj", "gate_up_proj"])
+    bundle = tank_export.build(file, tmp_path / "bundle", target="cpu", dtype="f32", page_size=16)
+    model = tank_runtime.load(bundle, adapters={"a": adapter.folder})
+    assert distance(model.logits(TOKENS), reference_logits(base, TOKENS)) < 1e-4
+    assert (
+        distance(model.logits(TOKENS, "a"), adapter.logits)
+        < 1e-4
+        < distance(model.logits(TOKENS), adapter.logits)
+    )
+    # The sequence outgrows the original length on the way, and every key is then rotated anew.
+    tokens = TOKENS[: ORIGINAL - 4]
+    (completion,) = model.generate([tokens], 12, ignore_eos=True, adapter="a")
+    for token in completion.token_ids:
+        assert token == reference_logits(adapter.model, tokens)[-1].argmax()
+        tokens.append(token)
+
+
+def test_a_config_with_a_bom_nulls_and_quoted_values(toy_bundle, adapters, tmp_path):
+    folder = shutil.copytree(adapters["rslora"].folder, tmp_path / "réglé à part")
+    quoted = {"r": "16", "lora_alpha": "32", "use_rslora": "True", "use_dora": "false", "peft_type": None}
+    text = json.dumps(json.loads((folder / CONFIG).read_text()) | quoted, indent=1)
+    (folder / CONFIG).write_text(text, "utf-8-sig", newline="\r\n")
+    model = tank_runtime.load(toy_bundle(), adapters={"a": folder})
+    assert distance(model.logits(TOKENS, "a"), adapters["rslora"].logits) < 1e-4
+    (folder / WEIGHTS).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(SourceError, match="Git LFS pointer"):
+        tank_runtime.load(toy_bundle(), adapters={"a": folder})
+
+
 def test_rslora_scales_by_the_root_of_the_rank(adapters):
     linears = {f"blk.{i}.attn_{x}": (n, 96) for i in (0, 1) for x, n in (("q", 96), ("v", 32))}
     factors = read_adapter(adapters["rslora"].folder, Base("llama", 16, linears))["blk.0.attn_q"]
@@ -196,7 +234,7 @@ def test_the_build_cache_follows_the_adapters_content(toy, adapters, tmp_path, m
         ({"init_lora_weights": "pissa_niter_4"}, {}, "base weights"),
         ({"peft_type": "IA3"}, {}, "IA3"),
         ({"lora_alpha": None}, {}, "lora_alpha"),
-        ({"r": 0}, {}, "at least 1"),
+        ({"r": 0}, {}, "from 1 to"),
         ({"r": 4}, {}, "rank 4"),
         ({"rank_pattern": {"(": 2}}, {}, "not a valid"),
         ({}, {f"{Q}.lora_magnitude_vector": torch.ones(96)}, "DoRA"),

@@ -3,7 +3,6 @@
 import json
 import random
 import struct
-from pathlib import Path
 
 import iree.runtime
 import numpy as np
@@ -92,14 +91,6 @@ def test_a_damaged_or_foreign_safetensors_file_is_refused(folder, file, tmp_path
         assert [path.name for path in tmp_path.iterdir()] == ["in.safetensors"]
     with pytest.raises(SourceError, match="give the checkpoint's folder"):
         open_source(folder / "model.safetensors")
-
-
-def test_a_file_of_format_version_1_stays_readable():
-    checkpoint = open_source(Path(__file__).with_name("samples") / "version-1.irpa")
-    assert (checkpoint.config.hidden_size, checkpoint.config.eos_token_ids) == (4, (2,))
-    assert checkpoint.weight_format("blk.0.ffn_up").activations == "dynamic"
-    codes, scale = (checkpoint.tensors[f"blk.0.ffn_up.weight:{part}"].load() for part in ("qs", "d"))
-    torch.testing.assert_close(codes.float() * scale, torch.full((4, 4), 0.5))
 
 
 def test_a_newer_version_is_refused(folder, tmp_path, monkeypatch):

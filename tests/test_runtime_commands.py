@@ -1,7 +1,7 @@
 """`tank generate`, `chat`, `eval`, `bench` and `inspect`."""
 
+import dataclasses
 import io
-import json
 import subprocess
 import sys
 
@@ -11,25 +11,13 @@ import torch
 import transformers
 
 from tank_runtime.batch import Sampled
-from tank_runtime.cli import common, main
+from tank_runtime.bundle import read_manifest
+from tank_runtime.cli import common
 from tank_runtime.session import Session
+from tank_runtime.speed import cache_bytes_read
 from toys import write_toy
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nA user asks, and the assistant answers.\n"
-
-
-@pytest.fixture
-def tank(capsys):
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        assert main([str(argument) for argument in arguments]) == status
-        out, err = capsys.readouterr()
-        if status:
-            assert out == ""
-            return err
-        return json.loads(out) if "--json" in arguments else out
-
-    return run
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +83,11 @@ def test_bench_counts_the_bytes_of_a_step(tank, toy, toy_bundle):
     assert result["decode_gb_per_s"] * 1e9 * seconds == pytest.approx(weights + cache)
     assert result["decode_tokens_per_s"] * seconds == pytest.approx(3)
     assert result["prefill_tokens_per_s"] * result["prefill_ms"] / 1e3 == pytest.approx(60)
+
+
+def test_bench_counts_only_the_window_of_a_layer_that_has_one(toy_bundle):
+    model = dataclasses.replace(read_manifest(toy_bundle()).model, windowed_layers=1, window=8)
+    assert [cache_bytes_read(model, length) // (4 * 16 * 4) for length in (5, 20)] == [5 + 5, 20 + 8]
 
 
 def test_bench_reports_no_speed_for_nan(tank, toy_bundle, monkeypatch):

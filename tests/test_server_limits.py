@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import signal
 import socket
 from pathlib import Path
 
@@ -89,15 +90,16 @@ def test_tools_with_a_template_that_knows_none(server):
     )
 
 
-def test_sigterm_finishes_what_is_running(toy_bundle):
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
+def test_sigterm_and_ctrl_c_finish_what_is_running(toy_bundle, how, status):
     with serving(toy_bundle(), "--max-batch", 1) as server:
         connections = [server.send(PATH, LONG | {"n": 8, "stream": stream}) for stream in (False, True)]
         wait_for(lambda: server.metrics()["tank_queue_depth"] > 8)
-        server.process.terminate()
+        server.process.send_signal(how)
         whole, streamed = [connection.getresponse().read().decode() for connection in connections]
         assert json.loads(whole)["usage"]["completion_tokens"] == 8 * 250
         assert streamed.count('"finish_reason":"length"') == 8 and streamed.endswith("data: [DONE]\n\n")
-        assert server.process.wait(60) == 0
+        assert server.process.wait(60) == status
 
 
 def test_nan_and_a_failed_step_end_only_their_own_requests(monkeypatch):

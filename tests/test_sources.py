@@ -13,6 +13,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tank_export
+from family_toys import longrope
 from sharktank_like.sources import open_source
 from tank_runtime.errors import SourceError
 from toys import write_toy
@@ -55,6 +57,19 @@ def test_a_config_with_a_bom_crlf_nulls_and_quoted_numbers(original, folder, enc
     assert json.loads(checkpoint.assets["tokenizer.json"].decode())["model"]["type"] == "BPE"
 
 
+def test_a_read_only_folder_of_links_with_a_latin_1_name(original, tmp_path):
+    (folder := tmp_path / os.fsdecode(b"mod\xe8le")).mkdir()
+    for file in original.iterdir():
+        (folder / file.name).symlink_to(file)
+    folder.chmod(0o555)
+    before = sorted(folder.iterdir()), folder.stat().st_mtime_ns
+    converted = [
+        tank_export.convert(each, tmp_path / f"{i}.irpa") for i, each in enumerate((original, folder))
+    ]
+    assert converted[0].read_bytes() == converted[1].read_bytes()
+    assert (sorted(folder.iterdir()), folder.stat().st_mtime_ns) == before
+
+
 @pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
 def test_the_declared_dtype_is_honoured(folder, key):
     edit_config(folder, **{"dtype": None} | {key: "bfloat16"})
@@ -87,6 +102,8 @@ def test_eos_ids_come_from_every_file(folder):
         ({"num_key_value_heads": 4}, "4 key-value heads"),
         ({"num_attention_heads": 0}, "heads is 0"),
         ({"num_hidden_layers": 10**12}, "layers is 1000000000000"),
+        ({"rope_parameters": longrope(8) | {"original_max_position_embeddings": 2**63}}, "original length"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 2**32 + 4}, "window must be"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..*not use"),
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
@@ -128,6 +145,7 @@ def test_redundant_tensors_of_old_checkpoints_are_accepted(folder):
         ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "model.safetensors is truncated"),
         ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("config.json", lambda data: data[:40], "config.json is not valid JSON"),
+        ("config.json", lambda data: data.decode().encode("utf-16-le"), "UTF-16 with no byte order mark"),
         ("config.json", lambda data: b"[]", "config.json.*table of settings"),
         ("tokenizer.json", lambda data: b"{}", "tokenizer.json is not a valid tokenizer"),
     ],
@@ -136,6 +154,15 @@ def test_a_damaged_file_is_named(folder, name, damage, named):
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
     with pytest.raises(SourceError, match=named):
         open_source(folder)
+
+
+@pytest.mark.parametrize("token", [2**31, 3])
+def test_an_absurd_or_repeated_token_id_is_refused_when_converting(folder, tmp_path, token):
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"]["a"] = token
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(SourceError, match=r"à moi/tokenizer\.json is damaged"):
+        tank_export.convert(folder, tmp_path / "toy.irpa")
 
 
 @pytest.mark.parametrize(("shard", "named"), [("../x.safetensors", "outside"), ("gone.safetensors", "gone")])

@@ -1,7 +1,7 @@
 """`tank verify` on healthy bundles and on planted faults, and the compiler's reproducer."""
 
 import dataclasses
-import json
+import functools
 import re
 import shutil
 import subprocess
@@ -46,15 +46,8 @@ def compile_each_probe_program_once():
 
 
 @pytest.fixture
-def verify(capsys):
-    def run(*arguments, status):
-        capsys.readouterr()
-        found = main(["verify", *map(str, arguments)])
-        out, err = capsys.readouterr()
-        assert found == status, out + err
-        return err if status == 2 else json.loads(out) if "--json" in arguments else out
-
-    return run
+def verify(tank):
+    return functools.partial(tank, "verify")
 
 
 @pytest.fixture

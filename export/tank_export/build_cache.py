@@ -19,9 +19,7 @@ from sharktank_like.locate import gguf_parts, locate, locate_offline
 from tank_runtime import hardware
 from tank_runtime.bundle import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.file_names import (
-    MANIFEST,
-)
+from tank_runtime.file_names import MANIFEST
 from tank_runtime.versions import tool_versions
 
 from .api import build

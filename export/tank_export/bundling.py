@@ -14,11 +14,7 @@ from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.file_names import (
-    MLIR,
-    PARAMETERS,
-    SHORTFIN_CONFIG,
-)
+from tank_runtime.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG
 from tank_runtime.manifest import CacheLayout, LanguageModel, LoraSite, Manifest, Parameter
 from tank_runtime.verify.parameters import stored_checksums
 from tank_runtime.versions import tool_versions

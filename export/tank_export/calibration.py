@@ -7,9 +7,7 @@ from pathlib import Path
 
 from sharktank_like.checkpoint import Checkpoint
 from tank_runtime.errors import OptionError, SourceError, TankError
-from tank_runtime.file_names import (
-    TOKENIZER,
-)
+from tank_runtime.file_names import TOKENIZER
 from tank_runtime.textfiles import read_text
 from tank_runtime.tokenizer import tokenizer_from_files
 

@@ -11,19 +11,20 @@ from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, open_source
 from tank_runtime.errors import SourceError
-from tank_runtime.file_names import (
-    TOKENIZER,
-)
+from tank_runtime.file_names import TOKENIZER
 from tank_runtime.gguf_tokenizer import assets_from_gguf
 from tank_runtime.gguf_tokenizer.ggml import END_OF_TURN
+from tank_runtime.tokenizer import tokenizer_from_files
 
 
 def open_model(
     source: str | os.PathLike[str], rope_theta: float | None = None, widen_to: str | None = None
 ) -> Checkpoint:
-    """As `open_source`, with the tokenizer and chat template of a GGUF file as its assets."""
+    """As `open_source`, with a GGUF file's tokenizer as its assets. Refuses one that would not load."""
     path = locate(source)
     checkpoint = open_source(path, rope_theta, widen_to)
+    if checkpoint.assets:
+        tokenizer_from_files(checkpoint.assets, str(path))
     if not gguf.matches(path) or not (assets := assets_from_gguf(path)):
         return checkpoint
     config, tokenizer = checkpoint.config, tokenizers.Tokenizer.from_buffer(assets[TOKENIZER])

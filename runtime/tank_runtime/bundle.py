@@ -13,9 +13,7 @@ import msgspec
 import xxhash
 
 from .errors import BundleError
-from .file_names import (
-    MANIFEST,
-)
+from .file_names import MANIFEST
 from .hardware import cpu_count
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
 from .textfiles import refuse_lfs_pointer

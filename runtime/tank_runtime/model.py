@@ -19,11 +19,7 @@ from .batch import ADAPTER, Batch
 from .bundle import check_files, read_manifest
 from .engine import Engine, Generation, Request
 from .errors import BundleError, OptionError, RequestError
-from .file_names import (
-    MLIR,
-    PARAMETERS,
-    TOKENIZER,
-)
+from .file_names import MLIR, PARAMETERS, TOKENIZER
 from .lora import pack_adapters
 from .manifest import LanguageModel, Manifest
 from .rectangular import Ragged, decode_rows, prefill_rows

@@ -16,9 +16,7 @@ from . import checks
 from .bundle import check_files, read_manifest
 from .device import Program
 from .errors import BundleError, DeviceError, OptionError, RequestError
-from .file_names import (
-    MLIR,
-)
+from .file_names import MLIR
 from .manifest import Manifest
 from .signature import ENTRY_POINT, Argument
 from .weights import load_program

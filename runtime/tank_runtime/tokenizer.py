@@ -15,17 +15,14 @@ from typing import TYPE_CHECKING, Any
 import tokenizers
 
 from .errors import RequestError, SourceError
-from .file_names import (
-    CHAT_TEMPLATE,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-)
+from .file_names import CHAT_TEMPLATE, MANIFEST, TOKENIZER, TOKENIZER_CONFIG
 from .gguf_header import is_gguf, read_metadata
 from .textfiles import read_text
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
+_MOST_TOKENS = 2**24
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
@@ -132,12 +129,15 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     raise SourceError(f"{path} {problem}. Give a bundle, a checkpoint folder or a .gguf file.")
 
 
-def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
-    """From the contents of a folder's tokenizer files, by name."""
+def tokenizer_from_files(files: Mapping[str, bytes], where: str = "the source") -> Tokenizer:
+    """From the contents of a folder's tokenizer files, by name. Errors call that folder `where`."""
     with tempfile.TemporaryDirectory(prefix="tank-") as folder:
         for name, data in files.items():
             (Path(folder) / Path(name).name).write_bytes(data)
-        return _from_folder(Path(folder))
+        try:
+            return _from_folder(Path(folder))
+        except SourceError as error:
+            raise SourceError(str(error).replace(folder, where)) from None
 
 
 def _from_folder(folder: Path) -> Tokenizer:
@@ -149,12 +149,19 @@ def _from_folder(folder: Path) -> Tokenizer:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.
         raise SourceError(f"{path} is not a valid tokenizer: {error}. Fetch it again.") from None
+    if not (folder / MANIFEST).exists():  # A bundle's tokenizer passed this when it was built.
+        ids = list(backend.get_vocab(with_added_tokens=False).values())
+        # The library counts up to the largest id, and drops one of two tokens that share an id.
+        if max(ids, default=0) >= _MOST_TOKENS or len(set(ids)) < len(ids):
+            raise SourceError(f"{path} is damaged: a token id is absurd, or is used twice. Fetch it again.")
     settings = _settings(folder / "special_tokens_map.json") | _settings(folder / TOKENIZER_CONFIG)
     tokens = {role: settings.get(role) for role in _TOKEN_ROLES}
     texts = {
         role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()
     }
     roles = {role: text for role, text in texts.items() if isinstance(text, str) and text}
+    if broken := [role for role, text in roles.items() if re.search("[\ud800-\udfff]", text)]:
+        raise SourceError(f"{folder / TOKENIZER_CONFIG}: {broken[0]} is not valid Unicode.")
     return Tokenizer(backend, roles, _templates(folder, settings.get("chat_template", [])))
 
 

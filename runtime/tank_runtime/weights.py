@@ -17,10 +17,7 @@ from numpy.typing import NDArray
 from . import hardware, sizing
 from .device import Program, check_hardware
 from .errors import BundleError
-from .file_names import (
-    PARAMETERS,
-    VMFB,
-)
+from .file_names import PARAMETERS, VMFB
 from .manifest import Manifest, Parameter
 from .textfiles import refuse_lfs_pointer
 
@@ -67,10 +64,12 @@ def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> N
         )
     refuse_lfs_pointer(path, BundleError)
     try:
-        index.load(str(path), format="irpa")
+        with path.open("rb") as file:
+            # IREE takes only UTF-8, and a name that was written in another encoding is not printable.
+            index.load(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}", format="irpa")
+        sizes = {name: entry.length for name, entry in index.items()}
     except (RuntimeError, ValueError, IndexError):
         raise BundleError(f"{path} is damaged. Copy the bundle again, or rebuild it.") from None
-    sizes = {name: entry.length for name, entry in index.items()}
     for name, parameter in parameters.items():
         if sizes.get(name) != parameter.nbytes:
             raise BundleError(

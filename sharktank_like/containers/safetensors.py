@@ -84,7 +84,10 @@ def _load(path: Path, name: str, checksum: str | None) -> Tensor:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        with safe_open(path, framework="pt") as file:
-            yield file
+        with path.open("rb") as raw:
+            # The library takes only UTF-8, and a name that was written in another encoding is not printable.
+            name = path if str(path).isprintable() else f"/dev/fd/{raw.fileno()}"
+            with safe_open(name, framework="pt") as file:
+                yield file
     except (SafetensorError, OSError) as error:
         raise SourceError(f"{path} is truncated or damaged ({error}). Copy or download it again.") from error

@@ -93,9 +93,12 @@ def _eos_ids(folder: Path, config: Fields, assets: dict[str, bytes]) -> list[int
             tokenizer = tokenizers.Tokenizer.from_buffer(assets["tokenizer.json"])
         except Exception as error:  # The library raises nothing narrower.
             raise SourceError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}.") from error
-        match json.loads(assets["tokenizer_config.json"]).get("eos_token"):
-            case str(text) | {"content": str(text)} if tokenizer.token_to_id(text) is not None:
-                ids.append(tokenizer.token_to_id(text))
+        settings = Fields.from_json(assets["tokenizer_config.json"], str(folder / "tokenizer_config.json"))
+        key = "eos_token"
+        if isinstance(settings.values.get(key), dict):
+            settings, key = settings.table(key), "content"
+        if (token := tokenizer.token_to_id(settings.get(key, str, ""))) is not None:
+            ids.append(token)
     return list(dict.fromkeys(ids))
 
 

@@ -9,10 +9,7 @@ from typing import Any
 
 from tank_runtime.cli import common
 from tank_runtime.errors import OptionError
-from tank_runtime.file_names import (
-    MLIR,
-    PARAMETERS,
-)
+from tank_runtime.file_names import MLIR, PARAMETERS
 
 from .settings import compare_settings
 from .structure import Difference

@@ -19,11 +19,7 @@ from sharktank_like.progress import progress
 from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.file_names import (
-    MLIR,
-    PARAMETERS,
-    TOKENIZER,
-)
+from tank_runtime.file_names import MLIR, PARAMETERS, TOKENIZER
 from tank_runtime.manifest import CacheLayout, LanguageModel
 from tank_runtime.model import language_model
 from tank_runtime.textfiles import read_text

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="replace")
     try:
-        args = _parser().parse_args(argv)
+        args = make_parser().parse_args(argv)
         status = args.run(args) or 0
         sys.stdout.flush()
     except BrokenPipeError:
@@ -40,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tank", description="From an LLM checkpoint to fast inference.")
     parser.add_argument("--version", action="version", version=f"tank {own_version()}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

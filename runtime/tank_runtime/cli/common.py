@@ -12,11 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
-from ..file_names import (
-    MANIFEST,
-    MLIR,
-    VMFB,
-)
+from ..file_names import MANIFEST, MLIR, VMFB
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -8,9 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..file_names import (
-    PARAMETERS,
-)
+from ..file_names import PARAMETERS
 from . import common
 
 

@@ -9,9 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import OptionError
-from ..file_names import (
-    TOKENIZER,
-)
+from ..file_names import TOKENIZER
 from ..tokenizer import Tokenizer, tokenizer_from_files
 from . import ggml
 from .splitting import SPLITTINGS

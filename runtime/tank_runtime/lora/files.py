@@ -19,6 +19,7 @@ from ..textfiles import read_text, refuse_lfs_pointer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_ELSEWHERE = "Merge it into its base model with peft's `merge_and_unload`, and build from that."
+_LARGEST_RANK = 2**16
 _PICKLES = (".bin", ".pt", ".pth")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 #: Settings under which the result is not `W x + scale B A x`, and what to call them.
@@ -108,8 +109,8 @@ def read_settings(path: Path) -> Settings:
         raise SourceError(
             f"{path} has init_lora_weights {start!r}, which changed the base weights too. {MERGE_ELSEWHERE}"
         )
-    if min([settings.r, *(settings.rank_pattern or {}).values()]) < 1:
-        raise SourceError(f"{path}: r and each rank in rank_pattern must be at least 1.")
+    if not all(1 <= rank <= _LARGEST_RANK for rank in (settings.r, *(settings.rank_pattern or {}).values())):
+        raise SourceError(f"{path}: r and each rank in rank_pattern must be from 1 to {_LARGEST_RANK}.")
     return settings
 
 

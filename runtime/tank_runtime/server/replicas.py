@@ -20,9 +20,7 @@ from prometheus_client.registry import Collector
 from .. import hardware, sizing
 from ..bundle import check_files, read_manifest
 from ..errors import DeviceError
-from ..file_names import (
-    MLIR,
-)
+from ..file_names import MLIR
 from ..lora import pack_adapters
 from ..model import language_model
 from . import cluster

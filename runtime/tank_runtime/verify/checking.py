@@ -16,10 +16,7 @@ from numpy.typing import NDArray
 
 from ..bundle import file_sum
 from ..errors import OptionError
-from ..file_names import (
-    MLIR,
-    PARAMETERS,
-)
+from ..file_names import MLIR, PARAMETERS, VMFB
 from ..manifest import Manifest
 from ..model import language_model
 from .apart import run_apart

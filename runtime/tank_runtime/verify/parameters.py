@@ -11,9 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..file_names import (
-    PARAMETERS,
-)
+from ..file_names import PARAMETERS
 from ..manifest import Manifest
 from ..weights import read_index
 

@@ -12,10 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import sizing
-from ..file_names import (
-    PARAMETERS,
-    VMFB,
-)
+from ..file_names import PARAMETERS, VMFB
 from ..manifest import LanguageModel, Manifest
 from ..steps import Cache, CalledSteps, RecordedSteps, Work
 from ..weights import load_program
