@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=32)
     parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--prefix-tokens", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=3, help="after one that warms up")
+    parser.add_argument("--rounds", type=int, default=8, help="after one that warms up")
     args = parser.parse_args()
 
     layout = language_model(args.bundle, read_manifest(args.bundle)).cache

@@ -155,4 +155,7 @@ def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
 
 def _forget_location(op: ir.Operation) -> ir.WalkResult:
     op.location = ir.Location.unknown(op.context)
+    for block in (block for region in op.regions for block in region):
+        for argument in block.arguments:
+            argument.set_location(op.location)
     return ir.WalkResult.ADVANCE
