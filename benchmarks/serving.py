@@ -5,6 +5,9 @@
 Both sides get the same random prompts, in alternating rounds, and must give the same tokens. The client runs
 on the same machine, so its work counts as the server's. Figures are medians. On a CPU, the targets are an
 HTTP cost under 10%, and a first token 10 times sooner when a 2,000-token prefix is repeated.
+
+Give a bundle that does not round its activations, such as `--quant fp8-weight`. With fp8 activations, two
+correct runs sooner or later choose tokens further apart than the check allows.
 """
 
 from __future__ import annotations

@@ -67,9 +67,9 @@ def wait_for(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def serving(bundle, *options, env=None):
+def serving(bundle, *options, env=None, key=KEY):
     command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json", "--threads", 1]
-    command += ["--api-key", KEY, "--served-model-name", "toy", *options]
+    command += [*(["--api-key", key] if key else []), "--served-model-name", "toy", *options]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=env) as process:
         try:
             server = Server(process)
