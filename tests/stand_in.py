@@ -37,6 +37,10 @@ class StandInSession:
         self.batches, self.samplings, self.caches = [], [], []
         #: Sequences that start with this token give NaN.
         self.poison = None
+        self.submitted = lambda: None
+
+    def on_submit(self, callback):
+        self.submitted = callback
 
     def free_bytes(self):
         return self.free
@@ -59,6 +63,7 @@ class StandInSession:
 
     def _forward(self, batch, cache):
         self.batches.append(batch)
+        self.submitted()
         size, switch = self.config.cache.page_size, self.config.rope_switch
         assert batch.rows.dtype == batch.pages.dtype == batch.outputs.dtype == np.int32
         assert len(batch.outputs) and (batch.pages >= 0).all() and (batch.pages < cache.pages).all()

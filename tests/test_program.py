@@ -121,7 +121,7 @@ def test_the_portable_bodies_generate_what_the_kernels_do(toy_bundle, portable):
 
 
 def test_parameters_in_one_allocation_are_filled_by_the_runtime_or_on_the_first_call(
-    toy_bundle, wanted, tmp_path, monkeypatch
+    tank, toy_bundle, wanted, tmp_path, monkeypatch
 ):
     """The layout of the GPU targets, on the CPU."""
     bundle = shutil.copytree(toy_bundle(), tmp_path / "bundle")
@@ -131,6 +131,7 @@ def test_parameters_in_one_allocation_are_filled_by_the_runtime_or_on_the_first_
     np.testing.assert_allclose(tank_runtime.load(bundle).logits(TOKENS[0]), wanted[0], atol=2e-4)
     logits = Host(bundle, 4)("prefill_bs1", TOKENS[:1], [48], [[1, 2, 3]])
     np.testing.assert_allclose(logits, wanted[:1], atol=2e-4)
+    assert "Passed" in tank("verify", bundle)
 
 
 def test_stock_iree_compiles_fp8_for_rocm(toy, tmp_path):

@@ -128,6 +128,30 @@ def test_nan_and_a_failed_step_end_only_their_own_requests(monkeypatch):
     asyncio.run(asyncio.wait_for(story(), 60))
 
 
+@pytest.mark.parametrize("rate", [1e9, 1e-9])
+def test_chunks_are_sent_while_the_device_works_and_merge_when_there_are_too_many(monkeypatch, rate):
+    monkeypatch.setattr("tank_runtime.server.driver._CHUNKS_PER_SECOND", rate)
+    model, session = stand_in_model()
+    service, sample, chunks = Service(model, Settings(Path(), "toy")), session.sample, []
+
+    def slow_sample(*arguments):
+        """Step N does not end before the client has all that may have been sent."""
+        result, wanted = sample(*arguments), len(session.batches) - 1
+        wait_for(lambda: len(chunks) >= (wanted if rate > 1 else min(wanted, 1)))
+        return result
+
+    async def listen():
+        body = {"prompt": [1], "max_tokens": 6, "ignore_eos": True, "return_token_ids": True, "stream": True}
+        async for piece in service.reply("completion", json.dumps(body).encode()):
+            chunks.append(json.loads(piece.split(b"\n")[0].removeprefix(b"data:"))["choices"][0]["token_ids"])
+
+    monkeypatch.setattr(session, "sample", slow_sample)
+    asyncio.run(asyncio.wait_for(listen(), 60))
+    service.close()
+    assert [token for chunk in chunks for token in chunk] == expected([1], 6)
+    assert list(map(len, chunks)) == ([1] * 6 if rate > 1 else [1, 5])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -119,7 +119,9 @@ class Program:
         """
         if not vmfb.is_file():
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
-        self.driver, self.parameters = compiled.driver, parameters
+        self.driver, self._parameters = compiled.driver, parameters
+        #: Called when the device has been given work, before the wait for it.
+        self.on_submit: Callable[[], None] = lambda: None
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
         self._enter()
         self.device = open_device(compiled.driver, threads, scheduled)
@@ -169,6 +171,7 @@ class Program:
         self._enter()
         self._now += 1
         self.device.queue_execute(commands, [], [(self._timeline, self._now)])
+        self.on_submit()
         while arrived and self._timeline.query() < self._now:
             if arrived():
                 return

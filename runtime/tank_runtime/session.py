@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from .batch import ADAPTER, Batch, Constraints, Sampled, Sampling
 from .errors import BundleError, RequestError
 from .manifest import Manifest
 from .steps import Arrays, Cache, CalledSteps, RecordedSteps, Work
-from .weights import fill_parameters, load_program
+from .weights import load_program
 
 __all__ = ["Cache", "Session"]
 
@@ -34,12 +34,15 @@ class Session:
             raise BundleError(f"{folder} does not hold a language model.")
         self._model, self._lock = manifest.model, threading.Lock()
         self._program = load_program(folder, manifest, threads, random_weights)
-        fill_parameters(self._program)
         tuned = manifest.compiled and manifest.compiled.tuned
         self._steps = (
             RecordedSteps(self._program, self._model.vocab_size) if tuned else CalledSteps(self._program)
         )
         self._adapters: Any = None
+
+    def on_submit(self, callback: Callable[[], None]) -> None:
+        """Has the stepping thread call `callback` whenever it starts to wait for the device."""
+        self._program.on_submit = callback
 
     def free_bytes(self) -> int | None:
         return self._program.free_bytes()

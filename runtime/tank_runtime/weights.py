@@ -43,16 +43,18 @@ def load_program(
             index.add_buffer(name, raw)
     elif manifest.parameters:
         read_index(index, folder / PARAMETERS, manifest.parameters)
-    return Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
+    program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
+    _fill_parameters(program, index)
+    return program
 
 
-def fill_parameters(program: Program) -> None:
+def _fill_parameters(program: Program, index: Any) -> None:
     """Copies the parameters to the device now, if the program has an allocation for them.
 
     An entry point would do so on its first call, more slowly. Recorded steps would not.
     """
     if reflection := program.reflection("tank.parameters"):
-        entries = dict(program.parameters.items())
+        entries = dict(index.items())
         pieces = [(at, entries[name].file_view) for name, at in json.loads(reflection["offsets"]).items()]
         program.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
 

@@ -44,7 +44,7 @@ class Engine:
         adapter_slots: int = 0,
     ) -> None:
         self._session, self._cache, self._model, self._tokenizer = session, cache, model, tokenizer
-        self._adapter_slots = adapter_slots
+        self._adapter_slots, self.on_submit = adapter_slots, session.on_submit
         page_size = model.cache.page_size
         self._new_scheduler = functools.partial(
             Scheduler, cache.pages, page_size, max_batch, step_tokens, prefix_cache, model.rope_switch

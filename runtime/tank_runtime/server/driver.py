@@ -14,10 +14,16 @@ from ..engine import Engine, Generation
 from .errors import log
 
 _RATE_SECONDS = 10
+#: Over all streams. Beyond this a chunk holds several tokens, as sending each would starve the engine.
+_CHUNKS_PER_SECOND = 5000
 
 
 class Driver:
-    """Its methods belong to one event loop, which is woken at most once a step."""
+    """Its methods belong to one event loop, which is woken at most once a step.
+
+    A step's news waits until the device has the next step. Sending it takes Python's lock, and would
+    otherwise keep the device idle for milliseconds.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -28,6 +34,7 @@ class Driver:
         self._news: dict[Generation, asyncio.Event] = {}
         #: The generations whose every token is news. For the others, only the first and the end are.
         self._streamed: set[Generation] = set()
+        self._next_chunks = 0.0
         self._work, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
@@ -66,16 +73,23 @@ class Driver:
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         engine = self.engine
+        unsent: deque[list[Generation] | None] = deque()
+
+        def send() -> None:
+            while unsent:
+                with contextlib.suppress(RuntimeError):  # The server may have ended during the step.
+                    loop.call_soon_threadsafe(self._announce, unsent.popleft())
+
+        engine.on_submit(send)
         while not self._closed:
             self._work.wait()
             self._work.clear()
             while engine.busy and not self._closed:
                 if (now := time.monotonic()) - self._counts[-1][0] >= 1:
                     self._counts.append((now, engine.generated_tokens))
-                changed = self._step()
-                if changed is None or changed:
-                    with contextlib.suppress(RuntimeError):  # The server may have ended during the step.
-                        loop.call_soon_threadsafe(self._announce, changed)
+                if (changed := self._step()) != []:
+                    unsent.append(changed)
+            send()
 
     def _step(self) -> list[Generation] | None:
         """The generations with news, or None if all have."""
@@ -85,8 +99,13 @@ class Driver:
             log.exception("A step of the model failed.")
             self.healthy = False
             return None
-        self.healthy, streamed = True, self._streamed
-        return [each for each in changed if each in streamed or each.finish_reason or len(each.logprobs) == 1]
+        self.healthy = True
+        urgent = [each for each in changed if each.finish_reason or len(each.logprobs) == 1]
+        if not self._streamed or (now := time.monotonic()) < self._next_chunks:
+            return urgent
+        started = [each for each in self._streamed.copy() if each.logprobs]
+        self._next_chunks = now + len(started) / _CHUNKS_PER_SECOND
+        return urgent + started
 
     def _announce(self, changed: list[Generation] | None) -> None:
         for generation in self._news if changed is None else changed:
