@@ -46,7 +46,7 @@ def read_text(path: Path) -> str:
         raise SourceError(f"{path} is not text (byte {error.start}). Save it as UTF-8.") from error
     if "\0" in text:
         raise SourceError(f"{path} is binary, UTF-32, or UTF-16 with no byte order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+    return re.sub("\r\n?", "\n", text)
 
 
 class Fields:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from pathlib import Path
 
 from .errors import SourceError, TankError
@@ -25,7 +26,7 @@ def refuse_lfs_pointer(path: Path, error: type[TankError] = SourceError) -> None
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte order mark. CRLF becomes LF."""
+    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte order mark. Lines end in LF."""
     try:
         refuse_lfs_pointer(path)
         with path.open("rb") as file:
@@ -41,4 +42,4 @@ def read_text(path: Path) -> str:
         raise SourceError(f"{path} is not text: byte {error.start} is invalid. Save it as UTF-8.") from None
     if "\0" in text:
         raise SourceError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n")
+    return re.sub("\r\n?", "\n", text)

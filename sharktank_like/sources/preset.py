@@ -13,6 +13,7 @@ from tank_runtime.errors import SourceError
 
 from ..checkpoint import Checkpoint, LazyTensor
 from ..config import ModelConfig
+from ..families import FAMILIES
 from ..fields import Fields, read_text
 from ..quantize import SCHEMES, quantize_blocks, quantize_head
 from ..tensors import WIDE, TensorType
@@ -30,6 +31,7 @@ def read(path: Path) -> Checkpoint:
         raise SourceError(f"{path} is not valid TOML: {error}.") from error
     config: ModelConfig = fields.get("model", ModelConfig)
     config.check(str(path))
+    _choice(fields.table("model"), "architecture", tuple(FAMILIES))
     weights, options = fields.table("weights"), fields.table("options")
     dtype = _choice(weights, "dtype", WIDE)
     quant = _choice(weights, "quant", ("none", *SCHEMES), "none")
