@@ -30,8 +30,8 @@ import tank_runtime
 from sharktank_like.model import Transformer
 from tank_runtime import bundle, hardware
 from tank_runtime.model import Model
+from tank_runtime.seeded import seeded_weights
 from tank_runtime.speed import Workload, measure_speed
-from tank_runtime.weights import seeded_weights
 
 PRESET, PAGES = "llama-3.1-8b", 2600
 BUILDS = {"fp8": {"quant": "fp8"}, "fp8-kv": {"quant": "fp8", "kv_dtype": "fp8"}, "fp6": {"quant": "fp6"}}

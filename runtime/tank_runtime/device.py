@@ -119,7 +119,8 @@ class Program:
         """
         if not vmfb.is_file():
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
-        self.driver, self._parameters = compiled.driver, parameters
+        self.driver = compiled.driver
+        self._parameters = parameters  # The index owns the memory that the program reads.
         #: Called when the device has been given work, before the wait for it.
         self.on_submit: Callable[[], None] = lambda: None
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None

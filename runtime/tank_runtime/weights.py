@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import json
-import math
-import zlib
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
-import numpy as np
-from numpy.typing import NDArray
 
 from . import hardware, sizing
 from .device import Program, check_hardware
 from .errors import BundleError
 from .file_names import PARAMETERS, VMFB
 from .manifest import Manifest, Parameter
+from .seeded import seeded_weights
 from .textfiles import refuse_lfs_pointer
-
-#: The root mean square of seeded fp8 codes, and of fp6 codes whose bits are all random.
-_CODE_RMS = {"fp8_fn": 64.0, "fp8_fnuz": 32.0, "u8": 9.25}
-_CHUNK = 1 << 22
 
 
 def load_program(
@@ -77,65 +69,3 @@ def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> N
             raise BundleError(
                 f"{path} lacks the tensor {name} of {parameter.nbytes} bytes that the program reads."
             )
-
-
-def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, NDArray[np.uint8]]:
-    """The bytes of each parameter of a language model that behaves like a trained one, numerically.
-
-    Activations stay near 1, attention is far from uniform, and each block changes the residual by a
-    moderate share, so that rounding errors stay small beside the effect of a fault.
-    """
-    layers = sum(name.endswith(".attn_norm.weight") for name in parameters)
-
-    def spread(matrix: str) -> float:
-        stored = parameters.get(f"{matrix}.weight") or parameters[f"{matrix}.weight:qs"]
-        inputs = stored.shape[1] * 4 // 3 if stored.dtype == "u8" else stored.shape[1]
-        if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
-            return 1.0
-        gains = {"attn_q": 2.0, "attn_output": layers**-0.5, "ffn_down": layers**-0.5}
-        return gains.get(matrix.rsplit(".", 1)[-1], 1.0) / math.sqrt(inputs)
-
-    def make(name: str) -> NDArray[np.uint8]:
-        parameter, matrix = parameters[name], name.rsplit(".", 1)[0]
-        rng = np.random.Generator(np.random.SFC64([seed, zlib.crc32(name.encode())]))
-        bell, band = rng.standard_normal(256), rng.uniform(0.75, 1.25, 256)
-        bell = np.concatenate([bell[:128], -bell[:128]]) / np.sqrt(np.mean(bell[:128] ** 2))
-        if name.endswith(":qs"):
-            values = bell * _CODE_RMS[parameter.dtype]
-        elif name.endswith(":d"):
-            values = band * spread(matrix) / _CODE_RMS[parameters[f"{matrix}.weight:qs"].dtype]
-        elif name.endswith(":rscale"):
-            values = np.full(256, 1 / 16)
-        elif len(parameter.shape) == 1:
-            values = 0.1 * bell if name.endswith(".bias") else band
-        else:
-            values = bell * spread(matrix)
-        return _draw(rng, _encode(values, parameter.dtype), math.prod(parameter.shape))
-
-    with ThreadPoolExecutor(hardware.cpu_count()) as pool:
-        return dict(zip(parameters, pool.map(make, parameters), strict=True))
-
-
-def _encode(values: NDArray[np.float64], dtype: str) -> NDArray[Any]:
-    """256 values in `dtype`, cut off rather than rounded."""
-    if dtype == "u8":
-        return np.arange(256, dtype=np.uint8)
-    if dtype.startswith("fp8"):
-        # An fp8 code is the top of an f16 of a smaller value. 0x80 would be NaN in fnuz.
-        bits = (values / (4 * _CODE_RMS[dtype])).clip(-1.75, 1.75).astype(np.float16).view(np.uint16)
-        return (np.maximum((bits >> 7) & 0x7F, 1) | ((bits >> 8) & 0x80)).astype(np.uint8)
-    if dtype == "bf16":
-        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
-    return values.astype(np.float16 if dtype == "f16" else np.float32)
-
-
-def _draw(rng: np.random.Generator, table: NDArray[Any], count: int) -> NDArray[np.uint8]:
-    """`count` random entries of `table`, aligned so that a CPU uses them in place."""
-    room = np.empty(count * table.itemsize + 64, np.uint8)
-    raw = room[-room.ctypes.data % 64 :][: count * table.itemsize]
-    out = raw.view(table.dtype)
-    for start in range(0, count, _CHUNK):
-        part = out[start : start + _CHUNK]
-        picks = rng.bit_generator.random_raw(-(-len(part) // 8)).view(np.uint8)
-        np.take(table, picks[: len(part)], out=part, mode="wrap")
-    return raw
