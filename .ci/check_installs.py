@@ -94,8 +94,8 @@ def check_wheel_install(wheel: Path, full: Path) -> None:
 
 
 def check_serving_install(venv: Path) -> None:
-    size = sum(path.stat().st_size for path in venv.rglob("*") if path.is_file() and not path.is_symlink())
-    require(size < LARGEST_SERVING_INSTALL, f"the serving-only install takes {size / 1e6:.0f} MB")
+    size = sum(512 * path.lstat().st_blocks for path in venv.rglob("*"))
+    require(size < LARGEST_SERVING_INSTALL, f"the serving-only venv takes {size / 1e6:.0f} MB of disk")
     installed = json.loads(run(venv / "bin/tank", "doctor", "--json"))["versions"]
     require(not installed.keys() & {"torch", "triton", "iree-base-compiler"}, "it has no torch or compiler")
     bundle = (WORK / "bundle").rename(WORK / "moved bundle")

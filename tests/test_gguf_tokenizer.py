@@ -9,10 +9,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from gguf_vocabularies import llama_encoder, write
+from tank_export.gguf_vocabulary import add_tokenizer
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.gguf_header import read_metadata
-from tank_runtime.gguf_tokenizer import add_tokenizer, assets_from_gguf
+from tank_runtime.gguf_tokenizer import assets_from_gguf
 from tank_runtime.gguf_tokenizer.splitting import SPLITTINGS
 
 # llama_cpp's logger fails on the half characters in llama.cpp's summary of a vocabulary.

@@ -11,9 +11,9 @@ from sharktank_like.gguf_files.writer import GgufOutput
 from sharktank_like.tensors import WIDE
 from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.gguf_tokenizer import add_tokenizer
 
 from . import atomic
+from .gguf_vocabulary import add_tokenizer
 from .merging import merge_lora
 from .opening import open_model
 

@@ -1,6 +1,5 @@
-"""The tokenizer inside a GGUF file, to and from the files of a Hugging Face tokenizer."""
+"""The tokenizer inside a GGUF file."""
 
 from .reading import assets_from_gguf
-from .writing import add_tokenizer
 
-__all__ = ["add_tokenizer", "assets_from_gguf"]
+__all__ = ["assets_from_gguf"]

@@ -6,16 +6,16 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..errors import OptionError
-from ..file_names import TOKENIZER
-from ..tokenizer import Tokenizer, tokenizer_from_files
-from . import ggml
-from .splitting import SPLITTINGS
+import gguf
+from gguf import GGUFValueType
 
-if TYPE_CHECKING:
-    import gguf
+from tank_runtime.errors import OptionError
+from tank_runtime.file_names import TOKENIZER
+from tank_runtime.gguf_tokenizer import ggml
+from tank_runtime.gguf_tokenizer.splitting import SPLITTINGS
+from tank_runtime.tokenizer import Tokenizer, tokenizer_from_files
 
 _LOG = logging.getLogger(__name__)
 #: A text that any two ways of splitting words cut differently.
@@ -34,8 +34,6 @@ def add_tokenizer(
     Without a tokenizer.json, the file says that it has no tokenizer. Call this after `writer.add_name`:
     llama.cpp recognises Phi-3's tokenizer by the model's name, which is then replaced.
     """
-    from gguf import GGUFValueType
-
     metadata: dict[str, Any] = {ggml.PREFIX + "model": "none"}
     if TOKENIZER in assets:
         metadata = _metadata(tokenizer_from_files(assets), vocab_size)
