@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,9 @@ from filelock import FileLock
 
 from tank_runtime.cli import main
 from toys import write_toy
+
+# A shell starts a background job with Ctrl-C ignored, and the commands that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
