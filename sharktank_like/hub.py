@@ -49,6 +49,11 @@ def download(model_id: str) -> Path:
                 "is neither a path here nor a model on the Hugging Face hub. "
                 "Check the name; for a private model, run `hf auth login`"
             )
+        elif any(getattr(getattr(c, "response", None), "status_code", 0) in (401, 403) for c in causes):
+            problem = (
+                "was refused by the Hugging Face hub or a proxy. "
+                "If it is gated or private, run `hf auth login` with a token that may read it"
+            )
         elif isinstance(error, OSError) and error.filename:
             problem = f"cannot be saved to {error.filename}: {error.strerror}"
         else:

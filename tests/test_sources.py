@@ -215,7 +215,8 @@ def hub_error(port, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "said"), [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name")]
+    ("status", "code", "said"),
+    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name"), (403, "", "was refused")],
 )
 def test_a_gated_or_missing_hub_model_says_which(tmp_path, status, code, said):
     class Refusal(http.server.BaseHTTPRequestHandler):
