@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -44,8 +45,12 @@ sys.exit(main())
 def start(toy, toy_bundle, tmp_path):
     """Starts a command whose output exists already. Also gives a check that nothing has changed since."""
 
+    def paths():
+        """Unlike `rglob`, `os.walk` passes over a folder that is removed meanwhile."""
+        return {Path(root, name) for root, folders, names in os.walk(tmp_path) for name in folders + names}
+
     def files():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+        return {path: path.is_file() and path.read_bytes() for path in paths()}
 
     def run(script, command, name):
         output, temporary = tmp_path / name, tmp_path / "temporary"
@@ -64,7 +69,7 @@ def start(toy, toy_bundle, tmp_path):
             text=True,
             start_new_session=True,
         )
-        return process, lambda: set(tmp_path.rglob("*")) == before.keys() and files() == before
+        return process, lambda: paths() == before.keys() and files() == before
 
     return run
 
