@@ -64,6 +64,10 @@ class Checkpoint:
         return next((tensor.type.dtype for tensor in self.tensors.values() if tensor.type.dtype in FP8), None)
 
     @property
+    def nbytes(self) -> int:
+        return sum(tensor.type.nbytes for tensor in self.tensors.values())
+
+    @property
     def has_kv_scales(self) -> bool:
         return "blk.0" + KV_SCALE in self.tensors
 

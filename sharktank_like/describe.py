@@ -28,7 +28,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "dtype": checkpoint.dtype,
         "has_weights": checkpoint.has_weights,
         "assets": sorted(checkpoint.assets),
-        "bytes": sum(tensor.type.nbytes for tensor in checkpoint.tensors.values()),
+        "bytes": checkpoint.nbytes,
         "tensors": tensors,
         "quantization_errors": checkpoint.quantization_errors(),
     }

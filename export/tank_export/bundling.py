@@ -102,7 +102,7 @@ def shortfin_config(model: LanguageModel) -> dict[str, Any]:
 
 
 def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
-    atomic.require_space(file.parent, sum(t.type.nbytes for t in checkpoint.tensors.values()), output)
+    atomic.require_space(file.parent, checkpoint.nbytes, output)
     parameter_file.write(checkpoint, file)
 
 

@@ -45,7 +45,7 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     model = Transformer(open_source(source, widen_to="f32"))
     if not model.checkpoint.has_weights:
         raise SourceError(f"{source} is a preset, and has no weights to compare against.")
-    need = sum(tensor.type.nbytes for tensor in model.checkpoint.tensors.values())
+    need = model.checkpoint.nbytes
     require_memory(f"The eager model of {source}", need, host_free_bytes(), "Leave out --against.")
 
     def logits(tokens: list[int]) -> np.ndarray:

@@ -121,3 +121,7 @@ class Manifest:
     #: For a plain module, in place of `model`.
     module: Signature | None = None
     format_version: int = FORMAT_VERSION
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters.values())

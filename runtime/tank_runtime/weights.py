@@ -25,7 +25,7 @@ def load_program(
     if compiled is None:
         raise BundleError(f"{folder} is not compiled yet. Run `tank compile {folder}`.")
     check_hardware(compiled, folder)
-    need = sum(parameter.nbytes for parameter in manifest.parameters.values())
+    need = manifest.weight_bytes
     # A CPU maps the file, but weights that do not stay in memory would be read again for every token.
     advice = "Use a larger device, or build with --quant fp8 or fp6."
     sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)

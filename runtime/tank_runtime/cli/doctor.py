@@ -100,7 +100,9 @@ def _driver_problems(drivers: dict[str, str]) -> Iterator[str]:
 
 
 def _notes(devices: list[dict[str, Any]], drivers: dict[str, str]) -> Iterator[str]:
-    if "avx2" not in devices[0]["name"]:
+    from .. import hardware
+
+    if "avx2" not in hardware.cpu_features():
         yield "This CPU has no AVX2, so it gets IREE's own code, which is far slower than tank's kernels."
     for name, (node, library) in _GPUS.items():
         if drivers[name] == "no device" and Path(node).exists():

@@ -97,8 +97,7 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
     run: Callable[..., Any] = run_whole
     if VMFB in edited:
         # It runs all the same, as the layer where it goes wrong is worth knowing.
-        weights = sum(parameter.nbytes for parameter in manifest.parameters.values())
-        patience = _PATIENCE_SECONDS + len(outline.tokens) * weights / _SLOWEST_BYTES_PER_SECOND
+        patience = _PATIENCE_SECONDS + len(outline.tokens) * manifest.weight_bytes / _SLOWEST_BYTES_PER_SECOND
         run = functools.partial(run_apart, str(folder / VMFB), patience, run_whole)
     logits, cached, greedy = run(folder, manifest, model, outline)
     drifts = {f"blk.{i}.kv_cache": row_errors(got, arrays["kv"][i]) for i, got in enumerate(cached)}
