@@ -9,7 +9,7 @@ import tokenizers
 
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.locate import locate
-from sharktank_like.sources import gguf, open_source
+from sharktank_like.sources import gguf, huggingface, open_source
 from tank_runtime.errors import SourceError
 from tank_runtime.file_names import TOKENIZER
 from tank_runtime.gguf_tokenizer import assets_from_gguf
@@ -23,7 +23,7 @@ def open_model(
     """As `open_source`, with a GGUF file's tokenizer as its assets. Refuses one that would not load."""
     path = locate(source)
     checkpoint = open_source(path, rope_theta, widen_to)
-    if checkpoint.assets:
+    if checkpoint.assets and not huggingface.matches(path):  # That reader has loaded its own.
         tokenizer_from_files(checkpoint.assets, str(path))
     if not gguf.matches(path) or not (assets := assets_from_gguf(path)):
         return checkpoint

@@ -8,3 +8,8 @@ SHORTFIN_CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+
+#: What else transformers keeps of a tokenizer. A build folds these into TOKENIZER_CONFIG.
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+MORE_TEMPLATES = "additional_chat_templates"

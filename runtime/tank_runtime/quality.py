@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from array import array
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,23 +17,28 @@ Logits = Callable[[list[int]], NDArray[np.float32]]
 _BLOCK = 64
 
 
-def split_windows(tokenizer: Tokenizer, text: str, context: int, limit: int | None = None) -> list[list[int]]:
+def split_windows(
+    tokenizer: Tokenizer, text: str, context: int, limit: int | None = None
+) -> list[array[int]]:
     """Pieces of `text` that do not overlap. Each starts with BOS if the tokenizer adds one."""
-    tokens = tokenizer.encode(text)[:limit]
+    tokens = array("i", itertools.islice(tokenizer.encode_long(text), limit))
     marked = tokenizer.encode("a", add_special_tokens=True)
-    start = marked[:1] if marked[:1] != tokenizer.encode("a")[:1] else []
+    start = array("i", marked[:1] if marked[:1] != tokenizer.encode("a")[:1] else [])
     size = context - len(start)
-    windows = [start + tokens[at : at + size] for at in range(0, len(tokens), size)]
+    windows = (start + tokens[at : at + size] for at in range(0, len(tokens), size))
     return [window for window in windows if len(window) > 1]
 
 
 def measure_quality(
-    logits: Logits, reference: Logits | None, windows: list[list[int]], advance: Callable[[int], object]
+    logits: Logits,
+    reference: Logits | None,
+    windows: Sequence[Sequence[int]],
+    advance: Callable[[int], object],
 ) -> dict[str, float]:
     """Means over every token but the first of each window. KL is from the reference to the model, in nats."""
     loss = reference_loss = divergence = 0.0
     agreements = 0
-    for window in windows:
+    for window in map(list, windows):
         ours = logits(window)[:-1]
         theirs = reference(window)[:-1] if reference else None
         if theirs is not None and theirs.shape != ours.shape:

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import functools
-import json
 import operator
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
 from .errors import RequestError, SourceError
-from .file_names import CHAT_TEMPLATE, MANIFEST, TOKENIZER, TOKENIZER_CONFIG
+from .file_names import MANIFEST, TOKENIZER
 from .gguf_header import is_gguf, read_metadata
 from .textfiles import read_text
+from .tokenizer_settings import TokenizerSettings
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
 _MOST_TOKENS = 2**24
-_TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+_PIECE_CHARACTERS, _OVERLAP = 2**16, 2**9
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -62,6 +62,32 @@ class Tokenizer:
             if added[0] and not added[1]:
                 return ids[1:]
         return ids
+
+    def encode_long(self, text: str) -> Iterator[int]:
+        """The ids of `encode(text)`, a piece at a time, since the library takes 150 bytes for each character.
+
+        Pieces overlap, and are joined in the middle of a stretch on which both agree.
+        """
+        check_text(text)
+
+        def placed(start: int, size: int) -> list[tuple[int, int]]:
+            encoding = self.backend.encode(text[start : start + size], add_special_tokens=False)
+            return [(start + at, id_) for (at, _), id_ in zip(encoding.offsets, encoding.ids, strict=True)]
+
+        start, done, size = 0, 0, _PIECE_CHARACTERS
+        tokens = placed(start, size)
+        while start + size < len(text):
+            seam = start + size - 2 * _OVERLAP
+            restart = max((at for at, _ in tokens if at <= seam - 2 * _OVERLAP), default=start)
+            following = placed(restart, _PIECE_CHARACTERS)
+            ours, theirs = ([t for t in each if abs(t[0] - seam) < _OVERLAP] for each in (tokens, following))
+            if ours and ours == theirs:
+                yield from (id_ for at, id_ in tokens if done <= at < seam)
+                start, done, size, tokens = restart, seam, _PIECE_CHARACTERS, following
+            else:
+                size *= 2
+                tokens = placed(start, size)
+        yield from (id_ for at, id_ in tokens if done <= at)
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `token_ids`. Ids that only pad the model's vocabulary have none."""
@@ -154,37 +180,6 @@ def _from_folder(folder: Path) -> Tokenizer:
         # The library counts up to the largest id, and drops one of two tokens that share an id.
         if max(ids, default=0) >= _MOST_TOKENS or len(set(ids)) < len(ids):
             raise SourceError(f"{path} is damaged: a token id is absurd, or is used twice. Fetch it again.")
-    settings = _settings(folder / "special_tokens_map.json") | _settings(folder / TOKENIZER_CONFIG)
-    tokens = {role: settings.get(role) for role in _TOKEN_ROLES}
-    texts = {
-        role: token.get("content") if isinstance(token, dict) else token for role, token in tokens.items()
-    }
-    roles = {role: text for role, text in texts.items() if isinstance(text, str) and text}
-    if broken := [role for role, text in roles.items() if re.search("[\ud800-\udfff]", text)]:
-        raise SourceError(f"{folder / TOKENIZER_CONFIG}: {broken[0]} is not valid Unicode.")
-    return Tokenizer(backend, roles, _templates(folder, settings.get("chat_template", [])))
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    if not path.exists():
-        return {}
-    try:
-        settings = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SourceError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(settings, dict):
-        raise SourceError(f"{path} does not hold a JSON object.")
-    return {key: value for key, value in settings.items() if value is not None}
-
-
-def _templates(folder: Path, listed: Any) -> dict[str, str]:
-    templates = {}
-    for entry in listed if isinstance(listed, list) else [{"name": "default", "template": listed}]:
-        match entry:
-            case {"name": str(name), "template": str(source)}:
-                templates[name] = source
-            case _:
-                raise SourceError(f"The chat_template in {folder / 'tokenizer_config.json'} is not text.")
-    if (path := folder / CHAT_TEMPLATE).exists():
-        templates["default"] = read_text(path)
-    return templates
+    settings = TokenizerSettings(folder)
+    settings.apply(backend)
+    return Tokenizer(backend, settings.roles, settings.templates)

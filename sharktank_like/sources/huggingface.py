@@ -7,13 +7,15 @@ import json
 import logging
 from pathlib import Path
 
-import tokenizers
 import torch
 
 from tank_runtime.errors import SourceError
+from tank_runtime.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from tank_runtime.tokenizer import load_tokenizer
+from tank_runtime.tokenizer_settings import TokenizerSettings
 
 from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
-from ..config import CODES, WEIGHT
+from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields, read_text
@@ -21,7 +23,7 @@ from ..tensors import WIDE
 from . import fp8
 
 _LOG = logging.getLogger(__name__)
-_INDEX = "model.safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -29,16 +31,25 @@ def matches(path: Path) -> bool:
     return path.is_dir()
 
 
-def read(folder: Path) -> Checkpoint:
+def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
+    """All that config.json alone decides. It refuses a model that tank cannot run."""
     if not (folder / "config.json").exists():
         raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     fields = Fields.from_file(folder / "config.json")
-    family, scheme = _family(fields), fp8.read_scheme(folder, fields)
-    config, assets = family.read_config(fields), _read_assets(folder)
+    family = _family(fields)
+    fp8.read_scheme(folder, fields)
+    config = family.read_config(fields)
+    config.check(fields.where)
+    _declared_dtype(fields)
+    return fields, family, config
+
+
+def read(folder: Path) -> Checkpoint:
+    fields, family, config = read_settings(folder)
+    scheme, assets = fp8.read_scheme(folder, fields), _read_assets(folder)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
     config = dataclasses.replace(config, eos_token_ids=eos)
-    config.check(fields.where)
 
     found = family.adapt(config, _read_shards(folder))
     if config.tied_embeddings:
@@ -89,31 +100,27 @@ def _eos_ids(folder: Path, config: Fields, assets: dict[str, bytes]) -> list[int
     files = [config, Fields.from_file(generation)] if _present(generation) else [config]
     ids = [token for file in files for token in file.get("eos_token_id", tuple[int, ...], ())]
     if assets:
-        try:
-            tokenizer = tokenizers.Tokenizer.from_buffer(assets["tokenizer.json"])
-        except Exception as error:  # The library raises nothing narrower.
-            raise SourceError(f"{folder / 'tokenizer.json'} is not a valid tokenizer: {error}.") from error
-        settings = Fields.from_json(assets["tokenizer_config.json"], str(folder / "tokenizer_config.json"))
-        key = "eos_token"
-        if isinstance(settings.values.get(key), dict):
-            settings, key = settings.table(key), "content"
-        if (token := tokenizer.token_to_id(settings.get(key, str, ""))) is not None:
+        tokenizer = load_tokenizer(folder)
+        if (token := tokenizer.backend.token_to_id(tokenizer.roles.get("eos_token", ""))) is not None:
             ids.append(token)
     return list(dict.fromkeys(ids))
 
 
+def indexed_shards(folder: Path) -> list[str]:
+    index = Fields.from_file(folder / INDEX).table("weight_map")
+    shards = sorted({index.get(name, str) for name in index.values})
+    for shard in shards:
+        if Path(shard).name != shard or "\\" in shard or "\0" in shard:
+            raise SourceError(f"{folder / INDEX} names the shard {shard!r}, which is outside its folder.")
+    return shards
+
+
 def _read_shards(folder: Path) -> dict[str, LazyTensor]:
     # As in transformers, a single file comes before an index.
-    if _present(folder / "model.safetensors"):
-        return safetensors.read(folder / "model.safetensors")
-    if _present(folder / _INDEX):
-        index = Fields.from_file(folder / _INDEX).table("weight_map")
-        shards = sorted({index.get(name, str) for name in index.values})
-        for shard in shards:
-            if Path(shard).name != shard or "\\" in shard or "\0" in shard:
-                raise SourceError(
-                    f"{folder / _INDEX} names the shard {shard!r}, which is outside its folder."
-                )
+    if _present(folder / WHOLE):
+        return safetensors.read(folder / WHOLE)
+    if _present(folder / INDEX):
+        shards = indexed_shards(folder)
     else:
         shards = sorted(path.name for path in folder.glob("*.safetensors"))
     if not shards:
@@ -145,18 +152,17 @@ def _merge_tied(found: dict[str, LazyTensor], family: Family, folder: Path) -> N
 
 
 def _read_assets(folder: Path) -> dict[str, bytes]:
-    texts = {name: read_text(folder / name) for name in ASSETS if _present(folder / name)}
-    if "tokenizer.json" not in texts:
-        if texts or _present(folder / "tokenizer.model"):
+    if not _present(folder / TOKENIZER):
+        if any(_present(folder / name) for name in (*ASSETS, "tokenizer.model")):
             _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)
         return {}
-    name = "tokenizer_config.json"
-    settings = Fields.from_json(texts.get(name, "{}"), str(folder / name)).values
-    if _present(folder / "special_tokens_map.json"):
-        settings = Fields.from_file(folder / "special_tokens_map.json").values | settings
-    texts[name] = json.dumps(settings, indent=2)
-    if isinstance(template := settings.get("chat_template"), str):
-        texts.setdefault("chat_template.jinja", template)
+    settings = TokenizerSettings(folder)
+    texts = {
+        TOKENIZER: read_text(folder / TOKENIZER),
+        TOKENIZER_CONFIG: json.dumps(settings.values, indent=2),
+    }
+    if "default" in settings.templates:
+        texts[CHAT_TEMPLATE] = settings.templates["default"]
     return {name: text.encode() for name, text in texts.items()}
 
 
