@@ -49,7 +49,6 @@ def _on_disk(source: str | os.PathLike[str]) -> Path | None:
         return path
     if isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
         return None
-    raise SourceError(
-        f"{name!r} is not a file, a folder, a Hugging Face id (owner/name) "
-        f"or a preset ({', '.join(presets())})."
-    )
+    # A Path is never taken for an id.
+    an_id = ", a Hugging Face id (owner/name)" if isinstance(source, str) else ""
+    raise SourceError(f"{name!r} is not a file, a folder{an_id} or a preset ({', '.join(presets())}).")

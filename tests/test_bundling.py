@@ -194,6 +194,23 @@ def test_the_cache_key_covers_content_options_and_tools(source, tmp_path, tools,
     assert not build_cache.cached_bundles()
 
 
+def test_clearing_the_cache_says_what_it_could_not_remove(source, tools, tank, monkeypatch):
+    stuck, _ = (build_cache.cached_bundle(str(source), target="cpu", page_size=size) for size in (8, 16))
+    remove = shutil.rmtree
+
+    def failing(path, **options):
+        if path == stuck:
+            (stuck / "manifest.json").unlink()
+            raise PermissionError(13, "Permission denied")
+        remove(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "rmtree", failing)
+        assert f"Cannot remove {stuck}: Permission denied" in tank("cache", "--clear", status=2)
+    assert build_cache.cached_bundles() == [stuck]
+    assert tank("cache", "--clear", "--json")["bundles"] == []
+
+
 def test_two_builds_into_one_cache_build_once(source, tools):
     tools.seconds = 0.5
     with ThreadPoolExecutor() as pool:

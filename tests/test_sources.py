@@ -1,13 +1,8 @@
 """Checkpoint folders as people have them, and the errors for those that cannot be used."""
 
-import http.server
 import json
 import os
 import shutil
-import socket
-import subprocess
-import sys
-import threading
 
 import pytest
 import torch
@@ -97,7 +92,7 @@ def test_eos_ids_come_from_every_file(folder):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"hidden_act": "relu"}, "hidden_act"),
-        ({"rms_norm_eps": None}, "rms_norm_eps is missing"),
+        ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "many"}, "vocab_size must be a whole number"),
         ({"num_key_value_heads": 4}, "4 key-value heads"),
         ({"num_attention_heads": 0}, "heads is 0"),
@@ -205,37 +200,3 @@ def test_code_beside_a_checkpoint_is_not_run(folder):
 def test_an_unknown_source_lists_the_presets():
     with pytest.raises(SourceError, match=r"llama-3\.1-8b-fp8"):
         open_source("llama-9")
-
-
-def hub_error(port, tmp_path):
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
-    command = [sys.executable, "-c", "from sharktank_like.locate import locate; locate('some/model')"]
-    return subprocess.run(command, env=environment, capture_output=True, text=True).stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize(
-    ("status", "code", "said"),
-    [(403, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name"), (403, "", "was refused")],
-)
-def test_a_gated_or_missing_hub_model_says_which(tmp_path, status, code, said):
-    class Refusal(http.server.BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(status)
-            self.send_header("X-Error-Code", code)
-            self.end_headers()
-
-        do_HEAD = do_GET
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Refusal) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        message = hub_error(server.server_port, tmp_path)
-        server.shutdown()
-    assert "SourceError: some/model" in message
-    assert said in message
-
-
-def test_an_unreachable_hub_says_so(tmp_path):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        assert "hub is unreachable" in hub_error(deaf.getsockname()[1], tmp_path)

@@ -19,7 +19,7 @@ from sharktank_like.locate import gguf_parts, locate, locate_offline
 from tank_runtime import hardware
 from tank_runtime.bundle import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.file_names import MANIFEST
+from tank_runtime.file_names import MORE_TEMPLATES
 from tank_runtime.versions import tool_versions
 
 from .api import build
@@ -53,23 +53,40 @@ def cached_bundle(source: str, **options: Any) -> Path:
 
 
 def cached_bundles() -> list[Path]:
-    return sorted(path.parent for path in cache_folder().glob(f"bundles/*/{MANIFEST}"))
+    """A name that starts with a dot is that of a build in progress."""
+    try:
+        return sorted(path for path in (cache_folder() / "bundles").iterdir() if path.name[0] != ".")
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise OptionError(f"Cannot read the cache {cache_folder()}: {error.strerror}.") from None
 
 
 def clear() -> None:
-    """Removes every finished bundle. A build in progress goes on."""
+    """Removes every finished bundle that it can, and names what it could not. A build in progress goes on."""
     from .atomic import sweep
 
     sweep(cache_folder() / "bundles")
+    failures = []
     for folder in (*cached_bundles(), cache_folder() / "checksums"):
-        shutil.rmtree(folder, ignore_errors=True)
+        try:
+            shutil.rmtree(folder) if folder.is_dir() and not folder.is_symlink() else folder.unlink()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            failures.append(f"{folder}: {error.strerror}")
+    if failures:
+        more = f", nor {len(failures) - 1} more" if len(failures) > 1 else ""
+        raise OptionError(f"Cannot remove {failures[0]}{more}. Check who owns the cache folder.")
 
 
 def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
     target = find_target(options.get("target", "auto")).name
     files = gguf_parts(path)
     if path.is_dir():
-        files = sorted(p for p in path.glob("*") if p.suffix in _SOURCE_SUFFIXES)
+        files = [
+            p for p in (*path.glob("*"), *path.glob(f"{MORE_TEMPLATES}/*")) if p.suffix in _SOURCE_SUFFIXES
+        ]
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
     adapter = None
     if "merge_lora" in options:
@@ -77,7 +94,7 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
 
         adapter = list(map(_checksum, adapter_files(options["merge_lora"])))
     key = {
-        "source": {file.name: _checksum(file) for file in files if file.is_file()},
+        "source": sorted((file.name, _checksum(file)) for file in files if file.is_file()),
         "options": {**options, "target": target, "calibration": calibration, "merge_lora": adapter},
         "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
         "tools": tool_versions(),

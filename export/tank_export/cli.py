@@ -61,7 +61,7 @@ def _cache(args: argparse.Namespace) -> None:
     if args.clear:
         build_cache.clear()
     sizes = {
-        path: sum(file.stat().st_size for file in path.iterdir()) for path in build_cache.cached_bundles()
+        path: sum(file.stat().st_size for file in path.glob("*")) for path in build_cache.cached_bundles()
     }
     if args.json:
         bundles = [{"path": path, "bytes": size} for path, size in sizes.items()]

@@ -1,4 +1,4 @@
-"""`tank inspect`: what a bundle or a parameter file holds."""
+"""`tank inspect`: what a bundle or a source holds."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from . import common
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "inspect", "describe a bundle or a parameter file", run)
-    parser.add_argument("path", type=Path, metavar="FILE|BUNDLE")
+    parser = common.new_command(subparsers, "inspect", "describe a bundle or any source", run)
+    parser.add_argument("path", metavar="BUNDLE|SOURCE")
 
 
 def run(args: argparse.Namespace) -> None:
-    if common.is_bundle(args.path):
-        description = _describe_bundle(args.path)
+    if common.is_bundle(Path(args.path)):
+        description = _describe_bundle(Path(args.path))
     else:
         builder = common.require_builder(f"{args.path} is not a bundle, and reading other files")
         description = builder.describe_file(args.path)

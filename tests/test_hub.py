@@ -1,0 +1,150 @@
+"""Downloads, from a mirror that serves files by name and cannot list them."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+
+import huggingface_hub
+import pytest
+
+from sharktank_like.locate import locate
+from tank_runtime import load_tokenizer
+from tank_runtime.errors import SourceError
+from toys import write_toy
+
+ID = "some/model"
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, name = self.server, self.path.partition("/resolve/main/")[2]
+        hub.asked.append(name)
+        status, code = hub.refusals.get(name) or hub.refusals.get("*") or (200, "")
+        if status == 200 and not (name and (hub.folder / name).is_file()):
+            status = 404
+        data = (hub.folder / name).read_bytes() if status == 200 else b""
+        self.send_response(status)
+        headers = {"X-Error-Code": code, "Content-Length": len(data)}
+        if status == 200:
+            headers |= {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(data).hexdigest()}
+        for key, value in headers.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    write_toy(folder, max_shard_size="300KB")
+    return folder
+
+
+@pytest.fixture
+def hub(sharded, tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
+    server.folder = shutil.copytree(sharded, tmp_path / "repository")
+    server.asked, server.refusals, server.commit = [], {}, "a" * 40
+    url = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
+    settings = {"HUGGINGFACE_CO_URL_TEMPLATE": url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
+    for name, value in settings.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server
+    stop(server)
+
+
+def stop(server):
+    server.shutdown()
+    server.server_close()
+
+
+def names(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+
+
+def test_files_are_fetched_by_name_and_no_others(hub, tank):
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    wanted = names(hub.folder)
+    for name in ("pytorch_model.bin", "model-old.safetensors"):
+        (hub.folder / name).write_text("unused")
+    assert tank("inspect", ID, "--json")["config"]["layers"] == 2
+    assert hub.asked[0] == "config.json" and all(hub.asked)
+    assert names(locate(ID)) == wanted and sum(name.endswith(".safetensors") for name in wanted) > 1
+    assert load_tokenizer(locate(ID)).templates["tool_use"] == "tools"
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_arrive(hub, changes, named):
+    config = hub.folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(SourceError, match=named):
+        locate(ID)
+    assert not any("safetensors" in name or "tokenizer" in name for name in hub.asked)
+
+
+def test_a_complete_copy_needs_no_hub_and_a_partial_one_does(hub):
+    folder = locate(ID)
+    for status in (404, 503):
+        hub.refusals["*"] = status, ""
+        assert locate(ID) == folder
+    stop(hub)
+    assert locate(ID) == folder
+    max(folder.glob("*.safetensors")).unlink()
+    with pytest.raises(SourceError, match="hub is unreachable"):
+        locate(ID)
+
+
+def test_a_copy_is_completed_and_brought_up_to_date(hub):
+    first = locate(ID)
+    (first / "tokenizer.json").unlink()
+    assert (locate(ID) / "tokenizer.json").exists()
+    hub.commit = "b" * 40
+    assert locate(ID) != first and names(locate(ID)) == names(first)
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "code", "said"),
+    [
+        ("*", 403, "GatedRepo", "is gated"),
+        ("*", 404, "RepoNotFound", "Check the name"),
+        ("*", 404, "", "Check the name"),
+        ("*", 403, "", "was refused"),
+        ("chat_template.jinja", 500, "", "answered 500 for chat_template.jinja"),
+        ("model.safetensors.index.json", 404, "EntryNotFound", "neither model.safetensors"),
+    ],
+)
+def test_a_refusal_says_which(hub, name, status, code, said):
+    hub.refusals[name] = status, code
+    with pytest.raises(SourceError, match=f"{ID} .*{said}"):
+        locate(ID)
+
+
+def test_a_missing_shard_and_one_outside_the_folder(hub):
+    shard = max(hub.folder.glob("*.safetensors"))
+    shard.unlink()
+    with pytest.raises(SourceError, match=f"lacks {shard.name}"):
+        locate(ID)
+    hub.commit = "b" * 40
+    (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x.safetensors"}}')
+    with pytest.raises(SourceError, match="outside its folder"):
+        locate(ID)
