@@ -71,6 +71,15 @@ class ModelConfig:
     def head_name(self) -> str:
         return "token_embd" if self.tied_embeddings else "output"
 
+    @property
+    def longest(self) -> int:
+        """The most positions that RoPE allows. A config may gain a scaling and keep its length."""
+        rope = self.rope
+        # Gemma's length already includes the scaling of its full layers.
+        linear = 0 if self.window_rope else self.max_seq_len
+        trained = {"yarn": rope.original_max_len, "linear": linear}.get(rope.scaling, 0)
+        return max(self.max_seq_len, int(min(trained * rope.factor, _LIMITS["max_seq_len"])))
+
     def block_linears(self) -> dict[str, tuple[int, int]]:
         """The `(outputs, inputs)` of each linear in a block."""
         hidden, inner = self.hidden_size, self.intermediate_size

@@ -32,7 +32,7 @@ def toys(tmp_path_factory):
         ("f32", {"target": "cpu"}, "f32", "f32", "f32"),
         ("f32", {"target": "sm_90"}, "f32", "f32", "f32"),
         ("f32", {"target": "sm_90", "dtype": "bf16"}, "bf16", "bf16", "bf16"),
-        ("bf16", {"target": "cpu"}, "bf16", "f32", "f16"),
+        ("bf16", {"target": "cpu"}, "bf16", "f32", "bf16"),
         ("bf16", {"target": "sm_90"}, "bf16", "bf16", "bf16"),
         ("bf16", {"target": "cpu", "dtype": "f32"}, "f32", "f32", "f32"),
         ("bf16", {"target": "sm_90", "kv_dtype": "fp8"}, "bf16", "bf16", "fp8_fn"),

@@ -55,10 +55,10 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
 
     on_cpu, wide = target.name == "cpu", options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
-    kv_dtype = options.get("kv_dtype", "f16" if on_cpu and wide != "f32" else wide)
+    kv_dtype = options.get("kv_dtype", wide)
     numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, options.get("page_size", PAGE_SIZE))
-    longest = checkpoint.config.max_seq_len
-    max_seq_len, batch_sizes = options.get("max_seq_len", longest), options.get("batch_sizes", (1,))
+    longest, batch_sizes = checkpoint.config.longest, options.get("batch_sizes", (1,))
+    max_seq_len = options.get("max_seq_len", checkpoint.config.max_seq_len)
     if max_seq_len > longest:
         raise OptionError(f"--max-seq-len {max_seq_len} is more than the model's {longest} positions.")
 

@@ -25,13 +25,13 @@ from tank_runtime.model import language_model
 from tank_runtime.textfiles import read_text
 from tank_runtime.tokenizer import load_tokenizer
 from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
-from tank_runtime.verify.reference import Outline, Probe, Reference, Site
+from tank_runtime.verify.reference import Loss, Outline, Probe, Reference, Site
 
 from ..compiler import describe_build, parse
 from ..lowering.graph import read_entry_points
 from ..targets import find_target
 from .probes import compile_probes, observed_calls
-from .tolerances import drift_tolerance, op_tolerance, rounds_input, saturated_share
+from .tolerances import LARGEST_LOSS, drift_tolerance, op_tolerance, rounds_input, saturated_share
 from .weights import own_weights, source_weights
 
 #: Decoding then starts a new page, with pages of up to 64 tokens.
@@ -57,21 +57,33 @@ def record(
     tokens, prompt_tokens = _tokens(folder, model, prompt, prompt_tokens, decode_tokens or _DECODE_TOKENS)
     step = next(entry for entry in read_entry_points(parse(folder / MLIR).operation) if entry.name == "step")
     used = {getattr(value, "parameter", "") for call in step.calls for value in call.operands.values()}
-    checkpoint = (
-        source_weights(against, manifest, repeated) if against else own_weights(folder, manifest, used)
+    checkpoint, *uncast = (
+        source_weights(against, manifest, repeated) if against else [own_weights(folder, manifest, used)]
     )
     numerics = Numerics(str(manifest.options["dtype"]), model.cache.dtype, model.cache.page_size)
 
     recorder = _Recorder(gpu)
-    with progress("Running the eager model", 2 * len(observed_calls(step)), "op") as bar:
+    with progress("Running the eager model", (3 + len(uncast)) * len(observed_calls(step)), "op") as bar:
 
         def observe(*call: Any) -> None:
             recorder.add(*call)
             bar.update()
 
-        rounded = _run(checkpoint, numerics, model.cache, tokens, observe)
-        exact = Numerics(page_size=numerics.page_size)
-        unrounded = _run(_with_wide_inputs(checkpoint), exact, model.cache, tokens, lambda *_: bar.update())
+        def run_wide(weights: Checkpoint, kv_dtype: str = "f32") -> list[Any]:
+            types = Numerics("f32", kv_dtype, numerics.page_size)
+            return _run(_with_wide_inputs(weights), types, model.cache, tokens, lambda *_: bar.update())
+
+        rounded, unrounded = _run(checkpoint, numerics, model.cache, tokens, observe), run_wide(checkpoint)
+        kv_dtype, dtype = numerics.kv_dtype, numerics.dtype
+        cached = unrounded if kv_dtype == "f32" else run_wide(checkpoint, kv_dtype)
+        # Each pair of runs differs in one choice.
+        choices = [("the KV cache", kv_dtype, "--kv-dtype", cached, unrounded)]
+        if fp8 := recorder.input_format:
+            choices.append(("the linears' inputs", fp8, "--quant, such as fp8-weight", rounded, cached))
+        else:
+            choices.append(("the activations", dtype, "--dtype", rounded, cached))
+        choices += [("the weights", dtype, "--dtype", unrounded, run_wide(source)) for source in uncast]
+        losses = tuple(_loss(*choice) for choice in choices if choice[1] != "f32")
     if recorder.outputs != [call.op.outputs()["out"] for call in observed_calls(step)]:
         raise SourceError(f"{folder / MLIR} has other ops than {against or 'its parameter file'} calls for.")
     noises = (overall(row_errors(*pair)) for pair in zip(rounded, unrounded, strict=True))
@@ -84,7 +96,17 @@ def record(
         probes, vmfb = compile_probes(step, [site.name for site in recorder.sites], target)
         arrays["probes"], compiled = np.frombuffer(vmfb, np.uint8), describe_build(target, tuned=True)
     program, sites = manifest.files[MLIR].checksum, tuple(recorder.sites)
-    return Reference(Outline(tuple(tokens), prompt_tokens, program, sites, drifts, probes, compiled), arrays)
+    outline = Outline(tuple(tokens), prompt_tokens, program, sites, drifts, probes, compiled, losses)
+    return Reference(outline, arrays)
+
+
+def _loss(what: str, dtype: str, option: str, narrow: list[Any], wide: list[Any]) -> Loss:
+    """From two runs. A layer's loss shows in the next one's keys and values, or in the logits."""
+    errors = np.nan_to_num([overall(row_errors(*pair)) for pair in zip(narrow, wide, strict=True)], nan=1.0)
+    allowed = LARGEST_LOSS[dtype]
+    first = max(int(np.argmax(errors > allowed)) - 1, 0)
+    layer = f"blk.{first}" if errors[-1] > allowed else None
+    return Loss(f"{what} to {dtype}", float(errors[-1]), allowed, layer, option)
 
 
 class _Recorder:
@@ -93,6 +115,8 @@ class _Recorder:
         self.sites: list[Site] = []
         self.outputs: list[Any] = []
         self.arrays: dict[str, Any] = {}
+        #: The fp8 format that linears round their inputs to, if any do.
+        self.input_format: str | None = None
 
     def add(self, name: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
         out, index = result[0] if isinstance(result, tuple) else result, len(self.sites)
@@ -104,10 +128,13 @@ class _Recorder:
             added = lengths((out.float() - operands["residual"].float()).numpy())
             size = added + size * torch.finfo(out.dtype).eps / tolerance
         self.arrays |= {f"{index}.out": values, f"{index}.size": size}
-        if self.gpu and isinstance(op, ops.Linear) and rounds_input(op):
-            wide = replace(op, format=replace(op.format, activations="wide"))
-            self.arrays[f"{index}.wide"] = wide.reference(**operands).float().numpy()
-        self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands)))
+        if isinstance(op, ops.Linear) and rounds_input(op):
+            self.input_format = op.format.storage
+            if self.gpu:
+                wide = replace(op, format=replace(op.format, activations="wide"))
+                self.arrays[f"{index}.wide"] = wide.reference(**operands).float().numpy()
+        narrow = "f16" if isinstance(op, ops.Attention) and op.kv_dtype == "f16" else "fp8"
+        self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands), narrow))
         self.outputs.append(kind)
 
 

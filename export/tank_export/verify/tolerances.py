@@ -1,4 +1,4 @@
-"""How far a correct kernel may be from an op's reference, and how much of its fp8 input is clamped."""
+"""How far a correct kernel may be from an op's reference, and how much a narrow type may clamp or lose."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.formats import LARGEST
-from sharktank_like.tensors import FP8
 
 #: Relative errors, by the coarsest format that an op rounds to. Both sides get the same input, so fp8 only
 #: has to allow for the few values that fall on the other side of a tie.
@@ -18,6 +17,8 @@ _GPU_FLOOR = _BY_FORMAT["f16"]
 #: Two programs that round differently are each about one rounding noise from the unrounded model, so up
 #: to two apart. The third allows for the spread over a few decoded tokens.
 _NOISE_FACTOR, _LARGEST_DRIFT = 3.0, 0.5
+#: How far a type alone may move the eager model's logits. Real models stay under a third of this.
+LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "fp8_fn": 0.4, "fp8_fnuz": 0.4}
 
 
 def rounds_input(op: ops.Op) -> bool:
@@ -41,12 +42,12 @@ def drift_tolerance(noise: float, dtype: str, gpu: bool) -> float:
 
 
 def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
-    """Of the values that the op rounds to fp8. None if it rounds none."""
+    """Of the values that the op clamps to the range of fp8 or f16. None if there are none."""
     if isinstance(op, ops.Linear) and rounds_input(op):
         if op.format.activations != "static":
             return 0.0  # A scale per token is made to fit.
         values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage
-    elif isinstance(op, ops.Attention) and op.kv_dtype in FP8:
+    elif isinstance(op, ops.Attention) and op.kv_dtype in LARGEST:
         scale = operands["kv_scale"].reshape(-1, 1, 1) if op.kv_scales else 1.0
         values, dtype = torch.stack(op.rotated(operands)[1:], dim=1) / scale, op.kv_dtype
     else:

@@ -43,8 +43,8 @@ def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Chec
     return replace(checkpoint, tensors=tensors)
 
 
-def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any]) -> Checkpoint:
-    """`source`, converted as the bundle's build converted it."""
+def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any]) -> list[Checkpoint]:
+    """`source`, converted as the build converted it. If --dtype changed it, also without that."""
     built = manifest.options
     if "merge_lora" in built and not repeated.get("merge_lora"):
         raise OptionError(
@@ -56,13 +56,15 @@ def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any])
     options |= {"kv_dtype": built["kv_dtype"] if built["kv_dtype"] == "fp8" else None, **repeated}
     wanted = {name: TensorType(each.shape, each.dtype) for name, each in manifest.parameters.items()}
     # The manifest does not say whether its dtype was asked for, which converts the weights too.
+    tried: list[Checkpoint] = []
     for dtype in (None, built["dtype"]):
         checkpoint = make_plan(source, parse_options(options | {"dtype": dtype}), compiled=True).checkpoint
         if not checkpoint.has_weights:
             raise SourceError(f"{source} is a preset, and has no weights to compare against.")
         found = {name: tensor.type for name, tensor in checkpoint.tensors.items()}
         if found == wanted:
-            return checkpoint
+            return [checkpoint, *tried]
+        tried.append(checkpoint)
     name = next(name for name in wanted | found if wanted.get(name) != found.get(name))
     raise SourceError(
         f"The bundle was not built from {source}: {name} is {wanted.get(name, 'absent')} in the bundle, and "

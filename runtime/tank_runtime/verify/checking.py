@@ -22,7 +22,7 @@ from ..model import language_model
 from .apart import run_apart
 from .numbers import centred, overall, row_errors
 from .parameters import changed_parameters
-from .reference import Reference
+from .reference import Loss, Reference
 from .running import run_probes, run_whole
 
 #: Calibration leaves headroom, so a healthy scale clamps almost nothing.
@@ -75,6 +75,7 @@ class Report:
     first_non_finite: str | None
     #: The earliest layer's come first.
     faults: list[Fault]
+    losses: tuple[Loss, ...] = ()
 
 
 def layer_of(name: str) -> str:
@@ -129,18 +130,26 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
         )
     faults += _op_faults(reference, ops)
     # What the whole program shows is only the consequence of any fault above.
-    faults = sorted(faults or _drift_faults(whole), key=lambda fault: _place(fault.layer))
+    faults = faults or _drift_faults(whole) + _loss_faults(outline.losses)
+    faults.sort(key=lambda fault: _place(fault.layer))
     if not non_finite and (logits[np.arange(len(greedy)), greedy % model.vocab_size] < logits.max(-1)).any():
         faults.append(Fault(None, "greedy sampling did not choose the largest logit"))
     unexplained = [name for name in edited if name != PARAMETERS or not changed]
     faults += [Fault(None, f"{name} was changed after the build") for name in unexplained]
     decoded = len(outline.tokens) - outline.prompt_tokens
-    return Report(str(folder), target, outline.prompt_tokens, decoded, ops, whole, non_finite, faults)
+    counts = outline.prompt_tokens, decoded
+    return Report(str(folder), target, *counts, ops, whole, non_finite, faults, outline.losses)
 
 
 def _op_faults(reference: Reference, ops: list[Measurement]) -> Iterator[Fault]:
     for site in reference.outline.sites:
-        if site.saturated and site.saturated > MOST_SATURATED:
+        if site.saturated and site.narrow == "f16":  # No scale makes room here, so one value is too many.
+            message = (
+                f"{site.name} saturates {100 * site.saturated:.2g}% of the values in its f16 cache. "
+                "Build with --kv-dtype bf16"
+            )
+            yield Fault(layer_of(site.name), message)
+        elif site.saturated and site.saturated > MOST_SATURATED:
             message = f"{site.name} saturates {site.saturated:.1%} of its fp8 values, so a scale is too small"
             yield Fault(layer_of(site.name), message)
     for each in ops:
@@ -156,6 +165,18 @@ def _drift_faults(whole: list[Measurement]) -> list[Fault]:
             )
             return [Fault(each.layer, message)]
     return []
+
+
+def _loss_faults(losses: tuple[Loss, ...]) -> list[Fault]:
+    return [
+        Fault(
+            loss.layer,
+            f"rounding {loss.name} moves the eager model's logits by {loss.error:.2g}, where "
+            f"{loss.tolerance:.2g} is allowed. Build with a wider {loss.option}",
+        )
+        for loss in losses
+        if loss.error > loss.tolerance
+    ]
 
 
 def _edited_files(folder: Path, manifest: Manifest) -> list[str]:

@@ -28,8 +28,24 @@ class Site:
     name: str
     dtype: str
     tolerance: float
-    #: The share of the values that it rounds to fp8 which are out of range. None if it rounds none.
+    #: The share of the values that it rounds to `narrow` which are out of range. None if it rounds none.
     saturated: float | None
+    #: "fp8" or "f16".
+    narrow: str = "fp8"
+
+
+@dataclass(frozen=True)
+class Loss:
+    """How far one of the bundle's narrow types moves the logits of the eager model."""
+
+    #: Such as "the f16 KV cache".
+    name: str
+    error: float
+    tolerance: float
+    #: Where the error first passes the tolerance, if it does.
+    layer: str | None
+    #: The build option that widens it.
+    option: str
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,7 @@ class Outline:
     #: Empty for a bundle with portable bodies.
     probes: tuple[Probe, ...]
     compiled: Compiled
+    losses: tuple[Loss, ...] = ()
 
 
 @dataclass(frozen=True)
