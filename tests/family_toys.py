@@ -68,6 +68,16 @@ def write_family(folder, model_type, **overrides):
     return write_seeded(folder, transformers.AutoModelForCausalLM.from_config(config))
 
 
+def write_gemma_with_images(folder):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=family_config("gemma3_text"),
+        vision_config=vision | {"image_size": 4, "patch_size": 2},
+        mm_tokens_per_image=4,
+    )
+    return write_seeded(folder, transformers.Gemma3ForConditionalGeneration(config))
+
+
 def write_seeded(folder, model):
     generator = torch.Generator().manual_seed(0)
     # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.

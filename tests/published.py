@@ -106,6 +106,11 @@ LAYOUTS = {
     "modelopt": Layout(
         {}, "tensor", "static", kv_scales=("k_proj.k_scale", "v_proj.v_scale"), files=modelopt("FP8", "FP8")
     ),
+    "modelopt 0.31": Layout(
+        {"quant_algo": "FP8", "ignore": ["lm_head"], "producer": {"name": "modelopt", "version": "0.31.0"}},
+        "tensor",
+        "static",
+    ),
     "modelopt blocks": Layout(
         {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"},
         (128, 128),

@@ -15,18 +15,18 @@ from family_toys import (
     SCALINGS,
     TOYS,
     WINDOW,
-    family_config,
     longrope,
     reference_logits,
     seeded_tokens,
     write_family,
-    write_seeded,
+    write_gemma_with_images,
 )
 from sharktank_like import eager
 from sharktank_like.families import FAMILIES
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
-from tank_runtime.errors import SourceError
+from tank_export.plan import make_plan
+from tank_runtime.errors import OptionError, SourceError
 
 TOKENS = seeded_tokens(100)
 CLOSE = {"atol": 1e-4, "rtol": 0}
@@ -134,13 +134,7 @@ def test_older_spellings(tmp_path, family):
 
 
 def test_the_language_model_of_a_gemma_that_reads_images(tmp_path, caplog):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=family_config("gemma3_text"),
-        vision_config=vision | {"image_size": 4, "patch_size": 2},
-        mm_tokens_per_image=4,
-    )
-    model = write_seeded(tmp_path, transformers.Gemma3ForConditionalGeneration(config))
+    model = write_gemma_with_images(tmp_path)
     torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
     assert "language model only" in caplog.text
 
@@ -188,3 +182,41 @@ def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
     stored = load_file(tmp_path / "model.safetensors")["model.norm.weight"]
     tensors = open_source(tank_export.convert(tmp_path, tmp_path / "toy.irpa", dtype="bf16")).tensors
     assert torch.equal(tensors["output_norm.weight"].load(), stored.float() + 1)
+
+
+@pytest.mark.parametrize("family", TOYS)
+def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
+    write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=128)
+    edit_config(
+        tmp_path,
+        ["rms_norm_eps", "max_position_embeddings", *["num_key_value_heads"] * (family == "mistral")],
+    )
+    config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
+    assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    assert config.kv_heads == theirs.num_key_value_heads
+
+
+def test_attn_factor_multiplies_the_magnitude_of_yarn(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B's value cancels it."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    model = write_family(tmp_path, "qwen3", rope_parameters=yarn | {"attention_factor": 1.0})
+    published = yarn | {"attn_factor": 0.8782488562869419, "extrapolation_factor": 1}
+    edit_config(tmp_path, ["rope_parameters"], rope_scaling=published)
+    torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "scaling", [{"type": "yarn", "original_max_position_embeddings": 64}, {"type": "linear"}]
+)
+def test_a_scaling_that_is_added_to_a_config_extends_its_length(tmp_path, scaling):
+    write_family(tmp_path, "qwen2", max_position_embeddings=64)
+    edit_config(tmp_path, ["rope_parameters"], rope_scaling=scaling | {"factor": 4.0})
+    plan, tokens = (
+        make_plan(tmp_path, {"target": "cpu", "max_seq_len": 256}, compiled=False),
+        seeded_tokens(256),
+    )
+    expected = reference_logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens)
+    assert plan.max_seq_len == 256
+    torch.testing.assert_close(eager.logits(Transformer(plan.checkpoint), tokens), expected, **CLOSE)
+    with pytest.raises(OptionError, match="256 positions"):
+        make_plan(tmp_path, {"target": "cpu", "max_seq_len": 257}, compiled=False)

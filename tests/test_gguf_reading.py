@@ -176,3 +176,25 @@ def test_any_damage_to_the_header_is_a_source_error(tmp_path, llama):
         except SourceError:
             refused += 1
     assert refused > 200
+
+
+@pytest.mark.parametrize("case", ["llama, tied, with biases", "qwen2", "qwen3", "gemma3"])
+def test_a_fused_qkv_in_any_family(case, tmp_path):
+    model = write_family(tmp_path, CASES[case][0], **CASES[case][1])
+    apart = write_foreign(tmp_path / "apart.gguf", model, lambda name: Type.Q8_0)
+    stored, changes = {tensor.name: tensor for tensor in gguf.GGUFReader(apart).tensors}, {}
+    for name in (name for name in stored if ".attn_q." in name):
+        parts = [name.replace("attn_q", f"attn_{part}") for part in "qkv"]
+        joined = np.concatenate([stored[part].data for part in parts]), stored[name].tensor_type
+        changes |= dict.fromkeys(parts) | {name.replace("attn_q", "attn_qkv"): joined}
+    assert_same_logits(write_foreign(tmp_path / "fused.gguf", model, tensors=changes), model)
+
+
+def test_yarn_attn_factor_multiplies_the_magnitude(tmp_path, caplog):
+    magnitude = 0.7 * (1 + 0.1 * np.log(SCALINGS["yarn"]["factor"]))
+    model = write_family(
+        tmp_path, "qwen3", rope_parameters=SCALINGS["yarn"] | {"attention_factor": magnitude}
+    )
+    settings = {"qwen3.rope.scaling.yarn_attn_factor": 0.7, "qwen3.rope.scaling.yarn_ext_factor": 1.0}
+    assert_same_logits(write_foreign(tmp_path / "toy.gguf", model, settings=settings), model)
+    assert "yarn_attn_factor" in caplog.text

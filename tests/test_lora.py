@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
-from family_toys import ORIGINAL, longrope, reference_logits, write_family
+from family_toys import ORIGINAL, longrope, reference_logits, write_family, write_gemma_with_images
 from gguf_toys import write_foreign
 from sharktank_like import eager
 from sharktank_like.model import Transformer
@@ -297,3 +297,13 @@ def test_the_command_needs_no_torch(model, toy_bundle, adapters):
     expected = greedy(adapters["patterns"].model, model.tokenizer.encode("Hello", add_special_tokens=True), 6)
     assert json.loads(printed)["token_ids"] == expected
     assert main([*arguments[:-1], "absent"]) == 2
+
+
+@pytest.mark.parametrize("more", [{}, {"modules_to_save": ["multi_modal_projector"]}])
+def test_a_gemma_adapter_that_also_adapts_the_vision_tower(tmp_path, caplog, more):
+    base = write_gemma_with_images(tmp_path / "toy")
+    adapter = write_adapter(base, tmp_path / "adapter", r=8, target_modules=["q_proj", "v_proj"], **more)
+    logits = merged_logits(tmp_path / "toy", adapter.folder, tmp_path / "merged.irpa")
+    assert distance(logits, adapter.logits) < 1e-4 < distance(reference_logits(base, TOKENS), adapter.logits)
+    left_out = sum("language_model" not in name for name in load_file(adapter.folder / WEIGHTS))
+    assert f"the {left_out} tensors of vision_tower" in caplog.text and left_out

@@ -53,7 +53,7 @@ class GgufStyle:
     complete: Callable[[ModelConfig], ModelConfig] = _unchanged
     #: The rows of q and k are ordered so that RoPE rotates neighbours.
     interleaved: bool = False
-    #: q, k and v are one tensor, and so are gate and up.
+    #: It writes q, k and v as one tensor, and gate and up too.
     fused: bool = False
     #: The linears whose bias llama.cpp adds.
     biases: tuple[str, ...] = ()

@@ -43,12 +43,11 @@ _LAYERS_27B = 62
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
     window = read_window(fields, 4096)
-    fields = Fields(_DEFAULTS | fields.values, fields.where)
     scalar = fields.get("query_pre_attn_scalar", float, 256.0)
     period = fields.get("sliding_window_pattern", int, 6)
     if min(scalar, period) <= 0:
         raise fields.error("query_pre_attn_scalar", "and sliding_window_pattern must be positive")
-    config = llama.read_shape(fields, "gemma3_text", rope=_global_rope)
+    config = llama.read_shape(fields, "gemma3_text", _DEFAULTS, rope=_global_rope)
     config = with_window(config, fields, window, (i for i in range(config.layers) if (i + 1) % period))
     local = fields.table("rope_parameters").table("sliding_attention")
     theta = fields.get("rope_local_base_freq", float, 10000.0)

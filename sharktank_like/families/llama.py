@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..config import GROUPS, ModelConfig
 from ..fields import Fields
@@ -25,6 +26,7 @@ MODULES = {
     "output_norm": "model.norm",
     "output": "lm_head",
 }
+_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 RopeReader = Callable[[Fields, int], RopeConfig]
 
 
@@ -35,15 +37,16 @@ def read_config(fields: Fields) -> ModelConfig:
         biases += GROUPS["attn_qkv"] + GROUPS["attn_output"]
     if fields.get("mlp_bias", bool, False):
         biases += GROUPS["ffn_gate_up"] + GROUPS["ffn_down"]
-    return replace(read_shape(fields, "llama"), biases=biases)
+    return replace(read_shape(fields, "llama", _DEFAULTS), biases=biases)
 
 
 def read_shape(
-    fields: Fields, architecture: str, head_dim: int | None = None, rope: RopeReader = read_rope
+    fields: Fields, architecture: str, defaults: Mapping[str, Any], rope: RopeReader = read_rope
 ) -> ModelConfig:
-    """The settings that most families spell as Llama does. `head_dim` is the family's default."""
+    """The settings that most families spell as Llama does. `defaults` are those of the transformers class."""
+    fields = fields.with_defaults(defaults)
     hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
-    head_dim = fields.get("head_dim", int, head_dim or hidden // max(heads, 1))
+    head_dim = fields.get("head_dim", int, hidden // max(heads, 1))
     return ModelConfig(
         architecture=architecture,
         vocab_size=fields.get("vocab_size", int),

@@ -7,10 +7,14 @@ from ..fields import Fields
 from . import llama
 from .base import Family, read_window, refuse_features, with_window
 
+_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 131072}
+
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
-    config = llama.read_shape(fields, "mistral")
+    if "num_key_value_heads" not in fields.nulls:  # A null means one for each head.
+        fields = fields.with_defaults({"num_key_value_heads": 8})
+    config = llama.read_shape(fields, "mistral", _DEFAULTS)
     return with_window(config, fields, read_window(fields, 4096), range(config.layers))
 
 

@@ -22,13 +22,13 @@ _FUSED = {
     "qkv_proj": ("attn_qkv", ("q_proj", "k_proj", "v_proj")),
     "gate_up_proj": ("ffn_gate_up", ("gate_proj", "up_proj")),
 }
+_DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
 _read_rope = functools.partial(read_rope, partial=True, aliases={"su": "longrope", "yarn": "longrope"})
 
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "partial_rotary_factor"))
-    fields = Fields({"original_max_position_embeddings": 4096} | fields.values, fields.where)
-    config = llama.read_shape(fields, "phi3", rope=_read_rope)
+    config = llama.read_shape(fields, "phi3", _DEFAULTS, rope=_read_rope)
     return with_window(config, fields, read_window(fields, 0), range(config.layers))
 
 

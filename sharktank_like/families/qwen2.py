@@ -9,14 +9,16 @@ from ..fields import Fields
 from . import llama
 from .base import Family, GgufStyle, read_window, refuse_features, with_window
 
+_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
+
 
 def read_config(fields: Fields) -> ModelConfig:
     return replace(read_shape(fields, "qwen2"), biases=GROUPS["attn_qkv"])
 
 
-def read_shape(fields: Fields, architecture: str, head_dim: int | None = None) -> ModelConfig:
+def read_shape(fields: Fields, architecture: str) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
-    config = llama.read_shape(fields, architecture, head_dim)
+    config = llama.read_shape(fields, architecture, _DEFAULTS)
     window = read_window(fields, 4096) if fields.get("use_sliding_window", bool, False) else 0
     first = max(fields.get("max_window_layers", int, 28), 0)
     return with_window(config, fields, window, range(first, config.layers))

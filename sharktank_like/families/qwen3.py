@@ -17,7 +17,8 @@ MODULES = llama.MODULES | {
 
 def read_config(fields: Fields) -> ModelConfig:
     biases = GROUPS["attn_qkv"] + GROUPS["attn_output"] if fields.get("attention_bias", bool, False) else ()
-    return replace(complete(qwen2.read_shape(fields, "qwen3", head_dim=128)), biases=biases)
+    config = qwen2.read_shape(fields.with_defaults({"head_dim": 128}), "qwen3")
+    return replace(complete(config), biases=biases)
 
 
 def complete(config: ModelConfig) -> ModelConfig:

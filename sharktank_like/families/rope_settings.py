@@ -76,6 +76,10 @@ def _yarn(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
     if weight and divisor:
         magnitude = yarn_magnitude(factor, weight) / yarn_magnitude(factor, divisor)
     table.get("finetuned", bool, False)
+    # These two are the spellings of YaRN's authors, which vLLM reads and transformers does not.
+    magnitude *= table.get("attn_factor", float, 1.0)
+    if table.get("extrapolation_factor", float, 1.0) != 1:
+        raise table.error("extrapolation_factor", "must be 1")
     return replace(
         rope,
         factor=factor,

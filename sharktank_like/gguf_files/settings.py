@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from ..rope import RopeConfig, yarn_magnitude
 from . import layout
 from .reader import Stored
 
+_LOG = logging.getLogger(__name__)
 #: Keys that change the maths, each with the value that does not.
 _HARMLESS = {
     "attention.causal": True,
@@ -23,6 +25,7 @@ _HARMLESS = {
     "expert_used_count": 0,
     "final_logit_softcapping": 0,
     "pooling_type": 0,
+    "rope.scaling.yarn_ext_factor": 1,
     "tensor_data_layout": "Meta AI original pth",
 }
 _ORIGINAL = "rope.scaling.original_context_length"
@@ -46,6 +49,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     if fields.get("attention.value_length", int, head_dim) != head_dim:
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
+    fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
     config = ModelConfig(
         architecture=family,
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
@@ -59,7 +63,9 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         max_seq_len=fields.get("context_length", int),
         rope=_rope(fields, head_dim, tensors),
         tied_embeddings="output" + WEIGHT not in tensors,
-        biases=tuple(name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors),
+        biases=tuple(
+            name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
+        ),
     )
     config.check(top.where)
     keys = [layout.EOS_IDS, *(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))]
@@ -97,13 +103,21 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored]) -> RopeConf
     if scaling not in ("none", "linear", "yarn", "longrope"):
         raise fields.error("rope.scaling.type", f"is {scaling!r:.60}. Supported: linear, yarn, longrope")
     if scaling == "yarn":
-        magnitude = fields.get("rope.scaling.yarn_attn_factor", float, yarn_magnitude(factor))
+        # As in ggml's RoPE, an attention factor multiplies YaRN's own magnitude.
+        own = fields.get("rope.scaling.yarn_attn_factor", float, 1.0)
+        if own != 1:
+            _LOG.warning(
+                "%s has a yarn_attn_factor. tank multiplies YaRN's magnitude by it, as by a config's "
+                "attn_factor. If it came from an attention_factor, which is the whole magnitude, use the "
+                "original checkpoint.",
+                fields.where,
+            )
         return replace(
             rope,
             scaling="yarn",
             factor=factor,
             original_max_len=original,
-            magnitude=rope.magnitude * magnitude,
+            magnitude=rope.magnitude * own * yarn_magnitude(factor),
             beta_fast=fields.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
             beta_slow=fields.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
         )

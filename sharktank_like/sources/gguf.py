@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import Checkpoint
-from ..config import WEIGHT, ModelConfig
+from ..config import BIAS, WEIGHT, ModelConfig
 from ..fields import read_start
 from ..gguf_files import layout, reader, settings
 
@@ -29,8 +29,9 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     if not stored:
         raise SourceError(f"{path} has no tensors. It holds a vocabulary only.")
     config, style = settings.read_config(metadata, stored)
-    if style.fused:
-        _unfuse(stored, config)
+    # llama.cpp takes a fused q, k and v in every family.
+    for fused in layout.FUSED if style.fused else ["attn_qkv"]:
+        _unfuse(stored, config, fused)
     dtype = dtype or style.dtype
     tensors = {name: tensor.lazy(dtype) for name, tensor in stored.items()}
     Checkpoint(config, tensors).check(str(path))
@@ -50,16 +51,19 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     return Checkpoint(config, {}, dtype=own).with_tensors(tensors)
 
 
-def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
+def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -> None:
     """A fused tensor beside its own parts stays as it is, and the check of the tensors then names it."""
-    for layer, (fused, members) in itertools.product(range(config.layers), layout.FUSED.items()):
-        name, parts = f"blk.{layer}.{fused}{WEIGHT}", [f"blk.{layer}.{member}{WEIGHT}" for member in members]
+    members = layout.FUSED[fused]
+    for layer, suffix in itertools.product(range(config.layers), (WEIGHT, BIAS)):
+        name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
         if name not in stored or stored.keys() & set(parts) - {name}:
             continue
         whole, rows = stored.pop(name), [config.block_linears()[member][0] for member in members]
-        if whole.shape != (shape := (sum(rows), config.hidden_size)):
+        shape = (sum(rows), config.hidden_size) if suffix == WEIGHT else (sum(rows),)
+        if whole.shape != shape or (suffix == BIAS and whole.is_packed):
             raise SourceError(
-                f"{whole.path}: {name} is {list(whole.shape)}, but the metadata calls for {list(shape)}."
+                f"{whole.path}: {name} is {list(whole.shape)} in {whole.kind.name}, but the metadata calls "
+                f"for {list(shape)}."
             )
         for part, start, count in zip(parts, itertools.accumulate(rows, initial=0), rows, strict=False):
             stored[part] = whole.rows(start, count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import SourceError
-from .files import MERGE_ELSEWHERE, adapter_files, read_settings, read_tensors
+from .files import IMAGE_MODULES, MERGE_ELSEWHERE, adapter_files, read_settings, read_tensors
 
 Matrix = NDArray[np.float32]
+_LOG = logging.getLogger(__name__)
 
 #: Our linears for each module of a block. A fused module's outputs are theirs, in this order.
 _PEFT = {
@@ -92,14 +94,24 @@ def read_adapter(adapter: str | os.PathLike[str], base: Base) -> dict[str, Facto
                 raise SourceError(f"{path} adapts {name} twice, once as {module}.")
             factors[name] = Factors(a, part)
     if not factors:
-        raise SourceError(f"{path} holds no LoRA weights, so it would change nothing.")
+        raise SourceError(f"{path} holds no LoRA weights for the language model, so it would change nothing.")
     return factors
 
 
 def _pairs(path: Path, base: Base) -> dict[str, dict[str, Matrix]]:
     """The tensors "A" and "B" of each module."""
     pairs: dict[str, dict[str, Matrix]] = {}
-    for key, tensor in read_tensors(path).items():
+    tensors = read_tensors(path)
+    images = {key for key in tensors if base.architecture == "gemma3_text" and IMAGE_MODULES.search(key)}
+    if images:
+        _LOG.warning(
+            "%s also adapts the part of the model that reads images, which tank does not run. It leaves out "
+            "the %d tensors of vision_tower and multi_modal_projector; they have no effect on text.",
+            *(path, len(images)),
+        )
+    for key, tensor in tensors.items():
+        if key in images:
+            continue
         name = key.removeprefix("base_model.model.")
         if name == _FROZEN_HEAD:
             _check_shape(path, key, tensor, base.linears["output"], "this model")

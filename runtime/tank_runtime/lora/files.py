@@ -19,6 +19,8 @@ from ..textfiles import read_text, refuse_lfs_pointer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_ELSEWHERE = "Merge it into its base model with peft's `merge_and_unload`, and build from that."
+#: The parts of a Gemma 3 that only images go through.
+IMAGE_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
 _LARGEST_RANK = 2**16
 _PICKLES = (".bin", ".pt", ".pth")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
@@ -102,6 +104,8 @@ def read_settings(path: Path) -> Settings:
             re.compile(rf"(.*\.)?({pattern})")
     except (ValueError, RecursionError, re.error, msgspec.ValidationError) as error:
         raise SourceError(f"{path} is not a valid adapter config: {error}.") from None
+    if isinstance(saved := fields.get("modules_to_save"), list):
+        fields["modules_to_save"] = [name for name in saved if not IMAGE_MODULES.search(str(name))]
     for key, feature in _UNSUPPORTED.items():
         if fields.get(key) and fields[key] != "none":
             raise SourceError(f"{path} sets {key}, and tank does not support {feature}. {MERGE_ELSEWHERE}")

@@ -24,7 +24,9 @@ def read_scheme(folder: Path, config: Fields) -> Scheme | None:
     for key in ("quantization_config", "compression_config"):
         if key in config:
             table = config.table(key)
-            method = table.get("quant_method", str)
+            # ModelOpt 0.31 names no method, and only it has a `quant_algo`.
+            by_modelopt = "quant_method" not in table and ("quant_algo" in table or "quantization" in table)
+            method = "modelopt" if by_modelopt else table.get("quant_method", str)
             if method not in _METHODS:
                 raise table.error("quant_method", f"is {method!r}. Supported: {', '.join(_METHODS)}")
             return _METHODS[method](table)
