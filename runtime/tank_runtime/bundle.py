@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -85,6 +86,27 @@ def check_files(
                 raise BundleError(f"{path} is damaged: its checksum is not the manifest's. {_REBUILD}")
         except OSError as error:
             raise BundleError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def stamp(file: Path | int) -> tuple[int, ...]:
+    """Changes when a file is written or replaced. Empty if there is none."""
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return ()
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def unchanged(folder: Path) -> Iterator[Manifest]:
+    """Gives the manifest, and afterwards refuses what the block loaded if the bundle changed meanwhile."""
+    stamps = {MANIFEST: stamp(folder / MANIFEST)}
+    manifest = read_manifest(folder)
+    stamps |= {name: stamp(folder / name) for name in manifest.files}
+    yield manifest
+    for name, before in stamps.items():
+        if stamp(folder / name) != before:
+            raise BundleError(f"{folder / name} changed while the bundle was loading. Load it again.")
 
 
 def _chunk_digest(path: str | os.PathLike[str], start: int) -> bytes:

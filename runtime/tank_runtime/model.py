@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import checks, sizing
 from .batch import ADAPTER, Batch
-from .bundle import check_files, read_manifest
+from .bundle import check_files, unchanged
 from .engine import Engine, Generation, Request
 from .errors import BundleError, OptionError, RequestError
 from .file_names import MLIR, PARAMETERS, TOKENIZER
@@ -74,19 +74,19 @@ def load(
     checks.integer("max_batch", max_batch, 1, OptionError)
     paths = _adapter_paths(adapters)
     folder = Path(bundle)
-    manifest = read_manifest(folder)
-    config = language_model(folder, manifest)
-    packed = pack_adapters(paths.values(), config) if paths else None
-    if check:
-        unread = {MLIR} if random_weights is None else {MLIR, PARAMETERS}
-        check_files(folder, manifest, manifest.files.keys() - unread)
+    with unchanged(folder) as manifest:
+        config = language_model(folder, manifest)
+        packed = pack_adapters(paths.values(), config) if paths else None
+        if check:
+            unread = {MLIR} if random_weights is None else {MLIR, PARAMETERS}
+            check_files(folder, manifest, manifest.files.keys() - unread)
 
-    from .session import Session
+        from .session import Session
 
-    session = Session(folder, manifest, threads=threads, random_weights=random_weights)
-    if packed is not None:
-        session.set_adapters(packed)
-    return Model(folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths))
+        session = Session(folder, manifest, threads=threads, random_weights=random_weights)
+        if packed is not None:
+            session.set_adapters(packed)
+        return Model(folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths))
 
 
 def _adapter_paths(adapters: object) -> dict[str, str | os.PathLike[str]]:

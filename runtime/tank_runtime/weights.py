@@ -15,6 +15,7 @@ from .errors import BundleError
 from .file_names import PARAMETERS, VMFB
 from .manifest import Manifest, Parameter
 from .seeded import seeded_weights
+from .snapshot import snapshot
 from .textfiles import refuse_lfs_pointer
 
 
@@ -34,7 +35,7 @@ def load_program(
         for name, raw in seeded_weights(manifest.parameters, seed).items():
             index.add_buffer(name, raw)
     elif manifest.parameters:
-        read_index(index, folder / PARAMETERS, manifest.parameters)
+        read_index(index, folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
     _fill_parameters(program, index)
     return program
@@ -51,16 +52,21 @@ def _fill_parameters(program: Program, index: Any) -> None:
         program.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
 
 
-def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter]) -> None:
+def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter], in_place: bool = False) -> None:
+    """`in_place` is for a program that goes on reading them there, and must not see the file change."""
     if not path.exists():
         raise BundleError(
             f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."
         )
     refuse_lfs_pointer(path, BundleError)
     try:
-        with path.open("rb") as file:
-            # IREE takes only UTF-8, and a name that was written in another encoding is not printable.
-            index.load(str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}", format="irpa")
+        if in_place and path.stat().st_size:
+            index.load_from_file_handle(rt.FileHandle.wrap_memory(snapshot(path)), "irpa")
+        else:
+            with path.open("rb") as file:
+                # IREE takes only UTF-8, and a name that was written in another encoding is not printable.
+                spelled = str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}"
+                index.load(spelled, format="irpa")
         sizes = {name: entry.length for name, entry in index.items()}
     except (RuntimeError, ValueError, IndexError):
         raise BundleError(f"{path} is damaged. Copy the bundle again, or rebuild it.") from None
