@@ -9,7 +9,7 @@ import pytest
 
 from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stand_in_model
 from tank_runtime import sizing
-from tank_runtime.engine import Engine, Request
+from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.errors import DeviceError, NumericError, RequestError
 from tank_runtime.manifest import CacheLayout, LanguageModel
 
@@ -38,6 +38,9 @@ def check_accounts(scheduler):
     assert sorted([*holders, *pool._free, *pool._idle, *untouched]) == list(range(1, pool.capacity + 1))
     assert not any(sequence.pages for sequence in scheduler.waiting)
     assert len(scheduler.running) <= scheduler.max_batch
+    groups = Counter(sequence.group for sequence in scheduler.running)
+    assert all(each.group.running == groups[each.group] for each in scheduler.running + scheduler.waiting)
+    assert scheduler._extras == len(scheduler.running) - len(groups)
     contents = {}
     for sequence in scheduler.running:
         for index, page in enumerate(sequence.pages):
@@ -61,11 +64,12 @@ def random_load(seed):
         rope_switch=switch,
     )
     stems = [rng.choices(range(VOCAB), k=16) for _ in range(2)]
-    generations, aborted = [], set()
+    generations, aborted, groups = [], set(), [Group(), Group()]
     for step in range(3000):
         while step < 40 and rng.random() < 0.35:
             prompt = rng.choice(stems)[: rng.randint(1, 16)] + rng.choices(range(VOCAB), k=rng.randint(0, 4))
             generations.append(start(engine, prompt, rng.randint(1, 14), adapter=rng.randint(-1, 1)))
+            generations[-1].group = rng.choice([*groups, Group(), Group()])
         if generations and rng.random() < 0.05:
             aborted.add(victim := rng.choice(generations))
             engine.abort(victim, victim)
@@ -100,6 +104,66 @@ def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():
         start(engine, [step, 1], 6)
         engine.step()
     assert long.token_ids == expected(range(40), 8)
+
+
+@pytest.mark.parametrize(
+    ("limits", "prompt", "count"),
+    [
+        ({"max_batch": 4}, 2, 9),
+        ({"pages": 20}, 12, 9),
+        ({"step_tokens": 8}, 50, 1),
+        ({"step_tokens": 16}, 17, 12),
+    ],
+    ids=["the batch", "the pages", "one long prompt", "many prompts"],
+)
+def test_one_request_cannot_keep_a_short_one_out(limits, prompt, count):
+    engine, _ = new_engine(**{"pages": 200} | limits)
+    many, group = [start(engine, [token] * prompt, 12) for token in range(count)], Group()
+    for generation in many:
+        generation.group = group
+    for token in range(5):
+        engine.step()
+        short = start(engine, [token, 1, 3], 1)
+        engine.step()
+        assert short.token_ids == expected([token, 1, 3], 1) and not many[-1].finish_reason
+    drain(engine)
+    assert [each.token_ids for each in many] == [expected(each.request.prompt, 12) for each in many]
+
+
+def test_aborting_many_looks_at_each_a_few_times(monkeypatch):
+    engine, looks = new_engine()[0], []
+    generations = [start(engine, [1]) for _ in range(500)]
+    engine.step()
+    monkeypatch.setattr(Generation, "__eq__", lambda one, other: looks.append(1) or one is other)
+    monkeypatch.setattr(Generation, "__hash__", lambda one: looks.append(1) or object.__hash__(one))
+    engine.abort(*reversed(generations))
+    engine.step()
+    assert {each.finish_reason for each in generations} == {"abort"} and len(looks) < 10 * 500
+    check_accounts(engine.scheduler)
+
+
+def test_a_sequence_whose_mask_is_late_sits_out_and_the_others_go_on(monkeypatch):
+    class Late:
+        mask, ready = b"\xff" * 8, False
+
+        def start(self):
+            return self
+
+        def accept(self, token):
+            self.mask = b""
+
+        def wait(self, seconds):
+            self.mask = Late.mask if self.ready else b""
+
+    engine, session = new_engine()
+    monkeypatch.setattr(session, "sample", lambda *given: StandInSession.sample(session, *given[:3]))
+    slow, other = start(engine, [5], 3, grammar=(late := Late()), ignore_eos=False), start(engine, [6], 9)
+    for _ in range(12):
+        engine.step()
+    assert (slow.token_ids, other.token_ids) == (expected([5], 1), expected([6], 9))
+    late.ready = True
+    drain(engine)
+    assert slow.token_ids == expected([5], 3)
 
 
 def test_decoding_goes_on_while_a_prompt_is_read_in_chunks():

@@ -66,8 +66,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         added = tokenizer.backend.get_added_tokens_decoder()
         self._special = {token.content: (id_, token) for id_, token in added.items() if token.special}
-        longest_first = sorted(self._special, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._pattern = tokenizer.special.pattern
         # Digits survive a template's `lower`, `trim` and `tojson`.
         self._mark = f"{secrets.randbits(96):029d}"
 

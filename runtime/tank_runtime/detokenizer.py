@@ -3,58 +3,71 @@
 from __future__ import annotations
 
 import codecs
+import copy
 from collections.abc import Sequence
 
+from .stops import Search, Stops
 from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+#: Surrogates, which no decoded text has. While stop strings are looked for, each stands for a special token.
+_MARKS = range(0xD800, 0xE000)
 
 
 class Detokenizer:
     """Gives the text that continues `prompt`, up to the first stop string.
 
-    It holds back an unfinished character, and text that may turn out to begin a stop string.
+    It holds back an unfinished character, and text that may turn out to begin a stop string. A special token
+    adds no text, and matches only where a stop string spells all of it.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
-        self._utf8 = _Utf8Decoder("replace")
+        self._tokenizer = tokenizer
         self._starts_text = not any(map(tokenizer.piece, reversed(prompt)))
-        self._held = ""
+        self._marks: dict[int, str] = {}
+        self._stops = [Stops(stop)] if stop else []
+        if any(map(tokenizer.special.pattern.search, stop)):
+            marked = [tokenizer.special.pattern.sub(lambda match: self._mark(match[0]), s) for s in stop]
+            self._stops.insert(0, Stops([*stop, *marked]))
+        self._unmarked = dict.fromkeys(map(ord, self._marks.values()))
+        self._start()
+
+    def _mark(self, special: str) -> str:
+        mark = chr(_MARKS[len(self._marks) % len(_MARKS)])
+        return self._marks.setdefault(self._tokenizer.special.ids[special], mark)
+
+    def _start(self) -> None:
+        self._utf8, self._searches = _Utf8Decoder("replace"), list(map(Search, self._stops))
         #: Whether a stop string has appeared. Nothing follows it.
         self.stopped = False
 
+    def twin(self) -> Detokenizer:
+        """Another for the same prompt and stop strings. Call it before `push`."""
+        twin = copy.copy(self)
+        twin._start()
+        return twin
+
     def push(self, token: int) -> str:
         """The text that `token` settles."""
+        if token in self._marks:
+            return self._until_stop(self._marks[token], False)
         piece = self._tokenizer.piece(token)
         if self._starts_text and piece:
             self._starts_text = False
             if not self._tokenizer.decode([token]).startswith(" "):
                 piece = piece.removeprefix(b" ")
         text = self._utf8.decode(piece)
-        return self._until_stop(text) if self._stop else text
+        return self._until_stop(text, False) if self._searches else text
 
     def flush(self) -> str:
         """What was held back when the tokens ended."""
-        text = self._until_stop(self._utf8.decode(b"", final=True))
-        held, self._held = self._held, ""
-        return text + held
+        return self._until_stop(self._utf8.decode(b"", final=True), True)
 
-    def _until_stop(self, new: str) -> str:
-        if self.stopped:
-            return ""
-        text = self._held + new
-        # The one that ends first wins, so the result does not depend on where tokens begin.
-        found = [(at + len(stop), at) for stop in self._stop if (at := text.find(stop)) >= 0]
-        if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        settled = len(text)
-        for stop in self._stop:
-            at = text.find(stop[0], 0, settled)
-            while at >= 0 and not stop.startswith(text[at:]):
-                at = text.find(stop[0], at + 1, settled)
-            if at >= 0:
-                settled = at
-        self._held = text[settled:]
-        return text[:settled]
+    def _until_stop(self, text: str, final: bool) -> str:
+        """With marks there are two searches: the second is for a plain string that a mark interrupts."""
+        for search in self._searches:
+            text = search.push(text, final or self.stopped)
+            self.stopped |= search.stopped
+            if self._marks:
+                text = text.translate(self._unmarked)
+        return text

@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
@@ -31,6 +31,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
+
+
+class SpecialTokens(NamedTuple):
+    #: By their text.
+    ids: dict[str, int]
+    #: Finds the text of any.
+    pattern: re.Pattern[str]
 
 
 class Tokenizer:
@@ -120,6 +127,13 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in name)
         # SentencePiece drops the space before a text's first token, so look at a second one.
         return self.decode([token, token], skip_special_tokens=True)[len(alone) :].encode()
+
+    @functools.cached_property
+    def special(self) -> SpecialTokens:
+        added = self.backend.get_added_tokens_decoder()
+        ids = {token.content: id_ for id_, token in added.items() if token.special}
+        longest_first = sorted(ids, key=len, reverse=True)
+        return SpecialTokens(ids, re.compile("|".join(map(re.escape, longest_first)) or "(?!)"))
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:

@@ -2,5 +2,6 @@
 
 from .core import Engine
 from .request import Generation, Request
+from .scheduler import Group
 
-__all__ = ["Engine", "Generation", "Request"]
+__all__ = ["Engine", "Generation", "Group", "Request"]

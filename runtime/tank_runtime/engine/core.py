@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal
 
 from .. import checks
@@ -15,13 +17,16 @@ from ..errors import DeviceError, NumericError, RequestError
 from ..manifest import LanguageModel
 from .packing import pack
 from .request import Generation, Request
-from .scheduler import Scheduler
-from .steering import Steering, constraints, score
+from .scheduler import Schedule, Scheduler
+from .steering import Matcher, Steering, constraints, score
 
 if TYPE_CHECKING:
     from ..batch import Batch, Sampling
     from ..session import Cache, Session
     from ..tokenizer import Tokenizer
+
+#: A step waits this long for each mask that the last one made due, and no longer than the second for all.
+_MASK_SECONDS, _ALL_MASKS_SECONDS = 0.002, 0.05
 
 
 class Engine:
@@ -56,6 +61,9 @@ class Engine:
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
         self._live: set[Generation] = set()
+        #: Those whose next mask is being computed, and until when a step waits for them.
+        self._unmasked: dict[Generation, Matcher] = {}
+        self._patience = 0.0
         self._turn, self._stepping = threading.Condition(), False
 
     @property
@@ -69,6 +77,10 @@ class Engine:
 
     def prepare(self, request: Request) -> Generation:
         """Checks a request against the model. Nothing runs until the result is given to `add`."""
+        return self.prepare_choices(request, [request.seed])[0]
+
+    def prepare_choices(self, request: Request, seeds: Iterable[int | None]) -> list[Generation]:
+        """As `prepare`, for the same request with each seed."""
         prompt = checks.token_ids("The prompt", request.prompt, self._model.vocab_size).tolist()
         if len(prompt) >= self.context:
             limit, remedy = "this bundle's context", "build with a larger --max-seq-len"
@@ -87,7 +99,16 @@ class Engine:
         if request.stop and self._tokenizer is None:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
         detokenizer = Detokenizer(self._tokenizer, prompt, request.stop) if self._tokenizer else None
-        return Generation(request, prompt, self.context, self._model.eos_token_ids, detokenizer)
+        return [
+            Generation(
+                request if seed is request.seed else dataclasses.replace(request, seed=seed),
+                prompt.copy(),
+                self.context,
+                self._model.eos_token_ids,
+                detokenizer and detokenizer.twin(),
+            )
+            for seed in seeds
+        ]
 
     def add(self, *generations: Generation) -> None:
         self._added.extend(generations)
@@ -100,6 +121,8 @@ class Engine:
         """Runs the model once, and returns the generations that gained a token or finished."""
         try:
             changed = self._take_requests() if self._added or self._aborted else []
+            if self._unmasked:
+                changed += self._await_masks()
             return changed + self._compute() if self._live else changed
         except BaseException as error:
             self._start_over(error)
@@ -129,13 +152,38 @@ class Engine:
         while self._added:
             self._live.add(self._added[0])
             self.scheduler.add(self._added.popleft())
-        ended = [generation for generation in aborted if generation in self._live]
+        ended = {generation: None for generation in aborted if generation in self._live}
+        if ended:
+            self.scheduler.remove_all(ended)
         for generation in ended:
-            self._finish(generation, "abort")
-        return ended
+            self._unmasked.pop(generation, None)
+            self._end(generation, "abort")
+        return list(ended)
+
+    def _await_masks(self) -> list[Generation]:
+        """Returns the generations whose grammar has given up."""
+        deadline, self._patience = time.monotonic() + min(self._patience, _ALL_MASKS_SECONDS), 0.0
+        failed = []
+        for generation, matcher in list(self._unmasked.items()):
+            try:
+                matcher.wait(max(0.0, deadline - time.monotonic()))
+                if not matcher.mask:
+                    continue
+            except RequestError as error:
+                generation.error = error
+                self._finish(generation, "error")
+                failed.append(generation)
+            del self._unmasked[generation]
+        return failed
 
     def _compute(self) -> list[Generation]:
         schedule, advance = self.scheduler.schedule(), self.scheduler.advance
+        if unmasked := self._unmasked:
+            singles = [single for single in schedule.singles if single not in unmasked]
+            schedule = Schedule(singles, [chunk for chunk in schedule.chunks if chunk[0] not in unmasked])
+            if not any(schedule):
+                self._patience = _MASK_SECONDS
+                return []
         batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
         if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
             tokens, logprobs = self._sample_steered(batch, sampling, sampled, steered)
@@ -169,6 +217,10 @@ class Engine:
                 except RequestError as error:
                     sampled[row].error = error
                     self._finish(sampled[row], "error")
+                    continue
+                if steering.matcher and not steering.matcher.mask:
+                    self._unmasked[sampled[row]] = steering.matcher
+                    self._patience += _MASK_SECONDS
         return sampled
 
     def _sample_steered(
@@ -186,8 +238,11 @@ class Engine:
                     sampled[row].top_logprobs.append(top)
         return tokens, logprobs
 
-    def _finish(self, generation: Generation, reason: Literal["stop", "length", "abort", "error"]) -> None:
+    def _finish(self, generation: Generation, reason: Literal["stop", "length", "error"]) -> None:
         self.scheduler.remove(generation)
+        self._end(generation, reason)
+
+    def _end(self, generation: Generation, reason: Literal["stop", "length", "abort", "error"]) -> None:
         if generation.watches_text and generation.detokenize(final=True) and reason == "length":
             reason = "stop"
         generation.finish_reason = reason
@@ -196,6 +251,7 @@ class Engine:
     def _start_over(self, cause: BaseException) -> None:
         """After a step that broke off, neither the pages nor their accounts can be trusted."""
         self.scheduler = self._new_scheduler()
+        self._unmasked.clear()
         live, self._live = self._live, set()
         for generation in live:
             if not generation.finish_reason:

@@ -109,8 +109,8 @@ class Generation(Sequence):
         self.end_tokens = frozenset(() if request.ignore_eos else eos_token_ids)
         #: Of each new token, before temperature. If the request asks for them, also before any constraint.
         self.logprobs: list[float] = []
-        #: For each new token, if the request asks for any: the likeliest ids with their log-probabilities.
-        self.top_logprobs: list[list[tuple[int, float]]] = []
+        #: For each new token, if the request asks for any: the likeliest ids, as `steering.score` packs them.
+        self.top_logprobs: list[bytes] = []
         steered = request.penalizes or request.logit_bias or request.grammar or request.logprobs
         self.steering = Steering(request, prompt) if steered else None
         #: Set last, when everything else is final. With "error", `error` says what went wrong.

@@ -6,18 +6,32 @@ import bisect
 import hashlib
 import itertools
 from array import array
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
 from .pages import PagePool
 
 _ARRIVAL = attrgetter("arrival")
+#: Starting a sequence hashes all its tokens, cached or not. A step starts no more after this many.
+_ADMITTED_TOKENS = 1 << 19
+#: How far down the queue a step looks for short prompts.
+_LOOK_AHEAD = 2048
+
+
+class Group:
+    """The sequences of one request."""
+
+    __slots__ = ("running",)
+
+    def __init__(self) -> None:
+        self.running = 0
 
 
 class Sequence:
     """A run of tokens, and the pages that hold the keys and values of the first `computed`."""
 
-    __slots__ = ("adapter", "arrival", "cached_tokens", "computed", "keys", "pages", "tokens")
+    __slots__ = ("adapter", "arrival", "cached_tokens", "computed", "group", "keys", "pages", "tokens")
 
     def __init__(self, tokens: list[int], adapter: int = -1) -> None:
         self.tokens, self.adapter = tokens, adapter
@@ -26,6 +40,8 @@ class Sequence:
         #: For each full page, a hash of everything that its content depends on.
         self.keys: list[bytes] = []
         self.arrival = 0
+        #: May be replaced by a shared one before the sequence is added.
+        self.group = Group()
         #: How many tokens the prefix cache supplied when it first ran. None until then.
         self.cached_tokens: int | None = None
 
@@ -41,7 +57,10 @@ class Schedule(NamedTuple, Generic[S]):
 
 
 class Scheduler(Generic[S]):
-    """First come, first served: nothing overtakes a waiting sequence, and the newest yields its pages.
+    """First come, first served, and the newest yields its pages. But no request keeps the others out:
+
+    - A group with nothing running goes before, and takes room from, a group's second and later sequences.
+    - Short prompts get up to half of a step ahead of long ones, if that leaves room for the next in line.
 
     The caller keeps each sequence short enough to fit the pool alone, so the oldest always advances.
     """
@@ -63,13 +82,28 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self._arrivals = itertools.count()
+        #: Running sequences beyond the first of their group.
+        self._extras = 0
 
     def add(self, sequence: S) -> None:
         sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
-        (self.running if sequence.pages else self.waiting).remove(sequence)
+        _take(self.running if sequence.pages else self.waiting, sequence)
+        self._release(sequence)
+
+    def remove_all(self, sequences: Collection[S]) -> None:
+        """In one pass. Give a set or a dict."""
+        for queue in (self.running, self.waiting):
+            queue[:] = [sequence for sequence in queue if sequence not in sequences]
+        for sequence in sequences:
+            self._release(sequence)
+
+    def _release(self, sequence: S) -> None:
+        if sequence.pages:
+            sequence.group.running -= 1
+            self._extras -= sequence.group.running > 0
         self.pool.release(sequence.pages)
         sequence.pages, sequence.computed = array("i"), 0
 
@@ -85,13 +119,22 @@ class Scheduler(Generic[S]):
                 singles.append(sequence)
             else:
                 prompts.append(sequence)
+        if self._extras and self.waiting and self._make_room():
+            singles, prompts = ([each for each in kind if each.pages] for kind in (singles, prompts))
 
-        chunks, budget = [], self.step_tokens - len(singles)
-        while budget and (prompts or self.waiting):
-            prompt = prompts.pop(0) if prompts else self._admit()
-            if prompt is None:
+        chunks, budget, admitted = [], self.step_tokens - len(singles), 0
+        for_short = budget // 2
+        while budget and (prompts or (self.waiting and admitted < _ADMITTED_TOKENS)):
+            if prompts:
+                prompt = prompts.pop(0)
+            elif self._admit(prompt := self._next()):
+                admitted += len(prompt.tokens)
+            else:
                 break
             missing = len(prompt.tokens) - prompt.computed
+            if missing >= budget and for_short and self.waiting:
+                prompts, for_short = [*self._admit_short(min(budget, for_short)), prompt, *prompts], 0
+                continue
             if missing == 1:
                 singles.append(prompt)
             else:
@@ -129,18 +172,52 @@ class Scheduler(Generic[S]):
         self.remove(sequence)
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
 
-    def _admit(self) -> S | None:
-        """Starts the oldest waiting sequence, if there is room."""
-        if len(self.running) >= self.max_batch:
+    def _next(self) -> S:
+        """The oldest waiting sequence whose group has nothing running, or else the oldest."""
+        oldest = self.waiting[0]
+        if not oldest.group.running:
+            return oldest
+        return next((sequence for sequence in self.waiting if not sequence.group.running), oldest)
+
+    def _make_room(self) -> bool:
+        """Preempts extras, the newest first, for the next group that has nothing running. True if it did."""
+        sequence, before = self._next(), self.preemptions
+        while self._extras and not sequence.group.running and self._room_for(sequence) is None:
+            self._requeue(next(each for each in reversed(self.running) if each.group.running > 1))
+            self.preemptions += 1
+        return self.preemptions > before
+
+    def _admit_short(self, tokens: int) -> list[S]:
+        """Starts waiting sequences that have this many tokens in all."""
+        started = []
+        for sequence in self.waiting[:_LOOK_AHEAD] if len(self.running) < self.max_batch else ():
+            if len(sequence.tokens) <= tokens and not sequence.group.running:
+                if (first := self._next()) is not sequence and self._room_for(first, sequence) is None:
+                    break
+                if not self._admit(sequence):
+                    break
+                started.append(sequence)
+                tokens -= len(sequence.tokens)
+        return started
+
+    def _room_for(self, sequence: S, after: S | None = None) -> list[int] | None:
+        """The pages that it would share, or None if it cannot start now, or could not `after` another."""
+        if (running := len(self.running) + (after is not None)) >= self.max_batch:
             return None
-        sequence, pool = self.waiting[0], self.pool
-        length = len(sequence.tokens)
+        pool, length = self.pool, len(sequence.tokens)
         # The last token is always computed, for its logits.
         shared = pool.find(self._keys(sequence, (length - 1) // self.page_size)) if self.prefix_cache else []
         fresh = -(-length // self.page_size) - len(shared)
+        fresh += -(-len(after.tokens) // self.page_size) if after else 0
         # A spare page for each running sequence keeps the newcomer from being preempted at once.
-        if fresh + pool.count_idle(shared) + len(self.running) > pool.available:
-            return None
+        return shared if fresh + pool.count_idle(shared) + running <= pool.available else None
+
+    def _admit(self, sequence: S) -> bool:
+        """Starts a waiting sequence, if there is room."""
+        if (shared := self._room_for(sequence)) is None:
+            return False
+        pool, length = self.pool, len(sequence.tokens)
+        fresh = -(-length // self.page_size) - len(shared)
         pool.share(shared)
         sequence.pages = array("i", shared + [pool.allocate() for _ in range(fresh)])
         sequence.computed = len(shared) * self.page_size
@@ -148,8 +225,11 @@ class Scheduler(Generic[S]):
             sequence.cached_tokens = sequence.computed
             self.cached_tokens += sequence.computed
             self.prompt_tokens += length
-        bisect.insort(self.running, self.waiting.pop(0), key=_ARRIVAL)
-        return sequence
+        self._extras += sequence.group.running > 0
+        sequence.group.running += 1
+        _take(self.waiting, sequence)
+        bisect.insort(self.running, sequence, key=_ARRIVAL)
+        return True
 
     def _keys(self, sequence: S, pages: int) -> list[bytes]:
         """The keys of the first `pages` pages. The hash is strong, as a collision would mix up users."""
@@ -161,3 +241,7 @@ class Scheduler(Generic[S]):
             )
             keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content.tobytes()).digest())
         return keys[:pages]
+
+
+def _take(queue: list[S], sequence: S) -> None:
+    del queue[bisect.bisect_left(queue, sequence.arrival, key=_ARRIVAL)]

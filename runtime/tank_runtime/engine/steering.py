@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import struct
 from array import array
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -14,15 +16,22 @@ from ..batch import Constraints
 if TYPE_CHECKING:
     from .request import Request
 
+#: A token and its log-probability. As Python's objects, a large reply's would take gigabytes.
+RANKED = struct.Struct("=if")
+
 
 class Matcher(Protocol):
     """One sequence's place in a grammar."""
 
     #: The tokens that may come next, as a row of `Constraints.mask`. At least one may.
+    #: Empty while it is being computed elsewhere. The sequence then sits out the steps.
     mask: bytes
 
     def accept(self, token: int) -> None:
         """Moves past a token. Raises `RequestError` if the grammar cannot go on."""
+
+    def wait(self, seconds: float) -> None:
+        """Waits up to this long for an empty `mask` to be filled. Raises as `accept` does."""
 
 
 class Grammar(Protocol):
@@ -40,13 +49,17 @@ class Steering:
         #: The device reports only the chosen token's log-probability, and that after constraints.
         self.needs_logits = request.logprobs is not None and (self.constrains or request.logprobs > 0)
         self.tokens, self.edits = array("i"), array("f")
+        if request.repetition_penalty != 1:
+            self.tokens.frombytes(np.unique(np.array(prompt, np.int32)).tobytes())
+            self.edits = array("f", (request.repetition_penalty, 0.0)) * len(self.tokens)
+        #: The prompt's tokens come first, in order. `_columns` has the places of the others.
+        self._prompted = len(self.tokens)
         self._columns: dict[int, int] = {}
         self._counts: dict[int, int] = {}
         for token, bias in request.logit_bias.items():
-            self._edit(token, 1.0, bias)
-        if request.repetition_penalty != 1:
-            for token in set(prompt):
-                self._edit(token, request.repetition_penalty, request.logit_bias.get(token, 0.0))
+            self._edit(
+                token, request.repetition_penalty if self._column(token) < self._prompted else 1.0, bias
+            )
 
     def accept(self, token: int) -> None:
         if self._penalizes:
@@ -57,8 +70,14 @@ class Steering:
         if self.matcher:
             self.matcher.accept(token)
 
+    def _column(self, token: int) -> int:
+        column = bisect.bisect_left(self.tokens, token, hi=self._prompted)
+        if column < self._prompted and self.tokens[column] == token:
+            return column
+        return self._columns.setdefault(token, len(self.tokens))
+
     def _edit(self, token: int, divisor: float, amount: float) -> None:
-        column = self._columns.setdefault(token, len(self.tokens))
+        column = self._column(token)
         if column == len(self.tokens):
             self.tokens.append(token)
         self.edits[2 * column : 2 * column + 2] = array("f", (divisor, amount))
@@ -79,12 +98,12 @@ def constraints(steered: dict[int, Steering], outputs: int, vocab_size: int) -> 
     return Constraints(tokens, edits.reshape(outputs, width, 2), mask)
 
 
-def score(logits: NDArray[np.float32], token: int, top: int) -> tuple[float, list[tuple[int, float]]]:
-    """The log-probability of `token`, and the `top` likeliest tokens with theirs."""
+def score(logits: NDArray[np.float32], token: int, top: int) -> tuple[float, bytes]:
+    """The log-probability of `token`, and the `top` likeliest tokens with theirs, each packed as `RANKED`."""
     with np.errstate(invalid="ignore"):
         logprobs = logits - logits.max()
         logprobs -= np.log(np.exp(logprobs).sum())
     top = min(top, len(logprobs))
     best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
     ranked = sorted(((id_, float(logprobs[id_])) for id_ in best), key=lambda pair: (-pair[1], pair[0]))
-    return float(logprobs[token]), ranked
+    return float(logprobs[token]), b"".join([RANKED.pack(*pair) for pair in ranked])

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from ..engine.steering import RANKED
 from ..model import Model
 from .jobs import Job
 from .protocol import ChatBody, CompletionBody
@@ -125,7 +126,7 @@ class _Choice:
         return [
             [
                 (token, generation.logprobs[at]),
-                *(generation.top_logprobs[at] if generation.top_logprobs else ()),
+                *(RANKED.iter_unpack(generation.top_logprobs[at]) if generation.top_logprobs else ()),
             ]
             for at, token in enumerate(tokens, start)
             if token not in generation.end_tokens

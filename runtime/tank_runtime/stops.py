@@ -1,0 +1,55 @@
+"""Finds stop strings in a text that arrives in pieces."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable
+
+
+class Stops:
+    """The strings, indexed. A character then costs a few calls, however many it nearly matches."""
+
+    def __init__(self, strings: Iterable[str]) -> None:
+        self._sorted = sorted(set(strings))
+        self.firsts = frozenset(string[0] for string in self._sorted)
+        by_last = defaultdict(list)
+        for string in sorted(self._sorted, key=len, reverse=True):
+            by_last[string[-1]].append(string)
+        self._by_last = {last: tuple(strings) for last, strings in by_last.items()}
+
+    def find(self, text: str, searched: int) -> int | None:
+        """The start of the one that ends first, after `searched`. Where tokens begin makes no difference."""
+        for end, character in enumerate(text[searched:], searched + 1):
+            if (strings := self._by_last.get(character)) and text.endswith(strings, 0, end):
+                return end - next(len(string) for string in strings if text.endswith(string, 0, end))
+        return None
+
+    def begin_with(self, text: str) -> bool:
+        at = bisect.bisect_left(self._sorted, text)
+        return at < len(self._sorted) and self._sorted[at].startswith(text)
+
+
+class Search:
+    """Passes one text on up to its first stop string, and holds back what may turn out to begin one."""
+
+    def __init__(self, stops: Stops) -> None:
+        self._stops, self._held = stops, ""
+        self.stopped = False
+
+    def push(self, new: str, final: bool = False) -> str:
+        stops, held = self._stops, self._held
+        if self.stopped:
+            return ""
+        if not held and stops.firsts.isdisjoint(new):
+            return new
+        text, settled = held + new, 0
+        if (start := stops.find(text, len(held))) is not None:
+            self.stopped = True
+            return text[:start]
+        for character in text:
+            if not final and character in stops.firsts and stops.begin_with(text[settled:]):
+                break
+            settled += 1
+        self._held = text[settled:]
+        return text[:settled]
