@@ -40,8 +40,8 @@ class _Site:
     shapes: tuple[tuple[int | None, ...], ...]
 
 
-def dispatch_ops(module: ir.Module, backend: Backend, folder: Path) -> None:
-    """Edits a torch-dialect module. The kernels' object files go into `folder`."""
+def dispatch_ops(module: ir.Module, backend: Backend, folder: Path) -> bool:
+    """Edits a torch-dialect module, and says if it has kernels. Their object files go into `folder`."""
     table = ir.SymbolTable(module.operation)
     functions = [op for op in module.body if op.operation.name == "func.func"]
     bodies = [function for function in functions if "tank.op" in function.attributes]
@@ -67,6 +67,7 @@ def dispatch_ops(module: ir.Module, backend: Backend, folder: Path) -> None:
             added = ir.Module.parse(text)
             for op in list(added.body):
                 module.body.append(op)
+    return bool(planned)
 
 
 def _uncast(value: ir.Value) -> ir.Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tank_runtime.errors import CompileError
 from tank_runtime.manifest import Compiled
 
 from ..compiler import describe_build, parse, run_compiler, target_flags
@@ -11,6 +12,8 @@ from ..kernels import backend_for
 from ..lowering.flow import dispatch_ops
 from ..scratch import scratch_folder
 from ..targets import Target
+from .sites import named_ops
+from .views import lower_views
 
 
 def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:
@@ -21,10 +24,15 @@ def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -
         flags.append("--iree-stream-resource-memory-model=discrete")
     with scratch_folder() as folder:
         lowered = folder / "lowered.mlir"
-        if backend:
-            dispatch_ops(module, backend, folder)
+        if backend and dispatch_ops(module, backend, folder):
             # Linking would make our executable and IREE's two variants of one, of which only one is loaded.
             flags.append("--iree-hal-link-executables=false")
-        lowered.write_text(module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
-        run_compiler(lowered, vmfb, [*flags, "--iree-input-type=torch"])
+        lower_views(module)
+        lowered.write_text(text := module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        try:
+            run_compiler(lowered, vmfb, [*flags, "--iree-input-type=torch"])
+        except CompileError as error:
+            if named_ops(str(error)):
+                raise
+            raise CompileError(f"{error}\nThe cause is among these ops: {named_ops(text)}.") from None
     return describe_build(target, tuned=backend is not None)

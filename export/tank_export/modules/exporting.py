@@ -33,7 +33,7 @@ from ..finishing import finish, new_bundle
 from ..linking import link
 from ..targets import Target, find_target
 from .rewriting import SITE, Rewritten, as_bytes
-from .signature import input_nodes, read_signature
+from .signature import read_signature
 from .sites import Site, export_error, summary
 
 
@@ -56,8 +56,8 @@ def write_module_bundle(
         args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _fresh, (args, kwargs))
         program = _capture(module, args, kwargs, dynamic_shapes)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        shapes = [node.meta["val"].shape for node in input_nodes(program)]
         signature = read_signature(program)
+        shapes = [argument.shape for argument in signature.inputs]
         rewritten = Rewritten(program, root.__name__, _weight_format(quant, target), tensors)
         _write_mlir(_trace(rewritten, tensors, shapes, root.__name__), root.__name__, folder / MLIR)
         weights = rewritten.weights.tensors

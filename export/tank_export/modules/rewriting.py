@@ -51,7 +51,7 @@ class Rewritten(torch.nn.Module):
         self, program: ExportedProgram, root: str, form: WeightFormat | None, examples: Sequence[Tensor]
     ) -> None:
         super().__init__()
-        self.weights, self._graph, self._root = Weights(), program.graph, root
+        self.weights, self._graph = Weights(), program.graph
         _refuse_effects(program, root)
         stored = program.state_dict | program.constants
         specs = (spec for spec in program.graph_signature.input_specs if spec.target in stored)
@@ -73,6 +73,7 @@ class Rewritten(torch.nn.Module):
             if node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
                 self._fixed.add(node)
 
+        self._sites = {node: site_of(node, root) for node in self._graph.nodes}
         linears = self._linears()
         largest = self._calibrate(linears, examples) if form and form.activations == "static" else {}
         for node in linears:
@@ -95,7 +96,7 @@ class Rewritten(torch.nn.Module):
             own = self._parameter(self._names[node]) if tensor.numel() else torch.zeros(tensor.shape)
             values[node] = _as(own, tensor.dtype)
         for node in (node for node in self._graph.nodes if node.op == "call_function"):
-            site = site_of(node, self._root)
+            site = self._sites[node]
             try:
                 with preserve_node_meta(), annotate({SITE: site}):
                     values[node] = _call(node, values.__getitem__)
@@ -225,6 +226,6 @@ def _refuse_effects(program: ExportedProgram, root: str) -> None:
                 and given.get("dropout_p", given.get("p", 1)) != 0
             ):
                 raise CompileError(
-                    f"Cannot export {site_of(node, root)}: {node.target} draws random numbers. "
+                    f"Cannot export {site_of(node, root)}: it draws random numbers. "
                     "Call `.eval()` if it is training, or else pass them as an argument."
                 )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from tank_runtime.errors import CompileError
@@ -21,40 +22,51 @@ _LIBRARIES = tuple(f"{Path(file).parent}/" for file in (torch.__file__, __file__
 class Site:
     #: The submodule's path from the root's class, as in "Encoder.layers.0.mlp".
     path: str
+    #: As in "aten.cumsum".
+    op: str = ""
     file: str = ""
     line: int = 0
 
     def __str__(self) -> str:
         code = linecache.getline(self.file, self.line).strip()[:100]
-        return (
-            self.path + (f", {self.file}:{self.line}" if self.file else "") + (f" (`{code}`)" if code else "")
-        )
+        parts = (self.path, self.op, self.file and f"{self.file}:{self.line}")
+        return ", ".join(filter(None, parts)) + (f" (`{code}`)" if code else "")
 
     def as_stack_trace(self) -> str:
         """What becomes an op's location in `model.mlir`, with which the compiler starts its errors."""
-        return f'File "{self.path}, {Path(self.file).name or "?"}", line {self.line}, in forward'
+        parts = (self.path, self.op, Path(self.file).name or "?")
+        return f'File "{", ".join(filter(None, parts))}", line {self.line}, in forward'
 
 
-def _site(root: str, path: str, frames: list[tuple[str, int]]) -> Site:
+def _site(root: str, path: str, op: object, frames: list[tuple[str, int]]) -> Site:
     own = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<"))]
-    return Site(f"{root}.{path}" if path else root, *(own[-1] if own else ()))
+    name = str(op.overloadpacket) if isinstance(op, OpOverload) else ""
+    return Site(f"{root}.{path}" if path else root, name, *(own[-1] if own else ()))
 
 
 def site_of(node: Node, root: str) -> Site:
     """The innermost submodule, and the innermost line outside torch, that made `node`."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    return _site(root, paths[-1] if paths else "", frames)
+    return _site(root, paths[-1] if paths else "", node.target, frames)
 
 
 def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
     """A short form of what `torch.export` raised."""
     paths, path, frames = {id(part): name for name, part in module.named_modules()}, None, []
+    op = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         path = paths.get(id(frame.f_locals.get("self")), path)
         if path is not None:
             frames.append((frame.f_code.co_filename, line))
-    return CompileError(f"Cannot export {_site(type(module).__name__, path or '', frames)}: {summary(error)}")
+        op = op or next((value for value in frame.f_locals.values() if type(value) is OpOverload), None)
+    site = _site(type(module).__name__, path or "", op, frames)
+    return CompileError(f"Cannot export {site}: {summary(error)}")
+
+
+def named_ops(text: str) -> str:
+    """The ops of the sites in a program or a message."""
+    return ", ".join(sorted(set(re.findall(r", (aten\.\w+), ", text))))
 
 
 def summary(error: Exception) -> str:
