@@ -228,3 +228,50 @@ def test_minilm(tmp_path):
             assert error(result, wanted) < 1e-4
     with pytest.raises(RequestError, match="input_ids holds 30522"):
         ours(**arrays | {"input_ids": np.full_like(arrays["input_ids"], 30522)})
+
+
+class Call(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+TWO_AXES = ({0: Dim("batch"), 1: Dim("tokens")},)
+
+
+def test_torchs_attention_layers_with_two_dynamic_sizes(tmp_path):
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True)
+            self.attention = nn.MultiheadAttention(32, 4, batch_first=True)
+
+        def forward(self, x):
+            return self.layer(x), *self.attention(x, x, x)
+
+    torch.manual_seed(0)
+    module = Both().eval()
+    ours = compiled(tmp_path, module, (torch.randn(3, 5, 32),), dynamic_shapes=TWO_AXES)
+    for shape in [(3, 5), (7, 2), (1, 9), (4, 1), (6, 6)]:
+        x = torch.randn(*shape, 32)
+        assert max(map(error, ours(x.numpy()), module(x))) < 1e-5
+
+
+def test_views_of_dynamic_sizes(tmp_path):
+    def views(x):
+        batch, tokens = x.shape[:2]
+        shapes = [(-1, 32), (tokens, batch, 32), (batch, -1, 8), (4, -1, 8), (batch * 4, tokens, 8), (-1,)]
+        shapes += [(tokens, -1), (2, batch, 2, tokens, 8), (1, -1, 1, 16), (tokens, 4, batch, 8)]
+        return [x.reshape(shape).transpose(0, -1) + 1 for shape in shapes] + [
+            x.repeat(2, 1, 1, 1).flatten(0, 1)
+        ]
+
+    example = (torch.zeros(3, 5, 4, 8, dtype=torch.int32),)
+    ours = compiled(tmp_path, Call(views), example, dynamic_shapes=TWO_AXES, verify=False)
+    for batch, tokens in [(5, 7), (1, 3), (4, 1)]:
+        x = torch.arange(batch * tokens * 32, dtype=torch.int32).view(batch, tokens, 4, 8)
+        for result, wanted in zip(ours(x.numpy()), views(x), strict=True):
+            np.testing.assert_array_equal(result, wanted, strict=True)

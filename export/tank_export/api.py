@@ -55,13 +55,15 @@ def build_module(
     dynamic_shapes: Any = None,
     quant: str = "keep",
     target: str = "auto",
+    verify: bool = True,
 ) -> Path:
     """Exports and compiles any `torch.export`-able module, for `tank_runtime.load_module`.
 
     `example_args` is a tuple, or a dict of keyword arguments. `dynamic_shapes` is that of `torch.export`.
+    With `verify`, a compiled module whose results are not eager torch's is an error.
     """
     parsed = parse_options({"quant": quant, "target": target})
     from .modules.exporting import write_module_bundle
 
-    write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed)
+    write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed, verify)
     return Path(bundle)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tank_runtime.bundle import check_files, file_sum, read_manifest, write_manifest
 from tank_runtime.errors import BundleError, OptionError
 from tank_runtime.file_names import (
+    CASES,
     CHAT_TEMPLATE,
     MANIFEST,
     MLIR,
@@ -25,7 +26,7 @@ from tank_runtime.versions import COMPILING, tool_versions
 from . import atomic
 from .targets import Target, find_target
 
-_FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG)
+_FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG, CASES)
 _TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)
 
 

@@ -16,7 +16,7 @@ from . import checks
 from .bundle import check_files, read_manifest
 from .device import Program
 from .errors import BundleError, DeviceError, OptionError, RequestError
-from .file_names import MLIR
+from .file_names import CASES, MLIR
 from .manifest import Manifest
 from .signature import ENTRY_POINT, Argument
 from .weights import load_program
@@ -44,7 +44,7 @@ def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, c
     if manifest.module is None:
         raise BundleError(f"{folder} holds a language model, not a plain module. Use `load`.")
     if check:
-        check_files(folder, manifest, manifest.files.keys() - {MLIR})
+        check_files(folder, manifest, manifest.files.keys() - {MLIR, CASES})
     return Module(manifest, load_program(folder, manifest, threads))
 
 

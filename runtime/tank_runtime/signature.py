@@ -56,8 +56,8 @@ class Signature:
     conditions: tuple[str, ...]
     returns_tuple: bool
 
-    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> None:
-        """Compiled code trusts its shapes, and would read out of bounds with others."""
+    def check_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """Gives the dynamic sizes. Compiled code trusts its shapes, and with others reads out of bounds."""
         sizes: dict[str, int] = {}
         for argument, shape in zip(self.inputs, shapes, strict=True):
             wrong = f"{argument.name} must be {argument}, and has the shape {list(shape)}"
@@ -78,6 +78,7 @@ class Signature:
             if not evaluate(condition, sizes):
                 given = ", ".join(f"{name} is {size}" for name, size in sizes.items())
                 raise RequestError(f"The module was exported for {condition}, and {given}.")
+        return sizes
 
     def _name_in(self, formula: str) -> str:
         return next(node.id for node in ast.walk(_parse(formula)) if getattr(node, "id", None) in self.sizes)  # type: ignore[attr-defined]

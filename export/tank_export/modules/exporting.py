@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 from iree.compiler import ir
-from iree.turbine.aot import current_aot_decompositions
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
@@ -32,13 +31,20 @@ from .. import atomic, turbine
 from ..finishing import finish, new_bundle
 from ..linking import link
 from ..targets import Target, find_target
+from .checking import check_bundle, eager_forward
+from .decomposing import decompositions
 from .rewriting import SITE, Rewritten, as_bytes
-from .signature import read_signature
+from .signature import read_signature, with_assumptions
 from .sites import Site, export_error, summary
 
 
 def write_module_bundle(
-    module: torch.nn.Module, examples: Any, path: Path, dynamic_shapes: Any, options: Mapping[str, Any]
+    module: torch.nn.Module,
+    examples: Any,
+    path: Path,
+    dynamic_shapes: Any,
+    options: Mapping[str, Any],
+    verify: bool,
 ) -> None:
     if not isinstance(module, torch.nn.Module):
         raise OptionError(f"build_module takes a torch.nn.Module, not {type(module).__name__}.")
@@ -58,8 +64,11 @@ def write_module_bundle(
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         signature = read_signature(program)
         shapes = [argument.shape for argument in signature.inputs]
-        rewritten = Rewritten(program, root.__name__, _weight_format(quant, target), tensors)
-        _write_mlir(_trace(rewritten, tensors, shapes, root.__name__), root.__name__, folder / MLIR)
+        form = _weight_format(quant, target)
+        rewritten = Rewritten(program, root.__name__, form, tensors)
+        traced = _trace(rewritten, tensors, shapes, root.__name__)
+        signature = with_assumptions(signature, traced)
+        _write_mlir(traced, root.__name__, folder / MLIR)
         weights = rewritten.weights.tensors
         atomic.require_space(folder, sum(tensor.type.nbytes for tensor in weights.values()), path)
         irpa.write(folder / PARAMETERS, weights, lambda size: None)
@@ -72,10 +81,21 @@ def write_module_bundle(
             module=signature,
         )
         finish(folder, manifest, target)
+        if verify:
+            forward = rewritten.eager() if form else eager_forward(module, args, kwargs)
+            check_bundle(folder, root.__name__, forward, tensors, _least_tolerance(form, target, tensors))
+
+
+def _least_tolerance(form: WeightFormat | None, target: Target, examples: Sequence[Tensor]) -> float:
+    """An fp8 input may fall on either side of a tie. A GPU's matrix units may keep as few bits as f16 has."""
+    on_gpu = target.driver != "local-task" or not all(x.is_cpu for x in examples)
+    return 3e-2 if form and form.activations != "wide" else 5e-3 if on_gpu else 0
 
 
 def _fresh(tensor: Tensor) -> Tensor:
     """A tensor that is given twice would be traced as one argument, and strides would become conditions."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise CompileError("An argument is sparse or nested, which tank does not compile. Make it dense.")
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
@@ -111,19 +131,18 @@ def _trace(
     rewritten: Rewritten, examples: Sequence[Tensor], shapes: Sequence[Sequence[Any]], root: str
 ) -> ExportedProgram:
     dynamic = [
-        {axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if not isinstance(size, int)}
+        {axis: torch.export.Dim.AUTO for axis, size in enumerate(shape) if not isinstance(size, int)}
         for shape in shapes
     ]
-    decompositions = dict(torch.export.default_decompositions().materialize()) | current_aot_decompositions()
     args = tuple(as_bytes(tensor.cpu()) for tensor in examples)
     try:
         return turbine.trace(
-            rewritten, args, (tuple(dynamic),) if args else None, decompositions=decompositions
+            rewritten, args, (tuple(dynamic),) if args else None, decompositions=decompositions()
         )
     except CompileError:
         raise
     except Exception as error:
-        raise CompileError(f"Cannot export {root}: {summary(error)}") from None
+        raise CompileError(f"Cannot export {_stopped_at(error) or root}: {summary(error)}") from None
 
 
 def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
@@ -134,10 +153,7 @@ def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
     try:
         module = link({ENTRY_POINT: program})
     except Exception as error:
-        # The importer's frames hold the node that it stopped at.
-        nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        site = next((sites[n] for n in reversed(nodes) if isinstance(n, torch.fx.Node) and n in sites), root)
-        raise CompileError(f"Cannot lower {site}: {summary(error)}") from None
+        raise CompileError(f"Cannot lower {_stopped_at(error) or root}: {summary(error)}") from None
     by_location = {
         f'"{site.as_stack_trace().split(chr(34))[1]}":{site.line}:': site for site in sites.values()
     }
@@ -151,6 +167,14 @@ def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
                 name = op.attributes["name"].value.removeprefix("torch.")
                 raise CompileError(f"Cannot lower {site}: IREE has no {name}. Write it with other ops.")
     path.write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
+
+
+def _stopped_at(error: Exception) -> Site | None:
+    """The frames of torch's interpreter and of the importer hold the node that they stopped at."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = (frame.f_locals.get("node") for frame in reversed(frames))
+    sites = (node.meta.get("custom", {}).get(SITE) for node in nodes if isinstance(node, torch.fx.Node))
+    return next(filter(None, sites), None)
 
 
 def _forget_location(op: ir.Operation) -> ir.WalkResult:

@@ -78,6 +78,7 @@ class Rewritten(torch.nn.Module):
         largest = self._calibrate(linears, examples) if form and form.activations == "static" else {}
         for node in linears:
             self._replace_linear(node, form, largest)
+        self._originals = {node: node.target for node in self._graph.nodes}
         for node in self._graph.nodes:
             _replace_other(node)
         self._graph.eliminate_dead_code()
@@ -91,6 +92,17 @@ class Rewritten(torch.nn.Module):
             self.register_buffer(self._slots[name], turbine.external(placeholder, name))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(as_bytes, self._run(*inputs)))
+
+    def eager(self) -> Callable[..., list[Tensor]]:
+        """Once it is traced: the graph with torch's own ops again, but for the quantized linears."""
+        for name, tensor in self.weights.tensors.items():
+            setattr(self, self._slots[name], tensor.load())
+        for node in self._graph.nodes:
+            node.target = self._originals[node]
+        return lambda *inputs: self._run(*(x.cpu() for x in inputs))
+
+    def _run(self, *inputs: Tensor) -> list[Tensor]:
         values = {node: _as(x, node.meta["val"].dtype) for node, x in zip(self._inputs, inputs, strict=True)}
         for node, tensor in ((node, tensor) for node, tensor in self._stored.items() if node.users):
             own = self._parameter(self._names[node]) if tensor.numel() else torch.zeros(tensor.shape)
@@ -102,7 +114,7 @@ class Rewritten(torch.nn.Module):
                     values[node] = _call(node, values.__getitem__)
             except Exception as error:
                 raise CompileError(f"Cannot export {site}: {summary(error)}") from error
-        return tuple(as_bytes(values[node]) for node in self._outputs)
+        return [values[node] for node in self._outputs]
 
     def _linears(self) -> list[Node]:
         return [

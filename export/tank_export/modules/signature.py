@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -83,18 +85,47 @@ def read_signature(program: ExportedProgram) -> Signature:
     asserted = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     claims = [_expression(node.args[0].meta["val"]) for node in asserted if isinstance(node.args[0], Node)]
     conditions = [_spell(c, symbols) for c in claims if c.free_symbols and c.free_symbols <= symbols.keys()]
+    return Signature(
+        inputs=tuple(argument(node.name, node, min(_table_rows(node), default=None)) for node in inputs),
+        outputs=tuple(argument(f"output{i}", node) for i, node in enumerate(output_nodes(program))),
+        sizes=sizes,
+        conditions=_checkable(conditions, sizes),
+        returns_tuple=not program.call_spec.out_spec.is_leaf(),
+    )
+
+
+def with_assumptions(signature: Signature, traced: ExportedProgram) -> Signature:
+    """Adds what the ops' decompositions assumed, such as that a pooling's windows divide a size."""
+    names = {name: sympy.Symbol(name, integer=True, positive=True) for name in signature.sizes}
+    pairs = [
+        (size, sympy.sympify(declared, names))
+        for node, argument in zip(input_nodes(traced), signature.inputs, strict=True)
+        for size, declared in zip(node.meta["val"].shape, argument.shape, strict=True)
+    ]
+    claims = [sympy.Eq(_expression(size), declared) for size, declared in pairs]
+    symbolic = [(size.node, declared) for size, declared in pairs if isinstance(size, torch.SymInt)]
+    for shape_env in {node.shape_env for node, _ in symbolic}:
+        asserts = itertools.chain(shape_env.guards, *shape_env.deferred_runtime_asserts.values())
+        claims += [shape_env.replace(each.expr) for each in asserts]
+    known = {node.expr: declared for node, declared in reversed(symbolic) if node.expr.is_symbol}
+    symbols = {symbol: symbol for symbol in names.values()}
+    conditions = [
+        _spell(claim, symbols)
+        for claim in (claim.xreplace(known) for claim in claims)
+        # A `!=` only rules out a shortcut, such as that for a size of 1.
+        if claim.free_symbols and claim.free_symbols <= symbols.keys() and not isinstance(claim, sympy.Ne)
+    ]
+    conditions = [*signature.conditions, *conditions]
+    return dataclasses.replace(signature, conditions=_checkable(conditions, signature.sizes))
+
+
+def _checkable(conditions: Sequence[str], sizes: Mapping[str, Size]) -> tuple[str, ...]:
     for condition in conditions:
         try:
             evaluate(condition, dict.fromkeys(sizes, 2))
         except RequestError:
             raise CompileError(f"The module holds only if {condition}. Make those sizes static.") from None
-    return Signature(
-        inputs=tuple(argument(node.name, node, min(_table_rows(node), default=None)) for node in inputs),
-        outputs=tuple(argument(f"output{i}", node) for i, node in enumerate(output_nodes(program))),
-        sizes=sizes,
-        conditions=tuple(dict.fromkeys(conditions)),
-        returns_tuple=not program.call_spec.out_spec.is_leaf(),
-    )
+    return tuple(dict.fromkeys(conditions))
 
 
 def _expression(value: Any) -> sympy.Basic:

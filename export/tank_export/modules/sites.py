@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import operator
 import re
 import traceback
 from dataclasses import dataclass
@@ -48,7 +49,8 @@ def site_of(node: Node, root: str) -> Site:
     """The innermost submodule, and the innermost line outside torch, that made `node`."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    return _site(root, paths[-1] if paths else "", node.target, frames)
+    op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
+    return _site(root, paths[-1] if paths else "", op, frames)
 
 
 def export_error(module: torch.nn.Module, error: Exception) -> CompileError:

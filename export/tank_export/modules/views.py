@@ -34,7 +34,9 @@ def _reshape(tensor: ir.Value, sizes: ir.Value, result: ir.Type) -> ir.Value:
     elements = [_new("torch_c.to_i64", "i64", size) for size in given]
     shape = _new("tensor.from_elements", f"tensor<{len(given)}xi64>", *elements)
     source = _new("torch_c.to_builtin_tensor", _builtin(tensor.type), tensor)
-    return _new("torch_c.from_builtin_tensor", result, _new("tensor.reshape", _builtin(result), source, shape))
+    return _new(
+        "torch_c.from_builtin_tensor", result, _new("tensor.reshape", _builtin(result), source, shape)
+    )
 
 
 def _new(name: str, type_: str | ir.Type, *operands: ir.Value) -> ir.Value:

@@ -1,4 +1,4 @@
-"""`tank verify`: a bundle against the eager model, layer by layer."""
+"""`tank verify`: a bundle against the eager model, layer by layer, or a plain module against eager torch."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from . import common
 from .common import flag
 
 if TYPE_CHECKING:
+    from ..manifest import Manifest
     from ..verify.checking import Report
 
 #: Build options that a manifest cannot hold, and that --against needs to repeat the build.
@@ -47,9 +48,11 @@ def run(args: argparse.Namespace) -> int:
 
     _check_options(args)
     manifest = read_manifest(args.bundle)
-    language_model(args.bundle, manifest)
     if manifest.compiled is None:
         raise BundleError(f"{args.bundle} is not compiled yet. Run `tank compile {args.bundle}`.")
+    if manifest.module:
+        return _run_module(args, manifest)
+    language_model(args.bundle, manifest)
     # The program and the weights may be edited: finding out where is this command's work.
     exempt = {VMFB, PARAMETERS, MLIR} if args.reference else {VMFB, PARAMETERS}
     check_files(args.bundle, manifest, manifest.files.keys() - exempt)
@@ -73,6 +76,27 @@ def run(args: argparse.Namespace) -> int:
         _print(report)
     if args.html:
         write_whole(args.html, render_page(report).encode(errors="replace"))
+    return int(bool(report.faults))
+
+
+def _run_module(args: argparse.Namespace, manifest: Manifest) -> int:
+    import msgspec
+
+    from ..verify.module import verify_module
+
+    for name in (name for name in (*_RECORDING, "reference", "html") if getattr(args, name) is not None):
+        raise OptionError(f"{flag(name)} is for language models, and {args.bundle} holds a plain module.")
+    assert manifest.compiled
+    report = verify_module(args.bundle, manifest)
+    if args.json:
+        summary = {"passed": not report.faults, "bundle": args.bundle, "target": manifest.compiled.target}
+        common.print_json(summary | msgspec.to_builtins(report))
+        return int(bool(report.faults))
+    rows = [[case.name, "" if case.load is None else f"{case.load:.2g}"] for case in report.cases]
+    common.print_table([["inputs", "largest difference / allowed"], *rows])
+    print("\nFAILED:" if report.faults else f"\nPassed: {len(rows)} calls give the results of eager torch.")
+    for fault in report.faults:
+        print(f"  {fault}.")
     return int(bool(report.faults))
 
 

@@ -1,0 +1,91 @@
+"""The inputs that a module is checked on: its example, and others like it at other sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from tank_runtime.errors import RequestError
+from tank_runtime.signature import Argument, Signature, evaluate
+
+#: A size is tried at its upper bound if that is at most this, or twice the example's.
+_LONGEST = 512
+#: How far from a size one is sought that meets the trace's conditions.
+_REACH = 256
+
+
+def trials(signature: Signature, examples: Sequence[Tensor]) -> Iterator[tuple[str, list[list[Tensor]]]]:
+    """Each case's name, and inputs for it. The later ones are for modules that refuse the earlier."""
+    yield "the example", [list(examples)]
+    random = torch.Generator().manual_seed(0)
+    for sizes in _sizes(signature, signature.check_shapes([x.shape for x in examples])):
+        tiled = list(map(_tiled, examples, _shapes(signature, sizes)))
+        varied = [_varied(x, argument, random) for x, argument in zip(tiled, signature.inputs, strict=True)]
+        # Integers may be positions or lengths on an axis that is now shorter.
+        least = min(sizes.values(), default=1)
+        short = [x if x.is_floating_point() or x.dtype == torch.bool else x.long() % least for x in varied]
+        short = [x.to(like.dtype) for x, like in zip(short, varied, strict=True)]
+        name = ", ".join(f"{name} = {size}" for name, size in sizes.items()) or "other values"
+        yield name, [varied, tiled, short]
+
+
+def _sizes(signature: Signature, example: dict[str, int]) -> list[dict[str, int]]:
+    """The example's; all different from those and each other; the least; each in turn least and large."""
+    least, other = {name: size.least for name, size in signature.sizes.items()}, {}
+    for name, size in example.items():
+        most, taken = signature.sizes[name].most or size + _REACH, {*example.values(), *other.values()}
+        near = (n for n in _near(min(size + 1, most)) if max(2, least[name]) <= n <= most and n not in taken)
+        other[name] = next(near, least[name])
+    wanted = [example, other, least]
+    for name, size in example.items():
+        most = signature.sizes[name].most or 0
+        # Past the tiles of any kernel.
+        large = most if 0 < most <= max(_LONGEST, 2 * size) else max(131, size + 3)
+        small = {name: min(size + 1, other[name], max(2, least[name])) for name, size in example.items()}
+        wanted += [other | {name: least[name]}, small | {name: large}]
+    found = [_nearest_valid(signature, example, sizes) for sizes in wanted]
+    return [sizes for i, sizes in enumerate(found) if sizes not in found[:i]]
+
+
+def _near(size: int) -> list[int]:
+    return sorted(range(max(1, size - _REACH), size + _REACH), key=lambda n: (abs(n - size), -n))
+
+
+def _nearest_valid(signature: Signature, example: dict[str, int], wanted: dict[str, int]) -> dict[str, int]:
+    def valid(sizes: dict[str, int]) -> bool:
+        try:
+            signature.check_shapes(_shapes(signature, sizes))
+        except RequestError:
+            return False
+        return True
+
+    sizes = wanted if valid(wanted) else example
+    for name in wanted:
+        moved = (sizes | {name: n} for n in _near(wanted[name]) if n != example[name] or n == wanted[name])
+        sizes = next(filter(valid, moved), sizes)
+    return sizes
+
+
+def _shapes(signature: Signature, sizes: Mapping[str, int]) -> list[list[int]]:
+    return [[evaluate(str(size), sizes) for size in argument.shape] for argument in signature.inputs]
+
+
+def _tiled(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Cut or repeated along each axis, so that masks and ids stay masks and ids."""
+    for axis, size in enumerate(shape):
+        if size != x.shape[axis]:
+            x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+    return x
+
+
+def _varied(x: Tensor, argument: Argument, random: torch.Generator) -> Tensor:
+    """Equal values would hide a wrong order. Floats keep their sign and range, unless all are the same."""
+    if argument.table_rows and x.numel() and x.min() == x.max():
+        rows = min(argument.table_rows, torch.iinfo(x.dtype).max)
+        return torch.randint(rows, x.shape, generator=random).to(x)
+    if not x.is_floating_point() or not x.numel():
+        return x
+    draws = torch.rand(x.shape, generator=random).to(x.device)
+    return (x - draws if x.min() == x.max() else x * (1 - draws / 2)).to(x.dtype)
