@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -12,6 +13,8 @@ from tank_runtime.signature import Argument, Signature, evaluate
 
 #: A size is tried at its upper bound if that is at most this, or twice the example's.
 _LONGEST = 512
+#: Large sizes are cut until the inputs have this many values, or twice the example's.
+_MOST_VALUES = 2**18
 #: How far from a size one is sought that meets the trace's conditions.
 _REACH = 256
 
@@ -38,12 +41,14 @@ def _sizes(signature: Signature, example: dict[str, int]) -> list[dict[str, int]
         most, taken = signature.sizes[name].most or size + _REACH, {*example.values(), *other.values()}
         near = (n for n in _near(min(size + 1, most)) if max(2, least[name]) <= n <= most and n not in taken)
         other[name] = next(near, least[name])
-    wanted = [example, other, least]
+    wanted, room = [example, other, least], max(_MOST_VALUES, 2 * _values(signature, example))
     for name, size in example.items():
         most = signature.sizes[name].most or 0
         # Past the tiles of any kernel.
         large = most if 0 < most <= max(_LONGEST, 2 * size) else max(131, size + 3)
         small = {name: min(size + 1, other[name], max(2, least[name])) for name, size in example.items()}
+        while large > other[name] and _values(signature, small | {name: large}) > room:
+            large //= 2
         wanted += [other | {name: least[name]}, small | {name: large}]
     found = [_nearest_valid(signature, example, sizes) for sizes in wanted]
     return [sizes for i, sizes in enumerate(found) if sizes not in found[:i]]
@@ -70,6 +75,10 @@ def _nearest_valid(signature: Signature, example: dict[str, int], wanted: dict[s
 
 def _shapes(signature: Signature, sizes: Mapping[str, int]) -> list[list[int]]:
     return [[evaluate(str(size), sizes) for size in argument.shape] for argument in signature.inputs]
+
+
+def _values(signature: Signature, sizes: Mapping[str, int]) -> int:
+    return sum(map(math.prod, _shapes(signature, sizes)))
 
 
 def _tiled(x: Tensor, shape: Sequence[int]) -> Tensor:
