@@ -67,10 +67,10 @@ def wait_for(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def serving(bundle, *options, env=None, key=KEY):
+def serving(bundle, *options, key=KEY, **popen):
     command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json", "--threads", 1]
     command += [*(["--api-key", key] if key else []), "--served-model-name", "toy", *options]
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=env) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
             server = Server(process)
             with server.client:

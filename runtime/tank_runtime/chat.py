@@ -71,16 +71,28 @@ class ChatTemplate:
         self._mark = f"{secrets.randbits(96):029d}"
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        return self.tokenize(self.render(messages, **variables))
+
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
+        """The prompt, with placeholders."""
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list with at least one message.")
         variables["messages"] = [_flatten(message) for message in messages]
-        text = self._render(self._hide(variables))
+        return self._render(self._hide(variables))
+
+    def readable(self, text: str) -> str:
+        """`text` with what its placeholders stand for."""
+        if self._mark not in text:
+            return text
+        hidden = {id_: content for content, (id_, _) in self._special.items()}
+        return re.sub(rf"{self._mark}(\d{{10}})", lambda match: hidden.get(int(match[1]), ""), text)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids of what `render` gave."""
         if self._mark not in text:
             return self._tokenizer.encode(text)
         check_text(text)
-        text = self._pattern.sub(lambda match: self._alias(match[0]), text)
-        hidden = {id_: content for content, (id_, _) in self._special.items()}
-        text = re.sub(rf"{self._mark}(\d{{10}})", lambda match: hidden.get(int(match[1]), ""), text)
+        text = self.readable(self._pattern.sub(lambda match: self._alias(match[0]), text))
         aliased, original = self._aliased
         (encoding,) = aliased.encode_batch_fast([text], add_special_tokens=False)
         return [original.get(token, token) for token in encoding.ids]

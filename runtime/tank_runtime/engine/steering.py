@@ -23,9 +23,12 @@ RANKED = struct.Struct("=if")
 class Matcher(Protocol):
     """One sequence's place in a grammar."""
 
-    #: The tokens that may come next, as a row of `Constraints.mask`. At least one may.
-    #: Empty while it is being computed elsewhere. The sequence then sits out the steps.
-    mask: bytes
+    @property
+    def mask(self) -> bytes:
+        """The tokens that may come next, as a row of `Constraints.mask`. At least one may.
+
+        It is empty while it is being computed elsewhere. The sequence then sits out the steps.
+        """
 
     def accept(self, token: int) -> None:
         """Moves past a token. Raises `RequestError` if the grammar cannot go on."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Protocol
 
 import msgspec
@@ -16,10 +16,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .errors import ApiError, as_api_error
+from .errors import ApiError, as_api_error, queue_full
 from .replies import DONE, event
 
 _BODY_SECONDS = 60
+#: The bodies in memory may add up to this many of the largest. Beyond that, only small ones are taken.
+_HELD_BODIES, _SMALL_BODY_BYTES = 256, 64 << 10
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
@@ -28,7 +31,8 @@ class Backend(Protocol):
     def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
         """Answers "health", "metrics", "models", "completion" or "chat", or raises `ApiError`.
 
-        It yields one whole body, or server-sent events from the first token on. Closing it ends the work.
+        It yields a body in one piece or more, or server-sent events from the first token on. Closing it ends
+        the work.
         """
 
     def close(self) -> None: ...
@@ -40,6 +44,8 @@ def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> Fa
         app.add_exception_handler(kind, _on_error)
     if api_key is not None:
         app.add_middleware(_RequireKey, api_key)
+
+    bodies = _Bodies(max_body_bytes)
 
     async def ask(route: str) -> bytes:
         return b"".join([piece async for piece in backend.reply(route, b"")])
@@ -64,12 +70,12 @@ def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> Fa
         raise ApiError(404, f"There is no model called {name!r}.", "model", "model_not_found")
 
     @app.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        return _Generated(backend.reply("completion", await _read_body(request, max_body_bytes)))
+    async def completions() -> Response:
+        return _Generated(backend, "completion", bodies)
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        return _Generated(backend.reply("chat", await _read_body(request, max_body_bytes)))
+    async def chat_completions() -> Response:
+        return _Generated(backend, "chat", bodies)
 
     return app
 
@@ -85,22 +91,36 @@ def _error_response(error: ApiError) -> Response:
     return JSONResponse(error.body(), error.status, _ERROR_HEADERS.get(error.status))
 
 
-async def _read_body(request: Request, limit: int) -> bytes:
-    too_large = ApiError(
-        413, f"The body is larger than {limit:,} bytes (--max-body-bytes).", code="body_too_large"
-    )
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
-    return bytes(body)
+class _Bodies:
+    def __init__(self, limit: int) -> None:
+        self._limit, self._room = limit, _HELD_BODIES * limit
+
+    @contextlib.asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytes]:
+        """The body counts as held while the block lasts."""
+        self._check(int(request.headers.get("content-length", 0)))
+        body, size = bytearray(), 0
+        try:
+            try:
+                async with asyncio.timeout(_BODY_SECONDS):
+                    async for chunk in request.stream():
+                        body += chunk
+                        size, self._room = len(body), self._room - len(chunk)
+                        self._check(size)
+            except (TimeoutError, ClientDisconnect):
+                raise ApiError(408, f"The body did not arrive within {_BODY_SECONDS} seconds.") from None
+            whole = bytes(body)
+            body.clear()
+            yield whole
+        finally:
+            self._room += size
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            message = f"The body is larger than {self._limit:,} bytes (--max-body-bytes)."
+            raise ApiError(413, message, code="body_too_large")
+        if self._room < 0 and size > _SMALL_BODY_BYTES:
+            raise queue_full()
 
 
 class _RequireKey:
@@ -122,34 +142,52 @@ class _RequireKey:
 class _Generated(Response):
     """Sends a backend's reply, and closes it as soon as the client hangs up, streaming or not."""
 
-    def __init__(self, pieces: AsyncGenerator[bytes, None]) -> None:
+    def __init__(self, backend: Backend, route: str, bodies: _Bodies) -> None:
         super().__init__()
-        self._pieces = pieces
+        self._backend, self._route, self._bodies = backend, route, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            sending = tasks.create_task(self._send(scope, receive, send))
+        async with self._bodies.read(Request(scope, receive)) as body, asyncio.TaskGroup() as tasks:
+            sending = tasks.create_task(self._send(body, scope, receive, send))
             # The body has been read, so all that can still arrive is the news of a disconnect.
             listening = tasks.create_task(_next_message(receive))
             listening.add_done_callback(lambda _: sending.cancel())
             sending.add_done_callback(lambda _: listening.cancel())
 
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._pieces) as pieces:
+    async def _send(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
+        async with contextlib.aclosing(self._backend.reply(self._route, body)) as pieces:
             try:
                 piece = await anext(pieces)
+                streamed = piece.startswith(b"data:")
+                second = b"" if streamed else await anext(pieces, b"")
             except Exception as error:
                 return await _error_response(as_api_error(error))(scope, receive, send)
-            if not piece.startswith(b"data:"):
-                return await Response(piece, media_type="application/json")(scope, receive, send)
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-            while not piece.endswith(DONE):
-                await send({"type": "http.response.body", "body": piece, "more_body": True})
-                try:
-                    piece = await anext(pieces)
-                except Exception as error:
-                    piece = event(as_api_error(error).body()) + DONE
-            await send({"type": "http.response.body", "body": piece})
+            if streamed:
+                await _send_events(piece, pieces, send)
+            elif second:
+                await _send_long_body(piece + second, pieces, send)
+            else:
+                await Response(piece, media_type="application/json")(scope, receive, send)
+
+
+async def _send_events(piece: bytes, pieces: AsyncIterator[bytes], send: Send) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    while not piece.endswith(DONE):
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        try:
+            piece = await anext(pieces)
+        except Exception as error:
+            piece = event(as_api_error(error).body()) + DONE
+    await send({"type": "http.response.body", "body": piece})
+
+
+async def _send_long_body(piece: bytes, pieces: AsyncIterator[bytes], send: Send) -> None:
+    """A piece is made only when the client has taken those before. An error breaks the connection."""
+    await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+    while piece:
+        await send({"type": "http.response.body", "body": piece, "more_body": True})
+        piece = await anext(pieces, b"")
+    await send({"type": "http.response.body"})
 
 
 async def _next_message(receive: Receive) -> None:

@@ -87,7 +87,9 @@ class Driver:
             while engine.busy and not self._closed:
                 if (now := time.monotonic()) - self._counts[-1][0] >= 1:
                     self._counts.append((now, engine.generated_tokens))
-                if (changed := self._step()) != []:
+                changed = self._step()
+                send()  # A step that only waited for masks has not.
+                if changed != []:
                     unsent.append(changed)
             send()
 

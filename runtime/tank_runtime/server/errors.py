@@ -26,6 +26,10 @@ class ApiError(TankError):
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
 
+def queue_full() -> ApiError:
+    return ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
+
+
 def as_api_error(error: Exception) -> ApiError:
     """Logs what is not the client's fault."""
     if isinstance(error, ApiError):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,11 +13,22 @@ from ..tokenizer import Tokenizer
 
 #: With free whitespace, a model that is unsure what to write can go on writing blanks.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+#: In one object. llguidance takes time with the square of their number.
+_MOST_PROPERTIES = 5000
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def json_rule(schema: dict[str, Any], strict: bool = True) -> str:
     """A rule for JSON that fits `schema`. Unless `strict`, keywords that cannot be enforced are skipped."""
+    unseen: list[Any] = [schema]
+    while unseen:
+        if isinstance(value := unseen.pop(), list):
+            unseen += value
+        elif isinstance(value, dict):
+            unseen += value.values()
+            if isinstance(named := value.get("properties"), dict) and len(named) > _MOST_PROPERTIES:
+                limit = f"An object in a schema may have {_MOST_PROPERTIES:,} properties"
+                raise RequestError(f"{limit}, not {len(named):,}. Send a simpler schema.")
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not strict}})
 
 
@@ -55,14 +65,17 @@ class _Vocabulary:
 
 
 class Matcher:
-    """A grammar and a place in it. `start` gives each sequence a copy of its own."""
+    """A grammar and a place in it. `start` gives each sequence a copy of its own.
 
-    def __init__(self, matcher: LLMatcher, mask: bytes | None = None) -> None:
-        self._matcher = matcher
+    The tokens in `ends` are allowed wherever `eos` is.
+    """
+
+    def __init__(self, matcher: LLMatcher, eos: int, ends: Sequence[int], mask: bytes | None = None) -> None:
+        self._matcher, self._eos, self._ends = matcher, eos, ends
         self.mask = mask or self._next_mask()
 
     def start(self) -> Matcher:
-        return Matcher(self._matcher.deep_copy(), self.mask)
+        return Matcher(self._matcher.deep_copy(), self._eos, self._ends, self.mask)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -73,7 +86,12 @@ class Matcher:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0]
             raise RequestError(f"The schema cannot be enforced: {cause[:500]}")
-        return mask
+        if not (self._ends and mask[self._eos // 8] >> self._eos % 8 & 1):
+            return mask
+        wider = bytearray(mask)
+        for token in self._ends:
+            wider[token // 8] |= 1 << token % 8
+        return bytes(wider)
 
 
 class Grammars:
@@ -82,13 +100,15 @@ class Grammars:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, list(eos_token_ids)
         self._index: LLTokenizer | None = None
-        self._lock = threading.Lock()
 
-    def compile(self, lark: str) -> Matcher:
+    def compile(self, lark: str, stops: Sequence[str] = ()) -> Matcher:
+        """A special token that is one of `stops` may end a reply, as EOS does."""
         if not self._eos_token_ids:
             raise RequestError("This model has no EOS token, so it cannot end a constrained reply.")
-        with self._lock:
-            if self._index is None:
-                vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
-                self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._eos_token_ids)
-        return Matcher(LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS))
+        if self._index is None:
+            vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids)
+            self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._eos_token_ids)
+        special = self._tokenizer.special.ids
+        ends = [special[stop] for stop in stops if special.get(stop, self._vocab_size) < self._vocab_size]
+        matcher = LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        return Matcher(matcher, self._eos_token_ids[0], ends)

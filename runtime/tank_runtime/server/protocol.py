@@ -61,9 +61,12 @@ class ToolChoice(_Closed):
     function: FunctionName
 
 
-class TextPart(Struct):
-    type: Literal["text"]
+class TextPart(Struct, tag="text"):
     text: str
+
+
+class RefusalPart(Struct, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
 
 
 class FunctionCall(Struct):
@@ -71,30 +74,43 @@ class FunctionCall(Struct):
     arguments: str
 
 
+class CustomCall(Struct):
+    name: str
+    input: str
+
+
 class ToolCall(Struct):
     id: str
-    function: FunctionCall
-    type: Literal["function"] = "function"
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
+    type: Literal["function", "custom"] = "function"
 
 
 class Message(Struct):
     """Open to other fields, as clients send a reply back with whatever they added to it."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[TextPart | RefusalPart] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: None = None
+    function_call: FunctionCall | None = None
+    refusal: str | None = None
+    #: Clients use either name, and some put objects of their own there.
+    reasoning_content: Any = None
+    reasoning: Any = None
     audio: None = None
 
     @property
     def text(self) -> str:
-        return (
-            "".join(part.text for part in self.content)
-            if isinstance(self.content, list)
-            else self.content or ""
-        )
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content) or self.refusal or ""
+        return self.content or self.refusal or ""
+
+    @property
+    def thoughts(self) -> str:
+        given = (self.reasoning_content, self.reasoning)
+        return next((text for text in given if text and isinstance(text, str)), "")
 
 
 class Body(_Closed, kw_only=True):
@@ -120,6 +136,10 @@ class Body(_Closed, kw_only=True):
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
     metadata: dict[str, str] | None = None
+
+    @property
+    def stops(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 class CompletionBody(Body, kw_only=True):

@@ -18,13 +18,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from .. import hardware, sizing
-from ..bundle import check_files, read_manifest
-from ..errors import DeviceError
-from ..file_names import MLIR
+from ..bundle import check_files, file_sum, read_manifest
+from ..errors import BundleError, DeviceError
+from ..file_names import MANIFEST, MLIR
 from ..lora import pack_adapters
+from ..lora.files import adapter_files
+from ..manifest import FileSum
 from ..model import language_model
 from . import cluster
-from .errors import ApiError
+from .errors import ApiError, queue_full
 from .service import Service
 from .settings import Settings
 
@@ -33,10 +35,22 @@ _ATTEMPTS, _RETRY_SECONDS = 4, 0.2
 _STATUS_SECONDS = 10
 
 
+def identity(settings: Settings) -> list[FileSum]:
+    """Tells one model and its adapters from another. The manifest has the checksums of the other files."""
+    adapters = [path for adapter in settings.adapters.values() for path in adapter_files(adapter)]
+    return list(map(file_sum, [settings.bundle / MANIFEST, *adapters]))
+
+
 class Replica:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, wanted: list[FileSum]) -> None:
         cluster.keep_replica_on_loopback()
+        before = identity(settings)
         self._service = Service.load(settings)
+        # One that replaces a lost replica must not answer with other weights than the rest.
+        if not before == identity(settings) == wanted:
+            raise BundleError(
+                f"{settings.bundle} or an adapter changed after the server started. Restart it."
+            )
 
     async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes | ApiError, None]:
         """A refusal travels as a value. Raised, Ray would log it as a fault of the replica."""
@@ -92,7 +106,9 @@ class Replicas:
         )(Replica)
         try:
             serve.start(proxy_location="Disabled", logging_config=logging)
-            self._handle = serve.run(deployment.bind(settings), name=self._name, route_prefix=None)
+            self._handle = serve.run(
+                deployment.bind(settings, identity(settings)), name=self._name, route_prefix=None
+            )
         except BaseException as error:
             self.close()
             if isinstance(error, RuntimeError):
@@ -144,9 +160,7 @@ class Replicas:
                 if started:
                     break
             except BackPressureError:
-                raise ApiError(
-                    429, "The server's queue is full. Try again shortly.", code="queue_full"
-                ) from None
+                raise queue_full() from None
             except (asyncio.CancelledError, GeneratorExit):
                 response.cancel()
                 raise

@@ -11,18 +11,20 @@ import msgspec
 
 from ..model import Model, load
 from .driver import Driver
-from .errors import ApiError, as_api_error
-from .jobs import Job, Jobs
+from .errors import ApiError, as_api_error, queue_full
+from .jobs import Jobs
 from .metrics import Metrics
-from .protocol import ChatBody, CompletionBody, parse
 from .replies import Reply
 from .settings import Settings
+
+#: Between the pieces of a large reply, other requests and the engine's thread get Python's lock.
+_PAUSE_SECONDS = 0.002
 
 
 class Service:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._name, self._created = model, settings.name, int(time.time())
-        self._jobs, self._driver = Jobs(model, settings.name), Driver(model.engine)
+        self._jobs, self._driver = Jobs(model, settings.name, settings.max_batch), Driver(model.engine)
         self._metrics = Metrics(self._driver)
         self._capacity, self._admitted = settings.max_batch + settings.max_queue, 0
 
@@ -44,6 +46,7 @@ class Service:
 
     def close(self) -> None:
         self._driver.close()
+        self._jobs.close()
 
     async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
         """As `app.Backend.reply`."""
@@ -72,25 +75,23 @@ class Service:
     async def _generate(self, chat: bool, raw: bytes) -> AsyncGenerator[bytes, None]:
         arrival, outcome = time.perf_counter(), "disconnected"
         try:
-            with self._room(1):
-                job = await asyncio.to_thread(self._job, chat, raw)
-            generations, stream = job.generations, job.body.stream
-            with self._room(len(generations)), self._driver.running(generations, stream) as news:
+            async with contextlib.AsyncExitStack() as stack:
+                with self._room(1):
+                    plan, grammar = await stack.enter_async_context(self._jobs.plan(chat, raw))
+                stack.enter_context(self._room(plan.sequences))
+                job = await self._jobs.job(plan, grammar)
+                news = stack.enter_context(self._driver.running(job.generations, job.body.stream))
                 reply = Reply(job, self._model)
                 await news.wait()
                 self._metrics.first_token.observe(time.perf_counter() - arrival)
                 while True:
                     news.clear()
-                    if stream:
-                        last = reply.chunks()
-                        if reply.finished:
-                            break
-                        if last:
-                            yield last
-                    elif all(each.finish_reason for each in generations):
-                        last = reply.whole()
+                    last = reply.read()
+                    if reply.finished:
                         break
-                    await news.wait()
+                    if last:
+                        yield last
+                    await (asyncio.sleep(_PAUSE_SECONDS) if reply.behind else news.wait())
             outcome = "completed"
             self._metrics.duration.observe(time.perf_counter() - arrival)
             yield last
@@ -101,20 +102,12 @@ class Service:
         finally:
             self._metrics.requests.labels(outcome).inc()
 
-    def _job(self, chat: bool, raw: bytes) -> Job:
-        try:
-            if chat:
-                return self._jobs.chat(parse(raw, ChatBody))
-            return self._jobs.completion(parse(raw, CompletionBody))
-        except RecursionError:
-            raise ApiError(400, "The body is nested too deeply.") from None
-
     @contextlib.contextmanager
     def _room(self, sequences: int) -> Iterator[None]:
         if sequences > self._capacity:
             raise ApiError(400, f"This server takes at most {self._capacity} sequences at once.", "n")
         if self._admitted + sequences > self._capacity:
-            raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
+            raise queue_full()
         self._admitted += sequences
         try:
             yield

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,13 @@ class CallFormat:
     def spell(self, name: str, arguments: Any) -> str:
         return self.opening + name + self.middle + json.dumps(arguments, ensure_ascii=False) + self.closing
 
+    def markup(self, names: Iterable[str]) -> list[str]:
+        """What no reply without calls may hold. Untagged, a call is told from other JSON by its name."""
+        if self.tagged:
+            return [self.trigger, self.closing.split()[-1]]
+        heads = [self.opening + name + self.middle for name in dict.fromkeys(names) if len(name) <= 128]
+        return [self.lead, *heads[:256]] if heads else []
+
 
 HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "<tool_call>", True)
 LLAMA_3 = CallFormat('{"name": "', '", "parameters": ', "}", '{"name": "', False, "<|python_tag|>")
@@ -43,28 +51,34 @@ _FORMATS = (HERMES, LLAMA_3)
 
 def native_format(tokenizer: Tokenizer) -> CallFormat | None:
     """The format in which the chat template writes calls, if it is one of ours and it lists tools."""
-    function = {"name": "probe", "description": "Probes the template.", "parameters": {"type": "object"}}
+    parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}}
+    function = {"name": "probe", "description": "Probes the template.", "parameters": parameters}
     call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
     messages: list[Any] = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "Done"},
     ]
-    try:
-        ids = tokenizer.encode_chat(messages, False, tools=[{"type": "function", "function": function}])
-    except TankError:
-        return None
-    text = tokenizer.decode(ids, skip_special_tokens=True)
+    text = ""
+    for count in (2, 3):  # A template may refuse a call without its result, or refuse the result.
+        with contextlib.suppress(TankError):
+            ids = tokenizer.encode_chat(
+                messages[:count], False, tools=[{"type": "function", "function": function}]
+            )
+            text += tokenizer.decode(ids, skip_special_tokens=True)
     if "Probes the template." not in text:
         return None
     return next((form for form in _FORMATS if form.spell("probe", {"x": 1}) in text), None)
 
 
-def in_plain_messages(messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template with no `native_format`: tools, calls and results as text, in the format `HERMES`."""
+def in_plain_messages(
+    messages: list[dict[str, Any]], tools: list[dict[str, Any]], form: CallFormat = HERMES
+) -> list[dict[str, Any]]:
+    """For a template that cannot write them: tools, calls and results as text."""
     plain: list[dict[str, Any]] = []
     if tools:
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = HERMES.spell("FUNCTION", {"PARAMETER": "VALUE"})
+        example = form.spell("FUNCTION", {"PARAMETER": "VALUE"})
         guide = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
         if messages[0]["role"] == "system":
             guide, messages = f"{messages[0]['content']}\n\n{guide}", messages[1:]
@@ -76,10 +90,9 @@ def in_plain_messages(messages: list[dict[str, Any]], tools: list[dict[str, Any]
             content = f"{earlier}<tool_response>\n{message['content']}\n</tool_response>"
             plain.append({"role": "user", "content": content})
         elif "tool_calls" in message:
-            calls = [HERMES.spell(**call["function"]) for call in message["tool_calls"]]
-            plain.append(
-                {"role": message["role"], "content": "\n".join([message["content"], *calls]).lstrip()}
-            )
+            calls = [form.spell(**call["function"]) for call in message["tool_calls"]]
+            plain.append(message | {"content": "\n".join([message["content"], *calls]).lstrip()})
+            del plain[-1]["tool_calls"]
         else:
             plain.append(message)
         after_result = message["role"] == "tool"
@@ -116,20 +129,32 @@ def call_grammar(
 class CallReader:
     """Splits a reply that follows `call_grammar` into content and calls, as its text arrives."""
 
-    def __init__(self, form: CallFormat, after_text: bool) -> None:
+    def __init__(
+        self, form: CallFormat, after_text: bool, only_calls: bool = False, only_whole: bool = False
+    ) -> None:
+        """With `only_whole`, a call is kept in `unsent` until its arguments have ended."""
         self._form, self._after_text = form, after_text and form.tagged
         self._head = re.compile(f'.*?{re.escape(form.opening)}([^"]+){re.escape(form.middle)}', re.DOTALL)
         self._held = ""
-        self._calling = self._only_content = self._in_arguments = self._in_string = self._escaped = False
+        self.calling, self._only_whole = only_calls, only_whole
+        self._only_content = self._in_arguments = self._in_string = self._escaped = False
         self._depth = 0
         self.calls = 0
+        self.unsent: list[dict[str, Any]] = []
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether the text has calls, and none that was broken off."""
+        return self.calls > 0 and not self._in_arguments and self._form.trigger not in self._held
 
     def read(self, text: str, final: bool) -> tuple[str, list[dict[str, Any]]]:
         """New content, and new pieces of calls in the shape of a streamed `delta.tool_calls`."""
         self._held += text
-        content, pieces = "" if self._calling else self._content(final), []
-        while self._calling and self._held:
-            if self._in_arguments:
+        content, pieces = "" if self.calling else self._content(final), self.unsent
+        while self.calling and self._held:
+            if self._in_arguments and pieces:
+                pieces[-1]["function"]["arguments"] += self._arguments()
+            elif self._in_arguments:
                 pieces.append({"index": self.calls - 1, "function": {"arguments": self._arguments()}})
             elif head := self._head.match(self._held):
                 self._held, self._in_arguments = self._held[head.end() :], True
@@ -139,15 +164,17 @@ class CallReader:
                 self.calls += 1
             else:
                 break
-        return content, pieces
+        cut = self.calls - 1 if self._only_whole and self._in_arguments else None
+        self.unsent = [piece for piece in pieces if piece["index"] == cut]
+        return content, [piece for piece in pieces if piece["index"] != cut]
 
     def _content(self, final: bool) -> str:
         held, trigger = self._held, self._form.trigger
         end = len(held)
         if not self._only_content:
             for start in range(len(held)) if self._after_text else [0]:
-                self._calling = held.startswith(trigger, start)
-                if self._calling or (not final and trigger.startswith(held[start : start + len(trigger)])):
+                self.calling = held.startswith(trigger, start)
+                if self.calling or (not final and trigger.startswith(held[start : start + len(trigger)])):
                     end = start
                     break
             self._only_content = end > 0 and not self._after_text

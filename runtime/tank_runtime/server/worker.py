@@ -1,0 +1,158 @@
+"""The processes that plan heavy requests and compute their grammars' masks.
+
+llguidance and the tokenizer cannot be interrupted, and a schema can make llguidance overflow its stack or
+take any amount of time and memory. So each such request has a process, which is limited and may die. It is
+forked from one that has only loaded and indexed the vocabulary, which takes milliseconds.
+
+A worker reads a `Task` and answers with an `Answer`, each as a `message`. It then answers each `MOVE` with
+the same header and the next mask, or with a header of `FAILED` and the length of the text that follows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import os
+import pickle
+import resource
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from ..errors import RequestError, TankError
+from .errors import ApiError
+from .grammars import Grammars, Matcher
+from .planning import Facts, Plan, Planner
+
+LENGTH = struct.Struct("=Q")
+#: A sequence's number and its new token.
+MOVE, FAILED = struct.Struct("=ii"), -1
+MEMORY_BYTES, MASK_SECONDS = 2 << 30, 1
+_STACK_BYTES = 256 << 20
+#: A worker yields the CPU to the engine, and all the more once a mask has taken this long.
+_NICENESS, _SLOW_MASK_SECONDS = 5, 0.05
+
+
+class Task(NamedTuple):
+    chat: bool
+    raw: bytes
+    #: Of CPU time, after which the worker dies.
+    seconds: float
+
+
+#: A plan with its grammar's first mask, or with none. Or else why there is no plan.
+Answer = tuple[Plan, bytes] | Exception
+
+
+def message(value: Any) -> bytes:
+    data = pickle.dumps(value)
+    return LENGTH.pack(len(data)) + data
+
+
+def _read_message(file: BinaryIO) -> Any:
+    return pickle.loads(file.read(*LENGTH.unpack(file.read(LENGTH.size))))
+
+
+class _Template:
+    """What every worker starts as."""
+
+    def __init__(self, facts: Facts) -> None:
+        self._facts, self._planner = facts, Planner(facts)
+        self._planner.warm_up()
+        with contextlib.suppress(TankError):
+            self._grammars.compile('start: "a"')
+
+    @functools.cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self._planner.tokenizer, self._facts.vocab_size, self._facts.eos_token_ids)
+
+    def work(self, channel: socket.socket) -> None:
+        file = channel.makefile("rb")
+        task: Task = _read_message(file)
+        signal.setitimer(signal.ITIMER_PROF, task.seconds)
+        try:
+            plan = self._planner.plan(task.chat, task.raw)
+            assert plan
+            grammar = self._compile(plan) if plan.lark else None
+        except TankError as error:
+            return channel.sendall(message(error))
+        except MemoryError:
+            return None
+        except Exception:
+            return channel.sendall(message(RuntimeError(traceback.format_exc())))
+        plan.lark = ""
+        channel.sendall(message((plan, grammar.mask if grammar else b"")))
+        if grammar:
+            _answer_moves(channel, file, grammar)
+
+    def _compile(self, plan: Plan) -> Matcher:
+        try:
+            return self._grammars.compile(plan.lark, plan.body.stops)
+        except RequestError as error:
+            raise ApiError(400, str(error), plan.param) from None
+
+
+def _answer_moves(channel: socket.socket, file: BinaryIO, grammar: Matcher) -> None:
+    matchers: dict[int, Matcher] = defaultdict(grammar.start)
+    while move := file.read(MOVE.size):
+        (number, token), start = MOVE.unpack(move), time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, MASK_SECONDS)
+        try:
+            matchers[number].accept(token)
+        except RequestError as error:
+            return channel.sendall(MOVE.pack(FAILED, len(text := str(error).encode())) + text)
+        channel.sendall(move + matchers[number].mask)
+        if time.process_time() - start > _SLOW_MASK_SECONDS:
+            os.nice(_NICENESS)
+
+
+def _be_worker(template: _Template, channel: socket.socket) -> None:
+    """Returns when the work is done, or as soon as the server hangs up."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    os.nice(_NICENESS)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError, ValueError):  # Linux has these.
+        most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (most + _STACK_BYTES + MEMORY_BYTES,) * 2)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+    def work() -> None:
+        try:
+            template.work(channel)
+        finally:
+            os._exit(0)
+
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=work).start()
+    hang_up = select.poll()
+    hang_up.register(channel, select.POLLHUP)
+    hang_up.poll()
+
+
+def main() -> None:
+    """Standard input is a socket. It gives the `Facts`, and then a channel for each worker to start."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The server may have requests to finish.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    with socket.socket(fileno=0) as control, contextlib.suppress(ConnectionError):
+        template = _Template(_read_message(control.makefile("rb")))
+        gc.freeze()  # A collection would copy every page.
+        control.sendall(b".")
+        while descriptors := socket.recv_fds(control, 1, 1)[1]:
+            with socket.socket(fileno=descriptors[0]) as channel, contextlib.suppress(OSError):
+                if os.fork() == 0:
+                    try:
+                        os.close(0)
+                        _be_worker(template, channel)
+                    finally:
+                        os._exit(0)
