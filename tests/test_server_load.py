@@ -141,7 +141,7 @@ def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):
     with pytest.raises(ApiError, match="maximum context length is 256"):
         planner.plan(False, json.dumps({"prompt": "ab " * 80_000}).encode())
     assert sum(lengths) < 10_000
-    assert len(planner.plan(False, json.dumps({"prompt": "x" * 200_000}).encode()).prompts[0]) == 201
+    assert len(planner.plan(False, json.dumps({"prompt": "x" * 200_000}).encode()).prompts[0]) == 200
 
 
 def test_small_work_goes_first_and_a_task_that_left_takes_no_turn():
