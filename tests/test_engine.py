@@ -73,6 +73,7 @@ def random_load(seed):
         if generations and rng.random() < 0.05:
             aborted.add(victim := rng.choice(generations))
             engine.abort(victim, victim)
+        engine.scheduler.ration = rng.choice([1, 2, 5, 99, 99]) if seed % 2 else 99
         engine.step()
         check_accounts(engine.scheduler)
         if step >= 40 and not engine.busy:
@@ -128,6 +129,20 @@ def test_one_request_cannot_keep_a_short_one_out(limits, prompt, count):
         assert short.token_ids == expected([token, 1, 3], 1) and not many[-1].finish_reason
     drain(engine)
     assert [each.token_ids for each in many] == [expected(each.request.prompt, 12) for each in many]
+
+
+def test_a_ration_limits_prompts_and_groups_but_not_short_newcomers():
+    engine, session = new_engine(pages=200)
+    many, group = [start(engine, [token], 20) for token in range(6)], Group()
+    for generation in many:
+        generation.group = group
+    engine.step()
+    engine.scheduler.ration = 3
+    long, short = start(engine, [7] * 40), start(engine, [8] * 10, 1)
+    engine.step()
+    engine.step()
+    assert [(len(batch.rows), batch.singles) for batch in session.batches[1:]] == [(16, 3), (6, 3)]
+    assert [len(each.token_ids) for each in (*many, long, short)] == [2] * 6 + [0, 1]
 
 
 def test_aborting_many_looks_at_each_a_few_times(monkeypatch):

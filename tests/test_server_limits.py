@@ -6,6 +6,7 @@ import json
 import signal
 import socket
 from pathlib import Path
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -150,6 +151,22 @@ def test_chunks_are_sent_while_the_device_works_and_merge_when_there_are_too_man
     service.close()
     assert [token for chunk in chunks for token in chunk] == expected([1], 6)
     assert list(map(len, chunks)) == ([1] * 6 if rate > 1 else [1, 5])
+
+
+@pytest.mark.parametrize(("seconds", "rows"), [(0.01, [2, 4, 8, 16, 20]), (0.04, [2, 4] + [8] * 5 + [4])])
+def test_steps_grow_only_while_they_stay_short(monkeypatch, seconds, rows):
+    model, session = stand_in_model()
+    clock = SimpleNamespace(monotonic=lambda: seconds * sum(len(batch.rows) for batch in session.batches))
+    monkeypatch.setattr("tank_runtime.server.driver.time", clock)
+    monkeypatch.setattr("tank_runtime.server.driver._LEAST_RATION", 2)
+    body = {"prompt": [1] * 50, "max_tokens": 1, "return_token_ids": True}
+    with contextlib.closing(Service(model, Settings(Path(), "toy"))) as service:
+
+        async def ask():
+            return b"".join([piece async for piece in service.reply("completion", json.dumps(body).encode())])
+
+        assert json.loads(asyncio.run(ask()))["choices"][0]["token_ids"] == expected([1] * 50, 1)
+    assert [len(batch.rows) for batch in session.batches] == rows
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import bisect
 import hashlib
 import itertools
 from array import array
+from collections import Counter
 from collections.abc import Collection
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
@@ -84,6 +85,10 @@ class Scheduler(Generic[S]):
         self._arrivals = itertools.count()
         #: Running sequences beyond the first of their group.
         self._extras = 0
+        #: Lowered, it shortens steps: the most tokens of prompts in one, and the most sequences of a group.
+        self.ration = self.step_tokens
+        #: Whether the ration held anything back from the latest step.
+        self.rationed = False
 
     def add(self, sequence: S) -> None:
         sequence.arrival = next(self._arrivals)
@@ -122,8 +127,12 @@ class Scheduler(Generic[S]):
         if self._extras and self.waiting and self._make_room():
             singles, prompts = ([each for each in kind if each.pages] for kind in (singles, prompts))
 
-        chunks, budget, admitted = [], self.step_tokens - len(singles), 0
-        for_short = budget // 2
+        if crowded := self._extras >= self.ration:
+            singles = self._take_turns(singles)
+
+        free = self.step_tokens - len(singles)
+        chunks, budget, admitted = [], min(free, self.ration), 0
+        for_short, withheld = free // 2, free - budget
         while budget and (prompts or (self.waiting and admitted < _ADMITTED_TOKENS)):
             if prompts:
                 prompt = prompts.pop(0)
@@ -133,13 +142,16 @@ class Scheduler(Generic[S]):
                 break
             missing = len(prompt.tokens) - prompt.computed
             if missing >= budget and for_short and self.waiting:
-                prompts, for_short = [*self._admit_short(min(budget, for_short)), prompt, *prompts], 0
+                short = self._admit_short(min(budget + withheld, for_short))
+                budget += min(withheld, sum(len(each.tokens) - each.computed for each in short))
+                prompts, for_short = [*short, prompt, *prompts], 0
                 continue
             if missing == 1:
                 singles.append(prompt)
             else:
                 chunks.append((prompt, min(missing, budget)))
             budget -= min(missing, budget)
+        self.rationed = crowded or (withheld > 0 and not budget)
         return Schedule(singles, chunks)
 
     def advance(self, sequence: S, count: int, token: int | None = None) -> None:
@@ -171,6 +183,15 @@ class Scheduler(Generic[S]):
     def _requeue(self, sequence: S) -> None:
         self.remove(sequence)
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
+
+    def _take_turns(self, singles: list[S]) -> list[S]:
+        """A ration of each group, the shortest first."""
+        taken, counts = [], Counter[Group]()
+        for sequence in sorted(singles, key=attrgetter("computed")):
+            counts[sequence.group] += 1
+            if counts[sequence.group] <= self.ration:
+                taken.append(sequence)
+        return taken
 
     def _next(self) -> S:
         """The oldest waiting sequence whose group has nothing running, or else the oldest."""

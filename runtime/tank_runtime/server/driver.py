@@ -16,6 +16,9 @@ from .errors import log
 _RATE_SECONDS = 10
 #: Over all streams. Beyond this a chunk holds several tokens, as sending each would starve the engine.
 _CHUNKS_PER_SECOND = 5000
+#: A new request waits for the step in progress and then for its own, so steps are kept under this if they can
+#: be. Below the least ration, a step would spend its time on reading weights.
+_STEP_SECONDS, _LEAST_RATION = 0.4, 64
 
 
 class Driver:
@@ -34,7 +37,7 @@ class Driver:
         self._news: dict[Generation, asyncio.Event] = {}
         #: The generations whose every token is news. For the others, only the first and the end are.
         self._streamed: set[Generation] = set()
-        self._next_chunks = 0.0
+        self._next_chunks, self._ration = 0.0, _LEAST_RATION
         self._work, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
@@ -95,15 +98,21 @@ class Driver:
 
     def _step(self) -> list[Generation] | None:
         """The generations with news, or None if all have."""
+        scheduler, start = self.engine.scheduler, time.monotonic()
+        scheduler.ration = self._ration
         try:
             changed = self.engine.step()
         except Exception:  # The engine has failed its generations, and can take new ones.
             log.exception("A step of the model failed.")
             self.healthy = False
             return None
-        self.healthy = True
+        self.healthy, now = True, time.monotonic()
+        if now - start > _STEP_SECONDS:
+            self._ration = max(_LEAST_RATION, self._ration // 2)
+        elif scheduler.rationed and now - start < _STEP_SECONDS / 2:
+            self._ration = min(scheduler.step_tokens, 2 * self._ration)
         urgent = [each for each in changed if each.finish_reason or len(each.logprobs) == 1]
-        if not self._streamed or (now := time.monotonic()) < self._next_chunks:
+        if not self._streamed or now < self._next_chunks:
             return urgent
         started = [each for each in self._streamed.copy() if each.logprobs]
         self._next_chunks = now + len(started) / _CHUNKS_PER_SECOND
