@@ -1,9 +1,11 @@
 """Two replicas on a local Ray cluster."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +15,12 @@ import pytest
 
 import tank_runtime
 from servers import serving, wait_for
+from tank_runtime.bundle import read_manifest, write_manifest
 from tank_runtime.cli import main
+from tank_runtime.errors import BundleError
 from tank_runtime.server import cluster as ray_cluster
+from tank_runtime.server import replicas
+from tank_runtime.server.settings import Settings
 
 pytestmark = [
     pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the ray extra"),
@@ -87,6 +93,12 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
         with pytest.raises(openai.NotFoundError):
             server.client.completions.create(model="other", prompt="a")
 
+        form = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": "abc"}}}
+        reply = server.client.completions.create(
+            model="toy", prompt="a", extra_body={"response_format": form}
+        )
+        assert reply.choices[0].text == '"abc"'
+
         wait_for(lambda: len(received(server)) == 2, seconds=120)
         before = server.metrics()
         with contextlib.closing(server.send("/v1/completions", WORK | {"n": 128})):
@@ -96,6 +108,18 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
     assert server.process.returncode == 0
     assert not psutil.wait_procs(cluster, 30)[1]
     assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+
+
+def test_a_replica_does_not_start_on_a_bundle_that_has_changed(toy_bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr(ray_cluster, "keep_replica_on_loopback", lambda: None)
+    settings = Settings(shutil.copytree(toy_bundle(), tmp_path / "bundle"), "toy")
+    first = replicas.identity(settings)
+    replicas.Replica(settings, first)
+    write_manifest(
+        settings.bundle, dataclasses.replace(read_manifest(settings.bundle), parameter_checksums={"a": "b"})
+    )
+    with pytest.raises(BundleError, match="changed after the server started"):
+        replicas.Replica(settings, first)
 
 
 def test_a_bad_adapter_is_named_before_ray_starts(toy_bundle, tmp_path, monkeypatch, capsys):
