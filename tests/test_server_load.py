@@ -133,6 +133,22 @@ def test_a_request_that_outlasts_its_cpu_time_is_refused(toy, monkeypatch):
     assert (caught.value.status, caught.value.code) == (400, "too_complex")
 
 
+@pytest.mark.parametrize("split", [False, True])
+def test_a_worker_gives_the_plan_that_a_thread_would(toy, split):
+    (tokenizer := load_tokenizer(toy.folder)).backend.encode_special_tokens = split
+    facts = Facts(tokenizer, ["toy"], 256, 320, (2,))
+    bodies = [{"prompt": "a</s>b"}, {"messages": [{"role": "user", "content": "a</s>b"}]}]
+    requests = [("messages" in body, json.dumps(body).encode()) for body in bodies]
+
+    async def plans():
+        for request in requests:
+            async with pool.plan(*request) as planned:
+                assert planned == (Planner(facts).plan(*request), None)
+
+    with contextlib.closing(pool := workers.Workers(facts, 1)):
+        asyncio.run(plans())
+
+
 def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):
     (tokenizer := load_tokenizer(toy.folder)).backend.add_tokens(["x" * 1000])
     lengths, encode = [], tokenizer.encode

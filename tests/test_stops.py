@@ -1,12 +1,14 @@
 """Stop strings: special tokens in them, and what near misses cost."""
 
 import random
+import re
 
 import pytest
 
 import tank_runtime
 from tank_runtime.detokenizer import Detokenizer
 from tank_runtime.stops import Search, Stops
+from tank_runtime.tokenizer import _any_of
 from toys import write_tokenizer
 
 
@@ -54,6 +56,17 @@ def test_the_library_and_the_command_stop_at_a_special_token(toy_bundle, tank):
     assert "".join(model.stream(prompt, 200, stop="<pad>", **settings)) == wanted.text
     options = ["--temperature", 100, "--seed", 0, "--ignore-eos", "--max-tokens", 200, "--stop", "<pad>"]
     assert tank("generate", toy_bundle(), "--prompt", prompt, "--json", *options) == vars(wanted)
+
+
+def test_the_pattern_of_special_tokens_finds_the_longest():
+    rng = random.Random(0)
+    for _ in range(300):
+        texts = sorted({"".join(rng.choices("a|(", k=rng.randint(1, 4))) for _ in range(rng.randint(1, 9))})
+        plain, text = (
+            "|".join(map(re.escape, sorted(texts, key=len)[::-1])),
+            "".join(rng.choices("a|(b", k=40)),
+        )
+        assert re.findall(_any_of(texts), text) == re.findall(plain, text)
 
 
 def test_exactly_what_may_begin_a_stop_string_is_held_back():

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
-from .bundle import check_files, read_manifest
+from .bundle import check_files, unchanged
 from .device import Program
 from .errors import BundleError, DeviceError, OptionError, RequestError
 from .file_names import CASES, MLIR
@@ -40,12 +40,12 @@ def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, c
     if threads is not None:
         checks.integer("threads", threads, 1, OptionError)
     folder = Path(bundle)
-    manifest = read_manifest(folder)
-    if manifest.module is None:
-        raise BundleError(f"{folder} holds a language model, not a plain module. Use `load`.")
-    if check:
-        check_files(folder, manifest, manifest.files.keys() - {MLIR, CASES})
-    return Module(manifest, load_program(folder, manifest, threads))
+    with unchanged(folder) as manifest:
+        if manifest.module is None:
+            raise BundleError(f"{folder} holds a language model, not a plain module. Use `load`.")
+        if check:
+            check_files(folder, manifest, manifest.files.keys() - {MLIR, CASES})
+        return Module(manifest, load_program(folder, manifest, threads))
 
 
 class DeviceArray:

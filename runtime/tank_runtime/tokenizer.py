@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 import os
 import re
@@ -57,6 +58,14 @@ class Tokenizer:
         backend.add_special_tokens([text for text in known if text not in added])
         self.backend, self.roles, self.templates = backend, dict(roles), dict(templates)
         self._pieces: dict[int, bytes] = {}
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Without caches, and with the setting that the library's own pickle loses."""
+        return self.backend, self.backend.encode_special_tokens, self.roles, self.templates
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.backend, self.backend.encode_special_tokens, self.roles, self.templates = state
+        self._pieces = {}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """The ids of `text`. `add_special_tokens` adds what the model expects, but no second BOS."""
@@ -132,14 +141,21 @@ class Tokenizer:
     def special(self) -> SpecialTokens:
         added = self.backend.get_added_tokens_decoder()
         ids = {token.content: id_ for id_, token in added.items() if token.special}
-        longest_first = sorted(ids, key=len, reverse=True)
-        return SpecialTokens(ids, re.compile("|".join(map(re.escape, longest_first)) or "(?!)"))
+        return SpecialTokens(ids, re.compile(_any_of(sorted(ids)) if ids else "(?!)"))
 
     @functools.cached_property
     def _chat(self) -> ChatTemplate:
         from .chat import ChatTemplate
 
         return ChatTemplate(self)
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern for the longest of these sorted texts. It is a tree, so thousands cost no more than a few."""
+    prefix = os.path.commonprefix(texts)
+    rests = [text[len(prefix) :] for text in texts if text != prefix]
+    branches = [_any_of(list(group)) for _, group in itertools.groupby(rests, operator.itemgetter(0))]
+    return re.escape(prefix) + (f"(?:{'|'.join(branches)}){'?' * (prefix in texts)}" if rests else "")
 
 
 def byte_level_spelling(text: str) -> str:
