@@ -152,7 +152,7 @@ class Tokenizer:
 
 def _any_of(texts: list[str]) -> str:
     """A pattern for the longest of these sorted texts. It is a tree, so thousands cost no more than a few."""
-    prefix = os.path.commonprefix(texts)
+    prefix = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
     rests = [text[len(prefix) :] for text in texts if text != prefix]
     branches = [_any_of(list(group)) for _, group in itertools.groupby(rests, operator.itemgetter(0))]
     return re.escape(prefix) + (f"(?:{'|'.join(branches)}){'?' * (prefix in texts)}" if rests else "")
