@@ -29,9 +29,11 @@ def round_rows(
                     tl.float32, bitcast=True
                 )
         tl.store(out_scale + row, scale)
-        values = narrow(values * tl.div_rn(1.0, scale), tl.float32, LARGEST)
+        values *= tl.div_rn(1.0, scale)
         if out.dtype.element_ty == tl.float16:
-            values = round_fp8(values)
+            values = round_fp8(narrow(values, tl.float32, LARGEST))
+        else:
+            values = narrow(values, out.dtype.element_ty, LARGEST)
     tl.store(out + row * K + columns, values.to(out.dtype.element_ty), columns < K)
 
 
@@ -59,9 +61,9 @@ def _load_weights(
 
 
 @triton.jit
-def _column_scales(scale, n, ENDS: tl.constexpr, SCALING: tl.constexpr, FP6: tl.constexpr):
+def _column_scales(scale, n, ENDS: tl.constexpr, SCALING: tl.constexpr, SHRUNK: tl.constexpr):
     if SCALING == "row":
-        return tl.load(scale + n).to(tl.float32) * (4096.0 if FP6 else 1.0)
+        return tl.load(scale + n).to(tl.float32) * (4096.0 if SHRUNK else 1.0)
     elif SCALING == "tensor":
         return tl.load(scale + (n >= ENDS[0]).to(tl.int32) + (n >= ENDS[1]).to(tl.int32))
     else:
@@ -104,7 +106,7 @@ def matvec(
     EVEN: tl.constexpr = SPAN % BK == 0
     tile = tl.program_id(0)
     n = _matrix_rows(tile, ENDS, GATE, BN)
-    factor = _column_scales(scale, n, ENDS, SCALING, FP6)
+    factor = _column_scales(scale, n, ENDS, SCALING, FP6 and PTX)
     matrix = weight + n.to(tl.int64)[:, None] * (3 * SPAN if FP6 else K)
     sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
@@ -158,7 +160,7 @@ def matmul(
                 y += dot(a, b, None) * block_scale[None, :]
             else:
                 y = dot(a, b, y)
-    y *= _column_scales(scale, n, ENDS, SCALING, FP6)[None, :]
+    y *= _column_scales(scale, n, ENDS, SCALING, FP6 and PTX)[None, :]
     if x_scale is not None:
         y *= tl.load(x_scale + read)[:, None]
     if SPLITS == 1:

@@ -35,17 +35,20 @@ def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
     if dtype == tl.uint8:
         bits = (round_fp8(x) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
         x = ((bits >> 7) & 0x7F) | ((bits >> 8) & 0x80)
+    elif dtype == tl.float8e4nv:
+        x = round_fp8(x)  # On sm_89 Triton truncates to f16 first, which moves values onto ties.
     return x.to(dtype)
 
 
 @triton.jit
 def _fp6_half(code):
-    return (code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    # The smallest codes are subnormal until they are scaled, and gfx90a's matrix units flush those to zero.
+    return ((code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True) * 4096.0).to(tl.float16)
 
 
 @triton.jit
 def unpack_fp6(a, b, c, PTX: tl.constexpr):
-    """The four quarters of a row that `formats.pack_fp6` wrote, as f16 and times 2**-12."""
+    """The four quarters of a row that `formats.pack_fp6` wrote, as f16. With `PTX`, times 2**-12."""
     if PTX:
         # The same as below, on four bytes at a time.
         return tl.inline_asm_elementwise(
