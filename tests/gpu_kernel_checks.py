@@ -9,8 +9,8 @@ import os
 import pytest
 import torch
 
-import dense_cases
-import op_cases as cases
+from op_checks import assert_attends_as_torch, assert_matches
+from tank_export.selftest import cases
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
@@ -45,7 +45,7 @@ def test_linear(name, rows):
     wanted = cases.expected(
         cases.keeping_rows_wide(op), {k: v for k, v in operands.items() if k != "input_scale"}
     )
-    cases.assert_matches(
+    assert_matches(
         run(op, operands), wanted if rows == 1 else cases.expected(op, operands), cases.tolerance(op)
     )
 
@@ -55,7 +55,7 @@ def test_linear_split_along_k(name):
     op = LINEARS[name]
     operands = cases.operands_for(op, 11)
     table = {linear_key(op, TARGET, 16): {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}}
-    cases.assert_matches(run(op, operands, table), cases.expected(op, operands), cases.tolerance(op))
+    assert_matches(run(op, operands, table), cases.expected(op, operands), cases.tolerance(op))
 
 
 @pytest.mark.parametrize("batch", cases.BATCHES)
@@ -66,22 +66,22 @@ def test_attention(name, batch):
     # The interpreter is slow, so it gets fewer splits.
     table = {} if ON_GPU else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
-    cases.assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+    assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
 
 
-@pytest.mark.parametrize("sizes", dense_cases.SIZES)
-@pytest.mark.parametrize("name", dense_cases.OPS)
+@pytest.mark.parametrize("sizes", cases.DENSE_SIZES)
+@pytest.mark.parametrize("name", cases.DENSE_OPS)
 def test_dense_attention(name, sizes):
-    op = dense_cases.OPS[name]
-    operands = dense_cases.operands_for(op, *sizes)
-    dense_cases.assert_matches(op, operands, run(op, operands)["out"])
+    op = cases.DENSE_OPS[name]
+    operands = cases.dense_operands(op, *sizes)
+    assert_attends_as_torch(op, operands, run(op, operands)["out"])
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_ops(name):
     op = SMALL[name]
     operands = cases.operands_for(op, 9)
-    cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
 @pytest.mark.parametrize("vocab_size", [320, 9001])
@@ -90,7 +90,7 @@ def test_sampling_draws_the_tokens_of_the_reference(vocab_size):
     operands = {
         name: tensor[: None if ON_GPU else 8] for name, tensor in cases.sample_operands(vocab_size).items()
     }
-    cases.assert_matches(run(op, operands), cases.expected(op, operands), 1e-5)
+    assert_matches(run(op, operands), cases.expected(op, operands), 1e-5)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

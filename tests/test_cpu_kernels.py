@@ -5,15 +5,14 @@ import numpy as np
 import pytest
 import torch
 
-import dense_cases
-import op_cases as cases
+from op_checks import assert_attends_as_torch, assert_matches
 from sharktank_like import ops
-from sharktank_like.tensors import DTYPES, Dim, TensorType
+from sharktank_like.tensors import DTYPES, TensorType
 from tank_export.compiler import compile_entry_points, describe_build
 from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.kernels.cpu.features import LEVELS
-from tank_export.kernels.index import Index
-from tank_export.lowering.graph import EntryPoint, Value, add_call
+from tank_export.selftest import cases
+from tank_export.selftest.recording import entry_point
 from tank_export.targets import TARGETS
 from tank_runtime import hardware
 from tank_runtime.device import Program
@@ -22,19 +21,7 @@ LINEARS = cases.linear_ops() | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
-ALL = [*LINEARS.values(), *ATTENTIONS.values(), *dense_cases.OPS.values(), *SMALL.values(), SAMPLE]
-
-
-def entry_point(op):
-    entry = EntryPoint(f"case{ALL.index(op)}")
-    for i, type_ in enumerate(op.inputs().values()):
-        shape = tuple(Index(f"%arg{i}_{j}") if isinstance(s, Dim) else s for j, s in enumerate(type_.shape))
-        entry.arguments.append(Value(type_.dtype, shape))
-    entry.arguments += [Index(f"%arg{len(op.inputs()) + i}") for i in range(len(op.scalars))]
-    entry.mutable = [False] * len(entry.arguments)
-    results = add_call(op, entry.arguments, entry.calls)
-    entry.results = [(value, value.shape) for value in results if value not in entry.arguments]
-    return entry
+ALL = [*LINEARS.values(), *ATTENTIONS.values(), *cases.DENSE_OPS.values(), *SMALL.values(), SAMPLE]
 
 
 @pytest.fixture(scope="module", params=["avx2", "avx512"])
@@ -43,7 +30,9 @@ def run(request, tmp_path_factory):
     if not hardware.cpu_features() >= set(level.features):
         pytest.skip(f"This CPU has no {request.param}.")
     vmfb = tmp_path_factory.mktemp("kernels") / "kernels.vmfb"
-    compile_entry_points([entry_point(op) for op in ALL], CpuBackend(level), cpu, vmfb)
+    compile_entry_points(
+        [entry_point(f"case{i}", op) for i, op in enumerate(ALL)], CpuBackend(level), cpu, vmfb
+    )
     program = Program(vmfb, describe_build(cpu, tuned=True), rt.ParameterIndex())
 
     def upload(tensor):
@@ -70,7 +59,7 @@ def test_linear(run, name):
     op = LINEARS[name]
     for rows in (1, 2, 3, 8, 11, 23, 33, 150):
         operands = cases.operands_for(op, rows)
-        cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+        assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)
@@ -78,28 +67,28 @@ def test_attention(run, name):
     op = ATTENTIONS[name]
     for batch in cases.BATCHES:
         operands = cases.attention_operands(op, batch)
-        cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+        assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
-@pytest.mark.parametrize("name", dense_cases.OPS)
+@pytest.mark.parametrize("name", cases.DENSE_OPS)
 def test_dense_attention(run, name):
-    op = dense_cases.OPS[name]
-    for sizes in dense_cases.SIZES:
-        operands = dense_cases.operands_for(op, *sizes)
-        dense_cases.assert_matches(op, operands, run(op, operands)["out"])
-        dense_cases.assert_matches(op, operands, op(**operands))
+    op = cases.DENSE_OPS[name]
+    for sizes in cases.DENSE_SIZES:
+        operands = cases.dense_operands(op, *sizes)
+        assert_attends_as_torch(op, operands, run(op, operands)["out"])
+        assert_attends_as_torch(op, operands, op(**operands))
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_small_ops(run, name):
     op = SMALL[name]
     operands = cases.operands_for(op, 9)
-    cases.assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
 def test_sampling_draws_the_tokens_of_the_reference(run):
     operands = cases.sample_operands(SAMPLE.vocab_size)
-    cases.assert_matches(run(SAMPLE, operands), cases.expected(SAMPLE, operands), 1e-5)
+    assert_matches(run(SAMPLE, operands), cases.expected(SAMPLE, operands), 1e-5)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -27,7 +27,7 @@ from toys import write_toy
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: These are only parsed: they need a GPU, a cluster or many minutes. test_replicas.py runs replicas.
-PARSED = re.compile(r"benchmarks/|--replicas")
+PARSED = re.compile(r"benchmarks/|--replicas|--kernels")
 #: .ci/run does these.
 INSTALLING = ("pip", "pytest")
 #: A piece of tank's source, and a model that test_modules.py runs in the same way.

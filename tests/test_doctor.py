@@ -4,19 +4,18 @@ from importlib import metadata
 
 import pytest
 
-from tank_runtime import hardware, versions
+from tank_export.kernels.cpu.features import host_cpu
+from tank_runtime import hardware, hip, versions
 from tank_runtime.errors import DeviceError
+from tank_runtime.verify.kernels import KEY, Suite
+from tank_runtime.verify.reference import read_recording, write_recording
 
 
 @pytest.fixture
-def amd(tmp_path, monkeypatch):
-    """The kernel's description of a CPU and an MI300X."""
-    files = {"0": "gfx_target_version 0", "1": "gfx_target_version 90402"}
-    files |= {"0/mem_banks/0": "size_in_bytes 7", "1/mem_banks/0": "heap_type 1\nsize_in_bytes 206141652992"}
-    for name, text in files.items():
-        (tmp_path / name).mkdir(parents=True, exist_ok=True)
-        (tmp_path / name / "properties").write_text(text + "\n")
-    monkeypatch.setattr(hardware, "_HIP_NODES", tmp_path)
+def amd(monkeypatch):
+    monkeypatch.setattr(hip, "gpu", lambda: hip.Gpu(0, "gfx942", "MI300X", minor=False))
+    monkeypatch.setattr(hip, "description", lambda: "MI300X, HIP 6.4")
+    monkeypatch.setattr(hip, "free_bytes", lambda: 206141652992)
     monkeypatch.setattr(hardware, "cuda_gpu", lambda: None)
 
 
@@ -49,3 +48,20 @@ def test_packages_that_do_not_go_together(tank, monkeypatch):
     monkeypatch.setattr(versions, "tool_versions", lambda names: installed)
     report = tank("doctor", status=1)
     assert "both installed" in report and "its compiler 3.9.0" in report
+
+
+def test_kernels_are_checked_and_a_wrong_one_is_named(tank, tmp_path):
+    if not host_cpu().lanes:
+        pytest.skip("This CPU has no kernels.")
+    file = tmp_path / "kernels.reference"
+    tank("doctor", "--kernels", "--target", "cpu", "--only", "join", "--record", file)
+    report = tank("doctor", "--kernels", "--reference", file, "--json")
+    assert [(each["name"], each["passed"]) for each in report["kernels"]] == [
+        ("join", True),
+        ("join-gate", True),
+    ]
+    suite, arrays = read_recording(file, KEY, Suite, "")
+    write_recording(file, KEY, suite, arrays | {"1.expected.out": 1.001 * arrays["1.expected.out"]})
+    assert "Problem: join-gate is off by 0.001" in tank("doctor", "--kernels", "--reference", file, status=1)
+    assert "without --kernels" in tank("doctor", "--only", "join", status=2)
+    assert "No case" in tank("doctor", "--kernels", "--only", "nothing", status=2)

@@ -21,6 +21,7 @@ from tank_runtime.versions import tool_versions
 
 from . import atomic
 from .finishing import finish, new_bundle
+from .kernels import backend_for
 from .plan import Plan, make_plan
 
 #: The pages that shortfin allocates, unless its operator asks for another number.
@@ -49,6 +50,8 @@ def write_bundle(
     with new_bundle(path) as folder:
         plan = make_plan(source, options, compiled)
         checkpoint = plan.checkpoint
+        if compiled:
+            backend_for(plan.target)  # What it lacks is reported before the weights are written.
         if checkpoint.has_weights:
             _write_weights(checkpoint, folder / PARAMETERS, path)
         for name, data in checkpoint.assets.items():

@@ -54,6 +54,10 @@ def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
 
 
 def describe_build(target: Target, tuned: bool) -> Compiled:
+    if target.driver == "cuda" and tuned:
+        from .kernels.gpu.objects import oldest_cuda
+
+        return Compiled(target.name, target.driver, tuned, cuda_version=oldest_cuda(target))
     if target.driver != "local-task":
         return Compiled(target.name, target.driver, tuned)
     return Compiled(target.name, target.driver, tuned, hardware.cpu_architecture(), host_cpu().features)

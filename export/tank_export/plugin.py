@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     import numpy as np
 
+    from tank_runtime.verify.kernels import Suite
     from tank_runtime.verify.reference import Reference
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "build_options",
     "cached_bundle",
     "describe_file",
+    "record_kernels",
     "record_reference",
     "reference_logits",
 ]
@@ -62,6 +64,13 @@ def record_reference(*arguments: Any) -> Reference:
     from .verify.recording import record
 
     return record(*arguments)
+
+
+def record_kernels(target: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
+    """What `tank doctor --kernels` runs."""
+    from .selftest.recording import record
+
+    return record(target, only)
 
 
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:

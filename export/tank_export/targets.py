@@ -21,6 +21,8 @@ class Target:
     #: The bytes of shared memory that one workgroup may use.
     shared_memory: int = 0
     wave_size: int = 32
+    #: For NVIDIA, the oldest CUDA that has the instructions which our kernels use there.
+    cuda_version: tuple[int, int] = (12, 0)
 
     def require(self, dtype: str, what: str) -> None:
         """Refuses an fp8 dtype that this target cannot read."""
@@ -39,11 +41,14 @@ TARGETS = {
         Target("cpu", "local-task", _FN + _FNUZ),
         Target("sm_80", "cuda", _FN, False, 163 * 1024),
         Target("sm_86", "cuda", _FN, False, 99 * 1024),
-        Target("sm_89", "cuda", _FN, True, 99 * 1024),
+        Target("sm_89", "cuda", _FN, True, 99 * 1024, cuda_version=(12, 4)),
         Target("sm_90", "cuda", _FN, True, 227 * 1024),
-        Target("sm_120", "cuda", _FN, True, 99 * 1024),
+        Target("sm_120", "cuda", _FN, True, 99 * 1024, cuda_version=(12, 8)),
+        Target("gfx90a", "hip", _FN, False, 64 * 1024, 64),
         Target("gfx942", "hip", _FNUZ, True, 64 * 1024, 64),
         Target("gfx950", "hip", _FN, True, 160 * 1024, 64),
+        Target("gfx1100", "hip", _FN, False, 64 * 1024),
+        Target("gfx1201", "hip", _FN, True, 64 * 1024),
     )
 }
 
@@ -58,5 +63,6 @@ def find_target(name: str) -> Target:
         # The sm_80 kernels are PTX, which the driver translates for any later GPU.
         return Target(name, "cuda", _FN, False, 99 * 1024)
     if re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
-        return Target(name, "hip", _FN)
+        # Waves have had 32 lanes since RDNA, whose names have four digits.
+        return Target(name, "hip", _FN, name == "gfx1200", 64 * 1024, 32 if len(name) == 7 else 64)
     raise OptionError(f"Unknown --target {name!r}. Use auto, {', '.join(TARGETS)}, or another sm_N or gfxN.")

@@ -17,7 +17,7 @@ import numpy as np
 from iree.runtime import _binding
 from numpy.typing import NDArray
 
-from . import hardware
+from . import hardware, hip
 from .errors import BundleError, DeviceError, OptionError
 from .manifest import ITEM_BYTES, Compiled
 from .versions import IREE_RUNTIME, tool_versions
@@ -44,9 +44,9 @@ _INSTANCE = rt.VmInstance()
 _FLAGS_LOCK = threading.Lock()
 
 
-def check_hardware(compiled: Compiled, bundle: Path) -> None:
+def check_hardware(compiled: Compiled, bundle: Path | str, advice: str | None = None) -> None:
     """Refuses a VMFB that this machine cannot run, before any of its code is loaded."""
-    again = f"Recompile it here with `tank compile {bundle} --target auto`."
+    again = advice or f"Recompile it here with `tank compile {bundle} --target auto`."
     if compiled.driver == "local-task":
         missing = sorted(set(compiled.cpu_features) - hardware.cpu_features())
         if compiled.cpu_architecture != hardware.cpu_architecture():
@@ -66,6 +66,15 @@ def check_hardware(compiled: Compiled, bundle: Path) -> None:
     portable = compiled.driver == "cuda" and compiled.target not in hardware.MACHINE_CODE_TARGETS
     if present != compiled.target and not (portable and int(present[3:]) >= int(compiled.target[3:])):
         raise DeviceError(f"{bundle} is compiled for {compiled.target}, and this GPU is {present}. {again}")
+    if compiled.driver == "cuda" and compiled.tuned:
+        # The first release wrote PTX 8.7.
+        needed, found = compiled.cuda_version or ((12, 8) if portable else (12, 0)), hardware.cuda_version()
+        if found < needed:
+            other = "" if compiled.cuda_version else f", or recompile with `tank compile {bundle}`"
+            raise DeviceError(
+                f"{bundle} needs an NVIDIA driver for CUDA {needed[0]}.{needed[1]} or later, and this one is "
+                f"for CUDA {found[0]}.{found[1]}. Update the driver{other}."
+            )
 
 
 @functools.cache
@@ -81,6 +90,8 @@ def open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
             f"--task_worker_spin_us={_SPIN_MICROSECONDS}",
         ],
     }.get(driver, [])
+    if driver == "hip" and (gpu := hip.gpu()):
+        flags = [f"--hip_default_index={gpu.index}"]
     with _FLAGS_LOCK:
         try:
             _binding.parse_flags(*flags)
@@ -92,7 +103,7 @@ def open_device(driver: str, threads: int | None, scheduled: bool) -> Any:
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"IREE could not open the {driver} device: {_summary(error)}") from None
         finally:
-            _binding.parse_flags("--cuda_async_allocations=true")
+            _binding.parse_flags("--cuda_async_allocations=true", "--hip_default_index=0")
             _binding.parse_flags(
                 "--cuda_use_streams=true", "--task_topology_group_count=0", "--task_worker_spin_us=0"
             )

@@ -9,11 +9,12 @@ import os
 import platform
 from pathlib import Path
 
+from . import hip
+
 #: Bundles for these hold machine code, which loads at once and runs on nothing else. Those for other NVIDIA
 #: targets hold PTX, which the driver translates on first use, for that GPU or any later one.
 MACHINE_CODE_TARGETS = ("sm_90", "sm_120")
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76  # CUdevice_attribute
-_HIP_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 @functools.cache
@@ -34,39 +35,33 @@ def cuda_gpu() -> str | None:
     return f"sm_{major.value}{minor.value}"
 
 
+def cuda_version() -> tuple[int, int]:
+    """The version of CUDA that NVIDIA's driver offers."""
+    driver, version = _cuda(), ctypes.c_int()
+    assert driver is not None
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000, version.value % 1000 // 10
+
+
 def cuda_description() -> str:
-    """The name of the first NVIDIA GPU, and the version of CUDA that its driver offers."""
-    driver, name, version = _cuda(), ctypes.create_string_buffer(256), ctypes.c_int()
+    """The name of the first NVIDIA GPU, and its driver's version."""
+    driver, name = _cuda(), ctypes.create_string_buffer(256)
     assert driver is not None
     driver.cuDeviceGetName(name, len(name), 0)
-    driver.cuDriverGetVersion(ctypes.byref(version))
-    return f"{name.value.decode()}, driver for CUDA {version.value // 1000}.{version.value % 1000 // 10}"
-
-
-def _properties(folder: Path) -> dict[str, str]:
-    try:
-        return dict(line.split() for line in (folder / "properties").read_text().splitlines())
-    except (OSError, ValueError):
-        return {}
-
-
-def _hip_node() -> Path | None:
-    nodes = sorted(_HIP_NODES.glob("*"))
-    return next((node for node in nodes if int(_properties(node).get("gfx_target_version", 0))), None)
+    return "{}, driver for CUDA {}.{}".format(name.value.decode(), *cuda_version())
 
 
 def hip_gpu() -> str | None:
-    """The first AMD GPU as a target name, such as "gfx942"."""
-    if (node := _hip_node()) is None:
-        return None
-    version = int(_properties(node)["gfx_target_version"])
-    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+    """The AMD GPU that a bundle would run on, as a target name such as "gfx942"."""
+    return gpu.target if (gpu := hip.gpu()) else None
 
 
 def find_gpu() -> str | None:
     """The GPU that `--target auto` builds for."""
     nvidia = cuda_gpu()
-    return nvidia if nvidia and int(nvidia[3:]) >= 80 else hip_gpu()
+    if nvidia and int(nvidia[3:]) >= 80:
+        return nvidia
+    return amd.target if (amd := hip.gpu()) and not amd.minor else None
 
 
 @functools.cache
@@ -84,13 +79,7 @@ def enter_cuda() -> None:
 
 def free_bytes(driver: str) -> int | None:
     """The memory that an IREE driver's device can still give, where the system says."""
-    return {"cuda": cuda_free_bytes, "hip": _hip_bytes}.get(driver, host_free_bytes)()
-
-
-def _hip_bytes() -> int | None:
-    """All the memory of the first AMD GPU: the kernel does not say here how much is in use."""
-    banks = node.glob("mem_banks/*") if (node := _hip_node()) else ()
-    return sum(int(_properties(bank).get("size_in_bytes", 0)) for bank in banks) or None
+    return {"cuda": cuda_free_bytes, "hip": hip.free_bytes}.get(driver, host_free_bytes)()
 
 
 def cuda_free_bytes() -> int | None:

@@ -90,6 +90,8 @@ class Compiled:
     cpu_architecture: str = ""
     #: As /proc/cpuinfo spells them.
     cpu_features: tuple[str, ...] = ()
+    #: The oldest CUDA whose driver loads the kernels. The first release did not record it.
+    cuda_version: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)

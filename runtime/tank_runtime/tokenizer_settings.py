@@ -31,8 +31,10 @@ class _Token(msgspec.Struct, frozen=True):
     special: bool = False
 
     def added(self, special: bool = False) -> tokenizers.AddedToken:
-        fields = msgspec.structs.asdict(self) | {"special": self.special or special}
-        return tokenizers.AddedToken(**{key: value for key, value in fields.items() if value is not None})
+        fields: dict[str, Any] = msgspec.structs.asdict(self) | {"special": self.special or special}
+        if self.normalized is None:
+            del fields["normalized"]
+        return tokenizers.AddedToken(**fields)
 
 
 class _Template(msgspec.Struct):

@@ -37,11 +37,11 @@ def load_program(
     elif manifest.parameters:
         read_index(index, folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
-    _fill_parameters(program, index)
+    fill_parameters(program, index)
     return program
 
 
-def _fill_parameters(program: Program, index: Any) -> None:
+def fill_parameters(program: Program, index: Any) -> None:
     """Copies the parameters to the device now, if the program has an allocation for them.
 
     An entry point would do so on its first call, more slowly. Recorded steps would not.

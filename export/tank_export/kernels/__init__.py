@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tank_runtime.errors import CompileError
+
 from ..targets import Target
 from .recorder import Backend
 
@@ -12,8 +14,13 @@ def backend_for(target: Target) -> Backend | None:
         from .cpu.backend import host_backend
 
         return host_backend()
-    if target.shared_memory:
+    try:
         from .gpu.backend import GpuBackend
-
-        return GpuBackend(target)
-    return None
+    except ImportError as error:
+        if (error.name or "triton").partition(".")[0] != "triton":
+            raise
+        raise CompileError(
+            f"Kernels for {target.name} are compiled by Triton, which is not installed here and exists only "
+            "for Linux. Run `pip install triton`, use --target cpu, or `tank export` and compile elsewhere."
+        ) from None
+    return GpuBackend(target)

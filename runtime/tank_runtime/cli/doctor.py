@@ -3,28 +3,49 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import platform
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import versions
+from ..errors import OptionError
 from . import common
+
+if TYPE_CHECKING:
+    from ..verify.kernels import Outcome, Suite
 
 _ALSO_LISTED = (versions.SERVING, "numpy", "tokenizers", "gguf", "ray")
 _VECTOR_FEATURES = ("avx2", "f16c", "fma", "avx512f", "avx512bw", "asimd")
 #: For each GPU driver of IREE: a file that shows the hardware, and what its runtime is called.
-_GPUS = {"cuda": ("/dev/nvidiactl", "NVIDIA's libcuda.so.1"), "hip": ("/dev/kfd", "ROCm's libamdhip64.so")}
+_GPUS = {"cuda": ("/dev/nvidiactl", "NVIDIA's libcuda.so"), "hip": ("/dev/kfd", "ROCm's libamdhip64.so")}
 
 
 def add_command(subparsers: Any) -> None:
-    common.new_command(subparsers, "doctor", "report devices, drivers and versions", run)
+    parser = common.new_command(subparsers, "doctor", "report devices, drivers and versions", run)
+    add = parser.add_argument_group("checking the kernels").add_argument
+    add("--kernels", action="store_true", help="also run every kernel on the device, against its reference")
+    add("--target", metavar="NAME", help="whose kernels (default: auto)")
+    add("--only", metavar="TEXT", help="the cases whose names hold this text")
+    add("--record", type=Path, metavar="FILE", help="only save the compiled cases; needs no device")
+    add("--reference", type=Path, metavar="FILE", help="run saved cases; needs no torch and no compiler")
 
 
 def run(args: argparse.Namespace) -> int:
+    import msgspec
+
     from .. import hardware
     from ..sizing import format_bytes
 
+    _check_options(args)
+    if args.record:
+        from ..verify.kernels import KEY
+        from ..verify.reference import write_recording
+
+        write_recording(args.record, KEY, *_suite(args))
+        common.print_result(args, {"reference": args.record})
+        return 0
     installed = versions.tool_versions([*versions.BUILDING, *_ALSO_LISTED])
     devices, drivers = _devices(), {}
     for driver in ("local-task", *_GPUS):
@@ -39,8 +60,15 @@ def run(args: argparse.Namespace) -> int:
         "system": platform.platform(),
         "auto_target": hardware.find_gpu() or "cpu",
     }
+    outcomes: list[Outcome] = []
+    if args.kernels and not problems:
+        report["kernels_for"], outcomes = _check_kernels(args, problems)
     if args.json:
-        lists = {"devices": devices, "drivers": drivers, "versions": installed}
+        lists: dict[str, Any] = {"devices": devices, "drivers": drivers, "versions": installed}
+        if args.kernels:
+            lists["kernels"] = [
+                msgspec.json.decode(msgspec.json.encode(each)) | {"passed": each.passed} for each in outcomes
+            ]
         common.print_json(report | lists | {"problems": problems, "notes": notes})
         return int(bool(problems))
     rows = list(report.items())
@@ -48,15 +76,59 @@ def run(args: argparse.Namespace) -> int:
         free = "" if device["free_bytes"] is None else f", {format_bytes(device['free_bytes'])} free"
         rows.append((f"device {device['target']}", f"{device['name']}{free}"))
     rows += [(f"driver {name}", state) for name, state in drivers.items()]
-    common.print_table([*rows, *installed.items()])
+    rows += installed.items()
+    for kind, group in itertools.groupby(outcomes, key=lambda each: each.name.partition(",")[0]):
+        members = list(group)
+        worst = max(members, key=lambda each: each.error)
+        passed = f"{sum(each.passed for each in members)} of {len(members)} pass"
+        rows.append((kind, f"{passed}; error {worst.error:.1e}, allowed {worst.tolerance:.0e}"))
+    common.print_table(rows)
     print("", *(f"Note: {note}" for note in notes), sep="\n")
     print("\n".join(f"Problem: {problem}" for problem in problems) or "No problems found.")
     return int(bool(problems))
 
 
+def _check_options(args: argparse.Namespace) -> None:
+    for name in ("target", "only", "record", "reference"):
+        if getattr(args, name) is not None and not args.kernels:
+            raise OptionError(f"--{name} has no effect without --kernels.")
+        if getattr(args, name) is not None and args.reference and name != "reference":
+            raise OptionError(f"--{name} concerns making the cases, so it cannot go with --reference.")
+    if args.record and (args.record.is_dir() or not args.record.parent.is_dir()):
+        raise OptionError(f"Cannot write {args.record}. Give a file in a folder that exists.")
+
+
+def _suite(args: argparse.Namespace) -> tuple[Suite, dict[str, Any]]:
+    from ..verify.kernels import KEY, Suite
+    from ..verify.reference import read_recording
+
+    if args.reference:
+        return read_recording(args.reference, KEY, Suite, "tank doctor --kernels")
+    builder = common.require_builder("--kernels without --reference")
+    return builder.record_kernels(args.target or "auto", args.only)
+
+
+def _check_kernels(args: argparse.Namespace, problems: list[str]) -> tuple[str, list[Outcome]]:
+    """The target and each case's outcome. What failed is added to `problems`."""
+    from ..verify.kernels import run_suite
+
+    (suite, arrays), outcomes = _suite(args), []
+    with common.progress(len(suite.cases), "Running kernels", "case") as bar:
+        for each in run_suite(suite, arrays):
+            outcomes.append(each)
+            bar.update()
+            if each.failure:
+                problems.append(f"{each.name} failed, so later cases were not run: {each.failure}")
+            elif not each.passed:
+                problems.append(
+                    f"{each.name} is off by {each.error:.2g}, where {each.tolerance:.2g} is allowed."
+                )
+    return suite.compiled.target, outcomes
+
+
 def _devices() -> list[dict[str, Any]]:
     """The CPU, and the GPU of each maker that a bundle would run on."""
-    from .. import hardware
+    from .. import hardware, hip
 
     features = [feature for feature in _VECTOR_FEATURES if feature in hardware.cpu_features()]
     cpu = f"{hardware.cpu_architecture()}, {hardware.cpu_count()} cores, {' '.join(features) or 'no SIMD'}"
@@ -64,7 +136,7 @@ def _devices() -> list[dict[str, Any]]:
     if target := hardware.cuda_gpu():
         found.append((target, "cuda", hardware.cuda_description()))
     if target := hardware.hip_gpu():
-        found.append((target, "hip", "AMD GPU"))
+        found.append((target, "hip", hip.description()))
     return [
         {"target": target, "driver": driver, "name": name, "free_bytes": hardware.free_bytes(driver)}
         for target, driver, name in found
@@ -100,8 +172,10 @@ def _driver_problems(drivers: dict[str, str]) -> Iterator[str]:
 
 
 def _notes(devices: list[dict[str, Any]], drivers: dict[str, str]) -> Iterator[str]:
-    from .. import hardware
+    from .. import hardware, hip
 
+    if (gpu := hip.gpu()) and gpu.minor:
+        yield f"{gpu.target} is an integrated GPU, so tank uses it only with --target {gpu.target}."
     if "avx2" not in hardware.cpu_features():
         yield "This CPU has no AVX2, so it gets IREE's own code, which is far slower than tank's kernels."
     for name, (node, library) in _GPUS.items():
@@ -110,3 +184,5 @@ def _notes(devices: list[dict[str, Any]], drivers: dict[str, str]) -> Iterator[s
     for device in devices:
         if device["driver"] == "cuda" and int(device["target"][3:]) < 80:
             yield f"{device['target']} is older than sm_80, so tank does not use it."
+        elif device["driver"] == "cuda" and hardware.cuda_version() < (12, 0):
+            yield "tank's kernels need a driver for CUDA 12.0 or later."

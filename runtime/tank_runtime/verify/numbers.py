@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -61,3 +62,16 @@ def centred(logits: NDArray[Any]) -> NDArray[np.float64]:
 def overall(errors: NDArray[np.float64]) -> float:
     """The root mean square."""
     return float(np.sqrt(np.mean(errors**2)))
+
+
+def worst_row(got: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The longest row of the difference, over a typical row's length.
+
+    It is infinite if integers differ, or if the values that are not finite are in other places.
+    """
+    if expected.dtype.kind != "f":
+        return 0.0 if np.array_equal(got, expected) else math.inf
+    if not np.array_equal(np.isfinite(got), np.isfinite(expected)):
+        return math.inf
+    got, expected = (np.where(np.isfinite(x), x, 0).reshape(len(x), -1) for x in (got, expected))
+    return float(lengths(got - expected).max()) / max(overall(lengths(expected)), 1e-30)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from ..errors import OptionError, SourceError
 from ..manifest import Compiled
 
 _KEY = "tank.reference.v1"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -81,25 +82,34 @@ class Reference:
 
 
 def write_reference(reference: Reference, path: Path) -> None:
-    outline = msgspec.json.encode(reference.outline).decode()
-    metadata = {_KEY: outline, "xxh3": _checksum(outline, reference.arrays)}
-    arrays = {name: np.ascontiguousarray(array) for name, array in reference.arrays.items()}
-    write_whole(path, safetensors.numpy.save(arrays, metadata))
+    write_recording(path, _KEY, reference.outline, reference.arrays)
 
 
 def read_reference(path: Path) -> Reference:
+    return Reference(*read_recording(path, _KEY, Outline, "tank verify"))
+
+
+def write_recording(path: Path, key: str, outline: Any, arrays: dict[str, NDArray[Any]]) -> None:
+    text = msgspec.json.encode(outline).decode()
+    metadata = {key: text, "xxh3": _checksum(text, arrays)}
+    contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    write_whole(path, safetensors.numpy.save(contiguous, metadata))
+
+
+def read_recording(path: Path, key: str, kind: type[T], command: str) -> tuple[T, dict[str, NDArray[Any]]]:
+    """The outline, as `kind`, and the arrays of a file that `command` recorded."""
     try:
         with safetensors.safe_open(path, framework="np") as file:
             metadata = file.metadata() or {}
-            if _KEY in metadata:
+            if key in metadata:
                 arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                if metadata.get("xxh3") == _checksum(metadata[_KEY], arrays):
-                    return Reference(msgspec.json.decode(metadata[_KEY], type=Outline), arrays)
+                if metadata.get("xxh3") == _checksum(metadata[key], arrays):
+                    return msgspec.json.decode(metadata[key], type=kind), arrays
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror or error}.") from None
     except (safetensors.SafetensorError, msgspec.MsgspecError):
         pass
-    raise SourceError(f"{path} is damaged, or is not a reference. Make one with `tank verify --record`.")
+    raise SourceError(f"{path} is damaged, or is not a reference. Make one with `{command} --record`.")
 
 
 def write_whole(path: Path, data: bytes) -> None:

@@ -32,5 +32,7 @@ def host_cpu() -> CpuLevel:
     if name := os.environ.get("TANK_CPU"):
         if name not in LEVELS:
             raise OptionError(f"TANK_CPU is {name!r}. Use one of {', '.join(LEVELS)}.")
+        if LEVELS[name].lanes and (machine := hardware.cpu_architecture()) != "x86_64":
+            raise OptionError(f"TANK_CPU is {name}, a level of x86-64, and this CPU is {machine}. Unset it.")
         return LEVELS[name]
     return next(level for level in LEVELS.values() if hardware.cpu_features() >= set(level.features))

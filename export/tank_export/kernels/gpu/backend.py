@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import re
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,17 +12,17 @@ from typing import Any
 
 import triton
 from tqdm import tqdm
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from sharktank_like.ops import Linear, Op
 from sharktank_like.tensors import FP8
 from tank_runtime.errors import CompileError
-from tank_runtime.hardware import MACHINE_CODE_TARGETS, cpu_count
+from tank_runtime.hardware import cpu_count
 
-from ...targets import TARGETS, Target
+from ...targets import Target
 from ...templates import render
 from ..recorder import Backend, Executable, Kernel, Operands, Recorder
+from .objects import argument_sizes, code_object, object_kind, triton_options, triton_target
 from .plans import PLANS
 from .tiles import Tiles
 
@@ -101,16 +100,19 @@ class GpuBackend(Backend):
         types |= dict.fromkeys(kernel.scalars, "i32")
         signature = {name: types.get(name, "constexpr") for name in function.arg_names}
         aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name, _ in kernel.buffers}
-        name = self.target.name
-        architecture = name if self.target.driver == "hip" else int(name[3:]) if name in TARGETS else 80
-        gpu = GPUTarget(self.target.driver, architecture, self.target.wave_size)
+        name, gpu = self.target.name, triton_target(self.target)
+        options |= triton_options(self.target)
         while True:
-            compiled = triton.compile(_Source(function, signature, constants, aligned), gpu, options)
+            try:
+                compiled = triton.compile(_Source(function, signature, constants, aligned), gpu, options)
+            except RuntimeError as error:
+                raise CompileError(f"Triton cannot compile {kernel.source} for {name}: {error}") from error
             if compiled.metadata.shared <= self.target.shared_memory:
                 return compiled
             if options["num_stages"] == 1:
                 raise CompileError(
-                    f"{kernel.source} needs more shared memory than {name} has, for this shape."
+                    f"For this shape, {kernel.source} needs {compiled.metadata.shared} bytes of shared "
+                    f"memory (LDS), and {name} has {self.target.shared_memory}."
                 )
             options["num_stages"] -= 1
 
@@ -120,9 +122,8 @@ class GpuBackend(Backend):
             compiled = list(tqdm(results, "Compiling kernels", len(kernels), leave=False, disable=None))
         exports, built = [], {}
         for i, (kernel, result) in enumerate(zip(kernels, compiled, strict=True)):
-            path = folder / f"kernel{i}.{self._object_kind}"
-            code = result.asm[self._object_kind]
-            path.write_bytes(code.encode() if isinstance(code, str) else code)
+            path = folder / f"kernel{i}.{object_kind(self.target)}"
+            path.write_bytes(code_object(result, self.target))
             # Triton appends scratch pointers that our kernels never use. Spare constants stand in for them.
             count = len(argument_sizes(result)) - len(kernel.buffers)
             built[kernel] = Executable(f"@kernel{i}::@gpu::@{result.metadata.name}", count)
@@ -130,18 +131,3 @@ class GpuBackend(Backend):
             exports.append({"kernel": kernel, "path": path.name, "constants": count, "threads": threads})
             exports[-1] |= {"name": result.metadata.name, "shared": result.metadata.shared}
         return render(__file__, "executables.mlir", exports=exports, target=self.hal_target), built
-
-    @property
-    def _object_kind(self) -> str:
-        if self.target.driver == "hip":
-            return "hsaco"
-        return "cubin" if self.target.name in MACHINE_CODE_TARGETS else "ptx"
-
-
-def argument_sizes(compiled: CompiledKernel) -> list[int]:
-    """The size in bytes of each argument, as the compiled code declares it."""
-    if "ptx" in compiled.asm:
-        declared = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
-        return [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
-    arguments = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", compiled.asm["amdgcn"])
-    return [int(size) for size, kind in arguments if not kind.startswith("hidden")]

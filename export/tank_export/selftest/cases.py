@@ -1,6 +1,9 @@
 """Ops with awkward shapes and seeded operands, which every family of kernels must get right."""
 
+from __future__ import annotations
+
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -8,11 +11,14 @@ from sharktank_like import ops
 from sharktank_like.formats import WeightFormat, pack_fp6, saturate
 from sharktank_like.tensors import DTYPES
 
+Operands = dict[str, Any]
 NORM = ops.Norm(1e-5, "f32")
 
 
-def linear_ops(fp8="fp8_fn", half="bf16"):
-    def make(form, inputs, outputs, dtype="f32", **fields):
+def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]:
+    def make(
+        form: WeightFormat, inputs: int, outputs: tuple[int, ...], dtype: str = "f32", **fields: Any
+    ) -> ops.Linear:
         return ops.Linear(inputs, outputs, form, dtype, fields.pop("out_dtype", dtype), **fields)
 
     return {
@@ -30,8 +36,10 @@ def linear_ops(fp8="fp8_fn", half="bf16"):
     }
 
 
-def attention_ops(fp8="fp8_fn", half="bf16"):
-    def make(heads, kv_heads, head_dim, page_size, dtype, kv_dtype, **fields):
+def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Attention]:
+    def make(
+        heads: int, kv_heads: int, head_dim: int, page_size: int, dtype: str, kv_dtype: str, **fields: Any
+    ) -> ops.Attention:
         rope_dim = fields.pop("rope_dim", head_dim)
         return ops.Attention(
             heads, kv_heads, head_dim, rope_dim, 2, page_size, dtype, kv_dtype, head_dim**-0.5, **fields
@@ -49,7 +57,7 @@ def attention_ops(fp8="fp8_fn", half="bf16"):
     }
 
 
-def small_ops(fp8="fp8_fn"):
+def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
     frequencies = tuple((1 / 10000 ** (torch.arange(12) / 12)).tolist())
     return {
         "embedding": ops.Embedding(50, 100, WeightFormat("f16"), "f32", 3.0),
@@ -66,15 +74,15 @@ def small_ops(fp8="fp8_fn"):
     }
 
 
-def _ints(low, high, *shape):
+def _ints(low: int, high: int, *shape: int) -> torch.Tensor:
     return torch.randint(low, high, shape, dtype=torch.int32)
 
 
-def operands_for(op, rows):
+def operands_for(op: Any, rows: int) -> Operands:
     """Seeded operands for any op but attention."""
     torch.manual_seed(rows)
     dims = {"rows": rows, "taken": 4, "slots": 2, "rank": 3, "length": 6, "blocks": 2, "edits": 5}
-    operands = {"column": 17} if op.scalars else {}
+    operands: Operands = {"column": 17} if op.scalars else {}
     for name, type_ in op.inputs().items():
         values = torch.randn(type_.sizes(dims))
         if name.startswith("weight") and type_.dtype == "u8":
@@ -108,7 +116,7 @@ def operands_for(op, rows):
 
 
 #: Each sequence's cached length and new rows (None is a padding row), and how many rows are singles.
-BATCHES = {
+BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
     "decode": ([(0, 1), (150, 1), None, (63, 1)], 4),
     "one": ([(200, 1)], 1),
     "prefill": ([(0, 70), None, None], 0),
@@ -116,7 +124,7 @@ BATCHES = {
 }
 
 
-def attention_operands(op, batch):
+def attention_operands(op: ops.Attention, batch: str) -> Operands:
     """The pages are shuffled, and every slot that holds no token holds NaN."""
     sequences, singles = BATCHES[batch]
     torch.manual_seed(0)
@@ -148,7 +156,31 @@ def attention_operands(op, batch):
     return {name: operands[name] for name in op.inputs()} | {"layer": 1, "singles": singles}
 
 
-def sample_operands(vocab_size):
+DENSE_OPS = {
+    "plain": ops.DenseAttention(3, 3, 32, 32, "f16", 0.2),
+    "causal-gqa": ops.DenseAttention(4, 2, 20, 12, "f32", 0.3, causal=True),
+    "widest": ops.DenseAttention(1, 1, 256, 256, "f16", 0.0625),
+    "padding-mask": ops.DenseAttention(2, 1, 16, 16, "f16", 0.25, mask="f16", mask_axes=(True, False, False)),
+    "full-mask": ops.DenseAttention(2, 2, 8, 8, "f32", -0.5, mask="f32", mask_axes=(True, True, True)),
+}
+#: Batch, queries and keys. With the last, a GPU splits the keys.
+DENSE_SIZES = [(1, 1, 1), (2, 70, 45), (2, 5, 530)]
+
+
+def dense_operands(op: ops.DenseAttention, batch: int, queries: int, keys: int) -> Operands:
+    torch.manual_seed(0)
+    dims = {"batch": batch, "queries": queries, "keys": keys}
+    operands = {name: torch.randn(t.sizes(dims)).to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
+    if op.mask:
+        mask = operands["mask"]
+        mask[torch.rand(mask.shape) < 0.3] = -torch.inf
+        mask[-1, 0, 0] = -torch.inf
+        if op.mask == "f32":
+            mask[0, -1, -1] = torch.finfo(torch.float32).min
+    return operands
+
+
+def sample_operands(vocab_size: int) -> Operands:
     """Each row has other settings, from greedy to every filter at once."""
     torch.manual_seed(0)
     settings = [
@@ -169,33 +201,19 @@ def sample_operands(vocab_size):
     return {"logits": logits, "reals": torch.tensor([s[:2] for s in settings]), "integers": integers}
 
 
-def expected(op, operands):
+def expected(op: ops.Op, operands: Operands) -> dict[str, torch.Tensor]:
     results = op(
         **{name: value.clone() if torch.is_tensor(value) else value for name, value in operands.items()}
     )
     return dict(zip(op.outputs(), results if isinstance(results, tuple) else [results], strict=True))
 
 
-def keeping_rows_wide(op):
+def keeping_rows_wide(op: ops.Linear) -> ops.Linear:
     """What a single-row GPU kernel computes."""
     return dataclasses.replace(op, format=dataclasses.replace(op.format, activations="wide"))
 
 
-def assert_matches(actual, wanted, tolerance):
-    """The error of each row is within `tolerance` of a typical row's length. Integers must be equal."""
-    for name, want in wanted.items():
-        have = actual[name].cpu()
-        if not want.is_floating_point():
-            assert torch.equal(have, want), name
-            continue
-        have, want = (x.float().reshape(len(x), -1)[1 if name == "cache" else 0 :] for x in (have, want))
-        assert torch.equal(have.isfinite(), want.isfinite()), f"{name} is not finite in other places"
-        have, want = (x.nan_to_num(0, 0, 0) for x in (have, want))
-        error = ((have - want).norm(dim=1).max() / want.norm(dim=1).square().mean().sqrt()).item()
-        assert error <= tolerance, f"{name} is off by {error:.2g}"
-
-
-def tolerance(op):
+def tolerance(op: ops.Op) -> float:
     """From the narrowest type that a result is rounded to. A tie between fp8 codes may go either way."""
     types = {getattr(op, name, "f32") for name in ("dtype", "kv_dtype")}
     if isinstance(op, ops.Linear) and op.format.activations != "wide":

@@ -1,0 +1,74 @@
+"""What Triton compiled, as the code object that IREE's driver for a target loads and launches."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
+
+from tank_runtime.errors import CompileError
+from tank_runtime.hardware import MACHINE_CODE_TARGETS
+
+from ...targets import TARGETS, Target
+
+_LDS_FIELDS = re.compile(r"(\.amdhsa_group_segment_fixed_size |\.group_segment_fixed_size: )0\b")
+
+
+def triton_target(target: Target) -> GPUTarget:
+    name = target.name
+    architecture = name if target.driver == "hip" else int(name[3:]) if name in TARGETS else 80
+    return GPUTarget(target.driver, architecture, target.wave_size)
+
+
+def object_kind(target: Target) -> str:
+    if target.driver == "hip":
+        return "hsaco"
+    return "cubin" if target.name in MACHINE_CODE_TARGETS else "ptx"
+
+
+def triton_options(target: Target) -> dict[str, Any]:
+    """A driver translates PTX up to its own version: CUDA 12.N brought PTX 8.N, up to 12.5."""
+    return {"ptx_version": 80 + target.cuda_version[1]} if object_kind(target) == "ptx" else {}
+
+
+def oldest_cuda(target: Target) -> tuple[int, int]:
+    """Machine code needs a driver of its assembler's major version."""
+    if object_kind(target) == "ptx":
+        return target.cuda_version
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    assembler = get_ptxas(triton_target(target).arch).version
+    return max(target.cuda_version, (int(assembler.split(".")[0]), 0))
+
+
+def code_object(compiled: CompiledKernel, target: Target) -> bytes:
+    if target.driver == "hip" and compiled.metadata.shared:
+        return _with_static_lds(compiled)
+    code = compiled.asm[object_kind(target)]
+    return code.encode() if isinstance(code, str) else code
+
+
+def _with_static_lds(compiled: CompiledKernel) -> bytes:
+    """Triton leaves shared memory for the launch to ask for, and IREE's HIP driver asks for none.
+
+    Such memory starts where the kernel's own ends. That is at 0, so declaring it moves nothing.
+    """
+    from triton._C.libtriton import llvm
+    from triton.backends.amd.compiler import HIPBackend, HIPOptions
+
+    assembly, count = _LDS_FIELDS.subn(rf"\g<1>{compiled.metadata.shared}", compiled.asm["amdgcn"])
+    if count != 2:
+        raise CompileError(f"This Triton declares the LDS of {compiled.metadata.name} in an unknown way.")
+    llvm.init_targets()  # A kernel from Triton's cache has not.
+    return HIPBackend.make_hsaco(assembly, {}, HIPOptions(arch=compiled.metadata.target.arch))
+
+
+def argument_sizes(compiled: CompiledKernel) -> list[int]:
+    """The size in bytes of each argument, as the compiled code declares it."""
+    if "ptx" in compiled.asm:
+        declared = compiled.asm["ptx"].split(".entry", 1)[1].split(")", 1)[0]
+        return [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", declared)]
+    arguments = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", compiled.asm["amdgcn"])
+    return [int(size) for size, kind in arguments if not kind.startswith("hidden")]

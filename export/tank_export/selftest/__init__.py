@@ -1,0 +1,1 @@
+"""The cases that `tank doctor --kernels` and the tests hold each kernel against."""

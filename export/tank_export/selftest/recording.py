@@ -1,0 +1,119 @@
+"""Compiles every kernel for a target, and records each case's operands and what its reference gives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from sharktank_like import ops
+from sharktank_like.tensors import Dim, TensorType
+from tank_runtime.errors import OptionError
+from tank_runtime.verify.kernels import Case, Operand, Suite
+
+from ..compiler import compile_entry_points, describe_build
+from ..kernels import backend_for
+from ..kernels.index import Index
+from ..lowering.graph import EntryPoint, Value, add_call
+from ..scratch import scratch_folder
+from ..targets import Target, find_target
+from . import cases
+
+#: One for each kernel of a linear.
+_ROWS = (1, 3, 33, 70, 260)
+#: A GPU's tiles for the op that splits K, which only tuned shapes do.
+_SPLIT_TILE = {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}
+
+
+def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
+    """The cases whose names hold `only`, and their arrays."""
+    target = find_target(target_name)
+    if (backend := backend_for(target)) is None:
+        raise OptionError("This CPU gets IREE's own code, so there are no kernels to check.")
+    chosen = [case for case in _cases(target) if (only or "") in case[0]]
+    if not chosen:
+        raise OptionError(f"No case has {only!r} in its name. They are named like 'linear fp8, 3 rows'.")
+    if target.driver != "local-task":
+        from ..kernels.gpu.backend import GpuBackend
+        from ..kernels.gpu.tiles import Tiles, linear_key
+
+        split = linear_key(cases.linear_ops(target.fp8[0])["fp8"], target, 16)
+        backend = GpuBackend(target, Tiles(target, {split: _SPLIT_TILE}))
+
+    entries: dict[ops.Op, EntryPoint] = {}
+    arrays: dict[str, Any] = {}
+    listed = []
+    for i, (name, op, operands) in enumerate(chosen):
+        # As in a model, the matrices that share a kernel are parameters, and lie side by side.
+        shared = [key for group in backend.adjacent(op) for key in group]
+        if op not in entries:
+            entries[op] = entry_point(f"case{len(entries)}", op, shared)
+            arrays |= {f"parameter.{entries[op].name}.{key}": _bytes(operands[key]) for key in shared}
+        given = {key: TensorType.of(operands[key]) for key in op.inputs() if key not in shared}
+        arrays |= {f"{i}.{key}": _bytes(operands[key]) for key in given}
+        wide = isinstance(op, ops.Linear) and len(operands["x"]) == 1 and target.driver != "local-task"
+        results = cases.expected(cases.keeping_rows_wide(op) if wide else op, operands)  # type: ignore[arg-type]
+        for key, result in results.items():
+            arrays[f"{i}.expected.{key}"] = (result.float() if result.is_floating_point() else result).numpy()
+        listed.append(
+            Case(
+                name,
+                entries[op].name,
+                {key: Operand(kind.shape, kind.dtype) for key, kind in given.items()},  # type: ignore[arg-type]
+                tuple(operands[key] for key in op.scalars),
+                {key: kind.dtype for key, kind in op.outputs().items()},
+                # Attention rounds its queries to the cache's type for the matrix units.
+                cases.tolerance(op) * (2 if isinstance(op, ops.Attention | ops.Sample) else 1),
+            )
+        )
+    with scratch_folder() as folder:
+        compile_entry_points(list(entries.values()), backend, target, folder / "kernels.vmfb")
+        arrays["vmfb"] = np.fromfile(folder / "kernels.vmfb", np.uint8)
+    return Suite(describe_build(target, tuned=True), tuple(listed)), arrays
+
+
+def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> EntryPoint:
+    """Calls `op` alone. Its inputs, but for `parameters`, and then its scalars are the arguments."""
+    entry, operands = EntryPoint(name), []
+    for key, kind in op.inputs().items():
+        at = len(entry.arguments)
+        shape = tuple(Index(f"%arg{at}_{j}") if isinstance(s, Dim) else s for j, s in enumerate(kind.shape))
+        operands.append(Value(kind.dtype, shape, f"{name}.{key}" if key in parameters else None))
+        entry.arguments += [] if key in parameters else operands[-1:]
+    scalars = [Index(f"%arg{len(entry.arguments) + i}") for i in range(len(op.scalars))]
+    entry.arguments += scalars
+    entry.mutable = [False] * len(entry.arguments)
+    results = add_call(op, [*operands, *scalars], entry.calls)
+    entry.results = [(value, value.shape) for value in results if value not in entry.arguments]
+    return entry
+
+
+def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
+    fp8 = target.fp8[0]
+    for name, linear in cases.linear_ops(fp8).items():
+        most = cases.operands_for(linear, max(_ROWS))
+        by_row = [
+            key for key, kind in linear.inputs().items() if kind.shape and isinstance(kind.shape[0], Dim)
+        ]
+        for rows in _ROWS:
+            yield f"linear {name}, {rows} rows", linear, most | {key: most[key][:rows] for key in by_row}
+    for name, attention in cases.attention_ops(fp8).items():
+        for batch in cases.BATCHES:
+            yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
+        # A long list of pages selects the kernel for large batches.
+        operands = cases.attention_operands(attention, "decode")
+        operands["pages"] = torch.nn.functional.pad(operands["pages"], (0, 4096 // attention.page_size))
+        yield f"attention {name}, many keys", attention, operands
+    for name, dense in cases.DENSE_OPS.items():
+        for sizes in cases.DENSE_SIZES:
+            yield f"dense attention {name}, {sizes[2]} keys", dense, cases.dense_operands(dense, *sizes)
+    for name, op in cases.small_ops(fp8).items():
+        yield name, op, cases.operands_for(op, 9)
+    for size in (320, 9001):
+        yield f"sample from {size}", ops.Sample(size), cases.sample_operands(size)
+
+
+def _bytes(tensor: torch.Tensor) -> Any:
+    return tensor.contiguous().flatten().view(torch.uint8).numpy()

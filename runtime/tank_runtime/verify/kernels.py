@@ -1,0 +1,102 @@
+"""Runs recorded cases of each kernel on the device, through IREE's driver, against their references."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from ..device import Program, check_hardware
+from ..file_names import VMFB
+from ..manifest import ITEM_BYTES, Compiled
+from ..weights import fill_parameters
+from .numbers import STORAGE, widened, worst_row
+
+#: Names a suite in a file's metadata.
+KEY = "tank.kernels.v1"
+_PARAMETER = "parameter."
+
+
+@dataclass(frozen=True)
+class Operand:
+    shape: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """Case `i` has the arrays `i.INPUT`, as bytes, and `i.expected.OUTPUT`."""
+
+    name: str
+    entry_point: str
+    inputs: dict[str, Operand]
+    scalars: tuple[int, ...]
+    #: Their dtypes. One that is also an input is updated in place.
+    outputs: dict[str, str]
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Its other arrays are "vmfb" and "parameter.NAME"."""
+
+    compiled: Compiled
+    cases: tuple[Case, ...]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    #: Infinite if the case could not run.
+    error: float
+    tolerance: float
+    #: The driver's message, if so.
+    failure: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def run_suite(suite: Suite, arrays: dict[str, NDArray[Any]]) -> Iterator[Outcome]:
+    check_hardware(suite.compiled, "The recording", "Record it again with this machine's --target.")
+    index = rt.ParameterIndex()
+    for name in (name for name in arrays if name.startswith(_PARAMETER)):
+        index.add_buffer(name.removeprefix(_PARAMETER), arrays[name])
+    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
+        Path(folder, VMFB).write_bytes(arrays["vmfb"].tobytes())
+        program = Program(Path(folder, VMFB), suite.compiled, index)
+    fill_parameters(program, index)
+    for i, case in enumerate(suite.cases):
+        try:
+            results = _run(program, case, {name: arrays[f"{i}.{name}"] for name in case.inputs})
+        except (RuntimeError, ValueError, IndexError) as error:
+            # A GPU that has faulted fails every later launch too.
+            yield Outcome(case.name, math.inf, case.tolerance, str(error).strip()[:600])
+            return
+        # Padding rows may write to page 0.
+        rows = {name: slice(int(name == "cache"), None) for name in results}
+        errors = (worst_row(results[n][rows[n]], arrays[f"{i}.expected.{n}"][rows[n]]) for n in results)
+        yield Outcome(case.name, max(errors), case.tolerance)
+
+
+def _run(program: Program, case: Case, inputs: dict[str, NDArray[np.uint8]]) -> dict[str, NDArray[Any]]:
+    views = {
+        name: program.upload(inputs[name].view(f"u{ITEM_BYTES[each.dtype]}").reshape(each.shape), each.dtype)
+        for name, each in case.inputs.items()
+    }
+    fresh = [name for name in case.outputs if name not in views]
+    views |= zip(fresh, program.run(case.entry_point, *views.values(), *case.scalars), strict=True)
+    return {
+        name: widened(program.download(views[name], STORAGE[dtype]), dtype)
+        if dtype in STORAGE
+        else program.download(views[name], np.int32)
+        for name, dtype in case.outputs.items()
+    }
