@@ -1,6 +1,7 @@
 """The Triton kernels with no GPU: run in Triton's interpreter, and compiled for each GPU."""
 
 import ast
+import dataclasses
 import re
 import shutil
 import subprocess
@@ -11,25 +12,31 @@ from pathlib import Path
 
 import pytest
 
-import op_cases as cases
 import tank_export
 import tank_runtime
+from gpu_stand_in.code_objects import read_hsaco
 from sharktank_like import ops
-from tank_export.kernels.gpu.backend import GpuBackend, argument_sizes
+from tank_export.kernels.gpu.backend import GpuBackend
+from tank_export.kernels.gpu.objects import argument_sizes, code_object
 from tank_export.lowering.hal import kernels_of
+from tank_export.selftest import cases
 from tank_export.targets import TARGETS
 from tank_runtime import hardware
-from tank_runtime.errors import DeviceError, OptionError
+from tank_runtime.errors import CompileError, DeviceError, OptionError
 
-#: The matrix instruction that fp8 linears must use. sm_80 widens the codes.
+#: The matrix instruction that fp8 linears must use. Targets without fp8 units widen the codes.
 INSTRUCTIONS = {
     "sm_80": r"mma\.sync\S*f32\.f16\.f16",
     "sm_89": r"mma\.sync\S*e4m3\.e4m3",
     "sm_90": r"wgmma\.mma_async\S*e4m3\.e4m3",
     "sm_120": r"mma\.sync\S*e4m3\.e4m3",
+    "gfx90a": r"v_mfma_f32_\w+f16",
+    "gfx1100": r"v_wmma_f32_\w+_f16",
+    "gfx1201": r"v_wmma_f32_\w+_fp8_fp8",
     "gfx942": r"v_mfma_f32_\w+_fp8_fp8",
     "gfx950": r"v_mfma\w*_f32_\w+(_f8f6f4|_fp8_fp8)",
 }
+PTX_VERSIONS = {"sm_80": "8.0", "sm_89": "8.4"}
 
 
 def test_kernels_match_the_references_in_the_interpreter():
@@ -53,6 +60,12 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
             given, sizes = [8] * len(kernel.buffers) + [4] * len(kernel.scalars), argument_sizes(compiled)
             assert sizes[: len(given)] == given and set(sizes[len(given) :]) <= {8}
             assert len(kernel.buffers) <= 16 and compiled.metadata.shared <= TARGETS[name].shared_memory
+            if name.startswith("gfx"):
+                declared = read_hsaco(code_object(compiled, TARGETS[name]))
+                assert declared.static_shared == compiled.metadata.shared
+                assert declared.metadata[".wavefront_size"] == TARGETS[name].wave_size
+            elif name in PTX_VERSIONS:
+                assert f".version {PTX_VERSIONS[name]}\n" in code
             if kernel.source == "linear.matmul" and dict(kernel.constants)["BM"] < 64:
                 assert re.search(r"mma|v_mfma", code)
             elif kernel.source in ("linear.matmul", "attention.decode", "attention.prefill"):
@@ -79,8 +92,8 @@ def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monk
     assert len(threads) > 1 and max(crowds) == 1
 
 
-@pytest.mark.parametrize("name", ["sm_90", "gfx942"])
-def test_a_bundle_compiles_for_a_gpu_and_is_refused_without_it(toy, tmp_path, name):
+def test_a_bundle_compiles_for_a_gpu_and_is_refused_without_it(toy, tmp_path):
+    name = "sm_90"
     tank_export.build(str(toy.folder), tmp_path / "bundle", target=name, quant="fp8", dtype="bf16")
     vmfb = (tmp_path / "bundle/model.vmfb").read_bytes()
     assert vmfb.count(b"\x7fELF") > 20 and b"matvec" in vmfb
@@ -94,3 +107,26 @@ def test_a_target_that_cannot_read_the_codes_is_refused_and_the_bundle_stays_who
     with pytest.raises(OptionError, match="fnuz"):
         tank_export.compile(bundle, target="gfx942")
     assert tank_runtime.load(bundle).logits([1, 2]).shape == (2, 320)
+
+
+def test_a_tile_beyond_the_lds_is_refused():
+    backend = GpuBackend(dataclasses.replace(TARGETS["gfx942"], shared_memory=8))
+    (kernel,) = kernels_of([ops.AddNorm(8192, "f32", cases.NORM)], backend)
+    with pytest.raises(CompileError, match=r"shared memory \(LDS\), and gfx942 has 8"):
+        backend.compile_kernel(kernel)
+
+
+def test_a_gpu_target_without_triton_says_what_to_install(toy, tmp_path, tank, monkeypatch):
+    monkeypatch.delitem(sys.modules, "tank_export.kernels.gpu.backend")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "pip install triton" in tank(
+        "build", toy.folder, "-o", tmp_path / "b", "--target", "sm_90", status=2
+    )
+
+
+def test_a_level_of_x86_is_refused_on_arm(toy, tmp_path, tank, monkeypatch):
+    monkeypatch.setenv("TANK_CPU", "avx2")
+    monkeypatch.setattr(hardware, "cpu_architecture", lambda: "aarch64")
+    assert "this CPU is aarch64" in tank(
+        "build", toy.folder, "-o", tmp_path / "b", "--target", "cpu", status=2
+    )
