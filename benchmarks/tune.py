@@ -124,7 +124,7 @@ def operands_for(op: ops.Op, work: tuple[int, ...]) -> dict:
             "rows": torch.tensor(rows).int().cuda(),
             "pages": 1 + torch.randperm(sequences * each).int().cuda(),
         }
-        extra |= {"layer": 0, "singles": len(rows) if new == 1 else 0}
+        extra |= {"layer": 0, "decode_rows": len(rows) if new == 1 else 0}
     operands = {}
     for name, type_ in op.inputs().items():
         if name not in extra:

@@ -37,7 +37,7 @@ class Step:
     rows: Tensor
     pages: Tensor
     cache: Tensor
-    singles: int = 0
+    decode_rows: int = 0
     adapters: Tensor | None = None
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
 
@@ -180,7 +180,7 @@ class Transformer:
         if op.kv_scales:
             operands["kv_scale"] = self.parameter(blk + KV_SCALE)
         out, step.cache = self._call(
-            f"{blk}.attention", op, cache=step.cache, layer=layer, singles=step.singles, **operands
+            f"{blk}.attention", op, cache=step.cache, layer=layer, decode_rows=step.decode_rows, **operands
         )
         return out
 

@@ -53,8 +53,11 @@ class StandInSession:
         return np.eye(VOCAB, dtype=np.float32)[self._forward(batch, cache) % VOCAB]
 
     def sample(self, batch, cache, sampling):
-        assert sampling.reals.shape == (len(batch.outputs), 2) and sampling.reals.dtype == np.float32
-        assert sampling.integers.shape == (len(batch.outputs), 4) and sampling.integers.dtype == np.int32
+        assert (
+            sampling.temperature_top_p.shape == (len(batch.outputs), 2)
+            and sampling.temperature_top_p.dtype == np.float32
+        )
+        assert sampling.top_k_seed.shape == (len(batch.outputs), 4) and sampling.top_k_seed.dtype == np.int32
         self.samplings.append(sampling)
         tokens = (self._forward(batch, cache) % VOCAB).astype(np.int32)
         firsts = cache.slots[batch.pages[batch.rows[batch.outputs, 2]], 0]
@@ -68,7 +71,7 @@ class StandInSession:
         assert batch.rows.dtype == batch.pages.dtype == batch.outputs.dtype == np.int32
         assert len(batch.outputs) and (batch.pages >= 0).all() and (batch.pages < cache.pages).all()
         owners = batch.rows[:, 2].tolist()
-        assert all(owners.count(owner) == 1 for owner in owners[: batch.singles])
+        assert all(owners.count(owner) == 1 for owner in owners[: batch.decode_rows])
         cache.slots[0] = len(self.batches)
         states = []
         for token, position, first, adapter, extent in batch.rows.tolist():

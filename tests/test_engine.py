@@ -141,7 +141,7 @@ def test_a_ration_limits_prompts_and_groups_but_not_short_newcomers():
     long, short = start(engine, [7] * 40), start(engine, [8] * 10, 1)
     engine.step()
     engine.step()
-    assert [(len(batch.rows), batch.singles) for batch in session.batches[1:]] == [(16, 3), (6, 3)]
+    assert [(len(batch.rows), batch.decode_rows) for batch in session.batches[1:]] == [(16, 3), (6, 3)]
     assert [len(each.token_ids) for each in (*many, long, short)] == [2] * 6 + [0, 1]
 
 
@@ -188,7 +188,7 @@ def test_decoding_goes_on_while_a_prompt_is_read_in_chunks():
     start(engine, list(range(21)))
     for _ in range(3):
         engine.step()
-    assert [(len(batch.rows), batch.singles) for batch in session.batches[1:]] == [(8, 1)] * 3
+    assert [(len(batch.rows), batch.decode_rows) for batch in session.batches[1:]] == [(8, 1)] * 3
     assert len(first.token_ids) == 4
 
 
@@ -228,8 +228,8 @@ def test_settings_reach_the_session():
     start(engine, [1, 2, 3], temperature=0.5, top_k=7, top_p=0.25, seed=(5 << 32) + 2**32 - 1)
     start(engine, [4], temperature=1e-30, seed=-2)
     engine.step()
-    assert session.samplings[0].reals.tolist() == [[0, 1], [0.5, 0.25]]
-    assert session.samplings[0].integers.tolist() == [[0, -2, -1, 1], [7, -1, 5, 3]]
+    assert session.samplings[0].temperature_top_p.tolist() == [[0, 1], [0.5, 0.25]]
+    assert session.samplings[0].top_k_seed.tolist() == [[0, -2, -1, 1], [7, -1, 5, 3]]
 
 
 def test_eos_ends_a_request_unless_ignored():

@@ -95,7 +95,7 @@ def test_bench_reports_no_speed_for_nan(tank, toy_bundle, monkeypatch):
 
     def broken_decode(self, batch, *rest):
         result = sample(self, batch, *rest)
-        return Sampled(result.tokens, result.logprobs * np.nan) if batch.singles else result
+        return Sampled(result.tokens, result.logprobs * np.nan) if batch.decode_rows else result
 
     monkeypatch.setattr(Session, "sample", broken_decode)
     assert "not finite" in tank("bench", toy_bundle(), "--random-weights", status=2)

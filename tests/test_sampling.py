@@ -19,10 +19,12 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or VOCAB)(None, scores))
     expected = DRAWS * scores.softmax(-1)[0]
 
-    integers = torch.tensor([top_k, 7, 0, 0], dtype=torch.int32).repeat(DRAWS, 1)
-    integers[:, 1 if varied == "seed" else 3] = torch.arange(DRAWS)
-    reals = torch.tensor([temperature, top_p], dtype=torch.float32).repeat(DRAWS, 1)
-    tokens, logprobs = ops.Sample(VOCAB)(logits=logits.repeat(DRAWS, 1), reals=reals, integers=integers)
+    top_k_seed = torch.tensor([top_k, 7, 0, 0], dtype=torch.int32).repeat(DRAWS, 1)
+    top_k_seed[:, 1 if varied == "seed" else 3] = torch.arange(DRAWS)
+    temperature_top_p = torch.tensor([temperature, top_p], dtype=torch.float32).repeat(DRAWS, 1)
+    tokens, logprobs = ops.Sample(VOCAB)(
+        logits=logits.repeat(DRAWS, 1), temperature_top_p=temperature_top_p, top_k_seed=top_k_seed
+    )
     counts, kept = torch.bincount(tokens, minlength=VOCAB), expected > 0
     assert counts[~kept].sum() == 0
     # Chi-square with at most 23 degrees of freedom exceeds 57 once in 10,000 times.

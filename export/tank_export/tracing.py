@@ -30,7 +30,7 @@ class Forward(ops.Op, name="forward", results=2):
     kv_dtype: str
     #: The width of the adapters tensor, or 0 for the pass without adapters.
     adapter_width: int = 0
-    scalars: ClassVar[tuple[str, ...]] = ("singles",)
+    scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {
@@ -63,8 +63,8 @@ class _Model(torch.nn.Module):
         self.model = Transformer(model.checkpoint, model.numerics, lambda name: getattr(self, slots[name]))
 
     def forward(self, rows: Tensor, pages: Tensor, outputs: Tensor, cache: Tensor, *rest: Any) -> Any:
-        *adapters, singles = rest
-        step = Step(rows, pages, cache, singles, *adapters)
+        *adapters, decode_rows = rest
+        step = Step(rows, pages, cache, decode_rows, *adapters)
         return self.model.forward(step, outputs), step.cache
 
 
@@ -76,8 +76,8 @@ def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> 
     )
     entry_points = {}
     for size in batch_sizes:
-        entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, singles=0)
-        entry_points[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size), plain, singles=size)
+        entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, decode_rows=0)
+        entry_points[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size), plain, decode_rows=size)
     entry_points |= {"step": _entry(plain), "step_lora": _entry(adapted)}
     entry_points |= {op.name: _entry(op) for op in (ops.Sample(vocab_size), ops.Constrain(vocab_size))}
     body = _Model(model)
@@ -107,14 +107,14 @@ def _entry(op: ops.Op) -> ExportedProgram:
 
 
 def _rectangular(
-    to_rows: ops.PrefillRows | ops.DecodeRows, forward: Forward, singles: int
+    to_rows: ops.PrefillRows | ops.DecodeRows, forward: Forward, decode_rows: int
 ) -> ExportedProgram:
     """`prefill_bsN` or `decode_bsN`."""
 
     def entry(*args: Tensor) -> Tensor:
         rows, pages, outputs = to_rows(**dict(zip(to_rows.inputs(), args[:-1], strict=True)))
         step = functools.partial(_call_in_place, forward, rows=rows, pages=pages, outputs=outputs)
-        (logits,) = step(cache=args[-1], singles=singles)
+        (logits,) = step(cache=args[-1], decode_rows=decode_rows)
         return logits.view(*args[0].shape, forward.vocab_size)
 
     return trace_function(entry, to_rows.inputs() | {"cache": forward.inputs()["cache"]})

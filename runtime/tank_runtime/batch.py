@@ -27,7 +27,7 @@ class Batch:
     #: The rows whose logits are wanted. At least one.
     outputs: NDArray[np.int32]
     #: How many leading rows are alone in their sequence. They get the faster decode attention.
-    singles: int
+    decode_rows: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +35,9 @@ class Sampling:
     """How to choose a token for each output row."""
 
     #: `[outputs, 2]`: temperature (0 is greedy) and top-p (1 keeps all).
-    reals: NDArray[np.float32]
+    temperature_top_p: NDArray[np.float32]
     #: `[outputs, 4]`: top-k (0 keeps all), the seed's low and high 32 bits, and the position.
-    integers: NDArray[np.int32]
+    top_k_seed: NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)

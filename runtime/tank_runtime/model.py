@@ -228,7 +228,7 @@ class Model:
             table = np.arange(1, pages + 1)[None]
             ragged = prefill_rows(self._config, self._scratch.pages, ids[None], [len(ids)], table)
             ragged.rows[:, ADAPTER] = slot
-            return self._run(ragged, self._scratch, singles=False)[0]
+            return self._run(ragged, self._scratch, decode_rows=False)[0]
 
     def new_cache(self, pages: int) -> KVCache:
         """An uninitialized cache. Page 0 takes the writes of padding, so sequences use 1 to `pages - 1`."""
@@ -241,7 +241,7 @@ class Model:
     ) -> NDArray[np.float32]:
         """As `prefill_bsN`, for any N: `[N, length, vocab]`. The logits of padding are zero."""
         ragged = prefill_rows(self._config, self._pages(cache), tokens, seq_lens, seq_block_ids)
-        return self._run(ragged, cache, singles=False)
+        return self._run(ragged, cache, decode_rows=False)
 
     def decode(
         self,
@@ -254,15 +254,15 @@ class Model:
         """As `decode_bsN`, for any N: `[N, 1, vocab]`. A sequence of length 0 is padding."""
         pool = self._pages(cache)
         ragged = decode_rows(self._config, pool, tokens, seq_lens, start_positions, seq_block_ids)
-        return self._run(ragged, cache, singles=True)
+        return self._run(ragged, cache, decode_rows=True)
 
-    def _run(self, ragged: Ragged, cache: KVCache, singles: bool) -> NDArray[np.float32]:
+    def _run(self, ragged: Ragged, cache: KVCache, decode_rows: bool) -> NDArray[np.float32]:
         logits = np.zeros((ragged.live.size, self.vocab_size), np.float32)
         places = np.flatnonzero(ragged.live)
         for start in range(0, len(places), self._step_tokens):
             part = slice(start, start + self._step_tokens)
             rows = ragged.rows[part]
-            batch = Batch(rows, ragged.pages, np.arange(len(rows), dtype=np.int32), len(rows) * singles)
+            batch = Batch(rows, ragged.pages, np.arange(len(rows), dtype=np.int32), len(rows) * decode_rows)
             logits[places[part]] = self._session.logits(batch, cache._storage)
         return logits.reshape(*ragged.live.shape, self.vocab_size)
 

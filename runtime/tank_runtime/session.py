@@ -78,7 +78,7 @@ class Session:
         keep_logits: Sequence[int] = (),
     ) -> Sampled:
         """A token for each output. `keep_logits` lists the outputs whose raw logits are also wanted."""
-        arrays: Arrays = {"reals": sampling.reals, "integers": sampling.integers}
+        arrays: Arrays = {"temperature_top_p": sampling.temperature_top_p, "top_k_seed": sampling.top_k_seed}
         if constraints:
             arrays |= {
                 "edit_tokens": constraints.tokens,
@@ -93,5 +93,5 @@ class Session:
         with self._lock:
             adapted = self._adapters is not None and batch.rows[:, ADAPTER].max() >= 0
             return self._steps.run(
-                Work(arrays, int(batch.singles), cache, self._adapters if adapted else None, keep_logits)
+                Work(arrays, int(batch.decode_rows), cache, self._adapters if adapted else None, keep_logits)
             )

@@ -17,7 +17,7 @@ from .device import Program
 
 Arrays = dict[str, NDArray[Any]]
 Shapes = dict[str, tuple[int, ...]]
-_REAL = {"reals", "edits", "logprobs", "logits"}
+_REAL = {"temperature_top_p", "edits", "logprobs", "logits"}
 #: What a padding row, page, output or setting holds.
 _PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
 _ALIGNMENT = 256
@@ -35,9 +35,10 @@ class Cache:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    #: rows, pages and outputs; to sample, reals and integers; to constrain, edit_tokens, edits and mask.
+    #: rows, pages and outputs; to sample, temperature_top_p and top_k_seed;
+    #: to constrain, edit_tokens, edits and mask.
     arrays: Arrays
-    singles: int
+    decode_rows: int
     cache: Cache
     #: The adapters' buffer view, if a row uses one.
     adapters: Any
@@ -60,7 +61,7 @@ class CalledSteps:
         on = {name: program.upload(a, "f32" if name in _REAL else "i32") for name, a in work.arrays.items()}
         name, adapters = ("step", []) if work.adapters is None else ("step_lora", [work.adapters])
         (logits,) = program.run(
-            name, on["rows"], on["pages"], on["outputs"], work.cache.view, *adapters, work.singles
+            name, on["rows"], on["pages"], on["outputs"], work.cache.view, *adapters, work.decode_rows
         )
         results = {}
         if work.keep_logits != ():
@@ -68,8 +69,8 @@ class CalledSteps:
             results["logits"] = every if work.keep_logits is None else every[list(work.keep_logits)]
         if "mask" in on:
             (logits,) = program.run("constrain", logits, on["edit_tokens"], on["edits"], on["mask"])
-        if "reals" in on:
-            tokens, logprobs = program.run("sample", logits, on["reals"], on["integers"])
+        if "temperature_top_p" in on:
+            tokens, logprobs = program.run("sample", logits, on["temperature_top_p"], on["top_k_seed"])
             results |= {
                 "tokens": program.download(tokens, np.int32),
                 "logprobs": program.download(logprobs, np.float32),
@@ -104,13 +105,15 @@ class RecordedSteps:
         arrays = work.arrays
         rows, outputs = len(arrays["rows"]), len(arrays["outputs"])
         padded_rows, padded_outputs = self._rounded(rows), self._rounded(outputs)
-        singles = padded_rows if work.singles == rows else min(self._rounded(work.singles), padded_rows - 1)
+        decode_rows = (
+            padded_rows if work.decode_rows == rows else min(self._rounded(work.decode_rows), padded_rows - 1)
+        )
         pages = max(64, _power_of_two(len(arrays["pages"])))
         edits = max(64, _power_of_two(arrays["edit_tokens"].shape[1])) if "mask" in arrays else 0
         key = (
             padded_rows,
             padded_outputs,
-            singles,
+            decode_rows,
             pages,
             edits,
             len(arrays),
@@ -127,7 +130,7 @@ class RecordedSteps:
             shapes |= {"rows": (padded_rows, arrays["rows"].shape[1]), "pages": (pages,)}
             if edits:
                 shapes |= {"edit_tokens": (padded_outputs, edits), "edits": (padded_outputs, edits, 2)}
-            recording = self._record(work, shapes, singles)
+            recording = self._record(work, shapes, decode_rows)
             known = self._recordings.setdefault(work.cache, collections.OrderedDict())
             known[key] = recording
             if len(known) > _KEPT_RECORDINGS:
@@ -152,7 +155,7 @@ class RecordedSteps:
         else:
             self._program.execute(recording.commands)
         results = {"logits": host["logits"][:kept].copy()} if kept else {}
-        if "reals" in arrays:
+        if "temperature_top_p" in arrays:
             results |= {
                 "tokens": host["tokens"][:outputs].copy(),
                 "logprobs": host["logprobs"][:outputs].copy(),
@@ -168,7 +171,7 @@ class RecordedSteps:
         step = 1 << max(0, count.bit_length() - 4) if self._pads_rows else 1
         return -(-count // step) * step
 
-    def _record(self, work: Work, inputs: Shapes, singles: int) -> _Recording:
+    def _record(self, work: Work, inputs: Shapes, decode_rows: int) -> _Recording:
         outputs, row_bytes = inputs["outputs"][0], 4 * self._vocab_size
         kept = range(outputs) if work.keep_logits is None else work.keep_logits
         logits = (outputs, self._vocab_size)
@@ -178,14 +181,16 @@ class RecordedSteps:
         )
         shapes = shared | {"logits": logits, "constrained": logits, "cache": tuple(work.cache.view.shape)}
 
-        calls = [("step", ["rows", "pages", "outputs", "cache"], ["logits"], [singles])]
+        calls = [("step", ["rows", "pages", "outputs", "cache"], ["logits"], [decode_rows])]
         if work.adapters is not None:
-            calls[0] = ("step_lora", [*calls[0][1], "adapters"], ["logits"], [singles])
+            calls[0] = ("step_lora", [*calls[0][1], "adapters"], ["logits"], [decode_rows])
             shapes["adapters"] = tuple(work.adapters.shape)
         if "mask" in inputs:
             calls.append(("constrain", ["logits", "edit_tokens", "edits", "mask"], ["constrained"], []))
-        if "reals" in inputs:
-            calls.append(("sample", [calls[-1][2][0], "reals", "integers"], ["tokens", "logprobs"], []))
+        if "temperature_top_p" in inputs:
+            calls.append(
+                ("sample", [calls[-1][2][0], "temperature_top_p", "top_k_seed"], ["tokens", "logprobs"], [])
+            )
         sizes = [
             [size for name in names for size in shapes[name]] + scalars for _, names, _, scalars in calls
         ]
@@ -208,7 +213,11 @@ class RecordedSteps:
         for (name, arguments, results, _), integers in zip(calls, sizes, strict=True):
             bound = [part for tensor in arguments + results for part in places[tensor]]
             program.call(f"{name}.record", commands, workspace, *bound, *integers)
-        copies = [(at["tokens"], at["tokens"], at["logits"] - at["tokens"])] if "reals" in inputs else []
+        copies = (
+            [(at["tokens"], at["tokens"], at["logits"] - at["tokens"])]
+            if "temperature_top_p" in inputs
+            else []
+        )
         if work.keep_logits is None:
             copies.append((at["logits"], at["logits"], outputs * row_bytes))
         else:

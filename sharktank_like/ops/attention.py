@@ -49,7 +49,7 @@ class Attention(Op, name="attention", results=2):
     """Rotates q and k, writes k and v to the cache, and attends to what the cache then holds.
 
     A page is `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is one.
-    Padding rows give zeros and may write to page 0. `singles` changes no result: it tells kernels how
+    Padding rows give zeros and may write to page 0. `decode_rows` changes no result: it tells kernels how
     many leading rows to take one at a time, and equals the row count only if no two share a sequence.
     """
 
@@ -67,7 +67,7 @@ class Attention(Op, name="attention", results=2):
     qk_norm: Norm | None = None
     #: 0; 1, shared by keys and values; or 2, one for each.
     kv_scales: int = 0
-    scalars: ClassVar[tuple[str, ...]] = ("layer", "singles")
+    scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
 
     @property
     def cache_type(self) -> TensorType:
@@ -100,7 +100,7 @@ class Attention(Op, name="attention", results=2):
             q, k = self.qk_norm.apply(q, operands["q_norm"]), self.qk_norm.apply(k, operands["k_norm"])
         return self._rotate(q, operands["rope"]), self._rotate(k, operands["rope"]), v
 
-    def reference(self, layer: int, singles: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
+    def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
         q, k, v = self.rotated(operands)
         fresh = torch.stack([k, v], dim=1)

@@ -26,9 +26,9 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def _gumbel(integers: Tensor, ids: Tensor) -> Tensor:
+def _gumbel(top_k_seed: Tensor, ids: Tensor) -> Tensor:
     """Noise that depends on the seed, the position and the token id alone."""
-    stream = _mix(_mix(_mix(integers[:, 1, None]) ^ integers[:, 2, None]) ^ integers[:, 3, None])
+    stream = _mix(_mix(_mix(top_k_seed[:, 1, None]) ^ top_k_seed[:, 2, None]) ^ top_k_seed[:, 3, None])
     uniform = (((_mix(stream + _mix(ids)) >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     # Small values of -log(1 - u) decide the winner, and 1 - u would round them away.
     return -torch.where(uniform < 2.0**-10, uniform * (1 + uniform / 2), -(1 - uniform).log()).log()
@@ -49,8 +49,8 @@ def _threshold(ranks: Tensor, weights: Tensor, goal: Tensor) -> Tensor:
 class Sample(Op, name="sample", results=2):
     """Temperature, top-k, top-p and a draw for each row, with the chosen token's log-probability.
 
-    `reals` holds temperature (0 is greedy) and top-p; `integers` holds top-k (0 keeps all), the two halves
-    of the seed, and the position.
+    `temperature_top_p` holds temperature (0 is greedy) and top-p; `integers` holds top-k (0 keeps all), the
+    two halves of the seed, and the position.
     """
 
     vocab_size: int
@@ -58,15 +58,21 @@ class Sample(Op, name="sample", results=2):
     def inputs(self) -> dict[str, TensorType]:
         return {
             "logits": TensorType((ROWS, self.vocab_size), "f32"),
-            "reals": TensorType((ROWS, 2), "f32"),
-            "integers": TensorType((ROWS, 4), "i32"),
+            "temperature_top_p": TensorType((ROWS, 2), "f32"),
+            "top_k_seed": TensorType((ROWS, 4), "i32"),
         }
 
     def outputs(self) -> dict[str, TensorType]:
         return {"tokens": TensorType((ROWS,), "i32"), "logprobs": TensorType((ROWS,), "f32")}
 
-    def reference(self, logits: Tensor, reals: Tensor, integers: Tensor) -> tuple[Tensor, Tensor]:
-        temperature, top_p, top_k = reals[:, :1], reals[:, 1:], integers[:, :1].float()
+    def reference(
+        self, logits: Tensor, temperature_top_p: Tensor, top_k_seed: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        temperature, top_p, top_k = (
+            temperature_top_p[:, :1],
+            temperature_top_p[:, 1:],
+            top_k_seed[:, :1].float(),
+        )
         ids = torch.arange(self.vocab_size, device=logits.device)
         shifted = logits - logits.amax(-1, keepdim=True)
         scaled = shifted / torch.where(temperature > 0, temperature, 1.0)
@@ -74,7 +80,7 @@ class Sample(Op, name="sample", results=2):
         kept = (ranks <= _threshold(ranks, ranks * 0 + 1, top_k)) | (top_k <= 0)
         mass = torch.where(kept, scaled.exp(), 0.0)
         kept = kept & ((ranks <= _threshold(ranks, mass, top_p * mass.sum(-1, keepdim=True))) | (top_p >= 1))
-        noisy = torch.where(kept, scaled + _gumbel(integers.long(), ids), -torch.inf)
+        noisy = torch.where(kept, scaled + _gumbel(top_k_seed.long(), ids), -torch.inf)
         scores = torch.where(temperature > 0, noisy, shifted)
         best = scores >= scores.amax(-1, keepdim=True)
         tokens = torch.where(best, ids, self.vocab_size - 1).amin(-1, keepdim=True)

@@ -19,7 +19,7 @@ SPARE = 255
 
 
 def decode(address, family, decode=emu._decode_at):
-    """The emulator shifts a register between lanes one lane at a time, so such a shift gets a copy to read."""
+    """The emulator shifts a register across lanes one at a time, so such a shift gets a copy to read."""
     code = (ctypes.c_uint8 * 8).from_address(address)
     (program, runner), instruction = found = decode(address, family)
     if not hasattr(type(instruction), "dpp"):

@@ -129,7 +129,7 @@ def _integers(call: Call) -> tuple[Size, ...]:
 
 def _scratch_bytes(calls: Sequence[Call], backend: Backend) -> Size:
     peaks: dict[Size, None] = {0: None}
-    for call in {(call.op, call.operands.get("singles")): call for call in calls}.values():
+    for call in {(call.op, call.operands.get("decode_rows")): call for call in calls}.values():
         counter = ScratchCounter(backend)
         operands = {
             n: Buffer(None, v.dtype, v.shape) if isinstance(v, Value) else v for n, v in call.operands.items()

@@ -115,7 +115,7 @@ def operands_for(op: Any, rows: int) -> Operands:
     return operands
 
 
-#: Each sequence's cached length and new rows (None is a padding row), and how many rows are singles.
+#: Each sequence's cached length and new rows (None is a padding row), and how many rows decode.
 BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
     "decode": ([(0, 1), (150, 1), None, (63, 1)], 4),
     "one": ([(200, 1)], 1),
@@ -126,7 +126,7 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 
 def attention_operands(op: ops.Attention, batch: str) -> Operands:
     """The pages are shuffled, and every slot that holds no token holds NaN."""
-    sequences, singles = BATCHES[batch]
+    sequences, decode_rows = BATCHES[batch]
     torch.manual_seed(0)
     counts = [-(-sum(sequence) // op.page_size) for sequence in sequences if sequence]
     pages = (1 + torch.randperm(sum(counts))).int()
@@ -153,7 +153,7 @@ def attention_operands(op: ops.Attention, batch: str) -> Operands:
         "k_norm": 1 - torch.rand(op.head_dim) / 2,
         "kv_scale": torch.tensor([0.05, 0.02] if op.kv_scales == 2 else 0.05),
     }
-    return {name: operands[name] for name in op.inputs()} | {"layer": 1, "singles": singles}
+    return {name: operands[name] for name in op.inputs()} | {"layer": 1, "decode_rows": decode_rows}
 
 
 DENSE_OPS = {
@@ -196,9 +196,13 @@ def sample_operands(vocab_size: int) -> Operands:
     settings *= 3
     logits = 2 * torch.randn(len(settings), vocab_size)
     logits[:, ::7] = -torch.inf
-    integers = _ints(-(2**31), 2**31, len(settings), 4)
-    integers[:, 0] = torch.tensor([top_k for _, _, top_k in settings])
-    return {"logits": logits, "reals": torch.tensor([s[:2] for s in settings]), "integers": integers}
+    top_k_seed = _ints(-(2**31), 2**31, len(settings), 4)
+    top_k_seed[:, 0] = torch.tensor([top_k for _, _, top_k in settings])
+    return {
+        "logits": logits,
+        "temperature_top_p": torch.tensor([s[:2] for s in settings]),
+        "top_k_seed": top_k_seed,
+    }
 
 
 def expected(op: ops.Op, operands: Operands) -> dict[str, torch.Tensor]:

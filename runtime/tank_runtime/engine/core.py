@@ -179,8 +179,8 @@ class Engine:
     def _compute(self) -> list[Generation]:
         schedule, advance = self.scheduler.schedule(), self.scheduler.advance
         if unmasked := self._unmasked:
-            singles = [single for single in schedule.singles if single not in unmasked]
-            schedule = Schedule(singles, [chunk for chunk in schedule.chunks if chunk[0] not in unmasked])
+            decode_rows = [single for single in schedule.decode_rows if single not in unmasked]
+            schedule = Schedule(decode_rows, [chunk for chunk in schedule.chunks if chunk[0] not in unmasked])
             if not any(schedule):
                 self._patience = _MASK_SECONDS
                 return []

@@ -22,16 +22,16 @@ _I32, _F32 = np.dtype(np.int32), np.dtype(np.float32)
 
 def pack(schedule: Schedule[Generation], page_size: int) -> tuple[Batch, Sampling, list[Generation]]:
     """The batch, how to sample its outputs, and the generation that each output belongs to."""
-    singles, chunks = schedule
-    pages = [single.pages for single in singles]
+    decode_rows, chunks = schedule
+    pages = [single.pages for single in decode_rows]
     *firsts, first_page = itertools.accumulate(map(len, pages), initial=0)
     rows = [
         _pack_row(single.tokens[-1], single.computed, first, single.adapter, single.computed + 1)
-        for single, first in zip(singles, firsts, strict=True)
+        for single, first in zip(decode_rows, firsts, strict=True)
     ]
 
-    row_count = len(singles)
-    sampled, outputs = singles.copy(), np.arange(row_count + len(chunks), dtype=_I32)
+    row_count = len(decode_rows)
+    sampled, outputs = decode_rows.copy(), np.arange(row_count + len(chunks), dtype=_I32)
     for prompt, count in chunks:
         start, end = prompt.computed, prompt.computed + count
         table = np.empty((count, ROW_FIELDS), _I32)
@@ -50,8 +50,10 @@ def pack(schedule: Schedule[Generation], page_size: int) -> tuple[Batch, Samplin
     drawn = sampled or [chunks[0][0]]
     outputs = outputs[: len(drawn)]
     table = np.ndarray((row_count, ROW_FIELDS), _I32, _join(rows))
-    reals = np.ndarray((len(drawn), 2), _F32, _join([generation.reals for generation in drawn]))
-    integers = np.ndarray((len(drawn), 4), _I32, _join([generation.integers for generation in drawn]))
-    integers[:, 3] = table[outputs, EXTENT] if chunks else table[:, EXTENT]
-    batch = Batch(table, np.ndarray((first_page,), _I32, _join(pages)), outputs, len(singles))
-    return batch, Sampling(reals, integers), sampled
+    temperature_top_p = np.ndarray(
+        (len(drawn), 2), _F32, _join([generation.temperature_top_p for generation in drawn])
+    )
+    top_k_seed = np.ndarray((len(drawn), 4), _I32, _join([generation.top_k_seed for generation in drawn]))
+    top_k_seed[:, 3] = table[outputs, EXTENT] if chunks else table[:, EXTENT]
+    batch = Batch(table, np.ndarray((first_page,), _I32, _join(pages)), outputs, len(decode_rows))
+    return batch, Sampling(temperature_top_p, top_k_seed), sampled

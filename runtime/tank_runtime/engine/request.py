@@ -90,8 +90,9 @@ class Generation(Sequence):
     """A request in progress. The engine writes it, and one other thread may read it meanwhile."""
 
     __slots__ = (
-        "_detokenizer", "_next_text", "_text", "end_tokens", "error", "finish_reason", "integers", "limit",
-        "logprobs", "prompt_length", "reals", "request", "steering", "top_logprobs", "watches_text",
+        "_detokenizer", "_next_text", "_text", "end_tokens", "error", "finish_reason", "limit", "logprobs",
+        "prompt_length", "request", "steering", "temperature_top_p", "top_k_seed", "top_logprobs",
+        "watches_text",
     )  # fmt: skip
 
     def __init__(
@@ -119,9 +120,9 @@ class Generation(Sequence):
 
         seed = secrets.randbits(64) if request.seed is None else int(request.seed) % 2**64
         temperature = request.temperature if request.temperature >= _COLDEST else 0.0
-        #: Its rows of `Sampling.reals`, and of `Sampling.integers` with room for the position.
-        self.reals = struct.pack("=2f", temperature, request.top_p)
-        self.integers = struct.pack("=i2I4x", min(request.top_k, 2**31 - 1), seed & 0xFFFFFFFF, seed >> 32)
+        #: Its rows of `Sampling.temperature_top_p`, and of `Sampling.top_k_seed` with room for the position.
+        self.temperature_top_p = struct.pack("=2f", temperature, request.top_p)
+        self.top_k_seed = struct.pack("=i2I4x", min(request.top_k, 2**31 - 1), seed & 0xFFFFFFFF, seed >> 32)
 
         #: Whether each step has to look for stop strings. If not, text is made only when it is read.
         self.watches_text = bool(request.stop)

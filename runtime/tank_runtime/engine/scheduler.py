@@ -52,7 +52,7 @@ S = TypeVar("S", bound=Sequence)
 
 class Schedule(NamedTuple, Generic[S]):
     #: Sequences that lack only their last token.
-    singles: list[S]
+    decode_rows: list[S]
     #: Other sequences, each with how many of its tokens to compute.
     chunks: list[tuple[S, int]]
 
@@ -114,23 +114,23 @@ class Scheduler(Generic[S]):
 
     def schedule(self) -> Schedule[S]:
         """The next step. Every sequence in it has pages for all its tokens."""
-        singles, prompts, page_size = [], [], self.page_size
+        decode_rows, prompts, page_size = [], [], self.page_size
         # Preemption shortens the list from its end, beyond the sequence in hand.
         for sequence in self.running:
             length = len(sequence.tokens)
             if length > len(sequence.pages) * page_size and not self._grow(sequence):
                 break
             if length - sequence.computed == 1:
-                singles.append(sequence)
+                decode_rows.append(sequence)
             else:
                 prompts.append(sequence)
         if self._extras and self.waiting and self._make_room():
-            singles, prompts = ([each for each in kind if each.pages] for kind in (singles, prompts))
+            decode_rows, prompts = ([each for each in kind if each.pages] for kind in (decode_rows, prompts))
 
         if crowded := self._extras >= self.ration:
-            singles = self._take_turns(singles)
+            decode_rows = self._take_turns(decode_rows)
 
-        free = self.step_tokens - len(singles)
+        free = self.step_tokens - len(decode_rows)
         chunks, budget, admitted = [], min(free, self.ration), 0
         for_short, withheld = free // 2, free - budget
         while budget and (prompts or (self.waiting and admitted < _ADMITTED_TOKENS)):
@@ -147,12 +147,12 @@ class Scheduler(Generic[S]):
                 prompts, for_short = [*short, prompt, *prompts], 0
                 continue
             if missing == 1:
-                singles.append(prompt)
+                decode_rows.append(prompt)
             else:
                 chunks.append((prompt, min(missing, budget)))
             budget -= min(missing, budget)
         self.rationed = crowded or (withheld > 0 and not budget)
-        return Schedule(singles, chunks)
+        return Schedule(decode_rows, chunks)
 
     def advance(self, sequence: S, count: int, token: int | None = None) -> None:
         """Records that a step computed `count` more tokens, and then chose `token` if they were the last."""
@@ -184,10 +184,10 @@ class Scheduler(Generic[S]):
         self.remove(sequence)
         bisect.insort(self.waiting, sequence, key=_ARRIVAL)
 
-    def _take_turns(self, singles: list[S]) -> list[S]:
+    def _take_turns(self, decode_rows: list[S]) -> list[S]:
         """A ration of each group, the shortest first."""
         taken, counts = [], Counter[Group]()
-        for sequence in sorted(singles, key=attrgetter("computed")):
+        for sequence in sorted(decode_rows, key=attrgetter("computed")):
             counts[sequence.group] += 1
             if counts[sequence.group] <= self.ration:
                 taken.append(sequence)

@@ -32,13 +32,13 @@ def run_whole(
         len(pages) + 1, program.empty((len(pages) + 1, model.cache.page_elements), model.cache.dtype)
     )
     results = []
-    for _, arrays, singles in _steps(outline, pages):
+    for _, arrays, decode_rows in _steps(outline, pages):
         count = len(arrays["rows"])
         greedy = {
-            "reals": np.tile(np.array([0, 1], np.float32), (count, 1)),
-            "integers": np.zeros((count, 4), np.int32),
+            "temperature_top_p": np.tile(np.array([0, 1], np.float32), (count, 1)),
+            "top_k_seed": np.zeros((count, 4), np.int32),
         }
-        results.append(steps.run(Work(arrays | greedy, singles, cache, None, None)))
+        results.append(steps.run(Work(arrays | greedy, decode_rows, cache, None, None)))
     held = widened(program.download(cache.view, STORAGE[model.cache.dtype])[pages], model.cache.dtype)
     logits, tokens = (np.concatenate([result[key] for result in results]) for key in ("logits", "tokens"))
     return logits, cache_by_token(held, model.cache, len(outline.tokens)), tokens
@@ -54,8 +54,8 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
     pages = _pages(model, outline)
     cache = program.empty((len(pages) + 1, model.cache.page_elements), model.cache.dtype)
     parts: list[list[Values]] = [[] for _ in sites]
-    for span, arrays, singles in _steps(outline, pages):
-        shared = [*(program.upload(array, "i32") for array in arrays.values()), cache, singles]
+    for span, arrays, decode_rows in _steps(outline, pages):
+        shared = [*(program.upload(array, "i32") for array in arrays.values()), cache, decode_rows]
         for probe in outline.probes:
             given = ((reference.arrays[f"{i}.out"][span], sites[i].dtype) for i in probe.inputs)
             inputs = [program.upload(narrowed(values, dtype), dtype) for values, dtype in given]

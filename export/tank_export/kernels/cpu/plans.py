@@ -82,31 +82,33 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         raise CompileError(
             f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} elements, not {op.head_dim}."
         )
-    rows, singles = t.rows.shape[0], t.singles
+    rows, decode_rows = t.rows.shape[0], t.decode_rows
     constants = {
         "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
         "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
         "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales,
         "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
     }  # fmt: skip
-    shared = {name: value for name, value in vars(t).items() if name != "singles"} | constants
+    shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
 
     def runs() -> None:
         r.launch("attention.store_rows", [ceil_div(rows, lanes)], ("cache",), row_count=rows, **shared)
-        grid = [op.heads, ceil_div(rows - singles, 2 * lanes)]
-        r.launch("attention.prefill", grid, first_row=singles, row_count=rows, **shared)
+        grid = [op.heads, ceil_div(rows - decode_rows, 2 * lanes)]
+        r.launch("attention.prefill", grid, first_row=decode_rows, row_count=rows, **shared)
 
     def single_rows() -> None:
         splits = larger(
-            1, smaller(_ATTENTION_GROUPS, _ATTENTION_GROUPS // (larger(singles, 1) * op.kv_heads))
+            1, smaller(_ATTENTION_GROUPS, _ATTENTION_GROUPS // (larger(decode_rows, 1) * op.kv_heads))
         )
-        parts = r.scratch("f32", singles, op.heads, splits, round_up(op.head_dim, lanes) + lanes)
-        arguments = {"parts": parts, "splits": splits, "stored": rows - singles, **shared}
-        r.launch("attention.decode", [splits, op.kv_heads, singles], ("cache", "parts", "out"), **arguments)
-        r.when(splits - 1, partial(r.launch, "attention.combine", [singles], **arguments))
+        parts = r.scratch("f32", decode_rows, op.heads, splits, round_up(op.head_dim, lanes) + lanes)
+        arguments = {"parts": parts, "splits": splits, "stored": rows - decode_rows, **shared}
+        r.launch(
+            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"), **arguments
+        )
+        r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows], **arguments))
 
-    r.when(rows - singles, runs)
-    r.when(singles, single_rows)
+    r.when(rows - decode_rows, runs)
+    r.when(decode_rows, single_rows)
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:

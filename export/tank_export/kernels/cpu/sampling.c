@@ -2,8 +2,8 @@
 #include "numbers.h"
 
 struct arguments {
-  const float *logits, *reals, *edits;
-  const int32_t *integers, *mask;
+  const float *logits, *temperature_top_p, *edits;
+  const int32_t *top_k_seed, *mask;
   int32_t *tokens, *ranks;
   float *logprobs, *masses, *out;
   long edit_count, group_x, group_y, group_z;
@@ -59,15 +59,15 @@ INLINE int winner(struct race race) {
 
 INLINE int draw(const struct arguments *a, const float *logits, float top) {
   long row = a->group_x;
-  float temperature = a->reals[2 * row], top_p = a->reals[2 * row + 1];
-  const int32_t *integers = a->integers + 4 * row;
+  float temperature = a->temperature_top_p[2 * row], top_p = a->temperature_top_p[2 * row + 1];
+  const int32_t *top_k_seed = a->top_k_seed + 4 * row;
   int32_t *ranks = a->ranks + row * ROUND_UP(VOCAB, W);
   float *masses = a->masses + row * ROUND_UP(VOCAB, W);
   for (long i = 0; i < VOCAB; i += W) {
     vf steps = (top - logits_at(logits, i)) / temperature * (float)RANK_STEPS;
     *(vi *)(ranks + i) = convert(pick(steps < LAST_RANK, steps, LAST_RANK), vi);
   }
-  int limit = integers[0] > 0 && integers[0] < VOCAB ? threshold(ranks, 0, integers[0]) : LAST_RANK;
+  int limit = top_k_seed[0] > 0 && top_k_seed[0] < VOCAB ? threshold(ranks, 0, top_k_seed[0]) : LAST_RANK;
   if (top_p < 1) {
     vf total = 0;
     for (long i = 0; i < VOCAB; i += W)
@@ -92,7 +92,7 @@ INLINE void sample(const struct arguments *a) {
   float top = largest(race.best);
   vf total = 0;
   for (long i = 0; i < VOCAB; i += W) total += exponential(logits_at(logits, i) - top);
-  int token = a->reals[2 * a->group_x] > 0 ? draw(a, logits, top) : winner(race);
+  int token = a->temperature_top_p[2 * a->group_x] > 0 ? draw(a, logits, top) : winner(race);
   a->tokens[a->group_x] = token;
   a->logprobs[a->group_x] = logits[token] - top - logarithm(sum(total))[0];
 }

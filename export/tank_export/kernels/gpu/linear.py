@@ -1,8 +1,8 @@
 """Linear layers: a mat-vec for one row, and a tensor-core product for more.
 
 The matrices of one op are adjacent in memory, as are their scales and biases, so they form one `[N, K]`
-matrix. `ENDS` says where each ends. With a gate, a tile's columns alternate between the two matrices, so
-that each thread holds both halves of its outputs.
+matrix. `MATRIX_ENDS` says where each ends. With a gate, a tile's columns alternate between the two
+matrices, so that each thread holds both halves of its outputs.
 """
 
 import triton
@@ -38,13 +38,13 @@ def round_rows(
 
 
 @triton.jit
-def _matrix_rows(tile, ENDS: tl.constexpr, GATE: tl.constexpr, BN: tl.constexpr):
+def _matrix_rows(tile, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, BN: tl.constexpr):
     """The rows of the joined matrix that a tile multiplies. Those past the end repeat the last."""
     columns = tile * BN + tl.arange(0, BN)
     if GATE is not None:
-        columns = tl.minimum(columns // 2, ENDS[0] - 1) + columns % 2 * ENDS[0]
-    elif ENDS[2] % BN != 0:
-        columns = tl.minimum(columns, ENDS[2] - 1)
+        columns = tl.minimum(columns // 2, MATRIX_ENDS[0] - 1) + columns % 2 * MATRIX_ENDS[0]
+    elif MATRIX_ENDS[2] % BN != 0:
+        columns = tl.minimum(columns, MATRIX_ENDS[2] - 1)
     return columns
 
 
@@ -61,32 +61,32 @@ def _load_weights(
 
 
 @triton.jit
-def _column_scales(scale, n, ENDS: tl.constexpr, SCALING: tl.constexpr, SHRUNK: tl.constexpr):
+def _column_scales(scale, n, MATRIX_ENDS: tl.constexpr, SCALING: tl.constexpr, SHRUNK: tl.constexpr):
     if SCALING == "row":
         return tl.load(scale + n).to(tl.float32) * (4096.0 if SHRUNK else 1.0)
     elif SCALING == "tensor":
-        return tl.load(scale + (n >= ENDS[0]).to(tl.int32) + (n >= ENDS[1]).to(tl.int32))
+        return tl.load(scale + (n >= MATRIX_ENDS[0]).to(tl.int32) + (n >= MATRIX_ENDS[1]).to(tl.int32))
     else:
         return tl.full(n.shape, 1.0, tl.float32)
 
 
 @triton.jit
 def _finish(
-    y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS: tl.constexpr, GATE: tl.constexpr
+    y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr
 ):  # fmt: skip
     """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
     BM: tl.constexpr = y.shape[0]
     BN: tl.constexpr = y.shape[1]
-    n, live, m = _matrix_rows(tile, ENDS, GATE, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
+    n, live, m = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
     if bias is not None:
         y += tl.load(bias + n).to(tl.float32)[None, :]
     if delta is not None:  # noqa: SIM102
         if has_delta:
-            y += tl.load(delta + m * ENDS[2] + n[None, :], live, 0.0)
+            y += tl.load(delta + m * MATRIX_ENDS[2] + n[None, :], live, 0.0)
     if GATE is not None:
         first, second = tl.split(tl.reshape(y, BM, BN // 2, 2))
         y = gated(first, second, GATE)
-    WIDTH: tl.constexpr = ENDS[2] if GATE is None else ENDS[0]
+    WIDTH: tl.constexpr = MATRIX_ENDS[2] if GATE is None else MATRIX_ENDS[0]
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     mask = live & (columns < WIDTH)
     if residual is not None:
@@ -97,7 +97,8 @@ def _finish(
 @triton.jit
 def matvec(
     x, norm, weight, scale, bias, delta, residual, out, has_delta,
-    K: tl.constexpr, ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
+    BLOCK_SHAPE: tl.constexpr,
     FP6: tl.constexpr, PTX: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     RUN: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
@@ -105,8 +106,8 @@ def matvec(
     SPAN: tl.constexpr = K // 4 if FP6 else K
     EVEN: tl.constexpr = SPAN % BK == 0
     tile = tl.program_id(0)
-    n = _matrix_rows(tile, ENDS, GATE, BN)
-    factor = _column_scales(scale, n, ENDS, SCALING, FP6 and PTX)
+    n = _matrix_rows(tile, MATRIX_ENDS, GATE, BN)
+    factor = _column_scales(scale, n, MATRIX_ENDS, SCALING, FP6 and PTX)
     matrix = weight + n.to(tl.int64)[:, None] * (3 * SPAN if FP6 else K)
     sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
@@ -126,13 +127,14 @@ def matvec(
     if norm is not None:
         factor *= tl.rsqrt(tl.sum(squares) / K + EPS)
     y = (tl.sum(sums, 1) * factor)[None, :]
-    _finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, ENDS, GATE)
+    _finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)
 
 
 @triton.jit
 def matmul(
     x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
-    K: tl.constexpr, ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
+    BLOCK_SHAPE: tl.constexpr,
     FP6: tl.constexpr, PTX: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
     SPLITS: tl.constexpr,
 ):  # fmt: skip
@@ -141,7 +143,7 @@ def matmul(
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
-    n, read = _matrix_rows(tile, ENDS, GATE, BN), tl.minimum(m, rows - 1)
+    n, read = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), tl.minimum(m, rows - 1)
     first = split * (STEPS * BK)
     k = first + tl.arange(0, BK)
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
@@ -160,11 +162,11 @@ def matmul(
                 y += dot(a, b, None) * block_scale[None, :]
             else:
                 y = dot(a, b, y)
-    y *= _column_scales(scale, n, ENDS, SCALING, FP6 and PTX)[None, :]
+    y *= _column_scales(scale, n, MATRIX_ENDS, SCALING, FP6 and PTX)[None, :]
     if x_scale is not None:
         y *= tl.load(x_scale + read)[:, None]
     if SPLITS == 1:
-        _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS, GATE)
+        _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)
     else:
         at = ((m[:, None] * tl.num_programs(1) + tile) * SPLITS + split) * BN + tl.arange(0, BN)[None, :]
         tl.store(out + at, y, (m < rows)[:, None])
@@ -173,11 +175,11 @@ def matmul(
 @triton.jit
 def sum_splits(
     parts, bias, delta, residual, out, rows, has_delta,
-    ENDS: tl.constexpr, GATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
+    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
     at = (m[:, None] * tl.num_programs(1) + tile) * (SPLITS * BN) + tl.arange(0, BN)[None, :]
     y = tl.zeros((BM, BN), tl.float32)
     for split in tl.static_range(SPLITS):
         y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
-    _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, ENDS, GATE)
+    _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)

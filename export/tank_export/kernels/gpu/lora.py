@@ -10,13 +10,17 @@ from .rows import ADAPTER, ROW_FIELDS
 @triton.jit
 def shrink(
     x, norm, rows, adapters, out, column, rank,
-    K: tl.constexpr, ENDS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, matrix, r = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     slot = tl.load(rows + row * ROW_FIELDS + ADAPTER)
     if slot >= 0:
         k = tl.arange(0, BLOCK)
-        start = column + matrix * K + tl.where(matrix == 0, 0, tl.where(matrix == 1, ENDS[0], ENDS[1]))
+        start = (
+            column
+            + matrix * K
+            + tl.where(matrix == 0, 0, tl.where(matrix == 1, MATRIX_ENDS[0], MATRIX_ENDS[1]))
+        )
         a = tl.load(adapters + (slot.to(tl.int64) * rank + r) * WIDTH + start + k, k < K, 0.0)
         total = tl.sum(a * load_row(x + row * K, norm, k, K, EPS))
         tl.store(out + (row * tl.num_programs(1) + matrix) * rank + r, total)
@@ -25,15 +29,16 @@ def shrink(
 @triton.jit
 def expand(
     shrunk, rows, adapters, out, column, rank,
-    K: tl.constexpr, ENDS: tl.constexpr, MATRICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, MATRICES: tl.constexpr, WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    slot, inside = tl.load(rows + row * ROW_FIELDS + ADAPTER), n < ENDS[2]
-    matrix = (n >= ENDS[0]).to(tl.int32) + (n >= ENDS[1]).to(tl.int32)
+    slot, inside = tl.load(rows + row * ROW_FIELDS + ADAPTER), n < MATRIX_ENDS[2]
+    matrix = (n >= MATRIX_ENDS[0]).to(tl.int32) + (n >= MATRIX_ENDS[1]).to(tl.int32)
     total = tl.zeros((BLOCK,), tl.float32)
     for r in range(tl.where(slot >= 0, rank, 0)):
         b = tl.load(
             adapters + (slot.to(tl.int64) * rank + r) * WIDTH + column + (matrix + 1) * K + n, inside, 0.0
         )
         total += b * tl.load(shrunk + (row * MATRICES + matrix) * rank + r, inside, 0.0)
-    tl.store(out + row * ENDS[2] + n, total, inside)
+    tl.store(out + row * MATRIX_ENDS[2] + n, total, inside)

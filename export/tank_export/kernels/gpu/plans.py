@@ -44,7 +44,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
     eps = op.norm.eps if op.norm else 0.0
     delta = t.delta or r.unread(t.out, "f32")
     finish = {"bias": t.bias0, "delta": delta, "residual": t.residual, "has_delta": int(op.delta)}
-    finish |= {"out": t.out, "ENDS": _ends(op.out_features), "GATE": op.gate}
+    finish |= {"out": t.out, "MATRIX_ENDS": _ends(op.out_features), "GATE": op.gate}
     matrix = {"weight": t.weight0, "scale": t.scale0, "K": op.in_features, "SCALING": form.scaling}
     matrix |= {"BLOCK_SHAPE": form.block, "FP6": form.storage == "fp6", "PTX": tiles.inline_ptx}
 
@@ -93,7 +93,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
             **tile,
             out=parts,
             has_delta=0,
-            ENDS=finish["ENDS"],
+            MATRIX_ENDS=finish["MATRIX_ENDS"],
             GATE=op.gate,
         )
         r.launch(
@@ -108,7 +108,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
 def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows, rank, matrices = t.x.shape[0], t.adapters.shape[1], len(op.out_features)
     shared = {"rows": t.rows, "adapters": t.adapters, "column": t.column, "rank": rank}
-    shared |= {"K": op.in_features, "ENDS": _ends(op.out_features), "WIDTH": op.adapter_width}
+    shared |= {"K": op.in_features, "MATRIX_ENDS": _ends(op.out_features), "WIDTH": op.adapter_width}
     shrunk = r.scratch("f32", rows, matrices, rank)
     r.launch(
         "lora.shrink", [rows, matrices, rank],
@@ -120,7 +120,7 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> Non
 
 
 def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    rows, singles = t.rows.shape[0], t.singles
+    rows, decode_rows = t.rows.shape[0], t.decode_rows
     shape = Shape(
         op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
         op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
@@ -140,27 +140,29 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         )
         tile = tiles.attention(op, "prefill")
         r.launch(
-            "attention.prefill", [op.heads, ceil_div(rows - singles, tile["BM"])],
-            q_norm=t.q_norm, out=t.out, first_row=singles, row_count=rows, **shared, **tile,
+            "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
+            q_norm=t.q_norm, out=t.out, first_row=decode_rows, row_count=rows, **shared, **tile,
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
         tile = dict(tiles.attention(op, kind))
-        splits = larger(1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(singles, 1) * op.kv_heads)))
-        parts = r.scratch("f32", singles, op.heads, splits, shape.padded_dim + 16)
+        splits = larger(
+            1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
+        )
+        parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
-            "attention.decode", [splits, op.kv_heads, singles], ("cache", "parts", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, parts=parts, out=t.out, stored=rows - singles,
+            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
+            q_norm=t.q_norm, k_norm=t.k_norm, parts=parts, out=t.out, stored=rows - decode_rows,
             GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)), **shared, **tile,
         )  # fmt: skip
         merge = {"parts": parts, "out": t.out, "splits": splits, "S": shape, "MAX_SPLITS": _MAX_SPLITS}
-        r.when(splits - 1, partial(r.launch, "attention.combine", [singles * op.heads], **merge))
+        r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows * op.heads], **merge))
 
-    r.when(rows - singles, runs)
+    r.when(rows - decode_rows, runs)
     # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
     spare = _FEW_KEYS // op.page_size - t.pages.shape[0]
-    r.when(smaller(singles, spare + 1), partial(single_rows, "decode"))
-    r.when(smaller(singles, 0 - spare), partial(single_rows, "batch"))
+    r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
+    r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> None:

@@ -72,14 +72,14 @@ def _scan(logits, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def sample(
-    logits, reals, integers, values, ids, tokens, logprobs,
+    logits, temperature_top_p, top_k_seed, values, ids, tokens, logprobs,
     VOCAB: tl.constexpr, BLOCK: tl.constexpr, SHORT: tl.constexpr,
 ):  # fmt: skip
     """Lists the few tokens that can pass top-k and top-p in `values` and `ids`, and searches that list."""
     row = tl.program_id(0).to(tl.int64)
     logits, values, ids = logits + row * VOCAB, values + row * VOCAB, ids + row * VOCAB
-    temperature, top_p = tl.load(reals + row * 2), tl.load(reals + row * 2 + 1)
-    top_k = tl.load(integers + row * 4)
+    temperature, top_p = tl.load(temperature_top_p + row * 2), tl.load(temperature_top_p + row * 2 + 1)
+    top_k = tl.load(top_k_seed + row * 4)
     lanes, top, token, total = _scan(logits, VOCAB, BLOCK)
     if temperature > 0:
         has_k = (top_k > 0) & (top_k < VOCAB)
@@ -113,9 +113,9 @@ def sample(
         if top_p < 1:
             limit = tl.minimum(limit, _threshold(values, count, top_p * mass, True, SHORT))
 
-        stream = _mix(tl.load(integers + row * 4 + 1))
-        stream = _mix(stream ^ tl.load(integers + row * 4 + 2).to(tl.uint32))
-        stream = _mix(stream ^ tl.load(integers + row * 4 + 3).to(tl.uint32))
+        stream = _mix(tl.load(top_k_seed + row * 4 + 1))
+        stream = _mix(stream ^ tl.load(top_k_seed + row * 4 + 2).to(tl.uint32))
+        stream = _mix(stream ^ tl.load(top_k_seed + row * 4 + 3).to(tl.uint32))
         best, winners = tl.full((SHORT,), LOWEST, tl.float32), token + tl.zeros((SHORT,), tl.int32)
         for base in range(0, count, SHORT):
             j = base + tl.arange(0, SHORT)
