@@ -38,6 +38,10 @@ def wide(count):
     return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
 
 
+#: Gives up in the middle of a reply.
+LATE = {"type": "object", "properties": {"a": wide(600)}, "required": ["a"]}
+
+
 def head(body):
     data = json.dumps(body).encode()
     lines = f"POST {PATH} HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\nContent-Length: {len(data)}\r\n\r\n"
@@ -78,11 +82,12 @@ def test_a_long_chain_of_definitions_is_followed(server):
         (with_schema(chain(1000, lambda next_: {"anyOf": [next_, next_]})), "cannot be enforced"),
         (with_schema({"type": "array", "items": {"const": 1}, "minItems": 10**7}), "cannot be enforced"),
         (with_schema({"$ref": "#"}), "cannot be enforced"),
+        (with_schema(LATE, n=4, max_tokens=50), "max is 2000"),
         ({"prompt": "ab " * 1_300_000}, "3,900,000 characters"),
         ({"prompt": [1] * 1_000_000}, "1,000,000 tokens"),
         ({"messages": [{"role": "user", "content": ""}] * 20_000}, "maximum context length"),
     ],
-    ids=["wide", "anyOf", "minItems", "circular", "text", "ids", "messages"],
+    ids=["wide", "anyOf", "minItems", "circular", "late", "text", "ids", "messages"],
 )
 def test_too_much_is_refused(server, body, message):
     status, text = server.ask("/v1/chat/completions" if "messages" in body else PATH, body)
@@ -91,6 +96,7 @@ def test_too_much_is_refused(server, body, message):
 
 
 def test_slow_schemas_hold_up_nobody_and_end_with_their_clients(server):
+    wait_for(lambda: not working(server))
     before = server.metrics()
     with contextlib.ExitStack() as stack:
         for _ in range(8):
@@ -104,6 +110,7 @@ def test_slow_schemas_hold_up_nobody_and_end_with_their_clients(server):
 
 
 def test_a_worker_that_hangs_or_dies_affects_only_its_request(server):
+    wait_for(lambda: not working(server))
     endless = with_schema({"type": "string", "minLength": 5000}, n=128, max_tokens=250, stream=True)
     with contextlib.closing(server.send(PATH, endless | {"n": 4, "prompt": [[1]] * 32})) as connection:
         response = connection.getresponse()
@@ -147,6 +154,26 @@ def test_a_worker_gives_the_plan_that_a_thread_would(toy, split):
 
     with contextlib.closing(pool := workers.Workers(facts, 1)):
         asyncio.run(plans())
+
+
+def test_a_worker_is_used_again_unless_it_was_left_in_the_middle_of_a_move(toy, monkeypatch):
+    monkeypatch.setattr(workers, "_IDLE_SECONDS", 60)
+    tokenizer, forks = load_tokenizer(toy.folder), []
+    pool = workers.Workers(Facts(tokenizer, ["toy"], 256, 320, (2,)), 1)
+    monkeypatch.setattr(pool, "_fork", lambda fork=pool._fork: forks.append(1) or fork())
+
+    async def story():
+        for number, wait, count in [(12, True, 1), (34, False, 1), (56, True, 2)]:
+            async with pool.plan(False, json.dumps(with_schema({"const": number})).encode()) as (_, grammar):
+                first, second = (tokenizer.encode(digit)[0] for digit in str(number))
+                (matcher := grammar.start()).accept(first)
+                if wait:
+                    matcher.wait(60)
+                    assert int.from_bytes(matcher.mask, "little") == 1 << second
+            assert len(forks) == count
+
+    with contextlib.closing(pool):
+        asyncio.run(story())
 
 
 def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):

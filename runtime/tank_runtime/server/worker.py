@@ -6,6 +6,7 @@ forked from one that has only loaded and indexed the vocabulary, which takes mil
 
 A worker reads a `Task` and answers with an `Answer`, each as a `message`. It then answers each `MOVE` with
 the same header and the next mask, or with a header of `FAILED` and the length of the text that follows.
+After a `MOVE` of `FINISHED`, or a plan with no grammar, it may take another task.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ import time
 import traceback
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ..errors import RequestError, TankError
 from .errors import ApiError
@@ -35,9 +36,11 @@ from .planning import Facts, Plan, Planner
 
 LENGTH = struct.Struct("=Q")
 #: A sequence's number and its new token.
-MOVE, FAILED = struct.Struct("=ii"), -1
+MOVE, FAILED, FINISHED = struct.Struct("=ii"), -1, -2
 MEMORY_BYTES, MASK_SECONDS = 2 << 30, 1
 _STACK_BYTES = 256 << 20
+#: A worker that has grown by this much takes no other task.
+_GROWTH_BYTES = 64 << 20
 #: A worker yields the CPU to the engine, and all the more once a mask has taken this long.
 _NICENESS, _SLOW_MASK_SECONDS = 5, 0.05
 
@@ -76,8 +79,11 @@ class _Template:
         return Grammars(self._planner.tokenizer, self._facts.vocab_size, self._facts.eos_token_ids)
 
     def work(self, channel: socket.socket) -> None:
-        file = channel.makefile("rb")
-        task: Task = _read_message(file)
+        file, most, niceness = channel.makefile("rb"), _size("resident") + _GROWTH_BYTES, os.nice(0)
+        while _size("resident") < most and os.nice(0) == niceness:
+            self._do(_read_message(file), channel, file)
+
+    def _do(self, task: Task, channel: socket.socket, file: BinaryIO) -> None:
         signal.setitimer(signal.ITIMER_PROF, task.seconds)
         try:
             plan = self._planner.plan(task.chat, task.raw)
@@ -86,7 +92,7 @@ class _Template:
         except TankError as error:
             return channel.sendall(message(error))
         except MemoryError:
-            return None
+            raise
         except Exception:
             return channel.sendall(message(RuntimeError(traceback.format_exc())))
         plan.lark = ""
@@ -105,14 +111,25 @@ def _answer_moves(channel: socket.socket, file: BinaryIO, grammar: Matcher) -> N
     matchers: dict[int, Matcher] = defaultdict(grammar.start)
     while move := file.read(MOVE.size):
         (number, token), start = MOVE.unpack(move), time.process_time()
+        if number == FINISHED:
+            return
         signal.setitimer(signal.ITIMER_PROF, MASK_SECONDS)
         try:
             matchers[number].accept(token)
         except RequestError as error:
-            return channel.sendall(MOVE.pack(FAILED, len(text := str(error).encode())) + text)
+            channel.sendall(MOVE.pack(FAILED, len(text := str(error).encode())) + text)
+            raise  # More moves may be on their way, so no task can follow.
         channel.sendall(move + matchers[number].mask)
         if time.process_time() - start > _SLOW_MASK_SECONDS:
             os.nice(_NICENESS)
+
+
+def _size(kind: Literal["virtual", "resident"]) -> int:
+    """Of this process, in bytes. 0 where the system does not say."""
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[kind == "resident"]) * resource.getpagesize()
+    except OSError:
+        return 0
 
 
 def _be_worker(template: _Template, channel: socket.socket) -> None:
@@ -120,9 +137,9 @@ def _be_worker(template: _Template, channel: socket.socket) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     os.nice(_NICENESS)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    with contextlib.suppress(OSError, ValueError):  # Linux has these.
-        most = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (most + _STACK_BYTES + MEMORY_BYTES,) * 2)
+    if size := _size("virtual"):
+        with contextlib.suppress(ValueError):  # There is a lower limit already.
+            resource.setrlimit(resource.RLIMIT_AS, (size + _STACK_BYTES + MEMORY_BYTES,) * 2)
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
 

@@ -19,7 +19,7 @@ from ..hardware import cpu_count
 from .errors import ApiError
 from .lanes import Lane
 from .planning import Facts, Plan
-from .worker import FAILED, LENGTH, MASK_SECONDS, MEMORY_BYTES, MOVE, Answer, Task, message
+from .worker import FAILED, FINISHED, LENGTH, MASK_SECONDS, MEMORY_BYTES, MOVE, Answer, Task, message
 
 #: CPU time. A request that needs more than the first starts again in a lane where it holds up no quick one.
 _QUICK_SECONDS, _SLOW_SECONDS, _SLOW_SECONDS_PER_MIB = 0.25, 5, 2
@@ -27,6 +27,8 @@ _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
 }  # Threads do not survive a fork.
+#: A fork costs many times what a usual plan does, so a few workers that have finished wait for another task.
+_MOST_IDLE, _IDLE_SECONDS = 16, 1
 
 
 class Workers:
@@ -38,8 +40,14 @@ class Workers:
         self._alive = Lane(max_batch + 16)
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starting: asyncio.Future[None] | None = None
+        self._idle: dict[socket.socket, asyncio.TimerHandle] = {}
 
     def close(self) -> None:
+        while self._idle:
+            self._idle.popitem()[0].close()
+        self._end_parent()
+
+    def _end_parent(self) -> None:
         if self._parent:
             process, control = self._parent
             control.close()
@@ -49,24 +57,24 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def plan(self, chat: bool, raw: bytes) -> AsyncIterator[tuple[Plan, RemoteGrammar | None]]:
-        """The worker ends with the block, or before it if there is no grammar."""
+        """The worker is let go at the end of the block, or before it if there is no grammar."""
         most = _SLOW_SECONDS + _SLOW_SECONDS_PER_MIB * (len(raw) >> 20)
         for lane, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, most)):
             async with contextlib.AsyncExitStack() as worker:
                 async with lane.turn(len(raw)):
                     await worker.enter_async_context(self._alive.turn())
-                    channel = worker.enter_context(await self._fork())
+                    idle = self._take_idle() if lane is self._quick else None
+                    channel = worker.enter_context(idle or await self._fork())
                     answer = await _ask(channel, Task(chat, raw, seconds))
                 if answer is None:
                     continue
                 if isinstance(answer, Exception):
                     raise answer
                 plan, mask = answer
-                if not mask:
+                grammar = RemoteGrammar(channel, mask) if mask else None
+                worker.callback(self._let_go, channel, grammar)
+                if grammar is None:
                     await worker.aclose()
-                grammar = (
-                    worker.enter_context(contextlib.closing(RemoteGrammar(channel, mask))) if mask else None
-                )
                 yield plan, grammar
                 return
         raise ApiError(
@@ -75,6 +83,27 @@ class Workers:
             "deeply. Send a simpler schema, or fewer messages.",
             code="too_complex",
         )
+
+    def _let_go(self, channel: socket.socket, grammar: RemoteGrammar | None) -> None:
+        if (grammar is None or grammar.finish()) and len(self._idle) < _MOST_IDLE:
+            (kept := socket.socket(fileno=channel.detach())).setblocking(False)
+            self._idle[kept] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._dismiss, kept)
+
+    def _dismiss(self, channel: socket.socket) -> None:
+        self._idle.pop(channel, None)
+        channel.close()
+
+    def _take_idle(self) -> socket.socket | None:
+        while self._idle:
+            channel, timer = self._idle.popitem()
+            timer.cancel()
+            with contextlib.suppress(ConnectionError):
+                try:
+                    channel.recv(1)  # Returns only if the worker has gone.
+                except BlockingIOError:
+                    return channel
+            channel.close()
+        return None
 
     async def _fork(self) -> socket.socket:
         """The channel to a new worker."""
@@ -96,7 +125,7 @@ class Workers:
         return self._parent is not None and self._parent[0].poll() is None
 
     def _start_parent(self) -> None:
-        self.close()
+        self._end_parent()
         command = [sys.executable, "-P", "-c", f"from {__package__}.worker import main; main()"]
         environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
         control, theirs = socket.socketpair()
@@ -137,7 +166,7 @@ async def _ask(channel: socket.socket, task: Task) -> Answer | None:
 
 
 class RemoteGrammar:
-    """The engine's thread uses it, and the event loop's may close it at any time."""
+    """The engine's thread uses it, and the event loop's may finish it at any time."""
 
     def __init__(self, channel: socket.socket, mask: bytes) -> None:
         self._channel, self._first_mask, self._lock = channel, mask, threading.Lock()
@@ -151,17 +180,23 @@ class RemoteGrammar:
         self.masks.append(self._first_mask)
         return _RemoteMatcher(self, len(self.masks) - 1)
 
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.shutdown(socket.SHUT_RDWR)  # Ends a wait that holds the lock.
-        with self._lock:
-            self._failure = "The request has ended."
-            self._channel.close()
+    def finish(self) -> bool:
+        """Stops using the channel, and says whether the worker is free for another task."""
+        with self._lock:  # A wait holds it for no longer than a step waits for masks.
+            free, self._failure = all(self.masks) and not self._failure, "The request has ended."
+            return free and self._send(FINISHED, 0)
 
     def move(self, number: int, token: int) -> None:
-        self.masks[number] = b""
-        with self._lock, contextlib.suppress(OSError):  # `wait` finds the cause.
-            self._channel.send(MOVE.pack(number, token))
+        with self._lock:
+            self.masks[number] = b""
+            if not self._failure:
+                self._send(number, token)  # If the worker has gone, `wait` finds that.
+
+    def _send(self, number: int, token: int) -> bool:
+        try:
+            return self._channel.send(MOVE.pack(number, token)) > 0
+        except OSError:
+            return False
 
     def wait(self, number: int, seconds: float) -> None:
         deadline = time.monotonic() + seconds
