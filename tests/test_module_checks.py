@@ -78,7 +78,7 @@ class Delicate(nn.Module):
         self.calls += 1
         normed = nn.functional.layer_norm(x + self.table(ids), (64,))
         narrow = (normed.bfloat16() * 1.7 + 0.3).tanh()
-        picked = x[positions]
+        picked = x[positions].relu().topk(60).indices  # Zeros tie.
         return normed.sum(-1), narrow.argmax(-1), narrow > 0.5, (narrow * 9).floor(), x.log(), x / 0, picked
 
 

@@ -33,6 +33,7 @@ from ..linking import link
 from ..targets import Target, find_target
 from .checking import check_bundle, eager_forward
 from .decomposing import decompositions
+from .repairs import repair_graph
 from .rewriting import SITE, Rewritten, as_bytes
 from .signature import read_signature, with_assumptions
 from .sites import Site, export_error, summary
@@ -136,13 +137,15 @@ def _trace(
     ]
     args = tuple(as_bytes(tensor.cpu()) for tensor in examples)
     try:
-        return turbine.trace(
+        program = turbine.trace(
             rewritten, args, (tuple(dynamic),) if args else None, decompositions=decompositions()
         )
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(f"Cannot export {_stopped_at(error) or root}: {summary(error)}") from None
+    repair_graph(program.graph)
+    return program
 
 
 def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
@@ -150,20 +153,26 @@ def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
     sites = {node: node.meta.get("custom", {}).get(SITE, Site(root)) for node in program.graph.nodes}
     for node, site in sites.items():
         node.meta["stack_trace"] = site.as_stack_trace()
-    try:
-        module = link({ENTRY_POINT: program})
-    except Exception as error:
-        raise CompileError(f"Cannot lower {_stopped_at(error) or root}: {summary(error)}") from None
     by_location = {
         f'"{site.as_stack_trace().split(chr(34))[1]}":{site.line}:': site for site in sites.values()
     }
+
+    def site_in(text: str) -> Site | str:
+        return next((site for key, site in by_location.items() if key in text), root)
+
+    try:
+        module = link({ENTRY_POINT: program})
+    except Exception as error:
+        raise CompileError(
+            f"Cannot lower {_stopped_at(error) or site_in(str(error))}: {summary(error)}"
+        ) from None
     for function in (op for op in module.regions[0].blocks[0] if op.operation.name == "func.func"):
         if "tank.op" in function.attributes:
             function.operation.walk(_forget_location)
             continue
         for op in function.regions[0].blocks[0]:
             if op.operation.name == "torch.operator":
-                site = next((s for key, s in by_location.items() if key in str(op.location)), root)
+                site = site_in(str(op.location))
                 name = op.attributes["name"].value.removeprefix("torch.")
                 raise CompileError(f"Cannot lower {site}: IREE has no {name}. Write it with other ops.")
     path.write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")

@@ -29,11 +29,19 @@ class Noisy(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
+        if func is torch.ops.aten.topk.default and args[0].ndim:
+            result = self._top(*args, **kwargs or {})
         if "empty" in func.__name__ and torch.is_tensor(result):
             return result.fill_(self._sign > 0)  # No program can match what is never written.
         return (
             result if func.is_view or func._schema.is_mutable else tree_map_only(Tensor, self.shake, result)
         )
+
+    def _top(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+        """torch leaves the order of ties open. Here the first wins, or the last."""
+        values, places = (x if self._sign > 0 else x.flip(dim)).sort(stable=True, dim=dim, descending=largest)
+        places = places if self._sign > 0 else x.shape[dim] - 1 - places
+        return values.narrow(dim, 0, k).contiguous(), places.narrow(dim, 0, k).contiguous()
 
     def shake(self, x: Tensor) -> Tensor:
         if x.dtype not in _NOISE or x.layout != torch.strided:

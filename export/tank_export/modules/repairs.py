@@ -14,11 +14,27 @@ from typing import Any, cast
 import sympy
 import torch
 from torch import Tensor
+from torch.fx import Graph
+from torch.fx.node import map_aggregate
 
 aten = torch.ops.aten
 #: Takes the op and its arguments. It may call the op itself, or give None to leave it as it is.
 Repair = Callable[..., Any]
 REPAIRS: list[tuple[Any, Repair]] = []
+
+
+def repair_graph(graph: Graph) -> None:
+    """What is left to do once the ops are decomposed."""
+    for node in (node for node in graph.nodes if getattr(node.target, "namespace", None) == "aten"):
+        # IREE would round scalars to f32 towards zero, and then `x == 0.1` is never true.
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _in_f32)
+        if node.target is aten.empty_strided.default:
+            # IREE's tensors have no strides, and a call would fail on any but the default ones.
+            node.target, node.args = aten.empty.memory_format, node.args[:1]
+
+
+def _in_f32(value: Any) -> Any:
+    return torch.tensor(value, dtype=torch.float32).item() if isinstance(value, float) else value
 
 
 def _repairs(*ops: Any) -> Callable[[Repair], Repair]:
@@ -189,8 +205,8 @@ def _power(op: Any, base: Any, exponent: Any) -> Tensor | None:
         return None
     if isinstance(exponent, int):
         result = torch.ones_like(base)
-        for bit in f"{exponent:b}":
-            result = result * result * base if bit == "1" else result * result
+        for digit in f"{exponent:b}":
+            result = result * result * base if digit == "1" else result * result
         return result
     base, exponent = _tensors(base, exponent)
     result, square = torch.ones_like(base), base

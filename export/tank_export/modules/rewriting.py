@@ -38,6 +38,7 @@ _IN_F32 = {
     *(aten.gelu, aten.silu, aten.sigmoid, aten.softplus, aten.mish, aten.elu),
     *(aten.avg_pool1d, aten.avg_pool2d, aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d),
 }
+_BLENDING = ("aten.upsample_bi", "aten._upsample_bi")
 _CHECKS = ("aten._assert", "aten.sym_constrain_range")
 
 
@@ -226,6 +227,11 @@ def _refuse_effects(program: ExportedProgram, root: str) -> None:
             raise CompileError(
                 f"Cannot export {site_of(node, root)}: the size of its result depends on a tensor's values. "
                 "Use torch.where or a mask instead."
+            )
+        if str(node.target).startswith(_BLENDING) and not node.meta["val"].is_floating_point():
+            raise CompileError(
+                f"Cannot export {site_of(node, root)}: torch blends bytes in fixed point, and IREE does not. "
+                "Convert them, as with `.float()`."
             )
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise CompileError(f"Cannot export {site_of(node, root)}: {node.target.name()} is not supported.")

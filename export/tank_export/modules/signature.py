@@ -112,11 +112,15 @@ def with_assumptions(signature: Signature, traced: ExportedProgram) -> Signature
     conditions = [
         _spell(claim, symbols)
         for claim in (claim.xreplace(known) for claim in claims)
-        # A `!=` only rules out a shortcut, such as that for a size of 1.
-        if claim.free_symbols and claim.free_symbols <= symbols.keys() and not isinstance(claim, sympy.Ne)
+        if claim.free_symbols and claim.free_symbols <= symbols.keys() and not _only_chooses(claim)
     ]
     conditions = [*signature.conditions, *conditions]
     return dataclasses.replace(signature, conditions=_checkable(conditions, signature.sizes))
+
+
+def _only_chooses(claim: sympy.Basic) -> bool:
+    """A `!=` rules out a shortcut, as for a size of 1. A threshold in floats picks the faster algorithm."""
+    return isinstance(claim, sympy.Ne) or (claim.has(sympy.Float) and not isinstance(claim, sympy.Eq))
 
 
 def _checkable(conditions: Sequence[str], sizes: Mapping[str, Size]) -> tuple[str, ...]:

@@ -49,8 +49,10 @@ def site_of(node: Node, root: str) -> Site:
     """The innermost submodule, and the innermost line outside torch, that made `node`."""
     paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
     frames = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    op = node.all_input_nodes[0].target if node.target is operator.getitem else node.target
-    return _site(root, paths[-1] if paths else "", op, frames)
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    while not isinstance(source.target, OpOverload) and source.users:  # Arithmetic on sizes.
+        source = next(iter(source.users))
+    return _site(root, paths[-1] if paths else "", source.target, frames)
 
 
 def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
@@ -68,7 +70,7 @@ def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
 
 def named_ops(text: str) -> str:
     """The ops of the sites in a program or a message."""
-    return ", ".join(sorted(set(re.findall(r", (aten\.\w+), ", text))))
+    return ", ".join(sorted(set(re.findall(r", ([a-z_]+\.\w+), ", text))))
 
 
 def summary(error: Exception) -> str:

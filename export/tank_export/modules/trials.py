@@ -36,7 +36,8 @@ def trials(signature: Signature, examples: Sequence[Tensor]) -> Iterator[tuple[s
 
 def _sizes(signature: Signature, example: dict[str, int]) -> list[dict[str, int]]:
     """The example's; all different from those and each other; the least; each in turn least and large."""
-    least, other = {name: size.least for name, size in signature.sizes.items()}, {}
+    least = {name: size.least for name, size in signature.sizes.items()}
+    other: dict[str, int] = {}
     for name, size in example.items():
         most, taken = signature.sizes[name].most or size + _REACH, {*example.values(), *other.values()}
         near = (n for n in _near(min(size + 1, most)) if max(2, least[name]) <= n <= most and n not in taken)

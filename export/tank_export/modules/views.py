@@ -20,7 +20,7 @@ def lower_views(module: ir.Module) -> None:
     for op in [op for function in functions for op in function.regions[0].blocks[0]]:
         if op.operation.name in _VIEWS and "?" in f"{op.operands[0].type}{op.result.type}":
             with module.context, ir.InsertionPoint(op), op.location:
-                op.result.replace_all_uses_with(_reshape(*op.operands, op.result.type))
+                op.result.replace_all_uses_with(_reshape(op.operands[0], op.operands[1], op.result.type))
             op.erase()
 
 
