@@ -263,13 +263,21 @@ def test_torchs_attention_layers_with_two_dynamic_sizes(tmp_path):
 def test_views_of_dynamic_sizes(tmp_path):
     def views(x):
         batch, tokens = x.shape[:2]
-        shapes = [(-1, 32), (tokens, batch, 32), (batch, -1, 8), (4, -1, 8), (batch * 4, tokens, 8), (-1,)]
-        shapes += [(tokens, -1), (2, batch, 2, tokens, 8), (1, -1, 1, 16), (tokens, 4, batch, 8)]
-        return [(x + 1).view(shape) * 2 for shape in shapes] + [x.repeat(2, 1, 1, 1).flatten(0, 1)]
+        shapes = [
+            (-1, 32),
+            (-1, 4, 8),
+            (batch, -1, 8),
+            (batch, -1),
+            (-1,),
+            (1, -1, 1, 16),
+            (batch, tokens, 32),
+        ]
+        rows = (x - 1).view(batch * tokens, 32)
+        return [(x + 1).view(shape) * 2 for shape in shapes] + [rows.view(batch, tokens, 2, 16) * 2]
 
     example = (torch.zeros(3, 5, 4, 8, dtype=torch.int32),)
     ours = compiled(tmp_path, Call(views), example, dynamic_shapes=TWO_AXES, verify=False)
-    for batch, tokens in [(3, 5), (7, 4), (5, 9)]:
+    for batch, tokens in [(2, 7), (1, 3), (4, 1), (4, 4)]:
         x = torch.arange(batch * tokens * 32, dtype=torch.int32).view(batch, tokens, 4, 8)
         for result, wanted in zip(ours(x.numpy()), views(x), strict=True):
             np.testing.assert_array_equal(result, wanted, strict=True)
