@@ -75,7 +75,7 @@ INLINE int draw(const struct arguments *a, const float *logits, float top) {
     int by_mass = threshold(ranks, masses, top_p * sum(total));
     limit = MIN(limit, by_mass);
   }
-  vu stream = mix(mix(mix((uint32_t)integers[1]) ^ (uint32_t)integers[2]) ^ (uint32_t)integers[3]);
+  vu stream = mix(mix(mix((uint32_t)top_k_seed[1]) ^ (uint32_t)top_k_seed[2]) ^ (uint32_t)top_k_seed[3]);
   struct race race = {-INFINITY, 0};
   for (long i = 0; i < VOCAB; i += W) {
     vi kept = *(vi *)(ranks + i) <= limit;
