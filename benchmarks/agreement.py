@@ -37,7 +37,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 def eager_model(bundle: Path, manifest: Manifest, preset: str | None) -> tuple[Transformer, dict]:
     """The model, and its tensors by name."""
-    options, layout = manifest.options, manifest.model.cache
+    options, layout = manifest.options, manifest.model.pools[0]
     if preset:
         given = {name: options[name] for name in ("target", "quant", "head_quant", "dtype", "kv_dtype")}
         checkpoint, tensors = make_plan(preset, given, compiled=True).checkpoint, {}
@@ -87,15 +87,14 @@ class Report:
 
 def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -> Report:
     rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2")
-    report = Report(
-        TOLERANCES["fp8" if rounds or model.manifest.model.cache.dtype.startswith("fp8") else "other"]
-    )
+    pools = model.manifest.model.pools
+    report = Report(TOLERANCES["fp8" if rounds or any("fp8" in each.dtype for each in pools) else "other"])
     print(f"{'case':44} {'error':>8}  tolerance {report.tolerance}")
     size, length = model.page_size, min(length, model.max_seq_len - 1)
     tokens = prompt(model, length)
     want, blocks = eager_logits(eager, tokens), -(-length // size)
     # The last pages of a pool that is too large for 32-bit offsets, in no order.
-    pool = blocks + 1 + (2**32 // model.manifest.model.cache.page_elements if DEVICE == "cuda" else 0)
+    pool = blocks + 1 + (2**32 // max(each.page_elements for each in pools) if DEVICE == "cuda" else 0)
     cache, table = model.new_cache(pool), pool - 1 - np.random.default_rng(SEED).permutation(blocks)
 
     def decode(positions: np.ndarray, pages: np.ndarray = table) -> float:
@@ -130,16 +129,13 @@ def check_entry_points(
     bundle: Path, manifest: Manifest, eager: Transformer, seed: int | None, report: Report
 ) -> None:
     """`prefill_bs1` and `decode_bs1`, as another IREE host calls them."""
-    program, layout = load_program(bundle, manifest, seed=seed), manifest.model.cache
-    tokens = np.random.default_rng(SEED).integers(manifest.model.vocab_size, size=2 * layout.page_size)
-    cache, want, count = (
-        program.empty((3, layout.page_elements), layout.dtype),
-        eager_logits(eager, tokens),
-        len(tokens) - 5,
-    )
+    program, model = load_program(bundle, manifest, seed=seed), manifest.model
+    tokens = np.random.default_rng(SEED).integers(model.vocab_size, size=2 * model.page_size)
+    pools = [program.empty((3, pool.page_elements), pool.dtype) for pool in model.pools]
+    want, count = eager_logits(eager, tokens), len(tokens) - 5
 
     def call(name: str, *arrays: list) -> np.ndarray:
-        (logits,) = program.run(name, *(program.upload(np.array(a, np.int64), "i64") for a in arrays), cache)
+        (logits,) = program.run(name, *(program.upload(np.array(a, np.int64), "i64") for a in arrays), *pools)
         return program.download(logits, np.float32)[0]
 
     report.add("prefill_bs1", error(call("prefill_bs1", [tokens], [count], [[2, 1]])[:count], want[:count]))

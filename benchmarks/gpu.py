@@ -155,7 +155,7 @@ def main() -> None:
         model.generate([[1] * 2048] + [[2]] * 63, 2)
         held = (
             sum(p.nbytes for p in model.manifest.parameters.values())
-            + PAGES * model.manifest.model.cache.page_bytes
+            + PAGES * model.manifest.model.page_bytes
         )
         others[f"{name}: GB beyond weights and pool"] = (free - hardware.cuda_free_bytes() - held) / 1e9
         eager, tensors = agreement.eager_model(args.folder / name, model.manifest, PRESET)

@@ -41,7 +41,7 @@ MODULES = {
 def write_adapter(folder: Path, config: LanguageModel, rank: int) -> None:
     """Each linear's output moves by about a tenth of the size of its input."""
     random, tensors = np.random.default_rng(0), {}
-    for layer in range(config.cache.layers):
+    for layer in config.cached_layers:
         for name, module in MODULES.items():
             site, key = config.lora_sites[f"blk.{layer}.{name}"], f"base_model.model.model.layers.{layer}"
             a = random.standard_normal((rank, site.inputs), np.float32) / site.inputs**0.5

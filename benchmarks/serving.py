@@ -23,7 +23,6 @@ import numpy as np
 import served
 
 import tank_runtime
-from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.model import Model, language_model
 
@@ -104,10 +103,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=8, help="after one that warms up")
     args = parser.parse_args()
 
-    layout = language_model(args.bundle, read_manifest(args.bundle)).cache
+    config = language_model(args.bundle, read_manifest(args.bundle))
     pages = 2 + max(
-        max(args.clients) * (sizing.pages_for(layout, args.prompt_tokens + args.output_tokens) + 1),
-        sizing.pages_for(layout, args.prefix_tokens + 2 * SUFFIX_TOKENS) + 1,
+        max(args.clients) * (config.pages_for(args.prompt_tokens + args.output_tokens) + 1),
+        config.pages_for(args.prefix_tokens + 2 * SUFFIX_TOKENS) + 1,
     )
     model, random = tank_runtime.load(args.bundle, pages), np.random.default_rng(0)
 

@@ -23,7 +23,6 @@ from typing import Any
 
 import served
 
-from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.model import language_model
 
@@ -136,11 +135,9 @@ def main() -> None:
 
     manifest = read_manifest(args.bundle)
     config = language_model(args.bundle, manifest)
-    exact = manifest.options["dtype"] == config.cache.dtype == "f32" and manifest.options["quant"] in (
-        "keep",
-        "none",
-    )
-    pages = 1 + sizing.pages_for(config.cache, POOL_TOKENS)
+    dtypes = {manifest.options["dtype"], *(pool.dtype for pool in config.pools)}
+    exact = dtypes == {"f32"} and manifest.options["quant"] in ("keep", "none")
+    pages = 1 + config.pages_for(POOL_TOKENS)
     with served.serving(args.bundle, "--kv-pages", pages, "--threads", args.threads) as port:
         load, resident = Load(port, config.vocab_size, exact), []
         end = time.monotonic() + 60 * args.minutes

@@ -20,7 +20,6 @@ from pathlib import Path
 import numpy as np
 
 import tank_runtime
-from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.engine import Generation, Request
 from tank_runtime.model import Model, language_model
@@ -86,8 +85,8 @@ def main() -> None:
     parser.add_argument("--random-weights", action="store_true")
     args = parser.parse_args()
 
-    layout = language_model(args.bundle, read_manifest(args.bundle)).cache
-    pages = sizing.pages_for(layout, args.prompt_tokens + args.output_tokens) + 1
+    config = language_model(args.bundle, read_manifest(args.bundle))
+    pages = config.pages_for(args.prompt_tokens + args.output_tokens) + 1
     model = tank_runtime.load(
         args.bundle,
         1 + min(args.requests, args.max_batch) * pages,

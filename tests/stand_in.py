@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tank_runtime.batch import Sampled
-from tank_runtime.manifest import CacheLayout, LanguageModel, Manifest
+from tank_runtime.manifest import LanguageModel, Manifest, Pool
 from tank_runtime.model import Model
 
 VOCAB, EOS = 50, 2
@@ -47,7 +47,8 @@ class StandInSession:
 
     def new_cache(self, pages):
         self.caches.append(pages)
-        return SimpleNamespace(pages=pages, slots=np.full((pages, self.config.cache.page_size), -1, np.int64))
+        shapes = [(pages, pool.page_size, pool.page_elements // pool.page_size) for pool in self.config.pools]
+        return SimpleNamespace(pages=pages, pools=[np.full(shape, -1, np.int64) for shape in shapes])
 
     def logits(self, batch, cache):
         return np.eye(VOCAB, dtype=np.float32)[self._forward(batch, cache) % VOCAB]
@@ -60,36 +61,42 @@ class StandInSession:
         assert sampling.top_k_seed.shape == (len(batch.outputs), 4) and sampling.top_k_seed.dtype == np.int32
         self.samplings.append(sampling)
         tokens = (self._forward(batch, cache) % VOCAB).astype(np.int32)
-        firsts = cache.slots[batch.pages[batch.rows[batch.outputs, 2]], 0]
+        firsts = cache.pools[0][batch.pages[batch.rows[batch.outputs, 2]], 0, 0]
         poisoned = (firsts == _slot([], self.poison, -1, False)) if self.poison is not None else firsts < 0
         return Sampled(tokens, np.where(poisoned, np.nan, -1).astype(np.float32))
 
     def _forward(self, batch, cache):
         self.batches.append(batch)
         self.submitted()
-        size, switch = self.config.cache.page_size, self.config.rope_switch
+        size, switch = self.config.page_size, self.config.rope_switch
         assert batch.rows.dtype == batch.pages.dtype == batch.outputs.dtype == np.int32
         assert len(batch.outputs) and (batch.pages >= 0).all() and (batch.pages < cache.pages).all()
         owners = batch.rows[:, 2].tolist()
         assert all(owners.count(owner) == 1 for owner in owners[: batch.decode_rows])
-        cache.slots[0] = len(self.batches)
+        for pool in cache.pools:
+            pool[0] = len(self.batches)
         states = []
         for token, position, first, adapter, extent in batch.rows.tolist():
             assert 0 <= token < VOCAB and 0 <= position < extent
             pages = batch.pages[first : first + position // size + 1]
-            earlier = cache.slots[pages].flatten()[:position]
+            earlier, *others = (pool[pages, :, -1].flatten()[:position] for pool in cache.pools)
+            assert all((other == earlier).all() for other in others)
             states.append(_slot(earlier, token, adapter, 0 < switch < extent))
-            cache.slots[pages[position // size], position % size] = states[-1]
+            for pool in cache.pools:
+                pool[pages[position // size], position % size] = states[-1]
         return np.array(states)[batch.outputs]
 
 
-def stand_in_config(page_size=4, max_seq_len=64, rope_switch=0):
-    cache = CacheLayout("f32", page_size, layers=1, kv_heads=1, head_dim=8)
-    return LanguageModel("llama", VOCAB, 1, max_seq_len, (EOS,), (1,), cache, {}, rope_switch)
+def stand_in_config(page_size=4, max_seq_len=64, rope_switch=0, pools=1):
+    both = (
+        Pool("kv", "paged_kv", "f32", page_size, layers=(0,), kv_heads=1, head_dim=8),
+        Pool("wide", "paged_kv", "f16", page_size, layers=(1, 2), kv_heads=2, head_dim=6),
+    )
+    return LanguageModel("llama", VOCAB, 1, max_seq_len, (EOS,), (1,), both[:pools], {}, rope_switch)
 
 
-def stand_in_model(folder="no-bundle", free=None, **options):
+def stand_in_model(folder="no-bundle", free=None, pools=1, **options):
     """A model and its session. It has a tokenizer if `folder` does."""
-    session = StandInSession(stand_in_config(), free)
+    session = StandInSession(stand_in_config(pools=pools), free)
     manifest = Manifest("cpu", (), {}, {}, {}, session.config)
     return Model(Path(folder), manifest, session, **options), session

@@ -1,5 +1,6 @@
 """The scheduler, the page pool and the engine, over a stand-in session."""
 
+import dataclasses
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,8 @@ from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stan
 from tank_runtime import sizing
 from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.errors import DeviceError, NumericError, RequestError
-from tank_runtime.manifest import CacheLayout, LanguageModel
+from tank_runtime.manifest import LanguageModel, Pool
+from tank_runtime.verify.numbers import cache_by_token
 
 
 def new_engine(pages=64, max_batch=8, step_tokens=32, prefix_cache=True, **config):
@@ -62,6 +64,7 @@ def random_load(seed):
         page_size=page_size,
         max_seq_len=32,
         rope_switch=switch,
+        pools=1 + seed % 3 // 2,
     )
     stems = [rng.choices(range(VOCAB), k=16) for _ in range(2)]
     generations, aborted, groups = [], set(), [Group(), Group()]
@@ -258,7 +261,7 @@ def test_an_interrupted_step_leaves_the_model_usable(monkeypatch):
     model.engine.step()
 
     def interrupt(batch, cache, sampling):
-        cache.slots[:] = 0
+        cache.pools[0][:] = 0
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -328,10 +331,30 @@ def test_the_pool_is_allocated_late_and_only_if_it_fits():
         stand_in_model(free=10_240, kv_pages=100)
 
 
+def test_a_page_takes_memory_in_every_pool():
+    model, session = stand_in_model(free=12_800, pools=2)
+    assert [pool.page_bytes for pool in session.config.pools] == [256, 384]
+    assert model.generate([[1] * 9], 9, ignore_eos=True)[0].token_ids == expected([1] * 9, 9)
+    assert session.caches == [10]
+    with pytest.raises(DeviceError, match=r"needs 13\.4 kB"):
+        model.new_cache(21)
+
+
+def test_verify_reads_each_layer_from_its_pool():
+    narrow, wide = stand_in_config(pools=2).pools
+    pools = [dataclasses.replace(narrow, layers=(1,)), dataclasses.replace(wide, layers=(0, 2))]
+    held = [np.arange(2.0 * pool.page_elements).reshape(2, -1) for pool in pools]
+    rows = cache_by_token(held, pools, tokens=6)
+    assert rows.shape == (3, 6, 24) and not rows[1, :, 16:].any()
+    assert (rows[1, 5, :16] == held[0].reshape(2, 1, 2, 4, 8)[1, 0, :, 1].flatten()).all()
+    assert (rows[2, 3] == held[1].reshape(2, 2, 4, 4, 6)[0, 1, :, 3].flatten()).all()
+
+
 def test_the_default_pool_of_a_large_model():
-    model = LanguageModel("llama", 9, 32, 131_072, (), (1,), CacheLayout("fp8_fn", 32, 32, 8, 128), {})
+    pool = Pool("kv", "paged_kv", "fp8_fn", 32, tuple(range(32)), 8, 128)
+    model = LanguageModel("llama", 9, 32, 131_072, (), (1,), (pool,), {})
     pages = sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=256)
-    assert pages * 32 >= 256 * 2000 and pages * model.cache.page_bytes < 65 * 10**9
+    assert pages * 32 >= 256 * 2000 and pages * model.page_bytes < 65 * 10**9
     assert sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=1) == 4097
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import random
+import tarfile
+from pathlib import Path
 
 import pytest
 import xxhash
@@ -11,7 +13,7 @@ from stand_in import stand_in_config
 from tank_runtime import bundle
 from tank_runtime.bundle import check_files, file_sum, read_manifest, write_manifest
 from tank_runtime.errors import BundleError
-from tank_runtime.manifest import Compiled, FileSum, Manifest, Parameter
+from tank_runtime.manifest import FORMAT_VERSION, Compiled, FileSum, Manifest, Parameter, Pool
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def manifest(tmp_path):
         {"w": Parameter((2, 3), "f32")},
         {"quant": "fp8", "page_size": 4},
         {"torch": "2"},
-        stand_in_config(),
+        stand_in_config(pools=2),
         Compiled("cpu", "local-task", False),
         {"params.irpa": file_sum(tmp_path / "params.irpa")},
     )
@@ -41,7 +43,10 @@ def test_a_manifest_survives_an_editor(tmp_path, manifest):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 1', '"format_version": 2', "format version 2.*Upgrade"),
+        ('"format_version": 2', '"format_version": 3', "format version 3.*Upgrade"),
+        ('"format_version": 2', '"format_version": 1', "was changed"),
+        ('"paged_kv"', '"recurrent"', "kind"),
+        ('"f16"', '"f17"', "wide has the unknown dtype"),
         ('"vocab_size": 50', '"vocab_size": 5000', "was changed"),
         ('"vocab_size": 50', '"vocab_size": "many"', "vocab_size"),
         ('"page_size": 4', '"page_size": 0', "page_size is 0"),
@@ -54,6 +59,39 @@ def test_an_altered_manifest_is_refused(tmp_path, manifest, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(BundleError, match=message):
         read_manifest(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"page_size": 8}, "differ"),
+        ({"layers": ()}, "layers"),
+        ({"layers": (1, 1)}, "layers"),
+        (None, "pools is 0"),
+    ],
+)
+def test_pools_that_cannot_be_served_are_refused(tmp_path, manifest, change, message):
+    first, second = manifest.model.pools
+    pools = (first, dataclasses.replace(second, **change)) if change else ()
+    model = dataclasses.replace(manifest.model, pools=pools)
+    write_manifest(tmp_path, dataclasses.replace(manifest, model=model))
+    with pytest.raises(BundleError, match=message):
+        read_manifest(tmp_path)
+
+
+def test_version_1_is_read_as_one_pool_and_written_as_the_present_version(tmp_path):
+    with tarfile.open(Path(__file__).with_name("samples") / "version-1" / "bundle.tar.xz") as archive:
+        text = archive.extractfile("bundle/manifest.json").read().decode()
+    (path := tmp_path / "manifest.json").write_text(text)
+    old, cache = read_manifest(tmp_path), json.loads(text)["model"]["cache"]
+    pool = Pool("kv", "paged_kv", **cache | {"layers": tuple(range(cache["layers"]))})
+    assert (old.format_version, old.model.pools) == (1, (pool,))
+    write_manifest(tmp_path, old)
+    assert read_manifest(tmp_path) == dataclasses.replace(old, format_version=FORMAT_VERSION)
+    for layers in (str(cache["layers"] + 1), "0", str(2**40), "[]"):
+        path.write_text(text.replace(f'"layers": {cache["layers"]}', f'"layers": {layers}'))
+        with pytest.raises(BundleError, match=r"changed|damaged"):
+            read_manifest(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["../params.irpa", "/params.irpa", "..\\params.irpa"])

@@ -105,6 +105,9 @@ def test_inspect(tank, toy, toy_bundle):
     weights = sum(tensor.nbytes for tensor in toy.model.parameters())
     result = tank("inspect", toy_bundle(), "--json")
     assert result["weight_bytes"] == weights and "prefill_bs1" in result["entry_points"]
+    cache = {"dtype": "f32", "page_size": 16, "layers": 2, "kv_heads": 2, "head_dim": 16, "page_bytes": 8192}
+    assert result["cache"] == cache
+    assert result["pools"] == [cache | {"name": "kv", "kind": "paged_kv", "layers": [0, 1]}]
     for path in (toy_bundle(), toy.folder):
         assert "blk.1.ffn_down.weight" in tank("inspect", path)
 

@@ -15,7 +15,7 @@ from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG
-from tank_runtime.manifest import CacheLayout, LanguageModel, LoraSite, Manifest, Parameter
+from tank_runtime.manifest import LanguageModel, LoraSite, Manifest, Parameter, Pool
 from tank_runtime.verify.parameters import stored_checksums
 from tank_runtime.versions import tool_versions
 
@@ -82,7 +82,7 @@ def write_bundle(
 
 def shortfin_config(model: LanguageModel) -> dict[str, Any]:
     """shortfin refuses a key that it does not know."""
-    cache = model.cache
+    (cache,) = model.pools
     return {
         "module_name": "module",
         "module_abi_version": 1,
@@ -91,7 +91,7 @@ def shortfin_config(model: LanguageModel) -> dict[str, Any]:
         "prefill_batch_sizes": list(model.batch_sizes),
         "has_prefill_position": False,
         "decode_batch_sizes": list(model.batch_sizes),
-        "transformer_block_count": cache.layers,
+        "transformer_block_count": len(cache.layers),
         "logits_normalization": "none",
         "top_k": None,
         "paged_kv_cache": {
@@ -111,6 +111,10 @@ def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
 
 def _describe(model: Transformer, plan: Plan) -> LanguageModel:
     config, numerics = model.config, model.numerics
+    layers = tuple(range(config.layers))
+    pool = Pool(
+        "kv", "paged_kv", numerics.kv_dtype, numerics.page_size, layers, config.kv_heads, config.head_dim
+    )
     return LanguageModel(
         architecture=config.architecture,
         vocab_size=config.vocab_size,
@@ -118,9 +122,7 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.eos_token_ids,
         batch_sizes=plan.batch_sizes,
-        cache=CacheLayout(
-            numerics.kv_dtype, numerics.page_size, config.layers, config.kv_heads, config.head_dim
-        ),
+        pools=(pool,),
         lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items()},
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(config.windowed_layers),

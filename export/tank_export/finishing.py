@@ -60,8 +60,8 @@ def compile_bundle(path: Path, target: Target | None) -> None:
 def _compile(mlir: Path, vmfb: Path, manifest: Manifest, target: Target) -> Manifest:
     for name, parameter in manifest.parameters.items():
         target.require(parameter.dtype, name)
-    if manifest.model:
-        target.require(manifest.model.cache.dtype, "The KV cache")
+    for pool in manifest.model.pools if manifest.model else ():
+        target.require(pool.dtype, "The KV cache")
     from .compiler import compile_program
     from .modules.compiling import compile_module
 

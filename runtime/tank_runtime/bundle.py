@@ -24,6 +24,7 @@ MAX_MANIFEST_BYTES = 64 << 20
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 512 << 10
 _MAX_THREADS = 32
+_MOST_LAYERS = 1024
 _REBUILD = "Copy the bundle again, or rebuild it with `tank build`."
 
 
@@ -41,7 +42,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
         )
     checksum = fields.pop("checksum", None)
     try:
-        manifest = msgspec.convert(fields, Manifest)
+        manifest = msgspec.convert(_from_version_1(fields) if version == 1 else fields, Manifest)
     except msgspec.ValidationError as error:
         raise BundleError(f"{path} is damaged: {error}. {_REBUILD}") from None
     if fault := next(_faults(manifest), None):
@@ -53,8 +54,8 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 
 
 def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
-    fields = json.loads(msgspec.json.encode(manifest))
-    fields = {"format_version": manifest.format_version, "checksum": _fields_sum(fields)} | fields
+    fields = json.loads(msgspec.json.encode(manifest)) | {"format_version": FORMAT_VERSION}
+    fields = {"format_version": FORMAT_VERSION, "checksum": _fields_sum(fields)} | fields
     (Path(folder) / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 
 
@@ -143,6 +144,15 @@ def _read_object(path: Path) -> dict[str, Any]:
     return fields
 
 
+def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """It had one cache, with a count of layers. Anything else is left for validation to refuse."""
+    match fields:
+        case {"model": {"cache": {"layers": int(count)} as cache} as model} if count <= _MOST_LAYERS:
+            pool = cache | {"name": "kv", "kind": "paged_kv", "layers": list(range(count))}
+            return fields | {"model": model | {"pools": [pool]}}
+    return fields
+
+
 def _faults(manifest: Manifest) -> Iterator[str]:
     """What the field types alone let through."""
     for name in manifest.files:
@@ -153,11 +163,16 @@ def _faults(manifest: Manifest) -> Iterator[str]:
             yield f"parameter {name} has the type {list(parameter.shape)} {parameter.dtype}"
     if (model := manifest.model) is None:
         return
-    cache = model.cache
-    if cache.dtype not in ITEM_BYTES:
-        yield f"the cache has the unknown dtype {cache.dtype!r}"
-    sizes = {name: getattr(model, name) for name in ("vocab_size", "heads", "max_seq_len")}
-    sizes |= {name: getattr(cache, name) for name in ("page_size", "layers", "kv_heads", "head_dim")}
-    for name, size in sizes.items():
+    sizes = [(name, getattr(model, name)) for name in ("vocab_size", "heads", "max_seq_len")]
+    sizes.append(("the number of pools", len(model.pools)))
+    for pool in model.pools:
+        if pool.dtype not in ITEM_BYTES:
+            yield f"the pool {pool.name} has the unknown dtype {pool.dtype!r}"
+        if pool.page_size != model.page_size:
+            yield "the pools differ in page_size"
+        if min(pool.layers, default=-1) < 0 or len(set(pool.layers)) < len(pool.layers):
+            yield f"the pool {pool.name} has the layers {list(pool.layers)}"
+        sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim")]
+    for name, size in sizes:
         if not 0 < size < 2**31:
             yield f"{name} is {size}"

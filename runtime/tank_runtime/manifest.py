@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
 from .signature import Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8_fn": 1, "fp8_fnuz": 1, "u8": 1, "i32": 4, "i64": 8}
 
@@ -25,18 +26,23 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class CacheLayout:
-    """A page is `[layers, 2, kv_heads, page_size, head_dim]`; callers see `[pages, page_elements]`."""
+class Pool:
+    """The state that some layers keep between steps. Entry points take it as `[pages, page_elements]`.
 
+    A page is `[len(layers), 2, kv_heads, page_size, head_dim]`. A page id means that page of every pool.
+    """
+
+    name: str
+    kind: Literal["paged_kv"]
     dtype: str
     page_size: int
-    layers: int
+    layers: tuple[int, ...]
     kv_heads: int
     head_dim: int
 
     @property
     def page_elements(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
+        return len(self.layers) * 2 * self.kv_heads * self.page_size * self.head_dim
 
     @property
     def page_bytes(self) -> int:
@@ -65,13 +71,30 @@ class LanguageModel:
     max_seq_len: int
     eos_token_ids: tuple[int, ...]
     batch_sizes: tuple[int, ...]
-    cache: CacheLayout
+    #: In the order in which entry points take them.
+    pools: tuple[Pool, ...]
     lora_sites: dict[str, LoraSite]
     #: Sequences longer than this use other RoPE frequencies, so their keys must be recomputed. 0: never.
     rope_switch: int = 0
     #: This many layers read only the last `window` positions.
     windowed_layers: int = 0
     window: int = 0
+
+    @property
+    def page_size(self) -> int:
+        return self.pools[0].page_size
+
+    @property
+    def page_bytes(self) -> int:
+        """What one page id takes, over all pools."""
+        return sum(pool.page_bytes for pool in self.pools)
+
+    @property
+    def cached_layers(self) -> list[int]:
+        return sorted(layer for pool in self.pools for layer in pool.layers)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
 
     @property
     def lora_width(self) -> int:
@@ -122,6 +145,7 @@ class Manifest:
     parameter_checksums: dict[str, str] = field(default_factory=dict)
     #: For a plain module, in place of `model`.
     module: Signature | None = None
+    #: Of the file that it was read from. It is always written in the present one.
     format_version: int = FORMAT_VERSION
 
     @property

@@ -121,7 +121,7 @@ class Model:
     ) -> None:
         self.manifest, self._config = manifest, language_model(folder, manifest)
         self.vocab_size, self.max_seq_len = self._config.vocab_size, self._config.max_seq_len
-        self.page_size = self._config.cache.page_size
+        self.page_size = self._config.page_size
         #: The slot of each loaded adapter, by its name.
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self._session = folder, session
@@ -133,7 +133,7 @@ class Model:
         self._scratch: KVCache | None = None
         self._engine_lock, self._scratch_lock = threading.Lock(), threading.Lock()
         if kv_pages is not None:
-            sizing.check_fits(self._config.cache, kv_pages, session.free_bytes())
+            sizing.check_fits(self._config, kv_pages, session.free_bytes())
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -220,7 +220,7 @@ class Model:
                 f"The prompt is too long: it has {len(ids):,} tokens, and this bundle's context holds "
                 f"{self.max_seq_len:,}. Shorten it, or build with a larger --max-seq-len."
             )
-        pages = sizing.pages_for(self._config.cache, len(ids))
+        pages = self._config.pages_for(len(ids))
         with self._scratch_lock:
             if self._scratch is None or self._scratch.pages <= pages:
                 self._scratch = None
@@ -233,7 +233,7 @@ class Model:
     def new_cache(self, pages: int) -> KVCache:
         """An uninitialized cache. Page 0 takes the writes of padding, so sequences use 1 to `pages - 1`."""
         pages = checks.integer("pages", pages, 1)
-        sizing.check_fits(self._config.cache, pages, self._session.free_bytes())
+        sizing.check_fits(self._config, pages, self._session.free_bytes())
         return KVCache(pages, self._session.new_cache(pages), self._session)
 
     def prefill(

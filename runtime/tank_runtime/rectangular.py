@@ -57,7 +57,7 @@ def _ragged(
     lengths: NDArray[np.int64],
     seq_block_ids: Any,
 ) -> Ragged:
-    page_size = model.cache.page_size
+    page_size = model.page_size
     table = checks.integer_array("seq_block_ids", seq_block_ids, (len(tokens), "blocks"))
     counts = -(-lengths // page_size)
     if counts.max() > table.shape[1]:

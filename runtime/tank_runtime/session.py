@@ -48,9 +48,8 @@ class Session:
         return self._program.free_bytes()
 
     def new_cache(self, pages: int) -> Cache:
-        layout = self._model.cache
         with self._lock:
-            return Cache(pages, self._program.empty((pages, layout.page_elements), layout.dtype))
+            return Cache(self._program, self._model.pools, pages)
 
     def set_adapters(self, adapters: NDArray[np.float32]) -> None:
         """Replaces the adapters: `[slots, rank, lora_width]`, laid out as the manifest's `lora_sites` say."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .errors import DeviceError
-from .manifest import CacheLayout, LanguageModel, Manifest
+from .manifest import LanguageModel, Manifest
 
 _GIB = 2**30
 #: A GPU keeps this much for activations, and the pool takes a share of the rest.
@@ -21,13 +21,9 @@ def step_tokens(manifest: Manifest) -> int:
     return 2048 if on_gpu(manifest) else 512
 
 
-def pages_for(layout: CacheLayout, tokens: int) -> int:
-    return -(-tokens // layout.page_size)
-
-
 def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_batch: int) -> int:
-    """The size of the pool, page 0 included. It is never more than `max_batch` full sequences can use."""
-    page_bytes, sequence = model.cache.page_bytes, pages_for(model.cache, model.max_seq_len)
+    """The pages of each pool, page 0 included. No more than `max_batch` full sequences can use."""
+    page_bytes, sequence = model.page_bytes, model.pages_for(model.max_seq_len)
     if gpu and free_bytes is not None:
         budget = max(_GPU_SHARE * (free_bytes - _GPU_RESERVE), free_bytes / 4)
     else:
@@ -36,9 +32,9 @@ def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_b
     return max(2, min(int(budget) // page_bytes, max_batch * (sequence + 1)))
 
 
-def check_fits(layout: CacheLayout, pages: int, free_bytes: int | None) -> None:
+def check_fits(model: LanguageModel, pages: int, free_bytes: int | None) -> None:
     advice = "Ask for fewer pages (--kv-pages), or build with --kv-dtype fp8."
-    require_memory(f"A KV cache of {pages:,} pages", pages * layout.page_bytes, free_bytes, advice)
+    require_memory(f"A KV cache of {pages:,} pages", pages * model.page_bytes, free_bytes, advice)
 
 
 def require_memory(what: str, need: int, free_bytes: int | None, advice: str) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import sizing
 from .engine import Engine, Generation, Request
 from .errors import OptionError
 from .manifest import LanguageModel, Manifest
@@ -33,7 +32,7 @@ class Workload:
                 f"This run needs {longest:,} tokens, and the bundle's context holds {model.max_seq_len:,}. "
                 "Lower --prompt-tokens or --decode-tokens, or build with a larger --max-seq-len."
             )
-        return 1 + self.batch * (sizing.pages_for(model.cache, longest) + 1)
+        return 1 + self.batch * (model.pages_for(longest) + 1)
 
 
 def weight_bytes_per_step(manifest: Manifest) -> int:
@@ -46,9 +45,9 @@ def weight_bytes_per_step(manifest: Manifest) -> int:
 
 
 def cache_bytes_read(model: LanguageModel, length: int) -> int:
-    """By the step that computes a sequence's `length`th position."""
-    cache, unseen = model.cache, model.windowed_layers * max(0, length - model.window)
-    return (cache.layers * length - unseen) * cache.page_bytes // (cache.layers * cache.page_size)
+    """By the step that computes a sequence's `length`th position. A windowed layer counts as average."""
+    layers, unseen = len(model.cached_layers), model.windowed_layers * max(0, length - model.window)
+    return (layers * length - unseen) * model.page_bytes // (layers * model.page_size)
 
 
 def measure_speed(

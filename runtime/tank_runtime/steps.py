@@ -6,6 +6,7 @@ import collections
 import math
 import os
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .device import Program
+from .manifest import Pool
 
 Arrays = dict[str, NDArray[Any]]
 Shapes = dict[str, tuple[int, ...]]
@@ -27,10 +29,11 @@ _KEPT_RECORDINGS = 128
 
 
 class Cache:
-    """A pool of KV pages on the device."""
+    """The same number of uninitialized pages in each pool, on the device."""
 
-    def __init__(self, pages: int, view: Any) -> None:
-        self.pages, self.view = pages, view
+    def __init__(self, program: Program, pools: Sequence[Pool], pages: int) -> None:
+        self.pages = pages
+        self.views = [program.empty((pages, pool.page_elements), pool.dtype) for pool in pools]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,7 @@ class CalledSteps:
         on = {name: program.upload(a, "f32" if name in _REAL else "i32") for name, a in work.arrays.items()}
         name, adapters = ("step", []) if work.adapters is None else ("step_lora", [work.adapters])
         (logits,) = program.run(
-            name, on["rows"], on["pages"], on["outputs"], work.cache.view, *adapters, work.decode_rows
+            name, on["rows"], on["pages"], on["outputs"], *work.cache.views, *adapters, work.decode_rows
         )
         results = {}
         if work.keep_logits != ():
@@ -179,12 +182,13 @@ class RecordedSteps:
         at, device_bytes = _lay_out(
             shared | {"logits": logits} | ({"constrained": logits} if "mask" in inputs else {})
         )
-        shapes = shared | {"logits": logits, "constrained": logits, "cache": tuple(work.cache.view.shape)}
+        held = {f"pool.{i}": view for i, view in enumerate(work.cache.views)}
+        held |= {} if work.adapters is None else {"adapters": work.adapters}
+        shapes = shared | {"logits": logits, "constrained": logits}
+        shapes |= {name: tuple(view.shape) for name, view in held.items()}
 
-        calls = [("step", ["rows", "pages", "outputs", "cache"], ["logits"], [decode_rows])]
-        if work.adapters is not None:
-            calls[0] = ("step_lora", [*calls[0][1], "adapters"], ["logits"], [decode_rows])
-            shapes["adapters"] = tuple(work.adapters.shape)
+        step = "step" if work.adapters is None else "step_lora"
+        calls = [(step, ["rows", "pages", "outputs", *held], ["logits"], [decode_rows])]
         if "mask" in inputs:
             calls.append(("constrain", ["logits", "edit_tokens", "edits", "mask"], ["constrained"], []))
         if "temperature_top_p" in inputs:
@@ -201,11 +205,8 @@ class RecordedSteps:
         ]
         workspace, device = self._buffer("workspace", max(needs)), self._buffer("device", device_bytes)
         staging = self._buffer("staging", at["logits"] + len(kept) * row_bytes)
-        places = {name: (device, offset) for name, offset in at.items()} | {
-            "cache": (work.cache.view.get_buffer(), 0)
-        }
-        if work.adapters is not None:
-            places["adapters"] = (work.adapters.get_buffer(), 0)
+        places = {name: (device, offset) for name, offset in at.items()}
+        places |= {name: (view.get_buffer(), 0) for name, view in held.items()}
 
         commands = program.call("tank.begin").get_as_object(0, rt.HalCommandBuffer)
         commands.copy(staging, device, 0, 0, at["tokens"])

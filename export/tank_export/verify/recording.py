@@ -20,7 +20,7 @@ from tank_runtime import sizing
 from tank_runtime.bundle import read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
 from tank_runtime.file_names import MLIR, PARAMETERS, TOKENIZER
-from tank_runtime.manifest import CacheLayout, LanguageModel
+from tank_runtime.manifest import LanguageModel, Pool
 from tank_runtime.model import language_model
 from tank_runtime.textfiles import read_text
 from tank_runtime.tokenizer import load_tokenizer
@@ -60,7 +60,7 @@ def record(
     checkpoint, *uncast = (
         source_weights(against, manifest, repeated) if against else [own_weights(folder, manifest, used)]
     )
-    numerics = Numerics(str(manifest.options["dtype"]), model.cache.dtype, model.cache.page_size)
+    numerics = Numerics(str(manifest.options["dtype"]), model.pools[0].dtype, model.page_size)
 
     recorder = _Recorder(gpu)
     with progress("Running the eager model", (3 + len(uncast)) * len(observed_calls(step)), "op") as bar:
@@ -71,9 +71,9 @@ def record(
 
         def run_wide(weights: Checkpoint, kv_dtype: str = "f32") -> list[Any]:
             types = Numerics("f32", kv_dtype, numerics.page_size)
-            return _run(_with_wide_inputs(weights), types, model.cache, tokens, lambda *_: bar.update())
+            return _run(_with_wide_inputs(weights), types, model.pools, tokens, lambda *_: bar.update())
 
-        rounded, unrounded = _run(checkpoint, numerics, model.cache, tokens, observe), run_wide(checkpoint)
+        rounded, unrounded = _run(checkpoint, numerics, model.pools, tokens, observe), run_wide(checkpoint)
         kv_dtype, dtype = numerics.kv_dtype, numerics.dtype
         cached = unrounded if kv_dtype == "f32" else run_wide(checkpoint, kv_dtype)
         # Each pair of runs differs in one choice.
@@ -140,13 +140,13 @@ class _Recorder:
 
 @torch.no_grad()
 def _run(
-    checkpoint: Checkpoint, numerics: Numerics, layout: CacheLayout, tokens: list[int], observer: Observer
+    checkpoint: Checkpoint, numerics: Numerics, pools: tuple[Pool, ...], tokens: list[int], observer: Observer
 ) -> list[Any]:
     """Each layer's cached keys and values, and then the centred logits. Weights are not kept."""
     model = Transformer(checkpoint, numerics, lambda name: checkpoint.tensors[name].load(), observer)
     step = fresh_step(model, tokens)
     logits = model.forward(step).numpy()
-    return [*cache_by_token(step.cache[1:].float().numpy(), layout, len(tokens)), centred(logits)]
+    return [*cache_by_token([step.cache[1:].float().numpy()], pools, len(tokens)), centred(logits)]
 
 
 def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:

@@ -30,7 +30,6 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe_bundle(folder: Path) -> dict[str, Any]:
-    from .. import sizing
     from ..bundle import check_files, read_manifest
 
     manifest = read_manifest(folder)
@@ -66,8 +65,11 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     if model := manifest.model:
         names = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
         description |= {name: getattr(model, name) for name in names}
-        sequence = (sizing.pages_for(model.cache, model.max_seq_len) + 1) * model.cache.page_bytes
-        description["cache"] = dataclasses.asdict(model.cache) | {"page_bytes": model.cache.page_bytes}
+        sequence = (model.pages_for(model.max_seq_len) + 1) * model.page_bytes
+        pools = [dataclasses.asdict(pool) | {"page_bytes": pool.page_bytes} for pool in model.pools]
+        first = {name: pools[0][name] for name in ("dtype", "page_size", "layers", "kv_heads", "head_dim")}
+        description["cache"] = first | {"layers": len(model.cached_layers), "page_bytes": model.page_bytes}
+        description["pools"] = pools
         description["memory_bytes_for_one_full_sequence"] = by_dtype.total() + sequence
     return description
 

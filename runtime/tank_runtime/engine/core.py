@@ -50,7 +50,7 @@ class Engine:
     ) -> None:
         self._session, self._cache, self._model, self._tokenizer = session, cache, model, tokenizer
         self._adapter_slots, self.on_submit = adapter_slots, session.on_submit
-        page_size = model.cache.page_size
+        page_size = model.page_size
         self._new_scheduler = functools.partial(
             Scheduler, cache.pages, page_size, max_batch, step_tokens, prefix_cache, model.rope_switch
         )

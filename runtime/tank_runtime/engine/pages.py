@@ -9,6 +9,7 @@ from collections.abc import Iterable, Reversible
 class PagePool:
     """Page ids with reference counts. Page 0 takes the writes of padding and is never handed out.
 
+    An id stands for that page in each of the model's pools, so one account serves them all.
     A full page can be published under a key. It then outlives its holders, until the pool needs it back.
     """
 

@@ -16,7 +16,8 @@ from .factors import Base, read_adapter
 def pack_adapters(paths: Iterable[str | os.PathLike[str]], model: LanguageModel) -> NDArray[np.float32]:
     """`[slots, rank, lora_width]`, where `rank` is the largest of any. `LoraSite` describes the last axis."""
     linears = {name: (site.outputs, site.inputs) for name, site in model.lora_sites.items()}
-    adapters = [read_adapter(path, Base(model.architecture, model.cache.head_dim, linears)) for path in paths]
+    base = Base(model.architecture, model.pools[0].head_dim, linears)
+    adapters = [read_adapter(path, base) for path in paths]
     rank = max(len(factors.a) for adapter in adapters for factors in adapter.values())
     sizing.require_memory(
         f"A set of {len(adapters)} adapters of rank {rank}",

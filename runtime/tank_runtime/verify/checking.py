@@ -101,7 +101,8 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
         patience = _PATIENCE_SECONDS + len(outline.tokens) * manifest.weight_bytes / _SLOWEST_BYTES_PER_SECOND
         run = functools.partial(run_apart, str(folder / VMFB), patience, run_whole)
     logits, cached, greedy = run(folder, manifest, model, outline)
-    drifts = {f"blk.{i}.kv_cache": row_errors(got, arrays["kv"][i]) for i, got in enumerate(cached)}
+    layers = zip(model.cached_layers, cached, arrays["kv"], strict=True)
+    drifts = {f"blk.{layer}.kv_cache": row_errors(got, expected) for layer, got, expected in layers}
     drifts["logits"] = row_errors(centred(logits), centred(arrays[f"{len(outline.sites) - 1}.out"]))
     whole = [
         measure(*drift, most) for drift, most in zip(drifts.items(), outline.drift_tolerances, strict=True)

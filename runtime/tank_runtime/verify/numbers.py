@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..manifest import CacheLayout
+from ..manifest import Pool
 
 STORAGE = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "fp8_fn": np.uint8, "fp8_fnuz": np.uint8}
 
@@ -34,12 +35,15 @@ def narrowed(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
     )
 
 
-def cache_by_token(pages: NDArray[np.float32], layout: CacheLayout, tokens: int) -> NDArray[np.float32]:
-    """One sequence's pages, in order, as `[layers, tokens, values]`."""
-    split = pages.reshape(len(pages), layout.layers, -1, layout.page_size, layout.head_dim)
-    return split.transpose(1, 0, 3, 2, 4).reshape(layout.layers, len(pages) * layout.page_size, -1)[
-        :, :tokens
-    ]
+def cache_by_token(held: Sequence[NDArray[Any]], pools: Sequence[Pool], tokens: int) -> NDArray[np.float32]:
+    """One sequence's pages of each pool, in order, as `[layers, tokens, values]`. Zeros pad narrow layers."""
+    layers = {}
+    for pages, pool in zip(held, pools, strict=True):
+        split = pages.reshape(len(pages), len(pool.layers), -1, pool.page_size, pool.head_dim)
+        rows = split.transpose(1, 0, 3, 2, 4).reshape(len(pool.layers), len(pages) * pool.page_size, -1)
+        layers.update(zip(pool.layers, rows[:, :tokens], strict=True))
+    widest = max(rows.shape[1] for rows in layers.values())
+    return np.stack([np.pad(layers[i], [(0, 0), (0, widest - layers[i].shape[1])]) for i in sorted(layers)])
 
 
 def lengths(rows: NDArray[Any]) -> NDArray[np.float64]:

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import sizing
 from ..file_names import PARAMETERS, VMFB
 from ..manifest import LanguageModel, Manifest
 from ..steps import Cache, CalledSteps, RecordedSteps, Work
@@ -28,9 +27,7 @@ def run_whole(
     """Each token's logits, cached keys and values, and greedy successor, by the path that serving takes."""
     program, pages = load_program(folder, manifest), _pages(model, outline)
     steps = RecordedSteps(program, model.vocab_size) if outline.compiled.tuned else CalledSteps(program)
-    cache = Cache(
-        len(pages) + 1, program.empty((len(pages) + 1, model.cache.page_elements), model.cache.dtype)
-    )
+    cache = Cache(program, model.pools, len(pages) + 1)
     results = []
     for _, arrays, decode_rows in _steps(outline, pages):
         count = len(arrays["rows"])
@@ -39,9 +36,12 @@ def run_whole(
             "top_k_seed": np.zeros((count, 4), np.int32),
         }
         results.append(steps.run(Work(arrays | greedy, decode_rows, cache, None, None)))
-    held = widened(program.download(cache.view, STORAGE[model.cache.dtype])[pages], model.cache.dtype)
+    held = [
+        widened(program.download(view, STORAGE[pool.dtype])[pages], pool.dtype)
+        for view, pool in zip(cache.views, model.pools, strict=True)
+    ]
     logits, tokens = (np.concatenate([result[key] for result in results]) for key in ("logits", "tokens"))
-    return logits, cache_by_token(held, model.cache, len(outline.tokens)), tokens
+    return logits, cache_by_token(held, model.pools, len(outline.tokens)), tokens
 
 
 def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference: Reference) -> list[Values]:
@@ -52,10 +52,10 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
         Path(scratch, PARAMETERS).symlink_to((folder / PARAMETERS).absolute())
         program = load_program(Path(scratch), dataclasses.replace(manifest, compiled=outline.compiled))
     pages = _pages(model, outline)
-    cache = program.empty((len(pages) + 1, model.cache.page_elements), model.cache.dtype)
+    cache = Cache(program, model.pools, len(pages) + 1)
     parts: list[list[Values]] = [[] for _ in sites]
     for span, arrays, decode_rows in _steps(outline, pages):
-        shared = [*(program.upload(array, "i32") for array in arrays.values()), cache, decode_rows]
+        shared = [*(program.upload(array, "i32") for array in arrays.values()), *cache.views, decode_rows]
         for probe in outline.probes:
             given = ((reference.arrays[f"{i}.out"][span], sites[i].dtype) for i in probe.inputs)
             inputs = [program.upload(narrowed(values, dtype), dtype) for values, dtype in given]
@@ -66,7 +66,7 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
 
 def _pages(model: LanguageModel, outline: Outline) -> NDArray[np.int32]:
     """Backwards, so that a kernel that ignores the page list fails."""
-    return np.arange(sizing.pages_for(model.cache, len(outline.tokens)), 0, -1, dtype=np.int32)
+    return np.arange(model.pages_for(len(outline.tokens)), 0, -1, dtype=np.int32)
 
 
 def _steps(outline: Outline, pages: NDArray[np.int32]) -> Iterator[tuple[slice, dict[str, Any], int]]:
