@@ -24,10 +24,10 @@ from sharktank_like.model import Numerics, Transformer
 from sharktank_like.sources import open_source
 from sharktank_like.tensors import DTYPES
 from tank_export.plan import make_plan
-from tank_runtime.manifest import Manifest
+from tank_runtime.bundle.manifest import Manifest
+from tank_runtime.device.seeded import seeded_weights
+from tank_runtime.device.weights import load_program
 from tank_runtime.model import Model
-from tank_runtime.seeded import seeded_weights
-from tank_runtime.weights import load_program
 
 #: With fp8 activations, two correct programs round ties differently, and single rows are not rounded.
 TOLERANCES = {"fp8": 0.10, "other": 0.03}

@@ -188,8 +188,8 @@ def prepare(source: str, folder: Path, schemes: list[str]) -> dict[str, Path]:
 
 
 def main() -> None:
-    from tank_runtime.hardware import cpu_count
-    from tank_runtime.speed import weight_bytes_per_step
+    from tank_runtime.machine.hardware import cpu_count
+    from tank_runtime.verify.speed import weight_bytes_per_step
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source")

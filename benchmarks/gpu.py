@@ -28,10 +28,11 @@ from baselines import PlainTorch, Transformers
 
 import tank_runtime
 from sharktank_like.model import Transformer
-from tank_runtime import bundle, hardware
+from tank_runtime.bundle.folder import file_sum, read_manifest, write_manifest
+from tank_runtime.device.seeded import seeded_weights
+from tank_runtime.machine import hardware
 from tank_runtime.model import Model
-from tank_runtime.seeded import seeded_weights
-from tank_runtime.speed import Workload, measure_speed
+from tank_runtime.verify.speed import Workload, measure_speed
 
 PRESET, PAGES = "llama-3.1-8b", 2600
 BUILDS = {"fp8": {"quant": "fp8"}, "fp8-kv": {"quant": "fp8", "kv_dtype": "fp8"}, "fp6": {"quant": "fp6"}}
@@ -113,13 +114,13 @@ def time_baselines(eager: Transformer, results: dict, with_transformers: bool) -
 def first_token_seconds(source: Path, folder: Path) -> float:
     """From the start of a new process, with real files and their checksums."""
     folder.mkdir(exist_ok=True)
-    manifest, index = bundle.read_manifest(source), rt.ParameterIndex()
+    manifest, index = read_manifest(source), rt.ParameterIndex()
     for name, raw in seeded_weights(manifest.parameters, agreement.SEED).items():
         index.add_buffer(name, raw)
     index.create_archive_file(str(folder / "params.irpa"))
     (folder / "model.vmfb").write_bytes((source / "model.vmfb").read_bytes())
-    files = {name: bundle.file_sum(folder / name) for name in ("params.irpa", "model.vmfb")}
-    bundle.write_manifest(folder, dataclasses.replace(manifest, files=files))
+    files = {name: file_sum(folder / name) for name in ("params.irpa", "model.vmfb")}
+    write_manifest(folder, dataclasses.replace(manifest, files=files))
     script = (
         "import sys, tank_runtime; print(tank_runtime.load(sys.argv[1]).generate([[1, 2, 3]], 1), flush=True)"
     )

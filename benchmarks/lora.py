@@ -20,11 +20,11 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import tank_runtime
-from tank_runtime import sizing
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle import sizing
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.manifest import LanguageModel
 from tank_runtime.engine import Request
-from tank_runtime.manifest import LanguageModel
-from tank_runtime.speed import Workload
+from tank_runtime.verify.speed import Workload
 
 LARGEST_LOSS = 0.03
 MODULES = {

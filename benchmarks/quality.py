@@ -26,7 +26,7 @@ from sharktank_like import eager
 from sharktank_like.model import Transformer
 from sharktank_like.quantize import SCHEMES
 from tank_export.plan import make_plan
-from tank_runtime.quality import measure_quality
+from tank_runtime.verify.quality import measure_quality
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS, RUN_TOKENS, CALIBRATED = 3, 512, "+calibration"

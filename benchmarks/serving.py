@@ -23,7 +23,7 @@ import numpy as np
 import served
 
 import tank_runtime
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.model import Model, language_model
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}

@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 import served
 
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.model import language_model
 
 Json = dict[str, Any]

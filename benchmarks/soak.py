@@ -23,7 +23,7 @@ from typing import Any
 
 import served
 
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.model import language_model
 
 POOL_TOKENS, GROWTH = 320, 0.02

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np
 
 import tank_runtime
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.engine import Generation, Request
 from tank_runtime.model import Model, language_model
 

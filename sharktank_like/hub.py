@@ -6,7 +6,7 @@ import logging
 import os
 from pathlib import Path
 
-from tank_runtime import file_names
+from tank_runtime.bundle import file_names
 from tank_runtime.errors import SourceError
 
 _LOG = logging.getLogger(__name__)

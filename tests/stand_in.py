@@ -10,8 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tank_runtime.batch import Sampled
-from tank_runtime.manifest import LanguageModel, Manifest, Pool
+from tank_runtime.bundle.manifest import LanguageModel, Manifest, Pool
+from tank_runtime.device.batch import Sampled
 from tank_runtime.model import Model
 
 VOCAB, EOS = 50, 2

@@ -17,9 +17,9 @@ import pytest
 import tank_export
 from sharktank_like.sources import open_source
 from tank_export import atomic, build_cache
-from tank_runtime.bundle import check_files, read_manifest
+from tank_runtime.bundle.folder import check_files, read_manifest
+from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import BundleError, CompileError, OptionError
-from tank_runtime.manifest import Compiled
 from toys import write_toy
 
 SHORTFIN = Path(__file__).parents[2] / "shared/sharktank/shortfin-config.json"

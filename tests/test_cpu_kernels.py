@@ -14,8 +14,8 @@ from tank_export.kernels.cpu.features import LEVELS
 from tank_export.selftest import cases
 from tank_export.selftest.recording import entry_point
 from tank_export.targets import TARGETS
-from tank_runtime import hardware
-from tank_runtime.device import Program
+from tank_runtime.device.program import Program
+from tank_runtime.machine import hardware
 
 LINEARS = cases.linear_ops() | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static"]}
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import tank_runtime
-from tank_runtime import hardware
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device.weights import load_program
 from tank_runtime.errors import DeviceError, OptionError
-from tank_runtime.weights import load_program
+from tank_runtime.machine import hardware
 
 #: Where an IRPA header holds the offset of the tensors' bytes.
 STORAGE_OFFSET_AT = 72

@@ -5,8 +5,9 @@ from importlib import metadata
 import pytest
 
 from tank_export.kernels.cpu.features import host_cpu
-from tank_runtime import hardware, hip, versions
+from tank_runtime import versions
 from tank_runtime.errors import DeviceError
+from tank_runtime.machine import hardware, hip
 from tank_runtime.verify.kernels import KEY, Suite
 from tank_runtime.verify.reference import read_recording, write_recording
 
@@ -35,7 +36,7 @@ def test_a_gpu_whose_driver_does_not_open(tank, amd, monkeypatch):
         if driver == "hip":
             raise DeviceError("no library")
 
-    monkeypatch.setattr("tank_runtime.device.open_device", open_device)
+    monkeypatch.setattr("tank_runtime.device.program.open_device", open_device)
     report = tank("doctor", "--json", status=1)
     assert (report["auto_target"], report["devices"][1]["free_bytes"]) == ("gfx942", 206141652992)
     (problem,) = report["problems"]

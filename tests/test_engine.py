@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stand_in_model
-from tank_runtime import sizing
+from tank_runtime.bundle import sizing
+from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.errors import DeviceError, NumericError, RequestError
-from tank_runtime.manifest import LanguageModel, Pool
 from tank_runtime.verify.numbers import cache_by_token
 
 

@@ -12,7 +12,7 @@ import pytest
 from gguf_vocabularies import write
 from sharktank_like.gguf_files.reader import read_part
 from tank_runtime.errors import SourceError
-from tank_runtime.gguf_header import read_metadata
+from tank_runtime.files.gguf_header import read_metadata
 
 
 def check_header(path):

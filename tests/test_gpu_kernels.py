@@ -21,8 +21,8 @@ from tank_export.kernels.gpu.objects import argument_sizes, code_object
 from tank_export.lowering.hal import kernels_of
 from tank_export.selftest import cases
 from tank_export.targets import TARGETS
-from tank_runtime import hardware
 from tank_runtime.errors import CompileError, DeviceError, OptionError
+from tank_runtime.machine import hardware
 
 #: The matrix instruction that fp8 linears must use. Targets without fp8 units widen the codes.
 INSTRUCTIONS = {

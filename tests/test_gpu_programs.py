@@ -13,7 +13,7 @@ import pytest
 import tank_export
 import tank_runtime
 from gpu_stand_in import StandIn
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from toys import write_toy
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in needs a C compiler.")
@@ -63,7 +63,11 @@ def succeeded(gpu, results):
 
 
 def python(gpu, gpus, code, **environment):
-    command = [sys.executable, "-c", f"import tank_runtime; from tank_runtime import hardware\n{code}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import tank_runtime; from tank_runtime.machine import hardware\n{code}",
+    ]
     done = subprocess.run(command, env=gpu.environment(gpus, **environment), capture_output=True, text=True)
     return done.stdout.strip() or done.stderr + gpu.take("refusals")
 
@@ -126,9 +130,10 @@ def test_free_memory_on_amd_leaves_out_the_weights(gpu, built):
     bundle = built("gfx942")
     code = f"""
 from pathlib import Path
-from tank_runtime import bundle, weights
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device import weights
 folder = Path({str(bundle)!r})
-before, program = hardware.free_bytes("hip"), weights.load_program(folder, bundle.read_manifest(folder))
+before, program = hardware.free_bytes("hip"), weights.load_program(folder, read_manifest(folder))
 print(before - program.free_bytes())"""
     assert int(python(gpu, "gfx942", code)) >= read_manifest(bundle).weight_bytes
 

@@ -10,10 +10,10 @@ import pytest
 import xxhash
 
 from stand_in import stand_in_config
-from tank_runtime import bundle
-from tank_runtime.bundle import check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle import folder as bundle
+from tank_runtime.bundle.folder import check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle.manifest import FORMAT_VERSION, Compiled, FileSum, Manifest, Parameter, Pool
 from tank_runtime.errors import BundleError
-from tank_runtime.manifest import FORMAT_VERSION, Compiled, FileSum, Manifest, Parameter, Pool
 
 
 @pytest.fixture

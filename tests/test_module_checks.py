@@ -16,9 +16,10 @@ import tank_export
 import tank_runtime
 from tank_export.modules import compiling
 from tank_export.modules.trials import trials
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.signature import Argument, Signature, Size
 from tank_runtime.errors import CompileError
-from tank_runtime.signature import Argument, Signature, Size
+from tank_runtime.machine import hardware
 from tank_runtime.verify.parameters import raw_parameters
 from test_modules import TWO_AXES, Call
 
@@ -100,7 +101,7 @@ def test_the_sizes_that_are_tried():
 
 
 def test_a_target_that_is_absent_is_checked_later(tmp_path, capsys, tank):
-    if tank_runtime.hardware.hip_gpu():
+    if hardware.hip_gpu():
         pytest.skip("This machine has an AMD GPU.")
     build(tmp_path, nn.Tanh(), torch.ones(4), target="gfx942")
     assert "not checked. Run `tank verify` on gfx942" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from torch.export import Dim
 
 import tank_export
 import tank_runtime
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError, OptionError, RequestError
 

@@ -11,7 +11,7 @@ import pytest
 import tank_runtime
 from servers import wait_for
 from tank_runtime import model as model_module
-from tank_runtime import snapshot
+from tank_runtime.device import snapshot
 from tank_runtime.errors import BundleError
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
@@ -21,7 +21,7 @@ IN_USE = """
 import os, sys, threading
 from pathlib import Path
 import tank_runtime
-from tank_runtime import snapshot
+from tank_runtime.device import snapshot
 
 bundle = Path(sys.argv[1])
 snapshot._CHUNK_BYTES = 1 << 16
@@ -70,7 +70,7 @@ def test_a_copy_that_comes_too_late_ends_the_process_with_a_message(tmp_path):
     (path := tmp_path / "file").write_bytes(b"a" * 5000)
     script = """
 import itertools, pathlib, sys, time
-from tank_runtime import snapshot
+from tank_runtime.device import snapshot
 snapshot.stamp = lambda file, count=itertools.count(): next(count)
 memory = snapshot.snapshot(path := pathlib.Path(sys.argv[1]))
 path.write_bytes(b"b")

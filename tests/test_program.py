@@ -20,7 +20,7 @@ from tank_export.compiler import compile_program, parse
 from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.lowering.graph import read_entry_points
 from tank_export.targets import TARGETS
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.errors import CompileError, DeviceError
 
 GRAPH = Path(__file__).parents[2] / "shared/graphs/llama-3.1-8b-fp8-prefill.mlir.txt"

@@ -17,8 +17,8 @@ import tank_runtime
 from sharktank_like import eager
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source, parameter_file
-from tank_runtime import manifest
-from tank_runtime.tokenizer import tokenizer_from_files
+from tank_runtime.bundle import manifest
+from tank_runtime.text.loading import tokenizer_from_files
 
 VERSIONS = sorted(Path(__file__).with_name("samples").glob("version-*"))
 

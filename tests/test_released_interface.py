@@ -18,7 +18,7 @@ from tank_runtime.server import app, protocol
 
 RELEASED = Path(__file__).with_name("samples") / "interface.txt"
 #: These serve tank's own modules.
-INTERNAL = {"Model.engine", "Tokenizer.piece", "Tokenizer.special"}
+INTERNAL = {"Model.engine", "Tokenizer.piece", "Tokenizer.special", "Tokenizer.template"}
 
 
 def parameters(name, function):

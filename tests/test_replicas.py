@@ -15,7 +15,7 @@ import pytest
 
 import tank_runtime
 from servers import serving, wait_for
-from tank_runtime.bundle import read_manifest, write_manifest
+from tank_runtime.bundle.folder import read_manifest, write_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError
 from tank_runtime.server import cluster as ray_cluster

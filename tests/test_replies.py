@@ -11,8 +11,8 @@ import pytest
 
 from stand_in import EOS, StandInSession, stand_in_config
 from tank_runtime import load_tokenizer
-from tank_runtime.batch import Sampled
-from tank_runtime.manifest import Manifest
+from tank_runtime.bundle.manifest import Manifest
+from tank_runtime.device.batch import Sampled
 from tank_runtime.model import Model
 from tank_runtime.server import planning, replies
 from tank_runtime.server.errors import ApiError

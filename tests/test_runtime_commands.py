@@ -10,11 +10,11 @@ import pytest
 import torch
 import transformers
 
-from tank_runtime.batch import Sampled
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import common
-from tank_runtime.session import Session
-from tank_runtime.speed import cache_bytes_read
+from tank_runtime.device.batch import Sampled
+from tank_runtime.device.session import Session
+from tank_runtime.verify.speed import cache_bytes_read
 from toys import write_toy
 
 TEXT = "The quick brown fox jumps over the lazy dog.\nA user asks, and the assistant answers.\n"

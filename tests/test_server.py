@@ -15,7 +15,7 @@ import torch
 import transformers
 
 from servers import serving
-from tank_runtime.bundle import file_sum, read_manifest, write_manifest
+from tank_runtime.bundle.folder import file_sum, read_manifest, write_manifest
 
 #: The client calls /v1/completions deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")

@@ -6,9 +6,9 @@ import re
 import pytest
 
 import tank_runtime
-from tank_runtime.detokenizer import Detokenizer
-from tank_runtime.stops import Search, Stops
-from tank_runtime.tokenizer import _any_of
+from tank_runtime.text.detokenizer import Detokenizer
+from tank_runtime.text.stops import Search, Stops
+from tank_runtime.text.tokenizer import _any_of
 from toys import write_tokenizer
 
 

@@ -9,8 +9,8 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tank_runtime import load_tokenizer
-from tank_runtime.detokenizer import Detokenizer
 from tank_runtime.errors import RequestError, SourceError
+from tank_runtime.text.detokenizer import Detokenizer
 from toys import CHAT_TEMPLATE, write_tokenizer
 
 BOS, EOS = 1, 2

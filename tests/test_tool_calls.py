@@ -11,9 +11,9 @@ from tank_runtime import load_tokenizer
 from tank_runtime.engine import Request
 from tank_runtime.errors import RequestError
 from tank_runtime.server import tools
-from tank_runtime.server.grammars import Grammars, json_rule
 from tank_runtime.server.protocol import Function
 from tank_runtime.server.tools import HERMES, LLAMA_3
+from tank_runtime.text.grammars import Grammars, json_rule
 from test_text import write_sentencepiece
 from toys import write_tokenizer
 

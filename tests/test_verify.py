@@ -21,7 +21,7 @@ from tank_export.kernels import backend_for
 from tank_export.lowering.graph import Call, read_entry_points
 from tank_export.targets import find_target
 from tank_export.verify import recording
-from tank_runtime.bundle import read_manifest, write_manifest
+from tank_runtime.bundle.folder import read_manifest, write_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import CompileError
 from tank_runtime.verify import checking

@@ -19,8 +19,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from tank_runtime.bundle.file_names import MANIFEST
 from tank_runtime.errors import OptionError
-from tank_runtime.file_names import MANIFEST
 
 from .scratch import PRECIOUS, scratch_folder
 

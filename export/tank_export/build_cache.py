@@ -16,10 +16,10 @@ import xxhash
 
 import sharktank_like
 from sharktank_like.locate import gguf_parts, locate, locate_offline
-from tank_runtime import hardware
-from tank_runtime.bundle import file_sum, read_manifest
+from tank_runtime.bundle.file_names import MORE_TEMPLATES
+from tank_runtime.bundle.folder import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.file_names import MORE_TEMPLATES
+from tank_runtime.machine import hardware
 from tank_runtime.versions import tool_versions
 
 from .api import build

@@ -13,9 +13,9 @@ from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG
+from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Manifest, Parameter, Pool
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG
-from tank_runtime.manifest import LanguageModel, LoraSite, Manifest, Parameter, Pool
 from tank_runtime.verify.parameters import stored_checksums
 from tank_runtime.versions import tool_versions
 

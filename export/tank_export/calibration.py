@@ -6,10 +6,10 @@ import contextlib
 from pathlib import Path
 
 from sharktank_like.checkpoint import Checkpoint
+from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import OptionError, SourceError, TankError
-from tank_runtime.file_names import TOKENIZER
-from tank_runtime.textfiles import read_text
-from tank_runtime.tokenizer import tokenizer_from_files
+from tank_runtime.files.textfiles import read_text
+from tank_runtime.text.loading import tokenizer_from_files
 
 #: A sequence's first token has by far the largest activations, so many short ones beat one long one.
 _SEQUENCE_TOKENS = 256

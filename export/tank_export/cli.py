@@ -54,7 +54,7 @@ def _print_output(args: argparse.Namespace, path: Path) -> None:
 
 
 def _cache(args: argparse.Namespace) -> None:
-    from tank_runtime.sizing import format_bytes
+    from tank_runtime.bundle.sizing import format_bytes
 
     from . import build_cache
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from tank_runtime import hardware
+from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
-from tank_runtime.manifest import Compiled
+from tank_runtime.machine import hardware
 
 from .kernels import backend_for
 from .kernels.cpu.features import host_cpu

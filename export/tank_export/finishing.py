@@ -7,9 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
-from tank_runtime.bundle import check_files, file_sum, read_manifest, write_manifest
-from tank_runtime.errors import BundleError, OptionError
-from tank_runtime.file_names import (
+from tank_runtime.bundle.file_names import (
     CASES,
     CHAT_TEMPLATE,
     MANIFEST,
@@ -20,7 +18,9 @@ from tank_runtime.file_names import (
     TOKENIZER_CONFIG,
     VMFB,
 )
-from tank_runtime.manifest import Manifest
+from tank_runtime.bundle.folder import check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle.manifest import Manifest
+from tank_runtime.errors import BundleError, OptionError
 from tank_runtime.versions import COMPILING, tool_versions
 
 from . import atomic

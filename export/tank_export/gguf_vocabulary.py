@@ -11,11 +11,12 @@ from typing import Any
 import gguf
 from gguf import GGUFValueType
 
+from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import OptionError
-from tank_runtime.file_names import TOKENIZER
-from tank_runtime.gguf_tokenizer import ggml
-from tank_runtime.gguf_tokenizer.splitting import SPLITTINGS
-from tank_runtime.tokenizer import Tokenizer, tokenizer_from_files
+from tank_runtime.text.gguf_tokenizer import ggml
+from tank_runtime.text.gguf_tokenizer.splitting import SPLITTINGS
+from tank_runtime.text.loading import tokenizer_from_files
+from tank_runtime.text.tokenizer import Tokenizer
 
 _LOG = logging.getLogger(__name__)
 #: A text that any two ways of splitting words cut differently.

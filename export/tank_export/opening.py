@@ -10,11 +10,11 @@ import tokenizers
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, huggingface, open_source
+from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import SourceError
-from tank_runtime.file_names import TOKENIZER
-from tank_runtime.gguf_tokenizer import assets_from_gguf
-from tank_runtime.gguf_tokenizer.ggml import END_OF_TURN
-from tank_runtime.tokenizer import tokenizer_from_files
+from tank_runtime.text.gguf_tokenizer import assets_from_gguf
+from tank_runtime.text.gguf_tokenizer.ggml import END_OF_TURN
+from tank_runtime.text.loading import tokenizer_from_files
 
 
 def open_model(

@@ -40,9 +40,9 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     from sharktank_like import eager
     from sharktank_like.model import Transformer
     from sharktank_like.sources import open_source
+    from tank_runtime.bundle.sizing import require_memory
     from tank_runtime.errors import RequestError, SourceError
-    from tank_runtime.hardware import host_free_bytes
-    from tank_runtime.sizing import require_memory
+    from tank_runtime.machine.hardware import host_free_bytes
 
     model = Transformer(open_source(source, widen_to="f32"))
     if not model.checkpoint.has_weights:

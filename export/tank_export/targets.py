@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 
 from tank_runtime.errors import OptionError
-from tank_runtime.hardware import find_gpu
+from tank_runtime.machine.hardware import find_gpu
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from .errors import TankError
 if TYPE_CHECKING:
     from .model import Completion, KVCache, Model, load
     from .module import DeviceArray, Module, load_module
-    from .tokenizer import Tokenizer, load_tokenizer
+    from .text.loading import load_tokenizer
+    from .text.tokenizer import Tokenizer
 
 __all__ = [
     "Completion",
@@ -30,10 +31,10 @@ _MODULES = {
     "KVCache": "model",
     "Model": "model",
     "Module": "module",
-    "Tokenizer": "tokenizer",
+    "Tokenizer": "text.tokenizer",
     "load": "model",
     "load_module": "module",
-    "load_tokenizer": "tokenizer",
+    "load_tokenizer": "text.loading",
 }
 
 

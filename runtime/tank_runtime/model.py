@@ -14,19 +14,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import checks, sizing
-from .batch import ADAPTER, Batch
-from .bundle import check_files, unchanged
+from . import checks
+from .bundle import sizing
+from .bundle.file_names import MLIR, PARAMETERS, TOKENIZER
+from .bundle.folder import check_files, unchanged
+from .bundle.manifest import LanguageModel, Manifest
+from .device.batch import ADAPTER, Batch
 from .engine import Engine, Generation, Request
+from .engine.rectangular import Ragged, decode_rows, prefill_rows
 from .errors import BundleError, OptionError, RequestError
-from .file_names import MLIR, PARAMETERS, TOKENIZER
 from .lora import pack_adapters
-from .manifest import LanguageModel, Manifest
-from .rectangular import Ragged, decode_rows, prefill_rows
-from .tokenizer import Tokenizer, load_tokenizer
+from .text.loading import load_tokenizer
+from .text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from .session import Cache, Session
+    from .device.session import Cache, Session
 
 Prompt = str | Sequence[int]
 
@@ -81,7 +83,7 @@ def load(
             unread = {MLIR} if random_weights is None else {MLIR, PARAMETERS}
             check_files(folder, manifest, manifest.files.keys() - unread)
 
-        from .session import Session
+        from .device.session import Session
 
         session = Session(folder, manifest, threads=threads, random_weights=random_weights)
         if packed is not None:

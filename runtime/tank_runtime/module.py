@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
-from .bundle import check_files, unchanged
-from .device import Program
+from .bundle.file_names import CASES, MLIR
+from .bundle.folder import check_files, unchanged
+from .bundle.manifest import Manifest
+from .bundle.signature import ENTRY_POINT, Argument
+from .device.program import Program
+from .device.weights import load_program
 from .errors import BundleError, DeviceError, OptionError, RequestError
-from .file_names import CASES, MLIR
-from .manifest import Manifest
-from .signature import ENTRY_POINT, Argument
-from .weights import load_program
 
 #: NumPy has no bf16, so it comes and goes as float32.
 _NUMPY_TYPES = {

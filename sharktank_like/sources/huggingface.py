@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from tank_runtime.bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from tank_runtime.errors import SourceError
-from tank_runtime.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
-from tank_runtime.tokenizer import load_tokenizer
-from tank_runtime.tokenizer_settings import TokenizerSettings
+from tank_runtime.text.loading import load_tokenizer
+from tank_runtime.text.tokenizer_settings import TokenizerSettings
 
 from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
 from ..config import CODES, WEIGHT, ModelConfig

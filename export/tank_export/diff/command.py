@@ -7,9 +7,9 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS
 from tank_runtime.cli import common
 from tank_runtime.errors import OptionError
-from tank_runtime.file_names import MLIR, PARAMETERS
 
 from .settings import compare_settings
 from .structure import Difference
@@ -85,7 +85,7 @@ def _kind(path: Path) -> str:
 
 def _compare_bundles(first: Path, second: Path) -> Parts:
     """Goes by the files themselves, which may have been edited since their checksums were written."""
-    from tank_runtime.bundle import file_sum, read_manifest
+    from tank_runtime.bundle.folder import file_sum, read_manifest
 
     from .programs import compare_files
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.textfiles import read_text
+from tank_runtime.files.textfiles import read_text
 
 from . import inductor, mlir
 from .alignment import compare_programs

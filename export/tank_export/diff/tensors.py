@@ -17,7 +17,7 @@ from sharktank_like.fields import read_start
 from sharktank_like.formats import unpack_fp6
 from sharktank_like.gguf_files.reader import read_part
 from sharktank_like.tensors import TensorType
-from tank_runtime.gguf_header import read_metadata
+from tank_runtime.files.gguf_header import read_metadata
 
 from .settings import compare_settings
 from .structure import Difference, without_layer

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tank_runtime.bundle import read_manifest
-from tank_runtime.device import check_hardware
+from tank_runtime.bundle.file_names import CASES, MANIFEST, MLIR
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.signature import Signature
+from tank_runtime.device.program import check_hardware
 from tank_runtime.errors import CompileError, DeviceError
-from tank_runtime.file_names import CASES, MANIFEST, MLIR
-from tank_runtime.signature import Signature
 from tank_runtime.verify.module import Case, Output, picked, run_cases, write_cases
 
 from ..finishing import finish

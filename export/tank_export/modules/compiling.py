@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
-from tank_runtime.manifest import Compiled
 
 from ..compiler import describe_build, parse, run_compiler, target_flags
 from ..kernels import backend_for

@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_leaves
 from sharktank_like.containers import irpa
 from sharktank_like.formats import WeightFormat
 from sharktank_like.quantize import SCHEMES
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS
+from tank_runtime.bundle.manifest import Manifest, Parameter
+from tank_runtime.bundle.signature import ENTRY_POINT
 from tank_runtime.errors import CompileError, OptionError
-from tank_runtime.file_names import MLIR, PARAMETERS
-from tank_runtime.manifest import Manifest, Parameter
-from tank_runtime.signature import ENTRY_POINT
 from tank_runtime.versions import tool_versions
 
 from .. import atomic, turbine

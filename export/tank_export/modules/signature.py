@@ -12,8 +12,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from tank_runtime.bundle.signature import Argument, Signature, Size, evaluate
 from tank_runtime.errors import CompileError, RequestError
-from tank_runtime.signature import Argument, Signature, Size, evaluate
 
 aten = torch.ops.aten
 DTYPE_NAMES = {

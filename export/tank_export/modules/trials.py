@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from tank_runtime.bundle.signature import Argument, Signature, evaluate
 from tank_runtime.errors import RequestError
-from tank_runtime.signature import Argument, Signature, evaluate
 
 #: A size is tried at its upper bound if that is at most this, or twice the example's.
 _LONGEST = 512

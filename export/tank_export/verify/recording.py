@@ -16,14 +16,14 @@ from sharktank_like.config import INPUT_SCALE
 from sharktank_like.eager import fresh_step
 from sharktank_like.model import Numerics, Observer, Transformer
 from sharktank_like.progress import progress
-from tank_runtime import sizing
-from tank_runtime.bundle import read_manifest
+from tank_runtime.bundle import sizing
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS, TOKENIZER
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.file_names import MLIR, PARAMETERS, TOKENIZER
-from tank_runtime.manifest import LanguageModel, Pool
+from tank_runtime.files.textfiles import read_text
 from tank_runtime.model import language_model
-from tank_runtime.textfiles import read_text
-from tank_runtime.tokenizer import load_tokenizer
+from tank_runtime.text.loading import load_tokenizer
 from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
 from tank_runtime.verify.reference import Loss, Outline, Probe, Reference, Site
 

@@ -16,8 +16,8 @@ from sharktank_like.checkpoint import Checkpoint, LazyTensor
 from sharktank_like.config import GROUPS, INPUT_SCALE
 from sharktank_like.sources import open_source
 from sharktank_like.tensors import DTYPES, TensorType
+from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.manifest import Manifest
 from tank_runtime.verify.parameters import raw_parameters
 
 from ..options import parse_options

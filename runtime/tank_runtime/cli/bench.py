@@ -23,10 +23,10 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from .. import sizing
-    from ..bundle import read_manifest
+    from ..bundle import sizing
+    from ..bundle.folder import read_manifest
     from ..model import language_model, load
-    from ..speed import Workload, measure_speed
+    from ..verify.speed import Workload, measure_speed
 
     bundle = common.find_bundle(args)
     manifest = read_manifest(bundle)

@@ -11,8 +11,8 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..bundle.file_names import MANIFEST, MLIR, VMFB
 from ..errors import OptionError
-from ..file_names import MANIFEST, MLIR, VMFB
 
 if TYPE_CHECKING:
     from tqdm import tqdm

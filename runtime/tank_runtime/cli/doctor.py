@@ -35,8 +35,8 @@ def add_command(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     import msgspec
 
-    from .. import hardware
-    from ..sizing import format_bytes
+    from ..bundle.sizing import format_bytes
+    from ..machine import hardware
 
     _check_options(args)
     if args.record:
@@ -128,7 +128,7 @@ def _check_kernels(args: argparse.Namespace, problems: list[str]) -> tuple[str, 
 
 def _devices() -> list[dict[str, Any]]:
     """The CPU, and the GPU of each maker that a bundle would run on."""
-    from .. import hardware, hip
+    from ..machine import hardware, hip
 
     features = [feature for feature in _VECTOR_FEATURES if feature in hardware.cpu_features()]
     cpu = f"{hardware.cpu_architecture()}, {hardware.cpu_count()} cores, {' '.join(features) or 'no SIMD'}"
@@ -145,7 +145,7 @@ def _devices() -> list[dict[str, Any]]:
 
 def _try_driver(driver: str) -> str:
     try:
-        from ..device import open_device
+        from ..device.program import open_device
 
         open_device(driver, None, False)
     except Exception as error:  # A broken install can raise anything, and reporting that is the point.
@@ -172,7 +172,7 @@ def _driver_problems(drivers: dict[str, str]) -> Iterator[str]:
 
 
 def _notes(devices: list[dict[str, Any]], drivers: dict[str, str]) -> Iterator[str]:
-    from .. import hardware, hip
+    from ..machine import hardware, hip
 
     if (gpu := hip.gpu()) and gpu.minor:
         yield f"{gpu.target} is an integrated GPU, so tank uses it only with --target {gpu.target}."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import OptionError
-from ..textfiles import read_text
+from ..files.textfiles import read_text
 from . import common
 
 _CONTEXT = 2048
@@ -24,7 +24,7 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..quality import measure_quality, split_windows
+    from ..verify.quality import measure_quality, split_windows
 
     text = read_text(args.text)
     builder = common.require_builder("--against") if args.against else None

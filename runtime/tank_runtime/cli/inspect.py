@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from ..file_names import PARAMETERS
+from ..bundle.file_names import PARAMETERS
 from . import common
 
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe_bundle(folder: Path) -> dict[str, Any]:
-    from ..bundle import check_files, read_manifest
+    from ..bundle.folder import check_files, read_manifest
 
     manifest = read_manifest(folder)
     present = [name for name in manifest.files if (folder / name).exists()]
@@ -91,7 +91,7 @@ def _print(description: dict[str, Any]) -> None:
 
 
 def _show(name: str, value: Any) -> str:
-    from ..sizing import format_bytes
+    from ..bundle.sizing import format_bytes
 
     if isinstance(value, dict):
         return ", ".join(f"{key} {_show(f'{name} {key}', item)}" for key, item in value.items())

@@ -6,13 +6,13 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..bundle.file_names import MLIR, PARAMETERS, VMFB
 from ..errors import BundleError, OptionError
-from ..file_names import MLIR, PARAMETERS, VMFB
 from . import common
 from .common import flag
 
 if TYPE_CHECKING:
-    from ..manifest import Manifest
+    from ..bundle.manifest import Manifest
     from ..verify.checking import Report
 
 #: Build options that a manifest cannot hold, and that --against needs to repeat the build.
@@ -40,7 +40,7 @@ def add_command(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     import msgspec
 
-    from ..bundle import check_files, read_manifest
+    from ..bundle.folder import check_files, read_manifest
     from ..model import language_model
     from ..verify.checking import check
     from ..verify.page import render_page

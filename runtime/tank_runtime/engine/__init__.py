@@ -1,7 +1,8 @@
 """Continuous batching: requests go in, and each step of the model advances all that fit."""
 
 from .core import Engine
-from .request import Generation, Request
+from .generation import Generation
+from .request import Request
 from .scheduler import Group
 
 __all__ = ["Engine", "Generation", "Group", "Request"]

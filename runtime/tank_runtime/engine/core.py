@@ -12,18 +12,19 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Literal
 
 from .. import checks
-from ..detokenizer import Detokenizer
+from ..bundle.manifest import LanguageModel
 from ..errors import DeviceError, NumericError, RequestError
-from ..manifest import LanguageModel
+from ..text.detokenizer import Detokenizer
+from .generation import Generation
 from .packing import pack
-from .request import Generation, Request
+from .request import Matcher, Request
 from .scheduler import Schedule, Scheduler
-from .steering import Matcher, Steering, constraints, score
+from .steering import Steering, constraints, score
 
 if TYPE_CHECKING:
-    from ..batch import Batch, Sampling
-    from ..session import Cache, Session
-    from ..tokenizer import Tokenizer
+    from ..device.batch import Batch, Sampling
+    from ..device.session import Cache, Session
+    from ..text.tokenizer import Tokenizer
 
 #: A step waits this long for each mask that the last one made due, and no longer than the second for all.
 _MASK_SECONDS, _ALL_MASKS_SECONDS = 0.002, 0.05

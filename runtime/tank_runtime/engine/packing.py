@@ -11,8 +11,8 @@ import struct
 
 import numpy as np
 
-from ..batch import ADAPTER, EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS, TOKEN, Batch, Sampling
-from .request import Generation
+from ..device.batch import ADAPTER, EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS, TOKEN, Batch, Sampling
+from .generation import Generation
 from .scheduler import Schedule
 
 _pack_row = struct.Struct(f"={ROW_FIELDS}i").pack

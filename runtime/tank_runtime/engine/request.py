@@ -1,30 +1,42 @@
-"""What a caller asks of the engine, and its progress."""
+"""What a caller asks of the engine."""
 
 from __future__ import annotations
 
 import numbers
-import secrets
-import struct
-from collections import abc, deque
+from collections import abc
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Protocol
 
 from .. import checks
 from ..errors import RequestError
-from .scheduler import Sequence
-from .steering import Grammar, Steering
 
-if TYPE_CHECKING:
-    from ..detokenizer import Detokenizer
-
-#: Below this a temperature is greedy: dividing by it would overflow.
-_COLDEST = 1e-6
 _HOTTEST = 1e6
 _PENALTY_RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
+
+
+class Matcher(Protocol):
+    """One sequence's place in a grammar."""
+
+    @property
+    def mask(self) -> bytes:
+        """The tokens that may come next, as a row of `Constraints.mask`. At least one may.
+
+        It is empty while it is being computed elsewhere. The sequence then sits out the steps.
+        """
+
+    def accept(self, token: int) -> None:
+        """Moves past a token. Raises `RequestError` if the grammar cannot go on."""
+
+    def wait(self, seconds: float) -> None:
+        """Waits up to this long for an empty `mask` to be filled. Raises as `accept` does."""
+
+
+class Grammar(Protocol):
+    def start(self) -> Matcher: ...
 
 
 @dataclass(frozen=True)
@@ -84,69 +96,3 @@ class Request:
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-class Generation(Sequence):
-    """A request in progress. The engine writes it, and one other thread may read it meanwhile."""
-
-    __slots__ = (
-        "_detokenizer", "_next_text", "_text", "end_tokens", "error", "finish_reason", "limit", "logprobs",
-        "prompt_length", "request", "steering", "temperature_top_p", "top_k_seed", "top_logprobs",
-        "watches_text",
-    )  # fmt: skip
-
-    def __init__(
-        self,
-        request: Request,
-        prompt: list[int],
-        context: int,
-        eos_token_ids: abc.Iterable[int],
-        detokenizer: Detokenizer | None,
-    ) -> None:
-        super().__init__(prompt, int(request.adapter))
-        self.request, self.prompt_length = request, len(prompt)
-        #: The length at which it ends.
-        self.limit = min(context, len(prompt) + int(request.max_tokens or context))
-        self.end_tokens = frozenset(() if request.ignore_eos else eos_token_ids)
-        #: Of each new token, before temperature. If the request asks for them, also before any constraint.
-        self.logprobs: list[float] = []
-        #: For each new token, if the request asks for any: the likeliest ids, as `steering.score` packs them.
-        self.top_logprobs: list[bytes] = []
-        steered = request.penalizes or request.logit_bias or request.grammar or request.logprobs
-        self.steering = Steering(request, prompt) if steered else None
-        #: Set last, when everything else is final. With "error", `error` says what went wrong.
-        self.finish_reason: Literal["stop", "length", "abort", "error"] | None = None
-        self.error: Exception | None = None
-
-        seed = secrets.randbits(64) if request.seed is None else int(request.seed) % 2**64
-        temperature = request.temperature if request.temperature >= _COLDEST else 0.0
-        #: Its rows of `Sampling.temperature_top_p`, and of `Sampling.top_k_seed` with room for the position.
-        self.temperature_top_p = struct.pack("=2f", temperature, request.top_p)
-        self.top_k_seed = struct.pack("=i2I4x", min(request.top_k, 2**31 - 1), seed & 0xFFFFFFFF, seed >> 32)
-
-        #: Whether each step has to look for stop strings. If not, text is made only when it is read.
-        self.watches_text = bool(request.stop)
-        self._detokenizer, self._next_text = detokenizer, len(prompt)
-        self._text: deque[str] = deque()
-
-    @property
-    def token_ids(self) -> list[int]:
-        """The new tokens, with the one that ended them."""
-        return self.tokens[self.prompt_length :]
-
-    def read_text(self) -> str:
-        """The text since the last call. A call made after `finish_reason` is set gives all that is left."""
-        if not self.watches_text:
-            self.detokenize(final=self.finish_reason is not None)
-        return "".join([self._text.popleft() for _ in range(len(self._text))])
-
-    def detokenize(self, final: bool) -> bool:
-        """Turns the newest tokens into text, and says whether that has reached a stop string."""
-        if self._detokenizer is None:
-            return False
-        tokens = self.tokens[self._next_text :]
-        self._next_text += len(tokens)
-        self._text.extend([self._detokenizer.push(token) for token in tokens if token not in self.end_tokens])
-        if final:
-            self._text.append(self._detokenizer.flush())
-        return self._detokenizer.stopped

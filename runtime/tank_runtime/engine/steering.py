@@ -6,39 +6,15 @@ import bisect
 import struct
 from array import array
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..batch import Constraints
-
-if TYPE_CHECKING:
-    from .request import Request
+from ..device.batch import Constraints
+from .request import Request
 
 #: A token and its log-probability. As Python's objects, a large reply's would take gigabytes.
 RANKED = struct.Struct("=if")
-
-
-class Matcher(Protocol):
-    """One sequence's place in a grammar."""
-
-    @property
-    def mask(self) -> bytes:
-        """The tokens that may come next, as a row of `Constraints.mask`. At least one may.
-
-        It is empty while it is being computed elsewhere. The sequence then sits out the steps.
-        """
-
-    def accept(self, token: int) -> None:
-        """Moves past a token. Raises `RequestError` if the grammar cannot go on."""
-
-    def wait(self, seconds: float) -> None:
-        """Waits up to this long for an empty `mask` to be filled. Raises as `accept` does."""
-
-
-class Grammar(Protocol):
-    def start(self) -> Matcher: ...
 
 
 class Steering:

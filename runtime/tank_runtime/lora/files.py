@@ -15,7 +15,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from ..errors import SourceError
-from ..textfiles import read_text, refuse_lfs_pointer
+from ..files.textfiles import read_text, refuse_lfs_pointer
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_ELSEWHERE = "Merge it into its base model with peft's `merge_and_unload`, and build from that."

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import hardware, sizing
-from ..manifest import LanguageModel
+from ..bundle import sizing
+from ..bundle.manifest import LanguageModel
+from ..machine import hardware
 from .factors import Base, read_adapter
 
 

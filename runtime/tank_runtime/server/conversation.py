@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..chat import ChatTemplate
 from ..errors import RequestError
-from ..tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 from .errors import ApiError
 from .protocol import FunctionCall, Message, ToolCall
 from .tools import HERMES, CallFormat, in_plain_messages, native_format
@@ -36,7 +35,7 @@ class _Shape(NamedTuple):
 
 class Conversations:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.template, self._native = ChatTemplate(tokenizer), native_format(tokenizer)
+        self.template, self._native = tokenizer.template, native_format(tokenizer)
         self._gets_tools = self._native is not None or "tool_use" in tokenizer.templates
 
     def render(self, messages: Messages, tools: list[Json], variables: Json) -> tuple[str, CallFormat]:

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from ..engine import Generation, Group, Request
-from ..engine.steering import Grammar
+from ..engine.request import Grammar
 from ..errors import RequestError
 from ..model import Model
 from . import tools

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 
 from ..errors import RequestError, TankError
-from ..tokenizer import Tokenizer
+from ..text.grammars import json_rule
+from ..text.tokenizer import Tokenizer
 from . import tools
 from .conversation import Conversations, for_template, has_calls
 from .errors import ApiError
-from .grammars import json_rule
 from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody, ToolChoice, parse, unsupported
 
 #: OpenAI's default for /v1/completions. A chat reply may fill the context.

@@ -17,13 +17,14 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from .. import hardware, sizing
-from ..bundle import check_files, file_sum, read_manifest
+from ..bundle import sizing
+from ..bundle.file_names import MANIFEST, MLIR
+from ..bundle.folder import check_files, file_sum, read_manifest
+from ..bundle.manifest import FileSum
 from ..errors import BundleError, DeviceError
-from ..file_names import MANIFEST, MLIR
 from ..lora import pack_adapters
 from ..lora.files import adapter_files
-from ..manifest import FileSum
+from ..machine import hardware
 from ..model import language_model
 from . import cluster
 from .errors import ApiError, queue_full

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..errors import TankError
-from ..tokenizer import Tokenizer
-from .grammars import json_rule
+from ..text.grammars import json_rule
+from ..text.tokenizer import Tokenizer
 from .protocol import Function
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}

@@ -30,8 +30,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ..errors import RequestError, TankError
+from ..text.grammars import Grammars, Matcher
 from .errors import ApiError
-from .grammars import Grammars, Matcher
 from .planning import Facts, Plan, Planner
 
 LENGTH = struct.Struct("=Q")

@@ -15,7 +15,7 @@ import time
 from collections.abc import AsyncIterator
 
 from ..errors import RequestError
-from ..hardware import cpu_count
+from ..machine.hardware import cpu_count
 from .errors import ApiError
 from .lanes import Lane
 from .planning import Facts, Plan

@@ -1,1 +1,1 @@
-"""`tank verify`: holds a bundle against a run of the eager model that `tank_export` recorded."""
+"""Measures a bundle: against a recorded run of the eager model, on a text, and for speed."""

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bundle import file_sum
+from ..bundle.file_names import MLIR, PARAMETERS, VMFB
+from ..bundle.folder import file_sum
+from ..bundle.manifest import Manifest
 from ..errors import OptionError
-from ..file_names import MLIR, PARAMETERS, VMFB
-from ..manifest import Manifest
 from ..model import language_model
 from .apart import run_apart
 from .numbers import centred, overall, row_errors

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device import Program, check_hardware
-from ..file_names import VMFB
-from ..manifest import ITEM_BYTES, Compiled
-from ..weights import fill_parameters
+from ..bundle.file_names import VMFB
+from ..bundle.manifest import ITEM_BYTES, Compiled
+from ..device.program import Program, check_hardware
+from ..device.weights import fill_parameters, index_of
 from .numbers import STORAGE, widened, worst_row
 
 #: Names a suite in a file's metadata.
@@ -67,9 +66,7 @@ class Outcome:
 
 def run_suite(suite: Suite, arrays: dict[str, NDArray[Any]]) -> Iterator[Outcome]:
     check_hardware(suite.compiled, "The recording", "Record it again with this machine's --target.")
-    index = rt.ParameterIndex()
-    for name in (name for name in arrays if name.startswith(_PARAMETER)):
-        index.add_buffer(name.removeprefix(_PARAMETER), arrays[name])
+    index = index_of({n.removeprefix(_PARAMETER): a for n, a in arrays.items() if n.startswith(_PARAMETER)})
     with tempfile.TemporaryDirectory(prefix="tank-") as folder:
         Path(folder, VMFB).write_bytes(arrays["vmfb"].tobytes())
         program = Program(Path(folder, VMFB), suite.compiled, index)

@@ -16,10 +16,10 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from ..bundle import check_files, file_sum
+from ..bundle.file_names import CASES, PARAMETERS, VMFB
+from ..bundle.folder import check_files, file_sum
+from ..bundle.manifest import Manifest
 from ..errors import BundleError, DeviceError, TankError
-from ..file_names import CASES, PARAMETERS, VMFB
-from ..manifest import Manifest
 from ..module import Module, load_module
 
 _KEY = "tank.cases.v1"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..manifest import Pool
+from ..bundle.manifest import Pool
 
 STORAGE = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "fp8_fn": np.uint8, "fp8_fnuz": np.uint8}
 
@@ -37,7 +37,7 @@ def narrowed(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
 
 def cache_by_token(held: Sequence[NDArray[Any]], pools: Sequence[Pool], tokens: int) -> NDArray[np.float32]:
     """One sequence's pages of each pool, in order, as `[layers, tokens, values]`. Zeros pad narrow layers."""
-    layers = {}
+    layers: dict[int, NDArray[Any]] = {}
     for pages, pool in zip(held, pools, strict=True):
         split = pages.reshape(len(pages), len(pool.layers), -1, pool.page_size, pool.head_dim)
         rows = split.transpose(1, 0, 3, 2, 4).reshape(len(pool.layers), len(pages) * pool.page_size, -1)

@@ -6,14 +6,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ..file_names import PARAMETERS
-from ..manifest import Manifest
-from ..weights import read_index
+from ..bundle.file_names import PARAMETERS
+from ..bundle.manifest import Manifest
+from ..device.weights import read_index
 
 
 def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uint8]]:
@@ -37,7 +36,6 @@ def changed_parameters(folder: Path, manifest: Manifest) -> list[str]:
 
 
 def _entries(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    index = rt.ParameterIndex()
-    read_index(index, folder / PARAMETERS, manifest.parameters)
+    index = read_index(folder / PARAMETERS, manifest.parameters)
     entries = dict(index.items())
     return {name: entries[name] for name in manifest.parameters}

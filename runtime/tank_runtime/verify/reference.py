@@ -14,8 +14,8 @@ import safetensors.numpy
 import xxhash
 from numpy.typing import NDArray
 
+from ..bundle.manifest import Compiled
 from ..errors import OptionError, SourceError
-from ..manifest import Compiled
 
 _KEY = "tank.reference.v1"
 T = TypeVar("T")

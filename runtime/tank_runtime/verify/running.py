@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..file_names import PARAMETERS, VMFB
-from ..manifest import LanguageModel, Manifest
-from ..steps import Cache, CalledSteps, RecordedSteps, Work
-from ..weights import load_program
+from ..bundle.file_names import PARAMETERS, VMFB
+from ..bundle.manifest import LanguageModel, Manifest
+from ..device.steps import Cache, CalledSteps, RecordedSteps, Work
+from ..device.weights import load_program
 from .numbers import STORAGE, cache_by_token, narrowed, widened
 from .reference import Outline, Reference
 

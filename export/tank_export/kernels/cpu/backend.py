@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from sharktank_like.ops import Op
 from tank_runtime.errors import CompileError
-from tank_runtime.hardware import cpu_count
+from tank_runtime.machine.hardware import cpu_count
 
 from ...scratch import check_disk_errors
 from ...templates import render

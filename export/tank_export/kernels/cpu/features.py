@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 
-from tank_runtime import hardware
 from tank_runtime.errors import OptionError
+from tank_runtime.machine import hardware
 
 
 @dataclass(frozen=True)

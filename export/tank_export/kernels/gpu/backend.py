@@ -17,7 +17,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from sharktank_like.ops import Linear, Op
 from sharktank_like.tensors import FP8
 from tank_runtime.errors import CompileError
-from tank_runtime.hardware import cpu_count
+from tank_runtime.machine.hardware import cpu_count
 
 from ...targets import Target
 from ...templates import render

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from tank_runtime.errors import CompileError
-from tank_runtime.hardware import MACHINE_CODE_TARGETS
+from tank_runtime.machine.hardware import MACHINE_CODE_TARGETS
 
 from ...targets import TARGETS, Target
 

@@ -6,7 +6,7 @@ import codecs
 import re
 from pathlib import Path
 
-from .errors import SourceError, TankError
+from ..errors import SourceError, TankError
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -14,8 +14,8 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from .device import Program
-from .manifest import Pool
+from ..bundle.manifest import Pool
+from .program import Program
 
 Arrays = dict[str, NDArray[Any]]
 Shapes = dict[str, tuple[int, ...]]

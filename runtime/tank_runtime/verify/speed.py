@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .engine import Engine, Generation, Request
-from .errors import OptionError
-from .manifest import LanguageModel, Manifest
-from .model import Model
+from ..bundle.manifest import LanguageModel, Manifest
+from ..engine import Engine, Generation, Request
+from ..errors import OptionError
+from ..model import Model
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import RequestError
-from ..tokenizer import Tokenizer
+from .tokenizer import Tokenizer
 
 #: With free whitespace, a model that is unsure what to write can go on writing blanks.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

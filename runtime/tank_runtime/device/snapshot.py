@@ -20,7 +20,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .bundle import stamp
+from ..bundle.folder import stamp
 
 _POLL_SECONDS = 0.1
 _CHUNK_BYTES = 64 << 20

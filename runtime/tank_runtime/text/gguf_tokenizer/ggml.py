@@ -10,8 +10,9 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
-from ..errors import SourceError
-from ..tokenizer import Tokenizer, byte_level_spelling
+from ...errors import SourceError
+from ..spelling import byte_level_spelling
+from ..tokenizer import Tokenizer
 from .splitting import SPLITTINGS, Splitting
 
 _LOG = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..bundle.manifest import Manifest
+from ..errors import BundleError, RequestError
 from .batch import ADAPTER, Batch, Constraints, Sampled, Sampling
-from .errors import BundleError, RequestError
-from .manifest import Manifest
 from .steps import Arrays, Cache, CalledSteps, RecordedSteps, Work
 from .weights import load_program
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import iree.runtime as rt
 import numpy as np
-from iree.runtime import _binding
+from iree.runtime import _binding  # noqa: TID251
 from numpy.typing import NDArray
 
-from . import hardware, hip
-from .errors import BundleError, DeviceError, OptionError
-from .manifest import ITEM_BYTES, Compiled
-from .versions import IREE_RUNTIME, tool_versions
+from ..bundle.manifest import ITEM_BYTES, Compiled
+from ..errors import BundleError, DeviceError, OptionError
+from ..machine import hardware, hip
+from ..versions import IREE_RUNTIME, tool_versions
 
 _ELEMENT_TYPES = {
     "f32": rt.HalElementType.FLOAT_32,

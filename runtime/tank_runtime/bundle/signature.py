@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .errors import RequestError
+from ..errors import RequestError
 
 ENTRY_POINT = "forward"
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import NumericError, OptionError
-from .tokenizer import Tokenizer
+from ..errors import NumericError, OptionError
+from ..text.tokenizer import Tokenizer
 
 Logits = Callable[[list[int]], NDArray[np.float32]]
 #: Rows widened to f64 at a time.

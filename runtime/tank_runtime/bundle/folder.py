@@ -13,11 +13,11 @@ from typing import Any
 import msgspec
 import xxhash
 
-from .errors import BundleError
+from ..errors import BundleError
+from ..files.textfiles import refuse_lfs_pointer
+from ..machine.hardware import cpu_count
 from .file_names import MANIFEST
-from .hardware import cpu_count
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
-from .textfiles import refuse_lfs_pointer
 
 MAX_MANIFEST_BYTES = 64 << 20
 #: Part of the format: a file's checksum is the hash of the hashes of its chunks.

@@ -8,7 +8,7 @@ import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .errors import SourceError
+from ..errors import SourceError
 from .textfiles import refuse_lfs_pointer
 
 _MAGIC = b"GGUF"

@@ -7,31 +7,18 @@ import itertools
 import operator
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
-from .errors import RequestError, SourceError
-from .file_names import MANIFEST, TOKENIZER
-from .gguf_header import is_gguf, read_metadata
-from .textfiles import read_text
-from .tokenizer_settings import TokenizerSettings
+from ..errors import RequestError
+from .spelling import BYTE_OF, check_text
 
 if TYPE_CHECKING:
     from .chat import ChatTemplate
 
-_MOST_TOKENS = 2**24
 _PIECE_CHARACTERS, _OVERLAP = 2**16, 2**9
-
-# Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(0x100 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 
 
 class SpecialTokens(NamedTuple):
@@ -117,7 +104,7 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
         """The ids of a conversation. `variables`, such as `tools`, go to the chat template."""
-        return self._chat.encode(messages, add_generation_prompt=add_generation_prompt, **variables)
+        return self.template.encode(messages, add_generation_prompt=add_generation_prompt, **variables)
 
     def piece(self, token: int) -> bytes:
         """What a token adds inside a text: perhaps part of a character, and nothing if it is special."""
@@ -132,8 +119,8 @@ class Tokenizer:
             name = str(self.backend.id_to_token(token))
             if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", name):
                 return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF for character in name):
-                return bytes(_BYTE_OF[character] for character in name)
+            if all(character in BYTE_OF for character in name):
+                return bytes(BYTE_OF[character] for character in name)
         # SentencePiece drops the space before a text's first token, so look at a second one.
         return self.decode([token, token], skip_special_tokens=True)[len(alone) :].encode()
 
@@ -144,10 +131,10 @@ class Tokenizer:
         return SpecialTokens(ids, re.compile(_any_of(sorted(ids)) if ids else "(?!)"))
 
     @functools.cached_property
-    def _chat(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         from .chat import ChatTemplate
 
-        return ChatTemplate(self)
+        return ChatTemplate(self.backend, self.roles, self.templates, self.special.pattern)
 
 
 def _any_of(texts: list[str]) -> str:
@@ -156,60 +143,3 @@ def _any_of(texts: list[str]) -> str:
     rests = [text[len(prefix) :] for text in texts if text != prefix]
     branches = [_any_of(list(group)) for _, group in itertools.groupby(rests, operator.itemgetter(0))]
     return re.escape(prefix) + (f"(?:{'|'.join(branches)}){'?' * (prefix in texts)}" if rests else "")
-
-
-def byte_level_spelling(text: str) -> str:
-    """How a byte-level vocabulary writes `text`."""
-    return "".join(_CHARACTER_OF[byte] for byte in text.encode())
-
-
-def check_text(text: object) -> None:
-    if not isinstance(text, str):
-        raise RequestError(f"Expected text, not {type(text).__name__}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(f"The text is not valid Unicode at character {error.start}.") from None
-
-
-def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    """The tokenizer of a bundle, a checkpoint folder or a GGUF file. Reads no weights."""
-    path = Path(source)
-    if path.is_dir():
-        return _from_folder(path)
-    if is_gguf(path):
-        from .gguf_tokenizer.ggml import build_tokenizer
-
-        return build_tokenizer(read_metadata(path), str(path))
-    problem = "is not a folder or a GGUF file" if path.exists() else "does not exist"
-    raise SourceError(f"{path} {problem}. Give a bundle, a checkpoint folder or a .gguf file.")
-
-
-def tokenizer_from_files(files: Mapping[str, bytes], where: str = "the source") -> Tokenizer:
-    """From the contents of a folder's tokenizer files, by name. Errors call that folder `where`."""
-    with tempfile.TemporaryDirectory(prefix="tank-") as folder:
-        for name, data in files.items():
-            (Path(folder) / Path(name).name).write_bytes(data)
-        try:
-            return _from_folder(Path(folder))
-        except SourceError as error:
-            raise SourceError(str(error).replace(folder, where)) from None
-
-
-def _from_folder(folder: Path) -> Tokenizer:
-    path = folder / TOKENIZER
-    if not path.exists():
-        raise SourceError(f"{folder} has no {TOKENIZER}, so it works on token ids and not on text.")
-    text = read_text(path)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # The library raises nothing narrower.
-        raise SourceError(f"{path} is not a valid tokenizer: {error}. Fetch it again.") from None
-    if not (folder / MANIFEST).exists():  # A bundle's tokenizer passed this when it was built.
-        ids = list(backend.get_vocab(with_added_tokens=False).values())
-        # The library counts up to the largest id, and drops one of two tokens that share an id.
-        if max(ids, default=0) >= _MOST_TOKENS or len(set(ids)) < len(ids):
-            raise SourceError(f"{path} is damaged: a token id is absurd, or is used twice. Fetch it again.")
-    settings = TokenizerSettings(folder)
-    settings.apply(backend)
-    return Tokenizer(backend, settings.roles, settings.templates)

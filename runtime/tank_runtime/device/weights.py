@@ -9,14 +9,15 @@ from typing import Any
 
 import iree.runtime as rt
 
-from . import hardware, sizing
-from .device import Program, check_hardware
-from .errors import BundleError
-from .file_names import PARAMETERS, VMFB
-from .manifest import Manifest, Parameter
+from ..bundle import sizing
+from ..bundle.file_names import PARAMETERS, VMFB
+from ..bundle.manifest import Manifest, Parameter
+from ..errors import BundleError
+from ..files.textfiles import refuse_lfs_pointer
+from ..machine import hardware
+from .program import Program, check_hardware
 from .seeded import seeded_weights
 from .snapshot import snapshot
-from .textfiles import refuse_lfs_pointer
 
 
 def load_program(
@@ -30,12 +31,10 @@ def load_program(
     # A CPU maps the file, but weights that do not stay in memory would be read again for every token.
     advice = "Use a larger device, or build with --quant fp8 or fp6."
     sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)
-    index = rt.ParameterIndex()
-    if seed is not None:
-        for name, raw in seeded_weights(manifest.parameters, seed).items():
-            index.add_buffer(name, raw)
-    elif manifest.parameters:
-        read_index(index, folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
+    if seed is not None or not manifest.parameters:
+        index = index_of({} if seed is None else seeded_weights(manifest.parameters, seed))
+    else:
+        index = read_index(folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
     fill_parameters(program, index)
     return program
@@ -52,13 +51,21 @@ def fill_parameters(program: Program, index: Any) -> None:
         program.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
 
 
-def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter], in_place: bool = False) -> None:
+def index_of(buffers: Mapping[str, Any]) -> Any:
+    index = rt.ParameterIndex()
+    for name, raw in buffers.items():
+        index.add_buffer(name, raw)
+    return index
+
+
+def read_index(path: Path, parameters: Mapping[str, Parameter], in_place: bool = False) -> Any:
     """`in_place` is for a program that goes on reading them there, and must not see the file change."""
     if not path.exists():
         raise BundleError(
             f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."
         )
     refuse_lfs_pointer(path, BundleError)
+    index = rt.ParameterIndex()
     try:
         if in_place and path.stat().st_size:
             index.load_from_file_handle(rt.FileHandle.wrap_memory(snapshot(path)), "irpa")
@@ -75,3 +82,4 @@ def read_index(index: Any, path: Path, parameters: Mapping[str, Parameter], in_p
             raise BundleError(
                 f"{path} lacks the tensor {name} of {parameter.nbytes} bytes that the program reads."
             )
+    return index

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import checks
-from .errors import RequestError
-from .manifest import LanguageModel
+from .. import checks
+from ..bundle.manifest import LanguageModel
+from ..errors import RequestError
 
 
 @dataclass(frozen=True)

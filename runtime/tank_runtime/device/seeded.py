@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import hardware
-from .manifest import Parameter
+from ..bundle.manifest import Parameter
+from ..machine import hardware
 
 #: The root mean square of seeded fp8 codes, and of fp6 codes whose bits are all random.
 _CODE_RMS = {"fp8_fn": 64.0, "fp8_fnuz": 32.0, "u8": 9.25}

@@ -16,8 +16,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from .errors import RequestError, SourceError
-from .tokenizer import Tokenizer, check_text
+from ..errors import RequestError, SourceError
+from .spelling import check_text
 
 
 class _GenerationTag(Extension):
@@ -60,13 +60,18 @@ class ChatTemplate:
     knows only the aliases encodes the result, so spaces around special tokens are treated as usual.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        if "default" not in tokenizer.templates:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        roles: dict[str, str],
+        templates: dict[str, str],
+        special: re.Pattern[str],
+    ) -> None:
+        if "default" not in templates:
             raise SourceError("This model has no chat template. Give it a plain prompt, or use a chat model.")
-        self._tokenizer = tokenizer
-        added = tokenizer.backend.get_added_tokens_decoder()
+        self._backend, self._roles, self._templates, self._pattern = backend, roles, templates, special
+        added = backend.get_added_tokens_decoder()
         self._special = {token.content: (id_, token) for id_, token in added.items() if token.special}
-        self._pattern = tokenizer.special.pattern
         # Digits survive a template's `lower`, `trim` and `tojson`.
         self._mark = f"{secrets.randbits(96):029d}"
 
@@ -89,20 +94,19 @@ class ChatTemplate:
 
     def tokenize(self, text: str) -> list[int]:
         """The ids of what `render` gave."""
-        if self._mark not in text:
-            return self._tokenizer.encode(text)
         check_text(text)
+        if self._mark not in text:
+            return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         text = self.readable(self._pattern.sub(lambda match: self._alias(match[0]), text))
         aliased, original = self._aliased
         (encoding,) = aliased.encode_batch_fast([text], add_special_tokens=False)
         return [original.get(token, token) for token in encoding.ids]
 
     def _render(self, variables: dict[str, Any]) -> str:
-        templates = self._tokenizer.templates
-        name = "tool_use" if variables.get("tools") and "tool_use" in templates else "default"
-        template = _compile(templates[name])
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        template = _compile(self._templates[name])
         try:
-            return template.render({"tools": None, "documents": None} | self._tokenizer.roles | variables)
+            return template.render({"tools": None, "documents": None} | self._roles | variables)
         except RequestError:
             raise
         except jinja2.exceptions.SecurityError as error:
@@ -123,7 +127,7 @@ class ChatTemplate:
     @functools.cached_property
     def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """A tokenizer that reads special tokens as text, and the special token behind each of its aliases."""
-        backend = tokenizers.Tokenizer.from_str(self._tokenizer.backend.to_str())
+        backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         backend.add_tokens(
             [

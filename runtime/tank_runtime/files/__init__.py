@@ -1,0 +1,1 @@
+"""Readers of others' files, which `sharktank_like` shares."""

@@ -1,0 +1,1 @@
+"""What this machine has: its CPU, its GPU and their memory."""
