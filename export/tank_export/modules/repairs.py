@@ -264,6 +264,15 @@ def _adaptive_average(op: Any, x: Tensor, sizes: Sequence[int]) -> Tensor | None
     return x
 
 
-@_repairs(aten.index_put.default)
-def _index_put(op: Any, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor | None:
-    return op(x.int(), indices, values.int(), True) != 0 if accumulate and x.dtype == torch.bool else None
+@_repairs(aten.index_put.default, aten._unsafe_index_put.default)
+def _index_put(op: Any, x: Tensor, indices: Any, values: Tensor, accumulate: bool = False) -> Tensor:
+    """IREE writes before the tensor's start at a negative index, and wraps sums of bools."""
+    wrapped, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        plain = index is None or is_mask
+        wrapped.append(index if plain else torch.where(index < 0, index + x.shape[axis], index))
+        axis += index.ndim if is_mask else 1
+    if accumulate and x.dtype == torch.bool:
+        return op(x.int(), wrapped, values.int(), True) != 0
+    return op(x, wrapped, values, accumulate)
