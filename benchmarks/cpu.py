@@ -139,16 +139,14 @@ def read_bandwidth(threads: int) -> float:
 def python_share(tank: Tank) -> float:
     """Of a decode step, the time outside IREE's submission and wait."""
     program, inside = tank.model._session._program, []
-    execute = program.execute
 
-    def timed(*args: object) -> None:
-        inside.append(seconds(lambda: execute(*args)))
+    def timed(name: str) -> object:
+        call = getattr(program, name)
+        return mock.patch.object(program, name, lambda *args: inside.append(seconds(lambda: call(*args))))
 
     with tank.started([[1, 2, 3]]) as step:
         step()
-        with mock.patch.object(
-            program, "execute", lambda *args: inside.append(seconds(lambda: execute(*args)))
-        ):
+        with timed("submit"), timed("wait"):
             total = seconds(step, 50)
     return 1 - sum(inside) / total
 

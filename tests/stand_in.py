@@ -37,10 +37,6 @@ class StandInSession:
         self.batches, self.samplings, self.caches = [], [], []
         #: Sequences that start with this token give NaN.
         self.poison = None
-        self.submitted = lambda: None
-
-    def on_submit(self, callback):
-        self.submitted = callback
 
     def free_bytes(self):
         return self.free
@@ -52,6 +48,9 @@ class StandInSession:
 
     def logits(self, batch, cache):
         return np.eye(VOCAB, dtype=np.float32)[self._forward(batch, cache) % VOCAB]
+
+    def submit(self, *arguments):
+        return SimpleNamespace(wait=lambda: self.sample(*arguments))
 
     def sample(self, batch, cache, sampling):
         assert (
@@ -67,7 +66,6 @@ class StandInSession:
 
     def _forward(self, batch, cache):
         self.batches.append(batch)
-        self.submitted()
         size, switch = self.config.page_size, self.config.rope_switch
         assert batch.rows.dtype == batch.pages.dtype == batch.outputs.dtype == np.int32
         assert len(batch.outputs) and (batch.pages >= 0).all() and (batch.pages < cache.pages).all()

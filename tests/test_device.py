@@ -10,6 +10,7 @@ import pytest
 
 import tank_runtime
 from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device.batch import Batch, Sampling
 from tank_runtime.device.weights import load_program
 from tank_runtime.errors import DeviceError, OptionError
 from tank_runtime.machine import hardware
@@ -39,6 +40,23 @@ def test_tensors_beyond_4_gib_are_read(toy_bundle, tmp_path):
         file.write(data[start:])
     moved, original = tank_runtime.load(bundle, check=False), tank_runtime.load(toy_bundle())
     np.testing.assert_array_equal(moved.logits([1, 2, 3]), original.logits([1, 2, 3]))
+
+
+def test_pending_steps_keep_their_results_and_share_a_recording(toy_bundle):
+    model, count = tank_runtime.load(toy_bundle()), 40
+    session, cache, tokens = model._session, model.new_cache(4)._storage, list(range(3, 3 + count))
+    rows = np.array([(token, i, 0, -1, count) for i, token in enumerate(tokens)], np.int32)
+    batch = Batch(rows, np.array([1, 2, 3], np.int32), np.arange(count, dtype=np.int32), 0)
+    greedy = Sampling(np.tile(np.float32([0, 1]), (count, 1)), np.zeros((count, 4), np.int32))
+    choices = [[], [5], [0, 1, 2, 9, 10, 39], list(range(0, count, 2))]
+    pending = [session.submit(batch, cache, greedy, keep_logits=kept) for kept in choices]
+    assert len(session._steps._recordings[cache]) == 1
+    model.logits([9] * count)
+    logits = model.logits(tokens)
+    for step, kept in zip(pending, choices, strict=True):
+        result = step.wait()
+        assert result.tokens.tolist() == logits.argmax(-1).tolist()
+        np.testing.assert_array_equal(result.logits, logits[kept] if kept else None)
 
 
 def test_weights_are_mapped_and_not_copied(toy_bundle):

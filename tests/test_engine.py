@@ -12,6 +12,7 @@ from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stan
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.engine import Engine, Generation, Group, Request
+from tank_runtime.engine.scheduler import Scheduler, Sequence
 from tank_runtime.errors import DeviceError, NumericError, RequestError
 from tank_runtime.verify.numbers import cache_by_token
 
@@ -97,6 +98,73 @@ def test_random_load_loses_no_page_and_changes_no_token():
     schedulers = [random_load(seed) for seed in range(80)]
     assert sum(scheduler.preemptions for scheduler in schedulers) > 20
     assert sum(scheduler.cached_tokens for scheduler in schedulers) > 500
+
+
+def random_proposals(seed):
+    """Drives the scheduler alone. A slot holds the tokens up to its own, as it was when it was computed."""
+    rng, slots, counts = random.Random(seed), {}, Counter()
+    size, switch = rng.choice([1, 3, 4]), rng.choice([0, 0, 13])
+    scheduler = Scheduler(2 + rng.randint(30, 70) // size, size, rng.randint(1, 5), 16, rope_switch=switch)
+
+    def contents(tokens):
+        return [(tokens[: i + 1], 0 < switch < len(tokens)) for i in range(len(tokens))]
+
+    def compute(sequence, tokens, end):
+        places = [(sequence.pages[i // size], i % size) for i in range(end)]
+        assert [slots[place] for place in places[: sequence.computed]] == contents(tokens)[
+            : sequence.computed
+        ]
+        for place, content in list(zip(places, contents(tokens), strict=False))[sequence.computed :]:
+            assert place[0] not in scheduler.pool._key_of and scheduler.pool._holders[place[0]] == 1
+            slots[place] = content
+
+    # With two tokens to choose from, later prompts often spell what an earlier step rejected.
+    prompts = [[0] * 4 + rng.choices([0, 1], k=rng.randint(0, 8)) for _ in range(12)]
+    while prompts or scheduler.running or scheduler.waiting:
+        if prompts and rng.random() < 0.3:
+            scheduler.add(Sequence(prompts.pop()))
+        (decode_rows, chunks), preemptions = scheduler.schedule(), scheduler.preemptions
+        proposed = {
+            each: rng.choices([0, 1], k=scheduler.reserve(each, rng.randint(0, 5))) for each in decode_rows
+        }
+        assert len(decode_rows) + sum(map(len, proposed.values())) + sum(n for _, n in chunks) <= 16
+        assert scheduler.preemptions == preemptions
+        check_accounts(scheduler)
+        for sequence, count in [*((each, 1) for each in decode_rows), *chunks]:
+            proposals, before = proposed.get(sequence, []), sequence.tokens.copy()
+            compute(sequence, before + proposals, sequence.computed + count + len(proposals))
+            if sequence.computed + count < len(before):
+                scheduler.advance(sequence, count)
+            elif rng.random() < 0.03:
+                scheduler.remove(sequence)
+            else:
+                accepted, token = proposals[: rng.randint(0, len(proposals))], rng.randint(0, 1)
+                scheduler.commit(sequence, token, accepted)
+                assert sequence.tokens == [*before, *accepted, token]
+                assert len(sequence.pages) == -(-sequence.computed // size)
+                counts.update(accepted=len(accepted), rejected=len(proposals) - len(accepted))
+                if len(sequence.tokens) > 20:
+                    scheduler.remove(sequence)
+        check_accounts(scheduler)
+    assert scheduler.pool.used == 0
+    return counts + Counter(cached=scheduler.cached_tokens, preemptions=scheduler.preemptions)
+
+
+def test_rejected_proposals_leave_nothing_behind():
+    counts = sum(map(random_proposals, range(60)), Counter())
+    assert min(counts["accepted"], counts["rejected"], counts["cached"]) > 500 and counts["preemptions"] > 20
+
+
+def test_nothing_is_committed_until_the_step_is():
+    engine, _ = new_engine()
+    kept, aborted = start(engine, [1, 2]), start(engine, [3])
+    step = engine.submit()
+    engine.abort(aborted)
+    late = start(engine, [4])
+    assert kept.token_ids == [] and set(engine.commit(step)) == {kept, aborted}
+    drain(engine)
+    assert (kept.token_ids, late.token_ids) == (expected([1, 2], 4), expected([4], 4))
+    assert aborted.finish_reason == "abort" and engine.scheduler.pool.used == 0
 
 
 def test_a_long_request_is_not_starved_by_a_stream_of_short_ones():

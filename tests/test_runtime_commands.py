@@ -4,6 +4,7 @@ import dataclasses
 import io
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ import transformers
 
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import common
-from tank_runtime.device.batch import Sampled
 from tank_runtime.device.session import Session
 from tank_runtime.verify.speed import cache_bytes_read
 from toys import write_toy
@@ -91,13 +91,14 @@ def test_bench_counts_only_the_window_of_a_layer_that_has_one(toy_bundle):
 
 
 def test_bench_reports_no_speed_for_nan(tank, toy_bundle, monkeypatch):
-    sample = Session.sample
+    submit = Session.submit
 
     def broken_decode(self, batch, *rest):
-        result = sample(self, batch, *rest)
-        return Sampled(result.tokens, result.logprobs * np.nan) if batch.decode_rows else result
+        result = submit(self, batch, *rest).wait()
+        result.logprobs *= np.nan if batch.decode_rows else 1
+        return SimpleNamespace(wait=lambda: result)
 
-    monkeypatch.setattr(Session, "sample", broken_decode)
+    monkeypatch.setattr(Session, "submit", broken_decode)
     assert "not finite" in tank("bench", toy_bundle(), "--random-weights", status=2)
 
 

@@ -12,7 +12,7 @@ TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
 ROW_FIELDS = 5
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Batch:
     """A ragged batch: any mix of prompts, pieces of prompts and single new tokens.
 
@@ -30,7 +30,7 @@ class Batch:
     decode_rows: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sampling:
     """How to choose a token for each output row."""
 
@@ -40,7 +40,7 @@ class Sampling:
     top_k_seed: NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Constraints:
     """Changes to the logits before sampling: biases, penalties and a grammar's mask."""
 
@@ -53,7 +53,7 @@ class Constraints:
     mask: NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Sampled:
     tokens: NDArray[np.int32]
     #: Of the chosen tokens, after constraints and before temperature. Not finite if the logits were not.

@@ -132,8 +132,6 @@ class Program:
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
         self.driver = compiled.driver
         self._parameters = parameters  # The index owns the memory that the program reads.
-        #: Called when the device has been given work, before the wait for it.
-        self.on_submit: Callable[[], None] = lambda: None
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
         self._enter()
         self.device = open_device(compiled.driver, threads, scheduled)
@@ -174,16 +172,18 @@ class Program:
         results = self.call(name, *args)
         return [results.get_as_object(i, rt.HalBufferView) for i in range(len(results))]
 
-    def execute(self, commands: Any, arrived: Callable[[], bool] | None = None) -> None:
-        """Submits a command buffer and waits for it.
+    def submit(self, commands: Any) -> None:
+        """Starts a command buffer. Keep it, and call `wait`, before the next."""
+        self._enter()
+        self._now += 1
+        self.device.queue_execute(commands, [], [(self._timeline, self._now)])
+
+    def wait(self, arrived: Callable[[], bool] | None = None) -> None:
+        """Waits for what was submitted.
 
         IREE reports the end through two sleeping threads. A caller that can see its results arrive in
         staging memory passes `arrived`, and this polls that instead.
         """
-        self._enter()
-        self._now += 1
-        self.device.queue_execute(commands, [], [(self._timeline, self._now)])
-        self.on_submit()
         while arrived and self._timeline.query() < self._now:
             if arrived():
                 return
@@ -254,7 +254,8 @@ class Program:
         if size:
             commands = rt.HalCommandBuffer(self.device)
             commands.copy(source, target, length=size, end=True)
-            self.execute(commands)
+            self.submit(commands)
+            self.wait()
 
     def free_bytes(self) -> int | None:
         return hardware.free_bytes(self.driver)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,50 @@ from numpy.typing import NDArray
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
 from .batch import ADAPTER, Batch, Constraints, Sampled, Sampling
-from .steps import Arrays, Cache, CalledSteps, RecordedSteps, Work
+from .steps import Arrays, Cache, CalledSteps, Collect, RecordedSteps, Work
 from .weights import load_program
 
-__all__ = ["Cache", "Session"]
+__all__ = ["Cache", "PendingStep", "Session"]
+
+
+class PendingStep:
+    """A step that the device has been given."""
+
+    __slots__ = ("_collect", "_lock", "_outcome")
+
+    def __init__(self, collect: Collect, lock: threading.Lock) -> None:
+        self._collect: Collect | None = collect
+        self._lock = lock
+
+    def wait(self) -> Sampled:
+        results = self.results()
+        return Sampled(results["tokens"], results["logprobs"], results.get("logits"))
+
+    def results(self) -> Arrays:
+        """Waits for them. They are handed over, so ask once."""
+        with self._lock:
+            self.settle()
+        outcome = self._outcome
+        del self._outcome
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def settle(self) -> None:
+        """Under the session's lock, takes the results out of the buffers that all steps share."""
+        if self._collect:
+            try:
+                self._outcome: Arrays | Exception = self._collect()
+            except Exception as error:  # It belongs to the step's owner, and this may be another thread.
+                self._outcome = error
+            self._collect = None
 
 
 class Session:
-    """Safe to call from several threads: steps run one at a time, and their results are fresh arrays."""
+    """Safe to call from several threads: steps run one at a time, and their results are fresh arrays.
+
+    Whoever needs the device next first waits for the pending step, whose owner then finds its results ready.
+    """
 
     def __init__(
         self,
@@ -39,10 +75,7 @@ class Session:
             RecordedSteps(self._program, self._model.vocab_size) if tuned else CalledSteps(self._program)
         )
         self._adapters: Any = None
-
-    def on_submit(self, callback: Callable[[], None]) -> None:
-        """Has the stepping thread call `callback` whenever it starts to wait for the device."""
-        self._program.on_submit = callback
+        self._latest: PendingStep | None = None
 
     def free_bytes(self) -> int | None:
         return self._program.free_bytes()
@@ -60,23 +93,25 @@ class Session:
         ):
             raise RequestError(f"Adapters must be float32 [slots, rank, {self._model.lora_width}].")
         with self._lock:
+            if self._latest:
+                self._latest.settle()
             if isinstance(self._steps, RecordedSteps):
                 self._steps.forget()
             self._adapters = self._program.upload(adapters, "f32")
 
     def logits(self, batch: Batch, cache: Cache) -> NDArray[np.float32]:
         """`[outputs, vocab]`."""
-        return self._run(batch, cache, {}, None)["logits"]
+        return self._submit(batch, cache, {}, range(len(batch.outputs))).results()["logits"]
 
-    def sample(
+    def submit(
         self,
         batch: Batch,
         cache: Cache,
         sampling: Sampling,
         constraints: Constraints | None = None,
         keep_logits: Sequence[int] = (),
-    ) -> Sampled:
-        """A token for each output. `keep_logits` lists the outputs whose raw logits are also wanted."""
+    ) -> PendingStep:
+        """Starts a step that samples each output. `keep_logits` lists those whose raw logits come too."""
         arrays: Arrays = {"temperature_top_p": sampling.temperature_top_p, "top_k_seed": sampling.top_k_seed}
         if constraints:
             arrays |= {
@@ -84,13 +119,16 @@ class Session:
                 "edits": constraints.edits,
                 "mask": constraints.mask,
             }
-        results = self._run(batch, cache, arrays, tuple(map(int, keep_logits)))
-        return Sampled(results["tokens"], results["logprobs"], results.get("logits"))
+        return self._submit(batch, cache, arrays, keep_logits)
 
-    def _run(self, batch: Batch, cache: Cache, more: Arrays, keep_logits: tuple[int, ...] | None) -> Arrays:
+    def _submit(self, batch: Batch, cache: Cache, more: Arrays, keep_logits: Sequence[int]) -> PendingStep:
         arrays = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs, **more}
         with self._lock:
+            if self._latest:
+                self._latest.settle()
             adapted = self._adapters is not None and batch.rows[:, ADAPTER].max() >= 0
-            return self._steps.run(
-                Work(arrays, int(batch.decode_rows), cache, self._adapters if adapted else None, keep_logits)
+            work = Work(
+                arrays, int(batch.decode_rows), cache, self._adapters if adapted else None, keep_logits
             )
+            self._latest = PendingStep(self._steps.submit(work), self._lock)
+            return self._latest

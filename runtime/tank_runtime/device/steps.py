@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 import math
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +20,10 @@ from ..bundle.manifest import Pool
 from .program import Program
 
 Arrays = dict[str, NDArray[Any]]
+#: Waits for a submitted step and gives its results. Call it before the next is submitted.
+Collect = Callable[[], Arrays]
 Shapes = dict[str, tuple[int, ...]]
-_REAL = {"temperature_top_p", "edits", "logprobs", "logits"}
+_REAL = {"temperature_top_p", "edits", "logprobs"}
 #: What a padding row, page, output or setting holds.
 _PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
 _ALIGNMENT = 256
@@ -36,7 +40,7 @@ class Cache:
         self.views = [program.empty((pages, pool.page_elements), pool.dtype) for pool in pools]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Work:
     #: rows, pages and outputs; to sample, temperature_top_p and top_k_seed;
     #: to constrain, edit_tokens, edits and mask.
@@ -45,8 +49,8 @@ class Work:
     cache: Cache
     #: The adapters' buffer view, if a row uses one.
     adapters: Any
-    #: The outputs whose logits come back. None is all of them.
-    keep_logits: tuple[int, ...] | None
+    #: The outputs whose logits come back.
+    keep_logits: Sequence[int]
 
 
 def _dtype(name: str) -> Any:
@@ -59,7 +63,11 @@ class CalledSteps:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def run(self, work: Work) -> Arrays:
+    def submit(self, work: Work) -> Collect:
+        """These calls block, so all the work is left to the wait."""
+        return functools.partial(self._run, work)
+
+    def _run(self, work: Work) -> Arrays:
         program = self._program
         on = {name: program.upload(a, "f32" if name in _REAL else "i32") for name, a in work.arrays.items()}
         name, adapters = ("step", []) if work.adapters is None else ("step_lora", [work.adapters])
@@ -67,9 +75,8 @@ class CalledSteps:
             name, on["rows"], on["pages"], on["outputs"], *work.cache.views, *adapters, work.decode_rows
         )
         results = {}
-        if work.keep_logits != ():
-            every = program.download(logits, np.float32)
-            results["logits"] = every if work.keep_logits is None else every[list(work.keep_logits)]
+        if work.keep_logits:
+            results["logits"] = program.download(logits, np.float32)[work.keep_logits]
         if "mask" in on:
             (logits,) = program.run("constrain", logits, on["edit_tokens"], on["edits"], on["mask"])
         if "temperature_top_p" in on:
@@ -86,6 +93,8 @@ class _Recording:
     commands: Any
     #: Views of the staging buffer, which the commands copy from first and to last.
     host: Arrays
+    #: Where they leave the logits in the device buffer.
+    logits_at: int
 
 
 class RecordedSteps:
@@ -103,8 +112,9 @@ class RecordedSteps:
         self._recordings = weakref.WeakKeyDictionary()
         self._buffers: dict[str, Any] = {}
         self._staged = np.empty(0, np.uint8)
+        self._logits_staging: tuple[Any, NDArray[np.uint8]] = (None, self._staged)
 
-    def run(self, work: Work) -> Arrays:
+    def submit(self, work: Work) -> Collect:
         arrays = work.arrays
         rows, outputs = len(arrays["rows"]), len(arrays["outputs"])
         padded_rows, padded_outputs = self._rounded(rows), self._rounded(outputs)
@@ -113,16 +123,7 @@ class RecordedSteps:
         )
         pages = max(64, _power_of_two(len(arrays["pages"])))
         edits = max(64, _power_of_two(arrays["edit_tokens"].shape[1])) if "mask" in arrays else 0
-        key = (
-            padded_rows,
-            padded_outputs,
-            decode_rows,
-            pages,
-            edits,
-            len(arrays),
-            id(work.adapters),
-            work.keep_logits,
-        )
+        key = (padded_rows, padded_outputs, decode_rows, pages, edits, len(arrays), id(work.adapters))
 
         known = self._recordings.get(work.cache)
         if known is not None and key in known:
@@ -149,21 +150,42 @@ class RecordedSteps:
             else:
                 staged[...] = _PADDING.get(name, 0)
                 staged[tuple(map(slice, array.shape))] = array
-        kept = outputs if work.keep_logits is None else len(work.keep_logits)
-        if self._polls and not kept and rows <= _POLLED_ROWS:
+        arrived = None
+        if self._polls and rows <= _POLLED_ROWS and "temperature_top_p" in arrays:
             # No token is negative and no log-probability is positive.
-            tokens, logprobs = host["tokens"], host["logprobs"]
-            tokens[:], logprobs[:] = -1, 1
-            self._program.execute(recording.commands, lambda: tokens.min() >= 0 and not (logprobs > 0).any())
-        else:
-            self._program.execute(recording.commands)
-        results = {"logits": host["logits"][:kept].copy()} if kept else {}
-        if "temperature_top_p" in arrays:
-            results |= {
+            host["tokens"][:], host["logprobs"][:] = -1, 1
+            arrived = functools.partial(_have_arrived, host["tokens"], host["logprobs"])
+        self._program.submit(recording.commands)
+        return functools.partial(self._collect, work, recording, arrived)
+
+    def _collect(self, work: Work, recording: _Recording, arrived: Callable[[], bool] | None) -> Arrays:
+        self._program.wait(arrived)
+        results, host, outputs = {}, recording.host, len(work.arrays["outputs"])
+        if "temperature_top_p" in work.arrays:
+            results = {
                 "tokens": host["tokens"][:outputs].copy(),
                 "logprobs": host["logprobs"][:outputs].copy(),
             }
+        if work.keep_logits:
+            results["logits"] = self._fetch_logits(recording.logits_at, work.keep_logits)
         return results
+
+    def _fetch_logits(self, offset: int, rows: Sequence[int]) -> NDArray[np.float32]:
+        """Apart from the step, so that one recording serves any choice of rows. Neighbours share a copy."""
+        program, size = self._program, 4 * self._vocab_size
+        if len(self._logits_staging[1]) < len(rows) * size:
+            self._logits_staging = program.allocate_staging((len(rows) + len(rows) // 4) * size)
+        device, (staging, staged) = self._buffers["device"], self._logits_staging
+        commands = program.call("tank.begin").get_as_object(0, rt.HalCommandBuffer)
+        for i, (_, run) in enumerate(itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0])):
+            if i and i % 16 == 0:  # A CUDA graph in IREE takes only so many nodes between barriers.
+                program.call("tank.barrier", commands)
+            (place, row), *others = run
+            commands.copy(device, staging, offset + row * size, place * size, (1 + len(others)) * size)
+        commands.end()
+        program.submit(commands)
+        program.wait()
+        return staged[: len(rows) * size].view(np.float32).reshape(len(rows), -1).copy()
 
     def forget(self) -> None:
         """Drops every recording, and with them their hold on buffers."""
@@ -175,8 +197,7 @@ class RecordedSteps:
         return -(-count // step) * step
 
     def _record(self, work: Work, inputs: Shapes, decode_rows: int) -> _Recording:
-        outputs, row_bytes = inputs["outputs"][0], 4 * self._vocab_size
-        kept = range(outputs) if work.keep_logits is None else work.keep_logits
+        (outputs,) = inputs["outputs"]
         logits = (outputs, self._vocab_size)
         shared = inputs | {"tokens": (outputs,), "logprobs": (outputs,)}
         at, device_bytes = _lay_out(
@@ -204,7 +225,7 @@ class RecordedSteps:
             for call, s in zip(calls, sizes, strict=True)
         ]
         workspace, device = self._buffer("workspace", max(needs)), self._buffer("device", device_bytes)
-        staging = self._buffer("staging", at["logits"] + len(kept) * row_bytes)
+        staging = self._buffer("staging", at["logits"])
         places = {name: (device, offset) for name, offset in at.items()}
         places |= {name: (view.get_buffer(), 0) for name, view in held.items()}
 
@@ -214,28 +235,14 @@ class RecordedSteps:
         for (name, arguments, results, _), integers in zip(calls, sizes, strict=True):
             bound = [part for tensor in arguments + results for part in places[tensor]]
             program.call(f"{name}.record", commands, workspace, *bound, *integers)
-        copies = (
-            [(at["tokens"], at["tokens"], at["logits"] - at["tokens"])]
-            if "temperature_top_p" in inputs
-            else []
-        )
-        if work.keep_logits is None:
-            copies.append((at["logits"], at["logits"], outputs * row_bytes))
-        else:
-            copies += [
-                (at["logits"] + row * row_bytes, at["logits"] + i * row_bytes, row_bytes)
-                for i, row in enumerate(kept)
-            ]
-        for i, copy in enumerate(copies):
-            if i and i % 16 == 0:  # A CUDA graph in IREE takes only so many nodes between barriers.
-                program.call("tank.barrier", commands)
-            commands.copy(device, staging, *copy)
+        if "temperature_top_p" in inputs:
+            commands.copy(device, staging, at["tokens"], at["tokens"], at["logits"] - at["tokens"])
         commands.end()
 
         host = {}
-        for name, shape in (shared | {"logits": (len(kept), self._vocab_size)}).items():
+        for name, shape in shared.items():
             host[name] = self._staged[at[name] :][: 4 * math.prod(shape)].view(_dtype(name)).reshape(shape)
-        return _Recording(commands, host)
+        return _Recording(commands, host, at["logits"])
 
     def _buffer(self, name: str, size: int) -> Any:
         """A buffer that all recordings share. Growing it frees the old one, and so forgets them."""
@@ -248,6 +255,10 @@ class RecordedSteps:
             else:
                 self._buffers[name] = self._program.allocate(size)
         return self._buffers[name]
+
+
+def _have_arrived(tokens: NDArray[np.int32], logprobs: NDArray[np.float32]) -> bool:
+    return bool(tokens.min() >= 0 and not (logprobs > 0).any())
 
 
 def _power_of_two(count: int) -> int:

@@ -22,19 +22,33 @@ from .scheduler import Schedule, Scheduler
 from .steering import Steering, constraints, score
 
 if TYPE_CHECKING:
-    from ..device.batch import Batch, Sampling
-    from ..device.session import Cache, Session
+    from ..device.batch import Sampled
+    from ..device.session import Cache, PendingStep, Session
     from ..text.tokenizer import Tokenizer
 
 #: A step waits this long for each mask that the last one made due, and no longer than the second for all.
 _MASK_SECONDS, _ALL_MASKS_SECONDS = 0.002, 0.05
 
 
+@dataclasses.dataclass(slots=True)
+class Step:
+    """What `Engine.submit` has started, for `Engine.commit`."""
+
+    #: Those that ended before it: aborted, or given up by their grammar.
+    ended: list[Generation]
+    #: None if there was nothing to compute.
+    pending: PendingStep | None
+    chunks: list[tuple[Generation, int]]
+    #: By output row: its generation, and the steering of those that have any.
+    sampled: list[Generation]
+    steered: dict[int, Steering]
+
+
 class Engine:
     """Generates for many requests at once.
 
     Any thread may call `prepare`, `add` and `abort`, and they never wait for a step. Either one thread
-    calls `step` while the engine is `busy`, or any number call `run_until`.
+    calls `step`, or `submit` and `commit` in turn, while it is `busy`, or any number call `run_until`.
     """
 
     def __init__(
@@ -50,7 +64,7 @@ class Engine:
         adapter_slots: int = 0,
     ) -> None:
         self._session, self._cache, self._model, self._tokenizer = session, cache, model, tokenizer
-        self._adapter_slots, self.on_submit = adapter_slots, session.on_submit
+        self._adapter_slots = adapter_slots
         page_size = model.page_size
         self._new_scheduler = functools.partial(
             Scheduler, cache.pages, page_size, max_batch, step_tokens, prefix_cache, model.rope_switch
@@ -120,11 +134,36 @@ class Engine:
 
     def step(self) -> list[Generation]:
         """Runs the model once, and returns the generations that gained a token or finished."""
+        return self.commit(self.submit())
+
+    def submit(self) -> Step:
+        """Schedules a step and gives it to the device, without waiting for it."""
         try:
-            changed = self._take_requests() if self._added or self._aborted else []
+            ended = self._take_requests() if self._added or self._aborted else []
             if self._unmasked:
-                changed += self._await_masks()
-            return changed + self._compute() if self._live else changed
+                ended += self._await_masks()
+            schedule = self.scheduler.schedule()
+            if self._unmasked:
+                schedule = self._without_unmasked(schedule)
+            if not (schedule.decode_rows or schedule.chunks):
+                return Step(ended, None, [], [], {})
+            batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
+            if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
+                changes = constraints(steered, len(sampled), self._model.vocab_size)
+                pending = self._session.submit(batch, self._cache, sampling, changes, _scored(steered))
+            else:
+                pending = self._session.submit(batch, self._cache, sampling)
+            return Step(ended, pending, schedule.chunks, sampled, steered)
+        except BaseException as error:
+            self._start_over(error)
+            raise
+
+    def commit(self, step: Step) -> list[Generation]:
+        """Waits for a step and takes in its tokens. Returns what `step` does."""
+        try:
+            if step.pending:
+                self._take_tokens(step, step.pending.wait())
+            return step.ended + step.sampled
         except BaseException as error:
             self._start_over(error)
             raise
@@ -177,25 +216,26 @@ class Engine:
             del self._unmasked[generation]
         return failed
 
-    def _compute(self) -> list[Generation]:
-        schedule, advance = self.scheduler.schedule(), self.scheduler.advance
-        if unmasked := self._unmasked:
-            decode_rows = [single for single in schedule.decode_rows if single not in unmasked]
-            schedule = Schedule(decode_rows, [chunk for chunk in schedule.chunks if chunk[0] not in unmasked])
-            if not any(schedule):
-                self._patience = _MASK_SECONDS
-                return []
-        batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
-        if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
-            tokens, logprobs = self._sample_steered(batch, sampling, sampled, steered)
-        else:
-            result = self._session.sample(batch, self._cache, sampling)
-            tokens, logprobs = result.tokens.tolist(), result.logprobs.tolist()
+    def _without_unmasked(self, schedule: Schedule[Generation]) -> Schedule[Generation]:
+        decode_rows = [single for single in schedule.decode_rows if single not in self._unmasked]
+        chunks = [chunk for chunk in schedule.chunks if chunk[0] not in self._unmasked]
+        if not (decode_rows or chunks):
+            self._patience = _MASK_SECONDS
+        return Schedule(decode_rows, chunks)
+
+    def _take_tokens(self, step: Step, result: Sampled) -> None:
+        sampled, steered, vocab_size = step.sampled, step.steered, self._model.vocab_size
+        tokens, logprobs, commit = result.tokens.tolist(), result.logprobs.tolist(), self.scheduler.commit
+        if result.logits is not None:
+            for row, logits in zip(_scored(steered), result.logits, strict=True):
+                if math.isfinite(logprobs[row]) and 0 <= tokens[row] < vocab_size:
+                    logprobs[row], top = score(logits, tokens[row], sampled[row].request.logprobs or 0)
+                    if top:
+                        sampled[row].top_logprobs.append(top)
         self.generated_tokens += len(sampled)
-        for prompt, count in schedule.chunks:
+        for prompt, count in step.chunks:
             if prompt.computed + count < len(prompt.tokens):
-                advance(prompt, count)
-        vocab_size = self._model.vocab_size
+                self.scheduler.advance(prompt, count)
         for generation, token, logprob in zip(sampled, tokens, logprobs, strict=False):
             length = len(generation.tokens)
             if not (math.isfinite(logprob) and 0 <= token < vocab_size):
@@ -206,7 +246,7 @@ class Engine:
                 self._finish(generation, "error")
                 continue
             generation.logprobs.append(logprob)
-            advance(generation, length - generation.computed, token)
+            commit(generation, token)
             if token in generation.end_tokens or (generation.watches_text and generation.detokenize(False)):
                 self._finish(generation, "stop")
             elif length + 1 == generation.limit:
@@ -222,22 +262,6 @@ class Engine:
                 if steering.matcher and not steering.matcher.mask:
                     self._unmasked[sampled[row]] = steering.matcher
                     self._patience += _MASK_SECONDS
-        return sampled
-
-    def _sample_steered(
-        self, batch: Batch, sampling: Sampling, sampled: list[Generation], steered: dict[int, Steering]
-    ) -> tuple[list[int], list[float]]:
-        vocab_size = self._model.vocab_size
-        kept = [row for row, steering in steered.items() if steering.needs_logits]
-        changes = constraints(steered, len(sampled), vocab_size)
-        result = self._session.sample(batch, self._cache, sampling, changes, kept)
-        tokens, logprobs = result.tokens.tolist(), result.logprobs.tolist()
-        for row, logits in zip(kept, () if result.logits is None else result.logits, strict=True):
-            if math.isfinite(logprobs[row]) and 0 <= tokens[row] < vocab_size:
-                logprobs[row], top = score(logits, tokens[row], sampled[row].request.logprobs or 0)
-                if top:
-                    sampled[row].top_logprobs.append(top)
-        return tokens, logprobs
 
     def _finish(self, generation: Generation, reason: Literal["stop", "length", "error"]) -> None:
         self.scheduler.remove(generation)
@@ -260,3 +284,8 @@ class Engine:
                 generation.finish_reason = "error"
         while self._added and self._added[0].finish_reason:
             self._added.popleft()
+
+
+def _scored(steered: dict[int, Steering]) -> list[int]:
+    """The output rows whose raw logits are wanted."""
+    return [row for row, steering in steered.items() if steering.needs_logits]

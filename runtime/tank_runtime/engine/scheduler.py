@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -32,12 +32,24 @@ class Group:
 class Sequence:
     """A run of tokens, and the pages that hold the keys and values of the first `computed`."""
 
-    __slots__ = ("adapter", "arrival", "cached_tokens", "computed", "group", "keys", "pages", "tokens")
+    __slots__ = (
+        "adapter",
+        "arrival",
+        "cached_tokens",
+        "computed",
+        "group",
+        "keys",
+        "pages",
+        "reserved",
+        "tokens",
+    )
 
     def __init__(self, tokens: list[int], adapter: int = -1) -> None:
         self.tokens, self.adapter = tokens, adapter
         self.computed = 0
         self.pages = array("i")
+        #: How many positions beyond its tokens the step in progress may compute.
+        self.reserved = 0
         #: For each full page, a hash of everything that its content depends on.
         self.keys: list[bytes] = []
         self.arrival = 0
@@ -89,6 +101,8 @@ class Scheduler(Generic[S]):
         self.ration = self.step_tokens
         #: Whether the ration held anything back from the latest step.
         self.rationed = False
+        #: The rows that the latest step has left for proposals.
+        self._spare_rows = 0
 
     def add(self, sequence: S) -> None:
         sequence.arrival = next(self._arrivals)
@@ -110,7 +124,7 @@ class Scheduler(Generic[S]):
             sequence.group.running -= 1
             self._extras -= sequence.group.running > 0
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed = array("i"), 0
+        sequence.pages, sequence.computed, sequence.reserved = array("i"), 0, 0
 
     def schedule(self) -> Schedule[S]:
         """The next step. Every sequence in it has pages for all its tokens."""
@@ -152,22 +166,57 @@ class Scheduler(Generic[S]):
                 chunks.append((prompt, min(missing, budget)))
             budget -= min(missing, budget)
         self.rationed = crowded or (withheld > 0 and not budget)
+        self._spare_rows = budget
         return Schedule(decode_rows, chunks)
 
-    def advance(self, sequence: S, count: int, token: int | None = None) -> None:
-        """Records that a step computed `count` more tokens, and then chose `token` if they were the last."""
-        start = sequence.computed
-        end = sequence.computed = start + count
-        if self.prefix_cache and end % self.page_size < count:
+    def reserve(self, sequence: S, count: int) -> int:
+        """Makes room in the latest step for up to `count` proposed tokens after a decode row. Says how many.
+
+        Proposals take only the rows and pages that are spare, so they preempt nobody.
+        """
+        length, pages = len(sequence.tokens), sequence.pages
+        count = min(count, self._spare_rows, (len(pages) + self.pool.available) * self.page_size - length)
+        if length <= self.rope_switch:
+            count = min(count, self.rope_switch - length)
+        while len(pages) * self.page_size < length + count:
+            pages.append(self.pool.allocate())
+        self._spare_rows -= count
+        sequence.reserved = max(sequence.reserved, count)
+        return count
+
+    def advance(self, sequence: S, count: int) -> None:
+        """Records that a step computed `count` more tokens of a prompt, and has not reached its end."""
+        self._publish(sequence, sequence.computed + count)
+        sequence.computed += count
+
+    def commit(self, sequence: S, token: int, accepted: Iterable[int] = ()) -> None:
+        """Records that a step computed the whole sequence and its `accepted` proposals, and chose `token`.
+
+        The other reserved positions are given back. Only full pages of committed tokens are ever shared.
+        """
+        tokens = sequence.tokens
+        if sequence.reserved:
+            tokens += accepted
+            kept = -(-len(tokens) // self.page_size)
+            self.pool.release(sequence.pages[kept:])
+            del sequence.pages[kept:]
+            sequence.reserved = 0
+        end = len(tokens)
+        if end % self.page_size < end - sequence.computed:
+            self._publish(sequence, end)
+        sequence.computed = end
+        tokens.append(token)
+        if end == self.rope_switch:
+            # From this length on every position is rotated differently.
+            sequence.keys.clear()
+            self._requeue(sequence)
+
+    def _publish(self, sequence: S, end: int) -> None:
+        """Offers the pages that fill up when the sequence is computed as far as `end`."""
+        if self.prefix_cache:
             keys = self._keys(sequence, end // self.page_size)
-            for index in range(start // self.page_size, len(keys)):
+            for index in range(sequence.computed // self.page_size, len(keys)):
                 self.pool.publish(sequence.pages[index], keys[index])
-        if token is not None:
-            sequence.tokens.append(token)
-            if end == self.rope_switch:
-                # From this length on every position is rotated differently.
-                sequence.keys.clear()
-                self._requeue(sequence)
 
     def _grow(self, sequence: S) -> bool:
         """Adds a page, at the cost of newer sequences. False if `sequence` itself had to yield."""

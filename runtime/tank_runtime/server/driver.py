@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..engine import Engine, Generation
 from .errors import log
@@ -83,25 +83,25 @@ class Driver:
                 with contextlib.suppress(RuntimeError):  # The server may have ended during the step.
                     loop.call_soon_threadsafe(self._announce, unsent.popleft())
 
-        engine.on_submit(send)
         while not self._closed:
             self._work.wait()
             self._work.clear()
             while engine.busy and not self._closed:
                 if (now := time.monotonic()) - self._counts[-1][0] >= 1:
                     self._counts.append((now, engine.generated_tokens))
-                changed = self._step()
-                send()  # A step that only waited for masks has not.
+                changed = self._step(send)
                 if changed != []:
                     unsent.append(changed)
             send()
 
-    def _step(self) -> list[Generation] | None:
+    def _step(self, meanwhile: Callable[[], None]) -> list[Generation] | None:
         """The generations with news, or None if all have."""
         scheduler, start = self.engine.scheduler, time.monotonic()
         scheduler.ration = self._ration
         try:
-            changed = self.engine.step()
+            step = self.engine.submit()
+            meanwhile()
+            changed = self.engine.commit(step)
         except Exception:  # The engine has failed its generations, and can take new ones.
             log.exception("A step of the model failed.")
             self.healthy = False

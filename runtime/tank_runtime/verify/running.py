@@ -35,7 +35,7 @@ def run_whole(
             "temperature_top_p": np.tile(np.array([0, 1], np.float32), (count, 1)),
             "top_k_seed": np.zeros((count, 4), np.int32),
         }
-        results.append(steps.run(Work(arrays | greedy, decode_rows, cache, None, None)))
+        results.append(steps.submit(Work(arrays | greedy, decode_rows, cache, None, range(count)))())
     held = [
         widened(program.download(view, STORAGE[pool.dtype])[pages], pool.dtype)
         for view, pool in zip(cache.views, model.pools, strict=True)
