@@ -60,7 +60,7 @@ class Client:
         body = body if "prompt" in body else {"messages": [{"role": "user", "content": "Hi"}]} | body
 
         async def ask():
-            return [piece async for piece in self.service.reply(route, json.dumps(body).encode())]
+            return [bytes(piece) async for piece in self.service.reply(route, json.dumps(body).encode())]
 
         return self.runner.run(asyncio.wait_for(ask(), 60))
 

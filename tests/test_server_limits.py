@@ -16,6 +16,7 @@ from servers import KEY, serving, wait_for
 from stand_in import expected, stand_in_model
 from tank_runtime.cli import main
 from tank_runtime.server.errors import ApiError
+from tank_runtime.server.replies import StreamStart
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 
@@ -144,7 +145,9 @@ def test_chunks_are_sent_while_the_device_works_and_merge_when_there_are_too_man
     async def listen():
         body = {"prompt": [1], "max_tokens": 6, "ignore_eos": True, "return_token_ids": True, "stream": True}
         async for piece in service.reply("completion", json.dumps(body).encode()):
-            chunks.append(json.loads(piece.split(b"\n")[0].removeprefix(b"data:"))["choices"][0]["token_ids"])
+            assert isinstance(piece, bytes if chunks else StreamStart)
+            line = bytes(piece).split(b"\n")[0]
+            chunks.append(json.loads(line.removeprefix(b"data:"))["choices"][0]["token_ids"])
 
     monkeypatch.setattr(session, "sample", slow_sample)
     asyncio.run(asyncio.wait_for(listen(), 60))

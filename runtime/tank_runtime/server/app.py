@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError, as_api_error, queue_full
-from .replies import DONE, event
+from .replies import DONE, Piece, StreamStart, event
 
 _BODY_SECONDS = 60
 #: The bodies in memory may add up to this many of the largest. Beyond that, only small ones are taken.
@@ -28,11 +28,11 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 
 class Backend(Protocol):
-    def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
+    def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
         """Answers "health", "metrics", "models", "completion" or "chat", or raises `ApiError`.
 
-        It yields a body in one piece or more, or server-sent events from the first token on. Closing it ends
-        the work.
+        It yields a body in one piece or more, or a `StreamStart` with the first token and then more events.
+        Closing it ends the work.
         """
 
     def close(self) -> None: ...
@@ -48,7 +48,7 @@ def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> Fa
     bodies = _Bodies(max_body_bytes)
 
     async def ask(route: str) -> bytes:
-        return b"".join([piece async for piece in backend.reply(route, b"")])
+        return b"".join([bytes(piece) async for piece in backend.reply(route, b"")])
 
     @app.get("/health")
     async def health() -> Response:
@@ -157,9 +157,9 @@ class _Generated(Response):
     async def _send(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         async with contextlib.aclosing(self._backend.reply(self._route, body)) as pieces:
             try:
-                piece = await anext(pieces)
-                streamed = piece.startswith(b"data:")
-                second = b"" if streamed else await anext(pieces, b"")
+                first = await anext(pieces)
+                piece, streamed = bytes(first), isinstance(first, StreamStart)
+                second = b"" if streamed else bytes(await anext(pieces, b""))
             except Exception as error:
                 return await _error_response(as_api_error(error))(scope, receive, send)
             if streamed:
@@ -170,23 +170,23 @@ class _Generated(Response):
                 await Response(piece, media_type="application/json")(scope, receive, send)
 
 
-async def _send_events(piece: bytes, pieces: AsyncIterator[bytes], send: Send) -> None:
+async def _send_events(piece: bytes, pieces: AsyncIterator[Piece], send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while not piece.endswith(DONE):
         await send({"type": "http.response.body", "body": piece, "more_body": True})
         try:
-            piece = await anext(pieces)
+            piece = bytes(await anext(pieces))
         except Exception as error:
             piece = event(as_api_error(error).body()) + DONE
     await send({"type": "http.response.body", "body": piece})
 
 
-async def _send_long_body(piece: bytes, pieces: AsyncIterator[bytes], send: Send) -> None:
+async def _send_long_body(piece: bytes, pieces: AsyncIterator[Piece], send: Send) -> None:
     """A piece is made only when the client has taken those before. An error breaks the connection."""
     await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
     while piece:
         await send({"type": "http.response.body", "body": piece, "more_body": True})
-        piece = await anext(pieces, b"")
+        piece = bytes(await anext(pieces, b""))
     await send({"type": "http.response.body"})
 
 

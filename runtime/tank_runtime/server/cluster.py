@@ -8,7 +8,6 @@ from __future__ import annotations
 import ipaddress
 import logging
 import os
-from unittest import mock
 
 from ..errors import OptionError
 
@@ -35,16 +34,16 @@ def connect(address: str | None, cpus: int) -> None:
         return
     # Even with the dashboard and usage statistics off, Ray's API server asks cloud metadata services where
     # it runs, as does the search for TPUs. Serve needs neither.
-    with mock.patch.object(services, "start_api_server", return_value=("", None)):
-        ray.init(
-            "local",
-            num_cpus=cpus,
-            resources={"TPU": 0},
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            logging_level=logging.WARNING,
-            _node_ip_address="127.0.0.1",
-        )
+    services.start_api_server = lambda *_, **__: ("", None)
+    ray.init(
+        "local",
+        num_cpus=cpus,
+        resources={"TPU": 0},
+        object_store_memory=_OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        logging_level=logging.WARNING,
+        _node_ip_address="127.0.0.1",
+    )
 
 
 def keep_replica_on_loopback() -> None:

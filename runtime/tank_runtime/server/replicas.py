@@ -28,6 +28,7 @@ from ..machine import hardware
 from ..model import language_model
 from . import cluster
 from .errors import ApiError, queue_full
+from .replies import Piece
 from .service import Service
 from .settings import Settings
 
@@ -53,7 +54,7 @@ class Replica:
                 f"{settings.bundle} or an adapter changed after the server started. Restart it."
             )
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes | ApiError, None]:
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece | ApiError, None]:
         """A refusal travels as a value. Raised, Ray would log it as a fault of the replica."""
         try:
             async with contextlib.aclosing(self._service.reply(route, body)) as pieces:
@@ -65,7 +66,7 @@ class Replica:
     async def metrics(self) -> tuple[str, str]:
         import ray
 
-        text = b"".join([piece async for piece in self._service.reply("metrics", b"")]).decode()
+        text = b"".join([bytes(piece) async for piece in self._service.reply("metrics", b"")]).decode()
         return f"{ray.util.get_node_ip_address()}/{os.getpid()}", text
 
     async def check_health(self) -> None:
@@ -125,7 +126,7 @@ class Replicas:
             serve.delete(self._name)
         ray.shutdown()
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
         """As `app.Backend.reply`."""
         if route in ("completion", "chat"):
             async with contextlib.aclosing(self._forward(route, body)) as pieces:
@@ -139,9 +140,9 @@ class Replicas:
                 )
         except TimeoutError:
             raise ApiError(503, "No replica answers.") from None
-        yield b"".join(whole)
+        yield b"".join(map(bytes, whole))
 
-    async def _forward(self, route: str, body: bytes = b"") -> AsyncGenerator[bytes, None]:
+    async def _forward(self, route: str, body: bytes = b"") -> AsyncGenerator[Piece, None]:
         """If the replica dies before the client has heard from it, another starts the request again."""
         from ray.exceptions import RayActorError
         from ray.serve.exceptions import BackPressureError

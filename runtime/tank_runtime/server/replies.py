@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -22,6 +23,19 @@ DONE = b"data: [DONE]\n\n"
 _IMPOSSIBLE = -9999.0
 #: Tokens and log-probabilities in one piece of a reply. The event loop is held for about 2 µs by each.
 _PIECE = 4096
+
+
+@dataclass(frozen=True)
+class StreamStart:
+    """The first piece of a reply that is server-sent events."""
+
+    events: bytes
+
+    def __bytes__(self) -> bytes:
+        return self.events
+
+
+Piece = bytes | StreamStart
 
 
 def event(value: Json) -> bytes:

@@ -14,7 +14,7 @@ from .driver import Driver
 from .errors import ApiError, as_api_error, queue_full
 from .jobs import Jobs
 from .metrics import Metrics
-from .replies import Reply
+from .replies import Piece, Reply, StreamStart
 from .settings import Settings
 
 #: Between the pieces of a large reply, other requests and the engine's thread get Python's lock.
@@ -48,7 +48,7 @@ class Service:
         self._driver.close()
         self._jobs.close()
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[bytes, None]:
+    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
         """As `app.Backend.reply`."""
         if route == "health":
             if not self.healthy:
@@ -72,7 +72,7 @@ class Service:
         ]
         return msgspec.json.encode({"object": "list", "data": models})
 
-    async def _generate(self, chat: bool, raw: bytes) -> AsyncGenerator[bytes, None]:
+    async def _generate(self, chat: bool, raw: bytes) -> AsyncGenerator[Piece, None]:
         arrival, outcome = time.perf_counter(), "disconnected"
         try:
             async with contextlib.AsyncExitStack() as stack:
@@ -81,7 +81,7 @@ class Service:
                 stack.enter_context(self._room(plan.sequences))
                 job = await self._jobs.job(plan, grammar)
                 news = stack.enter_context(self._driver.running(job.generations, job.body.stream))
-                reply = Reply(job, self._model)
+                reply, starts_stream = Reply(job, self._model), job.body.stream
                 await news.wait()
                 self._metrics.first_token.observe(time.perf_counter() - arrival)
                 while True:
@@ -90,11 +90,12 @@ class Service:
                     if reply.finished:
                         break
                     if last:
-                        yield last
+                        yield StreamStart(last) if starts_stream else last
+                        starts_stream = False
                     await (asyncio.sleep(_PAUSE_SECONDS) if reply.behind else news.wait())
             outcome = "completed"
             self._metrics.duration.observe(time.perf_counter() - arrival)
-            yield last
+            yield StreamStart(last) if starts_stream else last
         except Exception as error:
             refusal = as_api_error(error)
             outcome = "failed" if refusal.status >= 500 else "refused"
