@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import RequestError, SourceError
+from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.detokenizer import Detokenizer
 from toys import CHAT_TEMPLATE, write_tokenizer
 
@@ -175,3 +176,16 @@ def test_bad_arguments(folder):
     ]:
         with pytest.raises(RequestError):
             call(argument)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le"])
+def test_text_files_in_any_unicode_encoding(tmp_path, encoding):
+    (tmp_path / "text").write_text("Café 😀\nEnd\n", encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == "Café 😀\nEnd\n"
+
+
+@pytest.mark.parametrize(("data", "message"), [(b"Caf\xe9 noir", "byte 3"), (b"Hello\0\0", "NUL")])
+def test_other_bytes_are_not_text(tmp_path, data, message):
+    (tmp_path / "text").write_bytes(data)
+    with pytest.raises(SourceError, match=message):
+        read_text(tmp_path / "text")

@@ -1,22 +1,32 @@
-"""The metadata of a GGUF file. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts every size."""
+"""The header of a GGUF file. `gguf.GGUFReader` takes seconds on a vocabulary, and trusts every size."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import struct
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from ..errors import SourceError
 from .textfiles import refuse_lfs_pointer
 
-_MAGIC = b"GGUF"
+MAGIC = b"GGUF"
 #: The format of each scalar type, by its number.
 _FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 #: Far above any real file's, these bound the time and memory spent on a damaged one.
-_MOST_KEYS, _MOST_ITEMS, _MOST_BYTES = 2**15, 2**22, 2**27
+_MOST_ENTRIES, _MOST_ITEMS, _MOST_BYTES = 2**15, 2**22, 2**27
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    #: The outermost dimension first.
+    shape: tuple[int, ...]
+    ggml_type: int
+    #: From the start of the tensors' data.
+    offset: int
 
 
 def is_gguf(path: Path) -> bool:
@@ -24,44 +34,68 @@ def is_gguf(path: Path) -> bool:
     if not path.is_file():
         return False
     with contextlib.suppress(OSError), path.open("rb") as file:
-        if file.read(4) == _MAGIC:
+        if file.read(4) == MAGIC:
             return True
     return path.suffix.lower() == ".gguf"
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keys of a file, with their values as numbers, strings and lists."""
+    with _reading(path, string_lists=True) as reader:
+        return reader.metadata()[0]
+
+
+def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry], int]:
+    """The metadata without its lists of strings, the tensors, and the offset at which the header ends."""
+    with _reading(path, string_lists=False) as reader:
+        metadata, tensors = reader.metadata()
+        return metadata, [reader.tensor() for _ in range(tensors)], reader.file.tell()
+
+
+def damaged(path: str | os.PathLike[str], problem: str) -> SourceError:
+    return SourceError(f"{path} is truncated or damaged: {problem}. Copy or download it again.")
+
+
+@contextlib.contextmanager
+def _reading(path: str | os.PathLike[str], string_lists: bool) -> Iterator[_Reader]:
     try:
         refuse_lfs_pointer(Path(path))
         with open(path, "rb") as file:
-            return _Reader(file, os.fspath(path)).metadata()
+            yield _Reader(file, os.fspath(path), string_lists)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 class _Reader:
-    def __init__(self, file: BinaryIO, path: str) -> None:
-        self._file, self._path, self._size = file, path, os.fstat(file.fileno()).st_size
-        self._bytes_left, self._items_left = min(self._size, _MOST_BYTES), _MOST_ITEMS
+    def __init__(self, file: BinaryIO, path: str, string_lists: bool) -> None:
+        self.file, self._path, self._string_lists = file, path, string_lists
+        self._bytes_left, self._items_left = min(os.fstat(file.fileno()).st_size, _MOST_BYTES), _MOST_ITEMS
 
-    def metadata(self) -> dict[str, Any]:
-        if self._take(4) != _MAGIC:
+    def metadata(self) -> tuple[dict[str, Any], int]:
+        """The keys, and how many tensors follow them."""
+        if self._take(4) != MAGIC:
             raise SourceError(f"{self._path} is not a GGUF file. Copy or download it again.")
-        version, _, keys = struct.unpack("<IQQ", self._take(20))
+        version, tensors, keys = struct.unpack("<IQQ", self._take(20))
         if version not in (2, 3):
             raise SourceError(f"{self._path} is not little-endian GGUF of version 2 or 3. Convert it again.")
-        if keys > _MOST_KEYS:
-            raise self._damaged(f"it claims {keys} keys")
+        if max(tensors, keys) > _MOST_ENTRIES:
+            raise damaged(self._path, f"it claims {tensors} tensors and {keys} keys")
         metadata = {self._name(): self._value(self._number(4)) for _ in range(keys)}
         if len(metadata) != keys:
-            raise self._damaged("a key appears twice")
-        return metadata
+            raise damaged(self._path, "a key appears twice")
+        return metadata, tensors
+
+    def tensor(self) -> TensorEntry:
+        name, rank = self._name(), self._number(4)
+        if not 1 <= rank <= 4:
+            raise damaged(self._path, f"{name!r:.80} has {rank} dimensions")
+        return TensorEntry(name, tuple(reversed(self._scalars("Q", rank))), self._number(4), self._number(8))
 
     def _name(self) -> str:
         try:
             return self._take(self._number(8)).decode()
         except UnicodeDecodeError:
-            raise self._damaged("a name is not UTF-8") from None
+            raise damaged(self._path, "a name is not UTF-8") from None
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -71,14 +105,18 @@ class _Reader:
         kind, count = self._number(4), self._number(8)
         self._items_left -= count
         if self._items_left < 0:
-            raise self._damaged(f"an array claims {count} items")
-        if kind == _STRING:
+            raise damaged(self._path, f"an array claims {count} items")
+        if kind != _STRING:
+            return self._scalars(self._format(kind), count)
+        if self._string_lists:
             return [self._value(kind) for _ in range(count)]
-        return self._scalars(self._format(kind), count)
+        for _ in range(count):
+            self._take(self._number(8))
+        return f"a list of {count} strings"
 
     def _format(self, kind: int) -> str:
         if kind not in _FORMATS:
-            raise self._damaged(f"a value has the type {kind}")
+            raise damaged(self._path, f"a value has the type {kind}")
         return _FORMATS[kind]
 
     def _scalars(self, letter: str, count: int) -> list[Any]:
@@ -90,9 +128,6 @@ class _Reader:
 
     def _take(self, size: int) -> bytes:
         self._bytes_left -= size
-        if self._bytes_left < 0 or len(data := self._file.read(size)) < size:
-            raise self._damaged("the header is longer than the file allows")
+        if self._bytes_left < 0 or len(data := self.file.read(size)) < size:
+            raise damaged(self._path, "the header is longer than the file allows")
         return data
-
-    def _damaged(self, problem: str) -> SourceError:
-        return SourceError(f"{self._path} is truncated or damaged: {problem}. Copy or download it again.")

@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from ..errors import SourceError, TankError
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 LARGEST_TEXT = 256 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -26,7 +20,7 @@ def refuse_lfs_pointer(path: Path, error: type[TankError] = SourceError) -> None
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, or of a UTF-16 or UTF-32 one with a byte order mark. Lines end in LF."""
+    """The text of a UTF-8, UTF-16 or UTF-32 file. Lines end in LF."""
     try:
         refuse_lfs_pointer(path)
         with path.open("rb") as file:
@@ -35,9 +29,8 @@ def read_text(path: Path) -> str:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > LARGEST_TEXT:
         raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise SourceError(f"{path} is not text: byte {error.start} is invalid. Save it as UTF-8.") from None
     if "\0" in text:
