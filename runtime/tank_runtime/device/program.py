@@ -184,6 +184,7 @@ class Program:
         IREE reports the end through two sleeping threads. A caller that can see its results arrive in
         staging memory passes `arrived`, and this polls that instead.
         """
+        self._enter()
         while arrived and self._timeline.query() < self._now:
             if arrived():
                 return

@@ -76,7 +76,7 @@ class CalledSteps:
         )
         results = {}
         if work.keep_logits:
-            results["logits"] = program.download(logits, np.float32)[work.keep_logits]
+            results["logits"] = program.download(logits, np.float32)[list(work.keep_logits)]
         if "mask" in on:
             (logits,) = program.run("constrain", logits, on["edit_tokens"], on["edits"], on["mask"])
         if "temperature_top_p" in on:
