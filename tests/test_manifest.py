@@ -66,7 +66,7 @@ def test_an_altered_manifest_is_refused(tmp_path, manifest, old, new, message):
     [
         ({"page_size": 8}, "differ"),
         ({"layers": ()}, "layers"),
-        ({"layers": (1, 1)}, "layers"),
+        ({"layers": (0, 1)}, "twice"),
         (None, "pools is 0"),
     ],
 )

@@ -170,9 +170,11 @@ def _faults(manifest: Manifest) -> Iterator[str]:
             yield f"the pool {pool.name} has the unknown dtype {pool.dtype!r}"
         if pool.page_size != model.page_size:
             yield "the pools differ in page_size"
-        if min(pool.layers, default=-1) < 0 or len(set(pool.layers)) < len(pool.layers):
+        if min(pool.layers, default=-1) < 0:
             yield f"the pool {pool.name} has the layers {list(pool.layers)}"
         sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim")]
+    if len(set(layers := model.cached_layers)) < len(layers):
+        yield "the pools list one of the layers twice"
     for name, size in sizes:
         if not 0 < size < 2**31:
             yield f"{name} is {size}"
