@@ -113,6 +113,8 @@ class RecordedSteps:
         self._buffers: dict[str, Any] = {}
         self._staged = np.empty(0, np.uint8)
         self._logits_staging: tuple[Any, NDArray[np.uint8]] = (None, self._staged)
+        #: The latest commands that fetched logits, by their offset and rows.
+        self._fetches: dict[tuple[int, ...], Any] = {}
 
     def submit(self, work: Work) -> Collect:
         arrays = work.arrays
@@ -171,11 +173,21 @@ class RecordedSteps:
         return results
 
     def _fetch_logits(self, offset: int, rows: Sequence[int]) -> NDArray[np.float32]:
-        """Apart from the step, so that one recording serves any choice of rows. Neighbours share a copy."""
+        """Apart from the step, so that one recording serves any choice of rows."""
+        if (key := (offset, *rows)) not in self._fetches:
+            self._fetches[key] = self._record_fetch(offset, rows)
+        self._program.submit(self._fetches[key])
+        self._program.wait()
+        staged = self._logits_staging[1].view(np.float32)
+        return staged[: len(rows) * self._vocab_size].reshape(len(rows), -1).copy()
+
+    def _record_fetch(self, offset: int, rows: Sequence[int]) -> Any:
+        """Adjacent rows share a copy."""
         program, size = self._program, 4 * self._vocab_size
+        self._fetches.clear()
         if len(self._logits_staging[1]) < len(rows) * size:
             self._logits_staging = program.allocate_staging((len(rows) + len(rows) // 4) * size)
-        device, (staging, staged) = self._buffers["device"], self._logits_staging
+        device, staging = self._buffers["device"], self._logits_staging[0]
         commands = program.call("tank.begin").get_as_object(0, rt.HalCommandBuffer)
         for i, (_, run) in enumerate(itertools.groupby(enumerate(rows), lambda pair: pair[1] - pair[0])):
             if i and i % 16 == 0:  # A CUDA graph in IREE takes only so many nodes between barriers.
@@ -183,13 +195,12 @@ class RecordedSteps:
             (place, row), *others = run
             commands.copy(device, staging, offset + row * size, place * size, (1 + len(others)) * size)
         commands.end()
-        program.submit(commands)
-        program.wait()
-        return staged[: len(rows) * size].view(np.float32).reshape(len(rows), -1).copy()
+        return commands
 
     def forget(self) -> None:
         """Drops every recording, and with them their hold on buffers."""
         self._recordings.clear()
+        self._fetches.clear()
 
     def _rounded(self, count: int) -> int:
         """Keeps four significant bits, so under an eighth is padding."""
