@@ -23,6 +23,11 @@ class Selects(nn.Module):
         return x[x > 0]
 
 
+class Likelihood(nn.Module):
+    def forward(self, x):
+        return nn.functional.gaussian_nll_loss(x, x, x)
+
+
 class Random(nn.Module):
     def forward(self, x):
         return x + torch.rand_like(x)
@@ -34,6 +39,7 @@ class Random(nn.Module):
         (Branches, "a tensor's values"),
         (Eigenvalues, "eigh"),
         (Selects, "size of its result"),
+        (Likelihood, "functional.gaussian_nll_loss.*a tensor's values"),
         (Random, "random numbers"),
     ],
 )

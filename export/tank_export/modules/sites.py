@@ -41,7 +41,7 @@ class Site:
 
 def _site(root: str, path: str, op: object, frames: list[tuple[str, int]]) -> Site:
     own = [frame for frame in frames if not frame[0].startswith((*_LIBRARIES, "<"))]
-    name = str(op.overloadpacket) if isinstance(op, OpOverload) else ""
+    name = str(op.overloadpacket) if isinstance(op, OpOverload) else op if isinstance(op, str) else ""
     return Site(f"{root}.{path}" if path else root, name, *(own[-1] if own else ()))
 
 
@@ -52,18 +52,20 @@ def site_of(node: Node, root: str) -> Site:
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     while not isinstance(source.target, OpOverload) and source.users:  # Arithmetic on sizes.
         source = next(iter(source.users))
-    return _site(root, paths[-1] if paths else "", source.target, frames)
+    return _site(root, paths[-1] if paths else "", source.op != "output" and source.target, frames)
 
 
 def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
     """A short form of what `torch.export` raised."""
     paths, path, frames = {id(part): name for name, part in module.named_modules()}, None, []
-    op = None
+    op: object = None
     for frame, line in traceback.walk_tb(error.__traceback__):
         path = paths.get(id(frame.f_locals.get("self")), path)
         if path is not None:
             frames.append((frame.f_code.co_filename, line))
         op = op or next((value for value in frame.f_locals.values() if type(value) is OpOverload), None)
+        if not op and frame.f_globals is vars(torch.nn.functional):
+            op = f"functional.{frame.f_code.co_name}"
     site = _site(type(module).__name__, path or "", op, frames)
     return CompileError(f"Cannot export {site}: {summary(error)}")
 
