@@ -18,7 +18,13 @@ from tank_runtime.server import app, protocol
 
 RELEASED = Path(__file__).with_name("samples") / "interface.txt"
 #: These serve tank's own modules.
-INTERNAL = {"Model.engine", "Tokenizer.piece", "Tokenizer.special", "Tokenizer.template"}
+INTERNAL = {
+    "Model.engine",
+    "Tokenizer.encode_long",
+    "Tokenizer.piece",
+    "Tokenizer.special",
+    "Tokenizer.template",
+}
 
 
 def parameters(name, function):

@@ -14,7 +14,7 @@ from . import common
 
 def add_command(subparsers: Any) -> None:
     parser = common.new_command(subparsers, "inspect", "describe a bundle or any source", run)
-    parser.add_argument("path", metavar="BUNDLE|SOURCE")
+    parser.add_argument("path", metavar="FILE|BUNDLE", help="a bundle, or any SOURCE")
 
 
 def run(args: argparse.Namespace) -> None:
