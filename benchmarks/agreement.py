@@ -55,7 +55,7 @@ def eager_model(bundle: Path, manifest: Manifest, preset: str | None) -> tuple[T
 def eager_logits(eager: Transformer, tokens: np.ndarray) -> np.ndarray:
     """In pieces, since the reference's attention holds every score at once."""
     pages = -(-len(tokens) // eager.numerics.page_size)
-    cache, parts = eager.new_cache(pages + 1, DEVICE), []
+    cache, parts = eager.new_pools(pages + 1, DEVICE), []
     for start in range(0, len(tokens), 1024):
         step = sequence_step(tokens[start : start + 1024].tolist(), range(1, pages + 1), cache, start)
         parts.append(eager.forward(step).cpu().numpy())

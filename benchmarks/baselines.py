@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sharktank_like.config import GROUPS
 from sharktank_like.families import FAMILIES
+from sharktank_like.layers.attention import OUTPUT, QKV
+from sharktank_like.layers.mlp import DOWN, GATE_UP
 from sharktank_like.model import Transformer
 
 Step = Callable[[], object]
@@ -67,7 +68,8 @@ class PlainTorch:
             return torch.cat([self.get(f"{blk}.{name}.weight:{suffix}") for name in names])
 
         norms = {name: self.get(f"{blk}.{name}.weight") for name in ("attn_norm", "ffn_norm")}
-        return norms | {group: (joined(names, "qs"), joined(names, "d")) for group, names in GROUPS.items()}
+        groups = {"attn_qkv": QKV, "attn_output": OUTPUT, "ffn_gate_up": GATE_UP, "ffn_down": DOWN}
+        return norms | {group: (joined(names, "qs"), joined(names, "d")) for group, names in groups.items()}
 
     def new_cache(self, batch: int, length: int) -> Tensor:
         shape = (self.config.layers, 2, batch, length, self.config.kv_heads, self.config.head_dim)

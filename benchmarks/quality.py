@@ -23,8 +23,8 @@ import transformers
 import tank_export
 import tank_runtime
 from sharktank_like import eager
+from sharktank_like.formats import SCHEMES
 from sharktank_like.model import Transformer
-from sharktank_like.quantize import SCHEMES
 from tank_export.plan import make_plan
 from tank_runtime.verify.quality import measure_quality
 

@@ -15,11 +15,10 @@ from tank_runtime.errors import SourceError
 from . import ops
 from .checkpoint import Checkpoint
 from .compensate import Moments
-from .config import GROUPS
 from .eager import sequence_step
+from .layers import Projection
 from .model import Transformer
 
-_GROUP_OF = {name: group for group, names in GROUPS.items() for name in (group, *names)}
 #: A token's input counts as at most this many times as long as the median of its sequence.
 _LOUDEST = 3.0
 
@@ -34,10 +33,16 @@ class Calibration:
         self._model = Transformer(checkpoint, parameter=self._parameter, observer=self._observe)
         page_counts = [-(-len(tokens) // self._model.numerics.page_size) for tokens in sequences]
         # A block reads only what the same call wrote, so the sequences can share their pages.
-        cache = self._model.new_cache(max(page_counts) + 1)
+        pools = self._model.new_pools(max(page_counts) + 1)
         self._steps = [
-            sequence_step(t, range(1, n + 1), cache) for t, n in zip(sequences, page_counts, strict=True)
+            sequence_step(t, range(1, n + 1), pools) for t, n in zip(sequences, page_counts, strict=True)
         ]
+        projections = list(self._model.network.each(Projection))
+        #: The projection of each matrix, and of each site that is the first to see a projection's input.
+        self._projection_of = {matrix.stored: each.name for each in projections for matrix in each.matrices}
+        self._first_sites = {
+            site: each.name for each in projections for site in (each.name, each.matrices[0].name)
+        }
         self._ranges: dict[str, float] = {}
         #: Of the last layer that was run.
         self._products: dict[str, Tensor] = {}
@@ -45,14 +50,14 @@ class Calibration:
         self._layers_done, self._gathering = 0, False
 
     def range(self, key: str) -> float:
-        """The largest magnitude in the input of `blk.N.GROUP`, or in the keys and values of `blk.N`."""
+        """The largest magnitude in the input of a projection, or in the keys and values of `blk.N`."""
         if key not in self._ranges:
             self._run(int(key.split(".")[1]))
         return self._ranges[key]
 
     def moments(self, name: str) -> Moments:
         """Of the input of a block's matrix `name`, or of the output head."""
-        key = _input_of(name) if name.startswith("blk.") else "output"
+        key = self._projection_of[name]
         if key not in self._products:
             self._run(self._model.config.layers if key == "output" else int(key.split(".")[1]))
         return Moments(self._products[key], sum(map(len, self._sequences)))
@@ -70,18 +75,16 @@ class Calibration:
                 if layer < model.config.layers:
                     self._hidden[i] = model.block(layer, self._hidden[i], step)
                 else:
-                    norm = ops.Norm(model.config.norm_eps, "f32")
-                    self._note("output", norm.apply(self._hidden[i], self._parameter("output_norm.weight")))
+                    norm = model.network.norm
+                    self._note("output", norm.setting(model).apply(self._hidden[i], norm.weight(model)))
         self._parameter.cache_clear()
         self._layers_done = wanted + 1
 
     def _observe(self, site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
-        blk, _, name = site.rpartition(".")
-        # Linears of one group that run apart all see the same input.
-        if isinstance(op, ops.Linear) and (name in GROUPS or name == GROUPS[_GROUP_OF[name]][0]):
-            self._note(_input_of(site), op.normalized(operands))
+        if isinstance(op, ops.Linear) and site in self._first_sites:
+            self._note(self._first_sites[site], op.normalized(operands))
         elif isinstance(op, ops.Attention):
-            self._note_range(blk, torch.stack(op.rotated(operands)[1:]))
+            self._note_range(site.rpartition(".")[0], torch.stack(op.rotated(operands)[1:]))
 
     def _note(self, key: str, x: Tensor) -> None:
         self._note_range(key, x)
@@ -98,8 +101,3 @@ class Calibration:
         if not math.isfinite(largest):
             raise SourceError(f"The activations of {key} are not finite. The weights before it are damaged.")
         self._ranges[key] = max(self._ranges.get(key, 0.0), largest)
-
-
-def _input_of(site: str) -> str:
-    blk, _, name = site.rpartition(".")
-    return f"{blk}.{_GROUP_OF[name]}"

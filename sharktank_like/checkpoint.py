@@ -15,8 +15,6 @@ from .formats import WeightFormat
 from .tensors import FP8, WIDE, TensorType
 
 ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-#: The most rows or columns that one scale of a block covers.
-LARGEST_BLOCK = 4096
 #: The shape and the possible dtypes of each tensor.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
@@ -39,10 +37,8 @@ class LazyTensor:
 class Checkpoint:
     config: ModelConfig
     tensors: dict[str, LazyTensor]
-    #: How the blocks' fp8 linears round their input if they have no input scale: "wide", "dynamic", "pow2".
-    activations: str = "wide"
-    #: The rows and columns that one scale covers, for weights scaled by block.
-    block: tuple[int, int] | None = None
+    #: Of each matrix that has codes and scales.
+    formats: dict[str, WeightFormat] = field(default_factory=dict)
     #: The tokenizer's files by name: tokenizer.json, tokenizer_config.json, chat_template.jinja.
     assets: dict[str, bytes] = field(default_factory=dict)
     #: False for a preset, whose tensors have types but cannot be loaded.
@@ -89,32 +85,21 @@ class Checkpoint:
         }
 
     def weight_format(self, name: str) -> WeightFormat:
-        """The format of the matrix `name`, as its tensors show it."""
-        if name + WEIGHT in self.tensors:
-            return WeightFormat(self.tensors[name + WEIGHT].type.dtype)
-        codes, scale = self.tensors[name + CODES].type, self.tensors[name + SCALE].type
-        if codes.dtype not in FP8:
-            return WeightFormat("fp6", "row")
-        if name + INPUT_SCALE in self.tensors:
-            activations = "static"
-        else:
-            activations = self.activations if name.startswith("blk.") else "wide"
-        if scale.shape in ((), (codes.shape[0], 1)):
-            return WeightFormat(codes.dtype, "row" if scale.shape else "tensor", None, activations)
-        return WeightFormat(codes.dtype, "block", self.block, activations)
+        return self.formats.get(name) or WeightFormat(self.tensors[name + WEIGHT].type.dtype)
 
     def check(self, where: str) -> None:
         """Refuses a checkpoint whose tensors are not exactly those that the model reads."""
         self.config.check(where)
-        if self.dtype not in WIDE or self.activations not in ("wide", "dynamic", "pow2"):
-            raise SourceError(
-                f"{where}: dtype {self.dtype!r} with activations {self.activations!r} is unknown."
-            )
+        if self.dtype not in WIDE:
+            raise SourceError(f"{where}: the dtype {self.dtype!r} is unknown.")
         if self.kv_fp8 not in (None, *FP8):
             raise SourceError(f"{where}: the KV scales are for the unknown format {self.kv_fp8!r}.")
-        if self.block and not 1 <= min(self.block) <= max(self.block) <= LARGEST_BLOCK:
-            raise SourceError(f"{where}: scales cannot cover blocks of {self.block}.")
-        expected: Expected = {name: ((size,), WIDE) for name, size in self.config.vectors().items()}
+        for name, form in self.formats.items():
+            if name not in self.config.matrices() or form.scaling == "none" or not form.is_valid:
+                raise SourceError(f"{where}: {name} cannot be stored as {form}.")
+        expected: Expected = {
+            n: (shape, WIDE) for n, shape in self.config.plain_shapes().items() if len(shape) == 1
+        }
         for name, shape in self.config.matrices().items():
             expected |= self._expected_matrix(name, shape)
         if self.has_kv_scales:
@@ -124,17 +109,32 @@ class Checkpoint:
         check_tensors(self.tensors, expected, where)
 
     def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
-        if name + CODES not in self.tensors or name + WEIGHT in self.tensors:
+        if (form := self.formats.get(name)) is None:
             return {name + WEIGHT: (shape, WIDE)}
-        if name + SCALE not in self.tensors:
-            return {name + SCALE: ((), ())}
-        form = self.weight_format(name)
         if name == "token_embd":
             form = WeightFormat(self.fp8_dtype or FP8[0], "row")
         types = {name + CODES: form.codes_type(*shape), name + SCALE: form.scale_type(*shape)}
         if form.activations == "static":
             types[name + INPUT_SCALE] = TensorType((), "f32")
         return {key: (kind.shape, (kind.dtype,)) for key, kind in types.items()}
+
+
+def implied_formats(
+    tensors: Mapping[str, LazyTensor], activations: str = "wide", block: tuple[int, int] | None = None
+) -> dict[str, WeightFormat]:
+    """Of the fp8 matrices of a source that does not list them. `activations` is for those of the blocks."""
+    formats = {}
+    for name in (key.removesuffix(CODES) for key in tensors if key.endswith(CODES)):
+        codes, scale = tensors[name + CODES].type, tensors.get(name + SCALE)
+        scaling = {(): "tensor", (*codes.shape[:1], 1): "row"}.get(scale.type.shape if scale else ())
+        rounding = (
+            "static" if name + INPUT_SCALE in tensors else activations if name.startswith("blk.") else "wide"
+        )
+        if codes.dtype in FP8 and block and not scaling:
+            formats[name] = WeightFormat(codes.dtype, "block", block, rounding)
+        elif codes.dtype in FP8:
+            formats[name] = WeightFormat(codes.dtype, scaling or "tensor", None, rounding)
+    return formats
 
 
 def check_tensors(found: Mapping[str, LazyTensor], expected: Expected, where: str) -> None:

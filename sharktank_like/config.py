@@ -1,25 +1,21 @@
-"""The shape of a model, and the tensors that this shape calls for."""
+"""A model's settings, and the layers and tensors that they call for."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tank_runtime.errors import SourceError
 
+from .layers import Block, Embedding, Matrix, Network, Projection, RmsNorm, attention, mlp
+from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
 from .rope import RopeConfig
 
-#: A block's linears. Those in one group read the same input, and share a kernel where they can.
-GROUPS = {
-    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
-    "attn_output": ("attn_output",),
-    "ffn_gate_up": ("ffn_gate", "ffn_up"),
-    "ffn_down": ("ffn_down",),
-}
-#: What follows a linear's name in the names of its tensors.
-WEIGHT, CODES, SCALE, INPUT_SCALE, BIAS = ".weight", ".weight:qs", ".weight:d", ".q_input:rscale", ".bias"
-#: What follows `blk.N` in the name of the KV scale: one value, or one for keys and one for values.
-KV_SCALE = ".kv_cache.quantizer:rscale"
+__all__ = ["BIAS", "CODES", "INPUT_SCALE", "KV_SCALE", "LINEARS", "SCALE", "WEIGHT", "ModelConfig"]
+
+#: Those of a block that may have a bias.
+LINEARS = attention.QKV + attention.OUTPUT + mlp.GATE_UP + mlp.DOWN
 #: The largest value of each size. They are far above any real model's, and bound the work on a damaged file.
 _LIMITS = {
     "vocab_size": 2**24,
@@ -35,7 +31,7 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """A decoder-only transformer. Families differ by these fields, not by their code."""
+    """The settings that families share. Each family's subclass adds its own, and builds the blocks."""
 
     architecture: str
     vocab_size: int
@@ -54,18 +50,29 @@ class ModelConfig:
     activation: str = "silu"
     #: The linears of a block that have a bias, such as "attn_q".
     biases: tuple[str, ...] = ()
-    #: Each head of q and k is normalized before RoPE.
-    qk_norm: bool = False
-    #: Each branch is normalized before it joins the residual.
-    post_norms: bool = False
-    embedding_scale: float = 1.0
-    #: Multiplies the attention scores. None is `head_dim ** -0.5`.
-    attention_scale: float | None = None
     #: How many positions, its own included, a token sees in `windowed_layers`.
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
-    #: The RoPE of `windowed_layers`, if they have their own.
-    window_rope: RopeConfig | None = None
+
+    def block(self, layer: int) -> Block:
+        raise NotImplementedError
+
+    def embedding(self) -> Embedding:
+        return Embedding("token_embd", self.vocab_size, self.hidden_size)
+
+    def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(name, size or self.hidden_size, self.norm_eps)
+
+    def rope_of(self, layer: int) -> RopeConfig:
+        return self.rope
+
+    @functools.cached_property
+    def network(self) -> Network:
+        table = Matrix("output", self.vocab_size, tied_to=self.head_name)
+        head = Projection("output", self.hidden_size, (table,), out_dtype="f32")
+        return Network(
+            self.embedding(), tuple(map(self.block, range(self.layers))), self.norm("output_norm"), head
+        )
 
     @property
     def head_name(self) -> str:
@@ -74,55 +81,32 @@ class ModelConfig:
     @property
     def longest(self) -> int:
         """The most positions that RoPE allows. A config may gain a scaling and keep its length."""
-        rope = self.rope
-        # Gemma's length already includes the scaling of its full layers.
-        linear = 0 if self.window_rope else self.max_seq_len
-        trained = {"yarn": rope.original_max_len, "linear": linear}.get(rope.scaling, 0)
-        return max(self.max_seq_len, int(min(trained * rope.factor, _LIMITS["max_seq_len"])))
-
-    def block_linears(self) -> dict[str, tuple[int, int]]:
-        """The `(outputs, inputs)` of each linear in a block."""
-        hidden, inner = self.hidden_size, self.intermediate_size
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return {
-            "attn_q": (queries, hidden),
-            "attn_k": (keys, hidden),
-            "attn_v": (keys, hidden),
-            "attn_output": (hidden, queries),
-            "ffn_gate": (inner, hidden),
-            "ffn_up": (inner, hidden),
-            "ffn_down": (hidden, inner),
-        }
+        trained = {"yarn": self.rope.original_max_len, "linear": self.max_seq_len}.get(self.rope.scaling, 0)
+        return max(self.max_seq_len, int(min(trained * self.rope.factor, _LIMITS["max_seq_len"])))
 
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The shape of every matrix, by its name without a suffix, in the order of use."""
-        table = (self.vocab_size, self.hidden_size)
-        linears = self.block_linears().items()
-        blocks = {f"blk.{layer}.{name}": shape for layer in range(self.layers) for name, shape in linears}
-        return {"token_embd": table, **blocks, self.head_name: table}
+        return self._matrices
 
-    def vectors(self) -> dict[str, int]:
-        """The length of every norm weight and bias, by its full name."""
-        block = {"attn_norm.weight": self.hidden_size, "ffn_norm.weight": self.hidden_size}
-        if self.qk_norm:
-            block |= dict.fromkeys(["attn_q_norm.weight", "attn_k_norm.weight"], self.head_dim)
-        if self.post_norms:
-            block |= dict.fromkeys(["post_attention_norm.weight", "post_ffw_norm.weight"], self.hidden_size)
-        block |= {name + BIAS: self.block_linears()[name][0] for name in self.biases}
-        blocks = {f"blk.{layer}.{name}": size for layer in range(self.layers) for name, size in block.items()}
-        return {**blocks, "output_norm.weight": self.hidden_size}
+    @functools.cached_property
+    def _matrices(self) -> dict[str, tuple[int, int]]:
+        shapes = self.network.shapes.items()
+        return {name.removesuffix(WEIGHT): (shape[0], shape[1]) for name, shape in shapes if len(shape) == 2}
 
     def plain_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of every tensor of an unquantized checkpoint."""
-        matrices: dict[str, tuple[int, ...]] = {name + WEIGHT: s for name, s in self.matrices().items()}
-        return matrices | {name: (size,) for name, size in self.vectors().items()}
+        return self.network.shapes
+
+    def outputs(self, linears: tuple[str, ...]) -> list[int]:
+        """Of those linears of the first block."""
+        return [self.matrices()[f"blk.0.{name}"][0] for name in linears]
 
     def check(self, where: str) -> None:
         """Refuses settings that no model can have."""
-        if problem := next(self._problems(), None):
+        if problem := next(self.problems(), None):
             raise SourceError(f"{where}: {problem}.")
 
-    def _problems(self) -> Iterator[str]:
+    def problems(self) -> Iterator[str]:
         for name, limit in _LIMITS.items():
             if not 1 <= getattr(self, name) <= limit:
                 yield f"{name} is {getattr(self, name)}, and must be from 1 to {limit}"
@@ -132,7 +116,7 @@ class ModelConfig:
             yield f"the norms' epsilon is {self.norm_eps}, and must be positive"
         if self.activation not in ("silu", "gelu_tanh"):
             yield f"the activation {self.activation!r} is unknown"
-        for name in set(self.biases) - self.block_linears().keys():
+        for name in set(self.biases) - set(LINEARS):
             yield f"biases names {name!r}, which is not a linear"
         for token in self.eos_token_ids:
             if not 0 <= token < self.vocab_size:
@@ -141,10 +125,4 @@ class ModelConfig:
             yield "windowed_layers must name layers of the model"
         if not bool(self.windowed_layers) <= self.window <= _LIMITS["max_seq_len"]:
             yield f"the window must be from 1 to {_LIMITS['max_seq_len']}"
-        for rope in (self.rope, self.window_rope):
-            if rope:
-                yield from rope.problems(self.head_dim)
-        if self.window_rope and (self.window_rope.dim != self.rope.dim or self.window_rope.long_divisors):
-            yield "window_rope must rotate as many elements as rope, and cannot be longrope"
-        if self.embedding_scale <= 0 or (self.attention_scale is not None and self.attention_scale <= 0):
-            yield "the embedding scale and the attention scale must be positive"
+        yield from self.rope.problems(self.head_dim)

@@ -7,21 +7,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .model import Step, Transformer
+from .layers import Step
+from .model import Transformer
 
 
-def sequence_step(tokens: Sequence[int], pages: Sequence[int], cache: Tensor, start: int = 0) -> Step:
+def sequence_step(tokens: Sequence[int], pages: Sequence[int], pools: list[Tensor], start: int = 0) -> Step:
     """The step that feeds one sequence's `tokens`, the first of them at position `start`."""
     extent = start + len(tokens)
     rows = [(token, start + i, 0, -1, extent) for i, token in enumerate(tokens)]
-    as_tensor = {"dtype": torch.int32, "device": cache.device}
-    return Step(torch.tensor(rows, **as_tensor), torch.tensor(pages, **as_tensor), cache)  # type: ignore[arg-type]
+    as_tensor = {"dtype": torch.int32, "device": pools[0].device}
+    return Step(torch.tensor(rows, **as_tensor), torch.tensor(pages, **as_tensor), pools)  # type: ignore[arg-type]
 
 
 def fresh_step(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Step:
-    """The step that feeds a whole sequence into a cache of its own."""
+    """The step that feeds a whole sequence into pools of its own."""
     pages = -(-len(tokens) // model.numerics.page_size)
-    return sequence_step(tokens, range(1, pages + 1), model.new_cache(pages + 1, device))
+    return sequence_step(tokens, range(1, pages + 1), model.new_pools(pages + 1, device))
 
 
 @torch.no_grad()

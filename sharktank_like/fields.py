@@ -5,13 +5,13 @@ from __future__ import annotations
 import codecs
 import dataclasses
 import json
-import math
 import re
-import types
 import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from tank_runtime.errors import SourceError
 
@@ -101,38 +101,40 @@ class Fields:
         return SourceError(f"{self.where}: {self._prefix}{key} {problem}.")
 
     def _convert(self, key: str, value: Any, kind: Any) -> Any:
-        members = typing.get_args(kind)
-        if isinstance(kind, types.UnionType):
-            return self._convert(key, value, members[0])
         if dataclasses.is_dataclass(kind):
-            return self.table(key)._build(kind)
-        if typing.get_origin(kind) is tuple:
-            items = value if isinstance(value, list) else [value]
-            if members[-1] is not ... and len(items) != len(members):
-                raise self.error(key, f"must have {len(members)} values")
-            return tuple(self._convert(key, item, members[0]) for item in items)
-        converted = _scalar(value, kind)
-        if converted is None:
-            raise self.error(key, f"must be {_KINDS[kind]}, not {value!r:.60}")
-        return converted
+            return self.table(key).build(kind)
+        if typing.get_origin(kind) is tuple and not isinstance(value, list):
+            value = [value]
+        try:
+            return _converted(value, kind)
+        except (ValueError, OverflowError) as error:
+            problem = (
+                f"must be {_KINDS[kind]}, not {value!r:.60}" if kind in _KINDS else f"is not valid: {error}"
+            )
+            raise self.error(key, problem) from None
 
-    def _build(self, cls: Any) -> Any:
+    def build(self, cls: Any) -> Any:
+        """The whole table as the dataclass `cls`."""
         hints = typing.get_type_hints(cls)
         values = {f.name: self.get(f.name, hints[f.name], f.default) for f in dataclasses.fields(cls)}
         self.refuse_unread()
         return cls(**values)
 
 
-def _scalar(value: Any, kind: type) -> Any:
-    if kind is str:
-        # JSON can spell half of a surrogate pair, which is not text.
-        return value if isinstance(value, str) and not re.search("[\ud800-\udfff]", value) else None
-    if kind is bool:
-        return {"true": True, "false": False, "1": True, "0": False}.get(str(value).lower())
-    try:
-        number = float(value)
-    except (TypeError, ValueError, OverflowError):
+def _converted(value: Any, kind: Any) -> Any:
+    result = msgspec.convert(value, kind, strict=False)
+    if key := unknown_key(value, result):
+        raise ValueError(f"{key} is not a setting that tank knows")
+    # These raise on what a file can hold and a setting cannot: NaN, half a surrogate pair, 10**400.
+    json.dumps(msgspec.to_builtins(result), allow_nan=False, ensure_ascii=False).encode()
+    if isinstance(result, int):
+        float(result)
+    return result
+
+
+def unknown_key(given: Any, built: Any) -> str | None:
+    """A key of `given` that the dataclass `built`, or one within it, lacks. msgspec passes over those."""
+    if not dataclasses.is_dataclass(built):
         return None
-    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
-        return None
-    return kind(number)
+    found = (unknown_key(given[key], vars(built)[key]) if key in vars(built) else key for key in given)
+    return next(filter(None, found), None)

@@ -14,18 +14,11 @@ from tank_runtime.errors import OptionError, SourceError
 from . import rounding
 from .calibrate import Calibration
 from .checkpoint import Checkpoint, LazyTensor
-from .config import CODES, GROUPS, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
-from .formats import WeightFormat, scale_for
+from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
+from .formats import CODED, SCHEMES, WeightFormat
+from .layers import Projection
 from .tensors import DTYPES, FP8, WIDE, TensorType
 
-#: The values of `--quant`. The storage "fp8" stands for fn or fnuz.
-SCHEMES = {
-    "fp8": WeightFormat("fp8", "row", activations="dynamic"),
-    "fp8-static": WeightFormat("fp8", "tensor", activations="static"),
-    "fp8-pow2": WeightFormat("fp8", "row", activations="pow2"),
-    "fp8-weight": WeightFormat("fp8", "row"),
-    "fp6": WeightFormat("fp6", "row"),
-}
 #: Calibrated scales leave room for values this many times the largest that was seen.
 HEADROOM = 2.0
 
@@ -45,17 +38,15 @@ def quantize_blocks(
     if form.storage == "fp8":
         form = replace(form, storage=fp8)
     names = [name for name in checkpoint.config.matrices() if name.startswith("blk.") and name not in skip]
-    static = form.activations == "static"
     result = _store(checkpoint, names, form, calibration)
-    result = replace(result, activations="wide" if static else form.activations, block=None)
-    if not static:
+    if form.activations != "static":
         return result
+    # Matrices that read the same input share its scale.
     scales = {
-        f"blk.{layer}.{name}{INPUT_SCALE}": _calibrated(calibration, f"blk.{layer}.{group}", fp8)
-        for layer in range(checkpoint.config.layers)
-        for group, members in GROUPS.items()
-        for name in members
-        if f"blk.{layer}.{name}" not in skip
+        matrix.name + INPUT_SCALE: _calibrated(calibration, projection.name, fp8)
+        for projection in checkpoint.config.network.each(Projection)
+        for matrix in projection.matrices
+        if matrix.name in names
     }
     return add_kv_scales(result.with_tensors(result.tensors | scales), fp8, calibration)
 
@@ -83,12 +74,12 @@ def drop_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
 
 def dequantize(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     """Widens every quantized matrix to `dtype`."""
-    return replace(widen(checkpoint, checkpoint.config.matrices(), dtype), activations="wide", block=None)
+    return widen(checkpoint, checkpoint.config.matrices(), dtype)
 
 
 def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoint:
     """Widens those of the matrices `names` that are quantized to `dtype`."""
-    return _store(checkpoint, [n for n in names if n + CODES in checkpoint.tensors], WeightFormat(dtype))
+    return _store(checkpoint, [n for n in names if n in checkpoint.formats], WeightFormat(dtype))
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -111,7 +102,7 @@ def convert_fp8(checkpoint: Checkpoint, fp8: str) -> Checkpoint:
     other way the scales stay and the values are cast, which rounds those below 2**-6 to a step of 2**-9.
     """
     tensors = dict(checkpoint.tensors)
-    other = [k.removesuffix(CODES) for k, v in tensors.items() if v.type.dtype in FP8 and v.type.dtype != fp8]
+    other = {k: replace(v, storage=fp8) for k, v in checkpoint.formats.items() if fp8 != v.storage in FP8}
     for name in other:
         tensors[name + CODES] = tensors[name + CODES].map(_to_fnuz if fp8 == "fp8_fnuz" else _to_fn, fp8)
     if fp8 == "fp8_fnuz":
@@ -120,7 +111,8 @@ def convert_fp8(checkpoint: Checkpoint, fp8: str) -> Checkpoint:
             scales += [name for name in tensors if name.endswith(KV_SCALE)]
         for name in tensors.keys() & scales:
             tensors[name] = tensors[name].map(lambda scale: scale * 2)
-    return replace(checkpoint, tensors=tensors, kv_fp8=fp8 if checkpoint.has_kv_scales else None)
+    kv_fp8 = fp8 if checkpoint.has_kv_scales else None
+    return replace(checkpoint, tensors=tensors, formats=checkpoint.formats | other, kv_fp8=kv_fp8)
 
 
 def _to_fnuz(codes: Tensor) -> Tensor:
@@ -140,6 +132,7 @@ def _store(
     tensors, errors, shapes = dict(checkpoint.tensors), dict(checkpoint.errors), checkpoint.config.matrices()
     moments = calibration.moments if calibration and calibration.has_moments else None
     measured: dict[str, Tensor] = {}
+    formats = dict(checkpoint.formats)
 
     # Codes and their scales are computed together, and asked for one after the other.
     @functools.lru_cache(maxsize=1)
@@ -163,17 +156,19 @@ def _store(
         for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE):
             tensors.pop(name + suffix, None)
         errors.pop(name, None)
+        formats.pop(name, None)
         if form.storage in WIDE:
             load = functools.partial(_widened, checkpoint, name, form.storage)
             tensors[name + WEIGHT] = LazyTensor(form.codes_type(outputs, inputs), load)
         else:
+            formats[name] = form
             tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), part(name, 0))
             tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), part(name, 1))
             if checkpoint.has_weights:
                 errors[name] = LazyTensor(
                     TensorType((2 if moments else 1,), "f32"), functools.partial(error, name)
                 )
-    return replace(checkpoint, errors=errors).with_tensors(tensors)
+    return replace(checkpoint, formats=formats, errors=errors).with_tensors(tensors)
 
 
 def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
@@ -201,6 +196,6 @@ def _calibrated(calibration: Calibration | None, key: str, fp8: str) -> LazyTens
     def load() -> Tensor:
         if calibration is None:
             raise SourceError(f"{key} has no calibrated scale, as its source has no weights.")
-        return scale_for(torch.tensor(calibration.range(key) * HEADROOM), fp8)
+        return CODED[fp8].scale_for(torch.tensor(calibration.range(key) * HEADROOM))
 
     return LazyTensor(TensorType((), "f32"), load)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class RopeConfig:
     divisors: tuple[float, ...] = ()
     long_divisors: tuple[float, ...] = ()
 
+    @functools.lru_cache(maxsize=16)  # noqa: B019
     def table(self) -> RopeTable:
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim
         return SCALINGS[self.scaling](self, 1.0 / self.theta**exponents)

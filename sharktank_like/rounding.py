@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from tank_runtime.errors import OptionError, SourceError
 
 from .compensate import Compensator, Moments
-from .formats import WeightFormat, nearest_values, pack_fp6, scale_for
+from .formats import CODED, WeightFormat
 from .tensors import DTYPES
 
 #: Goes through a matrix in f32, each time that it is called: which rows, and their values.
@@ -23,8 +22,10 @@ COMPENSATED_CHUNK = 2**26
 
 
 def check_shape(name: str, inputs: int, form: WeightFormat) -> None:
-    if form.storage == "fp6" and inputs % 4:
-        raise OptionError(f"fp6 packs inputs in fours, and {name} has {inputs}. Use fp8-weight.")
+    if inputs % (parts := form.stored.parts):
+        raise OptionError(
+            f"{form.storage} packs {parts} inputs at a time, and {name} has {inputs}. Use fp8-weight."
+        )
 
 
 def chunked(codes: Tensor, scale: Tensor | None, form: WeightFormat, size: int) -> Chunks:
@@ -48,25 +49,23 @@ def encode(
     amax = torch.cat([rows.abs().amax(1, keepdim=True) for _, rows in chunks()])
     if not amax.isfinite().all():
         raise SourceError(f"{name} holds NaN or infinity, so it cannot be quantized.")
-    scale = scale_for(amax if form.scaling == "row" else amax.max(), form.storage, form.activations == "pow2")
-    if fp6 := form.storage == "fp6":
-        # Small f16 values are coarse. One step up keeps the row's largest weight in range.
-        scale = torch.where(scale < 2.0**-14, scale + 2.0**-24, scale).half()
-        if scale.isinf().any():
-            raise OptionError(f"{name} has values too large for fp6 and its f16 scales. Use fp8-weight.")
+    storage = CODED[form.storage]
+    scale = storage.scale_for(amax if form.scaling == "row" else amax.max(), form.activations == "pow2")
+    if scale.isinf().any():
+        scales = f"{form.storage} and its {storage.scale_dtype} scales"
+        raise OptionError(f"{name} has values too large for {scales}. Use fp8-weight.")
     kind = form.codes_type(*shape)
     codes, divisors = torch.empty(kind.shape, dtype=DTYPES[kind.dtype]), scale.float().expand_as(amax)
     compensator = Compensator(moments) if moments else None
-    nearest = functools.partial(nearest_values, storage=form.storage)
     measures = [lambda rows: rows.square().sum().item(), *([moments.output_energy] if moments else [])]
     energies = torch.zeros(len(measures), 2, dtype=torch.float64)
     for span, rows in chunks():
         if compensator and form.scaling == "row" and form.activations != "pow2":
-            scale[span] = compensator.best_scales(rows, scale[span], nearest)
+            scale[span] = compensator.best_scales(rows, scale[span], storage.nearest)
             divisors[span] = scale[span]
         scaled = rows / divisors[span]
-        rounded = compensator.round(scaled, nearest) if compensator else nearest(scaled)
-        codes[span] = pack_fp6(rounded) if fp6 else rounded
+        rounded = compensator.round(scaled, storage.nearest) if compensator else storage.nearest(scaled)
+        codes[span] = storage.pack(rounded)
         difference = rounded.mul_(divisors[span]).sub_(rows)
         energies += torch.tensor([[measure(difference), measure(rows)] for measure in measures])
     return codes, scale, (energies[:, 0] / energies[:, 1].clamp(min=1e-300)).sqrt().float()

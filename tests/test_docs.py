@@ -83,7 +83,7 @@ def stage(tmp_path_factory):
 
     def traced(model, batch_sizes, _):
         types = [(name, tensor.type) for name, tensor in sorted(model.checkpoint.tensors.items())]
-        return str((types, model.numerics, model.checkpoint.activations, model.config.rope, batch_sizes))
+        return str((types, model.numerics, model.checkpoint.formats, model.config.rope, batch_sizes))
 
     folder = tmp_path_factory.mktemp("stage")
     source = folder / "SOURCE"

@@ -66,7 +66,7 @@ def test_decoding_from_the_cache_is_an_uncached_run(tmp_path, page_size, past_th
     prompt = 2 * page_size + past_the_page
     expected = theirs(write_toy(tmp_path), TOKENS[: prompt + 3])
     model = Transformer(open_source(tmp_path), Numerics(page_size=page_size))
-    cache, pages = model.new_cache(8).fill_(torch.nan), [5, 2, 7, 1, 6, 3]
+    cache, pages = [pool.fill_(torch.nan) for pool in model.new_pools(8)], [5, 2, 7, 1, 6, 3]
     rows = [model.forward(eager.sequence_step(TOKENS[:prompt], pages, cache))]
     for position in range(prompt, prompt + 3):
         rows.append(model.forward(eager.sequence_step([TOKENS[position]], pages, cache, position)))

@@ -38,7 +38,7 @@ def test_fp8_codes(name):
 @pytest.mark.parametrize("name", REFERENCE)
 def test_nearest_values(name):
     values = np.append(hard_values(name), np.float32([1e-30, -1e-30, np.inf, -np.inf]))
-    nearest = formats.nearest_values(torch.from_numpy(values), name).numpy()
+    nearest = formats.CODED[name].nearest(torch.from_numpy(values)).numpy()
     np.testing.assert_array_equal(nearest, rounded(values, name).astype(np.float32))
     np.testing.assert_array_equal(np.signbit(nearest), np.signbit(values))
 
@@ -46,13 +46,14 @@ def test_nearest_values(name):
 def test_fp6_survives_packing():
     values = hard_values("fp6")
     rows = np.stack([np.roll(values, len(values) // 4 * quarter) for quarter in range(4)])
-    packed = formats.pack_fp6(torch.from_numpy(rows))
+    fp6 = formats.CODED["fp6"]
+    packed = fp6.pack(fp6.nearest(torch.from_numpy(rows)))
     assert packed.shape == (4, len(values) * 3 // 4)
-    np.testing.assert_array_equal(formats.unpack_fp6(packed).numpy(), rounded(rows, "fp6").astype(np.float32))
+    np.testing.assert_array_equal(fp6.unpack(packed).numpy(), rounded(rows, "fp6").astype(np.float32))
 
 
 def test_power_of_two_scales_use_the_top_binade():
     amax = torch.logspace(-6, 6, 500)
-    scales = formats.scale_for(amax, "fp8_fn", pow2=True)
+    scales = formats.CODED["fp8_fn"].scale_for(amax, pow2=True)
     assert (torch.frexp(scales).mantissa == 0.5).all()
     assert ((amax / scales > 224) & (amax / scales <= 448)).all()

@@ -183,8 +183,8 @@ def test_the_cache_is_written_divided_by_its_scale_and_read_multiplied(toy, kv_d
     step = eager.fresh_step(model, TOKENS[:1])
     model.forward(step)
     value = seen["blk.0.attn_qkv"][0, -32:].reshape(2, 16)
-    held = step.cache[1].view(2, 2, 2, 32, 16)[0, 1, :, 0].float()
-    assert torch.equal(held, (value / 0.05).to(step.cache.dtype).float())
+    held = step.pools[0][1].view(2, 2, 2, 32, 16)[0, 1, :, 0].float()
+    assert torch.equal(held, (value / 0.05).to(step.pools[0].dtype).float())
     torch.testing.assert_close(seen["blk.0.attention"][0].reshape(2, 3, 16)[:, 0], held * 0.05)
 
 

@@ -10,7 +10,7 @@ import tank_export
 from sharktank_like import eager, quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.compensate import Compensator, Moments
-from sharktank_like.formats import nearest_values
+from sharktank_like.formats import CODED
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_export.calibration import calibration_tokens
@@ -23,7 +23,7 @@ TOKENS = torch.randint(3, 320, (48,), generator=torch.Generator().manual_seed(4)
 
 
 def round_to_fp6(values):
-    return nearest_values(values, "fp6")
+    return CODED["fp6"].nearest(values)
 
 
 def matrix(checkpoint, name):

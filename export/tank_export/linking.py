@@ -101,19 +101,19 @@ def link(
 def _ops_of(program: ExportedProgram) -> Iterator[Op]:
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "tank":
-            yield Op.from_json(node.target.name().removeprefix("tank::"), node.args[2])
+            yield Op.from_json(*node.args[2:])
 
 
 def _operators_to_calls(function: ir.OpView, symbols: Mapping[Op, str], table: ir.SymbolTable) -> None:
-    """Turbine leaves `torch.operator(list of tensors, list of ints, config)`. Makes each a flat call."""
+    """Turbine leaves a `torch.operator` on lists of tensors and of ints. Makes each a flat call."""
     for operator in list(function.regions[0].blocks[0]):
         if operator.operation.name != "torch.operator":
             continue
         name = operator.attributes["name"].value
         if not name.startswith(_OPERATOR_PREFIX):
             continue
-        tensors, scalars, config = (operand.owner for operand in operator.operands)
-        op = Op.from_json(name.removeprefix(_OPERATOR_PREFIX), config.attributes["value"].value)
+        tensors, scalars, *identity = (operand.owner for operand in operator.operands)
+        op = Op.from_json(*(constant.attributes["value"].value for constant in identity))
         signature = table[symbols[op]].attributes["function_type"].value
         with ir.InsertionPoint(operator):
             arguments = map(_cast, [*tensors.operands, *scalars.operands], signature.inputs)
@@ -121,7 +121,7 @@ def _operators_to_calls(function: ir.OpView, symbols: Mapping[Op, str], table: i
             call = ir.Operation.create("func.call", list(signature.results), list(arguments), callee)
             for old, new in zip(operator.results, call.results, strict=True):
                 old.replace_all_uses_with(_cast(new, old.type))
-        for dead in (operator, tensors, scalars, config):
+        for dead in (operator, tensors, scalars, *identity):
             if not any(True for result in dead.results for _ in result.uses):
                 dead.erase()
 

@@ -11,7 +11,7 @@ from typing import Any
 from sharktank_like import quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import Checkpoint
-from sharktank_like.config import CODES
+from sharktank_like.formats import SCHEMES
 from sharktank_like.model import Numerics
 from tank_runtime.errors import OptionError
 
@@ -112,7 +112,7 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
 
 def _calibration(source: Checkpoint, options: Mapping[str, Any], new_kv_scales: bool) -> Calibration | None:
     file, static = options.get("calibration"), options["quant"] == "fp8-static"
-    rounds = options["quant"] in quantize.SCHEMES or options["head_quant"] == "fp8"
+    rounds = options["quant"] in SCHEMES or options["head_quant"] == "fp8"
     if file and not (rounds or new_kv_scales):
         raise OptionError(
             "--calibration has no effect without a --quant scheme, --head-quant or --kv-dtype fp8."
@@ -127,12 +127,8 @@ def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
     """The matrices that --keep-unquantized names. A pattern matches whole parts of a name, between dots."""
 
     def would_be_quantized(name: str) -> bool:
-        chosen = (
-            options["quant"] in quantize.SCHEMES
-            if name.startswith("blk.")
-            else options["head_quant"] == "fp8"
-        )
-        return chosen or (options["quant"] != "none" and name + CODES in source.tensors)
+        chosen = options["quant"] in SCHEMES if name.startswith("blk.") else options["head_quant"] == "fp8"
+        return chosen or (options["quant"] != "none" and name in source.formats)
 
     labels = {name: name for name in source.config.matrices()} | {"output": source.config.head_name}
     labels = {label: name for label, name in labels.items() if would_be_quantized(name)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +12,8 @@ from torch import Tensor
 from torch.export import ExportedProgram
 
 from sharktank_like import ops
-from sharktank_like.model import Step, Transformer
+from sharktank_like.layers import Step
+from sharktank_like.model import Transformer
 from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 
@@ -22,11 +22,12 @@ from .linking import link, trace_function
 
 
 @dataclass(frozen=True)
-class Forward(ops.Op, name="forward", results=2):
+class Forward(ops.Op, name="forward", version=2):
     """The whole model on a ragged batch. It is traced once, and the entry points call it."""
 
     vocab_size: int
-    page_elements: int
+    #: Of each pool.
+    page_elements: tuple[int, ...]
     kv_dtype: str
     #: The width of the adapters tensor, or 0 for the pass without adapters.
     adapter_width: int = 0
@@ -37,17 +38,18 @@ class Forward(ops.Op, name="forward", results=2):
             "rows": ROW_TABLE,
             "pages": PAGE_LIST,
             "outputs": TensorType((Dim("outputs"),), "i32"),
-            "cache": self.outputs()["cache"],
+            **self.pools(),
         }
         if self.adapter_width:
             types["adapters"] = TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32")
         return types
 
     def outputs(self) -> dict[str, TensorType]:
-        return {
-            "logits": TensorType((Dim("outputs"), self.vocab_size), "f32"),
-            "cache": TensorType((Dim("pool"), self.page_elements), self.kv_dtype),
-        }
+        return {"logits": TensorType((Dim("outputs"), self.vocab_size), "f32"), **self.pools()}
+
+    def pools(self) -> dict[str, TensorType]:
+        sizes = enumerate(self.page_elements)
+        return {f"pool{i}": TensorType((Dim(f"pool{i}"), size), self.kv_dtype) for i, size in sizes}
 
 
 class _Model(torch.nn.Module):
@@ -62,18 +64,16 @@ class _Model(torch.nn.Module):
             self.register_buffer(slots[name], turbine.external(placeholder, name))
         self.model = Transformer(model.checkpoint, model.numerics, lambda name: getattr(self, slots[name]))
 
-    def forward(self, rows: Tensor, pages: Tensor, outputs: Tensor, cache: Tensor, *rest: Any) -> Any:
-        *adapters, decode_rows = rest
-        step = Step(rows, pages, cache, decode_rows, *adapters)
-        return self.model.forward(step, outputs), step.cache
+    def forward(self, rows: Tensor, pages: Tensor, outputs: Tensor, *rest: Any) -> Any:
+        count = len(self.model.pools)
+        step = Step(rows, pages, list(rest[:count]), rest[-1], *rest[count:-1])
+        return self.model.forward(step, outputs), *step.pools
 
 
 def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> tuple[str, ...]:
     """Writes the program to `path` and returns the names of its entry points."""
-    vocab_size, cache = model.config.vocab_size, model.cache_type
-    plain, adapted = (
-        Forward(vocab_size, cache.shape[1], cache.dtype, width) for width in (0, model.lora_width)
-    )
+    vocab_size, pools = model.config.vocab_size, (model.page_elements, model.numerics.kv_dtype)
+    plain, adapted = (Forward(vocab_size, *pools, width) for width in (0, model.lora_width))
     entry_points = {}
     for size in batch_sizes:
         entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, decode_rows=0)
@@ -94,7 +94,7 @@ def _call_in_place(op: ops.Op, **operands: Any) -> Any:
     """Calls `op`, writes the outputs that update an input back to it, and returns the others."""
     results = op(**operands)
     named = dict(zip(op.outputs(), results if isinstance(results, tuple) else [results], strict=True))
-    for name in named.keys() & operands.keys():
+    for name in [name for name in named if name in operands]:
         operands[name].copy_(named.pop(name))
     return tuple(named.values())
 
@@ -111,10 +111,14 @@ def _rectangular(
 ) -> ExportedProgram:
     """`prefill_bsN` or `decode_bsN`."""
 
+    types = to_rows.inputs() | forward.pools()
+
     def entry(*args: Tensor) -> Tensor:
-        rows, pages, outputs = to_rows(**dict(zip(to_rows.inputs(), args[:-1], strict=True)))
-        step = functools.partial(_call_in_place, forward, rows=rows, pages=pages, outputs=outputs)
-        (logits,) = step(cache=args[-1], decode_rows=decode_rows)
+        given = dict(zip(types, args, strict=True))
+        rows, pages, outputs = to_rows(**{name: given.pop(name) for name in to_rows.inputs()})
+        (logits,) = _call_in_place(
+            forward, rows=rows, pages=pages, outputs=outputs, decode_rows=decode_rows, **given
+        )
         return logits.view(*args[0].shape, forward.vocab_size)
 
-    return trace_function(entry, to_rows.inputs() | {"cache": forward.inputs()["cache"]})
+    return trace_function(entry, types)

@@ -1,6 +1,10 @@
 """Model families, by the `model_type` of their config.json. A new family is one file and one line here."""
 
-from . import gemma3, llama, mistral, phi3, qwen2, qwen3
+import dataclasses
+
+from ..config import ModelConfig
+from ..fields import Fields
+from . import flagged, gemma3, llama, mistral, phi3, qwen2, qwen3
 from .base import Family, GgufStyle
 
 FAMILIES: dict[str, Family] = {
@@ -13,4 +17,20 @@ FAMILIES: dict[str, Family] = {
     "gemma3": gemma3.MULTIMODAL,
 }
 
-__all__ = ["FAMILIES", "Family", "GgufStyle"]
+
+def read_saved_config(table: Fields) -> ModelConfig:
+    """From a parameter file or a preset, which hold the fields of the family's own class."""
+    if (name := table.get("architecture", str)) not in FAMILIES:
+        raise table.error("architecture", f"is {name!r}. Use {', '.join(FAMILIES)}")
+    cls = FAMILIES[name].config_class
+    own = {field.name for field in dataclasses.fields(cls)}
+    config: ModelConfig = table.build(
+        flagged.Flagged if table.values.keys() & set(flagged.FLAGS) - own else cls
+    )
+    config.check(table.where)
+    # Flags that only say what the family is like are dropped.
+    plain = cls(**{key: getattr(config, key) for key in own})
+    return plain if plain.network == config.network else config
+
+
+__all__ = ["FAMILIES", "Family", "GgufStyle", "read_saved_config"]

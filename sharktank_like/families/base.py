@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..checkpoint import LazyTensor
 from ..config import ModelConfig
@@ -37,6 +37,7 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 
 Tensors = dict[str, LazyTensor]
+C = TypeVar("C", bound=ModelConfig)
 
 
 def _unchanged(config: ModelConfig) -> ModelConfig:
@@ -50,7 +51,7 @@ class GgufStyle:
     #: The value of `general.architecture`.
     architecture: str
     #: Sets the fields that no metadata holds.
-    complete: Callable[[ModelConfig], ModelConfig] = _unchanged
+    complete: Callable[[Any], ModelConfig] = _unchanged
     #: The rows of q and k are ordered so that RoPE rotates neighbours.
     interleaved: bool = False
     #: It writes q, k and v as one tensor, and gate and up too.
@@ -61,6 +62,7 @@ class GgufStyle:
     scalings: tuple[str, ...] = ("default", "linear", "yarn")
     #: Every layer but each Nth has the window and a RoPE of its own. 0: llama.cpp applies no window.
     window_period: int = 0
+    activation: str = "silu"
     #: The dtype that a quantized file is widened to and runs in.
     dtype: str = "f16"
 
@@ -69,6 +71,8 @@ class GgufStyle:
 class Family:
     #: The transformers class whose logits we give.
     model_class: str
+    #: Its settings, which build its blocks.
+    config_class: type[ModelConfig]
     read_config: Callable[[Fields], ModelConfig]
     #: The checkpoint's name for each of our modules. `{}` is the layer.
     modules: Mapping[str, str]
@@ -105,7 +109,7 @@ def read_window(fields: Fields, default: int) -> int:
     return 0 if "sliding_window" in fields.nulls else fields.get("sliding_window", int, default)
 
 
-def with_window(config: ModelConfig, fields: Fields, window: int, layers: Iterable[int]) -> ModelConfig:
+def with_window(config: C, fields: Fields, window: int, layers: Iterable[int]) -> C:
     """Gives a window to the layers that `layer_types` marks, or else to `layers`."""
     config.check(fields.where)
     if "layer_types" in fields:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import logging
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from ..config import GROUPS, ModelConfig
+from ..config import ModelConfig
 from ..fields import Fields
+from ..layers import Attention, Block, Embedding, Residual, RmsNorm
 from ..rope import RopeConfig
 from ..tensors import WIDE
 from . import llama, qwen3
@@ -40,6 +42,46 @@ _PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _LAYERS_27B = 62
 
 
+@dataclass(frozen=True)
+class Gemma3(qwen3.Qwen3):
+    #: Multiplies the attention scores. None is `head_dim ** -0.5`.
+    attention_scale: float | None = None
+    #: The RoPE of `windowed_layers`.
+    window_rope: RopeConfig | None = None
+
+    def embedding(self) -> Embedding:
+        return replace(super().embedding(), multiplier=self.hidden_size**0.5)
+
+    def block(self, layer: int) -> Block:
+        def norm(name: str) -> RmsNorm:
+            return self.norm(f"blk.{layer}.{name}_norm")
+
+        return (
+            Residual(norm("attn"), self.attention(layer), norm("post_attention")),
+            Residual(norm("ffn"), self.mlp(layer), norm("post_ffw")),
+        )
+
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), scale=self.attention_scale or self.head_dim**-0.5)
+
+    def rope_of(self, layer: int) -> RopeConfig:
+        return self.window_rope if self.window_rope and layer in self.windowed_layers else self.rope
+
+    @property
+    def longest(self) -> int:
+        """Its length already includes the linear scaling of the full layers."""
+        return self.max_seq_len if self.rope.scaling == "linear" else super().longest
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.window_rope:
+            yield from self.window_rope.problems(self.head_dim)
+            if self.window_rope.dim != self.rope.dim or self.window_rope.long_divisors:
+                yield "window_rope must rotate as many elements as rope, and cannot be longrope"
+        if self.attention_scale is not None and self.attention_scale <= 0:
+            yield "the attention scale must be positive"
+
+
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
     window = read_window(fields, 4096)
@@ -47,16 +89,14 @@ def read_config(fields: Fields) -> ModelConfig:
     period = fields.get("sliding_window_pattern", int, 6)
     if min(scalar, period) <= 0:
         raise fields.error("query_pre_attn_scalar", "and sliding_window_pattern must be positive")
-    config = llama.read_shape(fields, "gemma3_text", _DEFAULTS, rope=_global_rope)
+    config = llama.read_shape(fields, Gemma3, "gemma3_text", _DEFAULTS, rope=_global_rope)
     config = with_window(config, fields, window, (i for i in range(config.layers) if (i + 1) % period))
     local = fields.table("rope_parameters").table("sliding_attention")
     theta = fields.get("rope_local_base_freq", float, 10000.0)
     return replace(
-        complete(config),
+        config,
         activation=read_activation(fields, "hidden_activation", "gelu_pytorch_tanh"),
-        biases=GROUPS["attn_qkv"] + GROUPS["attn_output"]
-        if fields.get("attention_bias", bool, False)
-        else (),
+        biases=llama.attention_biases(fields),
         attention_scale=scalar**-0.5,
         window_rope=read_rope_table(fields, local, config.head_dim, theta) if config.window else None,
     )
@@ -71,16 +111,9 @@ def _global_rope(fields: Fields, head_dim: int) -> RopeConfig:
     return read_rope_table(fields, table, head_dim, fields.get("rope_theta", float, 1e6))
 
 
-def complete(config: ModelConfig) -> ModelConfig:
+def _complete(config: Gemma3) -> ModelConfig:
     width = config.hidden_size / config.heads if config.layers == _LAYERS_27B else config.head_dim
-    return replace(
-        config,
-        activation="gelu_tanh",
-        qk_norm=True,
-        post_norms=True,
-        embedding_scale=config.hidden_size**0.5,
-        attention_scale=width**-0.5,
-    )
+    return replace(config, attention_scale=width**-0.5)
 
 
 def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
@@ -116,6 +149,8 @@ def adapt_multimodal(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 
 # Gemma's activations overflow f16.
-_GGUF = GgufStyle("gemma3", complete, window_period=6, dtype="bf16")
-FAMILY = Family("Gemma3ForCausalLM", read_config, MODULES, adapt, _GGUF)
-MULTIMODAL = Family("Gemma3ForConditionalGeneration", read_multimodal_config, MODULES, adapt_multimodal)
+_GGUF = GgufStyle("gemma3", _complete, window_period=6, activation="gelu_tanh", dtype="bf16")
+FAMILY = Family("Gemma3ForCausalLM", Gemma3, read_config, MODULES, adapt, _GGUF)
+MULTIMODAL = Family(
+    "Gemma3ForConditionalGeneration", Gemma3, read_multimodal_config, MODULES, adapt_multimodal
+)

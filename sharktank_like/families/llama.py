@@ -6,10 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..config import GROUPS, ModelConfig
+from ..config import LINEARS, ModelConfig
 from ..fields import Fields
+from ..layers import Attention, Block, GatedMlp, Residual
+from ..layers.attention import OUTPUT, QKV
+from ..layers.mlp import DOWN, GATE_UP
 from ..rope import SCALINGS, RopeConfig
-from .base import Family, GgufStyle, Tensors, read_activation, refuse_features
+from .base import C, Family, GgufStyle, Tensors, read_activation, refuse_features
 from .rope_settings import read_rope
 
 MODULES = {
@@ -30,24 +33,48 @@ _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
 RopeReader = Callable[[Fields, int], RopeConfig]
 
 
+class Llama(ModelConfig):
+    def block(self, layer: int) -> Block:
+        return (
+            Residual(self.norm(f"blk.{layer}.attn_norm"), self.attention(layer)),
+            Residual(self.norm(f"blk.{layer}.ffn_norm"), self.mlp(layer)),
+        )
+
+    def attention(self, layer: int) -> Attention:
+        return Attention(
+            layer,
+            self.hidden_size,
+            self.heads,
+            self.kv_heads,
+            self.head_dim,
+            self.rope_of(layer).table(),
+            scale=self.head_dim**-0.5,
+            window=self.window if layer in self.windowed_layers else 0,
+            biases=self.biases,
+        )
+
+    def mlp(self, layer: int) -> GatedMlp:
+        return GatedMlp(layer, self.hidden_size, self.intermediate_size, self.activation, self.biases)
+
+
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields)
-    biases: tuple[str, ...] = ()
-    if fields.get("attention_bias", bool, False):
-        biases += GROUPS["attn_qkv"] + GROUPS["attn_output"]
-    if fields.get("mlp_bias", bool, False):
-        biases += GROUPS["ffn_gate_up"] + GROUPS["ffn_down"]
-    return replace(read_shape(fields, "llama", _DEFAULTS), biases=biases)
+    biases = attention_biases(fields) + (GATE_UP + DOWN if fields.get("mlp_bias", bool, False) else ())
+    return replace(read_shape(fields, Llama, "llama", _DEFAULTS), biases=biases)
+
+
+def attention_biases(fields: Fields) -> tuple[str, ...]:
+    return QKV + OUTPUT if fields.get("attention_bias", bool, False) else ()
 
 
 def read_shape(
-    fields: Fields, architecture: str, defaults: Mapping[str, Any], rope: RopeReader = read_rope
-) -> ModelConfig:
+    fields: Fields, cls: type[C], architecture: str, defaults: Mapping[str, Any], rope: RopeReader = read_rope
+) -> C:
     """The settings that most families spell as Llama does. `defaults` are those of the transformers class."""
     fields = fields.with_defaults(defaults)
     hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
     head_dim = fields.get("head_dim", int, hidden // max(heads, 1))
-    return ModelConfig(
+    return cls(
         architecture=architecture,
         vocab_size=fields.get("vocab_size", int),
         hidden_size=hidden,
@@ -69,6 +96,5 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
 
-_LINEARS = tuple(name for group in GROUPS.values() for name in group)
-GGUF = GgufStyle("llama", interleaved=True, biases=_LINEARS, scalings=tuple(SCALINGS))
-FAMILY = Family("LlamaForCausalLM", read_config, MODULES, adapt, GGUF)
+GGUF = GgufStyle("llama", interleaved=True, biases=LINEARS, scalings=tuple(SCALINGS))
+FAMILY = Family("LlamaForCausalLM", Llama, read_config, MODULES, adapt, GGUF)

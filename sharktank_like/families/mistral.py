@@ -14,8 +14,8 @@ def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
     if "num_key_value_heads" not in fields.nulls:  # A null means one for each head.
         fields = fields.with_defaults({"num_key_value_heads": 8})
-    config = llama.read_shape(fields, "mistral", _DEFAULTS)
+    config = llama.read_shape(fields, llama.Llama, "mistral", _DEFAULTS)
     return with_window(config, fields, read_window(fields, 4096), range(config.layers))
 
 
-FAMILY = Family("MistralForCausalLM", read_config, llama.MODULES, llama.adapt, llama.GGUF)
+FAMILY = Family("MistralForCausalLM", llama.Llama, read_config, llama.MODULES, llama.adapt, llama.GGUF)

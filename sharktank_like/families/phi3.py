@@ -10,17 +10,19 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import LazyTensor
-from ..config import GROUPS, ModelConfig
+from ..config import ModelConfig
 from ..fields import Fields
+from ..layers.attention import QKV
+from ..layers.mlp import GATE_UP
 from ..tensors import TensorType
 from . import llama
 from .base import Family, GgufStyle, Tensors, read_window, refuse_features, with_window
 from .rope_settings import read_rope
 
-#: Each fused module: our group, and Llama's names for its parts.
+#: Each fused module: our linears, and Llama's names for its parts.
 _FUSED = {
-    "qkv_proj": ("attn_qkv", ("q_proj", "k_proj", "v_proj")),
-    "gate_up_proj": ("ffn_gate_up", ("gate_proj", "up_proj")),
+    "qkv_proj": (QKV, ("q_proj", "k_proj", "v_proj")),
+    "gate_up_proj": (GATE_UP, ("gate_proj", "up_proj")),
 }
 _DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096, "original_max_position_embeddings": 4096}
 _read_rope = functools.partial(read_rope, partial=True, aliases={"su": "longrope", "yarn": "longrope"})
@@ -28,7 +30,7 @@ _read_rope = functools.partial(read_rope, partial=True, aliases={"su": "longrope
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "partial_rotary_factor"))
-    config = llama.read_shape(fields, "phi3", _DEFAULTS, rope=_read_rope)
+    config = llama.read_shape(fields, llama.Llama, "phi3", _DEFAULTS, rope=_read_rope)
     return with_window(config, fields, read_window(fields, 0), range(config.layers))
 
 
@@ -39,10 +41,9 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
         module = next((module for module in _FUSED if f".{module}." in name), None)
         pieces = {name: tensor}
         if module:
-            group, parts = _FUSED[module]
-            rows = [config.block_linears()[member][0] for member in GROUPS[group]]
+            linears, parts = _FUSED[module]
             names = [name.replace(module, part) for part in parts]
-            pieces = dict(zip(names, _split(name, tensor, rows), strict=True))
+            pieces = dict(zip(names, _split(name, tensor, config.outputs(linears)), strict=True))
         if repeated := pieces.keys() & result.keys():
             raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a fused tensor.")
         result |= pieces
@@ -73,4 +74,6 @@ def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
 
 
 _GGUF = GgufStyle("phi3", fused=True, scalings=("default", "longrope"))
-FAMILY = Family("Phi3ForCausalLM", read_config, llama.MODULES, adapt, _GGUF, "modeling_phi3.Phi3ForCausalLM")
+FAMILY = Family(
+    "Phi3ForCausalLM", llama.Llama, read_config, llama.MODULES, adapt, _GGUF, "modeling_phi3.Phi3ForCausalLM"
+)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import GROUPS, ModelConfig
+from ..config import ModelConfig
 from ..fields import Fields
+from ..layers.attention import QKV
 from . import llama
-from .base import Family, GgufStyle, read_window, refuse_features, with_window
+from .base import C, Family, GgufStyle, read_window, refuse_features, with_window
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 
 
 def read_config(fields: Fields) -> ModelConfig:
-    return replace(read_shape(fields, "qwen2"), biases=GROUPS["attn_qkv"])
+    return replace(read_shape(fields, llama.Llama, "qwen2"), biases=QKV)
 
 
-def read_shape(fields: Fields, architecture: str) -> ModelConfig:
+def read_shape(fields: Fields, cls: type[C], architecture: str) -> C:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
-    config = llama.read_shape(fields, architecture, _DEFAULTS)
+    config = llama.read_shape(fields, cls, architecture, _DEFAULTS)
     window = read_window(fields, 4096) if fields.get("use_sliding_window", bool, False) else 0
     first = max(fields.get("max_window_layers", int, 28), 0)
     return with_window(config, fields, window, range(first, config.layers))
 
 
-_GGUF = GgufStyle("qwen2", biases=GROUPS["attn_qkv"])
-FAMILY = Family("Qwen2ForCausalLM", read_config, llama.MODULES, llama.adapt, _GGUF)
+_GGUF = GgufStyle("qwen2", biases=QKV)
+FAMILY = Family("Qwen2ForCausalLM", llama.Llama, read_config, llama.MODULES, llama.adapt, _GGUF)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import GROUPS, ModelConfig
+from ..config import ModelConfig
 from ..fields import Fields
+from ..layers import Attention
 from . import llama, qwen2
 from .base import Family, GgufStyle
 
@@ -15,14 +16,15 @@ MODULES = llama.MODULES | {
 }
 
 
+class Qwen3(llama.Llama):
+    def attention(self, layer: int) -> Attention:
+        norms = tuple(self.norm(f"blk.{layer}.attn_{part}_norm", self.head_dim) for part in "qk")
+        return replace(super().attention(layer), head_norms=norms)
+
+
 def read_config(fields: Fields) -> ModelConfig:
-    biases = GROUPS["attn_qkv"] + GROUPS["attn_output"] if fields.get("attention_bias", bool, False) else ()
-    config = qwen2.read_shape(fields.with_defaults({"head_dim": 128}), "qwen3")
-    return replace(complete(config), biases=biases)
+    config = qwen2.read_shape(fields.with_defaults({"head_dim": 128}), Qwen3, "qwen3")
+    return replace(config, biases=llama.attention_biases(fields))
 
 
-def complete(config: ModelConfig) -> ModelConfig:
-    return replace(config, qk_norm=True)
-
-
-FAMILY = Family("Qwen3ForCausalLM", read_config, MODULES, llama.adapt, GgufStyle("qwen3", complete))
+FAMILY = Family("Qwen3ForCausalLM", Qwen3, read_config, MODULES, llama.adapt, GgufStyle("qwen3"))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..config import GROUPS, ModelConfig
+from ..config import ModelConfig
+from ..layers.attention import QKV
+from ..layers.mlp import GATE_UP
 
 #: The name of each fused tensor, and the linears whose rows it holds.
-FUSED = {"attn_qkv": GROUPS["attn_qkv"], "ffn_up": GROUPS["ffn_gate_up"]}
+FUSED = {"attn_qkv": QKV, "ffn_up": GATE_UP}
 ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
     "rope_freqs.weight",
     "rope_factors_short.weight",

@@ -50,7 +50,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
     fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
-    config = ModelConfig(
+    config = FAMILIES[family].config_class(
         architecture=family,
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
         hidden_size=hidden,
@@ -62,6 +62,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
         max_seq_len=fields.get("context_length", int),
         rope=_rope(fields, head_dim, tensors),
+        activation=style.activation,
         tied_embeddings="output" + WEIGHT not in tensors,
         biases=tuple(
             name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
@@ -141,7 +142,8 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored]) -> RopeConf
 
 def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> ModelConfig:
     key = "attention.sliding_window_pattern"
-    window, rope = fields.get("attention.sliding_window", int, 0), None
+    window = fields.get("attention.sliding_window", int, 0)
+    own: dict[str, Any] = {}
     if isinstance(fields.values.get(key), list):
         marked = list(fields.get(key, tuple[bool, ...]))
         if len(marked) != config.layers:
@@ -150,6 +152,6 @@ def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> Model
         period = fields.get(key, int, style.window_period)
         marked = [not period or (layer + 1) % period != 0 for layer in range(config.layers)]
     if style.window_period:
-        rope = RopeConfig(fields.get("rope.freq_base_swa", float, 10000.0), config.rope.dim)
+        own["window_rope"] = RopeConfig(fields.get("rope.freq_base_swa", float, 10000.0), config.rope.dim)
     layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
-    return replace(config, window=window, windowed_layers=layers, window_rope=rope) if layers else config
+    return replace(config, window=window, windowed_layers=layers, **own) if layers else config

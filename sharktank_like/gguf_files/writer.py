@@ -6,7 +6,6 @@ import functools
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from .. import quantize
 from ..checkpoint import Checkpoint, LazyTensor
 from ..config import WEIGHT, ModelConfig
 from ..families import FAMILIES, GgufStyle
+from ..layers import Attention
 from ..progress import progress
 from ..rope import RopeConfig, yarn_magnitude
 from ..tensors import TensorType
@@ -32,8 +32,6 @@ _LOG = logging.getLogger(__name__)
 #: The values of `--gguf-type`.
 TYPES = {"f32": GgmlType.F32, "f16": GgmlType.F16, "bf16": GgmlType.BF16, "q8_0": GgmlType.Q8_0}
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
-#: The fields that llama.cpp takes from the architecture's name.
-_IMPLIED = ("activation", "qk_norm", "post_norms", "embedding_scale")
 
 
 class GgufOutput:
@@ -148,7 +146,7 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
                 config.window,
             )
         return settings if all(marked) else settings | {"attention.sliding_window_pattern": marked}
-    period, rope = [*marked, False].index(False) + 1, config.window_rope or config.rope
+    period, rope = [*marked, False].index(False) + 1, config.rope_of(config.windowed_layers[0])
     if marked != [(layer + 1) % period != 0 for layer in range(config.layers)]:
         raise _cannot_run(style, "layer_types that follow no period")
     if rope != RopeConfig(rope.theta, rope.dim):
@@ -158,16 +156,12 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
 
 def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
     config = checkpoint.config
-    bare = replace(config, activation="silu", qk_norm=False, post_norms=False, embedding_scale=1.0)
-    implied = style.complete(replace(bare, attention_scale=None))
-    for field in _IMPLIED:
-        if getattr(config, field) != getattr(implied, field):
-            raise _cannot_run(style, f"{field} {getattr(config, field)}")
+    if config.activation != style.activation:
+        raise _cannot_run(style, f"activation {config.activation}")
     if ignored := set(config.biases) - set(style.biases):
         raise _cannot_run(style, f"a bias on {min(ignored)}")
-    ours, theirs = (c.attention_scale or c.head_dim**-0.5 for c in (config, implied))
-    if ours != theirs and not config.qk_norm:
-        raise _cannot_run(style, f"the attention scale {ours}")
+    # Where llama.cpp assumes another attention scale, the norm of q makes up for it.
+    ours, theirs = (next(c.network.each(Attention)).scale for c in (config, style.complete(config)))
 
     tensors = dict(quantize.dequantize(quantize.drop_kv_scales(checkpoint), "f32").tensors)
     for name, tensor in tensors.items():

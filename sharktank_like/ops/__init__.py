@@ -5,10 +5,11 @@ from .base import OPS, Op
 from .batching import DecodeRows, PrefillRows, TakeRows
 from .dense_attention import DenseAttention
 from .embedding import Embedding
-from .linear import AddNorm, Join, Linear, LoraDelta, Norm
+from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .sampling import Constrain, Sample
 
 __all__ = [
+    "MOST_MATRICES",
     "OPS",
     "AddNorm",
     "Attention",

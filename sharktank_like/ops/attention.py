@@ -45,7 +45,7 @@ class RopeTable(Op, name="rope_table"):
 
 
 @dataclass(frozen=True)
-class Attention(Op, name="attention", results=2):
+class Attention(Op, name="attention"):
     """Rotates q and k, writes k and v to the cache, and attends to what the cache then holds.
 
     A page is `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is one.
@@ -68,6 +68,7 @@ class Attention(Op, name="attention", results=2):
     #: 0; 1, shared by keys and values; or 2, one for each.
     kv_scales: int = 0
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
+    optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale")
 
     @property
     def cache_type(self) -> TensorType:

@@ -5,17 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-import typing
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import msgspec
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
+from ..fields import unknown_key
 from ..tensors import DTYPES, TensorType, bind_dims
 
-OPS: dict[str, type[Op]] = {}
+#: By name and version.
+OPS: dict[tuple[str, int], type[Op]] = {}
 _LIBRARY = torch.library.Library("tank", "DEF")
 
 
@@ -24,21 +26,20 @@ class Op:
     """An op with its configuration. Call it with its operands as keywords.
 
     Exported programs hold `name`, `version` and the fields, and later releases must compile them: give a
-    new field a default that keeps the old meaning, or raise `version` and keep the old class.
+    new field a default that keeps the old meaning, or add a class with the next `version` beside the old.
     """
 
     name: ClassVar[str]
-    version: ClassVar[int] = 1
+    version: ClassVar[int]
     #: Integer operands, which may differ between calls that share one compiled body.
     scalars: ClassVar[tuple[str, ...]] = ()
+    #: The inputs that only some configurations have.
+    optional: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, name: str, results: int = 1) -> None:
-        cls.name = name
-        OPS[name] = cls
-        returns = ", ".join(["Tensor"] * results)
-        _LIBRARY.define(f"{name}(Tensor[] operands, SymInt[] scalars, str config) -> ({returns})")
-        _LIBRARY.impl(name, functools.partial(_run, name), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"tank::{name}", functools.partial(_infer, name), lib=_LIBRARY)
+    def __init_subclass__(cls, name: str, version: int = 1) -> None:
+        cls.name, cls.version = name, version
+        if OPS.setdefault((name, version), cls) is not cls:
+            raise TypeError(f"There is already a version {version} of the op {name!r}.")
 
     def inputs(self) -> dict[str, TensorType]:
         raise NotImplementedError
@@ -55,7 +56,7 @@ class Op:
         tensors = [operands[name] for name in self.inputs()]
         scalars = [operands[name] for name in self.scalars]
         if any(isinstance(tensor, FakeTensor) for tensor in tensors):
-            return getattr(torch.ops.tank, self.name)(tensors, scalars, self.to_json())
+            return _operator(len(self.outputs()))(tensors, scalars, self.name, self.version, self.to_json())
         return self.reference(**operands)
 
     def to_json(self) -> str:
@@ -63,35 +64,40 @@ class Op:
 
     @staticmethod
     @functools.cache
-    def from_json(name: str, config: str) -> Op:
-        return _rebuild(OPS[name], json.loads(config))
+    def from_json(name: str, version: int, config: str) -> Op:
+        """Raises KeyError or ValueError for what only a later release knows."""
+        op = msgspec.json.decode(config, type=OPS[name, version])
+        if key := unknown_key(json.loads(config), op):
+            raise KeyError(key)
+        return op
 
 
-def _rebuild(hint: Any, value: Any) -> Any:
-    """Undoes `asdict` and JSON for a value of type `hint`."""
-    if isinstance(value, list):
-        return tuple(value)
-    if isinstance(value, dict):
-        cls: Any = next(kind for kind in (hint, *typing.get_args(hint)) if dataclasses.is_dataclass(kind))
-        hints = typing.get_type_hints(cls)
-        return cls(**{key: _rebuild(hints[key], item) for key, item in value.items()})
-    return value
+@functools.cache
+def _operator(results: int) -> Any:
+    """What a trace holds in place of any op that has this many results."""
+    name, returns = f"call{results}", ", ".join(["Tensor"] * results)
+    _LIBRARY.define(
+        f"{name}(Tensor[] operands, SymInt[] scalars, str name, int version, str config) -> ({returns})"
+    )
+    _LIBRARY.impl(name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tank::{name}", _infer, lib=_LIBRARY)
+    return getattr(torch.ops.tank, name)
 
 
-def _run(name: str, operands: Sequence[Tensor], scalars: Sequence[int], config: str) -> Any:
+def _run(operands: Sequence[Tensor], scalars: Sequence[int], *identity: Any) -> Any:
     """The registered op is functional, so it copies what the reference would update in place."""
-    op = Op.from_json(name, config)
+    op = Op.from_json(*identity)
     named: dict[str, Any] = dict(zip([*op.inputs(), *op.scalars], [*operands, *scalars], strict=True))
     return op.reference(**named | {key: named[key].clone() for key in op.outputs() if key in named})
 
 
-def _infer(name: str, operands: Sequence[Tensor], scalars: Sequence[int], config: str) -> Any:
-    op = Op.from_json(name, config)
+def _infer(operands: Sequence[Tensor], scalars: Sequence[int], *identity: Any) -> Any:
+    op = Op.from_json(*identity)
     types = op.inputs()
     dims = bind_dims(types, {key: tensor.shape for key, tensor in zip(types, operands, strict=True)})
     for (key, declared), tensor in zip(types.items(), operands, strict=True):
         sizes = zip(declared.shape, tensor.shape, strict=True)
         if tensor.dtype != DTYPES[declared.dtype] or any(isinstance(d, int) and d != s for d, s in sizes):
-            raise TypeError(f"{name}: {key} must be {declared}, not {tensor.dtype}{list(tensor.shape)}")
+            raise TypeError(f"{op.name}: {key} must be {declared}, not {tensor.dtype}{list(tensor.shape)}")
     results = [operands[0].new_empty(t.sizes(dims), dtype=DTYPES[t.dtype]) for t in op.outputs().values()]
     return results[0] if len(results) == 1 else tuple(results)

@@ -33,7 +33,7 @@ def _ragged(tokens: Tensor, positions: Tensor, lengths: Tensor, block_ids: Tenso
 
 
 @dataclass(frozen=True)
-class PrefillRows(Op, name="prefill_rows", results=3):
+class PrefillRows(Op, name="prefill_rows"):
     """The rows, page list and output rows for the arguments of `prefill_bsN`."""
 
     batch: int
@@ -58,7 +58,7 @@ class PrefillRows(Op, name="prefill_rows", results=3):
 
 
 @dataclass(frozen=True)
-class DecodeRows(Op, name="decode_rows", results=3):
+class DecodeRows(Op, name="decode_rows"):
     """The rows, page list and output rows for the arguments of `decode_bsN`."""
 
     batch: int

@@ -35,6 +35,7 @@ class DenseAttention(Op, name="dense_attention"):
     mask_axes: tuple[bool, ...] = (False, False, False)
     #: The largest `head_dim` and `value_dim` that kernels take.
     widest_head: ClassVar[int] = 256
+    optional: ClassVar[tuple[str, ...]] = ("mask",)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {

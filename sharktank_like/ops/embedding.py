@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -22,6 +23,7 @@ class Embedding(Op, name="embedding"):
     format: WeightFormat
     dtype: str
     multiplier: float = 1.0
+    optional: ClassVar[tuple[str, ...]] = ("scale",)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {"rows": ROW_TABLE, "weight": self.format.codes_type(self.vocab_size, self.width)}

@@ -9,10 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import WeightFormat, saturate, scale_for
+from ..formats import CODED, WeightFormat, saturate
 from ..tensors import DTYPES, Dim, TensorType
 from .base import Op
 from .batching import ADAPTER, ROW_TABLE, ROWS
+
+#: The most matrices that the kernels take in one op.
+MOST_MATRICES = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Linear(Op, name="linear"):
     gate: str | None = None
     residual: bool = False
     delta: bool = False
+    optional: ClassVar[tuple[str, ...]] = ("norm", "input_scale", "scale0", "bias0", "delta", "residual")
 
     @property
     def width(self) -> int:
@@ -103,13 +107,13 @@ class Linear(Op, name="linear"):
         if activations == "wide":
             return x.to(DTYPES[self.dtype]).float(), None
         if scale is None:
-            scale = scale_for(x.abs().amax(-1, keepdim=True), storage, pow2=activations == "pow2")
+            scale = CODED[storage].scale_for(x.abs().amax(-1, keepdim=True), pow2=activations == "pow2")
         return saturate(x / scale, storage).float(), scale
 
     def _product(self, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
         if scale is None or self.format.block:
             return F.linear(x, self.format.dequantize(weight, scale))
-        return F.linear(x, self.format.code_values(weight)) * scale.float().reshape(-1)
+        return F.linear(x, self.format.stored.unpack(weight)) * scale.float().reshape(-1)
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,7 @@ class LoraDelta(Op, name="lora_delta"):
     dtype: str
     norm: Norm | None = None
     scalars: ClassVar[tuple[str, ...]] = ("column",)
+    optional: ClassVar[tuple[str, ...]] = ("norm",)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {

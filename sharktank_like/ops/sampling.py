@@ -46,10 +46,10 @@ def _threshold(ranks: Tensor, weights: Tensor, goal: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Sample(Op, name="sample", results=2):
+class Sample(Op, name="sample"):
     """Temperature, top-k, top-p and a draw for each row, with the chosen token's log-probability.
 
-    `temperature_top_p` holds temperature (0 is greedy) and top-p; `integers` holds top-k (0 keeps all), the
+    `temperature_top_p` holds temperature (0 is greedy) and top-p; `top_k_seed` holds top-k (0 keeps all), the
     two halves of the seed, and the position.
     """
 

@@ -58,7 +58,7 @@ def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
         if name not in stored or stored.keys() & set(parts) - {name}:
             continue
-        whole, rows = stored.pop(name), [config.block_linears()[member][0] for member in members]
+        whole, rows = stored.pop(name), config.outputs(members)
         shape = (sum(rows), config.hidden_size) if suffix == WEIGHT else (sum(rows),)
         if whole.shape != shape or (suffix == BIAS and whole.is_packed):
             raise SourceError(

@@ -11,15 +11,17 @@ import torch
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import ASSETS, Checkpoint, LazyTensor
-from ..config import ModelConfig
+from ..checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
+from ..config import CODES
 from ..containers import irpa, safetensors
+from ..families import read_saved_config
 from ..fields import LARGEST_TEXT, Fields, read_start
+from ..formats import SCHEMES, WeightFormat
 from ..progress import progress
 from ..tensors import TensorType
 from . import sharktank
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: The containers that `write` can fill, by file suffix.
 WRITERS = {".irpa": irpa.write, ".safetensors": safetensors.write}
 _DESCRIPTION, _ASSET, _ERROR = "__tank__", "__tank__/", "__tank__/error/"
@@ -64,10 +66,9 @@ def read(path: Path) -> Checkpoint:
         if name.startswith(_ERROR) and tensors[name].type in _ERROR_TYPES
     }
     checkpoint = Checkpoint(
-        fields.get("config", ModelConfig),
+        read_saved_config(fields.table("config")),
         tensors,
-        activations=fields.get("activations", str),
-        block=fields.get("block", tuple[int, int], None),
+        read_formats(fields, tensors),
         assets=assets,
         dtype=fields.get("dtype", str),
         kv_fp8=fields.get("kv_fp8", str, None),
@@ -78,14 +79,23 @@ def read(path: Path) -> Checkpoint:
     return checkpoint
 
 
+def read_formats(description: Fields, tensors: dict[str, LazyTensor]) -> dict[str, WeightFormat]:
+    if description.get("format_version", int) > 1:
+        table = description.table("formats")
+        return {name: table.get(name, WeightFormat) for name in table.values}
+    # Version 1 had one scheme for the whole file, and bytes were fp6.
+    scheme = description.get("activations", str), description.get("block", tuple[int, int], None)
+    packed = (name for name, tensor in tensors.items() if name.endswith(CODES) and tensor.type.dtype == "u8")
+    return implied_formats(tensors, *scheme) | {name.removesuffix(CODES): SCHEMES["fp6"] for name in packed}
+
+
 def write(checkpoint: Checkpoint, path: Path) -> None:
     """Streams `checkpoint` into the container that the suffix of `path` names."""
     description = {
         "format_version": FORMAT_VERSION,
         "config": dataclasses.asdict(checkpoint.config),
         "dtype": checkpoint.dtype,
-        "activations": checkpoint.activations,
-        "block": checkpoint.block,
+        "formats": {name: dataclasses.asdict(form) for name, form in checkpoint.formats.items()},
         "kv_fp8": checkpoint.kv_fp8,
         "assets": sorted(checkpoint.assets),
     }

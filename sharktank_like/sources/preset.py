@@ -12,10 +12,10 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import Checkpoint, LazyTensor
-from ..config import ModelConfig
-from ..families import FAMILIES
+from ..families import read_saved_config
 from ..fields import Fields, read_text
-from ..quantize import SCHEMES, quantize_blocks, quantize_head
+from ..formats import SCHEMES
+from ..quantize import quantize_blocks, quantize_head
 from ..tensors import WIDE, TensorType
 
 
@@ -29,9 +29,7 @@ def read(path: Path) -> Checkpoint:
         fields = Fields(tomllib.loads(read_text(path)), str(path))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SourceError(f"{path} is not valid TOML: {error}.") from error
-    config: ModelConfig = fields.get("model", ModelConfig)
-    config.check(str(path))
-    _choice(fields.table("model"), "architecture", tuple(FAMILIES))
+    config = read_saved_config(fields.table("model"))
     weights, options = fields.table("weights"), fields.table("options")
     dtype = _choice(weights, "dtype", WIDE)
     quant = _choice(weights, "quant", ("none", *SCHEMES), "none")

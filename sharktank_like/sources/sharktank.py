@@ -10,8 +10,9 @@ import torch
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import Checkpoint, LazyTensor
-from ..config import BIAS, CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
+from ..checkpoint import Checkpoint, LazyTensor, implied_formats
+from ..config import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT, ModelConfig
+from ..families.llama import Llama
 from ..fields import LARGEST_TEXT, Fields
 from ..rope import RopeConfig
 from ..tensors import FP8
@@ -61,7 +62,9 @@ def read(entries: Tensors, where: str) -> Checkpoint:
     config.check(where)
 
     tensors = _checked(entries, where)
-    checkpoint = Checkpoint(config, tensors, assumed_theta="rope.freq_base" not in model)
+    checkpoint = Checkpoint(
+        config, tensors, implied_formats(tensors), assumed_theta="rope.freq_base" not in model
+    )
     checkpoint.check(where)
     if interleaved:
         tensors = {name: _in_halves(name, tensor, config) for name, tensor in tensors.items()}
@@ -97,7 +100,7 @@ def _read_config(model: Fields, family: str, entries: Tensors) -> ModelConfig:
         rope = replace(rope, low_freq_factor=low, high_freq_factor=high)
     table = entries.get("token_embd" + WEIGHT)
     rows = table.type.shape[:1] if table else ()
-    config = ModelConfig(
+    return Llama(
         architecture="llama",
         vocab_size=model.get("vocab_size", int, *rows),
         hidden_size=model.get("embedding_length", int),
@@ -110,8 +113,8 @@ def _read_config(model: Fields, family: str, entries: Tensors) -> ModelConfig:
         max_seq_len=model.get("context_length", int),
         rope=rope,
         tied_embeddings=not any(name.startswith("output.") for name in entries),
+        biases=tuple(name for name in LINEARS if f"blk.0.{name}{BIAS}" in entries),
     )
-    return replace(config, biases=tuple(n for n in config.block_linears() if f"blk.0.{n}{BIAS}" in entries))
 
 
 def _checked(entries: Tensors, where: str) -> Tensors:

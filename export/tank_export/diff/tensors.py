@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 from collections.abc import Hashable
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 
 from sharktank_like.checkpoint import LazyTensor
+from sharktank_like.config import CODES
 from sharktank_like.containers import irpa, safetensors
-from sharktank_like.fields import read_start
-from sharktank_like.formats import unpack_fp6
+from sharktank_like.fields import Fields, read_start
 from sharktank_like.gguf_files.reader import read_part
+from sharktank_like.sources.parameter_file import read_formats
 from sharktank_like.tensors import TensorType
+from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import read_metadata
 
 from .settings import compare_settings
@@ -39,7 +42,7 @@ def compare_parameters(first: Path, second: Path) -> list[Difference]:
             what = f"{a[name].type} -> {b[name].type}"
             folded.setdefault((what, without_layer(name)), Difference(what, [])).places.append(name)
         if a[name].type.shape == b[name].type.shape:
-            gap = _measure(name, a[name].load(), b[name].load())
+            gap = _measure(a[name].load(), b[name].load())
             if gap.count:
                 distances.append((gap.relative, Difference(str(gap), [name])))
     distances.sort(key=lambda each: -each[0])
@@ -74,12 +77,10 @@ class _Gap:
         return text
 
 
-def _measure(name: str, first: torch.Tensor, second: torch.Tensor) -> _Gap:
+def _measure(first: torch.Tensor, second: torch.Tensor) -> _Gap:
     raw = [tensor.reshape(-1).view(torch.uint8) for tensor in (first, second)]
     if first.dtype == second.dtype and torch.equal(*raw):
         return _Gap(first.numel())
-    if name.endswith(":qs") and first.dtype == second.dtype == torch.uint8 and first.shape[-1] % 3 == 0:
-        first, second = unpack_fp6(first), unpack_fp6(second)
     gap = _Gap(first.numel())
     for parts in zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True):
         a, b = (part.double() for part in parts)
@@ -111,6 +112,14 @@ def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
             settings[name] = json.loads(data)
         except (ValueError, RecursionError):
             settings[name] = data.decode(errors="backslashreplace")
+    with contextlib.suppress(
+        SourceError
+    ):  # Packed codes are compared as numbers, if the file says what they are.
+        for name, form in read_formats(Fields(settings.get("__tank__"), str(path)), tensors).items():
+            codes = tensors.get(name + CODES)
+            if codes and form.is_valid and codes.type.dtype == "u8" and codes.type.shape[1:]:
+                whole = codes.type.shape[-1] % form.stored.planes == 0
+                tensors[name + CODES] = codes.map(form.stored.unpack) if whole else codes
     # How far rounding moved each matrix follows from the matrices.
     return {name: t for name, t in tensors.items() if not name.startswith("__tank__/error/")}, settings
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from iree.compiler import ir
 
-from sharktank_like.ops import OPS, Op
+from sharktank_like.ops import Op
 from sharktank_like.tensors import bind_dims
 from tank_runtime.errors import CompileError
 
@@ -26,7 +25,6 @@ ELEMENT_TYPES = {
     "i64": "i64",
 }
 _DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
-_TORCH_TENSOR = re.compile(r"!torch\.v?tensor<\[(.*)\],[su]?(\w+)>")
 #: Ops that give their operand another type or shape, and leave its bytes alone.
 _ALIASES = {
     "torch.copy.to_vtensor",
@@ -70,19 +68,21 @@ def op_of(function: ir.OpView) -> Op:
     """The op that a function is the portable body of."""
     name, version = function.attributes["tank.op"].value, function.attributes["tank.version"].value
     try:
-        if OPS[name].version == version:
-            return Op.from_json(name, function.attributes["tank.config"].value)
-    except (KeyError, TypeError):
-        pass
-    raise CompileError(f"The program uses version {version} of the op {name!r}, which needs a later tank.")
+        return Op.from_json(name, version, function.attributes["tank.config"].value)
+    except (KeyError, ValueError):
+        problem = f"The program uses version {version} of the op {name!r}, which needs a later tank."
+        raise CompileError(problem) from None
 
 
 def tensor_type(type_: ir.Type) -> tuple[list[int | None], str]:
-    """The sizes, None where dynamic, and the dtype of a torch tensor type."""
-    match = _TORCH_TENSOR.fullmatch(str(type_))
-    if not match:
+    """The sizes, None where dynamic, and the dtype of a torch tensor type. IREE has no bindings for those."""
+    kind, _, fields = str(type_).removesuffix(">").partition("<[")
+    sizes, _, element = fields.partition("],")
+    if kind not in ("!torch.tensor", "!torch.vtensor"):
         raise CompileError(f"Expected a tensor in the program, not {type_}.")
-    return [None if size == "?" else int(size) for size in match[1].split(",") if size], _DTYPES[match[2]]
+    return [None if size == "?" else int(size) for size in sizes.split(",") if size], _DTYPES[
+        element.lstrip("su")
+    ]
 
 
 def add_call(op: Op, arguments: list[Any], calls: list[Call]) -> list[Value]:
@@ -157,7 +157,8 @@ class _Reader:
         if symbol not in self.parameters:
             attributes = self.symbols[symbol].attributes
             type_ = attributes["type"].value
-            name = re.search(r'::"(.*)">', str(attributes["initial_value"]))[1]  # type: ignore[index]
+            literal = str(attributes["initial_value"]).partition("::")[2].rpartition('"')[0] + '"'
+            name = ir.Attribute.parse(literal, type_.context).value
             dtype = _DTYPES[str(type_.element_type).removeprefix("u")]
             self.parameters[symbol] = Value(dtype, tuple(type_.shape), name)
         return self.parameters[symbol]

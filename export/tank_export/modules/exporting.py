@@ -19,8 +19,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from sharktank_like.containers import irpa
-from sharktank_like.formats import WeightFormat
-from sharktank_like.quantize import SCHEMES
+from sharktank_like.formats import SCHEMES, WeightFormat
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS
 from tank_runtime.bundle.manifest import Manifest, Parameter
 from tank_runtime.bundle.signature import ENTRY_POINT

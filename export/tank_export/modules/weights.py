@@ -11,7 +11,7 @@ from torch import Tensor
 from sharktank_like import rounding
 from sharktank_like.checkpoint import LazyTensor
 from sharktank_like.config import CODES, INPUT_SCALE, SCALE, WEIGHT
-from sharktank_like.formats import WeightFormat, scale_for
+from sharktank_like.formats import CODED, WeightFormat
 from sharktank_like.quantize import HEADROOM
 from sharktank_like.tensors import DTYPE_NAMES, TensorType
 from tank_runtime.errors import OptionError
@@ -50,7 +50,7 @@ class Weights:
                 f"quant='fp8-static' calibrates on the example arguments, and with them the input of {name} "
                 f"is {'not finite' if largest else 'all zeros'}. Pass typical values."
             )
-        scale = scale_for(torch.tensor(largest * HEADROOM), form.storage)
+        scale = CODED[form.storage].scale_for(torch.tensor(largest * HEADROOM))
         return self.add(name.removesuffix(WEIGHT) + INPUT_SCALE, scale)
 
 

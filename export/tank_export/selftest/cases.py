@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sharktank_like import ops
-from sharktank_like.formats import WeightFormat, pack_fp6, saturate
+from sharktank_like.formats import CODED, WeightFormat, saturate
 from sharktank_like.tensors import DTYPES
 
 Operands = dict[str, Any]
@@ -86,7 +86,8 @@ def operands_for(op: Any, rows: int) -> Operands:
     for name, type_ in op.inputs().items():
         values = torch.randn(type_.sizes(dims))
         if name.startswith("weight") and type_.dtype == "u8":
-            operands[name] = pack_fp6(8 * torch.randn(len(values), op.in_features))
+            storage = CODED[op.format.storage]
+            operands[name] = storage.pack(storage.nearest(8 * torch.randn(len(values), op.in_features)))
         elif name.startswith("weight"):
             operands[name] = saturate(
                 values * (8 if type_.itemsize == 1 else values.shape[1] ** -0.5), type_.dtype

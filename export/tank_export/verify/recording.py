@@ -146,12 +146,14 @@ def _run(
     model = Transformer(checkpoint, numerics, lambda name: checkpoint.tensors[name].load(), observer)
     step = fresh_step(model, tokens)
     logits = model.forward(step).numpy()
-    return [*cache_by_token([step.cache[1:].float().numpy()], pools, len(tokens)), centred(logits)]
+    held = [pool[1:].float().numpy() for pool in step.pools]
+    return [*cache_by_token(held, pools, len(tokens)), centred(logits)]
 
 
 def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(INPUT_SCALE)}
-    return replace(checkpoint, tensors=tensors, activations="wide")
+    formats = {name: replace(form, activations="wide") for name, form in checkpoint.formats.items()}
+    return replace(checkpoint, tensors=tensors, formats=formats)
 
 
 def _tokens(

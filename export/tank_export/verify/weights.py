@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 
 from sharktank_like.checkpoint import Checkpoint, LazyTensor
-from sharktank_like.config import GROUPS, INPUT_SCALE
+from sharktank_like.config import INPUT_SCALE
+from sharktank_like.layers import Projection
 from sharktank_like.sources import open_source
 from sharktank_like.tensors import DTYPES, TensorType
 from tank_runtime.bundle.manifest import Manifest
@@ -36,10 +37,9 @@ def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Chec
         for name, tensor in checkpoint.tensors.items()
     }
     # Matrices that share a kernel read the first one's input scale. An edit must not part them here.
-    for layer in range(checkpoint.config.layers):
-        for members in GROUPS.values():
-            first, *others = (f"blk.{layer}.{member}{INPUT_SCALE}" for member in members)
-            tensors |= {name: tensors[first] for name in others if name in tensors and name not in used}
+    for projection in checkpoint.config.network.each(Projection):
+        first, *others = (matrix.name + INPUT_SCALE for matrix in projection.matrices)
+        tensors |= {name: tensors[first] for name in others if name in tensors and name not in used}
     return replace(checkpoint, tensors=tensors)
 
 

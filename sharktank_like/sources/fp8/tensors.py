@@ -9,7 +9,7 @@ import torch
 
 from tank_runtime.errors import SourceError
 
-from ...checkpoint import Checkpoint, LazyTensor
+from ...checkpoint import Checkpoint, LazyTensor, implied_formats
 from ...config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
 from ...families import Family
 from ...formats import WeightFormat
@@ -57,9 +57,8 @@ def complete(checkpoint: Checkpoint, scheme: Scheme, where: str) -> Checkpoint:
     if scheme.scalings and not checkpoint.fp8_dtype:
         raise SourceError(f"{where}: the config says fp8, but no weight is. Check that they belong together.")
     kv_fp8 = (checkpoint.fp8_dtype or "fp8_fn") if checkpoint.has_kv_scales else None
-    checkpoint = replace(
-        checkpoint, activations=scheme.unscaled_activations, block=scheme.block, kv_fp8=kv_fp8
-    )
+    formats = implied_formats(checkpoint.tensors, scheme.unscaled_activations, scheme.block)
+    checkpoint = replace(checkpoint, formats=formats, kv_fp8=kv_fp8)
     checkpoint.check(where)
     return checkpoint.with_tensors(checkpoint.tensors)
 
@@ -71,7 +70,7 @@ def _take_matrix(found: Tensors, module: str, shape: tuple[int, int], scheme: Sc
             f"{where}: {module}{WEIGHT} is {codes.type}, but the config calls for {list(shape)}."
         )
     name, scale = _take(found, module, _WEIGHT_SCALES, where)
-    forms = [WeightFormat("", s, scheme.block if s == "block" else None) for s in sorted(scheme.scalings)]
+    forms = [WeightFormat(FP8[0], s, scheme.block if s == "block" else None) for s in sorted(scheme.scalings)]
     shapes = [form.scale_type(*shape).shape for form in forms]
     fitting = [wanted for wanted in shapes if _squeezed(wanted) == _squeezed(scale.type.shape)]
     if not fitting:

@@ -1,0 +1,14 @@
+"""What families build their blocks from. A new kind of layer is one file here."""
+
+from .attention import Attention
+from .base import Layer, Step
+from .embedding import Embedding
+from .mlp import GatedMlp
+from .network import Block, Network, Residual
+from .norms import RmsNorm
+from .projection import Matrix, Projection
+
+__all__ = [
+    "Attention", "Block", "Embedding", "GatedMlp", "Layer", "Matrix", "Network", "Projection", "Residual",
+    "RmsNorm", "Step",
+]  # fmt: skip

@@ -1,0 +1,95 @@
+"""Causal attention with grouped queries and RoPE, over a paged cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .. import ops
+from .base import KV_SCALE, Layer, PagedKv, Step
+from .network import Branch
+from .norms import RmsNorm
+from .projection import Projection
+
+if TYPE_CHECKING:
+    from ..model import Transformer
+
+QKV, OUTPUT = ("attn_q", "attn_k", "attn_v"), ("attn_output",)
+
+
+@dataclass(frozen=True)
+class Attention(Branch):
+    layer: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: ops.RopeTable
+    #: Multiplies the scores.
+    scale: float
+    #: How many positions, its own included, a token sees. 0 is all.
+    window: int = 0
+    #: The linears that have a bias, such as "attn_q".
+    biases: tuple[str, ...] = ()
+    #: For each head of q and of k, before RoPE.
+    head_norms: tuple[RmsNorm, ...] = ()
+
+    @property
+    def qkv(self) -> Projection:
+        sizes = (count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads))
+        outputs = dict(zip(QKV, sizes, strict=True))
+        return Projection.in_block(self.layer, "attn_qkv", self.width, outputs, self.biases)
+
+    @property
+    def output(self) -> Projection:
+        inputs, outputs = self.heads * self.head_dim, {"attn_output": self.width}
+        return Projection.in_block(self.layer, "attn_output", inputs, outputs, self.biases)
+
+    def parts(self) -> tuple[Layer, ...]:
+        return self.qkv, *self.head_norms, self.output
+
+    def state(self) -> tuple[int, PagedKv]:
+        return self.layer, PagedKv(self.kv_heads, self.head_dim)
+
+    def __call__(
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+    ) -> Tensor:
+        return self.output(
+            model, step, self._attend(model, step, self.qkv(model, step, x, norm)), residual=residual
+        )
+
+    def _attend(self, model: Transformer, step: Step, qkv: Tensor) -> Tensor:
+        blk, need, numerics = f"blk.{self.layer}", self.state()[1], model.numerics
+        pool, sharers = list(model.pools).index(need), model.pools[need]
+        kv_scale = model.checkpoint.tensors.get(blk + KV_SCALE)
+        op = ops.Attention(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_dim=self.head_dim,
+            rope_dim=2 * len(self.rope.frequencies),
+            layers=len(sharers),
+            page_size=numerics.page_size,
+            dtype=numerics.dtype,
+            kv_dtype=numerics.kv_dtype,
+            scale=self.scale,
+            window=self.window,
+            qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
+            kv_scales=0 if kv_scale is None else 1 + len(kv_scale.type.shape),
+        )
+        if self.rope not in step.rope_tables:
+            step.rope_tables[self.rope] = self.rope(rows=step.rows)
+        operands = {"qkv": qkv, "rope": step.rope_tables[self.rope], "rows": step.rows, "pages": step.pages}
+        operands |= {
+            key: n.weight(model) for key, n in zip(("q_norm", "k_norm"), self.head_norms, strict=False)
+        }
+        if op.kv_scales:
+            operands["kv_scale"] = model.parameter(blk + KV_SCALE)
+        place = {
+            "cache": step.pools[pool],
+            "layer": sharers.index(self.layer),
+            "decode_rows": step.decode_rows,
+        }
+        out, step.pools[pool] = model.apply(f"{blk}.attention", op, **place, **operands)
+        return out

@@ -1,0 +1,124 @@
+"""Matrices that read the same input, with the norm before them and the gate or residual after them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .. import ops
+from .base import BIAS, INPUT_SCALE, WEIGHT, Layer, Step
+from .norms import RmsNorm
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+    from ..model import Transformer
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str
+    outputs: int
+    bias: bool = False
+    #: The name of other weights that it uses in place of its own.
+    tied_to: str | None = None
+
+    @property
+    def stored(self) -> str:
+        return self.tied_to or self.name
+
+
+@dataclass(frozen=True)
+class Projection(Layer):
+    """The products are concatenated, or with a `gate` the first gates the second."""
+
+    name: str
+    inputs: int
+    matrices: tuple[Matrix, ...]
+    gate: str | None = None
+    #: None is that of the activations.
+    out_dtype: str | None = None
+
+    @staticmethod
+    def in_block(
+        layer: int,
+        name: str,
+        inputs: int,
+        outputs: Mapping[str, int],
+        biases: Collection[str],
+        gate: str | None = None,
+    ) -> Projection:
+        matrices = tuple(Matrix(f"blk.{layer}.{key}", size, key in biases) for key, size in outputs.items())
+        return Projection(f"blk.{layer}.{name}", inputs, matrices, gate)
+
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        biases: dict[str, tuple[int, ...]] = {m.name + BIAS: (m.outputs,) for m in self.matrices if m.bias}
+        return biases | {m.stored + WEIGHT: (m.outputs, self.inputs) for m in self.matrices}
+
+    def can_share_kernel(self, checkpoint: Checkpoint) -> bool:
+        kinds = {(checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in self.matrices}
+        if len(kinds) > 1 or len(self.matrices) > ops.MOST_MATRICES:
+            return False
+        form = kinds.pop()[0]
+        if form.block and any(m.outputs % form.block[0] for m in self.matrices[:-1]):
+            return False
+        if form.activations == "static" and checkpoint.has_weights and len(self.matrices) > 1:
+            return len({checkpoint.tensors[m.stored + INPUT_SCALE].load().item() for m in self.matrices}) == 1
+        return True
+
+    def __call__(
+        self,
+        model: Transformer,
+        step: Step,
+        x: Tensor,
+        norm: RmsNorm | None = None,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """As one op, or as one for each matrix and then joined."""
+        if self.name not in model.apart:
+            return self._linear(model, step, x, norm, residual)
+        assert residual is None
+        out, *others = (
+            Projection(m.name, self.inputs, (m,))._linear(model, step, x, norm) for m in self.matrices
+        )
+        for other in others:
+            op = ops.Join((out.shape[1], other.shape[1]), model.numerics.dtype, self.gate)
+            out = model.apply(self.name, op, first=out, second=other)
+        return out
+
+    def _linear(
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None
+    ) -> Tensor:
+        first, dtype = self.matrices[0], model.numerics.dtype
+        op = ops.Linear(
+            in_features=self.inputs,
+            out_features=tuple(matrix.outputs for matrix in self.matrices),
+            format=model.checkpoint.weight_format(first.stored),
+            dtype=dtype,
+            out_dtype=self.out_dtype or dtype,
+            norm=norm.setting(model) if norm else None,
+            bias=_bias_dtype(model.checkpoint, first),
+            gate=self.gate,
+            residual=residual is not None,
+            delta=step.adapters is not None,
+        )
+        operands = {"x": x, "norm": norm.weight(model)} if norm else {"x": x}
+        if op.delta:
+            lora = ops.LoraDelta(op.in_features, op.out_features, model.lora_width, dtype, op.norm)
+            column = model.lora_sites[first.name][0]
+            operands["delta"] = lora(rows=step.rows, adapters=step.adapters, column=column, **operands)
+        if op.format.activations == "static":
+            operands["input_scale"] = model.parameter(first.stored + INPUT_SCALE)
+        for i, matrix in enumerate(self.matrices):
+            operands |= {f"{key}{i}": tensor for key, tensor in model.matrix(matrix.stored).items()}
+            if op.bias:
+                operands[f"bias{i}"] = model.parameter(matrix.name + BIAS)
+        if residual is not None:
+            operands["residual"] = residual
+        return model.apply(self.name, op, **operands)
+
+
+def _bias_dtype(checkpoint: Checkpoint, matrix: Matrix) -> str | None:
+    return checkpoint.tensors[matrix.name + BIAS].type.dtype if matrix.bias else None
