@@ -9,7 +9,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from sharktank_like.ops import Op
+from sharktank_like.ops import MOST_MATRICES, Op
+from tank_runtime.errors import CompileError
 
 from .index import Size
 
@@ -24,10 +25,21 @@ class Buffer:
 
 
 class Operands(SimpleNamespace):
-    """An op's buffers and scalars by name. Those that this configuration lacks are None."""
+    """An op's buffers and scalars by name. Its `optional` ones are None where it lacks them."""
 
-    def __getattr__(self, name: str) -> Any:
-        return None
+    def __init__(self, op: Op, given: Mapping[str, Any]) -> None:
+        super().__init__(**dict.fromkeys(op.optional) | dict(given))
+
+
+def padded_matrices(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    """The outputs of an op's matrices, and a 0 for each that the kernels have room for beyond them."""
+    if len(sizes) > MOST_MATRICES:
+        raise CompileError(f"The kernels take {MOST_MATRICES} matrices in one op, not {len(sizes)}.")
+    return sizes + (0,) * (MOST_MATRICES - len(sizes))
+
+
+class Function(str):
+    """A constant that names another function of the backend, as a kernel's `source` does."""
 
 
 @dataclass(frozen=True)

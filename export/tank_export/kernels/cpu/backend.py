@@ -6,7 +6,7 @@ import importlib.util
 import subprocess
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from tqdm import tqdm
@@ -39,6 +39,8 @@ def host_backend() -> CpuBackend | None:
 def _c_value(value: Any) -> str:
     if isinstance(value, tuple):
         return f"{{{', '.join(map(_c_value, value))}}}"
+    if isinstance(value, PurePath):
+        return f'"{value}"'
     if isinstance(value, float):
         return value.hex()
     return value.upper() if isinstance(value, str) else str(int(value or 0))
@@ -59,7 +61,7 @@ class CpuBackend(Backend):
         )
 
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
-        PLANS[type(op)](op, recorder, Operands(**operands), self.level.lanes)
+        PLANS[type(op)](op, recorder, Operands(op, operands), self.level.lanes)
 
     def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
         named = {f"{kernel.source.replace('.', '_')}_{i}": kernel for i, kernel in enumerate(kernels)}

@@ -14,21 +14,41 @@ struct arguments {
 };
 
 // Weights are decoded a chunk of four vectors at a time, in whatever order of columns is cheapest, and a
-// prepared row has that same order. An fp6 row is four parts, read side by side. Where a part does not end
-// on a chunk, its last chunk overlaps the one before, and the prepared row has zeros for the overlap.
+// prepared row has that same order. A packed row has several parts, read side by side. Where a part does not
+// end on a chunk, its last chunk overlaps the one before, and the prepared row has zeros for the overlap.
 #define CHUNK (4 * W)
-#define PARTS (STORAGE == FP6 ? 4 : 1)
 #define SPAN (K / PARTS)
 #define PADDED_SPAN ROUND_UP(SPAN, CHUNK)
 #define PADDED_K (PARTS * PADDED_SPAN)
-#define ROW_BYTES (STORAGE == FP6 ? 3L * SPAN : (long)K * size_of(STORAGE))
+// The bytes of all planes at one place of a part.
+#define PLACE_BYTES (PLANES * size_of(STORAGE))
+#define ROW_BYTES ((long)SPAN * PLACE_BYTES)
 #define DEPTH 256
+
+VECTOR(words, uint16_t, 2 * W);
+
+// One chunk of one matrix row, on its way to f32.
+struct chunk {
+  words halves[2] ALIGNED;
+  const char *at;
+  // For a part shorter than a chunk: its bytes and then zeros, for each plane.
+  char padded[SPAN < CHUNK ? PLANES : 0][4 * CHUNK];
+  vf block_scales[4];
+};
+
+// Codes as f16 pass through memory: converting from there takes no shuffles.
+INLINE void hold_halves(struct chunk *chunk, words even, words odd) {
+  chunk->halves[0] = even, chunk->halves[1] = odd;
+  __asm__("" : "+m"(chunk->halves));
+}
+
+#include DECODER
 
 INLINE long chunk_start(long k) { return SPAN == PADDED_SPAN || SPAN < CHUNK ? k : MIN(k, SPAN - CHUNK); }
 
 // Puts a chunk's columns into the order of the decoded weights: the even ones, then the odd ones.
 INLINE void reorder(vf v[4]) {
-  if (STORAGE == F32 || STORAGE == F16) return;
+  if (!IN_PAIRS) return;
   vf even = __builtin_shufflevector(v[0], v[1], EVEN_LANES), odd = __builtin_shufflevector(v[0], v[1], ODD_LANES);
   v[1] = __builtin_shufflevector(v[2], v[3], EVEN_LANES), v[3] = __builtin_shufflevector(v[2], v[3], ODD_LANES);
   v[0] = even, v[2] = odd;
@@ -119,51 +139,15 @@ INLINE long row_of(const struct slab *slab, long i) {
   return slab->first + (N0 % COLUMNS || N1 % COLUMNS || N2 % COLUMNS ? MIN(i, slab->count - 1) : i);
 }
 
-VECTOR(words, uint16_t, 2 * W);
-typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
-
-// One chunk of one matrix row, on its way to f32.
-struct chunk {
-  // fp8 and fp6 codes as f16. They pass through memory: converting from there takes no shuffles.
-  words halves[2] ALIGNED;
-  const char *at;
-  // For a part shorter than a chunk: its bytes and then zeros, for each plane.
-  char padded[SPAN < CHUNK ? 3 : 0][4 * CHUNK];
-  vf block_scales[4];
-};
-
-// The even or the odd bytes, sign-extended and times 128, in one instruction.
-INLINE words spread(const char *p, int odd) {
-  bytes factors = (bytes)(words)(uint16_t)(odd ? 0x8000 : 0x0080);
-#if W == 16
-  return (words)__builtin_ia32_pmaddubsw512(factors, *(const bytes *)p);
-#else
-  return (words)__builtin_ia32_pmaddubsw256(factors, *(const bytes *)p);
-#endif
-}
-
-// The codes of one part, each in the byte form `s??eeemm`. `formats.pack_fp6` describes the planes.
-INLINE words fp6_codes(const char *p, long plane_stride, int part) {
-#define PLANE(i) (*(const words *)(p + (i) * plane_stride))
-  if (part < 3) return PLANE(part);
-  return (PLANE(0) >> 5 & 0x0303) | (PLANE(1) >> 3 & 0x0C0C) | (PLANE(2) >> 1 & 0x1010) | (PLANE(2) << 1 & 0x8080);
-}
-
 INLINE void read_chunk(struct chunk *chunk, const struct slab *slab, long n, int part, long k) {
   k = chunk_start(k);
   chunk->at = slab->weight + n * ROW_BYTES + k * size_of(STORAGE);
   if (SPAN < CHUNK) {
-    for (int plane = 0; plane < (STORAGE == FP6 ? 3 : 1); plane++)
+    for (int plane = 0; plane < PLANES; plane++)
       for (int i = 0; i < 4 * CHUNK; i++) chunk->padded[plane][i] = i < SPAN * size_of(STORAGE) ? chunk->at[plane * SPAN + i] : 0;
     chunk->at = (const char *)chunk->padded;
   }
-  if (STORAGE == FP6) {
-    words codes = fp6_codes(chunk->at, SPAN < CHUNK ? 4 * CHUNK : SPAN, part);
-    chunk->halves[0] = codes << 8 & 0x9F00, chunk->halves[1] = codes & 0x9F00;
-  } else if (is_fp8(STORAGE)) {
-    chunk->halves[0] = spread(chunk->at, 0) & 0xBF80, chunk->halves[1] = spread(chunk->at, 1) & 0xBF80;
-  }
-  if (size_of(STORAGE) == 1) __asm__("" : "+m"(chunk->halves));
+  decode(chunk, SPAN < CHUNK ? 4 * CHUNK : SPAN * size_of(STORAGE), part);
   if (SCALING == BLOCK) {
     const float *scales = (const float *)slab->scale + n / BLOCK_ROWS * CEIL_DIV(K, BLOCK_COLUMNS);
     if (BLOCK_COLUMNS % CHUNK == 0 && SPAN == PADDED_SPAN) {
@@ -175,20 +159,17 @@ INLINE void read_chunk(struct chunk *chunk, const struct slab *slab, long n, int
   }
 }
 
-// Vector `i` of a chunk, divided by `half_factor`.
+// Vector `i` of a chunk, divided by `CODE_FACTOR`.
 INLINE vf weights(const struct chunk *chunk, int i) {
-  if (STORAGE == F32 || STORAGE == F16) return load(STORAGE, chunk->at, i * W);
-  if (STORAGE == BF16) return (vf)(i < 2 ? ((const vu *)chunk->at)[i] << 16 : ((const vu *)chunk->at)[i - 2] & 0xFFFF0000);
-  vf values = load(F16, chunk->halves, i * W);
-  return SCALING == BLOCK ? values * chunk->block_scales[i] : values;
+  return SCALING == BLOCK ? decoded(chunk, i) * chunk->block_scales[i] : decoded(chunk, i);
 }
 
 // Scales W sums of one row, from the slab's column `i` on, and does the rest of the op.
 INLINE void finish(const struct arguments *a, const struct slab slabs[SLABS], long row, long i, vf y[SLABS]) {
   long n = slabs[0].first + i, count = N0 % W || N1 % W || N2 % W ? slabs[0].count - i : W;
   UNROLL for (int s = 0; s < SLABS; s++) {
-    y[s] *= half_factor(STORAGE);
-    if (SCALING == ROW) y[s] *= load_some(STORAGE == FP6 ? F16 : F32, slabs[s].scale, n, count);
+    y[s] *= CODE_FACTOR;
+    if (SCALING == ROW) y[s] *= load_some(SCALE_DTYPE, slabs[s].scale, n, count);
     if (SCALING == TENSOR) y[s] *= *(const float *)slabs[s].scale;
     if (BIAS) y[s] += load_some(BIAS, slabs[s].bias, n, count);
     if (a->has_delta) y[s] += load_some(F32, a->delta, row * (N0 + N1 + N2) + slabs[s].offset + n, count);
@@ -210,8 +191,8 @@ INLINE void dot_products(const struct slab *slab, const float *x, int height, in
         UNROLL for (int s = 0; s < 4; s++) if (s < streams) {
           long n = row_of(slab, i + s * (COLUMNS / streams));
           // The same place in the next slab. Rows are too short for the hardware to get ahead by itself.
-          const char *ahead = slab->weight + (n + COLUMNS) * ROW_BYTES + k * (STORAGE == FP6 ? 3 : size_of(STORAGE));
-          UNROLL for (int line = 0; line < CHUNK * (STORAGE == FP6 ? 3 : size_of(STORAGE)); line += 64)
+          const char *ahead = slab->weight + (n + COLUMNS) * ROW_BYTES + k * PLACE_BYTES;
+          UNROLL for (int line = 0; line < CHUNK * PLACE_BYTES; line += 64)
             if (part == 0) __builtin_prefetch(ahead + line, 0, 2);
           read_chunk(&chunks[s], slab, n, part, k);
         }

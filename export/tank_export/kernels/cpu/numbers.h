@@ -3,7 +3,7 @@
 #include "vector.h"
 
 // The values of a kernel's string constants.
-enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, FP6, I32 };
+enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, U8, I32 };
 enum { TENSOR = 1, ROW, BLOCK };
 enum { WIDE, STATIC, DYNAMIC, POW2 };
 enum { SILU = 1, GELU_TANH };
@@ -19,8 +19,8 @@ VECTOR(vu8, uint8_t, W);
 INLINE int is_fp8(int type) { return type == FP8_FN || type == FP8_FNUZ; }
 INLINE int size_of(int type) { return type == F32 || type == I32 ? 4 : type == BF16 || type == F16 ? 2 : 1; }
 INLINE float largest_of(int type) { return type == FP8_FN ? 448.f : type == FP8_FNUZ ? 240.f : 65504.f; }
-// A code's bits, moved into an f16, have its value divided by this.
-INLINE float half_factor(int type) { return type == FP8_FN ? 256.f : type == FP8_FNUZ ? 128.f : type == FP6 ? 4096.f : 1.f; }
+// An fp8 code's bits, moved into an f16, have its value divided by this.
+INLINE float half_factor(int type) { return type == FP8_FN ? 256.f : 128.f; }
 // From a sign-extended fp8 code.
 #define FP8_AS_HALF(codes) (((codes) << 7) & 0xBF80)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from sharktank_like import ops
@@ -12,7 +13,7 @@ from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
-from ..recorder import Operands, Recorder
+from ..recorder import Operands, Recorder, padded_matrices
 from .dense_plan import dense_attention
 
 #: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
@@ -30,16 +31,18 @@ def _norm(norm: ops.Norm | None) -> dict[str, Any]:
 
 
 def _matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
-    sizes = dict(zip(("N0", "N1", "N2"), (*op.out_features, 0, 0), strict=False))
+    sizes = dict(zip(("N0", "N1", "N2"), padded_matrices(op.out_features), strict=True))
     return {"K": op.in_features, "DTYPE": op.dtype, **sizes, **_norm(op.norm)}
 
 
 def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
     form, rows, panel = op.format, t.x.shape[0], 2 * lanes
-    parts, block = 4 if form.storage == "fp6" else 1, form.block or (1, 1)
-    padded_k = parts * round_up(op.in_features // parts, 4 * lanes)
+    stored, block = form.stored, form.block or (1, 1)
+    padded_k = stored.parts * round_up(op.in_features // stored.parts, 4 * lanes)
     constants = _matrices(op) | {
-        "STORAGE": form.storage, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
+        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
+        "PLANES": stored.planes, "STORAGE": stored.dtype, "SCALE_DTYPE": stored.scale_dtype,
+        "SCALING": form.scaling, "ACTIVATIONS": form.activations,
         "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate,
         "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS,
         "PANELS": _ROWS_PER_GROUP // panel,

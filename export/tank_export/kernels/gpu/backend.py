@@ -21,7 +21,7 @@ from tank_runtime.machine.hardware import cpu_count
 
 from ...targets import Target
 from ...templates import render
-from ..recorder import Backend, Executable, Kernel, Operands, Recorder
+from ..recorder import Backend, Executable, Function, Kernel, Operands, Recorder
 from .objects import argument_sizes, code_object, object_kind, triton_options, triton_target
 from .plans import PLANS
 from .tiles import Tiles
@@ -44,14 +44,14 @@ class _Source(ASTSource):
 
 
 def triton_function(source: str) -> Any:
-    module, name = source.split(".")
+    module, name = source.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
 
 
 def _constant(value: Any) -> Any:
     """Triton takes a tuple's items for constants only if each is marked."""
     if not isinstance(value, tuple):
-        return value
+        return triton_function(value) if isinstance(value, Function) else value
     return getattr(type(value), "_make", tuple)(map(triton.language.constexpr, value))
 
 
@@ -75,7 +75,7 @@ class GpuBackend(Backend):
         self.hal_target = f"#hal.executable.target<{kind}>"
 
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
-        PLANS[type(op)](op, recorder, Operands(**operands), self.tiles)
+        PLANS[type(op)](op, recorder, Operands(op, operands), self.tiles)
 
     def argument_order(self, source: str, names: Iterable[str]) -> list[str]:
         return sorted(

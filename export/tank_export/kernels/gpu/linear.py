@@ -5,10 +5,21 @@ matrix. `MATRIX_ENDS` says where each ends. With a gate, a tile's columns altern
 matrices, so that each thread holds both halves of its outputs.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .numbers import dot, gated, load_if, load_row, narrow, round_fp8, unpack_fp6, widen
+from .numbers import dot, gated, load_if, load_row, narrow, round_fp8, widen
+
+
+class Decoding(NamedTuple):
+    """`D`: how the decoder `LOAD` reads a row. See `formats.base.Storage`."""
+
+    planes: int
+    parts: int
+    #: What its values are still to be multiplied by.
+    factor: float
 
 
 @triton.jit
@@ -49,21 +60,9 @@ def _matrix_rows(tile, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, BN: tl.con
 
 
 @triton.jit
-def _load_weights(
-    pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr, FP6: tl.constexpr, PTX: tl.constexpr
-):
-    """A tuple of tiles: one, or for fp6 one from each quarter of the rows."""
-    if FP6:
-        first, second = load_if(pointers, mask, EVEN), load_if(pointers + SPAN, mask, EVEN)
-        return unpack_fp6(first, second, load_if(pointers + 2 * SPAN, mask, EVEN), PTX)
-    else:
-        return (load_if(pointers, mask, EVEN),)
-
-
-@triton.jit
-def _column_scales(scale, n, MATRIX_ENDS: tl.constexpr, SCALING: tl.constexpr, SHRUNK: tl.constexpr):
+def _column_scales(scale, n, MATRIX_ENDS: tl.constexpr, SCALING: tl.constexpr, FACTOR: tl.constexpr):
     if SCALING == "row":
-        return tl.load(scale + n).to(tl.float32) * (4096.0 if SHRUNK else 1.0)
+        return tl.load(scale + n).to(tl.float32) * FACTOR
     elif SCALING == "tensor":
         return tl.load(scale + (n >= MATRIX_ENDS[0]).to(tl.int32) + (n >= MATRIX_ENDS[1]).to(tl.int32))
     else:
@@ -98,22 +97,21 @@ def _finish(
 def matvec(
     x, norm, weight, scale, bias, delta, residual, out, has_delta,
     K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
-    BLOCK_SHAPE: tl.constexpr,
-    FP6: tl.constexpr, PTX: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    RUN: tl.constexpr, UNROLL: tl.constexpr,
+    BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One row, bound by memory bandwidth. The row stays wide, and its norm is applied to the sums."""
-    SPAN: tl.constexpr = K // 4 if FP6 else K
+    SPAN: tl.constexpr = K // D.parts
     EVEN: tl.constexpr = SPAN % BK == 0
     tile = tl.program_id(0)
     n = _matrix_rows(tile, MATRIX_ENDS, GATE, BN)
-    factor = _column_scales(scale, n, MATRIX_ENDS, SCALING, FP6 and PTX)
-    matrix = weight + n.to(tl.int64)[:, None] * (3 * SPAN if FP6 else K)
+    factor = _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)
+    matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
     sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
         # A thread takes RUN adjacent elements. At 8 both operands meet without passing through shared memory.
         k = tl.max_contiguous(start + tl.arange(0, BK), RUN)[None, :]
-        parts = _load_weights(matrix + k, k < SPAN, SPAN, EVEN, FP6, PTX)
+        parts = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
         for part in tl.static_range(len(parts)):
             values = load_if(x + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
             if norm is not None:
@@ -134,12 +132,11 @@ def matvec(
 def matmul(
     x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
     K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
-    BLOCK_SHAPE: tl.constexpr,
-    FP6: tl.constexpr, PTX: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
-    SPAN: tl.constexpr = K // 4 if FP6 else K
+    SPAN: tl.constexpr = K // D.parts
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
@@ -147,11 +144,11 @@ def matmul(
     first = split * (STEPS * BK)
     k = first + tl.arange(0, BK)
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
-    matrix = weight + n.to(tl.int64)[None, :] * (3 * SPAN if FP6 else K) + k[:, None]
+    matrix = weight + n.to(tl.int64)[None, :] * (D.planes * SPAN) + k[:, None]
     y = tl.zeros((BM, BN), tl.float32)
     for step in range(STEPS):
         inside = k + step * BK < SPAN
-        parts = _load_weights(matrix + step * BK, inside[:, None], SPAN, EVEN, FP6, PTX)
+        parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
         for part in tl.static_range(len(parts)):
             a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
             if b.dtype != a.dtype:
@@ -162,7 +159,7 @@ def matmul(
                 y += dot(a, b, None) * block_scale[None, :]
             else:
                 y = dot(a, b, y)
-    y *= _column_scales(scale, n, MATRIX_ENDS, SCALING, FP6 and PTX)[None, :]
+    y *= _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)[None, :]
     if x_scale is not None:
         y *= tl.load(x_scale + read)[:, None]
     if SPLITS == 1:

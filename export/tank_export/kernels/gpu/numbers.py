@@ -41,38 +41,6 @@ def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
 
 
 @triton.jit
-def _fp6_half(code):
-    # The smallest codes are subnormal until they are scaled, and gfx90a's matrix units flush those to zero.
-    return ((code.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True) * 4096.0).to(tl.float16)
-
-
-@triton.jit
-def unpack_fp6(a, b, c, PTX: tl.constexpr):
-    """The four quarters of a row that `formats.pack_fp6` wrote, as f16. With `PTX`, times 2**-12."""
-    if PTX:
-        # The same as below, on four bytes at a time.
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 t, d;
-            and.b32 t, $8, 0x9F9F9F9F;  prmt.b32 $0, t, 0, 0x1404; prmt.b32 $1, t, 0, 0x3424;
-            and.b32 t, $9, 0x9F9F9F9F;  prmt.b32 $2, t, 0, 0x1404; prmt.b32 $3, t, 0, 0x3424;
-            and.b32 t, $10, 0x9F9F9F9F; prmt.b32 $4, t, 0, 0x1404; prmt.b32 $5, t, 0, 0x3424;
-            shr.u32 t, $8, 5;  and.b32 d, t, 0x03030303;
-            shr.u32 t, $9, 3;  lop3.b32 d, t, 0x0C0C0C0C, d, 0xEA;
-            shr.u32 t, $10, 1; lop3.b32 d, t, 0x10101010, d, 0xEA;
-            shl.b32 t, $10, 1; lop3.b32 d, t, 0x80808080, d, 0xEA;
-            prmt.b32 $6, d, 0, 0x1404; prmt.b32 $7, d, 0, 0x3424; }""",
-            "=&r,=&r,=&r,=&r,=&r,=&r,=&r,=&r,r,r,r",
-            [a, b, c],
-            dtype=(tl.float16, tl.float16, tl.float16, tl.float16),
-            is_pure=True,
-            pack=4,
-        )
-    else:
-        d = ((a >> 5) & 0x03) | ((b >> 3) & 0x0C) | ((c >> 1) & 0x10) | ((c & 0x40) << 1)
-        return _fp6_half(a & 0x9F), _fp6_half(b & 0x9F), _fp6_half(c & 0x9F), _fp6_half(d)
-
-
-@triton.jit
 def gated(first, second, GATE: tl.constexpr):
     # The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
     inner = first if GATE == "silu" else 1.5957691216057308 * first * (1 + 0.044715 * first * first)

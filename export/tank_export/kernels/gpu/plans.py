@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -10,14 +11,15 @@ from typing import Any
 from triton import next_power_of_2
 
 from sharktank_like import ops
-from sharktank_like.formats import LARGEST
+from sharktank_like.formats import LARGEST, Storage
 from sharktank_like.ops.batching import ROW_FIELDS
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, smaller, within
-from ..recorder import Operands, Recorder
+from ..recorder import Function, Operands, Recorder, padded_matrices
 from .attention import Shape
 from .dense_plan import dense_attention
+from .linear import Decoding
 from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
 
 _MAX_SPLITS = 64
@@ -26,8 +28,16 @@ _ROW_BLOCK = 1024
 
 
 def _ends(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    ends = tuple(itertools.accumulate(sizes))
-    return (*ends, ends[-1], ends[-1])[:3]
+    return tuple(itertools.accumulate(padded_matrices(sizes)))
+
+
+def _decoder(stored: Storage, ptx: bool) -> dict[str, Any]:
+    file = importlib.import_module(f"{__package__}.decoders.{stored.decoder}")
+    load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
+    return {
+        "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
+        "D": Decoding(stored.planes, stored.parts, factor),
+    }
 
 
 def _whole_row(width: int) -> dict[str, int]:
@@ -46,7 +56,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
     finish = {"bias": t.bias0, "delta": delta, "residual": t.residual, "has_delta": int(op.delta)}
     finish |= {"out": t.out, "MATRIX_ENDS": _ends(op.out_features), "GATE": op.gate}
     matrix = {"weight": t.weight0, "scale": t.scale0, "K": op.in_features, "SCALING": form.scaling}
-    matrix |= {"BLOCK_SHAPE": form.block, "FP6": form.storage == "fp6", "PTX": tiles.inline_ptx}
+    matrix |= {"BLOCK_SHAPE": form.block, **_decoder(form.stored, tiles.inline_ptx)}
 
     def one_row() -> None:
         tile = tiles.linear(op, 1)

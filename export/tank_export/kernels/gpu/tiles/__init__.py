@@ -73,7 +73,7 @@ class Tiles:
         return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
 
     def _matvec(self, op: Linear) -> Tile:
-        span = op.in_features // 4 if op.format.storage == "fp6" else op.in_features
+        span = op.in_features // op.format.stored.parts
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
         return {
             "BN": 4,
@@ -98,11 +98,10 @@ class Tiles:
             limit
         ]
         depth = self._depth(op, (256 if limit in (16, 64) else 128) // (1 if rows in FP8 else 2))
-        if op.format.storage == "fp6":
-            depth = 32
-            stage = depth * (4 * height * 2 + 3 * width)
-        else:
-            stage = depth * (height * DTYPES[rows].itemsize + width * DTYPES[op.format.storage].itemsize)
+        stored = op.format.stored
+        depth = 32 if stored.parts > 1 else depth
+        weights = stored.planes * width * DTYPES[stored.dtype].itemsize
+        stage = depth * (stored.parts * height * DTYPES[rows].itemsize + weights)
         stages = max(2, min(4, self.target.shared_memory // stage - 1))
         warps = 8 if height * width > 64 * 128 else 4
         return {"BM": height, "BN": width, "BK": depth, "SPLITS": 1, "WARPS": warps, "STAGES": stages}
