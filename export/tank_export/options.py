@@ -155,7 +155,9 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTION
     for name in names:
         option = OPTIONS[name]
         action = "append" if option.repeatable else "store"
-        group.add_argument(flag(name), action=action, metavar=option.metavar, help=option.help)
+        # Only `convert` can use it. The other commands take it in order to say so.
+        shown = argparse.SUPPRESS if name == "gguf_type" and names is not WEIGHT_OPTIONS else option.help
+        group.add_argument(flag(name), action=action, metavar=option.metavar, help=shown)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -14,17 +14,7 @@ from pathlib import Path
 
 #: A scratch folder that holds this name has the only copy of something, and stays.
 PRECIOUS = "precious"
-#: Its input closes when the process that started it ends, even by `kill -9` or for lack of memory.
-_JANITOR = """
-import os, shutil, sys, time
-folder, precious = sys.argv[1:]
-sys.stdin.buffer.read()
-for _ in range(50):  # A compiler that outlived its parent may still be writing there.
-    if not os.path.exists(os.path.join(folder, precious)):
-        shutil.rmtree(folder, ignore_errors=True)
-    if os.path.exists(folder):
-        time.sleep(0.1)
-"""
+_JANITOR = Path(__file__).with_name("janitor.py")
 
 
 def check_disk_errors(log: bytes) -> None:
@@ -40,7 +30,7 @@ def scratch_folder(prefix: str = "tank-", parent: Path | None = None) -> Iterato
     folder, janitor = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), None
     try:
         janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _JANITOR, folder, PRECIOUS],
+            [sys.executable, "-I", "-S", _JANITOR, folder, PRECIOUS],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

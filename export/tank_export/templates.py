@@ -17,7 +17,6 @@ def render(beside: str, name: str, /, **values: Any) -> str:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters["quoted"] = quoted
     return environment.get_template(name).render(**values)
 
 

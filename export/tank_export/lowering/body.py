@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ..kernels.index import Index, Size
 
@@ -58,3 +58,16 @@ class Body:
 
     def __str__(self) -> str:
         return "\n".join(self.lines)
+
+
+class Arguments:
+    """SSA values with their types, as a signature and a call spell them."""
+
+    def __init__(self, types: Mapping[str, str]) -> None:
+        self.names, self.types = ", ".join(types), ", ".join(types.values())
+        self.typed = ", ".join(f"{name}: {type_}" for name, type_ in types.items())
+
+
+def placed(tensors: Iterable[str]) -> dict[str, str]:
+    """A tensor is passed as a buffer and a byte offset."""
+    return {k: v for name in tensors for k, v in ((f"%{name}", "!hal.buffer"), (f"%{name}_at", "index"))}
