@@ -1,11 +1,9 @@
-"""Text and settings files as people save them: with a BOM, in UTF-16, with nulls or quoted numbers."""
+"""Settings as people save them: with nulls, and with numbers and booleans in quotes."""
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import json
-import re
 import typing
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,8 +12,8 @@ from typing import Any
 import msgspec
 
 from tank_runtime.errors import SourceError
+from tank_runtime.files.textfiles import read_text, refuse_lfs_pointer
 
-LARGEST_TEXT = 256 * 2**20
 _REQUIRED: Any = dataclasses.MISSING
 _KINDS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "a string"}
 
@@ -25,28 +23,11 @@ def read_start(path: Path, size: int) -> bytes:
     try:
         if path.exists() and not path.is_file():
             raise SourceError(f"{path} is not a file.")
+        refuse_lfs_pointer(path)
         with path.open("rb") as file:
-            data = file.read(min(max(size, 64), path.stat().st_size))
+            return file.read(size)
     except OSError as error:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
-    if data.startswith(b"version https://git-lfs"):
-        raise SourceError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
-    return data[:size]
-
-
-def read_text(path: Path) -> str:
-    """The text of a UTF-8 or UTF-16 file, with plain newlines."""
-    data = read_start(path, LARGEST_TEXT + 1)
-    if len(data) > LARGEST_TEXT:
-        raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise SourceError(f"{path} is not text (byte {error.start}). Save it as UTF-8.") from error
-    if "\0" in text:
-        raise SourceError(f"{path} is binary, UTF-32, or UTF-16 with no byte order mark. Save it as UTF-8.")
-    return re.sub("\r\n?", "\n", text)
 
 
 class Fields:
@@ -70,6 +51,7 @@ class Fields:
 
     @staticmethod
     def from_file(path: Path) -> Fields:
+        read_start(path, 0)
         return Fields.from_json(read_text(path), str(path))
 
     def __contains__(self, key: str) -> bool:

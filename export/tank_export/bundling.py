@@ -63,7 +63,8 @@ def write_bundle(
         model = Transformer(replace(checkpoint, config=config), plan.numerics)
         entry_points = export_model(model, plan.batch_sizes, folder / MLIR)
         description = _describe(model, plan)
-        (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
+        if len(description.pools) == 1:  # shortfin knows one cache.
+            (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
         manifest = Manifest(
             target=plan.target.name,
             entry_points=tuple(entry_points),
@@ -111,9 +112,10 @@ def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
 
 def _describe(model: Transformer, plan: Plan) -> LanguageModel:
     config, numerics = model.config, model.numerics
-    layers = tuple(range(config.layers))
-    pool = Pool(
-        "kv", "paged_kv", numerics.kv_dtype, numerics.page_size, layers, config.kv_heads, config.head_dim
+    kind = numerics.kv_dtype, numerics.page_size
+    pools = tuple(
+        Pool(f"kv{i or ''}", "paged_kv", *kind, tuple(layers), need.kv_heads, need.head_dim)
+        for i, (need, layers) in enumerate(model.pools.items())
     )
     return LanguageModel(
         architecture=config.architecture,
@@ -122,7 +124,7 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.eos_token_ids,
         batch_sizes=plan.batch_sizes,
-        pools=(pool,),
+        pools=pools,
         lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items()},
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(config.windowed_layers),

@@ -11,6 +11,7 @@ import torch
 
 from tank_runtime.bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from tank_runtime.errors import SourceError
+from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.loading import load_tokenizer
 from tank_runtime.text.tokenizer_settings import TokenizerSettings
 
@@ -18,7 +19,7 @@ from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
 from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
-from ..fields import Fields, read_text
+from ..fields import Fields
 from ..tensors import WIDE
 from . import fp8
 

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from tank_runtime.errors import SourceError
+from tank_runtime.files.textfiles import LARGEST_TEXT
 
 from ..checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
 from ..config import CODES
 from ..containers import irpa, safetensors
 from ..families import read_saved_config
-from ..fields import LARGEST_TEXT, Fields, read_start
+from ..fields import Fields, read_start
 from ..formats import SCHEMES, WeightFormat
 from ..progress import progress
 from ..tensors import TensorType

@@ -10,10 +10,11 @@ from pathlib import Path
 from torch import Tensor
 
 from tank_runtime.errors import SourceError
+from tank_runtime.files.textfiles import read_text
 
 from ..checkpoint import Checkpoint, LazyTensor
 from ..families import read_saved_config
-from ..fields import Fields, read_text
+from ..fields import Fields
 from ..formats import SCHEMES
 from ..quantize import quantize_blocks, quantize_head
 from ..tensors import WIDE, TensorType

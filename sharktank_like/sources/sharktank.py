@@ -9,11 +9,12 @@ from dataclasses import replace
 import torch
 
 from tank_runtime.errors import SourceError
+from tank_runtime.files.textfiles import LARGEST_TEXT
 
 from ..checkpoint import Checkpoint, LazyTensor, implied_formats
 from ..config import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT, ModelConfig
 from ..families.llama import Llama
-from ..fields import LARGEST_TEXT, Fields
+from ..fields import Fields
 from ..rope import RopeConfig
 from ..tensors import FP8
 from .checked import checked_codes, checked_scale
