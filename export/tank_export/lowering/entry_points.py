@@ -65,8 +65,8 @@ def entry_functions(
             )
             arguments += [buffer, record.index(place.offset)]
             types += ["!hal.buffer", "index"]
-        for size in _integers(call):
-            arguments.append(record.index(size))
+        for integer in _integers(call):
+            arguments.append(record.index(integer))
             types.append("index")
         record.line(
             f"util.call @{ops[call.op]}({', '.join(arguments)}) "
