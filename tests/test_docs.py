@@ -31,7 +31,7 @@ PARSED = re.compile(r"benchmarks/|--replicas|--kernels")
 #: .ci/run does these.
 INSTALLING = ("pip", "pytest")
 #: A piece of tank's source, and a model that test_modules.py runs in the same way.
-QUOTED = {"def read_config": "sharktank_like/families/mistral.py", "all-MiniLM": "tests/test_modules.py"}
+QUOTED = {"def read_config": "sharktank_like/families/qwen3.py", "all-MiniLM": "tests/test_modules.py"}
 PRESET = """
 [model]
 architecture = "llama"
