@@ -144,8 +144,10 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(gpu, built):
 
 
 @pytest.mark.skipif("TANK_TINYGRAD" not in os.environ, reason="Set TANK_TINYGRAD to a checkout of tinygrad.")
-@pytest.mark.parametrize(("target", "only"), [("gfx1100", "add-norm")])
-def test_real_machine_code_in_an_emulator(target, only):
+@pytest.mark.parametrize("only", ["add-norm", "join", "linear fp8, 1 rows"])
+def test_real_machine_code_in_an_emulator(only):
     for gpu in stand_in(emulated=True):
-        (report,) = succeeded(gpu, gpu.tank(target, ["doctor", "--kernels", "--only", only, "--json"]))
+        # The emulator has no buffer instructions.
+        command = ["doctor", "--kernels", "--only", only, "--json"]
+        (report,) = succeeded(gpu, gpu.tank("gfx1100", command, AMDGCN_USE_BUFFER_OPS=0))
         assert report["kernels"]

@@ -40,7 +40,7 @@ def edit_tensors(folder, changes):
     save_file(kept, folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_config_with_a_bom_crlf_nulls_and_quoted_numbers(original, folder, encoding):
     edit_config(folder, hidden_size="96", rms_norm_eps="1e-5", head_dim=None, tie_word_embeddings="false")
     edit_config(folder, sliding_window=None, num_hidden_layers=2.0, a_note_of_my_own="hello")
@@ -140,7 +140,6 @@ def test_redundant_tensors_of_old_checkpoints_are_accepted(folder):
         ("model.safetensors", lambda data: b"\xff" * 8 + data[8:], "model.safetensors is truncated"),
         ("model.safetensors", lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("config.json", lambda data: data[:40], "config.json is not valid JSON"),
-        ("config.json", lambda data: data.decode().encode("utf-16-le"), "UTF-16 with no byte order mark"),
         ("config.json", lambda data: b"[]", "config.json.*table of settings"),
         ("tokenizer.json", lambda data: b"{}", "tokenizer.json is not a valid tokenizer"),
     ],
