@@ -30,7 +30,15 @@ from sharktank_like.model import Transformer
 from sharktank_like.tensors import DTYPES
 from tank_export.kernels.gpu.backend import GpuBackend
 from tank_export.kernels.gpu.direct import DirectRecorder
-from tank_export.kernels.gpu.tiles import ROW_LIMITS, Tile, Tiles, attention_key, linear_key, operand_dtype
+from tank_export.kernels.gpu.tiles import (
+    ROW_LIMITS,
+    Tile,
+    Tiles,
+    attention_key,
+    has_ladder,
+    linear_key,
+    operand_dtype,
+)
 from tank_export.kernels.recorder import Kernel
 from tank_export.plan import make_plan
 from tank_export.targets import Target, find_target
@@ -58,17 +66,14 @@ def grid(**axes: list[int]) -> list[Tile]:
 
 
 def linear_candidates(op: ops.Linear, target: Target, limit: int | None) -> list[Tile]:
-    fp6, total = op.format.storage == "fp6", sum(op.out_features)
+    stored, total = op.format.stored, sum(op.out_features)
     if limit == 1:
         tiles = grid(BN=[2, 4, 8, 16], RUN=[8, 16], WARPS=[2, 4, 8], UNROLL=[1, 2, 4])
         tiles = [tile | {"BK": tile["RUN"] * tile["WARPS"] * target.wave_size} for tile in tiles]
-        span, narrow = (
-            op.in_features // (4 if fp6 else 1),
-            DTYPES[op.format.codes_type(1, 4).dtype].itemsize == 1,
-        )
+        span, narrow = op.in_features // stored.parts, DTYPES[stored.dtype].itemsize == 1
         fits = (t for t in tiles if t["BN"] * t["RUN"] <= 128 and t["BK"] * t["UNROLL"] <= span)
         return [tile for tile in fits if narrow or tile["RUN"] == 8]
-    scale = 4 if fp6 else DTYPES[operand_dtype(op, target)].itemsize
+    scale = stored.parts if stored.parts > 1 else DTYPES[operand_dtype(op, target)].itemsize
     if limit is None:
         shapes = [(128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)]
         rest = grid(BK=[128 // scale], STAGES=[3, 4], SPLITS=[1])
@@ -96,7 +101,7 @@ def problems(preset: str, target: Target, options: dict[str, str]) -> Iterator[P
     model.head(model.block(0, model.embed(step), step), step)
     for op in seen:
         if isinstance(op, ops.Linear):
-            for limit in ROW_LIMITS[: -1 if op is seen[-1] else None]:
+            for limit in ROW_LIMITS[: 1 if has_ladder(op, target) else -1 if op is seen[-1] else None]:
                 candidates = linear_candidates(op, target, limit)
                 yield Problem(linear_key(op, target, limit), op, [(limit or PREFILL_ROWS,)], candidates)
         elif isinstance(op, ops.Attention):

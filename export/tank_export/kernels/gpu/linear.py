@@ -133,19 +133,20 @@ def matmul(
     x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
     K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
     BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
     """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
     SPAN: tl.constexpr = K // D.parts
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
-    n, read = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), tl.minimum(m, rows - 1)
+    # Rows past the end wrap round. If all of them read the last row, that one address would stall the loads.
+    n, read = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), m % rows
     first = split * (STEPS * BK)
     k = first + tl.arange(0, BK)
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
     matrix = weight + n.to(tl.int64)[None, :] * (D.planes * SPAN) + k[:, None]
-    y = tl.zeros((BM, BN), tl.float32)
+    y = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     for step in range(STEPS):
         inside = k + step * BK < SPAN
         parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
@@ -157,8 +158,12 @@ def matmul(
                 across = tl.minimum(first + step * BK, K - 1) // BLOCK_SHAPE[1]
                 block_scale = tl.load(scale + n // BLOCK_SHAPE[0] * tl.cdiv(K, BLOCK_SHAPE[1]) + across)
                 y += dot(a, b, None) * block_scale[None, :]
+            elif SWAP:
+                y = dot(tl.trans(b), tl.trans(a), y)
             else:
                 y = dot(a, b, y)
+    if SWAP:
+        y = tl.trans(y)
     y *= _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)[None, :]
     if x_scale is not None:
         y *= tl.load(x_scale + read)[:, None]

@@ -20,7 +20,7 @@ from ..recorder import Function, Operands, Recorder, padded_matrices
 from .attention import Shape
 from .dense_plan import dense_attention
 from .linear import Decoding
-from .tiles import ROW_LIMITS, Tile, Tiles, operand_dtype
+from .tiles import Tile, Tiles, has_ladder, operand_dtype
 
 _MAX_SPLITS = 64
 _FEW_KEYS = 4096
@@ -82,15 +82,15 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
                 K=op.in_features, EPS=eps, ACTIVATIONS=form.activations, LARGEST=LARGEST.get(form.storage),
                 **_whole_row(op.in_features),
             )  # fmt: skip
-        for above, limit in itertools.pairwise(ROW_LIMITS):
-            arguments = {"x": x, "x_scale": x_scale, "rows": rows, **matrix}
-            r.when(
-                within(rows, above or 0, limit), partial(product, arguments, tiles.linear(op, limit), limit)
-            )
+        arguments, products = {"x": x, "x_scale": x_scale, "rows": rows, **matrix}, tiles.products(op)
+        for above, limit in itertools.pairwise((1, *products)):
+            r.when(within(rows, above or 0, limit), partial(product, arguments, products[limit], limit))
 
     def product(arguments: dict[str, Any], tile: Tile, limit: int | None) -> None:
         splits, columns = tile["SPLITS"], ceil_div(total, tile["BN"])
         grid = [ceil_div(rows, tile["BM"]), columns, splits]
+        # Hopper's fastest instruction wants 64 rows on its left, so a lower tile puts the weights there.
+        arguments = arguments | {"SWAP": has_ladder(op, tiles.target) and tile["BM"] < 64 <= tile["BN"]}
         if splits == 1:
             r.launch("linear.matmul", grid, **arguments, **finish, **tile)
             return

@@ -20,8 +20,16 @@ from ....targets import Target
 
 Tile = dict[str, int]
 TABLES = Path(__file__).parent
-#: A linear has one kernel for each of these: the most rows that it takes, None being any number.
+#: Unless it `has_ladder`, a linear has a kernel for each of these: the most rows, None being any number.
 ROW_LIMITS = (1, 16, 64, 256, None)
+#: For fp8 products on a chip of known size: BM, BN, BK, WARPS and STAGES, and the most rows that they suit.
+_LADDER = (
+    ((16, 64, 512, 4, 4), 16),
+    ((32, 64, 256, 4, 7), 128),
+    ((64, 64, 256, 4, 6), math.inf),
+    ((64, 128, 256, 4, 4), math.inf),
+    ((128, 128, 128, 8, 6), math.inf),
+)
 
 
 @functools.cache
@@ -35,6 +43,11 @@ def operand_dtype(op: Linear, target: Target) -> str:
     if op.format.activations == "wide":
         return op.dtype
     return op.format.storage if target.fp8_units else "f16"
+
+
+def has_ladder(op: Linear, target: Target) -> bool:
+    """Whether its tiles for several rows follow from its shape, and need no tuning."""
+    return bool(target.processors) and operand_dtype(op, target) in FP8 and not op.format.block
 
 
 def linear_key(op: Linear, target: Target, limit: int | None) -> str:
@@ -58,6 +71,26 @@ class Tiles:
         return self.table.get(linear_key(op, self.target, limit)) or (
             self._matvec(op) if limit == 1 else self._matmul(op, limit)
         )
+
+    def products(self, op: Linear) -> dict[int | None, Tile]:
+        """The tiles for several rows, each by the most rows that it takes, in ascending order."""
+        limits = ROW_LIMITS[1:]
+        tuned = any(linear_key(op, self.target, limit) in self.table for limit in limits)
+        if has_ladder(op, self.target) and not tuned:
+            return self._ladder(op)
+        return {limit: self.linear(op, limit) for limit in limits}
+
+    def _ladder(self, op: Linear) -> dict[int | None, Tile]:
+        """The fastest tile is the smallest one whose programs all run at once."""
+        total, tiles = sum(op.out_features), {}
+        for sizes, most in _LADDER:
+            height, width = sizes[:2]
+            tiles[int(min(most, height * max(1, self.target.processors // math.ceil(total / width))))] = sizes
+        largest = (128, 256, 128, 8, 4) if total > 8192 else (256, 128, 128, 8, 4)
+        return {
+            limit: {"BM": m, "BN": n, "BK": k, "SPLITS": 1, "WARPS": warps, "STAGES": stages}
+            for limit, (m, n, k, warps, stages) in (*tiles.items(), (None, largest))
+        }
 
     def attention(self, op: Attention, kernel: str) -> Tile:
         """`kernel` is "prefill", or for single rows "decode" (few keys in all) or "batch" (many)."""
