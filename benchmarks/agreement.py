@@ -104,7 +104,7 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
             want[positions],
         )
 
-    for count in (9, 50, 200, length):
+    for count in (*(count for count in (9, 24, 50, 100, 200, 400) if count < length), length):
         have = model.prefill(tokens[None, :count], [count], table[None], cache)[0]
         report.add(f"prefill, {count} tokens", error(have, want[:count]))
     last = np.arange(length - DECODED, length)

@@ -93,6 +93,15 @@ def test_sampling_draws_the_tokens_of_the_reference(vocab_size):
     assert_matches(run(op, operands), cases.expected(op, operands), 1e-5)
 
 
+@pytest.mark.parametrize("vocab_size", [24, 9001, 128256 if ON_GPU else 20000])
+def test_scores_when_the_best_tokens_share_a_lane(vocab_size):
+    op = ops.Score(vocab_size)
+    operands = cases.operands_for(op, 3)
+    operands["logits"][0, 1::4096] = 30.0
+    operands["logits"][1] = 0.0
+    assert_matches(run(op, operands), cases.expected(op, operands), 1e-5)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_give_a_valid_token_and_a_telling_logprob(bad):
     operands = {name: tensor[:10] for name, tensor in cases.sample_operands(320).items()}

@@ -12,6 +12,8 @@ import tank_runtime
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.batch import Batch, Sampling
 from tank_runtime.device.weights import load_program
+from tank_runtime.engine import Request
+from tank_runtime.engine.steering import RANKED
 from tank_runtime.errors import DeviceError, OptionError
 from tank_runtime.machine import hardware
 
@@ -57,6 +59,31 @@ def test_pending_steps_keep_their_results_and_share_a_recording(toy_bundle):
         result = step.wait()
         assert result.tokens.tolist() == logits.argmax(-1).tolist()
         np.testing.assert_array_equal(result.logits, logits[kept] if kept else None)
+
+
+def test_scores_from_the_device_equal_those_from_whole_logits(toy_bundle, monkeypatch):
+    model = tank_runtime.load(toy_bundle(), prefix_cache=False)
+    engine, fetches, fetch = model.engine, [], model._session._steps._fetch_logits
+    monkeypatch.setattr(model._session._steps, "_fetch_logits", lambda *a: fetches.append(a) or fetch(*a))
+
+    def run(top):
+        asked = [{}, {"logprobs": top}, {"logprobs": 0, "logit_bias": {7: 50}}, {"logprobs": 3}]
+        generations = [
+            engine.prepare(Request([3 + i, 9], 4, ignore_eos=True, **a)) for i, a in enumerate(asked)
+        ]
+        engine.add(*generations)
+        engine.run_until(lambda: not engine.busy)
+        ranked = [
+            pair for g in generations for top in g.top_logprobs for pair in [*RANKED.iter_unpack(top)][:20]
+        ]
+        return [list(generation.logprobs) for generation in generations], ranked
+
+    on_device = run(20)
+    assert not fetches and len(on_device[1]) == 4 * 23
+    on_host = run(21)
+    assert fetches
+    for have, want in zip(on_device, on_host, strict=True):
+        np.testing.assert_allclose(have, want, atol=1e-5)
 
 
 def test_weights_are_mapped_and_not_copied(toy_bundle):

@@ -16,8 +16,10 @@ import tank_export
 import tank_runtime
 from gpu_stand_in.code_objects import read_hsaco
 from sharktank_like import ops
+from sharktank_like.formats import WeightFormat
 from tank_export.kernels.gpu.backend import GpuBackend
 from tank_export.kernels.gpu.objects import argument_sizes, code_object
+from tank_export.kernels.gpu.tiles import Tiles
 from tank_export.lowering.hal import kernels_of
 from tank_export.selftest import cases
 from tank_export.targets import TARGETS
@@ -107,6 +109,18 @@ def test_a_target_that_cannot_read_the_codes_is_refused_and_the_bundle_stays_who
     with pytest.raises(OptionError, match="fnuz"):
         tank_export.compile(bundle, target="gfx942")
     assert tank_runtime.load(bundle).logits([1, 2]).shape == (2, 320)
+
+
+@pytest.mark.parametrize("width", [96, 2048, 4096, 6144, 8448, 28672, 262144])
+def test_hopper_s_fp8_tiles_grow_with_the_rows(width):
+    op = ops.Linear(4096, (width,), WeightFormat("fp8_fn", "row", activations="dynamic"), "bf16", "bf16")
+    products = Tiles(TARGETS["sm_90"]).products(op)
+    *limits, last = products
+    areas = [tile["BM"] * tile["BN"] for tile in products.values()]
+    assert last is None and limits == sorted(limits) and areas == sorted(set(areas))
+    for limit in limits:
+        tile = products[limit]
+        assert limit == tile["BM"] or limit // tile["BM"] * -(-width // tile["BN"]) <= 132
 
 
 def test_a_tile_beyond_the_lds_is_refused():

@@ -30,7 +30,7 @@ ONE, TWO = HERMES.spell("say", {"a": "one"}), HERMES.spell("say", {"a": "two"})
 class Scripted(StandInSession):
     """Takes the script's tokens, but for those that a bias rules out. A mask must allow them."""
 
-    def sample(self, batch, cache, sampling, constraints=None, keep=()):
+    def sample(self, batch, cache, sampling, constraints=None, keep=(), top=0):
         if batch.rows[-1, 1] + 1 < batch.rows[-1, 4]:
             return Sampled(np.zeros(1, np.int32), np.zeros(1, np.float32))
         token = next(self.script, EOS)

@@ -30,3 +30,13 @@ def test_draws_follow_the_distribution_of_transformers(temperature, top_k, top_p
     # Chi-square with at most 23 degrees of freedom exceeds 57 once in 10,000 times.
     assert ((counts - expected)[kept] ** 2 / expected[kept]).sum() < 57
     torch.testing.assert_close(logprobs, logits.log_softmax(-1)[0, tokens])
+
+
+def test_scores_are_those_of_a_stable_sort():
+    logits = (3 * torch.randn(6, 50, generator=torch.Generator().manual_seed(2))).round()
+    tokens = torch.arange(6, dtype=torch.int32)
+    best, scores = ops.Score(50)(logits=logits, tokens=tokens)
+    wanted = logits.log_softmax(-1).sort(descending=True, stable=True)
+    assert best.tolist() == wanted.indices[:, :20].tolist()
+    torch.testing.assert_close(scores[:, 1:], wanted.values[:, :20])
+    torch.testing.assert_close(scores[:, 0], logits.log_softmax(-1).diagonal())

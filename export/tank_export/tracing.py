@@ -79,7 +79,7 @@ def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> 
         entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, decode_rows=0)
         entry_points[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size), plain, decode_rows=size)
     entry_points |= {"step": _entry(plain), "step_lora": _entry(adapted)}
-    entry_points |= {op.name: _entry(op) for op in (ops.Sample(vocab_size), ops.Constrain(vocab_size))}
+    entry_points |= {kind.name: _entry(kind(vocab_size)) for kind in (ops.Sample, ops.Constrain, ops.Score)}
     body = _Model(model)
     passes = {
         op: trace_function(body, op.inputs(), op.scalars, functionalize=False) for op in (plain, adapted)

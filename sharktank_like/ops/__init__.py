@@ -6,7 +6,7 @@ from .batching import DecodeRows, PrefillRows, TakeRows
 from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
-from .sampling import Constrain, Sample
+from .sampling import Constrain, Sample, Score
 
 __all__ = [
     "MOST_MATRICES",
@@ -25,5 +25,6 @@ __all__ = [
     "PrefillRows",
     "RopeTable",
     "Sample",
+    "Score",
     "TakeRows",
 ]

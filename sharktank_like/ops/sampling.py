@@ -89,6 +89,36 @@ class Sample(Op, name="sample"):
 
 
 @dataclass(frozen=True)
+class Score(Op, name="score"):
+    """The log-probability of each row's token, and then those of its `top` likeliest tokens, `best`.
+
+    Of equal logits, the lower id comes first.
+    """
+
+    vocab_size: int
+    top: int = 20
+
+    def inputs(self) -> dict[str, TensorType]:
+        return {"logits": TensorType((ROWS, self.vocab_size), "f32"), "tokens": TensorType((ROWS,), "i32")}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {
+            "best": TensorType((ROWS, self.top), "i32"),
+            "scores": TensorType((ROWS, 1 + self.top), "f32"),
+        }
+
+    def reference(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        ids = torch.arange(self.vocab_size, device=logits.device)
+        rest = shifted = logits - logits.amax(-1, keepdim=True)
+        best, scores = [], [torch.where(ids == tokens[:, None], shifted, 0.0).sum(-1, keepdim=True)]
+        for _ in range(self.top):  # IREE's sort takes quadratic time.
+            scores.append(rest.amax(-1, keepdim=True))
+            best.append(torch.where(rest >= scores[-1], ids, self.vocab_size - 1).amin(-1, keepdim=True))
+            rest = torch.where(ids == best[-1], -torch.inf, rest)
+        return torch.cat(best, -1).int(), torch.cat(scores, -1) - shifted.exp().sum(-1, keepdim=True).log()
+
+
+@dataclass(frozen=True)
 class Constrain(Op, name="constrain"):
     """Applies penalties and biases to the listed tokens, and a bit mask of allowed tokens to all.
 

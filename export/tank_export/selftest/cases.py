@@ -71,6 +71,7 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "prefill-rows": ops.PrefillRows(3),
         "decode-rows": ops.DecodeRows(3),
         "constrain": ops.Constrain(301),
+        "score": ops.Score(301),
     }
 
 
@@ -108,6 +109,9 @@ def operands_for(op: Any, rows: int) -> Operands:
         operands["seq_lens"] = torch.tensor([6, 0, 4])
         if "start_positions" in operands:
             operands["start_positions"] = torch.tensor([5, 0, 3])
+    if isinstance(op, ops.Score):
+        # Coarse logits have ties.
+        operands = {"logits": (4 * operands["logits"]).round(), "tokens": _ints(0, op.vocab_size, rows)}
     if isinstance(op, ops.Constrain):
         tokens = torch.stack([torch.randperm(op.vocab_size)[:5] for _ in range(rows)]).int()
         tokens[:, -1] = -1

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 #: The columns of `Batch.rows`.
 TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
 ROW_FIELDS = 5
+#: How many of the likeliest tokens the entry point `score` gives.
+MOST_SCORES = 20
 
 
 @dataclass(slots=True)
@@ -60,3 +62,7 @@ class Sampled:
     logprobs: NDArray[np.float32]
     #: The model's own logits for the outputs that `keep_logits` named, in that order.
     logits: NDArray[np.float32] | None = None
+    #: In place of them, `[kept, MOST_SCORES]`: the likeliest tokens.
+    best: NDArray[np.int32] | None = None
+    #: `[kept, 1 + MOST_SCORES]`: the model's own log-probability of the chosen token, and of each of `best`.
+    scores: NDArray[np.float32] | None = None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
-from .batch import ADAPTER, Batch, Constraints, Sampled, Sampling
+from .batch import ADAPTER, MOST_SCORES, Batch, Constraints, Sampled, Sampling
 from .steps import Arrays, Cache, CalledSteps, Collect, RecordedSteps, Work
 from .weights import load_program
 
@@ -29,8 +29,7 @@ class PendingStep:
         self._lock = lock
 
     def wait(self) -> Sampled:
-        results = self.results()
-        return Sampled(results["tokens"], results["logprobs"], results.get("logits"))
+        return Sampled(**self.results())
 
     def results(self) -> Arrays:
         """Waits for them. They are handed over, so ask once."""
@@ -74,6 +73,8 @@ class Session:
         self._steps = (
             RecordedSteps(self._program, self._model.vocab_size) if tuned else CalledSteps(self._program)
         )
+        #: Bundles of format version 1 have no such entry point.
+        self._scores = bool(tuned) and "score" in manifest.entry_points
         self._adapters: Any = None
         self._latest: PendingStep | None = None
 
@@ -110,8 +111,12 @@ class Session:
         sampling: Sampling,
         constraints: Constraints | None = None,
         keep_logits: Sequence[int] = (),
+        top: int | None = None,
     ) -> PendingStep:
-        """Starts a step that samples each output. `keep_logits` lists those whose raw logits come too."""
+        """Starts a step that samples each output. `keep_logits` lists those whose raw logits come too.
+
+        With `top`, the scores of that many of the likeliest tokens may come instead.
+        """
         arrays: Arrays = {"temperature_top_p": sampling.temperature_top_p, "top_k_seed": sampling.top_k_seed}
         if constraints:
             arrays |= {
@@ -119,16 +124,18 @@ class Session:
                 "edits": constraints.edits,
                 "mask": constraints.mask,
             }
-        return self._submit(batch, cache, arrays, keep_logits)
+        scored = self._scores and bool(keep_logits) and top is not None and top <= MOST_SCORES
+        return self._submit(batch, cache, arrays, keep_logits, scored)
 
-    def _submit(self, batch: Batch, cache: Cache, more: Arrays, keep_logits: Sequence[int]) -> PendingStep:
+    def _submit(
+        self, batch: Batch, cache: Cache, more: Arrays, keep_logits: Sequence[int], scored: bool = False
+    ) -> PendingStep:
         arrays = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs, **more}
         with self._lock:
             if self._latest:
                 self._latest.settle()
             adapted = self._adapters is not None and batch.rows[:, ADAPTER].max() >= 0
-            work = Work(
-                arrays, int(batch.decode_rows), cache, self._adapters if adapted else None, keep_logits
-            )
+            adapters = self._adapters if adapted else None
+            work = Work(arrays, int(batch.decode_rows), cache, adapters, keep_logits, scored)
             self._latest = PendingStep(self._steps.submit(work), self._lock)
             return self._latest

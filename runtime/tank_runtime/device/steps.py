@@ -1,4 +1,4 @@
-"""Runs one step of a language model: the forward pass, then any constraints and sampling."""
+"""Runs one step of a language model: the forward pass, then any constraints, sampling and scores."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.manifest import Pool
+from .batch import MOST_SCORES
 from .program import Program
 
 Arrays = dict[str, NDArray[Any]]
 #: Waits for a submitted step and gives its results. Call it before the next is submitted.
 Collect = Callable[[], Arrays]
 Shapes = dict[str, tuple[int, ...]]
-_REAL = {"temperature_top_p", "edits", "logprobs"}
+_REAL = {"temperature_top_p", "edits", "logprobs", "scores"}
 #: What a padding row, page, output or setting holds.
 _PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
 _ALIGNMENT = 256
@@ -51,6 +52,8 @@ class Work:
     adapters: Any
     #: The outputs whose logits come back.
     keep_logits: Sequence[int]
+    #: Their scores come in place of the logits. Only recorded steps do this.
+    scored: bool = False
 
 
 def _dtype(name: str) -> Any:
@@ -125,7 +128,8 @@ class RecordedSteps:
         )
         pages = max(64, _power_of_two(len(arrays["pages"])))
         edits = max(64, _power_of_two(arrays["edit_tokens"].shape[1])) if "mask" in arrays else 0
-        key = (padded_rows, padded_outputs, decode_rows, pages, edits, len(arrays), id(work.adapters))
+        kind = (len(arrays), work.scored, id(work.adapters))
+        key = (padded_rows, padded_outputs, decode_rows, pages, edits, kind)
 
         known = self._recordings.get(work.cache)
         if known is not None and key in known:
@@ -153,7 +157,7 @@ class RecordedSteps:
                 staged[...] = _PADDING.get(name, 0)
                 staged[tuple(map(slice, array.shape))] = array
         arrived = None
-        if self._polls and rows <= _POLLED_ROWS and "temperature_top_p" in arrays:
+        if self._polls and rows <= _POLLED_ROWS and "temperature_top_p" in arrays and not work.scored:
             # No token is negative and no log-probability is positive.
             host["tokens"][:], host["logprobs"][:] = -1, 1
             arrived = functools.partial(_have_arrived, host["tokens"], host["logprobs"])
@@ -168,7 +172,9 @@ class RecordedSteps:
                 "tokens": host["tokens"][:outputs].copy(),
                 "logprobs": host["logprobs"][:outputs].copy(),
             }
-        if work.keep_logits:
+        if work.scored:
+            results |= {name: host[name].take(work.keep_logits, 0) for name in ("best", "scores")}
+        elif work.keep_logits:
             results["logits"] = self._fetch_logits(recording.logits_at, work.keep_logits)
         return results
 
@@ -211,6 +217,8 @@ class RecordedSteps:
         (outputs,) = inputs["outputs"]
         logits = (outputs, self._vocab_size)
         shared = inputs | {"tokens": (outputs,), "logprobs": (outputs,)}
+        if work.scored:
+            shared |= {"best": (outputs, MOST_SCORES), "scores": (outputs, 1 + MOST_SCORES)}
         at, device_bytes = _lay_out(
             shared | {"logits": logits} | ({"constrained": logits} if "mask" in inputs else {})
         )
@@ -227,6 +235,8 @@ class RecordedSteps:
             calls.append(
                 ("sample", [calls[-1][2][0], "temperature_top_p", "top_k_seed"], ["tokens", "logprobs"], [])
             )
+        if work.scored:
+            calls.append(("score", ["logits", "tokens"], ["best", "scores"], []))
         sizes = [
             [size for name in names for size in shapes[name]] + scalars for _, names, _, scalars in calls
         ]

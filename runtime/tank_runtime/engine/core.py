@@ -150,7 +150,8 @@ class Engine:
             batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
             if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
                 changes = constraints(steered, len(sampled), self._model.vocab_size)
-                pending = self._session.submit(batch, self._cache, sampling, changes, _scored(steered))
+                top = max(sampled[row].request.logprobs or 0 for row in steered)
+                pending = self._session.submit(batch, self._cache, sampling, changes, _scored(steered), top)
             else:
                 pending = self._session.submit(batch, self._cache, sampling)
             return Step(ended, pending, schedule.chunks, sampled, steered)
@@ -226,10 +227,11 @@ class Engine:
     def _take_tokens(self, step: Step, result: Sampled) -> None:
         sampled, steered, vocab_size = step.sampled, step.steered, self._model.vocab_size
         tokens, logprobs, commit = result.tokens.tolist(), result.logprobs.tolist(), self.scheduler.commit
-        if result.logits is not None:
-            for row, logits in zip(_scored(steered), result.logits, strict=True):
+        if result.logits is not None or result.scores is not None:
+            for kept, row in enumerate(_scored(steered)):
                 if math.isfinite(logprobs[row]) and 0 <= tokens[row] < vocab_size:
-                    logprobs[row], top = score(logits, tokens[row], sampled[row].request.logprobs or 0)
+                    count = min(sampled[row].request.logprobs or 0, vocab_size)
+                    logprobs[row], top = score(result, kept, tokens[row], count)
                     if top:
                         sampled[row].top_logprobs.append(top)
         self.generated_tokens += len(sampled)

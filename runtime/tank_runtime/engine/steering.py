@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ..device.batch import Constraints
+from ..device.batch import Constraints, Sampled
 from .request import Request
 
 #: A token and its log-probability. As Python's objects, a large reply's would take gigabytes.
@@ -77,12 +77,19 @@ def constraints(steered: dict[int, Steering], outputs: int, vocab_size: int) -> 
     return Constraints(tokens, edits.reshape(outputs, width, 2), mask)
 
 
-def score(logits: NDArray[np.float32], token: int, top: int) -> tuple[float, bytes]:
+def score(result: Sampled, kept: int, token: int, top: int) -> tuple[float, bytes]:
     """The log-probability of `token`, and the `top` likeliest tokens with theirs, each packed as `RANKED`."""
+    if result.logits is not None:
+        return _score_logits(result.logits[kept], token, top)
+    assert result.best is not None and result.scores is not None
+    chosen, *scores = result.scores[kept, : 1 + top].tolist()
+    return chosen, b"".join(map(RANKED.pack, result.best[kept].tolist(), scores))
+
+
+def _score_logits(logits: NDArray[np.float32], token: int, top: int) -> tuple[float, bytes]:
     with np.errstate(invalid="ignore"):
         logprobs = logits - logits.max()
         logprobs -= np.log(np.exp(logprobs).sum())
-    top = min(top, len(logprobs))
     best = np.argpartition(logprobs, -top)[-top:].tolist() if top else []
     ranked = sorted(((id_, float(logprobs[id_])) for id_ in best), key=lambda pair: (-pair[1], pair[0]))
     return float(logprobs[token]), b"".join([RANKED.pack(*pair) for pair in ranked])

@@ -157,6 +157,12 @@ def sample(op: ops.Sample, r: Recorder, t: Operands, lanes: int) -> None:
     )  # fmt: skip
 
 
+def score(op: ops.Score, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch(
+        "scores.score", [t.logits.shape[0]], ("best", "scores"), **vars(t), VOCAB=op.vocab_size, TOP=op.top
+    )
+
+
 def constrain(op: ops.Constrain, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "sampling.constrain", [t.logits.shape[0]],
@@ -178,5 +184,6 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
+    ops.Score: score,
     ops.TakeRows: take_rows,
 }

@@ -226,6 +226,15 @@ def sample(op: ops.Sample, r: Recorder, t: Operands, tiles: Tiles) -> None:
     )  # fmt: skip
 
 
+def score(op: ops.Score, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    padded = next_power_of_2(op.vocab_size)
+    block = min(4096, max(16, padded // 4))
+    r.launch(
+        "sampling.score", [t.logits.shape[0]], ("best", "scores"),
+        **vars(t), VOCAB=op.vocab_size, TOP=op.top, BLOCK=block, DEPTH=max(1, padded // block), WARPS=16,
+    )  # fmt: skip
+
+
 def constrain(op: ops.Constrain, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch(
         "sampling.constrain", [t.logits.shape[0]],
@@ -246,5 +255,6 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
+    ops.Score: score,
     ops.TakeRows: take_rows,
 }

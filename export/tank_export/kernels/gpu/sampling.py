@@ -1,4 +1,4 @@
-"""Sampling and logit constraints, one program a row. `ops.sampling` defines the ranks and the noise."""
+"""Sampling, scores and constraints, one program a row. `ops.sampling` defines the ranks and the noise."""
 
 import triton
 import triton.language as tl
@@ -54,7 +54,7 @@ def _threshold(values, count, goal, MASS: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def _scan(logits, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
-    """The best logit in each of `BLOCK` interleaved lanes, the best of all, its id, and the softmax's sum."""
+    """The best logit and its id, in each of `BLOCK` interleaved lanes and in all, and the softmax's sum."""
     lanes, ids, sums = (
         tl.full((BLOCK,), -3e38, tl.float32),
         tl.zeros((BLOCK,), tl.int32),
@@ -67,7 +67,8 @@ def _scan(logits, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
         sums = tl.where(better, sums * fade + 1, sums + fade)
         ids, lanes = tl.where(better, i, ids), tl.where(better, values, lanes)
     top = tl.max(lanes)
-    return lanes, top, tl.min(tl.where(lanes == top, ids, VOCAB - 1)), tl.sum(sums * tl.exp(lanes - top))
+    token = tl.min(tl.where(lanes == top, ids, VOCAB - 1))
+    return lanes, ids, top, token, tl.sum(sums * tl.exp(lanes - top))
 
 
 @triton.jit
@@ -80,7 +81,7 @@ def sample(
     logits, values, ids = logits + row * VOCAB, values + row * VOCAB, ids + row * VOCAB
     temperature, top_p = tl.load(temperature_top_p + row * 2), tl.load(temperature_top_p + row * 2 + 1)
     top_k = tl.load(top_k_seed + row * 4)
-    lanes, top, token, total = _scan(logits, VOCAB, BLOCK)
+    lanes, _ids, top, token, total = _scan(logits, VOCAB, BLOCK)
     if temperature > 0:
         has_k = (top_k > 0) & (top_k < VOCAB)
         limit = LAST_RANK + 0 * top_k
@@ -125,6 +126,30 @@ def sample(
         token = tl.min(tl.where(best == tl.max(best), winners, VOCAB - 1))
     tl.store(tokens + row, token)
     tl.store(logprobs + row, tl.load(logits + token) - top - tl.log(total))
+
+
+@triton.jit
+def score(
+    logits, tokens, best, scores,
+    VOCAB: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    """Each round takes the best of the lanes. That lane then puts up the next of its `DEPTH` logits."""
+    row = tl.program_id(0).to(tl.int64)
+    logits, best, scores = logits + row * VOCAB, best + row * TOP, scores + row * (1 + TOP)
+    lanes, ids, top, token, total = _scan(logits, VOCAB, BLOCK)
+    tl.store(scores, tl.load(logits + tl.load(tokens + row)) - top - tl.log(total))
+    value = top
+    for place in range(TOP):
+        tl.store(best + place, token)
+        tl.store(scores + 1 + place, value - top - tl.log(total))
+        i = token % BLOCK + BLOCK * tl.arange(0, DEPTH)
+        others = tl.load(logits + i, i < VOCAB, LOWEST)
+        others = tl.where((others < value) | ((others == value) & (i > token)), others, LOWEST)
+        following, won = tl.max(others), tl.arange(0, BLOCK) == token % BLOCK
+        lanes = tl.where(won, following, lanes)
+        ids = tl.where(won, tl.min(tl.where(others == following, i, VOCAB - 1)), ids)
+        value = tl.max(lanes)
+        token = tl.min(tl.where(lanes == value, ids, VOCAB - 1))
 
 
 @triton.jit
