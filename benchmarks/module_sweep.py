@@ -43,7 +43,7 @@ FAULTS = ("crashed", "wrong", "unnamed")
 #: Ops that are defined only if this argument is in order.
 SORTED = {"bucketize": 1, "searchsorted": 0}
 #: A refusal names an op, or else an argument or a result that no bundle can have.
-NAMED = re.compile(r"(aten|functional)\.\w+|IREE has no|which tank does not compile|must return tensors")
+NAMED = re.compile(r"\b(aten|nn)\.\w+|IREE has no|which tank does not compile|must return tensors")
 
 
 class Sample(torch.nn.Module):

@@ -39,7 +39,7 @@ class Random(nn.Module):
         (Branches, "a tensor's values"),
         (Eigenvalues, "eigh"),
         (Selects, "size of its result"),
-        (Likelihood, "functional.gaussian_nll_loss.*a tensor's values"),
+        (Likelihood, "nn.gaussian_nll_loss.*a tensor's values"),
         (Random, "random numbers"),
     ],
 )

@@ -58,15 +58,19 @@ def site_of(node: Node, root: str) -> Site:
 def export_error(module: torch.nn.Module, error: Exception) -> CompileError:
     """A short form of what `torch.export` raised."""
     paths, path, frames = {id(part): name for name, part in module.named_modules()}, None, []
-    op: object = None
+    op, function = None, ""
     for frame, line in traceback.walk_tb(error.__traceback__):
         path = paths.get(id(frame.f_locals.get("self")), path)
         if path is not None:
             frames.append((frame.f_code.co_filename, line))
         op = op or next((value for value in frame.f_locals.values() if type(value) is OpOverload), None)
-        if not op and frame.f_globals is vars(torch.nn.functional):
-            op = f"functional.{frame.f_code.co_name}"
-    site = _site(type(module).__name__, path or "", op, frames)
+        # Where no op is running, as at a branch, the function of torch.nn that the user's code called.
+        package = frame.f_globals.get("__name__", "")
+        if package.startswith("torch.nn.") and package != "torch.nn.modules.module":
+            function = f"nn.{frame.f_code.co_qualname}"
+        elif not package.startswith("torch."):
+            function = ""
+    site = _site(type(module).__name__, path or "", op or function, frames)
     return CompileError(f"Cannot export {site}: {summary(error)}")
 
 
