@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
+from .config import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
 from .formats import WeightFormat
 from .tensors import FP8, WIDE, TensorType
 
@@ -31,6 +31,10 @@ class LazyTensor:
         return LazyTensor(
             TensorType(self.type.shape, dtype or self.type.dtype), lambda: function(self.load())
         )
+
+    def rows(self, start: int, count: int) -> LazyTensor:
+        kind = TensorType((count, *self.type.shape[1:]), self.type.dtype)
+        return LazyTensor(kind, lambda: self.load()[start : start + count])
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,10 @@ class Checkpoint:
         if self.kv_fp8 not in (None, *FP8):
             raise SourceError(f"{where}: the KV scales are for the unknown format {self.kv_fp8!r}.")
         for name, form in self.formats.items():
-            if name not in self.config.matrices() or form.scaling == "none" or not form.is_valid:
+            shape = self.config.matrices().get(name)
+            stored = form.is_valid and form.scaling != "none" and form.activations != "int8"
+            stored = stored and not (form.reordered and name == "token_embd")
+            if not (shape and stored) or shape[1] % form.input_multiple:
                 raise SourceError(f"{where}: {name} cannot be stored as {form}.")
         expected: Expected = {
             n: (shape, WIDE) for n, shape in self.config.plain_shapes().items() if len(shape) == 1
@@ -107,15 +114,20 @@ class Checkpoint:
             for layer in range(self.config.layers):
                 expected[f"blk.{layer}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
         check_tensors(self.tensors, expected, where)
+        for name in (name for name in expected if name.endswith(ORDER)):
+            if (order := self.tensors[name].load()).sort().values.tolist() != list(range(len(order))):
+                raise SourceError(f"{where} is damaged: {name} does not name each input once.")
 
     def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
         if (form := self.formats.get(name)) is None:
             return {name + WEIGHT: (shape, WIDE)}
-        if name == "token_embd":
+        if name == "token_embd" and not form.group:
             form = WeightFormat(self.fp8_dtype or FP8[0], "row")
         types = {name + CODES: form.codes_type(*shape), name + SCALE: form.scale_type(*shape)}
         if form.activations == "static":
             types[name + INPUT_SCALE] = TensorType((), "f32")
+        if form.reordered:
+            types[name + ORDER] = TensorType(shape[1:], "i32")
         return {key: (kind.shape, (kind.dtype,)) for key, kind in types.items()}
 
 

@@ -47,7 +47,7 @@ class Compensator:
         damped.diagonal().mul_(1 + damping).add_(1e-6 * energy.mean() + 1e-20)
         factor = torch.linalg.cholesky(damped)
         #: What an error in each column costs after later columns have made up for it.
-        self._costs = factor.diagonal().square()[backwards.argsort()]
+        self.costs = factor.diagonal().square()[backwards.argsort()]
         #: `[k, j]`: how far column k should move for each unit of error in column j.
         self._pull = damped.div_(damped.diagonal().clone()[:, None]).flip(0, 1)
         #: `[k, j]`: how much of the error of column j is added to the later column k.
@@ -56,30 +56,35 @@ class Compensator:
     def best_scales(self, rows: Tensor, least: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
         """For each row, a scale from `least` to twice that, whose grid lies near the weights that matter."""
         candidates = (least.float() * 2 ** (torch.arange(_SCALES) / _SCALES)).to(least.dtype)
-        costs = [(nearest(rows / s).mul_(s) - rows).square_() @ self._costs for s in candidates.split(1, 1)]
+        costs = [(nearest(rows / s).mul_(s) - rows).square_() @ self.costs for s in candidates.split(1, 1)]
         return candidates.gather(1, torch.stack(costs, 1).nan_to_num(torch.inf).argmin(1, keepdim=True))
 
-    def round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
-        """`rows` on the grid that `nearest` rounds to."""
+    def round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor], steps: Tensor | None = None) -> Tensor:
+        """`rows` on the grid that `nearest` rounds to, or on that grid times each weight's `steps`."""
         columns = rows.T[self._order].contiguous()
+        by_column = None if steps is None else steps.T[self._order].contiguous()
+
+        def to_grid(k: int, column: Tensor) -> Tensor:
+            return nearest(column) if by_column is None else nearest(column / by_column[k]).mul_(by_column[k])
+
         rounded, errors = torch.empty_like(columns), torch.empty_like(columns)
         for start in range(0, len(columns), _BLOCK):
             block = slice(start, start + _BLOCK)
             targets = torch.addmm(columns[block], self._feedback[block, :start], errors[:start])
             for k, target in enumerate(targets, start):
-                rounded[k] = nearest(target.addmv_(errors[start:k].T, self._feedback[k, start:k]))
+                rounded[k] = to_grid(k, target.addmv_(errors[start:k].T, self._feedback[k, start:k]))
                 torch.sub(columns[k], rounded[k], out=errors[k])
         for _ in range(_SWEEPS):
-            self._sweep(rounded, errors, nearest)
+            self._sweep(rounded, errors, to_grid)
         return rounded[self._order.argsort()].T
 
-    def _sweep(self, rounded: Tensor, errors: Tensor, nearest: Callable[[Tensor], Tensor]) -> None:
+    def _sweep(self, rounded: Tensor, errors: Tensor, to_grid: Callable[[int, Tensor], Tensor]) -> None:
         """Moves each column in turn to the codes that are best while the others stay."""
         for start in range(0, len(rounded), _BLOCK):
             block = slice(start, start + _BLOCK)
             targets = torch.addmm(rounded[block], self._pull[block], errors)
             before, moved = rounded[block].clone(), torch.empty_like(targets)
             for i, (target, pull) in enumerate(zip(targets, self._pull[block, block], strict=True)):
-                rounded[start + i] = nearest(target.addmv_(moved[:i].T, pull[:i]))
+                rounded[start + i] = to_grid(start + i, target.addmv_(moved[:i].T, pull[:i]))
                 torch.sub(before[i], rounded[start + i], out=moved[i])
             errors[block] += moved

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from tank_runtime.errors import SourceError
 
 from .layers import Block, Embedding, Matrix, Network, Projection, RmsNorm, attention, mlp
-from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
+from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
 from .rope import RopeConfig
 
-__all__ = ["BIAS", "CODES", "INPUT_SCALE", "KV_SCALE", "LINEARS", "SCALE", "WEIGHT", "ModelConfig"]
+__all__ = ["BIAS", "CODES", "INPUT_SCALE", "KV_SCALE", "LINEARS", "ORDER", "SCALE", "WEIGHT", "ModelConfig"]
 
 #: Those of a block that may have a bias.
 LINEARS = attention.QKV + attention.OUTPUT + mlp.GATE_UP + mlp.DOWN

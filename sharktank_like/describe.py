@@ -5,9 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from torch import Tensor
+
 from .checkpoint import Checkpoint
 from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE
 from .formats import WeightFormat
+from .formats.grouped import WHOLE_ROW
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -18,7 +21,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         scale = matrix + SCALE if name != matrix else name
         scales = {}
         if checkpoint.has_weights and scale.endswith((SCALE, INPUT_SCALE, KV_SCALE)):
-            values = checkpoint.tensors[scale].load()
+            values = _scales(checkpoint, scale)
             scales = {"count": values.numel(), "min": values.min().item(), "max": values.max().item()}
         form = _words(checkpoint.weight_format(matrix)) if name != matrix else kind.dtype
         about = {"name": name, "shape": list(kind.shape), "dtype": kind.dtype, "bytes": kind.nbytes}
@@ -34,5 +37,18 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def _scales(checkpoint: Checkpoint, name: str) -> Tensor:
+    """Of a format with two levels, the outer ones."""
+    values, matrix = checkpoint.tensors[name].load(), name.removesuffix(SCALE)
+    if matrix == name or not (form := checkpoint.formats[matrix]).group:
+        return values
+    outputs, inputs = checkpoint.config.matrices()[matrix]
+    factors = form.grouped.unpack_factors(values, inputs, form.group)
+    return factors.get("outer_scale", factors["scale"])[:outputs]
+
+
 def _words(form: WeightFormat) -> str:
+    if form.group:
+        group = "a scale per row" if form.group == WHOLE_ROW else f"groups of {form.group}"
+        return f"{form.storage}, {group}{', reordered' * form.reordered}"
     return f"{form.storage}, {form.scaling} scales, {form.activations} activations"

@@ -29,6 +29,8 @@ class Numerics:
     dtype: str = "f32"
     kv_dtype: str = "f32"
     page_size: int = 32
+    #: Whether matrices in groups get their input rounded to int8, for a CPU's integer products.
+    int8_inputs: bool = False
 
 
 class Transformer:
@@ -49,8 +51,8 @@ class Transformer:
         self.parameter = parameter or functools.cache(lambda name: checkpoint.tensors[name].load())
         self.observer, self.network, self.pools = observer, self.config.network, self.config.network.pools
         projections = list(self.network.each(Projection))
-        #: Those whose matrices each need an op of their own.
-        self.apart = {each.name for each in projections if not each.can_share_kernel(checkpoint)}
+        #: For each projection, the runs of its matrices that can share an op.
+        self.sharing = {each.name: each.sharing(checkpoint) for each in projections}
         #: For each linear: its first column in the adapters tensor, its inputs and its outputs.
         self.lora_sites: dict[str, tuple[int, int, int]] = {}
         self.lora_width = 0

@@ -14,8 +14,8 @@ from tank_runtime.errors import OptionError, SourceError
 from . import rounding
 from .calibrate import Calibration
 from .checkpoint import Checkpoint, LazyTensor
-from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
-from .formats import CODED, SCHEMES, WeightFormat
+from .config import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
+from .formats import CODED, HEAD_SCHEMES, WeightFormat, scheme_format
 from .layers import Projection
 from .tensors import DTYPES, FP8, WIDE, TensorType
 
@@ -29,16 +29,15 @@ def quantize_blocks(
     fp8: str,
     calibration: Calibration | None = None,
     skip: Collection[str] = (),
+    group: int | None = None,
 ) -> Checkpoint:
     """Stores the blocks' linears, except those in `skip`, as `scheme` says.
 
     Static scales, the KV scale too, come from `calibration`. If it has moments, rounding compensates.
     """
-    form = SCHEMES[scheme]
-    if form.storage == "fp8":
-        form = replace(form, storage=fp8)
+    form = scheme_format(scheme, fp8, group)
     names = [name for name in checkpoint.config.matrices() if name.startswith("blk.") and name not in skip]
-    result = _store(checkpoint, names, form, calibration)
+    result = store(checkpoint, names, form, calibration)
     if form.activations != "static":
         return result
     # Matrices that read the same input share its scale.
@@ -52,13 +51,18 @@ def quantize_blocks(
 
 
 def quantize_head(
-    checkpoint: Checkpoint, fp8: str, calibration: Calibration | None = None, skip: Collection[str] = ()
+    checkpoint: Checkpoint,
+    fp8: str,
+    calibration: Calibration | None = None,
+    skip: Collection[str] = (),
+    scheme: str = "fp8",
+    group: int | None = None,
 ) -> Checkpoint:
-    """Stores the embedding and the output head in fp8, with a scale for each row."""
-    form, head = WeightFormat(fp8, "row"), checkpoint.config.head_name
+    """Stores the embedding and the output head as `scheme`, one of `HEAD_SCHEMES`, says."""
+    form, head = scheme_format(HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.head_name
     if head != "token_embd" and "token_embd" not in skip:
-        checkpoint = _store(checkpoint, ["token_embd"], form)
-    return checkpoint if head in skip else _store(checkpoint, [head], form, calibration)
+        checkpoint = store(checkpoint, ["token_embd"], form)
+    return checkpoint if head in skip else store(checkpoint, [head], form, calibration)
 
 
 def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | None) -> Checkpoint:
@@ -79,7 +83,7 @@ def dequantize(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
 
 def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoint:
     """Widens those of the matrices `names` that are quantized to `dtype`."""
-    return _store(checkpoint, [n for n in names if n in checkpoint.formats], WeightFormat(dtype))
+    return store(checkpoint, [n for n in names if n in checkpoint.formats], WeightFormat(dtype))
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -125,7 +129,7 @@ def _to_fn(codes: Tensor) -> Tensor:
     return codes.to(torch.bfloat16).to(DTYPES["fp8_fn"])
 
 
-def _store(
+def store(
     checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat, calibration: Calibration | None = None
 ) -> Checkpoint:
     """Stores the matrices `names` in `form`, whatever their present format."""
@@ -153,7 +157,7 @@ def _store(
     for name in names:
         outputs, inputs = shapes[name]
         rounding.check_shape(name, inputs, form)
-        for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE):
+        for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE, ORDER):
             tensors.pop(name + suffix, None)
         errors.pop(name, None)
         formats.pop(name, None)
@@ -179,10 +183,14 @@ def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
 
 
 def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
-    form, tensors = checkpoint.weight_format(name), checkpoint.tensors
+    form, tensors, shape = checkpoint.weight_format(name), checkpoint.tensors, checkpoint.config.matrices()[name]
     if form.scaling == "none":
-        return rounding.chunked(tensors[name + WEIGHT].load(), None, form, size)
-    return rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, size)
+        return rounding.chunked(tensors[name + WEIGHT].load(), None, form, shape, size)
+    chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)
+    if not form.reordered:
+        return chunks
+    columns = tensors[name + ORDER].load().argsort()
+    return lambda: ((span, rows[:, columns]) for span, rows in chunks())
 
 
 def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:

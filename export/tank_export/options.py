@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import operator
 import os
@@ -51,6 +52,13 @@ def _count(largest: int) -> Callable[[Any], int]:
     return parse
 
 
+def _group_size(value: Any) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := _count(2**20)(value)) == 16 or size % 32 == 0:
+            return size
+    raise ValueError(f"16 or a multiple of 32, up to {2**20}")
+
+
 def _batch_sizes(value: Any) -> tuple[int, ...]:
     items = (
         value.split(",") if isinstance(value, str) else value if isinstance(value, Collection) else [value]
@@ -97,11 +105,12 @@ def _adapter(value: Any) -> str:
     return os.fspath(value)
 
 
-_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6")
+_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6", "int8", "int4")
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
     "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
-    "head_quant": _choice("how the embedding and the output head are stored (default: keep)", "keep", "fp8"),
+    "head_quant": _choice("how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"),
+    "group_size": Option("the inputs that share a scale in int4 and int8 (default: 32)", "N", _group_size),
     "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
     "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),
     "kv_dtype": _choice("of the KV cache", "f32", "bf16", "f16", "fp8"),
@@ -123,6 +132,7 @@ WEIGHT_OPTIONS = (
     "target",
     "quant",
     "head_quant",
+    "group_size",
     "fp8_format",
     "dtype",
     "kv_dtype",

@@ -56,7 +56,10 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
     on_cpu, wide = target.name == "cpu", options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
     kv_dtype = options.get("kv_dtype", wide)
-    numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, options.get("page_size", PAGE_SIZE))
+    converted = _convert(checkpoint, options, fp8)
+    int8_inputs = on_cpu and "dtype" not in options and any(form.group for form in converted.formats.values())
+    page_size = options.get("page_size", PAGE_SIZE)
+    numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, page_size, int8_inputs)
     longest, batch_sizes = checkpoint.config.longest, options.get("batch_sizes", (1,))
     max_seq_len = options.get("max_seq_len", checkpoint.config.max_seq_len)
     if max_seq_len > longest:
@@ -71,11 +74,15 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
         "max_seq_len": max_seq_len,
         "batch_sizes": ",".join(map(str, batch_sizes)),
     }
+    if int8_inputs:
+        filled["packed_inputs"] = "int8"
+    if "group_size" in options:
+        filled["group_size"] = options["group_size"]
     if "keep_unquantized" in options:
         filled["keep_unquantized"] = ",".join(options["keep_unquantized"])
     if "merge_lora" in options:
         filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
-    return Plan(_convert(checkpoint, options, fp8), numerics, target, max_seq_len, batch_sizes, filled)
+    return Plan(converted, numerics, target, max_seq_len, batch_sizes, filled)
 
 
 def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, binding: bool) -> str:
@@ -92,7 +99,9 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
     quant, fp8_cache = options["quant"], options.get("kv_dtype") == "fp8"
     new_kv_scales = fp8_cache and (not source.has_kv_scales or "calibration" in options)
     wide, skip = options.get("dtype", source.dtype), _unquantized(source, options)
-    calibration = _calibration(source, options, new_kv_scales)
+    calibration, group = _calibration(source, options, new_kv_scales), options.get("group_size")
+    if group and not {quant, options["head_quant"]} & {"int4", "int8"}:
+        raise OptionError("--group-size has no effect without int4 or int8 as --quant or --head-quant.")
 
     checkpoint = quantize.convert_fp8(quantize.widen(source, skip, wide) if skip else source, fp8)
     if quant != "keep" and not fp8_cache:
@@ -100,9 +109,9 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
     if quant == "none":
         checkpoint = quantize.dequantize(checkpoint, wide)
     elif quant != "keep":
-        checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, calibration, skip)
-    if options["head_quant"] == "fp8":
-        checkpoint = quantize.quantize_head(checkpoint, fp8, calibration, skip)
+        checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, calibration, skip, group)
+    if options["head_quant"] != "keep":
+        checkpoint = quantize.quantize_head(checkpoint, fp8, calibration, skip, options["head_quant"], group)
     if new_kv_scales:
         checkpoint = quantize.add_kv_scales(checkpoint, fp8, calibration)
     if "dtype" in options:
@@ -112,7 +121,7 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
 
 def _calibration(source: Checkpoint, options: Mapping[str, Any], new_kv_scales: bool) -> Calibration | None:
     file, static = options.get("calibration"), options["quant"] == "fp8-static"
-    rounds = options["quant"] in SCHEMES or options["head_quant"] == "fp8"
+    rounds = options["quant"] in SCHEMES or options["head_quant"] != "keep"
     if file and not (rounds or new_kv_scales):
         raise OptionError(
             "--calibration has no effect without a --quant scheme, --head-quant or --kv-dtype fp8."
@@ -127,7 +136,7 @@ def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
     """The matrices that --keep-unquantized names. A pattern matches whole parts of a name, between dots."""
 
     def would_be_quantized(name: str) -> bool:
-        chosen = options["quant"] in SCHEMES if name.startswith("blk.") else options["head_quant"] == "fp8"
+        chosen = options["quant"] in SCHEMES if name.startswith("blk.") else options["head_quant"] != "keep"
         return chosen or (options["quant"] != "none" and name in source.formats)
 
     labels = {name: name for name in source.config.matrices()} | {"output": source.config.head_name}

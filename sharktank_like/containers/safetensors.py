@@ -31,6 +31,7 @@ _DTYPES = {
     "F8_E4M3": "fp8_fn",
     "F8_E4M3FNUZ": "fp8_fnuz",
     "U8": "u8",
+    "I32": "i32",
 }
 _FILE_NAMES = {ours: theirs for theirs, ours in _DTYPES.items()}
 _CHECKSUMS = "tank.xxh3"

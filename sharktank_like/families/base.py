@@ -63,7 +63,7 @@ class GgufStyle:
     #: Every layer but each Nth has the window and a RoPE of its own. 0: llama.cpp applies no window.
     window_period: int = 0
     activation: str = "silu"
-    #: The dtype that a quantized file is widened to and runs in.
+    #: The dtype that a quantized file runs in, and that its rarer types are widened to.
     dtype: str = "f16"
 
 

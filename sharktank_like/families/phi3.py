@@ -5,8 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 
-from torch import Tensor
-
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import LazyTensor
@@ -14,7 +12,6 @@ from ..config import ModelConfig
 from ..fields import Fields
 from ..layers.attention import QKV
 from ..layers.mlp import GATE_UP
-from ..tensors import TensorType
 from . import llama
 from .base import Family, GgufStyle, Tensors, read_window, refuse_features, with_window
 from .rope_settings import read_rope
@@ -64,13 +61,8 @@ def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
     else:
         raise SourceError(f"{name} is {tensor.type}, which cannot be split into parts of {rows} outputs.")
 
-    def load(start: int, size: int) -> Tensor:
-        return tensor.load()[start : start + size]
-
-    return [
-        LazyTensor(TensorType((size, *shape[1:]), tensor.type.dtype), functools.partial(load, start, size))
-        for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)
-    ]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [tensor.rows(start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 _GGUF = GgufStyle("phi3", fused=True, scalings=("default", "longrope"))

@@ -1,18 +1,21 @@
-"""Weight formats. A new one is a file here, a line in `CODED` and `SCHEMES`, and a decoder a backend."""
+"""Weight formats. A new one is a file here and a line in `STORAGES`; unless `Grouped`, a decoder a backend."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ..tensors import DTYPES, WIDE, TensorType
-from . import fp6, fp8
+from . import fp4, fp6, fp8, ggml, integers
 from .base import SmallFloat, Storage
+from .grouped import CHUNK, TILE, WHOLE_ROW, Grouped
 
-#: The formats that have codes and scales.
+#: The formats whose codes are small floats.
 CODED: dict[str, SmallFloat] = {storage.name: storage for storage in (fp8.FN, fp8.FNUZ, fp6.FP6)}
-STORAGES: dict[str, Storage] = {name: Storage(name, name) for name in WIDE} | CODED
+_GROUPED = (*integers.STORAGES, *(block.storage for block in ggml.BLOCKS.values()), fp4.NVFP4)
+GROUPED: dict[str, Grouped] = {storage.name: storage for storage in _GROUPED}
+STORAGES: dict[str, Storage] = {name: Storage(name, name) for name in WIDE} | CODED | GROUPED
 #: The dtypes that activations are clamped to, and their largest values.
 LARGEST = {fp8.FN.name: fp8.FN.largest, fp8.FNUZ.name: fp8.FNUZ.largest, "f16": 65504.0}
 #: The most rows or columns that one scale of a block covers.
@@ -25,22 +28,49 @@ class WeightFormat:
 
     #: A key of `STORAGES`.
     storage: str
-    #: What one scale covers: "none" (wide storage), "tensor", "row" or "block".
+    #: What one scale covers: "none" (wide storage), "tensor", "row", "block" or "group".
     scaling: str = "none"
     #: Rows and columns of a block.
     block: tuple[int, int] | None = None
-    #: "wide", or fp8 with a scale that is "static", or per token and "dynamic" or "pow2".
+    #: "wide"; fp8 with a scale that is "static", or per token and "dynamic" or "pow2"; or "int8" with a
+    #: scale for each 32, which only CPU kernels do.
     activations: str = "wide"
+    #: The inputs in a group. A row's last group may be shorter.
+    group: int = 0
+    #: Whether the columns are stored in another order, which the matrix's `ORDER` tensor gives.
+    reordered: bool = False
+
+    @staticmethod
+    def in_groups(storage: str, group: int = 0, reordered: bool = False) -> WeightFormat:
+        return WeightFormat(storage, "group", group=group or GROUPED[storage].group, reordered=reordered)
 
     @property
     def stored(self) -> Storage:
         return STORAGES[self.storage]
 
     @property
+    def grouped(self) -> Grouped:
+        return GROUPED[self.storage]
+
+    @property
+    def input_multiple(self) -> int:
+        """What the number of inputs must be a multiple of."""
+        return CHUNK if self.group else self.stored.parts
+
+    @property
+    def output_multiple(self) -> int:
+        """How many rows share their scales or a tile."""
+        return TILE if self.group else self.block[0] if self.block else 1
+
+    @property
     def is_valid(self) -> bool:
         if self.storage not in STORAGES or (self.scaling == "block") != bool(self.block):
             return False
         fits = all(1 <= size <= _LARGEST_BLOCK for size in self.block or ())
+        if self.storage in GROUPED:
+            fits = is_group(self.group) and self.grouped.group in (0, self.group)
+        elif self.group or self.reordered:
+            return False
         return fits and self.scaling in self.stored.scalings and self.activations in self.stored.activations
 
     def codes_type(self, outputs: int, inputs: int) -> TensorType:
@@ -49,12 +79,17 @@ class WeightFormat:
     def scale_type(self, outputs: int, inputs: int) -> TensorType:
         dtype = self.stored.scale_dtype
         assert dtype is not None
+        if self.group:
+            return TensorType((-(-outputs // TILE), self.grouped.tile_bytes(inputs, self.group)), dtype)
         if self.block:
             return TensorType((-(-outputs // self.block[0]), -(-inputs // self.block[1])), dtype)
         return TensorType((outputs, 1) if self.scaling == "row" else (), dtype)
 
     def dequantize(self, codes: Tensor, scale: Tensor | None) -> Tensor:
-        """The matrix in f32."""
+        """The matrix in f32, with its columns as they are stored and the rows that pad its last tile."""
+        if self.group:
+            assert scale is not None
+            return self.grouped.dequantize(codes, scale, self.group)
         values = self.stored.unpack(codes)
         if scale is None:
             return values
@@ -65,6 +100,10 @@ class WeightFormat:
         return values * scale.float()
 
 
+def is_group(size: int) -> bool:
+    return size == CHUNK // 2 or (0 < size <= WHOLE_ROW and size % CHUNK == 0)
+
+
 #: The values of `--quant`. The storage "fp8" stands for fn or fnuz.
 SCHEMES = {
     "fp8": WeightFormat("fp8", "row", activations="dynamic"),
@@ -72,7 +111,17 @@ SCHEMES = {
     "fp8-pow2": WeightFormat("fp8", "row", activations="pow2"),
     "fp8-weight": WeightFormat("fp8", "row"),
     "fp6": WeightFormat("fp6", "row"),
+    "int8": WeightFormat.in_groups("int8", 32),
+    "int4": WeightFormat.in_groups("int4", 32),
 }
+#: Those of `--head-quant`, and the scheme that each stands for.
+HEAD_SCHEMES = {"fp8": "fp8-weight", "int8": "int8", "int4": "int4"}
+
+
+def scheme_format(scheme: str, fp8: str, group: int | None = None) -> WeightFormat:
+    form = SCHEMES[scheme]
+    storage = fp8 if form.storage == "fp8" else form.storage
+    return replace(form, storage=storage, group=form.group and (group or form.group))
 
 
 def saturate(values: Tensor, dtype: str) -> Tensor:

@@ -1,4 +1,4 @@
-"""The settings and tensors of a GGUF file, whole or split. The `gguf` package unpacks the values."""
+"""The settings and tensors of a GGUF file, whole or split. The `gguf` package widens the rarer types."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, read_hea
 
 from ..checkpoint import LazyTensor
 from ..fields import Fields, read_start
+from ..formats import WeightFormat, ggml
+from ..formats.grouped import TILE
 from ..locate import gguf_parts
+from ..packed import Packed
 from ..tensors import DTYPES, TensorType
 
 _WIDE = {GgmlType.F32: "f32", GgmlType.F16: "f16", GgmlType.BF16: "bf16"}
@@ -41,6 +44,21 @@ class Stored:
     @property
     def is_packed(self) -> bool:
         return self.kind not in _WIDE
+
+    @property
+    def stays_packed(self) -> bool:
+        return len(self.shape) == 2 and self.kind.name.lower() in ggml.BLOCKS
+
+    def packed(self) -> Packed:
+        block = ggml.BLOCKS[self.kind.name.lower()]
+
+        def raw(span: slice) -> Tensor:
+            count = span.stop - span.start
+            return torch.from_numpy(self.rows(span.start, count)._bytes()).view(count, -1)
+
+        form, where = WeightFormat.in_groups(block.storage.name), f"{self.path}: {self.name}"
+        matrix = Packed.of(self.shape, form, lambda s: block.codes(raw(s)), lambda s: block.factors(raw(s)), where)
+        return replace(matrix, step=TILE * max(1, 2**20 // (TILE * self.shape[1])))
 
     def rows(self, start: int, count: int) -> Stored:
         offset = self.offset + self.nbytes // self.shape[0] * start

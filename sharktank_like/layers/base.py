@@ -12,6 +12,8 @@ from .. import ops
 
 #: What follows a linear's name in the names of its tensors.
 WEIGHT, CODES, SCALE, INPUT_SCALE, BIAS = ".weight", ".weight:qs", ".weight:d", ".q_input:rscale", ".bias"
+#: Of a `reordered` matrix: the input that each of its columns multiplies.
+ORDER = ".weight:order"
 #: What follows `blk.N` in the name of the KV scale: one value, or one for keys and one for values.
 KV_SCALE = ".kv_cache.quantizer:rscale"
 

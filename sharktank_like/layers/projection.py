@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import BIAS, INPUT_SCALE, WEIGHT, Layer, Step
+from .base import BIAS, INPUT_SCALE, ORDER, WEIGHT, Layer, Step
 from .norms import RmsNorm
 
 if TYPE_CHECKING:
@@ -57,16 +57,15 @@ class Projection(Layer):
         biases: dict[str, tuple[int, ...]] = {m.name + BIAS: (m.outputs,) for m in self.matrices if m.bias}
         return biases | {m.stored + WEIGHT: (m.outputs, self.inputs) for m in self.matrices}
 
-    def can_share_kernel(self, checkpoint: Checkpoint) -> bool:
-        kinds = {(checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in self.matrices}
-        if len(kinds) > 1 or len(self.matrices) > ops.MOST_MATRICES:
-            return False
-        form = kinds.pop()[0]
-        if form.block and any(m.outputs % form.block[0] for m in self.matrices[:-1]):
-            return False
-        if form.activations == "static" and checkpoint.has_weights and len(self.matrices) > 1:
-            return len({checkpoint.tensors[m.stored + INPUT_SCALE].load().item() for m in self.matrices}) == 1
-        return True
+    def sharing(self, checkpoint: Checkpoint) -> list[tuple[Matrix, ...]]:
+        """Its matrices, in runs that can each be one op."""
+        runs = [self.matrices[:1]]
+        for matrix in self.matrices[1:]:
+            if len(runs[-1]) < ops.MOST_MATRICES and _can_follow(checkpoint, runs[-1][-1], matrix):
+                runs[-1] += (matrix,)
+            else:
+                runs.append((matrix,))
+        return runs
 
     def __call__(
         self,
@@ -76,13 +75,11 @@ class Projection(Layer):
         norm: RmsNorm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """As one op, or as one for each matrix and then joined."""
-        if self.name not in model.apart:
+        """As one op, or as several whose results are joined."""
+        if len(runs := model.sharing[self.name]) == 1:
             return self._linear(model, step, x, norm, residual)
         assert residual is None
-        out, *others = (
-            Projection(m.name, self.inputs, (m,))._linear(model, step, x, norm) for m in self.matrices
-        )
+        out, *others = (Projection(run[0].name, self.inputs, run)._linear(model, step, x, norm) for run in runs)
         for other in others:
             op = ops.Join((out.shape[1], other.shape[1]), model.numerics.dtype, self.gate)
             out = model.apply(self.name, op, first=out, second=other)
@@ -92,10 +89,11 @@ class Projection(Layer):
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None
     ) -> Tensor:
         first, dtype = self.matrices[0], model.numerics.dtype
+        form = model.checkpoint.weight_format(first.stored)
         op = ops.Linear(
             in_features=self.inputs,
             out_features=tuple(matrix.outputs for matrix in self.matrices),
-            format=model.checkpoint.weight_format(first.stored),
+            format=replace(form, activations="int8") if form.group and model.numerics.int8_inputs else form,
             dtype=dtype,
             out_dtype=self.out_dtype or dtype,
             norm=norm.setting(model) if norm else None,
@@ -111,6 +109,8 @@ class Projection(Layer):
             operands["delta"] = lora(rows=step.rows, adapters=step.adapters, column=column, **operands)
         if op.format.activations == "static":
             operands["input_scale"] = model.parameter(first.stored + INPUT_SCALE)
+        if form.reordered:
+            operands["order"] = model.parameter(first.stored + ORDER)
         for i, matrix in enumerate(self.matrices):
             operands |= {f"{key}{i}": tensor for key, tensor in model.matrix(matrix.stored).items()}
             if op.bias:
@@ -118,6 +118,19 @@ class Projection(Layer):
         if residual is not None:
             operands["residual"] = residual
         return model.apply(self.name, op, **operands)
+
+
+def _can_follow(checkpoint: Checkpoint, first: Matrix, second: Matrix) -> bool:
+    """Whether one op can have `second` after `first`."""
+    (form, bias), other = ((checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in (first, second))
+    if (form, bias) != other or first.outputs % form.output_multiple:
+        return False
+    # What is done to the input is done once.
+    shared = [INPUT_SCALE] * (form.activations == "static") + [ORDER] * form.reordered
+    return not checkpoint.has_weights or all(
+        checkpoint.tensors[first.stored + suffix].load().equal(checkpoint.tensors[second.stored + suffix].load())
+        for suffix in shared
+    )
 
 
 def _bias_dtype(checkpoint: Checkpoint, matrix: Matrix) -> str | None:

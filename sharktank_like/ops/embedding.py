@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import WeightFormat
+from ..formats.grouped import TILE
 from ..tensors import DTYPES, TensorType
 from .base import Op
 from .batching import ROW_TABLE, ROWS, TOKEN
@@ -16,7 +18,7 @@ from .batching import ROW_TABLE, ROWS, TOKEN
 
 @dataclass(frozen=True)
 class Embedding(Op, name="embedding"):
-    """Each row's token as a vector, times `multiplier`. The table is wide, or fp8 with a scale per row."""
+    """Each row's token as a vector, times `multiplier`. The table is wide, in groups, or fp8 by rows."""
 
     vocab_size: int
     width: int
@@ -28,7 +30,7 @@ class Embedding(Op, name="embedding"):
     def inputs(self) -> dict[str, TensorType]:
         types = {"rows": ROW_TABLE, "weight": self.format.codes_type(self.vocab_size, self.width)}
         if self.format.scaling != "none":
-            types["scale"] = TensorType((self.vocab_size, 1), "f32")
+            types["scale"] = self.format.scale_type(self.vocab_size, self.width)
         return types
 
     def outputs(self) -> dict[str, TensorType]:
@@ -36,7 +38,11 @@ class Embedding(Op, name="embedding"):
 
     def reference(self, rows: Tensor, weight: Tensor, scale: Tensor | None = None) -> Tensor:
         tokens = rows[:, TOKEN].long()
-        vectors = F.embedding(tokens, weight).float()
-        if scale is not None:
-            vectors = vectors * F.embedding(tokens, scale)
+        if scale is None:
+            vectors = F.embedding(tokens, weight).float()
+        elif self.format.group:
+            tiles = self.format.dequantize(*(F.embedding(tokens // TILE, table) for table in (weight, scale)))
+            vectors = F.embedding(TILE * torch.arange(tokens.shape[0], device=rows.device) + tokens % TILE, tiles)
+        else:
+            vectors = F.embedding(tokens, weight).float() * F.embedding(tokens, scale)
         return (vectors * self.multiplier).to(DTYPES[self.dtype])

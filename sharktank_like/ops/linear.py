@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import CODED, WeightFormat, saturate
+from ..formats.grouped import CHUNK
 from ..tensors import DTYPES, Dim, TensorType
 from .base import Op
 from .batching import ADAPTER, ROW_TABLE, ROWS
@@ -39,7 +40,7 @@ class Linear(Op, name="linear"):
     """Norm, then one or more matrices on the same input, then biases, adapter delta, gate and residual.
 
     The products are concatenated, or with `gate` ("silu", "gelu_tanh") the first gates the second. Sums
-    are in f32. Matrices with static scales share one input scale.
+    are in f32. The matrices share one static input scale, and one order of columns.
     """
 
     in_features: int
@@ -53,7 +54,7 @@ class Linear(Op, name="linear"):
     gate: str | None = None
     residual: bool = False
     delta: bool = False
-    optional: ClassVar[tuple[str, ...]] = ("norm", "input_scale", "scale0", "bias0", "delta", "residual")
+    optional: ClassVar[tuple[str, ...]] = ("norm", "input_scale", "order", "scale0", "bias0", "delta", "residual")
 
     @property
     def width(self) -> int:
@@ -65,6 +66,8 @@ class Linear(Op, name="linear"):
             types["norm"] = TensorType((self.in_features,), self.norm.dtype)
         if self.format.activations == "static":
             types["input_scale"] = TensorType((), "f32")
+        if self.format.reordered:
+            types["order"] = TensorType((self.in_features,), "i32")
         for i, outputs in enumerate(self.out_features):
             types[f"weight{i}"] = self.format.codes_type(outputs, self.in_features)
             if self.format.scaling != "none":
@@ -85,10 +88,13 @@ class Linear(Op, name="linear"):
         return self.norm.apply(operands["x"], operands["norm"]) if self.norm else operands["x"].float()
 
     def reference(self, **operands: Tensor) -> Tensor:
-        x, x_scale = self._rounded(self.normalized(operands), operands.get("input_scale"))
+        x = self.normalized(operands)
+        if self.format.reordered:
+            x = x.index_select(1, operands["order"])
+        x, x_scale = self._rounded(x, operands.get("input_scale"))
         parts, start = [], 0
         for i, outputs in enumerate(self.out_features):
-            part = self._product(x, operands[f"weight{i}"], operands.get(f"scale{i}"))
+            part = self._product(x, operands[f"weight{i}"], operands.get(f"scale{i}"), outputs)
             if x_scale is not None:
                 part = part * x_scale
             if self.bias:
@@ -106,11 +112,17 @@ class Linear(Op, name="linear"):
         storage, activations = self.format.storage, self.format.activations
         if activations == "wide":
             return x.to(DTYPES[self.dtype]).float(), None
+        if activations == "int8":
+            chunks = x.unflatten(1, (-1, CHUNK))
+            step = chunks.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
+            return ((chunks / step).round() * step).flatten(1), None
         if scale is None:
             scale = CODED[storage].scale_for(x.abs().amax(-1, keepdim=True), pow2=activations == "pow2")
         return saturate(x / scale, storage).float(), scale
 
-    def _product(self, x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    def _product(self, x: Tensor, weight: Tensor, scale: Tensor | None, outputs: int) -> Tensor:
+        if self.format.group:
+            return F.linear(x, self.format.dequantize(weight, scale)[:outputs])
         if scale is None or self.format.block:
             return F.linear(x, self.format.dequantize(weight, scale))
         return F.linear(x, self.format.stored.unpack(weight)) * scale.float().reshape(-1)

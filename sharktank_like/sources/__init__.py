@@ -23,7 +23,7 @@ def open_source(
 ) -> Checkpoint:
     """Reads the shape and checks every tensor's name and type. Values are read when they are asked for.
 
-    `widen_to` is the dtype that the low-bit tensors of a GGUF file become.
+    `widen_to` is the dtype of the GGUF tensors that have to be widened.
     """
     path = locate(source)
     for kind in _KINDS:

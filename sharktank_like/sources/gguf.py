@@ -1,4 +1,4 @@
-"""GGUF files. They name tensors as we do. Low-bit tensors are widened, each by its own type."""
+"""GGUF files. They name tensors as we do. Each matrix keeps its own type, or is widened if that is rare."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from ..checkpoint import Checkpoint
 from ..config import BIAS, WEIGHT, ModelConfig
 from ..fields import read_start
 from ..gguf_files import layout, reader, settings
+from ..packed import Packed, lay_out
 
 _LOG = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, dtype: str | None = None) -> Checkpoint:
-    """`dtype` is what low-bit tensors become. The default is the family's 16-bit type."""
+    """`dtype` is what widened tensors become. The default is the family's 16-bit type."""
     metadata, stored = reader.read(path)
     if not stored:
         raise SourceError(f"{path} has no tensors. It holds a vocabulary only.")
@@ -37,18 +38,22 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     Checkpoint(config, tensors).check(str(path))
     if stray := tensors.keys() - config.plain_shapes().keys():
         raise SourceError(f"{path} has {min(stray)}, which the model would not use.")
-    for name in filter(layout.is_rotated, tensors if style.interleaved else ()):
-        tensors[name] = tensors[name].map(functools.partial(layout.deinterleave, config=config))
-    packed = sorted({tensor.kind.name for tensor in stored.values() if tensor.is_packed})
-    if packed:
-        before = tqdm.format_sizeof(sum(tensor.nbytes for tensor in stored.values()), "B")
-        after = tqdm.format_sizeof(sum(tensor.type.nbytes for tensor in tensors.values()), "B")
+    if rare := [name for name, tensor in stored.items() if tensor.is_packed and not tensor.stays_packed]:
         _LOG.warning(
-            "%s holds %s weights, which tank widens to %s: from %s to %s, before any --quant.",
-            *(path, ", ".join(packed), dtype, before, after),
+            "%s holds %s weights, for which tank has no kernels. It widens them to %s: from %s to %s.",
+            *(path, ", ".join(sorted({stored[name].kind.name for name in rare})), dtype),
+            tqdm.format_sizeof(sum(stored[name].nbytes for name in rare), "B"),
+            tqdm.format_sizeof(sum(tensors[name].type.nbytes for name in rare), "B"),
         )
-    own = dtype if packed else tensors["blk.0.attn_q" + WEIGHT].type.dtype
-    return Checkpoint(config, {}, dtype=own).with_tensors(tensors)
+    if not any(tensor.is_packed for tensor in stored.values()):
+        dtype = tensors["blk.0.attn_q" + WEIGHT].type.dtype
+    tensors |= {name: tensor.packed() for name, tensor in stored.items() if tensor.stays_packed}
+    shuffle = functools.partial(layout.deinterleave, config=config)
+    for name in filter(layout.is_rotated, tensors if style.interleaved else ()):
+        tensor = tensors[name]
+        tensors[name] = tensor.shuffled(shuffle) if isinstance(tensor, Packed) else tensor.map(shuffle)
+    tensors, formats = lay_out(tensors)
+    return Checkpoint(config, {}, formats, dtype=dtype).with_tensors(tensors)
 
 
 def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import functools
 import tomllib
 from pathlib import Path
@@ -15,8 +16,8 @@ from tank_runtime.files.textfiles import read_text
 from ..checkpoint import Checkpoint, LazyTensor
 from ..families import read_saved_config
 from ..fields import Fields
-from ..formats import SCHEMES
-from ..quantize import quantize_blocks, quantize_head
+from ..formats import GROUPED, HEAD_SCHEMES, SCHEMES, WeightFormat
+from ..quantize import quantize_blocks, quantize_head, store
 from ..tensors import WIDE, TensorType
 
 
@@ -34,8 +35,9 @@ def read(path: Path) -> Checkpoint:
     weights, options = fields.table("weights"), fields.table("options")
     dtype = _choice(weights, "dtype", WIDE)
     quant = _choice(weights, "quant", ("none", *SCHEMES), "none")
-    head_quant = _choice(weights, "head_quant", ("none", "fp8"), "none")
+    head_quant = _choice(weights, "head_quant", ("none", *HEAD_SCHEMES), "none")
     fp8 = "fp8_" + _choice(weights, "fp8_format", ("fn", "fnuz"), "fn")
+    types = weights.table("types")
     weights.refuse_unread()
     fields.refuse_unread()
 
@@ -47,7 +49,12 @@ def read(path: Path) -> Checkpoint:
     if quant != "none":
         checkpoint = quantize_blocks(checkpoint, quant, fp8)
     if head_quant != "none":
-        checkpoint = quantize_head(checkpoint, fp8)
+        checkpoint = quantize_head(checkpoint, fp8, scheme=head_quant)
+    for pattern in types.values:
+        storage = _choice(types, pattern, tuple(name for name in GROUPED if GROUPED[name].group))
+        if not (names := fnmatch.filter(config.matrices(), pattern)):
+            raise types.error(pattern, "matches no matrix")
+        checkpoint = store(checkpoint, names, WeightFormat.in_groups(storage))
     return dataclasses.replace(checkpoint, options=options.values)
 
 

@@ -12,10 +12,13 @@ from typing import Any
 
 import torch
 
+from sharktank_like import rounding
 from sharktank_like.checkpoint import LazyTensor
-from sharktank_like.config import CODES
+from sharktank_like.config import CODES, SCALE, WEIGHT
 from sharktank_like.containers import irpa, safetensors
 from sharktank_like.fields import Fields, read_start
+from sharktank_like.formats import WeightFormat
+from sharktank_like.formats.grouped import CHUNK, TILE
 from sharktank_like.gguf_files.reader import read_part
 from sharktank_like.sources.parameter_file import read_formats
 from sharktank_like.tensors import TensorType
@@ -117,11 +120,31 @@ def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
     ):  # Packed codes are compared as numbers, if the file says what they are.
         for name, form in read_formats(Fields(settings.get("__tank__"), str(path)), tensors).items():
             codes = tensors.get(name + CODES)
-            if codes and form.is_valid and codes.type.dtype == "u8" and codes.type.shape[1:]:
+            if codes and form.is_valid and form.group:
+                _join_groups(tensors, name, form)
+            elif codes and form.is_valid and codes.type.dtype == "u8" and codes.type.shape[1:]:
                 whole = codes.type.shape[-1] % form.stored.planes == 0
                 tensors[name + CODES] = codes.map(form.stored.unpack) if whole else codes
     # How far rounding moved each matrix follows from the matrices.
     return {name: t for name, t in tensors.items() if not name.startswith("__tank__/error/")}, settings
+
+
+def _join_groups(tensors: dict[str, LazyTensor], name: str, form: WeightFormat) -> None:
+    """Puts a matrix's values in the place of its codes and scales, so that any two formats compare."""
+    codes, scale = tensors[name + CODES], tensors.get(name + SCALE)
+    tiles, words = (*codes.type.shape, 0, 0)[:2]
+    shape = (tiles * TILE, words // (TILE * form.grouped.bits) * CHUNK)
+    if not (scale and all(shape)) or (codes.type, scale.type) != (form.codes_type(*shape), form.scale_type(*shape)):
+        return
+
+    def load() -> torch.Tensor:
+        values = torch.empty(shape)
+        for span, rows in rounding.chunked(codes.load(), scale.load(), form, shape, _CHUNK)():
+            values[span] = rows
+        return values
+
+    del tensors[name + CODES], tensors[name + SCALE]
+    tensors[name + WEIGHT] = LazyTensor(TensorType(shape, form.storage), load)
 
 
 def _read_gguf(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:

@@ -19,7 +19,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from sharktank_like.containers import irpa
-from sharktank_like.formats import SCHEMES, WeightFormat
+from sharktank_like.formats import SCHEMES, WeightFormat, scheme_format
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS
 from tank_runtime.bundle.manifest import Manifest, Parameter
 from tank_runtime.bundle.signature import ENTRY_POINT
@@ -100,8 +100,7 @@ def _fresh(tensor: Tensor) -> Tensor:
 
 
 def _weight_format(quant: str, target: Target) -> WeightFormat | None:
-    form = SCHEMES.get(quant)
-    return dataclasses.replace(form, storage=target.fp8[0]) if form and form.storage == "fp8" else form
+    return scheme_format(quant, target.fp8[0]) if quant in SCHEMES else None
 
 
 def _capture(

@@ -57,5 +57,5 @@ class Weights:
 def _encode(name: str, matrix: Tensor, form: WeightFormat) -> tuple[Tensor, ...]:
     outputs, inputs = matrix.shape
     stored = WeightFormat(DTYPE_NAMES[matrix.dtype])
-    chunks = rounding.chunked(matrix.detach().cpu(), None, stored, rounding.CHUNK)
+    chunks = rounding.chunked(matrix.detach().cpu(), None, stored, matrix.shape, rounding.CHUNK)
     return rounding.encode(name, (outputs, inputs), chunks, form)

@@ -31,7 +31,7 @@ from ..compiler import describe_build, parse
 from ..lowering.graph import read_entry_points
 from ..targets import find_target
 from .probes import compile_probes, observed_calls
-from .tolerances import LARGEST_LOSS, drift_tolerance, op_tolerance, rounds_input, saturated_share
+from .tolerances import LARGEST_LOSS, drift_tolerance, op_tolerance, rounds_to_fp8, saturated_share
 from .weights import own_weights, source_weights
 
 #: Decoding then starts a new page, with pages of up to 64 tokens.
@@ -60,7 +60,9 @@ def record(
     checkpoint, *uncast = (
         source_weights(against, manifest, repeated) if against else [own_weights(folder, manifest, used)]
     )
-    numerics = Numerics(str(manifest.options["dtype"]), model.pools[0].dtype, model.page_size)
+    # An export for a CPU may have been compiled for a GPU, whose kernels do not round to int8.
+    int8_inputs = "packed_inputs" in manifest.options and not (gpu and compiled.tuned)
+    numerics = Numerics(str(manifest.options["dtype"]), model.pools[0].dtype, model.page_size, int8_inputs)
 
     recorder = _Recorder(gpu)
     with progress("Running the eager model", (3 + len(uncast)) * len(observed_calls(step)), "op") as bar:
@@ -80,6 +82,8 @@ def record(
         choices = [("the KV cache", kv_dtype, "--kv-dtype", cached, unrounded)]
         if fp8 := recorder.input_format:
             choices.append(("the linears' inputs", fp8, "--quant, such as fp8-weight", rounded, cached))
+        elif int8_inputs:
+            choices.append(("the linears' inputs", "int8", "--dtype, such as f32", rounded, cached))
         else:
             choices.append(("the activations", dtype, "--dtype", rounded, cached))
         choices += [("the weights", dtype, "--dtype", unrounded, run_wide(source)) for source in uncast]
@@ -128,7 +132,7 @@ class _Recorder:
             added = lengths((out.float() - operands["residual"].float()).numpy())
             size = added + size * torch.finfo(out.dtype).eps / tolerance
         self.arrays |= {f"{index}.out": values, f"{index}.size": size}
-        if isinstance(op, ops.Linear) and rounds_input(op):
+        if isinstance(op, ops.Linear) and rounds_to_fp8(op):
             self.input_format = op.format.storage
             if self.gpu:
                 wide = replace(op, format=replace(op.format, activations="wide"))

@@ -9,20 +9,20 @@ import torch
 from sharktank_like import ops
 from sharktank_like.formats import LARGEST
 
-#: Relative errors, by the coarsest format that an op rounds to. Both sides get the same input, so fp8 only
-#: has to allow for the few values that fall on the other side of a tie.
-_BY_FORMAT = {"f32": 1e-3, "f16": 5e-3, "bf16": 2e-2, "fp8_fn": 3e-2, "fp8_fnuz": 3e-2}
+#: Relative errors, by the coarsest format that an op rounds to. Both sides get the same input, so 8 bits only
+#: have to allow for the few values that fall on the other side of a tie.
+_BY_FORMAT = {"f32": 1e-3, "f16": 5e-3, "bf16": 2e-2, "int8": 5e-3, "fp8_fn": 3e-2, "fp8_fnuz": 3e-2}
 #: A GPU's matrix units may keep as few bits as f16 has.
 _GPU_FLOOR = _BY_FORMAT["f16"]
 #: Two programs that round differently are each about one rounding noise from the unrounded model, so up
 #: to two apart. The third allows for the spread over a few decoded tokens.
 _NOISE_FACTOR, _LARGEST_DRIFT = 3.0, 0.5
 #: How far a type alone may move the eager model's logits. Real models stay under a third of this.
-LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "fp8_fn": 0.4, "fp8_fnuz": 0.4}
+LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "int8": 0.2, "fp8_fn": 0.4, "fp8_fnuz": 0.4}
 
 
-def rounds_input(op: ops.Op) -> bool:
-    return isinstance(op, ops.Linear) and op.format.activations != "wide"
+def rounds_to_fp8(op: ops.Op) -> bool:
+    return isinstance(op, ops.Linear) and op.format.activations not in ("wide", "int8")
 
 
 def op_tolerance(op: ops.Op, gpu: bool) -> float:
@@ -30,8 +30,10 @@ def op_tolerance(op: ops.Op, gpu: bool) -> float:
         op.outputs()["out"].dtype,
         *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache")),
     ]
-    if isinstance(op, ops.Linear) and rounds_input(op):
+    if isinstance(op, ops.Linear) and rounds_to_fp8(op):
         formats.append(op.format.storage)
+    elif isinstance(op, ops.Linear) and op.format.activations == "int8":
+        formats.append("int8")
     return max(_GPU_FLOOR * gpu, *(_BY_FORMAT[name] for name in formats))
 
 
@@ -43,7 +45,7 @@ def drift_tolerance(noise: float, dtype: str, gpu: bool) -> float:
 
 def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
     """Of the values that the op clamps to the range of fp8 or f16. None if there are none."""
-    if isinstance(op, ops.Linear) and rounds_input(op):
+    if isinstance(op, ops.Linear) and rounds_to_fp8(op):
         if op.format.activations != "static":
             return 0.0  # A scale per token is made to fit.
         values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage

@@ -1,0 +1,184 @@
+"""Codes of 2 to 8 bits in groups along a row: the one layout of all integer and table formats.
+
+    weight = unit * scale * outer_scale * (table[code] - zero) - minimum * outer_minimum
+
+A format says which of those five *factors* it stores, so kernels need no code for any one format.
+
+A *tile* is 16 rows, and a matrix is padded to whole tiles. Both of its tensors have one row a tile, in which
+the same element of the 16 rows lies side by side:
+
+- Codes are `[inputs / 32, bits, 16]` words. The 32 inputs of a *chunk* form 8 *quads* of 4 codes, one in each
+  byte of a word. Quad `4h + t` has the inputs `16h + 2t + (0, 1, 8, 9)`, as a lane of a GPU's matrix unit
+  does. A plane of `b` bits takes `b` words, and has quad `j` in word `j % b`, from bit `j // b * b` of each
+  byte. Codes of 3, 5 and 6 bits have a low plane and then a high one.
+- Scales are bytes: each factor in turn, as `[groups, 16]`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..tensors import DTYPES, TensorType
+from .base import Storage
+
+TILE, CHUNK, WHOLE_ROW = 16, 32, 2**30
+ROLES = ("scale", "outer_scale", "zero", "minimum", "outer_minimum")
+#: Besides floats. "e8m0" is a power of two. "low4" and "high4" are the halves of one byte, in that order.
+_BYTES = ("u8", "i8", "e8m0", "low4", "high4")
+
+
+class Factor(NamedTuple):
+    role: str
+    dtype: str
+    #: The inputs that one value covers. 0 is the matrix's group.
+    span: int = 0
+
+
+class Run(NamedTuple):
+    """Where a factor lies among a tile's bytes."""
+
+    dtype: str
+    span: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grouped(Storage):
+    dtype: str = "i32"
+    scale_dtype: str | None = "u8"
+    decoder: str = "grouped"
+    scalings: tuple[str, ...] = ("group",)
+    activations: tuple[str, ...] = ("wide", "int8")
+    bits: int
+    factors: tuple[Factor, ...]
+    #: 0 leaves it to each matrix.
+    group: int = 0
+    #: If it is not a factor.
+    zero: int = 0
+    #: Of unsigned bytes, for 4 bits. Without one, a code stands for itself.
+    table: tuple[int, ...] = ()
+    unit: float = 1.0
+
+    @property
+    def low_bits(self) -> int:
+        return 1 << (self.bits.bit_length() - 1)
+
+    @property
+    def largest_code(self) -> int:
+        return max(self.table, default=2**self.bits - 1)
+
+    def codes_type(self, outputs: int, inputs: int) -> TensorType:
+        return TensorType((-(-outputs // TILE), inputs // CHUNK * self.bits * TILE), self.dtype)
+
+    def runs(self, inputs: int, group: int) -> dict[str, Run]:
+        runs, start, end = {}, 0, 0
+        for role, dtype, span in self.factors:
+            if dtype != "high4":
+                size = 1 if dtype in _BYTES else DTYPES[dtype].itemsize
+                start, end = end, end + -(-inputs // (span or group)) * TILE * size
+            runs[role] = Run(dtype, span or group, start, end)
+        return runs
+
+    def tile_bytes(self, inputs: int, group: int) -> int:
+        return max(run.end for run in self.runs(inputs, group).values())
+
+    def pack(self, values: Tensor) -> Tensor:
+        """Of codes, as bytes."""
+        pairs = values.contiguous().view(torch.int16).view(len(values), -1, 2, 2, 4)
+        quads = pairs.transpose(3, 4).flatten(2).view(torch.int32)
+        words = []
+        for shift, bits in self._planes():
+            plane = ((quads >> shift) & _mask(bits)).unflatten(2, (-1, bits))
+            words.append(plane[:, :, 0])
+            for i in range(1, 8 // bits):
+                words[-1] = words[-1] | plane[:, :, i] << (i * bits)
+        return _tiled(torch.cat(words, 2).flatten(1))
+
+    def pack_factors(self, factors: Mapping[str, Tensor]) -> Tensor:
+        """Each is `[outputs, groups]`, in its own type."""
+        runs: list[Tensor] = []
+        for role, dtype, _ in self.factors:
+            raw = factors[role].view(torch.uint8) if factors[role].itemsize == 1 else factors[role]
+            runs.append(_tiled(raw).view(torch.uint8))
+            if dtype == "high4":
+                runs[-2:] = [runs[-2] | runs[-1] << 4]
+        return torch.cat(runs, 1)
+
+    def unpack(self, codes: Tensor) -> Tensor:
+        """`table[code]`, for whole tiles."""
+        words = codes.unflatten(1, (-1, self.bits, TILE)).permute(0, 3, 1, 2).flatten(0, 1)
+        quads, start = [], 0
+        for shift, bits in self._planes():
+            plane = words[..., start : start + bits]
+            quads.append(torch.cat([(plane >> i) & _mask(bits) for i in range(0, 8, bits)], 2) * 2**shift)
+            start += bits
+        whole = (quads[0] + quads[1] if quads[1:] else quads[0]).unflatten(2, (2, 4))
+        pairs = [torch.stack([(whole >> i) & 255, (whole >> (i + 8)) & 255], 4) for i in (0, 16)]
+        values = torch.stack(pairs, 3).flatten(1)
+        if self.table:
+            return F.embedding(values, torch.tensor(self.table, device=codes.device).float()[:, None])[..., 0]
+        return values.float()
+
+    def unpack_factors(self, scales: Tensor, inputs: int, group: int) -> dict[str, Tensor]:
+        """Each in f32, as `[rows, its groups]`."""
+        return {
+            role: _values(scales[:, run.start : run.end], run.dtype)
+            .unflatten(1, (-1, TILE))
+            .transpose(1, 2)
+            .flatten(0, 1)
+            for role, run in self.runs(inputs, group).items()
+        }
+
+    def dequantize(self, codes: Tensor, scales: Tensor, group: int) -> Tensor:
+        values = self.unpack(codes)
+        rows, inputs = values.shape
+        # Every span is a multiple of this.
+        least, runs = min(group, CHUNK), self.runs(inputs, group)
+        spread = {}
+        for role, factor in self.unpack_factors(scales, inputs, group).items():
+            each = factor[..., None].expand(rows, -1, min(runs[role].span, inputs) // least)
+            spread[role] = each.flatten(1)[:, : inputs // least, None]
+        scale = spread["scale"] * self.unit * spread.get("outer_scale", 1.0)
+        values = (values.unflatten(1, (-1, least)) - spread.get("zero", self.zero)) * scale
+        if "minimum" in spread:
+            values = values - spread["minimum"] * spread.get("outer_minimum", 1.0)
+        return values.flatten(1)
+
+    def _planes(self) -> list[tuple[int, int]]:
+        """The lowest bit of each, and its bits."""
+        planes = [(0, self.low_bits), (self.low_bits, self.bits - self.low_bits)]
+        return [plane for plane in planes if plane[1]]
+
+
+def split_bytes(raw: Tensor, bits: int, run: int = 1) -> Tensor:
+    """The fields of bytes, along the last axis. Each `run` bytes give their lowest fields, then the next."""
+    runs = raw.unflatten(-1, (-1, run))
+    return torch.cat([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
+
+
+def _mask(bits: int) -> int:
+    """The low bits of each byte of a signed word."""
+    return -1 if bits == 8 else (2**bits - 1) * 0x01010101
+
+
+def _tiled(rows: Tensor) -> Tensor:
+    padded = F.pad(rows, (0, 0, 0, -len(rows) % TILE))
+    return padded.unflatten(0, (-1, TILE)).transpose(1, 2).flatten(1).contiguous()
+
+
+def _values(raw: Tensor, dtype: str) -> Tensor:
+    if dtype not in _BYTES:
+        return raw.contiguous().view(DTYPES[dtype]).float()
+    byte = raw.int()
+    if dtype == "e8m0":
+        return torch.exp2(byte.float() - 127)
+    if dtype == "i8":
+        return (byte - (byte & 128) * 2).float()
+    return (byte & 15 if dtype == "low4" else byte >> 4 if dtype == "high4" else byte).float()
