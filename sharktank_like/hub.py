@@ -10,7 +10,7 @@ from tank_runtime.bundle import file_names
 from tank_runtime.errors import SourceError
 
 _LOG = logging.getLogger(__name__)
-_CONFIG, _QUANTIZATION = "config.json", "hf_quant_config.json"
+_CONFIG = "config.json"
 _OPTIONAL = (
     "generation_config.json",
     file_names.TOKENIZER,
@@ -39,7 +39,7 @@ def snapshot(model_id: str) -> Path | None:
 
 def download(model_id: str) -> Path:
     """The folder of a model's settings, tokenizer and safetensors files. No pickle or code is fetched."""
-    from .sources import huggingface
+    from .sources import huggingface, quantized
 
     if (known := snapshot(model_id)) and _is_complete(known) and not _hub_answers(model_id):
         return known
@@ -55,7 +55,8 @@ def download(model_id: str) -> Path:
             raise SourceError(f"{model_id} changed on the hub while it was being downloaded. Try again.")
         return found is not None
 
-    fetch(_QUANTIZATION)
+    for name in quantized.SETTINGS_FILES:
+        fetch(name)
     huggingface.read_settings(folder)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:

@@ -17,14 +17,14 @@ from tank_export.targets import TARGETS
 from tank_runtime.device.program import Program
 from tank_runtime.machine import hardware
 
-LINEARS = cases.linear_ops() | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static"]}
+LINEARS = cases.with_int8_inputs(cases.linear_ops()) | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static"]}
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
 ALL = [*LINEARS.values(), *ATTENTIONS.values(), *cases.DENSE_OPS.values(), *SMALL.values(), SAMPLE]
 
 
-@pytest.fixture(scope="module", params=["avx2", "avx512"])
+@pytest.fixture(scope="module", params=["avx2", "avx2-vnni", "avx512", "avx512-vnni"])
 def run(request, tmp_path_factory):
     level, cpu = LEVELS[request.param], TARGETS["cpu"]
     if not hardware.cpu_features() >= set(level.features):

@@ -20,8 +20,9 @@ from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields
+from ..packed import Packed
 from ..tensors import WIDE
-from . import fp8
+from . import quantized
 
 _LOG = logging.getLogger(__name__)
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -38,7 +39,7 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
         raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     fields = Fields.from_file(folder / "config.json")
     family = _family(fields)
-    fp8.read_scheme(folder, fields)
+    quantized.read_scheme(folder, fields)
     config = family.read_config(fields)
     config.check(fields.where)
     _declared_dtype(fields)
@@ -47,27 +48,28 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
 
 def read(folder: Path) -> Checkpoint:
     fields, family, config = read_settings(folder)
-    scheme, assets = fp8.read_scheme(folder, fields), _read_assets(folder)
+    scheme, assets = quantized.read_scheme(folder, fields), _read_assets(folder)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
     config = dataclasses.replace(config, eos_token_ids=eos)
 
-    found = family.adapt(config, _read_shards(folder))
+    found = _read_shards(folder)
+    quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
+    found = family.adapt(config, found)
     if config.tied_embeddings:
         _merge_tied(found, family, folder)
-    quantized = fp8.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
-    shapes = {
-        k: v for k, v in config.plain_shapes().items() if k.removesuffix(WEIGHT) + CODES not in quantized
-    }
+    fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
+    shapes = {k: v for k, v in config.plain_shapes().items() if k.removesuffix(WEIGHT) + CODES not in fp8}
     names = {name: family.source_name(name) for name in shapes}
-    check_tensors(found, {names[name]: (shape, WIDE) for name, shape in shapes.items()}, str(folder))
+    quantized.drop_empty_biases(found, set(names.values()))
+    dtypes = {name: (tensor.type.dtype,) for name, tensor in found.items() if isinstance(tensor, Packed)}
+    expected = {names[name]: (shape, dtypes.get(names[name], WIDE)) for name, shape in shapes.items()}
+    check_tensors(found, expected, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
-    typical = next(
-        name + WEIGHT for name in ("blk.0.attn_q", "token_embd", "output_norm") if name + WEIGHT in tensors
-    )
-    dtype = _declared_dtype(fields) or tensors[typical].type.dtype
-    checkpoint = Checkpoint(config, tensors | quantized, assets=assets, dtype=dtype)
-    return fp8.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
+    typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))
+    dtype = _declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in WIDE)
+    checkpoint = Checkpoint(config, tensors | fp8, assets=assets, dtype=dtype)
+    return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 
 
 def _family(fields: Fields) -> Family:

@@ -9,10 +9,12 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.formats import CODED, WeightFormat, saturate
+from sharktank_like.formats.grouped import WHOLE_ROW
 from sharktank_like.tensors import DTYPES
 
 Operands = dict[str, Any]
 NORM = ops.Norm(1e-5, "f32")
+groups = WeightFormat.in_groups
 
 
 def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]:
@@ -33,6 +35,26 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         "fp8-weight": make(WeightFormat(fp8, "row"), 160, (96,), half, residual=True),
         "fp8-blocks": make(WeightFormat(fp8, "block", (32, 128), "dynamic"), 320, (64, 40)),
         "fp6": make(WeightFormat("fp6", "row"), 328, (56, 56), half, norm=NORM, gate="silu"),
+        "int4": make(groups("int4", 128), 960, (72,), half, residual=True),
+        "int4-reordered": make(groups("int4_zeros", 64, True), 192, (64, 16, 24), norm=NORM, bias="f32"),
+        "int8": make(groups("int8_bf16", WHOLE_ROW), 96, (48, 48), half, norm=NORM, gate="silu", delta=True),
+        "q2_k": make(groups("q2_k"), 256, (40,), "f16"),
+        "q3_k": make(groups("q3_k"), 256, (32,), half),
+        "q4_k": make(groups("q4_k"), 512, (128, 128), "f16", norm=NORM, gate="silu"),
+        "q5_1": make(groups("q5_1"), 96, (20,)),
+        "q6_k": make(groups("q6_k"), 512, (70,), "f16", out_dtype="f32"),
+        "iq4_xs": make(groups("iq4_xs"), 256, (32,), "f16"),
+        "mxfp4": make(groups("mxfp4"), 160, (32,), half),
+        "nvfp4": make(groups("nvfp4"), 64, (50,), half),
+    }
+
+
+def with_int8_inputs(linears: dict[str, ops.Linear]) -> dict[str, ops.Linear]:
+    """Adds what a CPU does with each matrix in groups."""
+    return linears | {
+        f"{name} by int8": dataclasses.replace(op, format=dataclasses.replace(op.format, activations="int8"))
+        for name, op in linears.items()
+        if op.format.group
     }
 
 
@@ -62,6 +84,8 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
     return {
         "embedding": ops.Embedding(50, 100, WeightFormat("f16"), "f32", 3.0),
         "embedding-fp8": ops.Embedding(50, 100, WeightFormat(fp8, "row"), "f32"),
+        "embedding-q6_k": ops.Embedding(50, 512, groups("q6_k"), "f32", 3.0),
+        "embedding-int4": ops.Embedding(50, 96, groups("int4", 64), "f16"),
         "rope": ops.RopeTable(frequencies, 1.25, tuple(f / 4 for f in frequencies), 100_000),
         "take": ops.TakeRows(5, "i32"),
         "join": ops.Join((40, 25), "f32"),
@@ -79,6 +103,22 @@ def _ints(low: int, high: int, *shape: int) -> torch.Tensor:
     return torch.randint(low, high, shape, dtype=torch.int32)
 
 
+def random_groups(form: WeightFormat, outputs: int, inputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Codes and scales of a matrix that about keeps the size of its input."""
+    stored, factors = form.grouped, {}
+    runs, spread = stored.runs(inputs, form.group), stored.largest_code * inputs**0.5 / 3
+    ranges = {"u8": (0, 2**stored.bits), "i8": (-16, 16), "e8m0": (118, 123), "low4": (0, 16), "high4": (0, 16)}
+    for role, run in runs.items():
+        shape = (outputs, -(-inputs // run.span))
+        if run.dtype in ranges:
+            factors[role] = _ints(*ranges[run.dtype], *shape).to(torch.uint8)
+        else:
+            size = 10 if run.dtype == "fp8_fn" else 1 / spread / (10 if role.startswith("outer") else 1)
+            factors[role] = (size * torch.randn(shape)).to(DTYPES[run.dtype])
+    codes = _ints(0, 2**stored.bits, outputs, inputs).to(torch.uint8)
+    return stored.pack(codes), stored.pack_factors(factors)
+
+
 def operands_for(op: Any, rows: int) -> Operands:
     """Seeded operands for any op but attention."""
     torch.manual_seed(rows)
@@ -89,7 +129,7 @@ def operands_for(op: Any, rows: int) -> Operands:
         if name.startswith("weight") and type_.dtype == "u8":
             storage = CODED[op.format.storage]
             operands[name] = storage.pack(storage.nearest(8 * torch.randn(len(values), op.in_features)))
-        elif name.startswith("weight"):
+        elif name.startswith("weight") and type_.dtype != "i32":
             operands[name] = saturate(
                 values * (8 if type_.itemsize == 1 else values.shape[1] ** -0.5), type_.dtype
             )
@@ -97,6 +137,13 @@ def operands_for(op: Any, rows: int) -> Operands:
             operands[name] = ((0.5 + torch.rand_like(values)) / 100).to(DTYPES[type_.dtype])
         else:
             operands[name] = values.to(DTYPES[type_.dtype])
+    if isinstance(op, ops.Embedding) and op.format.group:
+        operands["weight"], operands["scale"] = random_groups(op.format, op.vocab_size, op.width)
+    if isinstance(op, ops.Linear) and op.format.group:
+        for i, outputs in enumerate(op.out_features):
+            operands[f"weight{i}"], operands[f"scale{i}"] = random_groups(op.format, outputs, op.in_features)
+    if "order" in operands:
+        operands["order"] = torch.randperm(op.in_features).int()
     if "input_scale" in operands:
         operands["input_scale"] = torch.tensor(0.01)  # The largest inputs saturate.
     if "rows" in operands:
@@ -226,7 +273,8 @@ def tolerance(op: ops.Op) -> float:
     """From the narrowest type that a result is rounded to. A tie between fp8 codes may go either way."""
     types = {getattr(op, name, "f32") for name in ("dtype", "kv_dtype")}
     if isinstance(op, ops.Linear) and op.format.activations != "wide":
-        types.add("fp8")
+        types.add("f16" if op.format.activations == "int8" else "fp8")
     if any(dtype.startswith(("fp8", "bf16")) for dtype in types):
         return 1e-2
-    return 2e-3 if "f16" in types else 5e-6
+    # A GPU multiplies a single row with codes in groups as 16-bit integers.
+    return 2e-3 if "f16" in types else 1e-4 if isinstance(op, ops.Linear) and op.format.group else 5e-6

@@ -1,4 +1,4 @@
-"""Published fp8 checkpoints, by `quant_method`. A new method is one file and one line in `_METHODS`."""
+"""Quantized checkpoints, by `quant_method`. A new method is one file and one line in `_METHODS`."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import os
 from pathlib import Path
 
 from ...fields import Fields
-from . import compressed_tensors, fbgemm, modelopt, plain, quark
+from . import awq, compressed_tensors, fbgemm, gptq, modelopt, plain, quark
+from .fp8_tensors import complete, take_quantized
+from .packing import drop_empty_biases, take_packed
 from .scheme import Scheme
-from .tensors import complete, take_quantized
 
 _METHODS = {
+    "awq": awq.read,
     "compressed-tensors": compressed_tensors.read,
     "fbgemm_fp8": fbgemm.read,
     "fp8": plain.read,
+    "gptq": gptq.read,
     "modelopt": modelopt.read,
     "quark": quark.read,
 }
+#: Where some tools keep the settings, if config.json has none.
+SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def read_scheme(folder: Path, config: Fields) -> Scheme | None:
@@ -27,12 +32,18 @@ def read_scheme(folder: Path, config: Fields) -> Scheme | None:
             # ModelOpt 0.31 names no method, and only it has a `quant_algo`.
             by_modelopt = "quant_method" not in table and ("quant_algo" in table or "quantization" in table)
             method = "modelopt" if by_modelopt else table.get("quant_method", str)
-            if method not in _METHODS:
-                raise table.error("quant_method", f"is {method!r}. Supported: {', '.join(_METHODS)}")
-            return _METHODS[method](table)
-    if os.path.lexists(path := folder / "hf_quant_config.json"):
-        return modelopt.read(Fields.from_file(path))
+            return _read(table, method)
+    for name, method in SETTINGS_FILES.items():
+        if os.path.lexists(folder / name):
+            table = Fields.from_file(folder / name)
+            return _read(table, table.get("quant_method", str, method))
     return None
 
 
-__all__ = ["complete", "read_scheme", "take_quantized"]
+def _read(table: Fields, method: str) -> Scheme:
+    if method.lower() not in _METHODS:
+        raise table.error("quant_method", f"is {method!r}. Supported: {', '.join(_METHODS)}")
+    return _METHODS[method.lower()](table)
+
+
+__all__ = ["SETTINGS_FILES", "complete", "drop_empty_biases", "read_scheme", "take_packed", "take_quantized"]

@@ -1,4 +1,4 @@
-"""Gives a checkpoint's codes and scales our names. No code changes, and scales are only widened to f32."""
+"""Gives a checkpoint's fp8 codes and scales our names. No code changes, and scales are only widened to f32."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from ...checkpoint import Checkpoint, LazyTensor, implied_formats
 from ...config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
 from ...families import Family
 from ...formats import WeightFormat
+from ...packed import lay_out
 from ...tensors import FP8, TensorType
 from ..checked import checked_codes, checked_scale
+from .packing import squeezed
 from .scheme import Scheme
 
 Tensors = dict[str, LazyTensor]
@@ -53,14 +55,15 @@ def take_quantized(
 
 
 def complete(checkpoint: Checkpoint, scheme: Scheme, where: str) -> Checkpoint:
-    """Records `scheme` in a checkpoint that holds what `take_quantized` gave."""
+    """Records `scheme` in a checkpoint that holds what `take_quantized` and `take_packed` gave."""
     if scheme.scalings and not checkpoint.fp8_dtype:
         raise SourceError(f"{where}: the config says fp8, but no weight is. Check that they belong together.")
     kv_fp8 = (checkpoint.fp8_dtype or "fp8_fn") if checkpoint.has_kv_scales else None
     formats = implied_formats(checkpoint.tensors, scheme.unscaled_activations, scheme.block)
-    checkpoint = replace(checkpoint, formats=formats, kv_fp8=kv_fp8)
+    tensors, packed = lay_out(checkpoint.tensors)
+    checkpoint = replace(checkpoint, formats=formats | packed, kv_fp8=kv_fp8).with_tensors(tensors)
     checkpoint.check(where)
-    return checkpoint.with_tensors(checkpoint.tensors)
+    return checkpoint
 
 
 def _take_matrix(found: Tensors, module: str, shape: tuple[int, int], scheme: Scheme, where: str) -> Tensors:
@@ -72,7 +75,7 @@ def _take_matrix(found: Tensors, module: str, shape: tuple[int, int], scheme: Sc
     name, scale = _take(found, module, _WEIGHT_SCALES, where)
     forms = [WeightFormat(FP8[0], s, scheme.block if s == "block" else None) for s in sorted(scheme.scalings)]
     shapes = [form.scale_type(*shape).shape for form in forms]
-    fitting = [wanted for wanted in shapes if _squeezed(wanted) == _squeezed(scale.type.shape)]
+    fitting = [wanted for wanted in shapes if squeezed(wanted) == squeezed(scale.type.shape)]
     if not fitting:
         wanted = " or ".join(str(list(wanted)) for wanted in shapes)
         raise SourceError(f"{where}: {name} is {scale.type}, but the config calls for the shape {wanted}.")
@@ -105,7 +108,3 @@ def _take_scalar(found: Tensors, module: str, suffixes: tuple[str, ...], where: 
 
 def _stacked(scales: list[LazyTensor]) -> LazyTensor:
     return LazyTensor(TensorType((len(scales),), "f32"), lambda: torch.stack([s.load() for s in scales]))
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...fields import Fields
+from .fp4 import Fp4
 from .scheme import Scheme, choice
 
 
@@ -17,5 +18,8 @@ def read(table: Fields) -> Scheme:
         "FP8": Scheme.of("tensor", "static"),
         "FP8_PER_CHANNEL_PER_TOKEN": Scheme.of("row", "dynamic"),
         "FP8_PB_WO": Scheme.of("block", "wide", (side, side) if side > 0 else (128, 128)),
+        "NVFP4": Scheme.packed(Fp4("nvfp4", "weight", "weight_scale_2")),
     }
-    return schemes[choice(table, "quant_algo", schemes)]
+    if (algorithm := choice(table, "quant_algo", schemes)) == "NVFP4":
+        choice(table, "group_size", [16], 16)
+    return schemes[algorithm]

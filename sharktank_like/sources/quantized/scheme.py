@@ -1,4 +1,4 @@
-"""What a checkpoint's settings say about its fp8 linears. Its tensors say which linears those are."""
+"""What a checkpoint's settings say about its quantized linears. Its tensors say which linears those are."""
 
 from __future__ import annotations
 
@@ -7,15 +7,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...fields import Fields
+from ...formats import is_group
+from ...formats.grouped import WHOLE_ROW
+from .packing import Packing
 
 
 @dataclass(frozen=True)
 class Scheme:
-    #: What one weight scale may cover: "tensor", "row" or "block".
+    #: What one scale of fp8 weights may cover: "tensor", "row" or "block".
     scalings: frozenset[str]
     #: How a linear may round its input: "wide", "dynamic" or "static".
     activations: frozenset[str]
     block: tuple[int, int] | None = None
+    #: The ways in which integer and 4-bit weights may be stored.
+    packings: tuple[Packing, ...] = ()
+
+    @staticmethod
+    def packed(*packings: Packing) -> Scheme:
+        return Scheme(frozenset(), frozenset(), None, packings)
 
     @staticmethod
     def of(scaling: str, activations: str, block: tuple[int, int] | None = None) -> Scheme:
@@ -36,7 +45,8 @@ def combine(schemes: Sequence[Scheme], table: Fields, key: str) -> Scheme:
     if len(blocks) > 1:
         raise table.error(key, "has blocks of several sizes, which is not supported")
     scalings = frozenset(scaling for scheme in schemes for scaling in scheme.scalings)
-    return Scheme(scalings, activations, next(iter(blocks), None))
+    packings = tuple(packing for scheme in schemes for packing in scheme.packings)
+    return Scheme(scalings, activations, next(iter(blocks), None), packings)
 
 
 def choice(table: Fields, key: str, supported: Collection[Any], *default: Any) -> Any:
@@ -52,6 +62,14 @@ def refuse(table: Fields, *keys: str) -> None:
     for key in keys:
         if table.values.get(key):
             raise table.error(key, "is set, which is not supported. Use the unquantized model with --quant")
+
+
+def read_group(table: Fields, key: str) -> int:
+    """-1 is one group for each output."""
+    size = table.get(key, int)
+    if size != -1 and not is_group(size):
+        raise table.error(key, f"is {size}. Supported: -1, 16 and multiples of 32")
+    return WHOLE_ROW if size == -1 else size
 
 
 def read_block(table: Fields, key: str) -> tuple[int, int]:

@@ -95,6 +95,7 @@ class CpuBackend(Backend):
             Path(__file__).parent,
         ]
         command += [f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
+        command += [f"-m{self.level.extension}"] if self.level.extension else []
         done = subprocess.run([*map(str, command), "-c", f"{symbol}.c"], cwd=folder, capture_output=True)
         if done.returncode:
             check_disk_errors(done.stderr)

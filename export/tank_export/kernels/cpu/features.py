@@ -16,12 +16,16 @@ class CpuLevel:
     features: tuple[str, ...] = ()
     #: Floats in a vector register. 0 means that there are no tuned kernels.
     lanes: int = 0
+    #: What it has beyond `llvm_name`, as Clang spells it.
+    extension: str = ""
 
 
 _V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 LEVELS = {
+    "avx512-vnni": CpuLevel("x86-64-v4", (*_V4, "avx512_vnni"), 16, "avx512vnni"),
     "avx512": CpuLevel("x86-64-v4", _V4, 16),
+    "avx2-vnni": CpuLevel("x86-64-v3", (*_V3, "avx_vnni"), 8, "avxvnni"),
     "avx2": CpuLevel("x86-64-v3", _V3, 8),
     "portable": CpuLevel("generic"),
 }

@@ -3,15 +3,7 @@
 // `prepare` normalizes and rounds the rows into f32. For a few rows, `few_rows` streams the weights once
 // and takes dot products along K. For more, the rows are transposed into panels and `many_rows` multiplies
 // them by weights that it widens a tile at a time.
-#include "numbers.h"
-
-struct arguments {
-  const void *x, *norm, *residual, *weight0, *weight1, *weight2, *scale0, *scale1, *scale2, *bias0, *bias1, *bias2;
-  const float *input_scale, *delta;
-  float *prepared;
-  void *out;
-  long rows, has_delta, group_x, group_y, group_z;
-};
+#include "linear.h"
 
 // Weights are decoded a chunk of four vectors at a time, in whatever order of columns is cheapest, and a
 // prepared row has that same order. A packed row has several parts, read side by side. Where a part does not
@@ -52,11 +44,6 @@ INLINE void reorder(vf v[4]) {
   vf even = __builtin_shufflevector(v[0], v[1], EVEN_LANES), odd = __builtin_shufflevector(v[0], v[1], ODD_LANES);
   v[1] = __builtin_shufflevector(v[2], v[3], EVEN_LANES), v[3] = __builtin_shufflevector(v[2], v[3], ODD_LANES);
   v[0] = even, v[2] = odd;
-}
-
-INLINE vf normalized(const struct arguments *a, long row, float factor, long k, long count) {
-  vf values = load_some(DTYPE, a->x, row * K + k, count);
-  return NORM ? values * factor * load_some(NORM, a->norm, k, count) : values;
 }
 
 // The factor of a row's norm, and the scale of its fp8 codes.
@@ -107,33 +94,6 @@ INLINE void prepare_panels(const struct arguments *a) {
   }
 }
 
-// A workgroup's outputs: up to COLUMNS rows of one matrix, from `first` on.
-struct slab {
-  const char *weight;
-  const void *scale, *bias;
-  long first, count;
-  // Where the matrix starts among the concatenated outputs.
-  long offset;
-};
-
-INLINE struct slab slab_of(const struct arguments *a, int matrix, long index) {
-  long outputs = matrix == 0 ? N0 : matrix == 1 ? N1 : N2;
-  return (struct slab){
-      matrix == 0 ? a->weight0 : matrix == 1 ? a->weight1 : a->weight2,
-      matrix == 0 ? a->scale0 : matrix == 1 ? a->scale1 : a->scale2,
-      matrix == 0 ? a->bias0 : matrix == 1 ? a->bias1 : a->bias2,
-      index * COLUMNS, MIN(COLUMNS, outputs - index * COLUMNS), matrix == 0 ? 0 : matrix == 1 ? N0 : N0 + N1};
-}
-
-// With a gate, a workgroup has the same slab of both matrices.
-#define SLABS (GATE ? 2 : 1)
-
-INLINE struct slab find_slab(const struct arguments *a, long index, int which) {
-  if (GATE || index < CEIL_DIV(N0, COLUMNS)) return slab_of(a, which, index);
-  index -= CEIL_DIV(N0, COLUMNS);
-  return index < CEIL_DIV(N1, COLUMNS) ? slab_of(a, 1, index) : slab_of(a, 2, index - CEIL_DIV(N1, COLUMNS));
-}
-
 // Past the matrix's end, its last row stands in.
 INLINE long row_of(const struct slab *slab, long i) {
   return slab->first + (N0 % COLUMNS || N1 % COLUMNS || N2 % COLUMNS ? MIN(i, slab->count - 1) : i);
@@ -162,22 +122,6 @@ INLINE void read_chunk(struct chunk *chunk, const struct slab *slab, long n, int
 // Vector `i` of a chunk, divided by `CODE_FACTOR`.
 INLINE vf weights(const struct chunk *chunk, int i) {
   return SCALING == BLOCK ? decoded(chunk, i) * chunk->block_scales[i] : decoded(chunk, i);
-}
-
-// Scales W sums of one row, from the slab's column `i` on, and does the rest of the op.
-INLINE void finish(const struct arguments *a, const struct slab slabs[SLABS], long row, long i, vf y[SLABS]) {
-  long n = slabs[0].first + i, count = N0 % W || N1 % W || N2 % W ? slabs[0].count - i : W;
-  UNROLL for (int s = 0; s < SLABS; s++) {
-    y[s] *= CODE_FACTOR;
-    if (SCALING == ROW) y[s] *= load_some(SCALE_DTYPE, slabs[s].scale, n, count);
-    if (SCALING == TENSOR) y[s] *= *(const float *)slabs[s].scale;
-    if (BIAS) y[s] += load_some(BIAS, slabs[s].bias, n, count);
-    if (a->has_delta) y[s] += load_some(F32, a->delta, row * (N0 + N1 + N2) + slabs[s].offset + n, count);
-  }
-  vf result = GATE ? gated(GATE, y[0], y[SLABS - 1]) : y[0];
-  long at = row * (GATE ? N0 : N0 + N1 + N2) + slabs[0].offset + n;
-  if (RESIDUAL) result += load_some(OUT_DTYPE, a->residual, at, count);
-  store_some(OUT_DTYPE, a->out, at, count, result);
 }
 
 // `height` rows by a slab, into `sums[row][column]` as vectors that are still to be summed.
@@ -222,7 +166,7 @@ INLINE void row_block(const struct arguments *a, long index, const float *x, lon
       for (int i = 0; i < COLUMNS / W; i++) totals[m][i][s] = sum_each(&sums[m][i * W]);
   }
   for (int m = 0; m < height && row + m < a->rows; m++)
-    for (int i = 0; i * W < slabs[0].count; i++) finish(a, slabs, row + m, i * W, totals[m][i]);
+    for (int i = 0; i * W < slabs[0].count; i++) finish(a, slabs, row + m, i * W, totals[m][i], CODE_FACTOR);
 }
 
 // `prepared` has a multiple of 8 rows. What the spare ones hold is multiplied, and dropped.
@@ -272,6 +216,6 @@ INLINE void many_rows(const struct arguments *a) {
         transpose(square[s]);
       }
       for (long m = 0, row = first_panel * PANEL + half * W; m < W && row + m < a->rows; m++)
-        finish(a, slabs, row + m, i, (vf[2]){square[0][m], square[SLABS - 1][m]});
+        finish(a, slabs, row + m, i, (vf[2]){square[0][m], square[SLABS - 1][m]}, CODE_FACTOR);
     }
 }

@@ -8,6 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from sharktank_like import ops
+from sharktank_like.formats import WeightFormat
+from sharktank_like.formats.grouped import CHUNK, ROLES, Run
 from sharktank_like.ops.sampling import RANK_BITS, RANK_STEPS
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
@@ -20,6 +22,8 @@ from .dense_plan import dense_attention
 _COLUMNS = 48
 #: The rows that one pass over widened weights serves.
 _ROWS_PER_GROUP = 128
+#: The same for codes in groups, whose sums must stay in the first cache.
+_GROUPED_ROWS = 64
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS = 12
 #: Workgroups keep a head's queries and sums on a worker's stack, which is 128 KiB.
@@ -35,25 +39,47 @@ def _matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
     return {"K": op.in_features, "DTYPE": op.dtype, **sizes, **_norm(op.norm)}
 
 
-def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
-    form, rows, panel = op.format, t.x.shape[0], 2 * lanes
-    stored, block = form.stored, form.block or (1, 1)
-    padded_k = stored.parts * round_up(op.in_features // stored.parts, 4 * lanes)
-    constants = _matrices(op) | {
-        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
-        "PLANES": stored.planes, "STORAGE": stored.dtype, "SCALE_DTYPE": stored.scale_dtype,
-        "SCALING": form.scaling, "ACTIVATIONS": form.activations,
-        "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1], "BIAS": op.bias, "GATE": op.gate,
-        "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype, "COLUMNS": _COLUMNS,
-        "PANELS": _ROWS_PER_GROUP // panel,
+def _groups(form: WeightFormat, inputs: int) -> dict[str, Any]:
+    """The constants of decoders/grouped.h."""
+    stored, absent = form.grouped, Run("none", 1, 0, 0)
+    runs = stored.runs(inputs, form.group)
+    return {f"{role.upper()}_RUN": runs.get(role, absent)[:3] for role in ROLES} | {
+        "BITS": stored.bits, "LOW_BITS": stored.low_bits, "ZERO": stored.zero, "UNIT": stored.unit,
+        "HAS_TABLE": bool(stored.table), "TABLE": stored.table or (0,), "LARGEST_CODE": stored.largest_code,
+        "TILE_BYTES": stored.tile_bytes(inputs, form.group), "GROUP_SIZE": form.group,
     }  # fmt: skip
-    rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "rows": rows, **constants}
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
+    form, rows = op.format, t.x.shape[0]
+    constants = _matrices(op) | {
+        "SCALE_DTYPE": form.stored.scale_dtype, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
+        "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype,
+        "COLUMNS": _COLUMNS, "rows": rows,
+    }  # fmt: skip
+    rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "order": t.order}
     product = {
         name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))
     }
     product |= {"delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
-    product |= {"residual": t.residual, "out": t.out, "rows": rows, **constants}
+    product |= {"residual": t.residual, "out": t.out}
     slabs = sum(ceil_div(outputs, _COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
+    if form.group:
+        constants |= _groups(form, op.in_features) | {"REORDERED": form.reordered, "HEIGHT": _GROUPED_ROWS}
+        floats = op.in_features // CHUNK * (CHUNK if form.activations == "wide" else CHUNK // 4 + 4)
+        constants["prepared"] = r.scratch("f32", rows, floats)
+        r.launch("grouped.prepare", [rows], ("prepared",), **rounding, **constants)
+        r.launch("grouped.product", [slabs, ceil_div(rows, _GROUPED_ROWS)], **product, **constants)
+        return
+
+    stored, block, panel = form.stored, form.block or (1, 1), 2 * lanes
+    padded_k = stored.parts * round_up(op.in_features // stored.parts, 4 * lanes)
+    constants |= {
+        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
+        "PLANES": stored.planes, "STORAGE": stored.dtype, "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1],
+        "PANELS": _ROWS_PER_GROUP // panel,
+    }  # fmt: skip
+    rounding, product = rounding | constants, product | constants
 
     def few() -> None:
         prepared = r.scratch("f32", round_up(rows, 8), padded_k)
@@ -123,10 +149,12 @@ def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def embedding(op: ops.Embedding, r: Recorder, t: Operands, lanes: int) -> None:
+    form = op.format
     r.launch(
-        "rows.embedding", [t.rows.shape[0]],
+        "rows.grouped_embedding" if form.group else "rows.embedding", [t.rows.shape[0]],
         rows=t.rows, table=t.weight, scale=t.scale, out=t.out,
-        WIDTH=op.width, STORAGE=op.format.storage, DTYPE=op.dtype, MULTIPLIER=op.multiplier,
+        K=op.width, DTYPE=op.dtype, MULTIPLIER=op.multiplier,
+        **_groups(form, op.width) if form.group else {"STORAGE": form.storage},
     )  # fmt: skip
 
 

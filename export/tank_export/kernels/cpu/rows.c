@@ -14,10 +14,26 @@ struct arguments {
 #ifdef KERNEL_embedding
 INLINE void embedding(const struct arguments *a) {
   long row = a->group_x, token = a->rows[row * ROW_FIELDS + TOKEN];
-  for (long i = 0; i < WIDTH; i += W) {
-    vf values = load_some(STORAGE, a->table, token * WIDTH + i, WIDTH - i);
+  for (long i = 0; i < K; i += W) {
+    vf values = load_some(STORAGE, a->table, token * K + i, K - i);
     if (is_fp8(STORAGE)) values *= a->scale[token];
-    store_some(DTYPE, a->out, row * WIDTH + i, WIDTH - i, values * (float)MULTIPLIER);
+    store_some(DTYPE, a->out, row * K + i, K - i, values * (float)MULTIPLIER);
+  }
+}
+#endif
+
+#ifdef KERNEL_grouped_embedding
+#include "decoders/grouped.h"
+
+INLINE void grouped_embedding(const struct arguments *a) {
+  long row = a->group_x, token = a->rows[row * ROW_FIELDS + TOKEN];
+  struct column column = column_at(a->table, a->scale, token / W * W);
+  for (long chunk = 0; chunk < CHUNKS; chunk++) {
+    vf weights[CHUNK];
+    float own[CHUNK];
+    dequantize(column, chunk, weights);
+    for (int i = 0; i < CHUNK; i++) own[i] = weights[i][token % W] * (float)MULTIPLIER;
+    for (int i = 0; i < CHUNK; i += W) store(DTYPE, a->out, row * K + chunk * CHUNK + i, load(F32, own, i));
   }
 }
 #endif

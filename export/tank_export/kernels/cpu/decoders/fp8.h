@@ -7,11 +7,7 @@ typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
 // The even or the odd bytes, sign-extended and times 128, in one instruction.
 INLINE words spread(const char *p, int odd) {
   bytes factors = (bytes)(words)(uint16_t)(odd ? 0x8000 : 0x0080);
-#if W == 16
-  return (words)__builtin_ia32_pmaddubsw512(factors, *(const bytes *)p);
-#else
-  return (words)__builtin_ia32_pmaddubsw256(factors, *(const bytes *)p);
-#endif
+  return (words)X86(pmaddubsw)(factors, *(const bytes *)p);
 }
 
 INLINE void decode(struct chunk *chunk, long plane_bytes, int part) {

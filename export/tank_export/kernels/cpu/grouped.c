@@ -1,0 +1,157 @@
+// Linear layers on codes in groups. `prepare` rounds each 32 inputs to int8, and `product` multiplies integers.
+//
+// A chunk of W outputs is decoded into registers once, and meets up to HEIGHT rows. Their sums lie along the
+// lanes, so nothing is summed across a vector. With wide activations the chunk is widened to f32 instead.
+#include "linear.h"
+#include "decoders/grouped.h"
+
+// One chunk of one row. `prepared` is `[blocks of HEIGHT rows][CHUNKS][the block's rows]` of them.
+struct piece {
+  union { int32_t quads[8]; float values[ACTIVATIONS == WIDE ? CHUNK : 0]; };
+  // The step of its codes, and the sum of the rounded values under each scale.
+  float step[ACTIVATIONS == WIDE ? 0 : 2], sums[ACTIVATIONS == WIDE ? 0 : 2];
+};
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+#define VNNI 1
+#else
+#define VNNI 0
+#endif
+// Without VNNI, pairs of products are summed in 16 bits. This many quads fit there, or else codes must be signed.
+#define QUADS_IN_16_BITS (LARGEST_CODE < 16 ? 8 : LARGEST_CODE < 32 ? 4 : LARGEST_CODE < 64 ? 2 : 1)
+#define SIGNED_CODES (!VNNI && LARGEST_CODE > 128)
+#define HAS_ZERO (((struct run)ZERO_RUN).type != NONE || ZERO != SIGNED_CODES * 128)
+#define HAS_MINIMUM (((struct run)MINIMUM_RUN).type != NONE)
+#define VECTORS (COLUMNS / W)
+
+VECTOR(shorts, int16_t, 2 * W);
+VECTOR(signed_bytes, int8_t, 4 * W);
+VECTOR(chunk_floats, float, CHUNK);
+VECTOR(chunk_ints, int32_t, CHUNK);
+VECTOR(chunk_bytes, int8_t, CHUNK);
+
+INLINE long block_height(const struct arguments *a, long block) { return MIN(HEIGHT, a->rows - block * HEIGHT); }
+
+INLINE struct piece *block_start(const struct arguments *a, long block) {
+  return (struct piece *)a->prepared + block * HEIGHT * CHUNKS;
+}
+
+INLINE void round_piece(struct piece *piece, const vf values[CHUNK / W]) {
+  vf top = 1e-30f, zero = 0;
+  UNROLL for (int i = 0; i < CHUNK / W; i++) top = at_least(top, magnitude(values[i])), zero += values[i] * 0.f;
+  // A value that is not finite makes the step NaN.
+  float step = largest(top) / 127 + sum(zero);
+  chunk_ints codes = convert(__builtin_elementwise_roundeven(*(const chunk_floats *)values / step), chunk_ints);
+  chunk_bytes narrow = convert(codes, chunk_bytes);
+#define QUAD(j) INPUT_OF(j, 0), INPUT_OF(j, 1), INPUT_OF(j, 2), INPUT_OF(j, 3)
+  *(chunk_bytes *)piece->quads =
+      __builtin_shufflevector(narrow, narrow, QUAD(0), QUAD(1), QUAD(2), QUAD(3), QUAD(4), QUAD(5), QUAD(6), QUAD(7));
+  piece->step[0] = step;
+  piece->sums[0] = step * __builtin_reduce_add(HALVES > 1 ? codes.lo : codes.lo + codes.hi);
+  if (HALVES > 1) piece->sums[1] = step * __builtin_reduce_add(codes.hi);
+}
+
+INLINE void prepare(const struct arguments *a) {
+  long row = a->group_x, height = block_height(a, row / HEIGHT);
+  struct piece *piece = block_start(a, row / HEIGHT) + row % HEIGHT;
+  float factor = NORM ? norm_factor(DTYPE, a->x, row * K, K, EPS) : 1;
+  for (long k = 0; k < K; k += CHUNK, piece += height) {
+    vf values[CHUNK / W];
+    if (REORDERED)
+      for (int i = 0; i < CHUNK; i++) values[i / W][i % W] = normalized(a, row, factor, a->order[k + i], 1)[0];
+    else
+      UNROLL for (int i = 0; i < CHUNK / W; i++) values[i] = normalized(a, row, factor, k + i * W, W);
+    if (ACTIVATIONS != WIDE) round_piece(piece, values);
+    else UNROLL for (int i = 0; i < CHUNK / W; i++) store(F32, piece->values, i * W, round_to(DTYPE, values[i]));
+  }
+}
+
+// Each lane's codes times the inputs, over `count` quads.
+INLINE vi integer_dot(const vu codes[], const int32_t inputs[], int count) {
+  vi total = 0;
+  shorts pairs = 0;
+  UNROLL for (int j = 0; j < 8; j++) if (j < count) {
+    vi x = inputs[j];
+#if VNNI
+    total = (vi)X86(vpdpbusd)(total, codes[j], x);
+#else
+    signed_bytes w = (signed_bytes)codes[j], signs = (signed_bytes)x;
+    if (SIGNED_CODES) {
+#if W == 8
+      signs = (signed_bytes)X86(psignb)((bytes)x, (bytes)w);
+#else
+      signs = w < 0 ? -signs : signs;
+#endif
+      w = __builtin_elementwise_abs(w);
+    }
+    pairs += (shorts)X86(pmaddubsw)((bytes)w, (bytes)signs);
+    if ((j + 1) % QUADS_IN_16_BITS == 0 || j + 1 == count) total += (vi)X86(pmaddwd)(pairs, (shorts)1), pairs = 0;
+#endif
+  }
+  return total;
+}
+
+INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
+  vu codes[8];
+  vf scales[HALVES], offsets[HALVES];
+  UNROLL for (int j = 0; j < 8; j++) codes[j] = quad(column, chunk, j) ^ (SIGNED_CODES ? 0x80808080 : 0);
+  UNROLL for (int h = 0; h < HALVES; h++) {
+    struct factors f = factors_at(column, chunk * CHUNK + h * 16);
+    scales[h] = f.scale;
+    offsets[h] = HAS_ZERO ? (f.zero - SIGNED_CODES * 128.f) * f.scale : 0;
+    if (HAS_MINIMUM) offsets[h] = HAS_ZERO ? offsets[h] + f.minimum : f.minimum;
+  }
+  for (long m = 0; m < height; m++) {
+    const struct piece *x = pieces + m;
+    vf y = convert(integer_dot(codes, x->quads, 8 / HALVES), vf) * scales[0];
+    if (HALVES > 1) y += convert(integer_dot(codes + 4, x->quads + 4, 4), vf) * scales[HALVES - 1];
+    y = sums[m] + y * x->step[0];
+    if (HAS_ZERO || HAS_MINIMUM) UNROLL for (int h = 0; h < HALVES; h++) y -= offsets[h] * x->sums[h];
+    sums[m] = y;
+  }
+}
+
+INLINE void add_wide(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
+  vf weights[CHUNK];
+  dequantize(column, chunk, weights);
+  for (long m = 0; m < height; m++) {
+    vf parts[4] = {0};
+    UNROLL for (int i = 0; i < CHUNK; i++) parts[i % 4] += weights[i] * pieces[m].values[i];
+    sums[m] += (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  }
+}
+
+// The same share of the tile that the next slab has in this one's place.
+INLINE void prefetch(struct column column, long chunk) {
+  const char *codes = column.codes + (COLUMNS / TILE * CHUNKS + chunk) * CHUNK_BYTES;
+  UNROLL for (int line = 0; line < CHUNK_BYTES; line += 64) __builtin_prefetch(codes + line, 0, 2);
+  const char *factors = column.factors + COLUMNS / TILE * TILE_BYTES + chunk * CEIL_DIV(TILE_BYTES, CHUNKS);
+  UNROLL for (int line = 0; line < CEIL_DIV(TILE_BYTES, CHUNKS); line += 64) __builtin_prefetch(factors + line, 0, 2);
+}
+
+// The slab's tiles are read side by side: memory is faster with several streams.
+INLINE void multiply(const struct slab *slab, const struct piece *pieces, long height, vf sums[][HEIGHT]) {
+  for (int v = 0; v < VECTORS; v++)
+    for (long m = 0; m < height; m++) sums[v][m] = 0;
+  for (long chunk = 0; chunk < CHUNKS; chunk++, pieces += height)
+    for (int tile = 0; tile * TILE < slab->count; tile++)
+      UNROLL for (int v = 0; v < TILE / W; v++) {
+        struct column column = column_at(slab->weight, slab->scale, (slab->first / TILE + tile) * TILE + v * W);
+        if (v == 0) prefetch(column, chunk);
+        (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces, height, sums[tile * (TILE / W) + v]);
+      }
+}
+
+INLINE void product(const struct arguments *a) {
+  long height = block_height(a, a->group_y);
+  struct slab slabs[SLABS];
+  vf sums[SLABS][VECTORS][HEIGHT] ALIGNED;
+  for (int s = 0; s < SLABS; s++) {
+    slabs[s] = find_slab(a, a->group_x, s);
+    if (height == 1) multiply(&slabs[s], block_start(a, a->group_y), 1, sums[s]);
+    else multiply(&slabs[s], block_start(a, a->group_y), height, sums[s]);
+  }
+  for (long m = 0; m < height; m++)
+    for (int v = 0; v * W < slabs[0].count; v++)
+      finish(a, slabs, a->group_y * HEIGHT + m, v * W, (vf[2]){sums[0][v][m], sums[SLABS - 1][v][m]}, 1);
+}
