@@ -23,6 +23,7 @@ from sharktank_like.eager import sequence_step
 from sharktank_like.model import Numerics, Transformer
 from sharktank_like.sources import open_source
 from sharktank_like.tensors import DTYPES
+from tank_export.options import WEIGHT_OPTIONS
 from tank_export.plan import make_plan
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.device.seeded import seeded_weights
@@ -39,7 +40,7 @@ def eager_model(bundle: Path, manifest: Manifest, preset: str | None) -> tuple[T
     """The model, and its tensors by name."""
     options, layout = manifest.options, manifest.model.pools[0]
     if preset:
-        given = {name: options[name] for name in ("target", "quant", "head_quant", "dtype", "kv_dtype")}
+        given = {name: options[name] for name in options.keys() & WEIGHT_OPTIONS}
         checkpoint, tensors = make_plan(preset, given, compiled=True).checkpoint, {}
         for name, raw in seeded_weights(manifest.parameters, SEED).items():
             type_ = manifest.parameters[name]
@@ -114,6 +115,8 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
 
     wrong = f"blk.{eager.config.layers // 2}.ffn_down.weight"
     wrong = wrong if wrong in tensors else f"{wrong}:d"
+    # Scales that are packed into bytes cannot be multiplied.
+    wrong = wrong if tensors[wrong].is_floating_point() else wrong.replace("down.weight:d", "norm.weight")
     tensors[wrong] = tensors[wrong] * 4
     report.add(
         "one scale 4 times too large", error(have[:200], eager_logits(eager, tokens[:200])), fault=True

@@ -38,9 +38,11 @@ from tank_export.kernels.gpu.tiles import (
     has_ladder,
     linear_key,
     operand_dtype,
+    widens,
 )
 from tank_export.kernels.recorder import Kernel
 from tank_export.plan import make_plan
+from tank_export.selftest.cases import random_groups
 from tank_export.targets import Target, find_target
 
 COLD_BYTES = 160 << 20
@@ -65,8 +67,26 @@ def grid(**axes: list[int]) -> list[Tile]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
+def grouped_candidates(op: ops.Linear, limit: int | None) -> list[Tile]:
+    if limit == 1:
+        tiles = grid(BN=[8, 16, 32, 64], BK=[512, 1024, 2048, 4096], WARPS=[4, 8, 16], UNROLL=[1, 2, 4])
+        return [
+            tile
+            for tile in tiles
+            if tile["BN"] * tile["BK"] // (1024 * tile["WARPS"]) in (4, 8)  # The rows that a thread has.
+            and op.in_features % (tile["BK"] * tile["UNROLL"]) == 0
+            and tile["BN"] >= (16 if op.gate else 8)
+        ]
+    splits = [1, 2] if sum(op.out_features) > 8192 else [1, 2, 4] if limit == 256 else [2, 4, 8]
+    heights, depths = ([128, 256], [64]) if limit == 256 else ([limit], [128, 256])
+    tiles = grid(BM=heights, BN=[64, 128], BK=depths, STAGES=[3, 5], SPLITS=splits)
+    return [tile | {"WARPS": tile["BN"] // 16} for tile in tiles]
+
+
 def linear_candidates(op: ops.Linear, target: Target, limit: int | None) -> list[Tile]:
     stored, total = op.format.stored, sum(op.out_features)
+    if op.format.group:
+        return grouped_candidates(op, limit)
     if limit == 1:
         tiles = grid(BN=[2, 4, 8, 16], RUN=[8, 16], WARPS=[2, 4, 8], UNROLL=[1, 2, 4])
         tiles = [tile | {"BK": tile["RUN"] * tile["WARPS"] * target.wave_size} for tile in tiles]
@@ -98,10 +118,11 @@ def problems(preset: str, target: Target, options: dict[str, str]) -> Iterator[P
         lambda site, op, operands, result: seen.append(op),
     )
     step = fresh_step(model, [0, 0], "meta")
-    model.head(model.block(0, model.embed(step), step), step)
+    model.forward(step)
     for op in seen:
         if isinstance(op, ops.Linear):
-            for limit in ROW_LIMITS[: 1 if has_ladder(op, target) else -1 if op is seen[-1] else None]:
+            bounded = op is seen[-1] or widens(op)
+            for limit in ROW_LIMITS[: 1 if has_ladder(op, target) else -1 if bounded else None]:
                 candidates = linear_candidates(op, target, limit)
                 yield Problem(linear_key(op, target, limit), op, [(limit or PREFILL_ROWS,)], candidates)
         elif isinstance(op, ops.Attention):
@@ -130,6 +151,12 @@ def operands_for(op: ops.Op, work: tuple[int, ...]) -> dict:
             "pages": 1 + torch.randperm(sequences * each).int().cuda(),
         }
         extra |= {"layer": 0, "decode_rows": len(rows) if new == 1 else 0}
+    if isinstance(op, ops.Linear) and op.format.group:
+        scales = random_groups(op.format, 16, op.in_features)[1].cuda()
+        for i in range(len(op.out_features)):
+            shape = op.inputs()[f"weight{i}"].shape
+            extra[f"weight{i}"] = torch.randint(-(2**31), 2**31, shape, dtype=torch.int32, device="cuda")
+            extra[f"scale{i}"] = scales.repeat(shape[0], 1)
     operands = {}
     for name, type_ in op.inputs().items():
         if name not in extra:
@@ -209,12 +236,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("preset")
     parser.add_argument("--quant", nargs="+", default=["fp8"])
+    parser.add_argument("--group-size", type=int)
     parser.add_argument("--only", default="", help="a pattern for the keys to tune")
     parser.add_argument("--output", type=Path, required=True)
     args = parser.parse_args()
     backend = GpuBackend(find_target("auto"))
     table = json.loads(args.output.read_text()) if args.output.exists() else {}
     variants = [{"quant": quant, **cache} for quant in args.quant for cache in ({}, {"kv_dtype": "fp8"})]
+    variants = [each | ({"group_size": args.group_size} if args.group_size else {}) for each in variants]
     found = {p.key: p for options in variants for p in problems(args.preset, backend.target, options)}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for key in (key for key in found if re.search(args.only, key)):

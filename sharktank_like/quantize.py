@@ -183,7 +183,11 @@ def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
 
 
 def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
-    form, tensors, shape = checkpoint.weight_format(name), checkpoint.tensors, checkpoint.config.matrices()[name]
+    form, tensors, shape = (
+        checkpoint.weight_format(name),
+        checkpoint.tensors,
+        checkpoint.config.matrices()[name],
+    )
     if form.scaling == "none":
         return rounding.chunked(tensors[name + WEIGHT].load(), None, form, shape, size)
     chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)

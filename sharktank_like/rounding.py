@@ -65,7 +65,12 @@ def encode(
 
 
 def _fill_floats(
-    name: str, chunks: Chunks, form: WeightFormat, compensator: Compensator | None, codes: Tensor, scale: Tensor
+    name: str,
+    chunks: Chunks,
+    form: WeightFormat,
+    compensator: Compensator | None,
+    codes: Tensor,
+    scale: Tensor,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Fills `codes` and `scale`. Yields each chunk, and what it has become."""
     amax = _finite(name, torch.cat([rows.abs().amax(1, keepdim=True) for _, rows in chunks()]))
@@ -83,7 +88,12 @@ def _fill_floats(
 
 
 def _fill_groups(
-    name: str, chunks: Chunks, form: WeightFormat, compensator: Compensator | None, codes: Tensor, scale: Tensor
+    name: str,
+    chunks: Chunks,
+    form: WeightFormat,
+    compensator: Compensator | None,
+    codes: Tensor,
+    scale: Tensor,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     storage, costs = form.grouped, compensator.costs if compensator else None
     nearest = functools.partial(integers.nearest, bits=storage.bits)
@@ -107,5 +117,7 @@ def _finite(name: str, magnitudes: Tensor) -> Tensor:
 
 def _in_range(name: str, scales: Tensor, form: WeightFormat) -> Tensor:
     if scales.isinf().any():
-        raise OptionError(f"{name} has values too large for {form.storage} and its f16 scales. Use fp8-weight.")
+        raise OptionError(
+            f"{name} has values too large for {form.storage} and its f16 scales. Use fp8-weight."
+        )
     return scales

@@ -27,6 +27,7 @@ MODELS = {
     "llama-2-7b-fp6": (published("llama", (32000, 4096, 11008, 32, 32), 32, 1e4), 6_738_415_616),
     "llama-3.1-8b": LLAMA_8B,
     "llama-3.1-8b-fp8": LLAMA_8B,
+    "llama-3.1-8b-q4_k_m": LLAMA_8B,
     "llama-3.1-70b": (published("llama", (128256, 8192, 28672, 80, 64), 8, 5e5, 8.0), 70_553_706_496),
     "llama-3.2-1b": (
         published("llama", (128256, 2048, 8192, 16, 32), 8, 5e5, 32.0, tie_word_embeddings=True),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.checkpoint import Checkpoint
+from sharktank_like.config import SCALE
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
@@ -68,9 +69,7 @@ def write_bundle(
         manifest = Manifest(
             target=plan.target.name,
             entry_points=tuple(entry_points),
-            parameters={
-                name: Parameter(t.type.shape, t.type.dtype) for name, t in checkpoint.tensors.items()
-            },
+            parameters=_parameters(checkpoint),
             options=plan.options,
             tools=tool_versions(),
             model=description,
@@ -79,6 +78,19 @@ def write_bundle(
         if checkpoint.has_weights:
             manifest = replace(manifest, parameter_checksums=stored_checksums(folder, manifest))
         finish(folder, manifest, plan.target if compiled else None)
+
+
+def _parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
+    shapes = checkpoint.config.matrices()
+    typical = {
+        name + SCALE: form.grouped.typical_runs(shapes[name][1], form.group)
+        for name, form in checkpoint.formats.items()
+        if form.group
+    }
+    return {
+        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()))
+        for name, tensor in checkpoint.tensors.items()
+    }
 
 
 def shortfin_config(model: LanguageModel) -> dict[str, Any]:

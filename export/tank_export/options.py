@@ -109,7 +109,9 @@ _QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6", 
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
     "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
-    "head_quant": _choice("how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"),
+    "head_quant": _choice(
+        "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
+    ),
     "group_size": Option("the inputs that share a scale in int4 and int8 (default: 32)", "N", _group_size),
     "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
     "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),

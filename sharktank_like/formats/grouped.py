@@ -24,13 +24,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import DTYPES, TensorType
+from ..tensors import DTYPES, WIDE, TensorType
 from .base import Storage
 
 TILE, CHUNK, WHOLE_ROW = 16, 32, 2**30
 ROLES = ("scale", "outer_scale", "zero", "minimum", "outer_minimum")
 #: Besides floats. "e8m0" is a power of two. "low4" and "high4" are the halves of one byte, in that order.
 _BYTES = ("u8", "i8", "e8m0", "low4", "high4")
+#: A middling value of each kind of small scale, and its byte.
+_TYPICAL = {"u8": (32, 32), "i8": (32, 32), "low4": (8, 0x88), "fp8_fn": (1, 0x38)}
 
 
 class Factor(NamedTuple):
@@ -88,6 +90,20 @@ class Grouped(Storage):
 
     def tile_bytes(self, inputs: int, group: int) -> int:
         return max(run.end for run in self.runs(inputs, group).values())
+
+    def typical_runs(self, inputs: int, group: int) -> tuple[tuple[str, int, float], ...]:
+        """As `Parameter.typical` of a manifest. Small scales are given as their bytes."""
+        codes = torch.tensor(self.table or range(2**self.bits)).float()
+        small, byte = _TYPICAL.get(self.factors[0].dtype, (1, 0))
+        scale = 1 / (codes.std().item() * self.unit * small * inputs**0.5)
+        runs = []
+        for role, run in self.runs(inputs, group).items():
+            if run.dtype in (*WIDE, "e8m0"):
+                value = scale * codes.mean().item() if role.endswith("minimum") else scale
+                runs.append((run.dtype, -(-inputs // run.span) * TILE, value))
+            elif run.dtype != "high4":
+                runs.append(("u8", run.end - run.start, 2 ** (self.bits - 1) if role == "zero" else byte))
+        return tuple(runs)
 
     def pack(self, values: Tensor) -> Tensor:
         """Of codes, as bytes."""

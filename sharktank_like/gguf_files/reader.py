@@ -57,7 +57,9 @@ class Stored:
             return torch.from_numpy(self.rows(span.start, count)._bytes()).view(count, -1)
 
         form, where = WeightFormat.in_groups(block.storage.name), f"{self.path}: {self.name}"
-        matrix = Packed.of(self.shape, form, lambda s: block.codes(raw(s)), lambda s: block.factors(raw(s)), where)
+        matrix = Packed.of(
+            self.shape, form, lambda s: block.codes(raw(s)), lambda s: block.factors(raw(s)), where
+        )
         return replace(matrix, step=TILE * max(1, 2**20 // (TILE * self.shape[1])))
 
     def rows(self, start: int, count: int) -> Stored:

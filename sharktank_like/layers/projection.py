@@ -79,7 +79,9 @@ class Projection(Layer):
         if len(runs := model.sharing[self.name]) == 1:
             return self._linear(model, step, x, norm, residual)
         assert residual is None
-        out, *others = (Projection(run[0].name, self.inputs, run)._linear(model, step, x, norm) for run in runs)
+        out, *others = (
+            Projection(run[0].name, self.inputs, run)._linear(model, step, x, norm) for run in runs
+        )
         for other in others:
             op = ops.Join((out.shape[1], other.shape[1]), model.numerics.dtype, self.gate)
             out = model.apply(self.name, op, first=out, second=other)
@@ -122,13 +124,17 @@ class Projection(Layer):
 
 def _can_follow(checkpoint: Checkpoint, first: Matrix, second: Matrix) -> bool:
     """Whether one op can have `second` after `first`."""
-    (form, bias), other = ((checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in (first, second))
+    (form, bias), other = (
+        (checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in (first, second)
+    )
     if (form, bias) != other or first.outputs % form.output_multiple:
         return False
     # What is done to the input is done once.
     shared = [INPUT_SCALE] * (form.activations == "static") + [ORDER] * form.reordered
     return not checkpoint.has_weights or all(
-        checkpoint.tensors[first.stored + suffix].load().equal(checkpoint.tensors[second.stored + suffix].load())
+        checkpoint.tensors[first.stored + suffix]
+        .load()
+        .equal(checkpoint.tensors[second.stored + suffix].load())
         for suffix in shared
     )
 

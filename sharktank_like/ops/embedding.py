@@ -42,7 +42,9 @@ class Embedding(Op, name="embedding"):
             vectors = F.embedding(tokens, weight).float()
         elif self.format.group:
             tiles = self.format.dequantize(*(F.embedding(tokens // TILE, table) for table in (weight, scale)))
-            vectors = F.embedding(TILE * torch.arange(tokens.shape[0], device=rows.device) + tokens % TILE, tiles)
+            vectors = F.embedding(
+                TILE * torch.arange(tokens.shape[0], device=rows.device) + tokens % TILE, tiles
+            )
         else:
             vectors = F.embedding(tokens, weight).float() * F.embedding(tokens, scale)
         return (vectors * self.multiplier).to(DTYPES[self.dtype])

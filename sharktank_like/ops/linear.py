@@ -54,7 +54,15 @@ class Linear(Op, name="linear"):
     gate: str | None = None
     residual: bool = False
     delta: bool = False
-    optional: ClassVar[tuple[str, ...]] = ("norm", "input_scale", "order", "scale0", "bias0", "delta", "residual")
+    optional: ClassVar[tuple[str, ...]] = (
+        "norm",
+        "input_scale",
+        "order",
+        "scale0",
+        "bias0",
+        "delta",
+        "residual",
+    )
 
     @property
     def width(self) -> int:

@@ -134,7 +134,10 @@ def _join_groups(tensors: dict[str, LazyTensor], name: str, form: WeightFormat) 
     codes, scale = tensors[name + CODES], tensors.get(name + SCALE)
     tiles, words = (*codes.type.shape, 0, 0)[:2]
     shape = (tiles * TILE, words // (TILE * form.grouped.bits) * CHUNK)
-    if not (scale and all(shape)) or (codes.type, scale.type) != (form.codes_type(*shape), form.scale_type(*shape)):
+    if not (scale and all(shape)) or (codes.type, scale.type) != (
+        form.codes_type(*shape),
+        form.scale_type(*shape),
+    ):
         return
 
     def load() -> torch.Tensor:

@@ -107,7 +107,13 @@ def random_groups(form: WeightFormat, outputs: int, inputs: int) -> tuple[torch.
     """Codes and scales of a matrix that about keeps the size of its input."""
     stored, factors = form.grouped, {}
     runs, spread = stored.runs(inputs, form.group), stored.largest_code * inputs**0.5 / 3
-    ranges = {"u8": (0, 2**stored.bits), "i8": (-16, 16), "e8m0": (118, 123), "low4": (0, 16), "high4": (0, 16)}
+    ranges = {
+        "u8": (0, 2**stored.bits),
+        "i8": (-16, 16),
+        "e8m0": (118, 123),
+        "low4": (0, 16),
+        "high4": (0, 16),
+    }
     for role, run in runs.items():
         shape = (outputs, -(-inputs // run.span))
         if run.dtype in ranges:

@@ -93,7 +93,9 @@ def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> Entr
 def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     fp8 = target.fp8[0]
     linears = cases.linear_ops(fp8)
-    for name, linear in (cases.with_int8_inputs(linears) if target.driver == "local-task" else linears).items():
+    for name, linear in (
+        cases.with_int8_inputs(linears) if target.driver == "local-task" else linears
+    ).items():
         most = cases.operands_for(linear, max(_ROWS))
         by_row = [
             key for key, kind in linear.inputs().items() if kind.shape and isinstance(kind.shape[0], Dim)

@@ -51,7 +51,8 @@ def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any])
             f"The bundle has the adapter {built['merge_lora']} merged in. Give --merge-lora too."
         )
     options: dict[str, Any] = {
-        name: built.get(name) for name in ("target", "quant", "head_quant", "group_size", "fp8_format", "keep_unquantized")
+        name: built.get(name)
+        for name in ("target", "quant", "head_quant", "group_size", "fp8_format", "keep_unquantized")
     }
     options |= {"kv_dtype": built["kv_dtype"] if built["kv_dtype"] == "fp8" else None, **repeated}
     wanted = {name: TensorType(each.shape, each.dtype) for name, each in manifest.parameters.items()}

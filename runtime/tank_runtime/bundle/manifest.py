@@ -19,6 +19,9 @@ class Parameter:
 
     shape: tuple[int, ...]
     dtype: str
+    #: For seeded weights, if it packs a matrix's scales: the dtype, length and value of each run in a row.
+    #: With these and random codes, the matrix keeps the size of its input.
+    typical: tuple[tuple[str, int, float], ...] = ()
 
     @property
     def nbytes(self) -> int:

@@ -27,19 +27,27 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
     """
     layers = sum(name.endswith(".attn_norm.weight") for name in parameters)
 
+    def gain(matrix: str) -> float:
+        if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
+            return math.sqrt(parameters["output_norm.weight"].shape[0])
+        gains = {"attn_q": 2.0, "attn_output": layers**-0.5, "ffn_down": layers**-0.5}
+        return gains.get(matrix.rsplit(".", 1)[-1], 1.0)
+
     def spread(matrix: str) -> float:
         stored = parameters.get(f"{matrix}.weight") or parameters[f"{matrix}.weight:qs"]
-        inputs = stored.shape[1] * 4 // 3 if stored.dtype == "u8" else stored.shape[1]
-        if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
-            return 1.0
-        gains = {"attn_q": 2.0, "attn_output": layers**-0.5, "ffn_down": layers**-0.5}
-        return gains.get(matrix.rsplit(".", 1)[-1], 1.0) / math.sqrt(inputs)
+        return gain(matrix) / math.sqrt(stored.shape[1] * 4 // 3 if stored.dtype == "u8" else stored.shape[1])
 
     def make(name: str) -> NDArray[np.uint8]:
         parameter, matrix = parameters[name], name.rsplit(".", 1)[0]
         rng = np.random.Generator(np.random.SFC64([seed, zlib.crc32(name.encode())]))
         bell, band = rng.standard_normal(256), rng.uniform(0.75, 1.25, 256)
         bell = np.concatenate([bell[:128], -bell[:128]]) / np.sqrt(np.mean(bell[:128] ** 2))
+        if parameter.typical:
+            return _packed_scales(rng, parameter, band * np.sign(bell) * gain(matrix))
+        if name.endswith(":order"):
+            return np.arange(parameter.shape[0], dtype=np.int32).view(np.uint8)
+        if parameter.dtype == "i32":
+            return _draw(rng, _encode(bell, "u8"), parameter.nbytes)
         if name.endswith(":qs"):
             values = bell * _CODE_RMS[parameter.dtype]
         elif name.endswith(":d"):
@@ -56,6 +64,26 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
         return dict(zip(parameters, pool.map(make, parameters), strict=True))
 
 
+def _packed_scales(
+    rng: np.random.Generator, parameter: Parameter, factors: NDArray[np.float64]
+) -> NDArray[np.uint8]:
+    """A group's scale and minimum get the same one of `factors`, so that its weights stay around zero."""
+    tiles, seed, runs = parameter.shape[0], rng.integers(2**62), []
+    for dtype, count, value in parameter.typical:
+        if dtype == "e8m0":
+            table = (127.5 + np.log2(np.abs(value * factors))).astype(np.uint8)
+        else:
+            table = np.full(256, value, np.uint8) if dtype == "u8" else _encode(value * factors, dtype)
+        runs.append(_draw(np.random.default_rng(seed), table, tiles * count).reshape(tiles, -1))
+    return np.concatenate(runs, 1, out=_aligned(parameter.nbytes).reshape(tiles, -1)).ravel()
+
+
+def _aligned(size: int) -> NDArray[np.uint8]:
+    """So that a CPU uses it in place."""
+    room = np.empty(size + 64, np.uint8)
+    return room[-room.ctypes.data % 64 :][:size]
+
+
 def _encode(values: NDArray[np.float64], dtype: str) -> NDArray[Any]:
     """256 values in `dtype`, cut off rather than rounded."""
     if dtype == "u8":
@@ -70,9 +98,8 @@ def _encode(values: NDArray[np.float64], dtype: str) -> NDArray[Any]:
 
 
 def _draw(rng: np.random.Generator, table: NDArray[Any], count: int) -> NDArray[np.uint8]:
-    """`count` random entries of `table`, aligned so that a CPU uses them in place."""
-    room = np.empty(count * table.itemsize + 64, np.uint8)
-    raw = room[-room.ctypes.data % 64 :][: count * table.itemsize]
+    """`count` random entries of `table`."""
+    raw = _aligned(count * table.itemsize)
     out = raw.view(table.dtype)
     for start in range(0, count, _CHUNK):
         part = out[start : start + _CHUNK]

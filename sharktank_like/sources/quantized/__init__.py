@@ -21,7 +21,11 @@ _METHODS = {
     "quark": quark.read,
 }
 #: Where some tools keep the settings, if config.json has none.
-SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SETTINGS_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 
 
 def read_scheme(folder: Path, config: Fields) -> Scheme | None:

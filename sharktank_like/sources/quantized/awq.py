@@ -49,4 +49,6 @@ def read(table: Fields) -> Scheme:
             raise table.error(key, f"is {layout!r}. Supported: gemm")
     if table.get("backend", str, "").lower() == "llm-awq":
         raise table.error("backend", "is 'llm-awq', whose layout is not supported")
-    return Scheme.packed(_Awq(read_group(table, "group_size" if "q_group_size" not in table else "q_group_size")))
+    return Scheme.packed(
+        _Awq(read_group(table, "group_size" if "q_group_size" not in table else "q_group_size"))
+    )

@@ -49,7 +49,9 @@ class Integers(Packing):
 
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
         if self.in_words and (stated := module["weight_shape"].load().flatten().tolist()) != list(shape):
-            raise SourceError(f"{where}.weight_shape is {stated}, but its {self.bits}-bit codes are {list(shape)}.")
+            raise SourceError(
+                f"{where}.weight_shape is {stated}, but its {self.bits}-bit codes are {list(shape)}."
+            )
         groups = -(-shape[1] // self.group)
 
         def unsigned(values: Tensor) -> Tensor:
@@ -67,9 +69,13 @@ class Integers(Packing):
             if "weight_zero_point" in module:
                 zeros = module["weight_zero_point"].load().reshape(-1, groups)
                 if self.symmetric and zeros.any():
-                    raise SourceError(f"{where}.weight_zero_point is not zero, but the config says symmetric.")
+                    raise SourceError(
+                        f"{where}.weight_zero_point is not zero, but the config says symmetric."
+                    )
                 packed = zeros.dtype == torch.int32
-                found["zero"] = fields_of(zeros.T, self.bits).T[: len(found["scale"])] if packed else unsigned(zeros)
+                found["zero"] = (
+                    fields_of(zeros.T, self.bits).T[: len(found["scale"])] if packed else unsigned(zeros)
+                )
             return found
 
         storage = integers.name_of(self.bits, module["weight_scale"].type.dtype, not self.symmetric)

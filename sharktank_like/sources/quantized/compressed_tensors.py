@@ -73,7 +73,9 @@ def _integers(weights: Fields, bits: int, strategy: str) -> Scheme:
     """Whatever the config says of their activations, they are not rounded more coarsely than any others."""
     group = read_group(weights, "group_size") if strategy == "group" else WHOLE_ROW
     symmetric, shuffles = weights.get("symmetric", bool, True), weights.values.get("actorder") == "group"
-    layouts = (Integers(bits, group, symmetric, words, strategy == "tensor", shuffles) for words in (True, False))
+    layouts = (
+        Integers(bits, group, symmetric, words, strategy == "tensor", shuffles) for words in (True, False)
+    )
     return Scheme.packed(*layouts)
 
 

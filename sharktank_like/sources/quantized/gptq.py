@@ -74,7 +74,10 @@ def read(table: Fields) -> Scheme:
     convention = choice(table, key, ["gptq", "gptq_v2"], "gptq")
     # Each of these patterns gives some modules other settings. The tensors' shapes tell which.
     overrides = table.table("dynamic")
-    variants = [table, *(overrides.table(pattern).with_defaults(table.values) for pattern in overrides.values)]
+    variants = [
+        table,
+        *(overrides.table(pattern).with_defaults(table.values) for pattern in overrides.values),
+    ]
     symmetric = all(each.get("sym", bool, False) for each in variants)
     shuffles = all(each.get("desc_act", bool, False) for each in variants)
     shuffles &= not table.get("static_groups", bool, False)

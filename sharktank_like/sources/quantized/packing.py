@@ -63,7 +63,9 @@ def take_packed(found: dict[str, LazyTensor], packings: Sequence[Packing], where
         codes, dtype = packings[0].codes
         raise SourceError(f"{where}: the config calls for {codes} tensors in {dtype}, and there are none.")
     if unused:
-        _LOG.warning("%s: tank rounds activations more finely, and leaves out %d input scales.", where, unused)
+        _LOG.warning(
+            "%s: tank rounds activations more finely, and leaves out %d input scales.", where, unused
+        )
 
 
 def drop_empty_biases(found: dict[str, LazyTensor], wanted: Collection[str]) -> None:
@@ -81,7 +83,9 @@ def _read(module: Module, packings: Sequence[Packing], where: str) -> tuple[Pack
         if problem := _mismatch(module, expected):
             problems.append(problem)
         elif not min(shape) or shape[1] % CHUNK:
-            raise SourceError(f"{where} is {list(shape)}. Packed rows must hold a multiple of {CHUNK} inputs.")
+            raise SourceError(
+                f"{where} is {list(shape)}. Packed rows must hold a multiple of {CHUNK} inputs."
+            )
         else:
             matrix = packing.read(module, shape, where)
             fitting[shape, matrix.form] = matrix, [packing.codes[0], *expected]

@@ -2,7 +2,7 @@
 
 The matrices of one op are adjacent in memory, as are their scales and biases, so they form one `[N, K]`
 matrix. `MATRIX_ENDS` says where each ends. With a gate, a tile's columns alternate between the two
-matrices, so that each thread holds both halves of its outputs.
+matrices in runs of `ALTERNATE`, so that each thread holds both halves of its outputs.
 """
 
 from typing import NamedTuple
@@ -24,12 +24,13 @@ class Decoding(NamedTuple):
 
 @triton.jit
 def round_rows(
-    x, norm, input_scale, out, out_scale,
+    x, norm, input_scale, order, out, out_scale,
     K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    values = load_row(x + row * K, norm, columns, K, EPS)
+    read = columns if order is None else tl.load(order + columns, columns < K, K)
+    values = load_row(x + row * K, norm, read, K, EPS)
     if ACTIVATIONS != "wide":
         if ACTIVATIONS == "static":
             scale = tl.load(input_scale)
@@ -49,11 +50,16 @@ def round_rows(
 
 
 @triton.jit
-def _matrix_rows(tile, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, BN: tl.constexpr):
+def matrix_rows(
+    tile, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr, BN: tl.constexpr
+):
     """The rows of the joined matrix that a tile multiplies. Those past the end repeat the last."""
     columns = tile * BN + tl.arange(0, BN)
     if GATE is not None:
-        columns = tl.minimum(columns // 2, MATRIX_ENDS[0] - 1) + columns % 2 * MATRIX_ENDS[0]
+        own = columns // (2 * ALTERNATE) * ALTERNATE + columns % ALTERNATE
+        if MATRIX_ENDS[0] % (BN // 2) != 0:
+            own = tl.minimum(own, MATRIX_ENDS[0] - 1)
+        columns = own + columns // ALTERNATE % 2 * MATRIX_ENDS[0]
     elif MATRIX_ENDS[2] % BN != 0:
         columns = tl.minimum(columns, MATRIX_ENDS[2] - 1)
     return columns
@@ -70,20 +76,26 @@ def _column_scales(scale, n, MATRIX_ENDS: tl.constexpr, SCALING: tl.constexpr, F
 
 
 @triton.jit
-def _finish(
-    y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr
+def finish(
+    y, m, rows, tile, bias, delta, has_delta, residual, out,
+    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
 ):  # fmt: skip
     """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
     BM: tl.constexpr = y.shape[0]
     BN: tl.constexpr = y.shape[1]
-    n, live, m = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
+    n, live, m = (
+        matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN),
+        (m < rows)[:, None],
+        m.to(tl.int64)[:, None],
+    )
     if bias is not None:
         y += tl.load(bias + n).to(tl.float32)[None, :]
     if delta is not None:  # noqa: SIM102
         if has_delta:
             y += tl.load(delta + m * MATRIX_ENDS[2] + n[None, :], live, 0.0)
     if GATE is not None:
-        first, second = tl.split(tl.reshape(y, BM, BN // 2, 2))
+        runs = tl.permute(tl.reshape(y, BM, BN // (2 * ALTERNATE), 2, ALTERNATE), (0, 1, 3, 2))
+        first, second = tl.split(tl.reshape(runs, BM, BN // 2, 2))
         y = gated(first, second, GATE)
     WIDTH: tl.constexpr = MATRIX_ENDS[2] if GATE is None else MATRIX_ENDS[0]
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
@@ -96,15 +108,15 @@ def _finish(
 @triton.jit
 def matvec(
     x, norm, weight, scale, bias, delta, residual, out, has_delta,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
-    BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
+    SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One row, bound by memory bandwidth. The row stays wide, and its norm is applied to the sums."""
     SPAN: tl.constexpr = K // D.parts
     EVEN: tl.constexpr = SPAN % BK == 0
     tile = tl.program_id(0)
-    n = _matrix_rows(tile, MATRIX_ENDS, GATE, BN)
+    n = matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN)
     factor = _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)
     matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
     sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
@@ -125,14 +137,14 @@ def matvec(
     if norm is not None:
         factor *= tl.rsqrt(tl.sum(squares) / K + EPS)
     y = (tl.sum(sums, 1) * factor)[None, :]
-    _finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)
+    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
 
 
 @triton.jit
 def matmul(
     x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, SCALING: tl.constexpr,
-    BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
+    SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
     """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
@@ -141,7 +153,7 @@ def matmul(
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
     # Rows past the end wrap round. If all of them read the last row, that one address would stall the loads.
-    n, read = _matrix_rows(tile, MATRIX_ENDS, GATE, BN), m % rows
+    n, read = matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN), m % rows
     first = split * (STEPS * BK)
     k = first + tl.arange(0, BK)
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
@@ -149,7 +161,10 @@ def matmul(
     y = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     for step in range(STEPS):
         inside = k + step * BK < SPAN
-        parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
+        if SCALING == "group":
+            parts = (tl.trans(LOAD(weight, scale, n, first + step * BK, BK, K, x.dtype.element_ty, D)),)
+        else:
+            parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
         for part in tl.static_range(len(parts)):
             a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
             if b.dtype != a.dtype:
@@ -168,20 +183,41 @@ def matmul(
     if x_scale is not None:
         y *= tl.load(x_scale + read)[:, None]
     if SPLITS == 1:
-        _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)
+        finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
     else:
         at = ((m[:, None] * tl.num_programs(1) + tile) * SPLITS + split) * BN + tl.arange(0, BN)[None, :]
         tl.store(out + at, y, (m < rows)[:, None])
 
 
 @triton.jit
+def widen_matrix(
+    weight, scale, out,
+    N: tl.constexpr, K: tl.constexpr, SCALING: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    """Decodes a matrix once, for a product with so many rows that each tile would be decoded often."""
+    SPAN: tl.constexpr = K // D.parts
+    start, n = tl.program_id(0) * BK, tl.program_id(1) * BN + tl.arange(0, BN)
+    n, k = n if N % BN == 0 else tl.minimum(n, N - 1), start + tl.arange(0, BK)[None, :]
+    row = n.to(tl.int64)[:, None]
+    if SCALING == "group":
+        parts = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
+    else:
+        parts = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
+    for part in tl.static_range(len(parts)):
+        values = parts[part] if D.factor == 1 else parts[part].to(tl.float32) * D.factor
+        tl.store(out + row * K + part * SPAN + k, values.to(out.dtype.element_ty), k < SPAN)
+
+
+@triton.jit
 def sum_splits(
     parts, bias, delta, residual, out, rows, has_delta,
-    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
+    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
     at = (m[:, None] * tl.num_programs(1) + tile) * (SPLITS * BN) + tl.arange(0, BN)[None, :]
     y = tl.zeros((BM, BN), tl.float32)
     for split in tl.static_range(SPLITS):
         y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
-    _finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE)
+    finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)

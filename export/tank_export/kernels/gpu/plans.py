@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,119 +9,30 @@ from typing import Any
 from triton import next_power_of_2
 
 from sharktank_like import ops
-from sharktank_like.formats import LARGEST, Storage
+from sharktank_like.formats import LARGEST
 from sharktank_like.ops.batching import ROW_FIELDS
-from tank_runtime.errors import CompileError
 
-from ..index import ceil_div, larger, smaller, within
-from ..recorder import Function, Operands, Recorder, padded_matrices
+from ..index import ceil_div, larger, smaller
+from ..recorder import Operands, Recorder
 from .attention import Shape
 from .dense_plan import dense_attention
-from .linear import Decoding
-from .tiles import Tile, Tiles, has_ladder, operand_dtype
+from .linear_plan import groups, linear, matrix_ends, whole_row
+from .tiles import Tiles
 
 _MAX_SPLITS = 64
 _FEW_KEYS = 4096
 _ROW_BLOCK = 1024
 
 
-def _ends(sizes: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(itertools.accumulate(padded_matrices(sizes)))
-
-
-def _decoder(stored: Storage, ptx: bool) -> dict[str, Any]:
-    file = importlib.import_module(f"{__package__}.decoders.{stored.decoder}")
-    load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
-    return {
-        "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
-        "D": Decoding(stored.planes, stored.parts, factor),
-    }
-
-
-def _whole_row(width: int) -> dict[str, int]:
-    block = next_power_of_2(width)
-    return {"BLOCK": block, "WARPS": min(16, max(1, block // 1024))}
-
-
-def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    form, rows, total = op.format, t.x.shape[0], sum(op.out_features)
-    if form.block and form.block[1] % 32:
-        raise CompileError(
-            f"On a GPU, a block of scales must span a multiple of 32 columns, not {form.block[1]}."
-        )
-    eps = op.norm.eps if op.norm else 0.0
-    delta = t.delta or r.unread(t.out, "f32")
-    finish = {"bias": t.bias0, "delta": delta, "residual": t.residual, "has_delta": int(op.delta)}
-    finish |= {"out": t.out, "MATRIX_ENDS": _ends(op.out_features), "GATE": op.gate}
-    matrix = {"weight": t.weight0, "scale": t.scale0, "K": op.in_features, "SCALING": form.scaling}
-    matrix |= {"BLOCK_SHAPE": form.block, **_decoder(form.stored, tiles.inline_ptx)}
-
-    def one_row() -> None:
-        tile = tiles.linear(op, 1)
-        r.launch(
-            "linear.matvec",
-            [ceil_div(total, tile["BN"])],
-            x=t.x,
-            norm=t.norm,
-            EPS=eps,
-            **matrix,
-            **finish,
-            **tile,
-        )
-
-    def many_rows() -> None:
-        x, x_scale = t.x, None
-        if op.norm or form.activations != "wide":
-            x = r.scratch(operand_dtype(op, tiles.target), rows, op.in_features)
-            x_scale = None if form.activations == "wide" else r.scratch("f32", rows)
-            r.launch(
-                "linear.round_rows", [rows], ("out", "out_scale"),
-                x=t.x, norm=t.norm, input_scale=t.input_scale, out=x, out_scale=x_scale,
-                K=op.in_features, EPS=eps, ACTIVATIONS=form.activations, LARGEST=LARGEST.get(form.storage),
-                **_whole_row(op.in_features),
-            )  # fmt: skip
-        arguments, products = {"x": x, "x_scale": x_scale, "rows": rows, **matrix}, tiles.products(op)
-        for above, limit in itertools.pairwise((1, *products)):
-            r.when(within(rows, above or 0, limit), partial(product, arguments, products[limit], limit))
-
-    def product(arguments: dict[str, Any], tile: Tile, limit: int | None) -> None:
-        splits, columns = tile["SPLITS"], ceil_div(total, tile["BN"])
-        grid = [ceil_div(rows, tile["BM"]), columns, splits]
-        # Hopper's fastest instruction wants 64 rows on its left, so a lower tile puts the weights there.
-        arguments = arguments | {"SWAP": has_ladder(op, tiles.target) and tile["BM"] < 64 <= tile["BN"]}
-        if splits == 1:
-            r.launch("linear.matmul", grid, **arguments, **finish, **tile)
-            return
-        assert limit, "Splitting K needs a bounded number of rows."
-        parts = r.scratch("f32", smaller(rows, limit), columns * splits * tile["BN"])
-        r.launch(
-            "linear.matmul",
-            grid,
-            **arguments,
-            **tile,
-            out=parts,
-            has_delta=0,
-            MATRIX_ENDS=finish["MATRIX_ENDS"],
-            GATE=op.gate,
-        )
-        r.launch(
-            "linear.sum_splits", [ceil_div(rows, 8), columns],
-            parts=parts, rows=rows, **finish, BM=8, BN=tile["BN"], SPLITS=splits, WARPS=4,
-        )  # fmt: skip
-
-    r.when(2 - rows, one_row)
-    r.when(rows - 1, many_rows)
-
-
 def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows, rank, matrices = t.x.shape[0], t.adapters.shape[1], len(op.out_features)
     shared = {"rows": t.rows, "adapters": t.adapters, "column": t.column, "rank": rank}
-    shared |= {"K": op.in_features, "MATRIX_ENDS": _ends(op.out_features), "WIDTH": op.adapter_width}
+    shared |= {"K": op.in_features, "MATRIX_ENDS": matrix_ends(op.out_features), "WIDTH": op.adapter_width}
     shrunk = r.scratch("f32", rows, matrices, rank)
     r.launch(
         "lora.shrink", [rows, matrices, rank],
         x=t.x, norm=t.norm, out=shrunk, EPS=op.norm.eps if op.norm else 0.0,
-        **shared, **_whole_row(op.in_features),
+        **shared, **whole_row(op.in_features),
     )  # fmt: skip
     grid = [rows, ceil_div(sum(op.out_features), 512)]
     r.launch("lora.expand", grid, shrunk=shrunk, out=t.delta, MATRICES=matrices, BLOCK=512, **shared)
@@ -184,10 +93,12 @@ def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> Non
 
 
 def embedding(op: ops.Embedding, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    form = op.format
     r.launch(
-        "rows.gather", [t.rows.shape[0], ceil_div(op.width, _ROW_BLOCK)],
+        "grouped.embedding" if form.group else "rows.gather", [t.rows.shape[0], ceil_div(op.width, _ROW_BLOCK)],
         indices=t.rows, table=t.weight, scale=t.scale, out=t.out,
-        STRIDE=ROW_FIELDS, WIDTH=op.width, MULTIPLIER=op.multiplier, BLOCK=_ROW_BLOCK,
+        WIDTH=op.width, MULTIPLIER=op.multiplier, BLOCK=_ROW_BLOCK,
+        **{"D": groups(form, op.width, tiles.inline_ptx)} if form.group else {"STRIDE": ROW_FIELDS},
     )  # fmt: skip
 
 
@@ -208,7 +119,7 @@ def join(op: ops.Join, r: Recorder, t: Operands, tiles: Tiles) -> None:
 
 def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch(
-        "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, EPS=op.norm.eps, **_whole_row(op.width)
+        "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, EPS=op.norm.eps, **whole_row(op.width)
     )
 
 

@@ -22,6 +22,8 @@ Tile = dict[str, int]
 TABLES = Path(__file__).parent
 #: Unless it `has_ladder`, a linear has a kernel for each of these: the most rows, None being any number.
 ROW_LIMITS = (1, 16, 64, 256, None)
+#: In bytes. An output head is larger, and rarely has many rows.
+_MOST_WIDENED = 2**28
 #: For fp8 products on a chip of known size: BM, BN, BK, WARPS and STAGES, and the most rows that they suit.
 _LADDER = (
     ((16, 64, 512, 4, 4), 16),
@@ -48,6 +50,17 @@ def operand_dtype(op: Linear, target: Target) -> str:
 def has_ladder(op: Linear, target: Target) -> bool:
     """Whether its tiles for several rows follow from its shape, and need no tuning."""
     return bool(target.processors) and operand_dtype(op, target) in FP8 and not op.format.block
+
+
+def swaps(op: Linear, target: Target, tile: Tile) -> bool:
+    """Whether the weights are the left operand. Hopper wants 64 rows there, and takes those from registers."""
+    return bool(op.format.group) or (has_ladder(op, target) and tile["BM"] < 64 <= tile["BN"])
+
+
+def widens(op: Linear) -> bool:
+    """Whether a product with any number of rows first decodes the matrix into scratch memory."""
+    packed = op.format.group or op.format.stored.parts > 1
+    return bool(packed) and sum(op.out_features) * op.in_features * DTYPES[op.dtype].itemsize <= _MOST_WIDENED
 
 
 def linear_key(op: Linear, target: Target, limit: int | None) -> str:
@@ -106,6 +119,14 @@ class Tiles:
         return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
 
     def _matvec(self, op: Linear) -> Tile:
+        if op.format.group:
+            width, depth = 32 if op.gate else 16, min(2048, max(512, next_power_of_2(op.in_features)))
+            return {
+                "BN": width,
+                "BK": depth,
+                "UNROLL": 2,
+                "WARPS": width * depth // 128 // self.target.wave_size,
+            }
         span = op.in_features // op.format.stored.parts
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
         return {
@@ -118,6 +139,16 @@ class Tiles:
 
     def _matmul(self, op: Linear, limit: int | None) -> Tile:
         rows = operand_dtype(op, self.target)
+        if op.format.group:
+            height = min(limit or 128, 32 if rows == "f32" else 128)
+            return {
+                "BM": height,
+                "BN": 64,
+                "BK": 32 if rows == "f32" else 128 if height < 128 else 64,
+                "SPLITS": 1,
+                "WARPS": 4,
+                "STAGES": 3,
+            }
         if rows == "f32":
             return {
                 "BM": 16 if limit == 16 else 32,

@@ -1,0 +1,187 @@
+"""Codes in groups, as `formats/grouped.py` lays them out."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..numbers import widen
+
+#: A factor's dtype, its span and its first byte.
+Run = tuple[str, int, int] | None
+
+
+class Groups(NamedTuple):
+    """`D`: a matrix's format."""
+
+    bits: int
+    low_bits: int
+    fixed_zero: int
+    unit: float
+    #: As four words.
+    table: tuple[int, ...] | None
+    largest_code: int
+    tile_bytes: int
+    group: int
+    scale: Run
+    outer_scale: Run
+    zero: Run
+    minimum: Run
+    outer_minimum: Run
+    #: Whether it may use PTX of its own.
+    ptx: bool
+    #: As in `linear.Decoding`.
+    planes: int = 1
+    parts: int = 1
+    factor: float = 1.0
+
+
+@triton.jit
+def place(n):
+    """The tile of each row, and its place there. Rows come in runs of eight, which the compiler cannot see."""
+    if n.shape[0] == 1:
+        return (n // 16).to(tl.int64), n % 16
+    else:
+        run = tl.max_constancy(n // 8, 8)
+        return (run // 2).to(tl.int64), run % 2 * 8 + tl.arange(0, n.shape[0]) % 8
+
+
+@triton.jit
+def _factor(scale, n, k, RUN: tl.constexpr, D: tl.constexpr):
+    KIND: tl.constexpr = RUN[0]
+    SIZE: tl.constexpr = 4 if KIND == "f32" else 2 if KIND == "f16" or KIND == "bf16" else 1  # noqa: SIM109
+    at = n[0] * (D.tile_bytes // SIZE) + (RUN[2] // SIZE + k // RUN[1] * 16 + n[1])
+    if SIZE > 1:
+        TYPE: tl.constexpr = tl.float32 if KIND == "f32" else tl.float16 if KIND == "f16" else tl.bfloat16
+        value = tl.load(scale.to(tl.pointer_type(TYPE)) + at)
+    elif KIND == "i8":
+        value = tl.load(scale + at).to(tl.int8, bitcast=True)
+    elif KIND == "fp8_fn":
+        value = widen(tl.load(scale + at))
+    else:
+        value = tl.load(scale + at).to(tl.int32)
+        if KIND == "e8m0":
+            value = (value << 23).to(tl.float32, bitcast=True)
+        else:
+            value = value & 15 if KIND == "low4" else value >> 4 if KIND == "high4" else value
+            value = (value | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0  # Faster than a conversion.
+    return value.to(tl.float32)
+
+
+@triton.jit
+def factors(scale, n, k, D: tl.constexpr):
+    """For the rows whose `place` is `n`, at inputs `k`. A weight is `step * (code - zero) - minimum`."""
+    step = _factor(scale, n, k, D.scale, D) * D.unit
+    zero, minimum = tl.full(step.shape, D.fixed_zero, tl.float32), tl.zeros(step.shape, tl.float32)
+    if D.outer_scale is not None:
+        step *= _factor(scale, n, k, D.outer_scale, D)
+    if D.zero is not None:
+        zero = _factor(scale, n, k, D.zero, D)
+    if D.minimum is not None:
+        minimum = _factor(scale, n, k, D.minimum, D)
+    if D.outer_minimum is not None:
+        minimum *= _factor(scale, n, k, D.outer_minimum, D)
+    return step, zero, minimum
+
+
+@triton.jit
+def _plane(words, t, BITS: tl.constexpr):
+    MASK: tl.constexpr = 0x0F0F0F0F if BITS == 4 else 0x03030303 if BITS == 2 else 0x01010101
+    word = tl.load(words + t * 16) if BITS == 4 else tl.load(words + t % BITS * 16) >> (t // BITS * BITS)
+    return word & MASK, (word >> 4) & MASK
+
+
+@triton.jit
+def _entries(codes, TABLE: tl.constexpr):
+    result = tl.zeros(codes.shape, tl.int32)
+    for i in tl.static_range(4):
+        code = codes >> (8 * i)
+        low, high = tl.where(code & 4 == 0, TABLE[0], TABLE[1]), tl.where(code & 4 == 0, TABLE[2], TABLE[3])
+        result |= ((tl.where(code & 8 == 0, low, high) >> ((code & 3) * 8)) & 255) << (8 * i)
+    return result
+
+
+@triton.jit
+def quads(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
+    """Quads `t` and `4 + t` of a chunk of rows `n`: words of four unsigned codes."""
+    words = weight + n[0] * (K // 2 * D.bits) + (chunk * (D.bits * 16) + n[1])
+    if D.bits == 8:
+        first, second = tl.load(words + t * 16), tl.load(words + (t + 4) * 16)
+    elif D.table is not None and D.ptx:
+        first, second = tl.inline_asm_elementwise(
+            """{ .reg .b32 at, side, low, high, a, b;
+            and.b32 at, $2, 0x77777777; shr.u32 side, $2, 1; lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
+            prmt.b32 low, $3, $4, at; prmt.b32 high, $5, $6, at; prmt.b32 a, low, high, side;
+            shr.u32 at, at, 16; shr.u32 side, side, 16;
+            prmt.b32 low, $3, $4, at; prmt.b32 high, $5, $6, at; prmt.b32 b, low, high, side;
+            prmt.b32 $0, a, b, 0x6420; prmt.b32 $1, a, b, 0x7531; }""",
+            "=r,=r,r,r,r,r,r",
+            [tl.load(words + t * 16), D.table[0], D.table[1], D.table[2], D.table[3]],
+            dtype=(tl.int32, tl.int32),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        first, second = _plane(words, t, D.low_bits)
+        if D.bits > D.low_bits:
+            above, later = _plane(words + D.low_bits * 16, t, D.bits - D.low_bits)
+            first, second = first | (above << D.low_bits), second | (later << D.low_bits)
+        if D.table is not None:
+            first, second = _entries(first, D.table), _entries(second, D.table)
+    return first, second
+
+
+#: A byte under the exponent of MAGIC is the float MAGIC + byte. The zero, $5, has MAGIC added too.
+_PAIRS = """{{ .reg .b32 a, b, zero, step, least, one;
+    mov.b32 zero, {{$5, $5}}; mov.b32 step, {{$6, $6}}; mov.b32 least, {{$7, $7}}; mov.b32 one, {one};
+    prmt.b32 a, $4, {magic}, 0x4140; prmt.b32 b, $4, {magic}, 0x4342;
+    fma.rn.{kind}x2 a, a, one, zero; fma.rn.{kind}x2 b, b, one, zero;
+    fma.rn.{kind}x2 a, a, step, least; fma.rn.{kind}x2 b, b, step, least;
+    mov.b32 {{$0, $1}}, a; mov.b32 {{$2, $3}}, b; }}"""
+_F16_PAIRS = tl.constexpr(_PAIRS.format(kind="f16", magic="0x64", one="0x3C003C00"))
+_BF16_PAIRS = tl.constexpr(_PAIRS.format(kind="bf16", magic="0x43", one="0x3F803F80"))
+
+
+@triton.jit
+def _code(quad, BYTE: tl.constexpr):
+    return (((quad >> (8 * BYTE)) & 255) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
+    """With two more axes: within a pair of neighbours, and which pair."""
+    HALF: tl.constexpr = tl.float16 == TYPE
+    if D.ptx and (HALF or (tl.bfloat16 == TYPE and D.largest_code < 128 and D.fixed_zero < 128)):
+        step = step.to(TYPE)
+        a, b, c, d = tl.inline_asm_elementwise(
+            _F16_PAIRS if HALF else _BF16_PAIRS,
+            "=h,=h,=h,=h,r,h,h,h",
+            [quad, (-(1024.0 if HALF else 128.0) - zero).to(TYPE), step, (-minimum).to(TYPE)],
+            dtype=(step.dtype, step.dtype, step.dtype, step.dtype),
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        zero += 8388608.0
+        a = ((_code(quad, 0) - zero) * step - minimum).to(TYPE)
+        b = ((_code(quad, 1) - zero) * step - minimum).to(TYPE)
+        c = ((_code(quad, 2) - zero) * step - minimum).to(TYPE)
+        d = ((_code(quad, 3) - zero) * step - minimum).to(TYPE)
+    return tl.join(tl.join(a, b), tl.join(c, d))
+
+
+@triton.jit
+def load(weight, scale, n, start, BK: tl.constexpr, K: tl.constexpr, TYPE: tl.constexpr, D: tl.constexpr):
+    """The weights of rows `n` for `BK` inputs from `start`. Past the end, the last chunk repeats."""
+    chunk = tl.minimum(start // 32 + tl.arange(0, BK // 32), K // 32 - 1)[None, :, None]
+    tile, lane = place(n)
+    rows = (tile[:, None, None], lane[:, None, None])
+    first, second = quads(weight, rows, chunk, tl.arange(0, 4)[None, None, :], K, D)
+    # One group may cover all chunks.
+    k = tl.full((1, 1, 1), tl.minimum(start, K - 32), tl.int32) if D.group % BK == 0 else chunk * 32
+    step, zero, minimum = factors(scale, rows, k, D)
+    low = _values(first, step, zero, minimum, TYPE, D)
+    if D.group < 32:
+        step, zero, minimum = factors(scale, rows, k + 16, D)
+    both = tl.join(low, _values(second, step, zero, minimum, TYPE, D))
+    return tl.reshape(tl.permute(both, (0, 1, 5, 4, 2, 3)), n.shape[0], BK)

@@ -1,0 +1,101 @@
+"""The kernels that only codes in groups have: the product with one row, and the embedding."""
+
+import triton
+import triton.language as tl
+
+from .decoders.grouped import factors, load, place, quads
+from .linear import finish, matrix_rows
+from .numbers import load_if
+from .rows import ROW_FIELDS, TOKEN
+
+
+@triton.jit
+def _add_products(total, quad, near, far, PTX: tl.constexpr):
+    """Adds four codes times two pairs of int16."""
+    if PTX:
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 t; dp2a.lo.s32.u32 t, $3, $2, $1; dp2a.hi.s32.u32 $0, $4, $2, t; }",
+            "=r,r,r,r,r",
+            [total, quad, near, far],
+            dtype=tl.int32,
+            is_pure=True,
+            pack=1,
+        )
+    else:
+        total += (quad & 255) * (near << 16 >> 16) + ((quad >> 8) & 255) * (near >> 16)
+        return total + ((quad >> 16) & 255) * (far << 16 >> 16) + ((quad >> 24) & 255) * (far >> 16)
+
+
+@triton.jit
+def _columns(x):
+    """A tuple of the columns of `x`, each `[rows, 1]`."""
+    if x.shape[1] == 1:
+        return (x,)
+    else:
+        first, second = tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), (0, 2, 1)))
+        return _columns(first) + _columns(second)
+
+
+@triton.jit
+def matvec(
+    x, norm, order, weight, scale, bias, delta, residual, out, has_delta,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr, D: tl.constexpr,
+    EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """Each 32 inputs become int16 under one step, so that two products take one instruction.
+
+    A thread has one chunk of a few rows at a time. The norm is applied to the sums.
+    """
+    CHUNKS: tl.constexpr = BK // 32
+    tile = tl.program_id(0)
+    n = place(matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN))
+    n = (n[0][None, :], n[1][None, :])
+    sums, squares = tl.zeros((CHUNKS, BN), tl.float32), tl.zeros((CHUNKS, 32), tl.float32)
+    for start in tl.range(0, K // 32, CHUNKS, num_stages=1, loop_unroll_factor=UNROLL):
+        chunk = start + tl.arange(0, CHUNKS)[:, None]
+        k = chunk * 32 + tl.arange(0, 32)[None, :]
+        inside, chunk = k < K, tl.minimum(chunk, K // 32 - 1)
+        codes = quads(weight, n, chunk, 0, K, D) + quads(weight, n, chunk, 1, K, D)
+        codes += quads(weight, n, chunk, 2, K, D) + quads(weight, n, chunk, 3, K, D)
+        scales = (
+            factors(scale, n, chunk * 32, D),
+            factors(scale, n, chunk * 32 + (16 if D.group < 32 else 0), D),
+        )
+
+        k = k if order is None else load_if(order + k, inside, K % BK == 0)
+        values = load_if(x + k, inside, K % BK == 0).to(tl.float32)
+        if norm is not None:
+            squares += values * values
+            values *= load_if(norm + k, inside, K % BK == 0).to(tl.float32)
+        unit = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / 32766)
+        # Adding this leaves the nearest integer in the low bits.
+        rounded = (values * (1 / unit) + 12582912.0).to(tl.int32, bitcast=True)
+        even, odd = tl.split(tl.reshape(rounded, CHUNKS, 16, 2))
+        pairs = _columns((even & 0xFFFF) | (odd << 16))
+        HALVES: tl.constexpr = 2 if D.group < 32 else 1
+        totals = _columns(tl.sum(tl.reshape(values, CHUNKS, HALVES, 32 // HALVES), 2))
+
+        for half in tl.static_range(HALVES):
+            total = tl.zeros((CHUNKS, BN), tl.int32)
+            for h in tl.static_range(half, half + 2 // HALVES):
+                for t in tl.static_range(4):
+                    total = _add_products(
+                        total, codes[2 * t + h], pairs[8 * h + t], pairs[8 * h + 4 + t], D.ptx
+                    )
+            step, zero, minimum = scales[half]
+            sums += step * (total.to(tl.float32) * unit - zero * totals[half]) - minimum * totals[half]
+    y = tl.sum(sums, 0)[None, :]
+    if norm is not None:
+        y *= tl.rsqrt(tl.sum(squares) / K + EPS)
+    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
+
+
+@triton.jit
+def embedding(
+    indices, table, scale, out, WIDTH: tl.constexpr, MULTIPLIER: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr
+):  # fmt: skip
+    row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    token = tl.load(indices + row * ROW_FIELDS + TOKEN + tl.arange(0, 1))
+    values = load(table, scale, token, start, BLOCK, WIDTH, tl.float32, D) * MULTIPLIER
+    columns = start + tl.arange(0, BLOCK)[None, :]
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), columns < WIDTH)

@@ -1,0 +1,139 @@
+"""The kernels of a linear, by its number of rows."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import struct
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from triton import next_power_of_2
+
+from sharktank_like import ops
+from sharktank_like.formats import LARGEST, WeightFormat
+from sharktank_like.formats.grouped import ROLES
+from tank_runtime.errors import CompileError
+
+from ..index import ceil_div, smaller, within
+from ..recorder import Function, Operands, Recorder, padded_matrices
+from .decoders.grouped import Groups
+from .linear import Decoding
+from .tiles import Tile, Tiles, operand_dtype, swaps, widens
+
+_WIDENING_TILE = {"BN": 32, "BK": 256}
+
+
+def matrix_ends(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(itertools.accumulate(padded_matrices(sizes)))
+
+
+def whole_row(width: int) -> dict[str, int]:
+    block = next_power_of_2(width)
+    return {"BLOCK": block, "WARPS": min(16, max(1, block // 1024))}
+
+
+def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
+    stored = form.grouped
+    runs = {role: run[:3] for role, run in stored.runs(inputs, form.group).items()}
+    return Groups(
+        stored.bits, stored.low_bits, stored.zero, stored.unit,
+        struct.unpack("<4i", bytes(stored.table)) if stored.table else None, stored.largest_code,
+        stored.tile_bytes(inputs, form.group), form.group, **{role: runs.get(role) for role in ROLES}, ptx=ptx,  # type: ignore[arg-type]
+    )  # fmt: skip
+
+
+def _decoder(form: WeightFormat, inputs: int, ptx: bool) -> dict[str, Any]:
+    stored = form.stored
+    file = importlib.import_module(f"{__package__}.decoders.{stored.decoder}")
+    load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
+    return {
+        "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
+        "D": groups(form, inputs, ptx) if form.group else Decoding(stored.planes, stored.parts, factor),
+        "K": inputs,
+        "SCALING": form.scaling,
+    }
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    if op.format.activations == "int8":
+        op = replace(op, format=replace(op.format, activations="wide"))
+    form, rows, total = op.format, t.x.shape[0], sum(op.out_features)
+    if form.block and form.block[1] % 32:
+        raise CompileError(
+            f"On a GPU, a block of scales must span a multiple of 32 columns, not {form.block[1]}."
+        )
+    eps = op.norm.eps if op.norm else 0.0
+    # Rows in groups are read eight at a time.
+    columns = {
+        "MATRIX_ENDS": matrix_ends(op.out_features),
+        "GATE": op.gate,
+        "ALTERNATE": 8 if form.group else 1,
+    }
+    finish = {"bias": t.bias0, "delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
+    finish |= {"residual": t.residual, "out": t.out}
+    matrix = {"weight": t.weight0, "scale": t.scale0, **_decoder(form, op.in_features, tiles.inline_ptx)}
+
+    def one_row() -> None:
+        tile = tiles.linear(op, 1)
+        if form.group:
+            source, own = "grouped.matvec", {key: matrix[key] for key in ("weight", "scale", "K", "D")}
+            own["order"] = t.order
+        else:
+            source, own = "linear.matvec", matrix | {"BLOCK_SHAPE": form.block}
+        grid = [ceil_div(total, tile["BN"])]
+        r.launch(source, grid, x=t.x, norm=t.norm, EPS=eps, **own, **columns, **finish, **tile)
+
+    def many_rows() -> None:
+        x, x_scale = t.x, None
+        if op.norm or form.reordered or form.activations != "wide":
+            x = r.scratch(operand_dtype(op, tiles.target), rows, op.in_features)
+            x_scale = None if form.activations == "wide" else r.scratch("f32", rows)
+            r.launch(
+                "linear.round_rows", [rows], ("out", "out_scale"),
+                x=t.x, norm=t.norm, input_scale=t.input_scale, order=t.order, out=x, out_scale=x_scale,
+                K=op.in_features, EPS=eps, ACTIVATIONS=form.activations, LARGEST=LARGEST.get(form.storage),
+                **whole_row(op.in_features),
+            )  # fmt: skip
+        arguments = {"x": x, "x_scale": x_scale, "rows": rows, "BLOCK_SHAPE": form.block, **matrix, **columns}
+        products = tiles.products(op)
+        for above, limit in itertools.pairwise((1, *products)):
+            if limit is None and widens(op):
+                body = partial(widened_product, arguments, above)
+            else:
+                body = partial(product, arguments, products[limit], limit)
+            r.when(within(rows, above or 0, limit), body)
+
+    def widened_product(arguments: dict[str, Any], above: int) -> None:
+        # It takes no memory in a step that has too few rows for it.
+        wide = r.scratch(op.dtype, smaller(1, rows // (above + 1)), total, op.in_features)
+        grid = [
+            ceil_div(op.in_features // form.stored.parts, _WIDENING_TILE["BK"]),
+            ceil_div(total, _WIDENING_TILE["BN"]),
+        ]
+        r.launch("linear.widen_matrix", grid, **matrix, out=wide, N=total, **_WIDENING_TILE)
+        plain = replace(op, format=WeightFormat(op.dtype))
+        arguments = (
+            arguments | _decoder(plain.format, op.in_features, False) | {"weight": wide, "ALTERNATE": 1}
+        )
+        arguments |= {"scale": None} if form.group else {"SCALING": form.scaling}
+        product(arguments, tiles.linear(plain, None), None)
+
+    def product(arguments: dict[str, Any], tile: Tile, limit: int | None) -> None:
+        splits, across = tile["SPLITS"], ceil_div(total, tile["BN"])
+        grid = [ceil_div(rows, tile["BM"]), across, splits]
+        arguments = {"SWAP": limit is not None and swaps(op, tiles.target, tile)} | arguments | tile
+        if splits == 1:
+            r.launch("linear.matmul", grid, **arguments, **finish)
+            return
+        assert limit, "Splitting K needs a bounded number of rows."
+        parts = r.scratch("f32", smaller(rows, limit), across * splits * tile["BN"])
+        r.launch("linear.matmul", grid, **arguments, out=parts, has_delta=0)
+        r.launch(
+            "linear.sum_splits", [ceil_div(rows, 8), across],
+            parts=parts, rows=rows, **finish, **columns, BM=8, BN=tile["BN"], SPLITS=splits, WARPS=4,
+        )  # fmt: skip
+
+    r.when(2 - rows, one_row)
+    r.when(rows - 1, many_rows)
