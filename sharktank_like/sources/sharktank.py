@@ -18,7 +18,7 @@ from ..fields import Fields
 from ..rope import RopeConfig
 from ..tensors import FP8
 from .checked import checked_codes, checked_scale
-from .fp8.scheme import choice, refuse
+from .quantized.scheme import choice, refuse
 
 Tensors = dict[str, LazyTensor]
 _PREFIXES = ("__AMD_SHARK_", "__SHARK_")

@@ -198,7 +198,8 @@ def widen_matrix(
     """Decodes a matrix once, for a product with so many rows that each tile would be decoded often."""
     SPAN: tl.constexpr = K // D.parts
     start, n = tl.program_id(0) * BK, tl.program_id(1) * BN + tl.arange(0, BN)
-    n, k = n if N % BN == 0 else tl.minimum(n, N - 1), start + tl.arange(0, BK)[None, :]
+    k = start + tl.arange(0, BK)[None, :]
+    mask, n = (n < N)[:, None] & (k < SPAN), n if N % BN == 0 else tl.minimum(n, N - 1)
     row = n.to(tl.int64)[:, None]
     if SCALING == "group":
         parts = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
@@ -206,7 +207,7 @@ def widen_matrix(
         parts = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
     for part in tl.static_range(len(parts)):
         values = parts[part] if D.factor == 1 else parts[part].to(tl.float32) * D.factor
-        tl.store(out + row * K + part * SPAN + k, values.to(out.dtype.element_ty), k < SPAN)
+        tl.store(out + row * K + part * SPAN + k, values.to(out.dtype.element_ty), mask)
 
 
 @triton.jit

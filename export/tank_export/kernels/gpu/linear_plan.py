@@ -22,7 +22,7 @@ from .decoders.grouped import Groups
 from .linear import Decoding
 from .tiles import Tile, Tiles, operand_dtype, swaps, widens
 
-_WIDENING_TILE = {"BN": 32, "BK": 256}
+_WIDENING_TILE = {"BN": 64, "BK": 128}
 
 
 def matrix_ends(sizes: tuple[int, ...]) -> tuple[int, ...]:

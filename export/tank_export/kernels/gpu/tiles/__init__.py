@@ -34,6 +34,19 @@ _LADDER = (
 )
 
 
+#: For codes in groups, by the most rows: BM, BN, BK, and the most programs that splitting K may give.
+_GROUPED_TILES = {
+    16: (16, 64, 128, 512),
+    64: (64, 64, 128, 384),
+    256: (128, 128, 64, 128),
+    None: (128, 128, 64, 0),
+}
+
+
+def _power_below(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)
+
+
 @functools.cache
 def _table(target: str) -> dict[str, Tile]:
     path = TABLES / f"{target}.json"
@@ -81,9 +94,11 @@ class Tiles:
         self.table = _table(target.name) if table is None else table
 
     def linear(self, op: Linear, limit: int | None) -> Tile:
-        return self.table.get(linear_key(op, self.target, limit)) or (
-            self._matvec(op) if limit == 1 else self._matmul(op, limit)
-        )
+        if tile := self.table.get(linear_key(op, self.target, limit)):
+            return tile
+        if op.format.group:
+            return self._grouped_matvec(op) if limit == 1 else self._grouped_matmul(op, limit)
+        return self._matvec(op) if limit == 1 else self._matmul(op, limit)
 
     def products(self, op: Linear) -> dict[int | None, Tile]:
         """The tiles for several rows, each by the most rows that it takes, in ascending order."""
@@ -111,22 +126,32 @@ class Tiles:
             return tile
         head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
-        keys = 1 << (keys.bit_length() - 1)
+        keys = _power_below(keys)
         if kernel != "prefill":
             return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": 2}
         if op.kv_dtype == "f32":
             return {"BM": 16, "BN": 16, "WARPS": 4, "STAGES": 1}
         return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
 
+    def _grouped_matvec(self, op: Linear) -> Tile:
+        """A thread takes 32 inputs of 4 rows at a time, and about 2**16 threads keep the memory busy."""
+        width = 32 if op.gate else 16
+        depth = min(
+            _power_below(2**23 // sum(op.out_features)), next_power_of_2(op.in_features), 2**16 // width
+        )
+        depth = max(depth, 2**14 // width)
+        return {"BN": width, "BK": depth, "UNROLL": 1, "WARPS": width * depth // 128 // self.target.wave_size}
+
+    def _grouped_matmul(self, op: Linear, limit: int | None) -> Tile:
+        """Decoding is slow enough that a narrow matrix needs its K split, to give each processor work."""
+        if op.dtype == "f32":
+            return {"BM": 16 if limit == 16 else 32, "BN": 32, "BK": 32, "SPLITS": 1, "WARPS": 4}
+        height, width, depth, programs = _GROUPED_TILES[limit]
+        splits = min(programs // math.ceil(sum(op.out_features) / width), op.in_features // 1024)
+        tile = {"BM": height, "BN": width, "BK": depth, "SPLITS": _power_below(splits)}
+        return tile | {"WARPS": width // 16, "STAGES": 3}
+
     def _matvec(self, op: Linear) -> Tile:
-        if op.format.group:
-            width, depth = 32 if op.gate else 16, min(2048, max(512, next_power_of_2(op.in_features)))
-            return {
-                "BN": width,
-                "BK": depth,
-                "UNROLL": 2,
-                "WARPS": width * depth // 128 // self.target.wave_size,
-            }
         span = op.in_features // op.format.stored.parts
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
         return {
@@ -139,16 +164,6 @@ class Tiles:
 
     def _matmul(self, op: Linear, limit: int | None) -> Tile:
         rows = operand_dtype(op, self.target)
-        if op.format.group:
-            height = min(limit or 128, 32 if rows == "f32" else 128)
-            return {
-                "BM": height,
-                "BN": 64,
-                "BK": 32 if rows == "f32" else 128 if height < 128 else 64,
-                "SPLITS": 1,
-                "WARPS": 4,
-                "STAGES": 3,
-            }
         if rows == "f32":
             return {
                 "BM": 16 if limit == 16 else 32,
