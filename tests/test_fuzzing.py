@@ -21,6 +21,7 @@ import tank_runtime
 import test_diff
 import test_sharktank_files
 from family_toys import SCALINGS, TOYS, write_family
+from packed_toys import write_packed
 from published import LAYOUTS, publish
 from sharktank_like import eager, quantize
 from sharktank_like.containers import irpa
@@ -132,6 +133,15 @@ def test_fp8_settings(toy, tmp_path, name):
         fuzz(tmp_path / "hf_quant_config.json", mutated_json, lambda: run(tmp_path))
     else:
         fuzz(tmp_path / "config.json", only("quantization_config"), lambda: run(tmp_path))
+
+
+@pytest.mark.parametrize("name", ["AWQ", "GPTQ, desc_act", "W4A16, asymmetric", "NVFP4"])
+def test_packed_checkpoints(toy, tmp_path, name):
+    write_packed(toy, name, tmp_path)
+    fuzz(tmp_path / "config.json", only("quantization_config"), lambda: run(tmp_path))
+    file = tmp_path / "model.safetensors"
+    header = 8 + int.from_bytes(file.read_bytes()[:8], "little")
+    fuzz(file, lambda data, rng: mutated_bytes(data, rng, header), lambda: run(tmp_path))
 
 
 def test_a_shard_index_and_a_shard(tmp_path):

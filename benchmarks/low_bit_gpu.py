@@ -1,0 +1,78 @@
+"""Checks and times the Llama-3.1-8B shape with low-bit weights on this GPU, beside fp8 and bf16.
+
+    python benchmarks/low_bit_gpu.py FOLDER [BUNDLE ...] [--build-only TARGET]
+
+FOLDER holds the bundles. Those that are missing are built, which needs the compiler; the rest of this does
+not. Weights are seeded, and each bundle is checked against the eager model before it is timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import sys
+from pathlib import Path
+
+import agreement
+import torch
+
+import tank_runtime
+from tank_runtime.verify.speed import Workload, measure_speed
+
+PRESET, PAGES = "llama-3.1-8b", 1024
+BUILDS = {
+    "bf16": (PRESET, {}),
+    "fp8": (PRESET, {"quant": "fp8", "kv_dtype": "fp8"}),
+    "fp6": (PRESET, {"quant": "fp6"}),
+    "int4": (PRESET, {"quant": "int4", "group_size": 128, "head_quant": "fp8"}),
+    "q4_k_m": (f"{PRESET}-q4_k_m", {}),
+}
+WORK = {"batch 1": Workload(1, 1024, 128), "batch 16": Workload(16, 1024, 64), "prefill": Workload(1, 2048, 1)}
+#: Tokens a second, or a share of another bundle's.
+GOALS = {
+    ("int4", "batch 1"): (400, None),
+    ("q4_k_m", "batch 1"): (340, None),
+    ("int4", "batch 16"): (1, "fp8"),
+    ("int4", "prefill"): (1 / 1.15, "bf16"),
+    ("fp6", "prefill"): (1 / 1.15, "bf16"),
+}
+
+
+def measure(bundle: Path, preset: str) -> dict[str, float]:
+    model = tank_runtime.load(bundle, PAGES, prefix_cache=False, random_weights=agreement.SEED)
+    if not agreement.check(model, *agreement.eager_model(bundle, model.manifest, preset)).passed:
+        sys.exit(f"{bundle} does not agree with the eager model.")
+    rates = {}
+    for name, work in WORK.items():
+        figures = measure_speed(model, work, 3, 0, lambda: None)
+        rate = rates[name] = figures["prefill_tokens_per_s" if name == "prefill" else "decode_tokens_per_s"]
+        more = f"{2048e3 / rate:.1f} ms" if name == "prefill" else f"{figures['decode_gb_per_s']:,.0f} GB/s"
+        print(f"{bundle.name}, {name}: {rate:,.0f} tokens/s, {more}", flush=True)
+    return rates
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("bundles", nargs="*", metavar="BUNDLE", help=f"of {', '.join(BUILDS)} (default: all)")
+    parser.add_argument("--build-only", metavar="TARGET", help="build for another machine, and time nothing")
+    args = parser.parse_args()
+    rates = {}
+    for name in args.bundles or BUILDS:
+        (preset, options), bundle = BUILDS[name], args.folder / name
+        if not bundle.exists():
+            import tank_export
+
+            tank_export.build(preset, bundle, target=args.build_only, **options)
+        if not args.build_only:
+            rates[name] = measure(bundle, preset)
+            gc.collect()
+            torch.cuda.empty_cache()
+    for (name, work), (goal, baseline) in GOALS.items():
+        if name in rates and (baseline is None or baseline in rates):
+            goal *= rates[baseline][work] if baseline else 1
+            print(f"{name}, {work}: {rates[name][work] / goal:.2f} of the goal of {goal:,.0f} tokens/s")
+
+
+if __name__ == "__main__":
+    main()
