@@ -9,8 +9,6 @@ from torch import Tensor
 
 from .checkpoint import Checkpoint
 from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE
-from .formats import WeightFormat
-from .formats.grouped import WHOLE_ROW
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -23,7 +21,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         if checkpoint.has_weights and scale.endswith((SCALE, INPUT_SCALE, KV_SCALE)):
             values = _scales(checkpoint, scale)
             scales = {"count": values.numel(), "min": values.min().item(), "max": values.max().item()}
-        form = _words(checkpoint.weight_format(matrix)) if name != matrix else kind.dtype
+        form = checkpoint.weight_format(matrix).in_words() if name != matrix else kind.dtype
         about = {"name": name, "shape": list(kind.shape), "dtype": kind.dtype, "bytes": kind.nbytes}
         tensors.append(about | {"format": form, "scales": scales})
     return {
@@ -45,10 +43,3 @@ def _scales(checkpoint: Checkpoint, name: str) -> Tensor:
     outputs, inputs = checkpoint.config.matrices()[matrix]
     factors = form.grouped.unpack_factors(values, inputs, form.group)
     return factors.get("outer_scale", factors["scale"])[:outputs]
-
-
-def _words(form: WeightFormat) -> str:
-    if form.group:
-        group = "a scale per row" if form.group == WHOLE_ROW else f"groups of {form.group}"
-        return f"{form.storage}, {group}{', reordered' * form.reordered}"
-    return f"{form.storage}, {form.scaling} scales, {form.activations} activations"

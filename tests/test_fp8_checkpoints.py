@@ -142,11 +142,11 @@ def test_a_tensor_that_cannot_be_used_is_named_and_nothing_is_written(toy, tmp_p
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"quant_method": "gptq"}, "quant_method is 'gptq'"),
+        ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt is 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
-        (compressed({"type": "int"}, None), "weights.type is 'int'"),
-        (compressed({"num_bits": 4}, None), "weights.num_bits is 4"),
+        (compressed({"type": "int"}, None), "calls for weight_packed tensors"),
+        (compressed({"num_bits": 6}, None), "weights.num_bits is 6"),
         (compressed({"group_size": 32}, None), "weights.strategy is 'group'"),
         (compressed({}, {"symmetric": False}), "input_activations.symmetric"),
         (compressed({}, None, format="dense"), "format is 'dense'"),
@@ -156,7 +156,7 @@ def test_a_tensor_that_cannot_be_used_is_named_and_nothing_is_written(toy, tmp_p
         (quark({"qscheme": "per_channel", "ch_axis": 1}, {}), "ch_axis"),
         (quark({}, {}, algo_config=[{"name": "rotation", "r4": True}]), "algo_config.r4"),
         (quark({}, {}, export={"weight_format": "fake_quantized"}), "fake_quantized"),
-        ({"quant_method": "modelopt"} | modelopt("NVFP4")["hf_quant_config.json"], "'NVFP4'"),
+        ({"quant_method": "modelopt"} | modelopt("W4A8_AWQ")["hf_quant_config.json"], "'W4A8_AWQ'"),
         ({"quant_method": "modelopt"} | modelopt("FP8", "INT8")["hf_quant_config.json"], "'INT8'"),
     ],
 )

@@ -60,17 +60,17 @@ def test_each_family(case, tmp_path):
 
 def test_mixed_types_are_each_read_by_their_own(tmp_path, caplog):
     def kind_of(name):
-        own = {"attn_q": Type.Q4_K, "attn_v": Type.Q6_K, "ffn_up": Type.BF16}.get(name.split(".")[-2])
+        own = {"attn_q": Type.Q4_K, "attn_v": Type.IQ3_S, "ffn_up": Type.BF16}.get(name.split(".")[-2])
         return Type.Q8_0 if name.startswith("blk.1") else own or Type.F16
 
     model = write_family(tmp_path, "llama", **WIDE_ROWS)
     file = write_foreign(tmp_path / "mixed.gguf", model, kind_of)
     assert_same_logits(tank_export.convert(file, tmp_path / "exact.irpa", dtype="f32"), model)
     default = open_source(tank_export.convert(file, tmp_path / "default.irpa"))
-    assert default.dtype == default.tensors["blk.0.attn_q.weight"].type.dtype == "f16"
-    size = sum(p.numel() * (2 if p.ndim == 2 else 4) for p in model.parameters()) / 1e6
-    assert "Q4_K, Q6_K, Q8_0 weights, which tank widens to f16" in caplog.messages[-1]
-    assert f"to {size:.2f}MB" in caplog.messages[-1]
+    assert default.dtype == default.tensors["blk.0.attn_v.weight"].type.dtype == "f16"
+    assert {form.storage for form in default.formats.values()} == {"q4_k", "q8_0"}
+    assert "holds IQ3_S weights, for which tank has no kernels" in caplog.messages[-1]
+    assert "to f16: from 7.04kB to 32.8kB" in caplog.messages[-1]
     error = eager.logits(Transformer(default), TOKENS) - reference_logits(model, TOKENS)
     assert error.abs().max() < 0.01
 

@@ -53,8 +53,8 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
     backend, fp8 = GpuBackend(TARGETS[name]), TARGETS[name].fp8[0]
     linears = cases.linear_ops(fp8)
     wanted = [(linears["fp8-pow2"], INSTRUCTIONS[name]), (cases.attention_ops(fp8)["32"], r"mma|v_mfma")]
-    for op, instruction in [*wanted, (linears["fp6"], None)]:
-        kernels = [k for k in kernels_of([op], backend) if instruction or k.source == "linear.matvec"]
+    for op, instruction in [*wanted, (linears["fp6"], None), (linears["q4_k"], None)]:
+        kernels = [k for k in kernels_of([op], backend) if instruction or k.source.endswith(".matvec")]
         for kernel in kernels:
             compiled = backend.compile_kernel(kernel)
             code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]

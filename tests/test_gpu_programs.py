@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 import tank_export
 import tank_runtime
@@ -82,6 +83,15 @@ def test_a_bundle_generates_what_the_cpu_does(gpu, source, built, tmp_path, targ
     (reply,) = succeeded(gpu, gpu.tank(target, generate))
     assert reply["token_ids"] == list(expected.token_ids)
     assert {"linear.matmul", "linear.matvec", "attention.decode"} <= set(gpu.take("launches").split())
+
+
+def test_weights_in_groups_pass_verify_on_amd(gpu, tmp_path):
+    write_toy(tmp_path, **SMALL | {"intermediate_size": 64, "num_hidden_layers": 1}, dtype=torch.bfloat16)
+    build = ["build", tmp_path, "-o", tmp_path / "out", "--quant=int4", "--head-quant=int8", "--page-size=4"]
+    verify = ["verify", tmp_path / "out", "--prompt-tokens", 5, "--decode-tokens", 1, "--json"]
+    gpu.take("launches")
+    assert succeeded(gpu, gpu.tank("gfx942", build, verify))[1]["passed"]
+    assert {"grouped.embedding", "grouped.matvec", "linear.matmul"} <= set(gpu.take("launches").split())
 
 
 def test_an_amd_bundle_passes_verify(gpu, built):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.checkpoint import Checkpoint
-from sharktank_like.config import SCALE
+from sharktank_like.config import CODES, SCALE
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
@@ -87,8 +87,9 @@ def _parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
         for name, form in checkpoint.formats.items()
         if form.group
     }
+    words = {name + CODES: form.in_words() for name, form in checkpoint.formats.items()}
     return {
-        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()))
+        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()), words.get(name, ""))
         for name, tensor in checkpoint.tensors.items()
     }
 

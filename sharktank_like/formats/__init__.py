@@ -73,6 +73,12 @@ class WeightFormat:
             return False
         return fits and self.scaling in self.stored.scalings and self.activations in self.stored.activations
 
+    def in_words(self) -> str:
+        if self.group:
+            group = "a scale per row" if self.group == WHOLE_ROW else f"groups of {self.group}"
+            return f"{self.storage}, {group}{', reordered' * self.reordered}"
+        return f"{self.storage}, {self.scaling} scales, {self.activations} activations"
+
     def codes_type(self, outputs: int, inputs: int) -> TensorType:
         return self.stored.codes_type(outputs, inputs)
 

@@ -15,11 +15,11 @@ from sharktank_like.formats import WeightFormat
 from sharktank_like.tensors import DTYPE_NAMES
 
 
-def linear(x: Tensor, form: WeightFormat, **operands: Tensor) -> Tensor:
+def linear(x: Tensor, form: WeightFormat, outputs: int, **operands: Tensor) -> Tensor:
     """`operands` are those of an `ops.Linear` with one matrix."""
-    dtype, outputs, inputs = DTYPE_NAMES[x.dtype], operands["weight0"].shape[0], int(x.shape[-1])
+    dtype, inputs = DTYPE_NAMES[x.dtype], int(x.shape[-1])
     bias = DTYPE_NAMES[operands["bias0"].dtype] if "bias0" in operands else None
-    op = ops.Linear(inputs, (int(outputs),), form, dtype, dtype, bias=bias)
+    op = ops.Linear(inputs, (outputs,), form, dtype, dtype, bias=bias)
     return op(x=x.reshape(math.prod(x.shape[:-1]), inputs), **operands).view(*x.shape[:-1], outputs)
 
 

@@ -140,7 +140,8 @@ class Rewritten(torch.nn.Module):
             names[key] = self.weights.add(self._name(operands[key]), self._value(operands.pop(key)))
 
         def linear(x: Tensor, **computed: Tensor) -> Tensor:
-            return layers.linear(x, form, **computed, **{k: self._parameter(n) for k, n in names.items()})
+            stored = {key: self._parameter(name) for key, name in names.items()}
+            return layers.linear(x, form, int(weight.meta["val"].shape[0]), **computed, **stored)
 
         node.target, node.args, node.kwargs = linear, (x,), operands  # type: ignore[assignment]
 

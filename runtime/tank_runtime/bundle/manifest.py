@@ -22,6 +22,8 @@ class Parameter:
     #: For seeded weights, if it packs a matrix's scales: the dtype, length and value of each run in a row.
     #: With these and random codes, the matrix keeps the size of its input.
     typical: tuple[tuple[str, int, float], ...] = ()
+    #: Of a matrix's codes, in words.
+    format: str = ""
 
     @property
     def nbytes(self) -> int:

@@ -41,6 +41,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     description: dict[str, Any] = {
         "tensors": [
             {"name": name, "dtype": parameter.dtype, "shape": parameter.shape, "bytes": parameter.nbytes}
+            | {"format": parameter.format or parameter.dtype}
             for name, parameter in manifest.parameters.items()
         ],
         "quantization_errors": manifest.quantization_errors,

@@ -29,7 +29,7 @@ def load_program(
     check_hardware(compiled, folder)
     need = manifest.weight_bytes
     # A CPU maps the file, but weights that do not stay in memory would be read again for every token.
-    advice = "Use a larger device, or build with --quant fp8 or fp6."
+    advice = "Use a larger device, or build with --quant fp8 or int4."
     sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)
     if seed is not None or not manifest.parameters:
         index = index_of({} if seed is None else seeded_weights(manifest.parameters, seed))
