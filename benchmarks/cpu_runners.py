@@ -67,10 +67,10 @@ class LlamaCpp:
 
 
 class Tank:
-    def __init__(self, bundle: Path, threads: int) -> None:
+    def __init__(self, bundle: Path, threads: int, positions: int = POSITIONS) -> None:
         import tank_runtime
 
-        self.model = tank_runtime.load(bundle, POSITIONS // 32 + 1, threads=threads, prefix_cache=False)
+        self.model = tank_runtime.load(bundle, positions // 32 + 1, threads=threads, prefix_cache=False)
 
     @contextlib.contextmanager
     def started(self, prompts: list[list[int]]) -> Iterator[Step]:
@@ -114,7 +114,7 @@ def rates(
 
 
 def read_bandwidth(threads: int) -> float:
-    """Bytes a second that these threads read: the best of a plain scan and of one with four streams."""
+    """Bytes a second that these threads read: the best of three NumPy scans, none of which prefetches."""
     blocks = [np.ones((4, 2**25), np.float32) for _ in range(threads)]
     scans = (
         lambda b: b.max(),
@@ -152,7 +152,7 @@ def peak_megabytes(path: Path, threads: int) -> float:
 
 
 def report_peak(path: Path, threads: int) -> None:
-    runner = Tank(path, threads) if path.is_dir() else LlamaCpp(path, threads, 1, 768)
+    runner = Tank(path, threads, 768) if path.is_dir() else LlamaCpp(path, threads, 1, 768)
     with runner.started([list(range(512))]) as step:
         seconds(step, 32)
     print(int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6)

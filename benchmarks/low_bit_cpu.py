@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import os
 import sys
 from pathlib import Path
 
@@ -63,7 +64,7 @@ def prepare(folder: Path, preset: str, case: str) -> tuple[Path, Path]:
     if not (folder / f"{kind}.gguf").exists() and not wide.exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_seeded(preset, wide)
-    file, bundle = quantized_by_llama_cpp(wide, kind), folder / case
+    file, bundle = quantized_by_llama_cpp(wide, kind), folder / (case + os.environ.get("TANK_CPU", ""))
     if not bundle.exists():
         import tank_export
 
@@ -86,9 +87,8 @@ def main() -> None:
         tank, llama = Tank(bundle, args.threads), LlamaCpp(file, args.threads, 1, 1024)
         tokens = np.random.default_rng(0).integers(tank.model.vocab_size, size=16).tolist()
         error = overall(row_errors(centred(tank.model.logits(tokens)), centred(llama.logits(tokens))))
-        print(
-            f"{case}: logits differ by {error:.3f}; llama.cpp has {llama.api.llama_print_system_info().decode()}"
-        )
+        features = llama.api.llama_print_system_info().decode()
+        print(f"{case}: logits differ by {error:.3f}; llama.cpp has {features}")
         if not error < TOLERANCE:
             sys.exit("The two do not compute the same model.")
         for work, goal in zip((DECODE, PREFILL), CASES[case][2:], strict=True):
@@ -106,10 +106,9 @@ def main() -> None:
                 flush=True,
             )
         stored, peak = (bundle / "params.irpa").stat().st_size, peak_megabytes(bundle, args.threads) * 1e6
-        size = file.stat().st_size
-        print(
-            f"  of the file's {size / 1e6:.0f} MB: params.irpa {stored / size:.2f}, the process {peak / size:.2f}"
-        )
+        size, theirs = file.stat().st_size, peak_megabytes(file, args.threads) * 1e6
+        shares = f"params.irpa {stored / size:.2f}, process {peak / size:.2f}, llama.cpp's {theirs / size:.2f}"
+        print(f"  of the file's {size / 1e6:.0f} MB: {shares}")
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ struct piece {
 #define HAS_ZERO (((struct run)ZERO_RUN).type != NONE || ZERO != SIGNED_CODES * 128)
 #define HAS_MINIMUM (((struct run)MINIMUM_RUN).type != NONE)
 #define VECTORS (COLUMNS / W)
+// How many bytes before their use codes are fetched.
+#define AHEAD 6144
 
 VECTOR(shorts, int16_t, 2 * W);
 VECTOR(signed_bytes, int8_t, 4 * W);
@@ -121,25 +123,29 @@ INLINE void add_wide(struct column column, long chunk, const struct piece *piece
   }
 }
 
-// The same share of the tile that the next slab has in this one's place.
+// Tiles lie one after the other, so this also reaches into the next one.
 INLINE void prefetch(struct column column, long chunk) {
-  const char *codes = column.codes + (COLUMNS / TILE * CHUNKS + chunk) * CHUNK_BYTES;
-  UNROLL for (int line = 0; line < CHUNK_BYTES; line += 64) __builtin_prefetch(codes + line, 0, 2);
-  const char *factors = column.factors + COLUMNS / TILE * TILE_BYTES + chunk * CEIL_DIV(TILE_BYTES, CHUNKS);
-  UNROLL for (int line = 0; line < CEIL_DIV(TILE_BYTES, CHUNKS); line += 64) __builtin_prefetch(factors + line, 0, 2);
+  const char *codes = column.codes + chunk * CHUNK_BYTES + AHEAD;
+  UNROLL for (int line = 0; line < CHUNK_BYTES; line += 64) __builtin_prefetch(codes + line);
+  const char *factors = column.factors + TILE_BYTES + chunk * CEIL_DIV(TILE_BYTES, CHUNKS);
+  UNROLL for (int line = 0; line < CEIL_DIV(TILE_BYTES, CHUNKS); line += 64) __builtin_prefetch(factors + line);
 }
 
-// The slab's tiles are read side by side: memory is faster with several streams.
+// One tile at a time: a single stream that is fetched well ahead is the fastest way to read memory.
 INLINE void multiply(const struct slab *slab, const struct piece *pieces, long height, vf sums[][HEIGHT]) {
-  for (int v = 0; v < VECTORS; v++)
-    for (long m = 0; m < height; m++) sums[v][m] = 0;
-  for (long chunk = 0; chunk < CHUNKS; chunk++, pieces += height)
-    for (int tile = 0; tile * TILE < slab->count; tile++)
+  for (int tile = 0; tile * TILE < slab->count; tile++, sums += TILE / W) {
+    vf held[TILE / W][HEIGHT] ALIGNED;
+    UNROLL for (int v = 0; v < TILE / W; v++)
+      for (long m = 0; m < height; m++) held[v][m] = 0;
+    for (long chunk = 0; chunk < CHUNKS; chunk++)
       UNROLL for (int v = 0; v < TILE / W; v++) {
         struct column column = column_at(slab->weight, slab->scale, (slab->first / TILE + tile) * TILE + v * W);
         if (v == 0) prefetch(column, chunk);
-        (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces, height, sums[tile * (TILE / W) + v]);
+        (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces + chunk * height, height, held[v]);
       }
+    UNROLL for (int v = 0; v < TILE / W; v++)
+      for (long m = 0; m < height; m++) sums[v][m] = held[v][m];
+  }
 }
 
 INLINE void product(const struct arguments *a) {
