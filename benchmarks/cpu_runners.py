@@ -34,13 +34,14 @@ class LlamaCpp:
         )
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
-    def feed(self, runs: list[list[int]], start: int) -> list[np.ndarray]:
-        """Each sequence's last logits."""
+    def feed(self, runs: list[list[int]], start: int, every: bool = False) -> list[np.ndarray]:
+        """The logits of each sequence's last token, or of `every` token."""
         batch, ends = self.batch, np.cumsum([len(run) for run in runs]) - 1
+        ends = range(ends[-1] + 1) if every else ends
         rows = [(s, start + i, token) for s, run in enumerate(runs) for i, token in enumerate(run)]
         for i, row in enumerate(rows):
             batch.seq_id[i][0], batch.pos[i], batch.token[i] = row
-            batch.n_seq_id[i], batch.logits[i] = 1, row[1] == start + len(runs[0]) - 1
+            batch.n_seq_id[i], batch.logits[i] = 1, every or row[1] == start + len(runs[0]) - 1
         batch.n_tokens = len(rows)
         if self.api.llama_decode(self.context, batch):
             raise RuntimeError("llama_decode failed")
@@ -49,7 +50,7 @@ class LlamaCpp:
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         self.clear()
-        return np.array([self.feed([[token]], i)[0].copy() for i, token in enumerate(tokens)], np.float64)
+        return np.array(self.feed([tokens], 0, every=True), np.float64)
 
     def clear(self) -> None:
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), False)

@@ -1,16 +1,20 @@
 """AWQ, GPTQ, compressed-tensors and ModelOpt checkpoints, against transformers on their dequantized weights."""
 
 import json
+import os
+from pydoc_data.topics import topics
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file
 
 import tank_export
 from family_toys import reference_logits, seeded_tokens, write_family
 from packed_toys import PACKINGS, edit, gptq, write_packed
-from sharktank_like import eager, quantize
+from sharktank_like import eager, hub, quantize
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_runtime.errors import SourceError
@@ -64,6 +68,18 @@ def test_gptq_with_other_settings_for_some_modules(toy, tmp_path):
     tensors = {k: v for k, v in load_file(tmp_path / "8/model.safetensors").items() if "1.mlp" in k}
     edit(tmp_path / "4", tensors, dynamic={r"+:.*\.1\.mlp.*": {"bits": 8, "group_size": 64}})
     assert_same_model(tmp_path / "4", model)
+
+
+@pytest.mark.skipif("TANK_REAL_MODEL" not in os.environ, reason="Set TANK_REAL_MODEL to a Llama's hub id.")
+@pytest.mark.parametrize("name", ["W4A16", "W4A16, asymmetric", "W8A16", "W8A8", "MXFP4", "NVFP4"])
+def test_a_real_model_as_compressed_tensors_writes_it(tmp_path, name):
+    folder = hub.download(os.environ["TANK_REAL_MODEL"])
+    real = SimpleNamespace(folder=folder, model=transformers.AutoModelForCausalLM.from_pretrained(folder))
+    model = write_packed(real, name, tmp_path).float()
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(topics["assert"])[:64]
+    ours, theirs = eager.logits(Transformer(open_source(tmp_path)), tokens), reference_logits(model, tokens)
+    # The library rounds each weight that it decompresses to the model's 16 bits.
+    assert F.kl_div(ours.log_softmax(-1), theirs.softmax(-1), reduction="batchmean") < 1e-3
 
 
 def full(shape, value, dtype=torch.int32):
