@@ -88,11 +88,10 @@ def linear_candidates(op: ops.Linear, target: Target, limit: int | None) -> list
     if op.format.group:
         return grouped_candidates(op, limit)
     if limit == 1:
-        tiles = grid(BN=[2, 4, 8, 16], RUN=[8, 16], WARPS=[2, 4, 8], UNROLL=[1, 2, 4])
-        tiles = [tile | {"BK": tile["RUN"] * tile["WARPS"] * target.wave_size} for tile in tiles]
-        span, narrow = op.in_features // stored.parts, DTYPES[stored.dtype].itemsize == 1
-        fits = (t for t in tiles if t["BN"] * t["RUN"] <= 128 and t["BK"] * t["UNROLL"] <= span)
-        return [tile for tile in fits if narrow or tile["RUN"] == 8]
+        tiles = grid(BN=[2, 4, 8, 16], WARPS=[2, 4, 8], UNROLL=[1, 2, 4])
+        tiles = [tile | {"BK": 8 * tile["WARPS"] * target.wave_size} for tile in tiles]
+        span = op.in_features // op.format.stored.parts
+        return [tile for tile in tiles if tile["BK"] * tile["UNROLL"] <= span]
     scale = stored.parts if stored.parts > 1 else DTYPES[operand_dtype(op, target)].itemsize
     if limit is None:
         shapes = [(128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)]

@@ -16,7 +16,7 @@ from . import ops
 from .checkpoint import Checkpoint
 from .compensate import Moments
 from .eager import sequence_step
-from .layers import Projection
+from .layers import Experts, Projection
 from .model import Transformer
 
 #: A token's input counts as at most this many times as long as the median of its sequence.
@@ -40,6 +40,9 @@ class Calibration:
         projections = list(self._model.network.each(Projection))
         #: The projection of each matrix, and of each site that is the first to see a projection's input.
         self._projection_of = {matrix.stored: each.name for each in projections for matrix in each.matrices}
+        # Experts get their router's input. What reaches their `down` differs for each, and is not gathered.
+        for each in self._model.network.each(Experts):
+            self._projection_of |= {stack.name: each.router.name for stack in each.stacks[:2]}
         self._first_sites = {
             site: each.name for each in projections for site in (each.name, each.matrices[0].name)
         }
@@ -54,6 +57,10 @@ class Calibration:
         if key not in self._ranges:
             self._run(int(key.split(".")[1]))
         return self._ranges[key]
+
+    def covers(self, name: str) -> bool:
+        """Whether it has the moments of a matrix."""
+        return self.has_moments and name in self._projection_of
 
     def moments(self, name: str) -> Moments:
         """Of the input of a block's matrix `name`, or of the output head."""

@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from .config import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
+from .config import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
 from .formats import WeightFormat
+from .layers import Experts
 from .tensors import FP8, WIDE, TensorType
 
 ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
@@ -104,6 +106,12 @@ class Checkpoint:
             stored = stored and not (form.reordered and name == "token_embd")
             if not (shape and stored) or shape[1] % form.input_multiple:
                 raise SourceError(f"{where}: {name} cannot be stored as {form}.")
+            if (experts := self.config.stacks.get(name)) and not form.can_stack(shape[0] // experts):
+                raise SourceError(f"{where}: {name} cannot hold experts of {shape[0] // experts} rows as {form}.")
+        for layer in self.config.network.each(Experts):
+            biases = (self.tensors.get(stack.name + BIAS) for stack in layer.stacks)
+            if len({bias.type.dtype for bias in biases if bias}) > 1:
+                raise SourceError(f"{where}: the biases of the experts in blk.{layer.layer} differ in dtype.")
         expected: Expected = {
             n: (shape, WIDE) for n, shape in self.config.plain_shapes().items() if len(shape) == 1
         }
@@ -115,7 +123,8 @@ class Checkpoint:
                 expected[f"blk.{layer}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
         check_tensors(self.tensors, expected, where)
         for name in (name for name in expected if name.endswith(ORDER)):
-            if (order := self.tensors[name].load()).sort().values.tolist() != list(range(len(order))):
+            order = self.tensors[name].load().view(self.config.stacks.get(name.removesuffix(ORDER), 1), -1)
+            if (order.sort().values != torch.arange(order.shape[1])).any():
                 raise SourceError(f"{where} is damaged: {name} does not name each input once.")
 
     def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
@@ -127,7 +136,7 @@ class Checkpoint:
         if form.activations == "static":
             types[name + INPUT_SCALE] = TensorType((), "f32")
         if form.reordered:
-            types[name + ORDER] = TensorType(shape[1:], "i32")
+            types[name + ORDER] = TensorType((self.config.stacks.get(name, 1) * shape[1],), "i32")
         return {key: (kind.shape, (kind.dtype,)) for key, kind in types.items()}
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tank_runtime.errors import SourceError
 
-from .layers import Block, Embedding, Matrix, Network, Projection, RmsNorm, attention, mlp
+from .layers import Block, Embedding, Experts, Matrix, Network, Projection, RmsNorm, attention, mlp
 from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
 from .rope import RopeConfig
 
@@ -66,13 +67,31 @@ class ModelConfig:
     def rope_of(self, layer: int) -> RopeConfig:
         return self.rope
 
+    def head(self) -> Projection:
+        table = Matrix("output", self.vocab_size, tied_to=self.head_name)
+        return Projection("output", self.hidden_size, (table,), out_dtype="f32")
+
     @functools.cached_property
     def network(self) -> Network:
-        table = Matrix("output", self.vocab_size, tied_to=self.head_name)
-        head = Projection("output", self.hidden_size, (table,), out_dtype="f32")
-        return Network(
-            self.embedding(), tuple(map(self.block, range(self.layers))), self.norm("output_norm"), head
-        )
+        blocks = tuple(map(self.block, range(self.layers)))
+        return Network(self.embedding(), blocks, self.norm("output_norm"), self.head())
+
+    @functools.cached_property
+    def stacks(self) -> dict[str, int]:
+        """The matrices that hold one of each expert, and how many experts that is."""
+        return {stack.name: each.routing.experts for each in self.network.each(Experts) for stack in each.stacks}
+
+    @functools.cached_property
+    def routers(self) -> set[str]:
+        return {each.router.name for each in self.network.each(Experts)}
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """All of them, and those that one token uses."""
+        total, unused = sum(map(math.prod, self.network.shapes.values())), 0
+        for each in self.network.each(Experts):
+            held = sum(math.prod(shape) for name, shape in each.weights().items() if "_exps." in name)
+            unused += held // each.routing.experts * (each.routing.experts - each.routing.chosen)
+        return total, total - unused
 
     @property
     def head_name(self) -> str:

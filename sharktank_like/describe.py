@@ -29,6 +29,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         "dtype": checkpoint.dtype,
         "has_weights": checkpoint.has_weights,
         "assets": sorted(checkpoint.assets),
+        **dict(zip(("parameters", "active_parameters"), checkpoint.config.parameter_counts(), strict=True)),
         "bytes": checkpoint.nbytes,
         "tensors": tensors,
         "quantization_errors": checkpoint.quantization_errors(),

@@ -13,7 +13,8 @@ from torch import Tensor
 from . import ops
 from .checkpoint import Checkpoint
 from .config import CODES, SCALE, WEIGHT
-from .layers import Projection, Step
+from .formats import WeightFormat
+from .layers import Experts, Projection, Step
 from .ops.batching import ROW_FIELDS
 from .tensors import DTYPES
 
@@ -53,6 +54,8 @@ class Transformer:
         projections = list(self.network.each(Projection))
         #: For each projection, the runs of its matrices that can share an op.
         self.sharing = {each.name: each.sharing(checkpoint) for each in projections}
+        #: For each layer of experts, whether one kernel can take its gate and up.
+        self.joint = {each.layer: each.is_joint(checkpoint) for each in self.network.each(Experts)}
         #: For each linear: its first column in the adapters tensor, its inputs and its outputs.
         self.lora_sites: dict[str, tuple[int, int, int]] = {}
         self.lora_width = 0
@@ -92,6 +95,11 @@ class Transformer:
             if step.adapters is not None:
                 step = replace(step, rows=ops.TakeRows(ROW_FIELDS, "i32")(x=step.rows, indices=outputs))
         return self.network.head(self, step, x, self.network.norm)
+
+    def input_format(self, name: str) -> WeightFormat:
+        """A matrix's format, with the rounding that its input gets here."""
+        form = self.checkpoint.weight_format(name)
+        return replace(form, activations="int8") if form.group and self.numerics.int8_inputs else form
 
     def matrix(self, name: str) -> dict[str, Tensor]:
         """As operands."""

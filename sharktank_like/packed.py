@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,6 +43,23 @@ class Packed(LazyTensor):
     ) -> Packed:
         kind = TensorType(shape, form.storage)
         return Packed(kind, lambda: codes(slice(0, shape[0])), form, codes, factors, where)
+
+    @staticmethod
+    def stacked(members: Sequence[Packed]) -> Packed:
+        """Matrices of one shape, one below the other. Each keeps its own order of columns."""
+        (rows, inputs), form = members[0].type.shape, replace(members[0].form, reordered=False)
+        if odd := next((each for each in members if replace(each.form, reordered=False) != form), None):
+            raise SourceError(f"{odd.where} is {odd.form.in_words()}, unlike the first expert.")
+        orders = [torch.arange(inputs).int() if each.order is None else each.order for each in members]
+        form = replace(form, reordered=any(each.form.reordered for each in members))
+        result = Packed.of(
+            (len(members) * rows, inputs),
+            form,
+            lambda span: members[span.start // rows].codes(slice(0, rows)),
+            lambda span: members[span.start // rows]._finite(slice(0, rows)),
+            members[0].where,
+        )
+        return replace(result, step=rows, order=torch.cat(orders) if form.reordered else None)
 
     def rows(self, start: int, count: int) -> Packed:
         def moved(span: slice) -> slice:

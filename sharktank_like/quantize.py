@@ -31,15 +31,18 @@ def quantize_blocks(
     skip: Collection[str] = (),
     group: int | None = None,
 ) -> Checkpoint:
-    """Stores the blocks' linears, except those in `skip`, as `scheme` says.
+    """Stores the blocks' linears, except routers and those in `skip`, as `scheme` says.
 
     Static scales, the KV scale too, come from `calibration`. If it has moments, rounding compensates.
     """
     form = scheme_format(scheme, fp8, group)
-    names = [name for name in checkpoint.config.matrices() if name.startswith("blk.") and name not in skip]
-    result = store(checkpoint, names, form, calibration)
+    config = checkpoint.config
+    names = [n for n in config.matrices() if n.startswith("blk.") and n not in skip and n not in config.routers]
     if form.activations != "static":
-        return result
+        return store(checkpoint, names, form, calibration)
+    # An expert sees too few of the calibration's tokens for a static scale.
+    result = store(checkpoint, [n for n in names if n in config.stacks], scheme_format("fp8", fp8), calibration)
+    result = store(result, [name for name in names if name not in config.stacks], form, calibration)
     # Matrices that read the same input share its scale.
     scales = {
         matrix.name + INPUT_SCALE: _calibrated(calibration, projection.name, fp8)
@@ -134,14 +137,13 @@ def store(
 ) -> Checkpoint:
     """Stores the matrices `names` in `form`, whatever their present format."""
     tensors, errors, shapes = dict(checkpoint.tensors), dict(checkpoint.errors), checkpoint.config.matrices()
-    moments = calibration.moments if calibration and calibration.has_moments else None
     measured: dict[str, Tensor] = {}
     formats = dict(checkpoint.formats)
 
     # Codes and their scales are computed together, and asked for one after the other.
     @functools.lru_cache(maxsize=1)
     def encode(name: str) -> tuple[Tensor, Tensor]:
-        seen = moments(name) if moments else None
+        seen = calibration.moments(name) if calibration and calibration.covers(name) else None
         chunks = _chunked(checkpoint, name, rounding.COMPENSATED_CHUNK if seen else rounding.CHUNK)
         codes, scale, measured[name] = rounding.encode(name + WEIGHT, shapes[name], chunks, form, seen)
         return codes, scale
@@ -157,6 +159,8 @@ def store(
     for name in names:
         outputs, inputs = shapes[name]
         rounding.check_shape(name, inputs, form)
+        if not form.can_stack(rows := outputs // checkpoint.config.stacks.get(name, 1)) and rows < outputs:
+            raise OptionError(f"{form.storage} cannot hold the experts of {name}, of {rows} rows. Use fp8.")
         for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE, ORDER):
             tensors.pop(name + suffix, None)
         errors.pop(name, None)
@@ -169,9 +173,8 @@ def store(
             tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), part(name, 0))
             tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), part(name, 1))
             if checkpoint.has_weights:
-                errors[name] = LazyTensor(
-                    TensorType((2 if moments else 1,), "f32"), functools.partial(error, name)
-                )
+                kind = TensorType((2 if calibration and calibration.covers(name) else 1,), "f32")
+                errors[name] = LazyTensor(kind, functools.partial(error, name))
     return replace(checkpoint, formats=formats, errors=errors).with_tensors(tensors)
 
 
@@ -193,8 +196,9 @@ def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
     chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)
     if not form.reordered:
         return chunks
-    columns = tensors[name + ORDER].load().argsort()
-    return lambda: ((span, rows[:, columns]) for span, rows in chunks())
+    columns = tensors[name + ORDER].load().view(-1, shape[1]).argsort()
+    expert = torch.arange(shape[0]) // (shape[0] // len(columns))
+    return lambda: ((span, rows.gather(1, columns[expert[span]])) for span, rows in chunks())
 
 
 def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:

@@ -35,6 +35,13 @@ SCALINGS = {
     "yarn": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": ORIGINAL},
     "longrope": longrope(8) | {"factor": 8.0},
 }
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -54,7 +61,18 @@ TOYS = {
         },
         "tie_word_embeddings": True,
     },
+    "mixtral": EXPERTS | {"sliding_window": WINDOW},
+    "qwen3_moe": EXPERTS | {"head_dim": 32, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "granitemoe": EXPERTS | GRANITE,
+    "granitemoeshared": EXPERTS | GRANITE | {"shared_intermediate_size": 32},
+    "gpt_oss": EXPERTS
+    | {
+        "head_dim": 32,
+        "sliding_window": WINDOW,
+        "rope_parameters": SCALINGS["yarn"] | {"truncate": False, "rope_theta": 150000.0},
+    },
 }
+SPARSE = [name for name in TOYS if "num_local_experts" in TOYS[name]]
 
 
 def family_config(model_type, **overrides):
@@ -88,11 +106,13 @@ def write_seeded(folder, model):
             parameter.data = neutral + 0.2 * noise
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise
+        elif name.endswith("sinks"):
+            parameter.data = 2 + noise
         elif "embed" in name:
             parameter.data = table * noise
         else:
             gain = 1.5 if any(f".{part}_proj" in name for part in ("q", "k", "qkv")) else 1.0
-            parameter.data = gain * parameter.shape[1] ** -0.5 * noise
+            parameter.data = gain * parameter.shape[1 if "oss" in model.config.model_type else -1] ** -0.5 * noise
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
     write_tokenizer(Path(folder), model.config.get_text_config().vocab_size)

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from op_checks import assert_attends_as_torch, assert_matches
+from sharktank_like.formats import WeightFormat
+from sharktank_like.tensors import DTYPES
 from tank_export.selftest import cases
 
 ON_GPU = torch.cuda.is_available()
@@ -26,6 +28,7 @@ from tank_export.targets import find_target  # noqa: E402
 TARGET = find_target("auto" if ON_GPU else "sm_80")
 HALF, FP8 = "bf16" if ON_GPU else "f16", TARGET.fp8[0]
 LINEARS, ATTENTIONS, SMALL = cases.linear_ops(FP8, HALF), cases.attention_ops(FP8, HALF), cases.small_ops(FP8)
+EXPERTS = cases.expert_ops(FP8, HALF)
 
 
 def run(op, operands, table=None):
@@ -43,7 +46,7 @@ def test_linear(name, rows):
     op = LINEARS[name]
     operands = cases.operands_for(op, rows)
     wanted = cases.expected(
-        cases.keeping_rows_wide(op), {k: v for k, v in operands.items() if k != "input_scale"}
+        op.with_wide_inputs(), {k: v for k, v in operands.items() if k != "input_scale"}
     )
     assert_matches(
         run(op, operands), wanted if rows == 1 else cases.expected(op, operands), cases.tolerance(op)
@@ -56,6 +59,35 @@ def test_linear_split_along_k(name):
     operands = cases.operands_for(op, 11)
     table = {linear_key(op, TARGET, 16): {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}}
     assert_matches(run(op, operands, table), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 33, 260] if ON_GPU else [1, 20])
+@pytest.mark.parametrize("name", EXPERTS)
+def test_experts(name, rows):
+    op = EXPERTS[name]
+    operands = cases.expert_operands(op, rows)
+    wanted = cases.expected(op.with_wide_inputs() if rows == 1 else op, operands)
+    assert_matches(run(op, operands), wanted, cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", ["f32", "fp8"])
+def test_a_router_logit_that_is_nan_spoils_its_row_alone(name):
+    operands = cases.expert_operands(EXPERTS[name], 3)
+    operands["logits"][1, 2], operands["logits"][2] = torch.nan, torch.nan
+    assert run(EXPERTS[name], operands)["out"].isfinite().any(1).tolist() == [True, False, False]
+
+
+@pytest.mark.skipif(not ON_GPU, reason="It takes 7 GB.")
+@pytest.mark.parametrize("rows", [1, 9])
+def test_the_last_expert_of_stacks_too_large_for_32_bit_offsets(rows):
+    wide = WeightFormat(FP8, "row")
+    op = ops.Experts(4096, 4096, ops.Routing(132, 2), (wide,) * 3, HALF, cases.NORM, "silu")
+    operands = {}
+    for name, kind in op.inputs().items():
+        values = torch.randn(kind.sizes({"rows": rows}), device="cuda", dtype=torch.bfloat16)
+        operands[name] = (values / 64 if "scale" in name else values).to(DTYPES[kind.dtype])
+    operands["logits"][:, -1] = 4
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
 @pytest.mark.parametrize("batch", cases.BATCHES)

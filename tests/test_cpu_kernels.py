@@ -21,7 +21,8 @@ LINEARS = cases.with_int8_inputs(cases.linear_ops()) | {"fnuz": cases.linear_ops
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
-ALL = [*LINEARS.values(), *ATTENTIONS.values(), *cases.DENSE_OPS.values(), *SMALL.values(), SAMPLE]
+EXPERTS = cases.expert_ops(int8_inputs=True) | {"wide mxfp4": cases.expert_ops()["mxfp4"]}
+ALL = [*EXPERTS.values(), *LINEARS.values(), *ATTENTIONS.values(), *cases.DENSE_OPS.values(), *SMALL.values(), SAMPLE]
 
 
 @pytest.fixture(scope="module", params=["avx2", "avx2-vnni", "avx512", "avx512-vnni"])
@@ -60,6 +61,16 @@ def test_linear(run, name):
     for rows in (1, 2, 3, 8, 11, 23, 33, 150):
         operands = cases.operands_for(op, rows)
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_experts(run, name):
+    op = EXPERTS[name]
+    for rows in (1, 3, 40, 150):
+        operands = cases.expert_operands(op, rows)
+        assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+    operands["logits"][1, 2], operands["logits"][2] = torch.nan, torch.nan
+    assert run(op, operands)["out"][:4].isfinite().any(1).tolist() == [True, False, False, True]
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

@@ -9,6 +9,7 @@ import tank_export
 from family_toys import (
     ORIGINAL,
     SCALINGS,
+    SPARSE,
     TOYS,
     WINDOW,
     longrope,
@@ -58,17 +59,19 @@ def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
     folder, model = family
     file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type=kind)
-    matrices = {tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors if len(tensor.shape) == 2}
-    assert matrices == {kind.upper()}
-    # llama.cpp applies no window to Mistral.
-    tokens = TOKENS[:WINDOW] if model.config.model_type == "mistral" else TOKENS
+    matrices = (t for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1 and t.name.endswith("weight"))
+    assert {t.tensor_type.name for t in matrices if "gate_inp" not in t.name} == {kind.upper()}
+    # llama.cpp applies no window to these two.
+    tokens = TOKENS[:WINDOW] if model.config.model_type in ("mistral", "mixtral") else TOKENS
     runner = llama_cpp.Llama(
         str(file), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False
     )
     runner.eval(tokens)
     expected = reference_logits(model, tokens).numpy()
-    error = np.linalg.norm(runner.scores[: len(tokens)] - expected) / np.linalg.norm(expected)
+    errors = np.linalg.norm(runner.scores[: len(tokens)] - expected, axis=1) / np.linalg.norm(expected, axis=1)
     runner.close()
+    # Rounding sends a few tokens to other experts.
+    error = np.quantile(errors, 0.75) if model.config.model_type in SPARSE else np.sqrt(np.mean(errors**2))
     assert error < BOUNDS[kind]
 
 

@@ -91,7 +91,7 @@ def test_weights_in_groups_pass_verify_on_amd(gpu, tmp_path):
     verify = ["verify", tmp_path / "out", "--prompt-tokens", 5, "--decode-tokens", 1, "--json"]
     gpu.take("launches")
     assert succeeded(gpu, gpu.tank("gfx942", build, verify))[1]["passed"]
-    assert {"grouped.embedding", "grouped.matvec", "linear.matmul"} <= set(gpu.take("launches").split())
+    assert {"grouped.embedding", "linear.matvec", "linear.matmul"} <= set(gpu.take("launches").split())
 
 
 def test_an_amd_bundle_passes_verify(gpu, built):

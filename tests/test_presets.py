@@ -33,6 +33,11 @@ MODELS = {
         published("llama", (128256, 2048, 8192, 16, 32), 8, 5e5, 32.0, tie_word_embeddings=True),
         1_235_814_400,
     ),
+    "gpt-oss-20b": (transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), 20_914_757_184),
+    "qwen3-30b-a3b": (
+        published("qwen3_moe", (151936, 2048, 6144, 48, 32), 4, 1e6, head_dim=128),
+        30_532_122_624,
+    ),
     "qwen3-8b": (published("qwen3", (151936, 4096, 12288, 36, 32), 8, 1e6), 8_190_735_360),
 }
 

@@ -10,7 +10,7 @@ import tank_export
 from sharktank_like import eager, quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.compensate import Compensator, Moments
-from sharktank_like.formats import CODED
+from sharktank_like.formats import CODED, SCHEMES
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_export.calibration import calibration_tokens
@@ -52,7 +52,7 @@ def test_without_correlation_rounding_is_to_nearest(products):
 
 
 @pytest.mark.parametrize(
-    "options", [*({"quant": s} for s in quantize.SCHEMES), {"head_quant": "fp8"}], ids=str
+    "options", [*({"quant": s} for s in SCHEMES), {"head_quant": "fp8"}], ids=str
 )
 def test_calibration_lowers_the_output_error_of_every_scheme(toy, tmp_path, options):
     plain = open_source(tank_export.convert(toy.folder, tmp_path / "plain.irpa", **options))

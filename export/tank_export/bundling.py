@@ -11,6 +11,7 @@ from typing import Any
 
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import CODES, SCALE
+from sharktank_like.layers import Experts
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
@@ -142,4 +143,7 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(config.windowed_layers),
         window=config.window,
+        parameters=config.parameter_counts()[0],
+        active_parameters=config.parameter_counts()[1],
+        chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),
     )

@@ -137,6 +137,7 @@ def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
 
     def would_be_quantized(name: str) -> bool:
         chosen = options["quant"] in SCHEMES if name.startswith("blk.") else options["head_quant"] != "keep"
+        chosen &= name not in source.config.routers
         return chosen or (options["quant"] != "none" and name in source.formats)
 
     labels = {name: name for name in source.config.matrices()} | {"output": source.config.head_name}

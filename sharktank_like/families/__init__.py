@@ -4,7 +4,7 @@ import dataclasses
 
 from ..config import ModelConfig
 from ..fields import Fields
-from . import flagged, gemma3, llama, mistral, phi3, qwen2, qwen3
+from . import flagged, gemma3, gpt_oss, granitemoe, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_moe
 from .base import Family, GgufStyle
 
 FAMILIES: dict[str, Family] = {
@@ -15,6 +15,11 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "gemma3": gemma3.MULTIMODAL,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+    "granitemoe": granitemoe.FAMILY,
+    "granitemoeshared": granitemoe.SHARED,
+    "gpt_oss": gpt_oss.FAMILY,
 }
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+from tank_runtime.errors import SourceError
 
 from ..checkpoint import LazyTensor
 from ..config import ModelConfig
@@ -60,11 +63,16 @@ class GgufStyle:
     biases: tuple[str, ...] = ()
     #: The RoPE scalings that llama.cpp applies.
     scalings: tuple[str, ...] = ("default", "linear", "yarn")
-    #: Every layer but each Nth has the window and a RoPE of its own. 0: llama.cpp applies no window.
+    #: Every layer but each Nth has the window. 0: llama.cpp applies no window.
     window_period: int = 0
+    #: Whether those layers have a RoPE of their own.
+    window_rope: bool = True
     activation: str = "silu"
     #: The dtype that a quantized file runs in, and that its rarer types are widened to.
     dtype: str = "f16"
+    #: The family's own keys, each with the field that it sets, and those of them that may be absent.
+    settings: Mapping[str, str] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -77,10 +85,12 @@ class Family:
     #: The checkpoint's name for each of our modules. `{}` is the layer.
     modules: Mapping[str, str]
     #: Brings the checkpoint's tensors into line with `modules`: drops, splits or shifts them.
-    adapt: Callable[[ModelConfig, Tensors], Tensors]
+    adapt: Callable[[Any, Tensors], Tensors]
     gguf: GgufStyle | None = None
     #: What `auto_map` names in the maker's checkpoints: code that became `model_class`. It is never run.
     makers_code: str | None = None
+    #: Comes before packed modules are read: gives each expert modules of its own.
+    separate: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
 
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""
@@ -121,3 +131,35 @@ def with_window(config: C, fields: Fields, window: int, layers: Iterable[int]) -
             raise fields.error("layer_types", "names sliding_attention, but there is no sliding window")
     windowed = tuple(layers) if window else ()
     return replace(config, window=window if windowed else 0, windowed_layers=windowed)
+
+
+def split_fused(tensors: Tensors, fused: Mapping[str, Mapping[str, int]]) -> Tensors:
+    """Splits modules, with whatever scales they have. `fused` has the names and outputs of each one's parts."""
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        pieces = {name: tensor}
+        if module := next((module for module in fused if f".{module}." in name), None):
+            names = [name.replace(module, part) for part in fused[module]]
+            pieces = dict(zip(names, _split(name, tensor, list(fused[module].values())), strict=True))
+        if repeated := pieces.keys() & result.keys():
+            raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a fused tensor.")
+        result |= pieces
+    return result
+
+
+def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
+    """A weight has a row for each output. A scale may instead have one for all, each part or each block."""
+    shape, is_scale = tensor.type.shape, "scale" in name.rpartition(".")[2]
+    if is_scale and shape[:1] in ((), (1,)):
+        return [tensor] * len(rows)
+    if is_scale and shape == (len(rows),):
+        sizes = [1] * len(rows)
+    elif shape and shape[0] == sum(rows):
+        sizes = rows
+    elif is_scale and shape[0] and not any(size * shape[0] % sum(rows) for size in rows):
+        sizes = [size * shape[0] // sum(rows) for size in rows]
+    else:
+        raise SourceError(f"{name} is {tensor.type}, which cannot be split into parts of {rows} outputs.")
+
+    starts = itertools.accumulate(sizes, initial=0)
+    return [tensor.rows(start, size) for start, size in zip(starts, sizes, strict=False)]

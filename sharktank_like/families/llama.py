@@ -11,6 +11,7 @@ from ..fields import Fields
 from ..layers import Attention, Block, GatedMlp, Residual
 from ..layers.attention import OUTPUT, QKV
 from ..layers.mlp import DOWN, GATE_UP
+from ..layers.network import Branch
 from ..rope import SCALINGS, RopeConfig
 from .base import C, Family, GgufStyle, Tensors, read_activation, refuse_features
 from .rope_settings import read_rope
@@ -53,7 +54,7 @@ class Llama(ModelConfig):
             biases=self.biases,
         )
 
-    def mlp(self, layer: int) -> GatedMlp:
+    def mlp(self, layer: int) -> Branch:
         return GatedMlp(layer, self.hidden_size, self.intermediate_size, self.activation, self.biases)
 
 

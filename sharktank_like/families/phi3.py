@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
 
-from tank_runtime.errors import SourceError
-
-from ..checkpoint import LazyTensor
 from ..config import ModelConfig
 from ..fields import Fields
 from ..layers.attention import QKV
 from ..layers.mlp import GATE_UP
 from . import llama
-from .base import Family, GgufStyle, Tensors, read_window, refuse_features, with_window
+from .base import Family, GgufStyle, Tensors, read_window, refuse_features, split_fused, with_window
 from .rope_settings import read_rope
 
 #: Each fused module: our linears, and Llama's names for its parts.
@@ -32,37 +28,10 @@ def read_config(fields: Fields) -> ModelConfig:
 
 
 def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
-    """Splits the fused modules, with whatever scales they have."""
-    result: Tensors = {}
-    for name, tensor in llama.adapt(config, tensors).items():
-        module = next((module for module in _FUSED if f".{module}." in name), None)
-        pieces = {name: tensor}
-        if module:
-            linears, parts = _FUSED[module]
-            names = [name.replace(module, part) for part in parts]
-            pieces = dict(zip(names, _split(name, tensor, config.outputs(linears)), strict=True))
-        if repeated := pieces.keys() & result.keys():
-            raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a fused tensor.")
-        result |= pieces
-    return result
-
-
-def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
-    """A weight has a row for each output. A scale may instead have one for all, each part or each block."""
-    shape, is_scale = tensor.type.shape, "scale" in name.rpartition("_proj.")[2]
-    if is_scale and shape[:1] in ((), (1,)):
-        return [tensor] * len(rows)
-    if is_scale and shape == (len(rows),):
-        sizes = [1] * len(rows)
-    elif shape and shape[0] == sum(rows):
-        sizes = rows
-    elif is_scale and shape[0] and not any(size * shape[0] % sum(rows) for size in rows):
-        sizes = [size * shape[0] // sum(rows) for size in rows]
-    else:
-        raise SourceError(f"{name} is {tensor.type}, which cannot be split into parts of {rows} outputs.")
-
-    starts = itertools.accumulate(sizes, initial=0)
-    return [tensor.rows(start, size) for start, size in zip(starts, sizes, strict=False)]
+    fused = {
+        module: dict(zip(parts, config.outputs(linears), strict=True)) for module, (linears, parts) in _FUSED.items()
+    }
+    return split_fused(llama.adapt(config, tensors), fused)
 
 
 _GGUF = GgufStyle("phi3", fused=True, scalings=("default", "longrope"))

@@ -73,6 +73,10 @@ class WeightFormat:
             return False
         return fits and self.scaling in self.stored.scalings and self.activations in self.stored.activations
 
+    def can_stack(self, outputs: int) -> bool:
+        """Whether one matrix in this format can hold those of several experts, each of `outputs` rows."""
+        return self.scaling != "tensor" and self.activations != "static" and not outputs % self.output_multiple
+
     def in_words(self) -> str:
         if self.group:
             group = "a scale per row" if self.group == WHOLE_ROW else f"groups of {self.group}"

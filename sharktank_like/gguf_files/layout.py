@@ -1,4 +1,4 @@
-"""Where GGUF's tensors differ from ours: the order of q's and k's rows, and fused projections."""
+"""Where GGUF's tensors differ from ours: the order of q's and k's rows, fused projections, and experts."""
 
 from __future__ import annotations
 
@@ -17,6 +17,15 @@ ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
 )
 #: Our own key. GGUF has keys for three EOS ids at most.
 EOS_IDS = "tank.eos_token_ids"
+
+
+def stacked_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """In GGUF, the experts are an axis of their own."""
+    return {
+        name: (experts, shape[0] // experts, *shape[1:])
+        for name, shape in config.plain_shapes().items()
+        if (experts := config.stacks.get(name.rpartition(".")[0]))
+    }
 
 
 def is_rotated(name: str) -> bool:

@@ -22,6 +22,8 @@ _HARMLESS = {
     "attention.max_alibi_bias": 0,
     "attn_logit_softcapping": 0,
     "expert_count": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
     "expert_used_count": 0,
     "final_logit_softcapping": 0,
     "pooling_type": 0,
@@ -34,10 +36,13 @@ _ORIGINAL = "rope.scaling.original_context_length"
 def find_family(top: Fields) -> tuple[str, GgufStyle]:
     if (kind := top.get("general.type", str, "model")) != "model":
         raise top.error("general.type", f"is {kind!r:.60}. Give the file of a whole language model")
-    known = {f.gguf.architecture: (name, f.gguf) for name, f in reversed(FAMILIES.items()) if f.gguf}
-    if (name := top.get("general.architecture", str)) not in known:
-        raise top.error("general.architecture", f"is {name!r:.60}. Supported: {', '.join(sorted(known))}")
-    return known[name]
+    name, styles = top.get("general.architecture", str), {n: f.gguf for n, f in FAMILIES.items() if f.gguf}
+    known = [(family, style) for family, style in styles.items() if style.architecture == name]
+    if not known:
+        supported = ", ".join(sorted({style.architecture for style in styles.values()}))
+        raise top.error("general.architecture", f"is {name!r:.60}. Supported: {supported}")
+    sparse = bool(top.get(f"{name}.expert_count", int, 0))
+    return next((each for each in known if ("expert_count" in each[1].settings) == sparse), known[0])
 
 
 def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, GgufStyle]:
@@ -50,7 +55,14 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
     fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
-    config = FAMILIES[family].config_class(
+    cls = FAMILIES[family].config_class
+    own = {
+        name: _decimal(value) if isinstance(value := fields.get(key, type(getattr(cls, name))), float) else value
+        for key, name in style.settings.items()
+        if key in fields or key not in style.optional
+    }
+    config = cls(
+        **own,
         architecture=family,
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
         hidden_size=hidden,
@@ -151,7 +163,7 @@ def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> Model
     else:
         period = fields.get(key, int, style.window_period)
         marked = [not period or (layer + 1) % period != 0 for layer in range(config.layers)]
-    if style.window_period:
+    if style.window_period and style.window_rope:
         own["window_rope"] = RopeConfig(fields.get("rope.freq_base_swa", float, 10000.0), config.rope.dim)
     layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
     return replace(config, window=window, windowed_layers=layers, **own) if layers else config

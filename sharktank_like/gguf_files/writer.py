@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import logging
 import math
@@ -44,10 +45,12 @@ class GgufOutput:
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
-        rope_settings, rope_tensors = _rope(config.rope, self._style)
-        self._settings = _shape(config) | rope_settings | _window(config, self._style)
+        rope_settings, rope_tensors = _rope(config, self._style)
+        self._settings = _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         self._tensors = rope_tensors | _tensors(checkpoint, self._style)
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
+        self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
+        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.stacked_shapes(config)
         if TYPES[kind] != GgmlType.F16 and (odd := [n for n, t in self._types.items() if t == GgmlType.F16]):
             _LOG.warning("%d matrices, such as %s, are F16: Q8_0 needs rows in 32s.", len(odd), odd[0])
 
@@ -70,10 +73,8 @@ class GgufOutput:
                 writer.add_array(key, value)
             else:
                 writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
-        for name, tensor in self._tensors.items():
-            writer.add_tensor_info(
-                name, tensor.type.shape, np.dtype("f4"), self._size(name), self._types[name]
-            )
+        for name, shape in self._shapes.items():
+            writer.add_tensor_info(name, shape, np.dtype("f4"), self._size(name), self._types[name])
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -104,12 +105,26 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
+    """The family's own keys. It refuses a setting that no key holds, unless llama.cpp assumes that value."""
+    if not style.settings:
+        return {}
+    kept = {field.name for field in dataclasses.fields(ModelConfig)} | set(style.settings.values())
+    for field in dataclasses.fields(config):
+        if field.name not in kept and (value := getattr(config, field.name)) != field.default:
+            raise _cannot_run(style, f"{field.name} = {value}")
+    settings = {key: type(getattr(type(config), name))(getattr(config, name)) for key, name in style.settings.items()}
+    return settings | {key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0}
+
+
+def _rope(config: ModelConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    rope = config.rope
     if rope.scaling not in style.scalings:
         raise _cannot_run(style, f"{rope.scaling} RoPE scaling")
     settings: dict[str, Any] = {"rope.dimension_count": rope.dim, "rope.freq_base": float(rope.theta)}
     plain, magnitude = RopeConfig(rope.theta, rope.dim), rope.magnitude
-    usual = (rope.beta_fast, rope.beta_slow, rope.truncate) == (plain.beta_fast, plain.beta_slow, True)
+    assumed = style.complete(dataclasses.replace(config, rope=dataclasses.replace(rope, truncate=True))).rope
+    usual = (rope.beta_fast, rope.beta_slow, rope.truncate) == (plain.beta_fast, plain.beta_slow, assumed.truncate)
     divisors: dict[str, Any] = {}
     if rope.scaling == "linear" or (rope.scaling == "yarn" and usual):
         settings |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": float(rope.factor)}
@@ -134,6 +149,8 @@ def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str,
 
 def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     if not config.windowed_layers:
+        if not style.window_rope:
+            raise _cannot_run(style, "no sliding window")
         # llama.cpp takes a Phi-3 file without the key for an outdated one.
         return {"attention.sliding_window": 0} if style.fused else {}
     settings: dict[str, Any] = {"attention.sliding_window": config.window}
@@ -149,6 +166,8 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     period, rope = [*marked, False].index(False) + 1, config.rope_of(config.windowed_layers[0])
     if marked != [(layer + 1) % period != 0 for layer in range(config.layers)]:
         raise _cannot_run(style, "layer_types that follow no period")
+    if not style.window_rope:
+        return settings | {"attention.sliding_window_pattern": period}
     if rope != RopeConfig(rope.theta, rope.dim):
         raise _cannot_run(style, "RoPE scaling in the layers that have a window")
     return settings | {"attention.sliding_window_pattern": period, "rope.freq_base_swa": float(rope.theta)}

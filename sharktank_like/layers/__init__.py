@@ -3,12 +3,13 @@
 from .attention import Attention
 from .base import Layer, Step
 from .embedding import Embedding
+from .experts import Experts
 from .mlp import GatedMlp
 from .network import Block, Network, Residual
 from .norms import RmsNorm
 from .projection import Matrix, Projection
 
 __all__ = [
-    "Attention", "Block", "Embedding", "GatedMlp", "Layer", "Matrix", "Network", "Projection", "Residual",
-    "RmsNorm", "Step",
+    "Attention", "Block", "Embedding", "Experts", "GatedMlp", "Layer", "Matrix", "Network", "Projection",
+    "Residual", "RmsNorm", "Step",
 ]  # fmt: skip

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ..model import Transformer
 
 QKV, OUTPUT = ("attn_q", "attn_k", "attn_v"), ("attn_output",)
+_SINKS = ".attn_sinks.weight"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class Attention(Branch):
     biases: tuple[str, ...] = ()
     #: For each head of q and of k, before RoPE.
     head_norms: tuple[RmsNorm, ...] = ()
+    #: Whether each head has a learned score that takes a share of its softmax.
+    sinks: bool = False
+    #: Of its output.
+    multiplier: float = 1.0
 
     @property
     def qkv(self) -> Projection:
@@ -45,10 +50,14 @@ class Attention(Branch):
     @property
     def output(self) -> Projection:
         inputs, outputs = self.heads * self.head_dim, {"attn_output": self.width}
-        return Projection.in_block(self.layer, "attn_output", inputs, outputs, self.biases)
+        projection = Projection.in_block(self.layer, "attn_output", inputs, outputs, self.biases)
+        return replace(projection, multiplier=self.multiplier)
 
     def parts(self) -> tuple[Layer, ...]:
         return self.qkv, *self.head_norms, self.output
+
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
 
     def state(self) -> tuple[int, PagedKv]:
         return self.layer, PagedKv(self.kv_heads, self.head_dim)
@@ -77,6 +86,7 @@ class Attention(Branch):
             window=self.window,
             qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
             kv_scales=0 if kv_scale is None else 1 + len(kv_scale.type.shape),
+            sinks=model.checkpoint.tensors[blk + _SINKS].type.dtype if self.sinks else None,
         )
         if self.rope not in step.rope_tables:
             step.rope_tables[self.rope] = self.rope(rows=step.rows)
@@ -86,6 +96,8 @@ class Attention(Branch):
         }
         if op.kv_scales:
             operands["kv_scale"] = model.parameter(blk + KV_SCALE)
+        if self.sinks:
+            operands["sinks"] = model.parameter(blk + _SINKS)
         place = {
             "cache": step.pools[pool],
             "layer": sharers.index(self.layer),

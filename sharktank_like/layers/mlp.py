@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -27,12 +27,19 @@ class GatedMlp(Branch):
     activation: str
     #: The linears that have a bias, such as "ffn_up".
     biases: tuple[str, ...] = ()
+    #: Ends the names of its matrices.
+    suffix: str = ""
+    #: Of its output.
+    multiplier: float = 1.0
 
     def parts(self) -> tuple[Projection, Projection]:
-        gate_up = dict.fromkeys(GATE_UP, self.inner)
+        def projection(name: str, inputs: int, linears: tuple[str, ...], outputs: int) -> Projection:
+            sizes = {linear + self.suffix: outputs for linear in linears}
+            return Projection.in_block(self.layer, name + self.suffix, inputs, sizes, self.biases)
+
         return (
-            Projection.in_block(self.layer, "ffn_gate_up", self.width, gate_up, self.biases, self.activation),
-            Projection.in_block(self.layer, "ffn_down", self.inner, {"ffn_down": self.width}, self.biases),
+            replace(projection("ffn_gate_up", self.width, GATE_UP, self.inner), gate=self.activation),
+            replace(projection("ffn_down", self.inner, DOWN, self.width), multiplier=self.multiplier),
         )
 
     def __call__(

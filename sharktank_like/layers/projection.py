@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -40,6 +40,7 @@ class Projection(Layer):
     gate: str | None = None
     #: None is that of the activations.
     out_dtype: str | None = None
+    multiplier: float = 1.0
 
     @staticmethod
     def in_block(
@@ -48,10 +49,9 @@ class Projection(Layer):
         inputs: int,
         outputs: Mapping[str, int],
         biases: Collection[str],
-        gate: str | None = None,
     ) -> Projection:
         matrices = tuple(Matrix(f"blk.{layer}.{key}", size, key in biases) for key, size in outputs.items())
-        return Projection(f"blk.{layer}.{name}", inputs, matrices, gate)
+        return Projection(f"blk.{layer}.{name}", inputs, matrices)
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         biases: dict[str, tuple[int, ...]] = {m.name + BIAS: (m.outputs,) for m in self.matrices if m.bias}
@@ -61,7 +61,7 @@ class Projection(Layer):
         """Its matrices, in runs that can each be one op."""
         runs = [self.matrices[:1]]
         for matrix in self.matrices[1:]:
-            if len(runs[-1]) < ops.MOST_MATRICES and _can_follow(checkpoint, runs[-1][-1], matrix):
+            if len(runs[-1]) < ops.MOST_MATRICES and can_follow(checkpoint, runs[-1][-1], matrix):
                 runs[-1] += (matrix,)
             else:
                 runs.append((matrix,))
@@ -78,7 +78,7 @@ class Projection(Layer):
         """As one op, or as several whose results are joined."""
         if len(runs := model.sharing[self.name]) == 1:
             return self._linear(model, step, x, norm, residual)
-        assert residual is None
+        assert residual is None and self.multiplier == 1
         out, *others = (
             Projection(run[0].name, self.inputs, run)._linear(model, step, x, norm) for run in runs
         )
@@ -91,11 +91,11 @@ class Projection(Layer):
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None
     ) -> Tensor:
         first, dtype = self.matrices[0], model.numerics.dtype
-        form = model.checkpoint.weight_format(first.stored)
+        form = model.input_format(first.stored)
         op = ops.Linear(
             in_features=self.inputs,
             out_features=tuple(matrix.outputs for matrix in self.matrices),
-            format=replace(form, activations="int8") if form.group and model.numerics.int8_inputs else form,
+            format=form,
             dtype=dtype,
             out_dtype=self.out_dtype or dtype,
             norm=norm.setting(model) if norm else None,
@@ -103,6 +103,7 @@ class Projection(Layer):
             gate=self.gate,
             residual=residual is not None,
             delta=step.adapters is not None,
+            multiplier=self.multiplier,
         )
         operands = {"x": x, "norm": norm.weight(model)} if norm else {"x": x}
         if op.delta:
@@ -122,7 +123,7 @@ class Projection(Layer):
         return model.apply(self.name, op, **operands)
 
 
-def _can_follow(checkpoint: Checkpoint, first: Matrix, second: Matrix) -> bool:
+def can_follow(checkpoint: Checkpoint, first: Matrix, second: Matrix) -> bool:
     """Whether one op can have `second` after `first`."""
     (form, bias), other = (
         (checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in (first, second)

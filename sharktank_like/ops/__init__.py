@@ -5,6 +5,7 @@ from .base import OPS, Op
 from .batching import DecodeRows, PrefillRows, TakeRows
 from .dense_attention import DenseAttention
 from .embedding import Embedding
+from .experts import Experts, Routing
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .sampling import Constrain, Sample, Score
 
@@ -17,6 +18,7 @@ __all__ = [
     "DecodeRows",
     "DenseAttention",
     "Embedding",
+    "Experts",
     "Join",
     "Linear",
     "LoraDelta",
@@ -24,6 +26,7 @@ __all__ = [
     "Op",
     "PrefillRows",
     "RopeTable",
+    "Routing",
     "Sample",
     "Score",
     "TakeRows",

@@ -67,8 +67,10 @@ class Attention(Op, name="attention"):
     qk_norm: Norm | None = None
     #: 0; 1, shared by keys and values; or 2, one for each.
     kv_scales: int = 0
+    #: If each head has a sink, a score with no value that takes its share of the softmax: their dtype.
+    sinks: str | None = None
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
-    optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale")
+    optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale", "sinks")
 
     @property
     def cache_type(self) -> TensorType:
@@ -87,6 +89,8 @@ class Attention(Op, name="attention"):
             types["q_norm"] = types["k_norm"] = TensorType((self.head_dim,), self.qk_norm.dtype)
         if self.kv_scales:
             types["kv_scale"] = TensorType(() if self.kv_scales == 1 else (2,), "f32")
+        if self.sinks:
+            types["sinks"] = TensorType((self.heads,), self.sinks)
         return types
 
     def outputs(self) -> dict[str, TensorType]:
@@ -131,7 +135,7 @@ class Attention(Op, name="attention"):
         visible = (slots >= first) & (slots <= last)
         if self.window:
             visible = visible & (slots > last - self.window)
-        out = self._attend(q, held[:, 0], held[:, 1], visible) * live[:, None]
+        out = self._attend(q, held[:, 0], held[:, 1], visible, operands.get("sinks")) * live[:, None]
         return out.to(operands["qkv"].dtype), vectors.view(cache.shape)
 
     def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
@@ -147,11 +151,16 @@ class Attention(Op, name="attention"):
         plane = (page[:, None] * self.layers + layer) * planes + torch.arange(planes, device=page.device)
         return plane * self.page_size + slot[:, None]
 
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor) -> Tensor:
+    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
         group = self.heads // self.kv_heads
         # Unused slots may hold NaN, which a weight of zero would not remove.
         values = torch.where(values.abs() < torch.inf, values, 0.0)
         keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
         scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.scale
-        weights = torch.softmax(torch.where(visible, scores, _MASKED), dim=-1)
+        scores = torch.where(visible, scores, _MASKED)
+        weights = torch.softmax(scores, dim=-1)
+        if sinks is not None:
+            best = scores.amax(-1, keepdim=True)
+            total = (scores - best).exp().sum(-1, keepdim=True)
+            weights = weights * torch.sigmoid(best + total.log() - sinks.float()[:, None, None])
         return torch.bmm(weights, values.flatten(0, 1)).permute(1, 0, 2).flatten(1)

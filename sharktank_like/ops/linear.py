@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -31,8 +31,27 @@ class Norm:
         return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps) * weight.float()
 
 
-def _gated(gate: str, first: Tensor, second: Tensor) -> Tensor:
+def gated(gate: str, first: Tensor, second: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:
+    """With a `limit` both are clamped, the sigmoid has a `slope`, and one is added to `second`."""
+    if limit:
+        first = first.clamp(max=limit)
+        return first * torch.sigmoid(slope * first) * (second.clamp(-limit, limit) + 1)
     return (F.silu(first) if gate == "silu" else F.gelu(first, approximate="tanh")) * second
+
+
+def rounded_input(
+    x: Tensor, form: WeightFormat, dtype: str, scale: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The values that a matrix in `form` is multiplied with, in f32, and their scale if they are fp8 codes."""
+    if form.activations == "wide":
+        return x.to(DTYPES[dtype]).float(), None
+    if form.activations == "int8":
+        chunks = x.unflatten(-1, (-1, CHUNK))
+        step = chunks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((chunks / step).round() * step).flatten(-2), None
+    if scale is None:
+        scale = CODED[form.storage].scale_for(x.abs().amax(-1, keepdim=True), pow2=form.activations == "pow2")
+    return saturate(x / scale, form.storage).float(), scale
 
 
 @dataclass(frozen=True)
@@ -54,6 +73,8 @@ class Linear(Op, name="linear"):
     gate: str | None = None
     residual: bool = False
     delta: bool = False
+    #: Multiplies the result, before the residual is added.
+    multiplier: float = 1.0
     optional: ClassVar[tuple[str, ...]] = (
         "norm",
         "input_scale",
@@ -67,6 +88,14 @@ class Linear(Op, name="linear"):
     @property
     def width(self) -> int:
         return self.out_features[0] if self.gate else sum(self.out_features)
+
+    @property
+    def formats(self) -> tuple[WeightFormat, ...]:
+        return (self.format,)
+
+    def with_wide_inputs(self) -> Linear:
+        """What a GPU computes for a single row."""
+        return replace(self, format=replace(self.format, activations="wide"))
 
     def inputs(self) -> dict[str, TensorType]:
         types = {"x": TensorType((ROWS, self.in_features), self.dtype)}
@@ -99,7 +128,7 @@ class Linear(Op, name="linear"):
         x = self.normalized(operands)
         if self.format.reordered:
             x = x.index_select(1, operands["order"])
-        x, x_scale = self._rounded(x, operands.get("input_scale"))
+        x, x_scale = rounded_input(x, self.format, self.dtype, operands.get("input_scale"))
         parts, start = [], 0
         for i, outputs in enumerate(self.out_features):
             part = self._product(x, operands[f"weight{i}"], operands.get(f"scale{i}"), outputs)
@@ -111,22 +140,12 @@ class Linear(Op, name="linear"):
                 part = part + operands["delta"][:, start : start + outputs]
             parts.append(part)
             start += outputs
-        out = _gated(self.gate, *parts) if self.gate else torch.cat(parts, dim=1)
+        out = gated(self.gate, parts[0], parts[1]) if self.gate else torch.cat(parts, dim=1)
+        if self.multiplier != 1:
+            out = out * self.multiplier
         if self.residual:
             out = out + operands["residual"].float()
         return out.to(DTYPES[self.out_dtype])
-
-    def _rounded(self, x: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        storage, activations = self.format.storage, self.format.activations
-        if activations == "wide":
-            return x.to(DTYPES[self.dtype]).float(), None
-        if activations == "int8":
-            chunks = x.unflatten(1, (-1, CHUNK))
-            step = chunks.abs().amax(2, keepdim=True).clamp(min=1e-30) / 127
-            return ((chunks / step).round() * step).flatten(1), None
-        if scale is None:
-            scale = CODED[storage].scale_for(x.abs().amax(-1, keepdim=True), pow2=activations == "pow2")
-        return saturate(x / scale, storage).float(), scale
 
     def _product(self, x: Tensor, weight: Tensor, scale: Tensor | None, outputs: int) -> Tensor:
         if self.format.group:
@@ -153,7 +172,7 @@ class Join(Op, name="join"):
 
     def reference(self, first: Tensor, second: Tensor) -> Tensor:
         if self.gate:
-            return _gated(self.gate, first.float(), second.float()).to(first.dtype)
+            return gated(self.gate, first.float(), second.float()).to(first.dtype)
         return torch.cat([first, second], dim=1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import logging
@@ -33,6 +34,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     # llama.cpp takes a fused q, k and v in every family.
     for fused in layout.FUSED if style.fused else ["attn_qkv"]:
         _unfuse(stored, config, fused)
+    _flatten_stacks(stored, config)
     dtype = dtype or style.dtype
     tensors = {name: tensor.lazy(dtype) for name, tensor in stored.items()}
     Checkpoint(config, tensors).check(str(path))
@@ -53,7 +55,17 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
         tensor = tensors[name]
         tensors[name] = tensor.shuffled(shuffle) if isinstance(tensor, Packed) else tensor.map(shuffle)
     tensors, formats = lay_out(tensors)
-    return Checkpoint(config, {}, formats, dtype=dtype).with_tensors(tensors)
+    checkpoint = Checkpoint(config, {}, formats, dtype=dtype).with_tensors(tensors)
+    checkpoint.check(str(path))
+    return checkpoint
+
+
+def _flatten_stacks(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
+    for name, shape in layout.stacked_shapes(config).items():
+        if tensor := stored.get(name):
+            if tensor.shape != shape:
+                raise SourceError(f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata calls for {list(shape)}.")
+            stored[name] = dataclasses.replace(tensor, shape=config.plain_shapes()[name])
 
 
 def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -> None:

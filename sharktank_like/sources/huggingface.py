@@ -23,6 +23,7 @@ from ..fields import Fields
 from ..packed import Packed
 from ..tensors import WIDE
 from . import quantized
+from .stacks import stack_experts
 
 _LOG = logging.getLogger(__name__)
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -53,9 +54,9 @@ def read(folder: Path) -> Checkpoint:
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
     config = dataclasses.replace(config, eos_token_ids=eos)
 
-    found = _read_shards(folder)
+    found = family.separate(config, _read_shards(folder))
     quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
-    found = family.adapt(config, found)
+    found = stack_experts(family.adapt(config, found), max(config.stacks.values(), default=0), str(folder))
     if config.tied_embeddings:
         _merge_tied(found, family, folder)
     fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}

@@ -32,7 +32,7 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         ),
         "fp8-static": make(WeightFormat(fp8, "tensor", None, "static"), 96, (96, 32, 32), norm=NORM),
         "fp8-pow2": make(WeightFormat(fp8, "row", None, "pow2"), 200, (50,), residual=True),
-        "fp8-weight": make(WeightFormat(fp8, "row"), 160, (96,), half, residual=True),
+        "fp8-weight": make(WeightFormat(fp8, "row"), 160, (96,), half, residual=True, multiplier=0.3),
         "fp8-blocks": make(WeightFormat(fp8, "block", (32, 128), "dynamic"), 320, (64, 40)),
         "fp6": make(WeightFormat("fp6", "row"), 328, (56, 56), half, norm=NORM, gate="silu"),
         "int4": make(groups("int4", 128), 960, (72,), half, residual=True),
@@ -58,6 +58,27 @@ def with_int8_inputs(linears: dict[str, ops.Linear]) -> dict[str, ops.Linear]:
     }
 
 
+def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = False) -> dict[str, ops.Experts]:
+    def make(
+        width: int, inner: int, routing: ops.Routing, dtype: str, *forms: WeightFormat, **fields: Any
+    ) -> ops.Experts:
+        rounding = {"activations": "int8"} if int8_inputs else {}
+        forms = tuple(dataclasses.replace(form, **rounding) if form.group else form for form in forms)
+        gate, up, down = (*forms, forms[-1], forms[-1])[:3]
+        return ops.Experts(width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields)
+
+    plain, picky = ops.Routing(6, 2), ops.Routing(12, 3, "sigmoid", groups=3, chosen_groups=2, scale=2.5)
+    clamped: dict[str, Any] = {"limit": 1.5, "slope": 1.702}
+    return {
+        "f32": make(72, 50, picky, "f32", WeightFormat("f32"), preference="f32", bias="f32"),
+        "fp8": make(160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "dynamic")),
+        "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
+        "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
+        "reordered": make(64, 128, plain, "f16", groups("int4_zeros", 32, True)),
+        "mixed": make(256, 64, plain, "f16", groups("q4_k"), WeightFormat("fp6", "row"), groups("q8_0"), **clamped),
+    }
+
+
 def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Attention]:
     def make(
         heads: int, kv_heads: int, head_dim: int, page_size: int, dtype: str, kv_dtype: str, **fields: Any
@@ -69,11 +90,11 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Atte
 
     return {
         "16": make(6, 2, 16, 16, "f32", "f32"),
-        "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM),
+        "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32"),
         "32": make(4, 1, 32, 32, "f32", fp8, kv_scales=1),
         "64": make(3, 1, 64, 32, "f32", "f16", kv_scales=2),
         "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM),
-        "96": make(2, 2, 96, 16, half, half, window=40),
+        "96": make(2, 2, 96, 16, half, half, window=40, sinks=half),
         "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
         "256": make(2, 1, 256, 64, half, half),
     }
@@ -173,6 +194,23 @@ def operands_for(op: Any, rows: int) -> Operands:
     return operands
 
 
+def expert_operands(op: ops.Experts, rows: int) -> Operands:
+    """Every row chooses the last expert, none the first, and the logits have ties."""
+    count, operands = op.routing.experts, {}
+    for i, (name, outputs, inputs, form) in enumerate(op.stacks):
+        linear = ops.Linear(inputs, (count * outputs,), form, op.dtype, op.dtype, bias=op.bias)
+        own = operands_for(linear, rows + i) | {"order0": torch.rand(count, inputs).argsort().flatten().int()}
+        operands |= {f"{name}_{key[:-1]}": value for key, value in own.items() if key.endswith("0")}
+    if op.joint:
+        operands["up_order"] = operands["gate_order"]
+    given = {name: torch.randn(t.sizes({"rows": rows})) for name, t in op.inputs().items() if name not in operands}
+    given["logits"] = given["logits"].round(decimals=0 if op.routing.groups == 1 else 6).clamp(-2, 2)
+    given["logits"][:, 0], given["logits"][:, -1] = -9, 3
+    given["residual"] /= 10
+    given["preference"] = torch.rand(count) / 4
+    return {name: (operands | given)[name].to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
+
+
 #: Each sequence's cached length and new rows (None is a padding row), and how many rows decode.
 BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
     "decode": ([(0, 1), (150, 1), None, (63, 1)], 4),
@@ -209,6 +247,7 @@ def attention_operands(op: ops.Attention, batch: str) -> Operands:
         "cache": cache.flatten(1).to(DTYPES[op.kv_dtype]),
         "q_norm": 1 + torch.rand(op.head_dim),
         "k_norm": 1 - torch.rand(op.head_dim) / 2,
+        "sinks": (2 + torch.randn(op.heads)).to(DTYPES[op.sinks or "f32"]),
         "kv_scale": torch.tensor([0.05, 0.02] if op.kv_scales == 2 else 0.05),
     }
     return {name: operands[name] for name in op.inputs()} | {"layer": 1, "decode_rows": decode_rows}
@@ -270,17 +309,14 @@ def expected(op: ops.Op, operands: Operands) -> dict[str, torch.Tensor]:
     return dict(zip(op.outputs(), results if isinstance(results, tuple) else [results], strict=True))
 
 
-def keeping_rows_wide(op: ops.Linear) -> ops.Linear:
-    """What a single-row GPU kernel computes."""
-    return dataclasses.replace(op, format=dataclasses.replace(op.format, activations="wide"))
-
-
 def tolerance(op: ops.Op) -> float:
     """From the narrowest type that a result is rounded to. A tie between fp8 codes may go either way."""
     types = {getattr(op, name, "f32") for name in ("dtype", "kv_dtype")}
-    if isinstance(op, ops.Linear) and op.format.activations != "wide":
-        types.add("f16" if op.format.activations == "int8" else "fp8")
+    forms = op.formats if isinstance(op, ops.Linear | ops.Experts) else ()
+    types |= {"f16" if form.activations == "int8" else "fp8" for form in forms if form.activations != "wide"}
+    # Experts round what they have computed themselves, so there a tie is common.
+    factor = 3 if isinstance(op, ops.Experts) else 1
     if any(dtype.startswith(("fp8", "bf16")) for dtype in types):
-        return 1e-2
+        return factor * 1e-2
     # A GPU multiplies a single row with codes in groups as 16-bit integers.
-    return 2e-3 if "f16" in types else 1e-4 if isinstance(op, ops.Linear) and op.format.group else 5e-6
+    return factor * (2e-3 if "f16" in types else 1e-4 if any(form.group for form in forms) else 5e-6)

@@ -53,8 +53,8 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
             arrays |= {f"parameter.{entries[op].name}.{key}": _bytes(operands[key]) for key in shared}
         given = {key: TensorType.of(operands[key]) for key in op.inputs() if key not in shared}
         arrays |= {f"{i}.{key}": _bytes(operands[key]) for key in given}
-        wide = isinstance(op, ops.Linear) and len(operands["x"]) == 1 and target.driver != "local-task"
-        results = cases.expected(cases.keeping_rows_wide(op) if wide else op, operands)  # type: ignore[arg-type]
+        wide = isinstance(op, ops.Linear | ops.Experts) and len(operands["x"]) == 1 and target.driver != "local-task"
+        results = cases.expected(op.with_wide_inputs() if wide else op, operands)  # type: ignore[attr-defined]
         for key, result in results.items():
             arrays[f"{i}.expected.{key}"] = (result.float() if result.is_floating_point() else result).numpy()
         listed.append(
@@ -92,16 +92,11 @@ def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> Entr
 
 def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     fp8 = target.fp8[0]
-    linears = cases.linear_ops(fp8)
-    for name, linear in (
-        cases.with_int8_inputs(linears) if target.driver == "local-task" else linears
-    ).items():
-        most = cases.operands_for(linear, max(_ROWS))
-        by_row = [
-            key for key, kind in linear.inputs().items() if kind.shape and isinstance(kind.shape[0], Dim)
-        ]
-        for rows in _ROWS:
-            yield f"linear {name}, {rows} rows", linear, most | {key: most[key][:rows] for key in by_row}
+    linears, on_cpu = cases.linear_ops(fp8), target.driver == "local-task"
+    for name, linear in (cases.with_int8_inputs(linears) if on_cpu else linears).items():
+        yield from _by_rows(f"linear {name}", linear, cases.operands_for(linear, max(_ROWS)))
+    for name, experts in cases.expert_ops(fp8, int8_inputs=on_cpu).items():
+        yield from _by_rows(f"experts {name}", experts, cases.expert_operands(experts, max(_ROWS)))
     for name, attention in cases.attention_ops(fp8).items():
         for batch in cases.BATCHES:
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
@@ -116,6 +111,12 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
         yield name, op, cases.operands_for(op, 9)
     for size in (320, 9001):
         yield f"sample from {size}", ops.Sample(size), cases.sample_operands(size)
+
+
+def _by_rows(name: str, op: ops.Op, most: cases.Operands) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
+    by_row = [key for key, kind in op.inputs().items() if kind.shape and isinstance(kind.shape[0], Dim)]
+    for rows in _ROWS:
+        yield f"{name}, {rows} rows", op, most | {key: most[key][:rows] for key in by_row}
 
 
 def _bytes(tensor: torch.Tensor) -> Any:

@@ -14,6 +14,7 @@ from sharktank_like import ops
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import INPUT_SCALE
 from sharktank_like.eager import fresh_step
+from sharktank_like.layers import Experts
 from sharktank_like.model import Numerics, Observer, Transformer
 from sharktank_like.progress import progress
 from tank_runtime.bundle import sizing
@@ -31,7 +32,7 @@ from ..compiler import describe_build, parse
 from ..lowering.graph import read_entry_points
 from ..targets import find_target
 from .probes import compile_probes, observed_calls
-from .tolerances import LARGEST_LOSS, drift_tolerance, op_tolerance, rounds_to_fp8, saturated_share
+from .tolerances import LARGEST_LOSS, drift_tolerance, input_formats, op_tolerance, saturated_share
 from .weights import own_weights, source_weights
 
 #: Decoding then starts a new page, with pages of up to 64 tokens.
@@ -90,8 +91,13 @@ def record(
         losses = tuple(_loss(*choice) for choice in choices if choice[1] != "f32")
     if recorder.outputs != [call.op.outputs()["out"] for call in observed_calls(step)]:
         raise SourceError(f"{folder / MLIR} has other ops than {against or 'its parameter file'} calls for.")
-    noises = (overall(row_errors(*pair)) for pair in zip(rounded, unrounded, strict=True))
+    noises = [overall(row_errors(*pair)) for pair in zip(rounded, unrounded, strict=True)]
     drifts = tuple(drift_tolerance(noise, numerics.dtype, gpu) for noise in noises)
+    if checkpoint.config.routers:
+        other = _run(checkpoint, numerics, model.pools, tokens, _swapping_near_ties(checkpoint, drifts))
+        phases = (np.split(row_errors(*pair), [prompt_tokens]) for pair in zip(other, rounded, strict=True))
+        ties = zip(noises, (max(map(overall, errors)) for errors in phases), strict=True)
+        drifts = tuple(drift_tolerance(noise, numerics.dtype, gpu, moved) for noise, moved in ties)
 
     arrays = recorder.arrays | {"kv": np.stack(rounded[:-1])}
     probes: tuple[Probe, ...] = ()
@@ -102,6 +108,21 @@ def record(
     program, sites = manifest.files[MLIR].checksum, tuple(recorder.sites)
     outline = Outline(tuple(tokens), prompt_tokens, program, sites, drifts, probes, compiled, losses)
     return Reference(outline, arrays)
+
+
+def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Observer:
+    """Makes each router take its runner-up, wherever a correct program that has drifted so far might."""
+    layers = {each.router.name: each for each in checkpoint.config.network.each(Experts)}
+
+    def observe(site: str, op: ops.Op, operands: dict[str, Any], logits: Any) -> None:
+        if site in layers and (chosen := layers[site].routing.chosen) < logits.shape[1]:
+            values, ids = (part[:, -2:] for part in logits.topk(chosen + 1))
+            near = values[:, :1] - values[:, 1:] < drifts[layers[site].layer] * logits.std(1, keepdim=True) / 2
+            # An exact tie goes by index, so the two have to be set apart.
+            swapped = values.flip(1) + torch.tensor([0, 1e-5]) * values.abs()
+            logits.scatter_(1, ids, torch.where(near, swapped, values))
+
+    return observe
 
 
 def _loss(what: str, dtype: str, option: str, narrow: list[Any], wide: list[Any]) -> Loss:
@@ -132,11 +153,10 @@ class _Recorder:
             added = lengths((out.float() - operands["residual"].float()).numpy())
             size = added + size * torch.finfo(out.dtype).eps / tolerance
         self.arrays |= {f"{index}.out": values, f"{index}.size": size}
-        if isinstance(op, ops.Linear) and rounds_to_fp8(op):
-            self.input_format = op.format.storage
+        if isinstance(op, ops.Linear | ops.Experts) and (fp8 := input_formats(op) - {"int8"}):
+            self.input_format = fp8.pop()
             if self.gpu:
-                wide = replace(op, format=replace(op.format, activations="wide"))
-                self.arrays[f"{index}.wide"] = wide.reference(**operands).float().numpy()
+                self.arrays[f"{index}.wide"] = op.with_wide_inputs().reference(**operands).float().numpy()
         narrow = "f16" if isinstance(op, ops.Attention) and op.kv_dtype == "f16" else "fp8"
         self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands), narrow))
         self.outputs.append(kind)

@@ -17,36 +17,33 @@ _GPU_FLOOR = _BY_FORMAT["f16"]
 #: Two programs that round differently are each about one rounding noise from the unrounded model, so up
 #: to two apart. The third allows for the spread over a few decoded tokens.
 _NOISE_FACTOR, _LARGEST_DRIFT = 3.0, 0.5
+#: Some of the near ties going the other way can do a little more than all of them.
+_TIE_FACTOR = 1.5
 #: How far a type alone may move the eager model's logits. Real models stay under a third of this.
 LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "int8": 0.2, "fp8_fn": 0.4, "fp8_fnuz": 0.4}
 
 
-def rounds_to_fp8(op: ops.Op) -> bool:
-    return isinstance(op, ops.Linear) and op.format.activations not in ("wide", "int8")
+def input_formats(op: ops.Op) -> set[str]:
+    """What it rounds the inputs of its matrices to, beyond its dtype: "int8", or an fp8 format."""
+    forms = op.formats if isinstance(op, ops.Linear | ops.Experts) else ()
+    return {"int8" if form.activations == "int8" else form.storage for form in forms if form.activations != "wide"}
 
 
 def op_tolerance(op: ops.Op, gpu: bool) -> float:
-    formats = [
-        op.outputs()["out"].dtype,
-        *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache")),
-    ]
-    if isinstance(op, ops.Linear) and rounds_to_fp8(op):
-        formats.append(op.format.storage)
-    elif isinstance(op, ops.Linear) and op.format.activations == "int8":
-        formats.append("int8")
-    return max(_GPU_FLOOR * gpu, *(_BY_FORMAT[name] for name in formats))
+    formats = {op.outputs()["out"].dtype, *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache"))}
+    return max(_GPU_FLOOR * gpu, *(_BY_FORMAT[name] for name in formats | input_formats(op)))
 
 
-def drift_tolerance(noise: float, dtype: str, gpu: bool) -> float:
-    """For the whole program, whose formats move the eager model by `noise`."""
-    allowed = max(_GPU_FLOOR * gpu, _BY_FORMAT[dtype]) + _NOISE_FACTOR * noise
+def drift_tolerance(noise: float, dtype: str, gpu: bool, ties: float = 0.0) -> float:
+    """For the whole program. Its formats move the eager model by `noise`, and near ties in routers by `ties`."""
+    allowed = max(_GPU_FLOOR * gpu, _BY_FORMAT[dtype]) + _NOISE_FACTOR * noise + _TIE_FACTOR * ties
     return allowed if allowed < _LARGEST_DRIFT else _LARGEST_DRIFT
 
 
 def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
     """Of the values that the op clamps to the range of fp8 or f16. None if there are none."""
-    if isinstance(op, ops.Linear) and rounds_to_fp8(op):
-        if op.format.activations != "static":
+    if input_formats(op) - {"int8"}:
+        if not isinstance(op, ops.Linear) or op.format.activations != "static":
             return 0.0  # A scale per token is made to fit.
         values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage
     elif isinstance(op, ops.Attention) and op.kv_dtype in LARGEST:

@@ -84,6 +84,11 @@ class LanguageModel:
     #: This many layers read only the last `window` positions.
     windowed_layers: int = 0
     window: int = 0
+    #: All weights, and those that one token uses. 0 in a bundle of format version 1.
+    parameters: int = 0
+    active_parameters: int = 0
+    #: The share of a layer's experts that one token chooses.
+    chosen_share: float = 1.0
 
     @property
     def page_size(self) -> int:

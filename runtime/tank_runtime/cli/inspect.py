@@ -64,7 +64,8 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         description["dynamic_sizes"] = [{"name": n} | dataclasses.asdict(s) for n, s in module.sizes.items()]
         description["conditions"] = module.conditions
     if model := manifest.model:
-        names = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
+        names: tuple[str, ...] = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
+        names += ("parameters", "active_parameters") if model.parameters else ()
         description |= {name: getattr(model, name) for name in names}
         sequence = (model.pages_for(model.max_seq_len) + 1) * model.page_bytes
         pools = [dataclasses.asdict(pool) | {"page_bytes": pool.page_bytes} for pool in model.pools]

@@ -43,6 +43,7 @@ _TORCHTUNE = {
 _INTERLEAVED, _INTERLEAVING_FAMILIES = ("attn.q_proj", "attn.k_proj"), ("llama", "mistral")
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight", re.IGNORECASE)
 _MODULE = re.compile(r"(?:(?:model|language_model)\.)*(?:layers\.(\d+)\.(.+)|lm_head|output)")
+_SPARSE = re.compile(r"\.(experts|block_sparse_moe|router|gate|shared_mlp)(\.|$)")
 #: Whenever it adapts the head, PEFT also saves a copy of the frozen one.
 _FROZEN_HEAD = "lm_head.base_layer.weight"
 #: What a tensor that is not a factor of a linear is, by a part of its name.
@@ -126,6 +127,10 @@ def _pairs(path: Path, base: Base) -> dict[str, dict[str, Matrix]]:
 
 def _linears(path: Path, module: str, base: Base) -> list[str]:
     names = []
+    if _SPARSE.search(module):
+        raise SourceError(
+            f"{path}: {module} belongs to a router or its experts, which tank does not adapt. {MERGE_ELSEWHERE}"
+        )
     if match := _MODULE.fullmatch(module):
         members = (_PEFT | _TORCHTUNE).get(match[2], ())
         names = [f"blk.{match[1]}.{member}" for member in members] if match[1] else ["output"]

@@ -35,12 +35,17 @@ class Workload:
         return 1 + self.batch * (model.pages_for(longest) + 1)
 
 
-def weight_bytes_per_step(manifest: Manifest) -> int:
-    """A step reads every parameter once, except an embedding table that is not also the output head."""
+def weight_bytes_per_step(manifest: Manifest, rows: int = 1) -> int:
+    """A step reads every parameter once, except an embedding table that is not also the output head.
+
+    Of the experts it reads those that `rows` would choose at random.
+    """
     tied = not any(name.startswith("output.") for name in manifest.parameters)
-    parameters = manifest.parameters.items()
+    share = 1 - (1 - manifest.model.chosen_share) ** rows if manifest.model else 1
     return sum(
-        parameter.nbytes for name, parameter in parameters if tied or not name.startswith("token_embd.")
+        round(parameter.nbytes * (share if "_exps." in name else 1))
+        for name, parameter in manifest.parameters.items()
+        if tied or not name.startswith("token_embd.")
     )
 
 
@@ -79,7 +84,7 @@ def _time_decode(model: Model, prompts: list[list[int]], steps: int) -> dict[str
         seconds = time.perf_counter() - start
         tokens = sum(len(generation.tokens) for generation in generations) - sum(before)
     assert model.manifest.model is not None
-    read = steps * weight_bytes_per_step(model.manifest)
+    read = steps * weight_bytes_per_step(model.manifest, len(prompts))
     read += sum(cache_bytes_read(model.manifest.model, length + i) for length in before for i in range(steps))
     return {
         "decode_tokens_per_s": tokens / seconds,

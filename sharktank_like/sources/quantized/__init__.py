@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from ...fields import Fields
-from . import awq, compressed_tensors, fbgemm, gptq, modelopt, plain, quark
+from . import awq, compressed_tensors, fbgemm, gptq, modelopt, mxfp4, plain, quark
 from .fp8_tensors import complete, take_quantized
 from .packing import drop_empty_biases, take_packed
 from .scheme import Scheme
@@ -18,6 +18,7 @@ _METHODS = {
     "fp8": plain.read,
     "gptq": gptq.read,
     "modelopt": modelopt.read,
+    "mxfp4": mxfp4.read,
     "quark": quark.read,
 }
 #: Where some tools keep the settings, if config.json has none.

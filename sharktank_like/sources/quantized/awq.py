@@ -20,7 +20,7 @@ class _Awq(Packing):
     group: int
     codes = ("qweight", "i32")
 
-    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
         return 8 * columns, rows
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:

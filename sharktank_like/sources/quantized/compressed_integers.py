@@ -29,7 +29,7 @@ class Integers(Packing):
     def codes(self) -> tuple[str, str]:
         return ("weight_packed", "i32") if self.in_words else ("weight", "I8")
 
-    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
         return rows, columns * 32 // self.bits if self.in_words else columns
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:

@@ -27,7 +27,7 @@ class Fp4(Packing):
     def codes(self) -> tuple[str, str]:
         return self.codes_name, "u8"
 
-    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
         return rows, 2 * columns
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:

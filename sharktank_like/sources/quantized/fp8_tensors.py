@@ -41,7 +41,8 @@ def take_quantized(
     for name, shape in config.matrices().items():
         module = family.source_name(name + WEIGHT).removesuffix(WEIGHT)
         if scheme.scalings and module + WEIGHT in found and found[module + WEIGHT].type.dtype in FP8:
-            taken |= {name + key: t for key, t in _take_matrix(found, module, shape, scheme, where).items()}
+            own = _of_stacks(scheme) if name in config.stacks else scheme
+            taken |= {name + key: t for key, t in _take_matrix(found, module, shape, own, where).items()}
     attention = [
         family.source_name(f"blk.{layer}.attn_k{WEIGHT}").rsplit(".", 2)[0] for layer in range(config.layers)
     ]
@@ -60,10 +61,18 @@ def complete(checkpoint: Checkpoint, scheme: Scheme, where: str) -> Checkpoint:
         raise SourceError(f"{where}: the config says fp8, but no weight is. Check that they belong together.")
     kv_fp8 = (checkpoint.fp8_dtype or "fp8_fn") if checkpoint.has_kv_scales else None
     formats = implied_formats(checkpoint.tensors, scheme.unscaled_activations, scheme.block)
+    for name in formats.keys() & checkpoint.config.stacks.keys():
+        formats[name] = replace(formats[name], activations=_of_stacks(scheme).unscaled_activations)
     tensors, packed = lay_out(checkpoint.tensors)
     checkpoint = replace(checkpoint, formats=formats | packed, kv_fp8=kv_fp8).with_tensors(tensors)
     checkpoint.check(where)
     return checkpoint
+
+
+def _of_stacks(scheme: Scheme) -> Scheme:
+    """What `stack_experts` leaves: scales per row in place of one an expert, and no static ones."""
+    activations = frozenset("dynamic" if each == "static" else each for each in scheme.activations)
+    return replace(scheme, scalings=scheme.scalings - {"tensor"} | {"row"}, activations=activations)
 
 
 def _take_matrix(found: Tensors, module: str, shape: tuple[int, int], scheme: Scheme, where: str) -> Tensors:

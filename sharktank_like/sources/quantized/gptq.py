@@ -27,7 +27,7 @@ class _Gptq(Packing):
     shuffles: bool
     codes = ("qweight", "i32")
 
-    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
         return columns, rows * 32 // self.bits
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:

@@ -27,13 +27,16 @@ _INPUT_TENSORS = ("input_scale", "input_zero_point", "input_global_scale")
 class Packing(ABC):
     """A frozen dataclass: one way to store a matrix that a checkpoint's settings allow."""
 
+    #: Of the tensor of codes.
+    rank = 2
+
     @property
     @abstractmethod
     def codes(self) -> tuple[str, str]:
         """The name and the dtype of the tensor of codes."""
 
     @abstractmethod
-    def shape(self, rows: int, columns: int) -> tuple[int, int]:
+    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
         """The matrix's, from that of its codes."""
 
     @abstractmethod
@@ -51,8 +54,8 @@ def take_packed(found: dict[str, LazyTensor], packings: Sequence[Packing], where
         modules.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
     unused = 0
     for name, module in modules.items():
-        kinds = {(key, t.type.dtype) for key, t in module.items() if len(t.type.shape) == 2}
-        if marked := [packing for packing in packings if packing.codes in kinds]:
+        kinds = {(key, t.type.dtype, len(t.type.shape)) for key, t in module.items()}
+        if marked := [packing for packing in packings if (*packing.codes, packing.rank) in kinds]:
             matrix, used = _read(module, marked, f"{where}: {name}")
             for key in used:
                 del found[f"{name}.{key}"]
@@ -88,7 +91,7 @@ def _read(module: Module, packings: Sequence[Packing], where: str) -> tuple[Pack
             )
         else:
             matrix = packing.read(module, shape, where)
-            fitting[shape, matrix.form] = matrix, [packing.codes[0], *expected]
+            fitting[shape, matrix.form] = matrix, list({packing.codes[0], *expected})
     if not fitting:
         raise SourceError(f"{where}.{problems[0]}. Check that the config belongs to the weights.")
     if len(fitting) > 1:

@@ -2,7 +2,7 @@
 #include "numbers.h"
 
 struct arguments {
-  const void *qkv, *q_norm, *k_norm;
+  const void *qkv, *q_norm, *k_norm, *sinks;
   const float *rope, *kv_scale;
   const int32_t *rows, *pages;
   void *cache, *out;
@@ -22,6 +22,8 @@ struct arguments {
 INLINE long field(const struct arguments *a, long row, int which) { return a->rows[row * ROW_FIELDS + which]; }
 INLINE float kv_scale(const struct arguments *a, int of_values) { return KV_SCALES ? a->kv_scale[of_values * (KV_SCALES - 1)] : 1; }
 INLINE long head_at(long row, long head) { return (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM; }
+// A softmax that starts with a sink has seen one score, and no value.
+INLINE float sink(const struct arguments *a, long head) { return SINKS ? load_some(SINKS, a->sinks, head, 1)[0] : FLOOR; }
 INLINE long oldest_seen(long position) { return WINDOW ? MAX(0, position + 1 - WINDOW) : 0; }
 
 // Where the key of a position in the sequence of `row` is.
@@ -97,7 +99,7 @@ INLINE void decode(const struct arguments *a) {
   float best[GROUP];
   for (int g = 0; g < GROUP; g++) {
     if (start < end) rotate(a, row, kv_head * GROUP + g, a->q_norm, q[g]);
-    best[g] = FLOOR, totals[g] = 0;
+    best[g] = a->group_x ? FLOOR : sink(a, kv_head * GROUP + g), totals[g] = pick(LANE_IDS == 0, (float)(SINKS && !a->group_x), 0.f);
     for (int i = 0; i < VECTORS; i++) sums[g][i] = 0;
   }
   for (long base = start; base < end; base += W) {
@@ -173,7 +175,7 @@ INLINE void attend_run(const struct arguments *a, long row, long count, long hea
     }
   }
   long first = field(a, row, POSITION), end = first < 0 ? 0 : first + count;
-  vf best[2] = {FLOOR, FLOOR}, totals[2] = {0, 0};
+  vf best[2] = {sink(a, head), sink(a, head)}, totals[2] = {SINKS ? 1.f : 0.f, SINKS ? 1.f : 0.f};
   for (long base = oldest_seen(first); base < end; base += KEYS) {
     long at[KEYS];
     find_keys(a, row, head / GROUP, base, end, KEYS, at);

@@ -56,7 +56,7 @@ INLINE void round_piece(struct piece *piece, const vf values[CHUNK / W]) {
 INLINE void prepare(const struct arguments *a) {
   long row = a->group_x, height = block_height(a, row / HEIGHT);
   struct piece *piece = block_start(a, row / HEIGHT) + row % HEIGHT;
-  float factor = NORM ? norm_factor(DTYPE, a->x, row * K, K, EPS) : 1;
+  float factor = NORM ? norm_factor(DTYPE, a->x, row_start(a, row), K, EPS) : 1;
   for (long k = 0; k < K; k += CHUNK, piece += height) {
     vf values[CHUNK / W];
     if (REORDERED)

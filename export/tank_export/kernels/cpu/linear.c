@@ -50,7 +50,7 @@ INLINE void reorder(vf v[4]) {
 struct row_scales { float norm, codes; };
 
 INLINE struct row_scales measure(const struct arguments *a, long row) {
-  struct row_scales scales = {NORM ? norm_factor(DTYPE, a->x, row * K, K, EPS) : 1, 1};
+  struct row_scales scales = {NORM ? norm_factor(DTYPE, a->x, row_start(a, row), K, EPS) : 1, 1};
   if (ACTIVATIONS == STATIC) scales.codes = *a->input_scale;
   if (ACTIVATIONS == DYNAMIC || ACTIVATIONS == POW2) {
     vf top = 1e-12f;

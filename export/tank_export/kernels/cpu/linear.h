@@ -5,14 +5,17 @@
 struct arguments {
   const void *x, *norm, *residual, *weight0, *weight1, *weight2, *scale0, *scale1, *scale2, *bias0, *bias1, *bias2;
   const float *input_scale, *delta;
-  const int32_t *order;
+  const int32_t *order, *members;
+  const struct tile *tiles;
   float *prepared;
   void *out;
   long rows, has_delta, group_x, group_y, group_z;
 };
 
+INLINE long row_start(const struct arguments *a, long row) { return (GATHERED ? a->members[row] : row) * K; }
+
 INLINE vf normalized(const struct arguments *a, long row, float factor, long k, long count) {
-  vf values = load_some(DTYPE, a->x, row * K + k, count);
+  vf values = load_some(DTYPE, a->x, row_start(a, row) + k, count);
   return NORM ? values * factor * load_some(NORM, a->norm, k, count) : values;
 }
 
@@ -53,7 +56,7 @@ INLINE void finish(const struct arguments *a, const struct slab slabs[SLABS], lo
     if (BIAS) y[s] += load_some(BIAS, slabs[s].bias, n, count);
     if (a->has_delta) y[s] += load_some(F32, a->delta, row * (N0 + N1 + N2) + slabs[s].offset + n, count);
   }
-  vf result = GATE ? gated(GATE, y[0], y[SLABS - 1]) : y[0];
+  vf result = (GATE ? gated(GATE, y[0], y[SLABS - 1]) : y[0]) * (float)MULTIPLIER;
   long at = row * (GATE ? N0 : N0 + N1 + N2) + slabs[0].offset + n;
   if (RESIDUAL) result += load_some(OUT_DTYPE, a->residual, at, count);
   store_some(OUT_DTYPE, a->out, at, count, result);

@@ -7,8 +7,11 @@ enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, U8, I32, I8, E8M0, LOW4, HIGH4 };
 enum { TENSOR = 1, ROW, BLOCK, GROUP };
 enum { WIDE, STATIC, DYNAMIC, POW2, INT8 };
 enum { SILU = 1, GELU_TANH };
+enum { SOFTMAX, SIGMOID };
 // The fields of a row, as in ops/batching.py.
 enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
+// A run of choices that have one expert, once they are sorted by that.
+struct tile { int32_t expert, first, count; };
 
 VECTOR(vhalf, _Float16, W);
 VECTOR(vu16, uint16_t, W);
@@ -86,6 +89,10 @@ INLINE float norm_factor(int type, const void *x, long at, long width, float eps
 }
 
 INLINE vf gated(int gate, vf first, vf second) {
+#ifdef GATE_LIMIT
+  first = at_most(first, (float)GATE_LIMIT), second = at_least(at_most(second, (float)GATE_LIMIT), -(float)GATE_LIMIT);
+  return first / (1.f + exponential(-(float)GATE_SLOPE * first)) * (second + 1.f);
+#endif
   // The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
   vf inner = gate == SILU ? first : 1.59576912f * first * (1.f + 0.044715f * first * first);
   return first / (1.f + exponential(-inner)) * second;

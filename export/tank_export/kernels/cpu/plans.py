@@ -4,105 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from pathlib import PurePosixPath
 from typing import Any
 
 from sharktank_like import ops
-from sharktank_like.formats import WeightFormat
-from sharktank_like.formats.grouped import CHUNK, ROLES, Run
 from sharktank_like.ops.sampling import RANK_BITS, RANK_STEPS
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
-from ..recorder import Operands, Recorder, padded_matrices
+from ..recorder import Operands, Recorder
 from .dense_plan import dense_attention
+from .experts_plan import experts
+from .linear_plan import groups, linear, matrices, norm_constants
 
-#: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
-_COLUMNS = 48
-#: The rows that one pass over widened weights serves.
-_ROWS_PER_GROUP = 128
-#: The same for codes in groups, whose sums must stay in the first cache.
-_GROUPED_ROWS = 64
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS = 12
 #: Workgroups keep a head's queries and sums on a worker's stack, which is 128 KiB.
 _MAX_HEAD_DIM = 256
 
 
-def _norm(norm: ops.Norm | None) -> dict[str, Any]:
-    return {"NORM": norm.dtype if norm else None, "EPS": norm.eps if norm else 0.0}
-
-
-def _matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
-    sizes = dict(zip(("N0", "N1", "N2"), padded_matrices(op.out_features), strict=True))
-    return {"K": op.in_features, "DTYPE": op.dtype, **sizes, **_norm(op.norm)}
-
-
-def _groups(form: WeightFormat, inputs: int) -> dict[str, Any]:
-    """The constants of decoders/grouped.h."""
-    stored, absent = form.grouped, Run("none", 1, 0, 0)
-    runs = stored.runs(inputs, form.group)
-    return {f"{role.upper()}_RUN": runs.get(role, absent)[:3] for role in ROLES} | {
-        "BITS": stored.bits, "LOW_BITS": stored.low_bits, "ZERO": stored.zero, "UNIT": stored.unit,
-        "HAS_TABLE": bool(stored.table), "TABLE": stored.table or (0,), "LARGEST_CODE": stored.largest_code,
-        "TILE_BYTES": stored.tile_bytes(inputs, form.group), "GROUP_SIZE": form.group,
-    }  # fmt: skip
-
-
-def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
-    form, rows = op.format, t.x.shape[0]
-    constants = _matrices(op) | {
-        "SCALE_DTYPE": form.stored.scale_dtype, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
-        "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype,
-        "COLUMNS": _COLUMNS, "rows": rows,
-    }  # fmt: skip
-    rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "order": t.order}
-    product = {
-        name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))
-    }
-    product |= {"delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
-    product |= {"residual": t.residual, "out": t.out}
-    slabs = sum(ceil_div(outputs, _COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
-    if form.group:
-        constants |= _groups(form, op.in_features) | {"REORDERED": form.reordered, "HEIGHT": _GROUPED_ROWS}
-        floats = op.in_features // CHUNK * (CHUNK if form.activations == "wide" else CHUNK // 4 + 4)
-        constants["prepared"] = r.scratch("f32", rows, floats)
-        r.launch("grouped.prepare", [rows], ("prepared",), **rounding, **constants)
-        r.launch("grouped.product", [slabs, ceil_div(rows, _GROUPED_ROWS)], **product, **constants)
-        return
-
-    stored, block, panel = form.stored, form.block or (1, 1), 2 * lanes
-    padded_k = stored.parts * round_up(op.in_features // stored.parts, 4 * lanes)
-    constants |= {
-        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
-        "PLANES": stored.planes, "STORAGE": stored.dtype, "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1],
-        "PANELS": _ROWS_PER_GROUP // panel,
-    }  # fmt: skip
-    rounding, product = rounding | constants, product | constants
-
-    def few() -> None:
-        prepared = r.scratch("f32", round_up(rows, 8), padded_k)
-        r.launch("linear.prepare", [rows], ("prepared",), prepared=prepared, **rounding)
-        r.launch("linear.few_rows", [slabs], prepared=prepared, **product)
-
-    def many() -> None:
-        prepared = r.scratch("f32", round_up(rows, panel), padded_k)
-        r.launch(
-            "linear.prepare_panels", [2 * ceil_div(rows, panel)], ("prepared",), prepared=prepared, **rounding
-        )
-        r.launch("linear.many_rows", [slabs, ceil_div(rows, _ROWS_PER_GROUP)], prepared=prepared, **product)
-
-    most_few = panel * 3 // 4
-    r.when(most_few + 1 - rows, few)
-    r.when(rows - most_few, many)
-
-
 def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "lora.delta", [t.x.shape[0], len(op.out_features)],
         x=t.x, norm=t.norm, rows=t.rows, adapters=t.adapters, out=t.delta, column=t.column,
-        rank=t.adapters.shape[1], WIDTH=op.adapter_width, **_matrices(op),
+        rank=t.adapters.shape[1], WIDTH=op.adapter_width, **matrices(op),
     )  # fmt: skip
 
 
@@ -115,7 +40,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
     constants = {
         "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
         "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
-        "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales,
+        "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales, "SINKS": op.sinks,
         "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
     }  # fmt: skip
     shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
@@ -154,7 +79,7 @@ def embedding(op: ops.Embedding, r: Recorder, t: Operands, lanes: int) -> None:
         "rows.grouped_embedding" if form.group else "rows.embedding", [t.rows.shape[0]],
         rows=t.rows, table=t.weight, scale=t.scale, out=t.out,
         K=op.width, DTYPE=op.dtype, MULTIPLIER=op.multiplier,
-        **_groups(form, op.width) if form.group else {"STORAGE": form.storage},
+        **groups(form, op.width) if form.group else {"STORAGE": form.storage},
     )  # fmt: skip
 
 
@@ -168,7 +93,7 @@ def join(op: ops.Join, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
-    r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **_norm(op.norm))
+    r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **norm_constants(op.norm))
 
 
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:
@@ -206,6 +131,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.DecodeRows: ragged,
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
+    ops.Experts: experts,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,

@@ -129,14 +129,18 @@ def _attend(
 
 
 @triton.jit
-def _empty_softmax(ROWS: tl.constexpr, S: tl.constexpr):
-    zeros = tl.zeros((ROWS,), tl.float32)
-    return zeros + FLOOR, zeros, tl.zeros((ROWS, S.padded_dim), tl.float32)
+def _empty_softmax(sinks, head, first, ROWS: tl.constexpr, S: tl.constexpr):
+    """The `first` split starts with the head's sink: one score, and no value."""
+    best, total = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if sinks is not None:
+        best = tl.where(first, tl.load(sinks + head).to(tl.float32) * 1.4426950408889634, best)
+        total = tl.where(first, 1.0, total)
+    return best, total, tl.zeros((ROWS, S.padded_dim), tl.float32)
 
 
 @triton.jit
 def decode(
-    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, parts, out, layer, stored,
+    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, parts, out, layer, stored,
     S: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """One row, the query heads of one KV head, and one split of the keys.
@@ -161,7 +165,7 @@ def decode(
         one = kv_head + tl.zeros((1, 1), tl.int32)
         _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
         tl.debug_barrier()
-    best, total, acc = _empty_softmax(GROUP, S)
+    best, total, acc = _empty_softmax(sinks, head, split == 0, GROUP, S)
     best, total, acc = _attend(
         q, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
     )
@@ -192,7 +196,7 @@ def combine(parts, out, splits, S: tl.constexpr, MAX_SPLITS: tl.constexpr):
 
 @triton.jit
 def prefill(
-    qkv, rope, rows, pages, q_norm, kv_scale, cache, out, layer, first_row, row_count,
+    qkv, rope, rows, pages, q_norm, sinks, kv_scale, cache, out, layer, first_row, row_count,
     S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
     """`BM` rows of one head, a sequence at a time. Late tiles have the most keys, so they go first."""
@@ -214,7 +218,7 @@ def prefill(
         end = tl.where(first < 0, 0, first + run_end - cursor)
         positions = (first + m - cursor)[:, None]
 
-        best, total, acc = _empty_softmax(BM, S)
+        best, total, acc = _empty_softmax(sinks, head + 0 * m, m >= 0, BM, S)
         own_pages = pages + first_page
         if S.window > 0:
             edge = tl.maximum(first + 1 - S.window, 0) // BN * BN

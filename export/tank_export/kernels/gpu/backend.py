@@ -14,7 +14,7 @@ import triton
 from tqdm import tqdm
 from triton.compiler import ASTSource, CompiledKernel
 
-from sharktank_like.ops import Linear, Op
+from sharktank_like.ops import Experts, Linear, Op
 from sharktank_like.tensors import FP8
 from tank_runtime.errors import CompileError
 from tank_runtime.machine.hardware import cpu_count
@@ -83,6 +83,9 @@ class GpuBackend(Backend):
         )
 
     def adjacent(self, op: Op) -> list[list[str]]:
+        if isinstance(op, Experts) and op.joint:
+            kinds = (kind for kind in ("weight", "scale", "bias") if f"up_{kind}" in op.inputs())
+            return [[f"gate_{kind}", f"up_{kind}"] for kind in kinds]
         if not isinstance(op, Linear):
             return []
         matrices, inputs = range(len(op.out_features)), op.inputs()

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from .decoders.grouped import factors, load, place, quads
-from .linear import finish, matrix_rows
 from .numbers import load_if
 from .rows import ROW_FIELDS, TOKEN
 
@@ -37,18 +36,19 @@ def _columns(x):
 
 
 @triton.jit
-def matvec(
-    x, norm, order, weight, scale, bias, delta, residual, out, has_delta,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr, D: tl.constexpr,
-    EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+def row_products(
+    x, norm, order, weight, scale, n,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
+    BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """Each 32 inputs become int16 under one step, so that two products take one instruction.
 
     A thread has one chunk of a few rows at a time. The norm is applied to the sums.
     """
     CHUNKS: tl.constexpr = BK // 32
-    tile = tl.program_id(0)
-    n = place(matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN))
+    K: tl.constexpr = M.inputs
+    BN: tl.constexpr = n.shape[0]
+    n = place(n)
     n = (n[0][None, :], n[1][None, :])
     sums, squares = tl.zeros((CHUNKS, BN), tl.float32), tl.zeros((CHUNKS, 32), tl.float32)
     for start in tl.range(0, K // 32, CHUNKS, num_stages=1, loop_unroll_factor=UNROLL):
@@ -87,7 +87,7 @@ def matvec(
     y = tl.sum(sums, 0)[None, :]
     if norm is not None:
         y *= tl.rsqrt(tl.sum(squares) / K + EPS)
-    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
+    return y
 
 
 @triton.jit

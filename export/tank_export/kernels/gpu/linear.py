@@ -1,8 +1,7 @@
 """Linear layers: a mat-vec for one row, and a tensor-core product for more.
 
 The matrices of one op are adjacent in memory, as are their scales and biases, so they form one `[N, K]`
-matrix. `MATRIX_ENDS` says where each ends. With a gate, a tile's columns alternate between the two
-matrices in runs of `ALTERNATE`, so that each thread holds both halves of its outputs.
+matrix. `M`, `LOAD` and `D` say how it is stored, and `C` what becomes of its products.
 """
 
 from typing import NamedTuple
@@ -22,15 +21,48 @@ class Decoding(NamedTuple):
     factor: float
 
 
+class Matrix(NamedTuple):
+    """`M`."""
+
+    inputs: int
+    scaling: str
+    block_rows: int
+    block_columns: int
+
+
+class Columns(NamedTuple):
+    """`C`."""
+
+    #: Where each matrix ends.
+    ends: tuple[int, ...]
+    gate: str | None
+    #: With a gate, a tile's columns alternate between the two matrices in runs of this length, so that each
+    #: thread holds both halves of its outputs.
+    alternate: int
+    multiplier: float
+    #: Of the gate.
+    limit: float = 0.0
+    slope: float = 1.0
+
+
 @triton.jit
 def round_rows(
     x, norm, input_scale, order, out, out_scale,
     K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    round_row(x + row * K, norm, input_scale, order, out, out_scale, row, K, EPS, ACTIVATIONS, LARGEST, BLOCK)
+
+
+@triton.jit
+def round_row(
+    x, norm, input_scale, order, out, out_scale, row,
+    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
     read = columns if order is None else tl.load(order + columns, columns < K, K)
-    values = load_row(x + row * K, norm, read, K, EPS)
+    values = load_row(x, norm, read, K, EPS)
     if ACTIVATIONS != "wide":
         if ACTIVATIONS == "static":
             scale = tl.load(input_scale)
@@ -50,54 +82,51 @@ def round_rows(
 
 
 @triton.jit
-def matrix_rows(
-    tile, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr, BN: tl.constexpr
-):
+def matrix_rows(tile, C: tl.constexpr, BN: tl.constexpr):
     """The rows of the joined matrix that a tile multiplies. Those past the end repeat the last."""
     columns = tile * BN + tl.arange(0, BN)
-    if GATE is not None:
-        own = columns // (2 * ALTERNATE) * ALTERNATE + columns % ALTERNATE
-        if MATRIX_ENDS[0] % (BN // 2) != 0:
-            own = tl.minimum(own, MATRIX_ENDS[0] - 1)
-        columns = own + columns // ALTERNATE % 2 * MATRIX_ENDS[0]
-    elif MATRIX_ENDS[2] % BN != 0:
-        columns = tl.minimum(columns, MATRIX_ENDS[2] - 1)
+    if C.gate is not None:
+        own = columns // (2 * C.alternate) * C.alternate + columns % C.alternate
+        if C.ends[0] % (BN // 2) != 0:
+            own = tl.minimum(own, C.ends[0] - 1)
+        columns = own + columns // C.alternate % 2 * C.ends[0]
+    elif C.ends[2] % BN != 0:
+        columns = tl.minimum(columns, C.ends[2] - 1)
     return columns
 
 
 @triton.jit
-def _column_scales(scale, n, MATRIX_ENDS: tl.constexpr, SCALING: tl.constexpr, FACTOR: tl.constexpr):
-    if SCALING == "row":
+def _column_scales(scale, n, C: tl.constexpr, M: tl.constexpr, FACTOR: tl.constexpr):
+    if M.scaling == "row":
         return tl.load(scale + n).to(tl.float32) * FACTOR
-    elif SCALING == "tensor":
-        return tl.load(scale + (n >= MATRIX_ENDS[0]).to(tl.int32) + (n >= MATRIX_ENDS[1]).to(tl.int32))
+    elif M.scaling == "tensor":
+        return tl.load(scale + (n >= C.ends[0]).to(tl.int32) + (n >= C.ends[1]).to(tl.int32))
     else:
         return tl.full(n.shape, 1.0, tl.float32)
 
 
 @triton.jit
-def finish(
-    y, m, rows, tile, bias, delta, has_delta, residual, out,
-    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
-):  # fmt: skip
+def activated(y, C: tl.constexpr):
+    if C.gate is not None:
+        BM: tl.constexpr = y.shape[0]
+        HALF: tl.constexpr = y.shape[1] // 2
+        runs = tl.permute(tl.reshape(y, BM, HALF // C.alternate, 2, C.alternate), (0, 1, 3, 2))
+        first, second = tl.split(tl.reshape(runs, BM, HALF, 2))
+        y = gated(first, second, C.gate, C.limit, C.slope)
+    return y if C.multiplier == 1 else y * C.multiplier
+
+
+@triton.jit
+def finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C: tl.constexpr):
     """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
-    BM: tl.constexpr = y.shape[0]
-    BN: tl.constexpr = y.shape[1]
-    n, live, m = (
-        matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN),
-        (m < rows)[:, None],
-        m.to(tl.int64)[:, None],
-    )
+    n, live, m = matrix_rows(tile, C, y.shape[1]), (m < rows)[:, None], m.to(tl.int64)[:, None]
     if bias is not None:
         y += tl.load(bias + n).to(tl.float32)[None, :]
     if delta is not None:  # noqa: SIM102
         if has_delta:
-            y += tl.load(delta + m * MATRIX_ENDS[2] + n[None, :], live, 0.0)
-    if GATE is not None:
-        runs = tl.permute(tl.reshape(y, BM, BN // (2 * ALTERNATE), 2, ALTERNATE), (0, 1, 3, 2))
-        first, second = tl.split(tl.reshape(runs, BM, BN // 2, 2))
-        y = gated(first, second, GATE)
-    WIDTH: tl.constexpr = MATRIX_ENDS[2] if GATE is None else MATRIX_ENDS[0]
+            y += tl.load(delta + m * C.ends[2] + n[None, :], live, 0.0)
+    y = activated(y, C)
+    WIDTH: tl.constexpr = C.ends[2] if C.gate is None else C.ends[0]
     columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     mask = live & (columns < WIDTH)
     if residual is not None:
@@ -106,23 +135,20 @@ def finish(
 
 
 @triton.jit
-def matvec(
-    x, norm, weight, scale, bias, delta, residual, out, has_delta,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
-    SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
+def row_products(
+    x, norm, order, weight, scale, n,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
+    BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One row, bound by memory bandwidth. The row stays wide, and its norm is applied to the sums."""
-    SPAN: tl.constexpr = K // D.parts
+    """One row by the matrix's rows `n`. The row stays wide, and its norm is applied to the sums."""
+    SPAN: tl.constexpr = M.inputs // D.parts
     EVEN: tl.constexpr = SPAN % BK == 0
-    tile = tl.program_id(0)
-    n = matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN)
-    factor = _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)
+    factor = _column_scales(scale, n, C, M, D.factor)
     matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
-    sums, squares = tl.zeros((BN, BK), tl.float32), tl.zeros((1, BK), tl.float32)
+    sums, squares = tl.zeros((n.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
-        # A thread takes RUN adjacent elements. At 8 both operands meet without passing through shared memory.
-        k = tl.max_contiguous(start + tl.arange(0, BK), RUN)[None, :]
+        # With 8 adjacent elements a thread, both operands meet without passing through shared memory.
+        k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
         parts = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
         for part in tl.static_range(len(parts)):
             values = load_if(x + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
@@ -130,38 +156,46 @@ def matvec(
                 squares += values * values
                 values *= load_if(norm + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
             weights = widen(parts[part]).to(tl.float32)
-            if SCALING == "block":
-                block = n[:, None] // BLOCK_SHAPE[0] * tl.cdiv(K, BLOCK_SHAPE[1]) + k // BLOCK_SHAPE[1]
+            if M.scaling == "block":
+                block = n[:, None] // M.block_rows * tl.cdiv(M.inputs, M.block_columns) + k // M.block_columns
                 weights *= load_if(scale + block, k < SPAN, EVEN)
             sums += weights * values
     if norm is not None:
-        factor *= tl.rsqrt(tl.sum(squares) / K + EPS)
-    y = (tl.sum(sums, 1) * factor)[None, :]
-    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
+        factor *= tl.rsqrt(tl.sum(squares) / M.inputs + EPS)
+    return (tl.sum(sums, 1) * factor)[None, :]
 
 
 @triton.jit
-def matmul(
-    x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
-    SCALING: tl.constexpr, BLOCK_SHAPE: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+def matvec(
+    x, norm, order, weight, scale, bias, delta, residual, out, has_delta,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr, EPS: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
+    """One row, bound by memory bandwidth. `PRODUCTS` is the `row_products` of this file or of `grouped.py`."""
+    tile = tl.program_id(0)
+    y = PRODUCTS(x, norm, order, weight, scale, matrix_rows(tile, C, BN), C, M, LOAD, D, EPS, BK, UNROLL)
+    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, C)
+
+
+@triton.jit
+def tile_products(
+    x, x_scale, weight, scale, read, n, split,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """The rows `read` of `x` by the matrix's rows `n`, over one of `SPLITS` parts of the inputs."""
+    K: tl.constexpr = M.inputs
     SPAN: tl.constexpr = K // D.parts
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
-    m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
-    # Rows past the end wrap round. If all of them read the last row, that one address would stall the loads.
-    n, read = matrix_rows(tile, MATRIX_ENDS, GATE, ALTERNATE, BN), m % rows
     first = split * (STEPS * BK)
     k = first + tl.arange(0, BK)
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
     matrix = weight + n.to(tl.int64)[None, :] * (D.planes * SPAN) + k[:, None]
-    y = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
+    y = tl.zeros((n.shape[0], read.shape[0]) if SWAP else (read.shape[0], n.shape[0]), tl.float32)
     for step in range(STEPS):
         inside = k + step * BK < SPAN
-        if SCALING == "group":
+        if M.scaling == "group":
             parts = (tl.trans(LOAD(weight, scale, n, first + step * BK, BK, K, x.dtype.element_ty, D)),)
         else:
             parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
@@ -169,9 +203,9 @@ def matmul(
             a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
             if b.dtype != a.dtype:
                 b = widen(b).to(a.dtype)
-            if SCALING == "block":
-                across = tl.minimum(first + step * BK, K - 1) // BLOCK_SHAPE[1]
-                block_scale = tl.load(scale + n // BLOCK_SHAPE[0] * tl.cdiv(K, BLOCK_SHAPE[1]) + across)
+            if M.scaling == "block":
+                across = tl.minimum(first + step * BK, K - 1) // M.block_columns
+                block_scale = tl.load(scale + n // M.block_rows * tl.cdiv(K, M.block_columns) + across)
                 y += dot(a, b, None) * block_scale[None, :]
             elif SWAP:
                 y = dot(tl.trans(b), tl.trans(a), y)
@@ -179,11 +213,23 @@ def matmul(
                 y = dot(a, b, y)
     if SWAP:
         y = tl.trans(y)
-    y *= _column_scales(scale, n, MATRIX_ENDS, SCALING, D.factor)[None, :]
-    if x_scale is not None:
-        y *= tl.load(x_scale + read)[:, None]
+    y *= _column_scales(scale, n, C, M, D.factor)[None, :]
+    return y if x_scale is None else y * tl.load(x_scale + read)[:, None]
+
+
+@triton.jit
+def matmul(
+    x, x_scale, weight, scale, bias, delta, residual, out, rows, has_delta,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
+    m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
+    # Rows past the end wrap round. If all of them read the last row, that one address would stall the loads.
+    n, read = matrix_rows(tile, C, BN), m % rows
+    y = tile_products(x, x_scale, weight, scale, read, n, split, C, M, LOAD, D, BK, SPLITS, SWAP)
     if SPLITS == 1:
-        finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
+        finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C)
     else:
         at = ((m[:, None] * tl.num_programs(1) + tile) * SPLITS + split) * BN + tl.arange(0, BN)[None, :]
         tl.store(out + at, y, (m < rows)[:, None])
@@ -192,16 +238,17 @@ def matmul(
 @triton.jit
 def widen_matrix(
     weight, scale, out,
-    N: tl.constexpr, K: tl.constexpr, SCALING: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
+    N: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     """Decodes a matrix once, for a product with so many rows that each tile would be decoded often."""
+    K: tl.constexpr = M.inputs
     SPAN: tl.constexpr = K // D.parts
     start, n = tl.program_id(0) * BK, tl.program_id(1) * BN + tl.arange(0, BN)
     k = start + tl.arange(0, BK)[None, :]
     mask, n = (n < N)[:, None] & (k < SPAN), n if N % BN == 0 else tl.minimum(n, N - 1)
     row = n.to(tl.int64)[:, None]
-    if SCALING == "group":
+    if M.scaling == "group":
         parts = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
     else:
         parts = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
@@ -213,12 +260,11 @@ def widen_matrix(
 @triton.jit
 def sum_splits(
     parts, bias, delta, residual, out, rows, has_delta,
-    MATRIX_ENDS: tl.constexpr, GATE: tl.constexpr, ALTERNATE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
+    C: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
     at = (m[:, None] * tl.num_programs(1) + tile) * (SPLITS * BN) + tl.arange(0, BN)[None, :]
     y = tl.zeros((BM, BN), tl.float32)
     for split in tl.static_range(SPLITS):
         y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
-    finish(y, m, rows, tile, bias, delta, has_delta, residual, out, MATRIX_ENDS, GATE, ALTERNATE)
+    finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C)

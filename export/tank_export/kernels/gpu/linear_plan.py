@@ -19,7 +19,7 @@ from tank_runtime.errors import CompileError
 from ..index import ceil_div, smaller, within
 from ..recorder import Function, Operands, Recorder, padded_matrices
 from .decoders.grouped import Groups
-from .linear import Decoding
+from .linear import Columns, Decoding, Matrix
 from .tiles import Tile, Tiles, operand_dtype, swaps, widens
 
 _WIDENING_TILE = {"BN": 64, "BK": 128}
@@ -44,59 +44,71 @@ def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
     )  # fmt: skip
 
 
-def _decoder(form: WeightFormat, inputs: int, ptx: bool) -> dict[str, Any]:
-    stored = form.stored
-    file = importlib.import_module(f"{__package__}.decoders.{stored.decoder}")
-    load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
-    return {
-        "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
-        "D": groups(form, inputs, ptx) if form.group else Decoding(stored.planes, stored.parts, factor),
-        "K": inputs,
-        "SCALING": form.scaling,
-    }
-
-
-def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    if op.format.activations == "int8":
-        op = replace(op, format=replace(op.format, activations="wide"))
-    form, rows, total = op.format, t.x.shape[0], sum(op.out_features)
+def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
+    form, stored = op.format, op.format.stored
     if form.block and form.block[1] % 32:
         raise CompileError(
             f"On a GPU, a block of scales must span a multiple of 32 columns, not {form.block[1]}."
         )
-    eps = op.norm.eps if op.norm else 0.0
-    # Rows in groups are read eight at a time.
-    columns = {
-        "MATRIX_ENDS": matrix_ends(op.out_features),
-        "GATE": op.gate,
-        "ALTERNATE": 8 if form.group else 1,
+    file = importlib.import_module(f"{__package__}.decoders.{stored.decoder}")
+    load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
+    return {
+        "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
+        "D": groups(form, op.in_features, ptx) if form.group else Decoding(stored.planes, stored.parts, factor),
+        "M": Matrix(op.in_features, form.scaling, *form.block or (0, 0)),
     }
+
+
+def for_gpu(op: ops.Linear) -> ops.Linear:
+    """Only a CPU rounds inputs to int8."""
+    return op.with_wide_inputs() if op.format.activations == "int8" else op
+
+
+def columns_of(op: ops.Linear) -> Columns:
+    """Rows in groups are read eight at a time."""
+    return Columns(matrix_ends(op.out_features), op.gate, 8 if op.format.group else 1, op.multiplier)
+
+
+def row_products(op: ops.Linear) -> dict[str, Any]:
+    function = Function(f"{'grouped' if op.format.group else 'linear'}.row_products")
+    return {"PRODUCTS": function, "EPS": op.norm.eps if op.norm else 0.0}
+
+
+def needs_rounding(op: ops.Linear) -> bool:
+    return bool(op.norm) or op.format.reordered or op.format.activations != "wide"
+
+
+def rounding(op: ops.Linear) -> dict[str, Any]:
+    """The constants of `linear.round_rows`."""
+    kind = {"ACTIVATIONS": op.format.activations, "LARGEST": LARGEST.get(op.format.storage)}
+    return {"K": op.in_features, "EPS": op.norm.eps if op.norm else 0.0} | kind | whole_row(op.in_features)
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    op = for_gpu(op)
+    form, rows, total, columns = op.format, t.x.shape[0], sum(op.out_features), columns_of(op)
     finish = {"bias": t.bias0, "delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
     finish |= {"residual": t.residual, "out": t.out}
-    matrix = {"weight": t.weight0, "scale": t.scale0, **_decoder(form, op.in_features, tiles.inline_ptx)}
+    matrix = {"weight": t.weight0, "scale": t.scale0, **decoding(op, tiles.inline_ptx)}
 
     def one_row() -> None:
         tile = tiles.linear(op, 1)
-        if form.group:
-            source, own = "grouped.matvec", {key: matrix[key] for key in ("weight", "scale", "K", "D")}
-            own["order"] = t.order
-        else:
-            source, own = "linear.matvec", matrix | {"BLOCK_SHAPE": form.block}
-        grid = [ceil_div(total, tile["BN"])]
-        r.launch(source, grid, x=t.x, norm=t.norm, EPS=eps, **own, **columns, **finish, **tile)
+        r.launch(
+            "linear.matvec", [ceil_div(total, tile["BN"])],
+            x=t.x, norm=t.norm, order=t.order, C=columns, **row_products(op), **matrix, **finish, **tile,
+        )  # fmt: skip
 
     def many_rows() -> None:
         x, x_scale = t.x, None
-        if op.norm or form.reordered or form.activations != "wide":
+        if needs_rounding(op):
             x = r.scratch(operand_dtype(op, tiles.target), rows, op.in_features)
             x_scale = None if form.activations == "wide" else r.scratch("f32", rows)
             r.launch(
                 "linear.round_rows", [rows], ("out", "out_scale"),
                 x=t.x, norm=t.norm, input_scale=t.input_scale, order=t.order, out=x, out_scale=x_scale,
-                K=op.in_features, EPS=eps, ACTIVATIONS=form.activations, LARGEST=LARGEST.get(form.storage),
-                **whole_row(op.in_features),
+                **rounding(op),
             )  # fmt: skip
-        arguments = {"x": x, "x_scale": x_scale, "rows": rows, "BLOCK_SHAPE": form.block, **matrix, **columns}
+        arguments = {"x": x, "x_scale": x_scale, "rows": rows, "C": columns, **matrix}
         products = tiles.products(op)
         for above, limit in itertools.pairwise((1, *products)):
             if limit is None and widens(op):
@@ -114,16 +126,14 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
         ]
         r.launch("linear.widen_matrix", grid, **matrix, out=wide, N=total, **_WIDENING_TILE)
         plain = replace(op, format=WeightFormat(op.dtype))
-        arguments = (
-            arguments | _decoder(plain.format, op.in_features, False) | {"weight": wide, "ALTERNATE": 1}
-        )
-        arguments |= {"scale": None} if form.group else {"SCALING": form.scaling}
-        product(arguments, tiles.linear(plain, None), None)
+        arguments = arguments | decoding(plain, False) | {"weight": wide, "C": columns._replace(alternate=1)}
+        arguments |= {"scale": None} if form.group else {"M": matrix["M"]}
+        product(arguments | {"SWAP": False}, tiles.linear(plain, None), None)
 
     def product(arguments: dict[str, Any], tile: Tile, limit: int | None) -> None:
         splits, across = tile["SPLITS"], ceil_div(total, tile["BN"])
         grid = [ceil_div(rows, tile["BM"]), across, splits]
-        arguments = {"SWAP": limit is not None and swaps(op, tiles.target, tile)} | arguments | tile
+        arguments = {"SWAP": swaps(op, tiles.target, tile)} | arguments | tile
         if splits == 1:
             r.launch("linear.matmul", grid, **arguments, **finish)
             return
@@ -132,7 +142,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
         r.launch("linear.matmul", grid, **arguments, out=parts, has_delta=0)
         r.launch(
             "linear.sum_splits", [ceil_div(rows, 8), across],
-            parts=parts, rows=rows, **finish, **columns, BM=8, BN=tile["BN"], SPLITS=splits, WARPS=4,
+            parts=parts, rows=rows, **finish, C=columns, BM=8, BN=tile["BN"], SPLITS=splits, WARPS=4,
         )  # fmt: skip
 
     r.when(2 - rows, one_row)

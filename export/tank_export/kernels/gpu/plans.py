@@ -16,6 +16,7 @@ from ..index import ceil_div, larger, smaller
 from ..recorder import Operands, Recorder
 from .attention import Shape
 from .dense_plan import dense_attention
+from .experts_plan import mixture
 from .linear_plan import groups, linear, matrix_ends, whole_row
 from .tiles import Tiles
 
@@ -60,7 +61,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         tile = tiles.attention(op, "prefill")
         r.launch(
             "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
-            q_norm=t.q_norm, out=t.out, first_row=decode_rows, row_count=rows, **shared, **tile,
+            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows, **shared, **tile,
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
@@ -71,7 +72,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
             "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, parts=parts, out=t.out, stored=rows - decode_rows,
+            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out, stored=rows - decode_rows,
             GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)), **shared, **tile,
         )  # fmt: skip
         merge = {"parts": parts, "out": t.out, "splits": splits, "S": shape, "MAX_SPLITS": _MAX_SPLITS}
@@ -113,7 +114,7 @@ def join(op: ops.Join, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch(
         "rows.join", [t.first.shape[0], ceil_div(max(op.widths), _ROW_BLOCK)],
         first=t.first, second=t.second, out=t.out,
-        FIRST=op.widths[0], SECOND=op.widths[1], GATE=op.gate, BLOCK=_ROW_BLOCK,
+        FIRST=op.widths[0], SECOND=op.widths[1], GATE=op.gate, LIMIT=0.0, SLOPE=1.0, BLOCK=_ROW_BLOCK,
     )  # fmt: skip
 
 
@@ -160,6 +161,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.DecodeRows: ragged,
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
+    ops.Experts: mixture,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,

@@ -58,7 +58,8 @@ def rope_table(
 
 @triton.jit
 def join(
-    first, second, out, FIRST: tl.constexpr, SECOND: tl.constexpr, GATE: tl.constexpr, BLOCK: tl.constexpr
+    first, second, out, FIRST: tl.constexpr, SECOND: tl.constexpr, GATE: tl.constexpr, LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     a, b = tl.load(first + row * FIRST + i, i < FIRST), tl.load(second + row * SECOND + i, i < SECOND)
@@ -66,7 +67,7 @@ def join(
         tl.store(out + row * (FIRST + SECOND) + i, a, i < FIRST)
         tl.store(out + row * (FIRST + SECOND) + FIRST + i, b, i < SECOND)
     else:
-        tl.store(out + row * FIRST + i, gated(a.to(tl.float32), b.to(tl.float32), GATE), i < FIRST)
+        tl.store(out + row * FIRST + i, gated(a.to(tl.float32), b.to(tl.float32), GATE, LIMIT, SLOPE), i < FIRST)
 
 
 @triton.jit

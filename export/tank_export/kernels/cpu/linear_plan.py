@@ -1,0 +1,87 @@
+"""The kernels of a linear, by its format and its number of rows."""
+
+from __future__ import annotations
+
+from pathlib import PurePosixPath
+from typing import Any
+
+from sharktank_like import ops
+from sharktank_like.formats import WeightFormat
+from sharktank_like.formats.grouped import CHUNK, ROLES, Run
+
+from ..index import ceil_div, round_up
+from ..recorder import Operands, Recorder, padded_matrices
+
+#: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
+COLUMNS = 48
+#: The rows that one pass over widened weights serves.
+_ROWS_PER_GROUP = 128
+#: The same for codes in groups, whose sums must stay in the first cache.
+_GROUPED_ROWS = 64
+
+
+def norm_constants(norm: ops.Norm | None) -> dict[str, Any]:
+    return {"NORM": norm.dtype if norm else None, "EPS": norm.eps if norm else 0.0}
+
+
+def matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
+    sizes = dict(zip(("N0", "N1", "N2"), padded_matrices(op.out_features), strict=True))
+    return {"K": op.in_features, "DTYPE": op.dtype, **sizes, **norm_constants(op.norm)}
+
+
+def groups(form: WeightFormat, inputs: int) -> dict[str, Any]:
+    """The constants of decoders/grouped.h."""
+    stored, absent = form.grouped, Run("none", 1, 0, 0)
+    runs = stored.runs(inputs, form.group)
+    return {f"{role.upper()}_RUN": runs.get(role, absent)[:3] for role in ROLES} | {
+        "BITS": stored.bits, "LOW_BITS": stored.low_bits, "ZERO": stored.zero, "UNIT": stored.unit,
+        "HAS_TABLE": bool(stored.table), "TABLE": stored.table or (0,), "LARGEST_CODE": stored.largest_code,
+        "TILE_BYTES": stored.tile_bytes(inputs, form.group), "GROUP_SIZE": form.group,
+    }  # fmt: skip
+
+
+def height(form: WeightFormat) -> int:
+    """The most rows in a workgroup."""
+    return _GROUPED_ROWS if form.group else _ROWS_PER_GROUP
+
+
+def linear_constants(op: ops.Linear, lanes: int) -> dict[str, Any]:
+    """Those of grouped.c or of linear.c. `ROW_FLOATS` is the size of a prepared row."""
+    form, stored = op.format, op.format.stored
+    constants = matrices(op) | {
+        "SCALE_DTYPE": stored.scale_dtype, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
+        "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype,
+        "MULTIPLIER": float(op.multiplier), "COLUMNS": COLUMNS, "GATHERED": False,
+    }  # fmt: skip
+    if form.group:
+        floats = op.in_features // CHUNK * (CHUNK if form.activations == "wide" else CHUNK // 4 + 4)
+        own = {"REORDERED": form.reordered, "HEIGHT": height(form), "ROW_FLOATS": floats}
+        return constants | groups(form, op.in_features) | own
+    block, panel = form.block or (1, 1), 2 * lanes
+    return constants | {
+        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
+        "PLANES": stored.planes, "STORAGE": stored.dtype, "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1],
+        "PANELS": height(form) // panel, "MOST_FEW": panel * 3 // 4,
+        "ROW_FLOATS": stored.parts * round_up(op.in_features // stored.parts, 4 * lanes),
+    }  # fmt: skip
+
+
+def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
+    rows, panel = t.x.shape[0], 2 * lanes
+    shared = linear_constants(op, lanes) | {"rows": rows}
+    rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "order": t.order} | shared
+    product = {name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))}
+    product |= {"delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
+    product |= {"residual": t.residual, "out": t.out} | shared
+    slabs = sum(ceil_div(outputs, COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
+
+    def launch(prepare: str, preparers: Any, multiple: int, multiply: str) -> None:
+        prepared = r.scratch("f32", round_up(rows, multiple), shared["ROW_FLOATS"])
+        r.launch(prepare, [preparers], ("prepared",), prepared=prepared, **rounding)
+        r.launch(multiply, [slabs, ceil_div(rows, height(op.format))], prepared=prepared, **product)
+
+    if op.format.group:
+        return launch("grouped.prepare", rows, 1, "grouped.product")
+    r.when(shared["MOST_FEW"] + 1 - rows, lambda: launch("linear.prepare", rows, 8, "linear.few_rows"))
+    halves = 2 * ceil_div(rows, panel)
+    r.when(rows - shared["MOST_FEW"], lambda: launch("linear.prepare_panels", halves, panel, "linear.many_rows"))

@@ -1,0 +1,79 @@
+"""The products of experts. Rows between the two stages are by choice: see `routing.py`.
+
+The stacks of gate and up are adjacent in memory, so they form one matrix, as those of a linear do.
+"""
+
+import triton
+import triton.language as tl
+
+from .linear import activated, matrix_rows, round_row, tile_products
+
+
+@triton.jit
+def _stack_rows(tile, expert, C: tl.constexpr, EXPERTS: tl.constexpr, BN: tl.constexpr):
+    n = matrix_rows(tile, C, BN)
+    if C.gate is not None:
+        n += tl.where(n >= C.ends[0], (EXPERTS - 1) * C.ends[0], 0)
+    return n + expert * C.ends[0]
+
+
+@triton.jit
+def _outputs(y, n, bias, C: tl.constexpr):
+    return activated(y if bias is None else y + tl.load(bias + n).to(tl.float32)[None, :], C)
+
+
+@triton.jit
+def matvec(
+    x, norm, order, weight, scale, bias, ids, weights, residual, out,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr, EPS: tl.constexpr,
+    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+):  # fmt: skip
+    """One choice on its row of `x`. With `weights`, it sums a row's choices, each on its own row of `x`."""
+    SUMMED: tl.constexpr = 1 if weights is None else CHOSEN
+    WIDTH: tl.constexpr = BN if C.gate is None else BN // 2
+    tile, result = tl.program_id(0), tl.program_id(1)
+    columns = tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+    total = tl.zeros((1, WIDTH), tl.float32)
+    if residual is not None:
+        total += tl.load(residual + result * C.ends[0] + columns, columns < C.ends[0]).to(tl.float32)
+    for slot in tl.static_range(SUMMED):
+        choice = result * SUMMED + slot
+        expert = tl.load(ids + choice)
+        n = _stack_rows(tile, expert, C, EXPERTS, BN)
+        row = x + (choice // CHOSEN if weights is None else choice) * M.inputs
+        own_order = None if order is None else order + expert * M.inputs
+        y = _outputs(PRODUCTS(row, norm, own_order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL), n, bias, C)
+        total += y if weights is None else y * tl.load(weights + choice)
+    tl.store(out + result * C.ends[0] + columns, total.to(out.dtype.element_ty), columns < C.ends[0])
+
+
+@triton.jit
+def round_choices(
+    x, norm, order, ids, out, out_scale,
+    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, SHARING: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """As `linear.round_rows`, in the order of each choice's expert. `SHARING` choices have one row of `x`."""
+    choice = tl.program_id(0).to(tl.int64)
+    own = order + tl.load(ids + choice) * K
+    round_row(x + choice // SHARING * K, norm, None, own, out, out_scale, choice, K, EPS, ACTIVATIONS, LARGEST, BLOCK)
+
+
+@triton.jit
+def matmul(
+    x, x_scale, weight, scale, bias, members, tiles, out,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EXPERTS: tl.constexpr,
+    SHARING: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWAP: tl.constexpr,
+):  # fmt: skip
+    """One tile of choices by `BN` rows of its expert. `SHARING` choices have one row of `x`."""
+    across: tl.constexpr = (C.ends[2] + BN - 1) // BN
+    tile, entry = tl.program_id(0) % across, tiles + 3 * (tl.program_id(0) // across)
+    count = tl.load(entry + 2)
+    if count > 0:
+        m, n = tl.arange(0, BM), _stack_rows(tile, tl.load(entry), C, EXPERTS, BN)
+        choice = tl.load(members + tl.load(entry + 1) + m % count)
+        y = tile_products(x, x_scale, weight, scale, choice // SHARING, n, 0, C, M, LOAD, D, BK, 1, SWAP)
+        y = _outputs(y, n, bias, C)
+        columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+        at = choice.to(tl.int64)[:, None] * C.ends[0] + columns
+        tl.store(out + at, y.to(out.dtype.element_ty), (m < count)[:, None] & (columns < C.ends[0]))

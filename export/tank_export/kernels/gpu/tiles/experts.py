@@ -1,0 +1,52 @@
+"""Tile sizes for experts, from how many rows each one is likely to get."""
+
+from __future__ import annotations
+
+from triton import next_power_of_2
+
+from sharktank_like import ops
+from sharktank_like.tensors import DTYPES
+
+from . import Tile, Tiles, operand_dtype, power_below
+
+
+def few_rows(routing: ops.Routing) -> int:
+    """Up to this many rows seldom share an expert, so each choice is a mat-vec."""
+    return max(1, routing.experts // (4 * routing.chosen))
+
+
+def heights(tiles: Tiles, op: ops.Experts) -> dict[int | None, int]:
+    """The choices in a tile, by the most rows that it takes, in ascending order."""
+    share = op.routing.experts // op.routing.chosen
+    if op.dtype == "f32":
+        return {None: 16}
+    return {8 * share: 16, 48 * share: 64, None: 128}
+
+
+def _key(op: ops.Experts, linear: ops.Linear, rows: int | str) -> str:
+    shape = f"{op.routing.chosen} of {sum(linear.out_features)}x{linear.in_features}"
+    return f"experts {shape} {linear.format.storage} by {op.dtype}, rows {rows}"
+
+
+def matvec_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear) -> Tile:
+    if tile := tiles.table.get(_key(op, linear, 1)):
+        return tile
+    inputs, wave = linear.in_features // linear.format.stored.parts, tiles.target.wave_size
+    if linear.format.group:
+        width, depth = 32 if linear.gate else 16, max(8 * wave, min(1024, next_power_of_2(inputs)))
+        return {"BN": width, "BK": depth, "UNROLL": 1, "WARPS": width * depth // 128 // wave}
+    depth = max(256, min(1024, inputs & -inputs))
+    return {"BN": 4, "BK": depth, "UNROLL": min(4, -(-inputs // depth)), "WARPS": max(1, depth // 8 // wave)}
+
+
+def matmul_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear, height: int) -> Tile:
+    if tile := tiles.table.get(_key(op, linear, height)):
+        return tile
+    form, size = linear.format, DTYPES[operand_dtype(linear, tiles.target)].itemsize
+    if size == 4:
+        return {"BM": height, "BN": 32, "BK": 32, "SWAP": bool(form.group), "WARPS": 4}
+    width = 64 if height == 16 else 128
+    depth = 32 if form.stored.parts > 1 else tiles.depth(linear, (256 if height == 16 else 128) // size)
+    stages = max(2, min(4, power_below(tiles.target.shared_memory) // (depth * size * (height + width))))
+    swap = bool(form.group) or (height < 64 and not form.block)
+    return {"BM": height, "BN": width, "BK": depth, "SWAP": swap, "WARPS": width // 16, "STAGES": stages}

@@ -1,0 +1,39 @@
+"""The products of an `Experts` op, as the linears that one expert would have."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sharktank_like import ops
+
+from .index import Size, smaller
+from .recorder import Buffer, Operands
+
+
+class Stage(NamedTuple):
+    linear: ops.Linear
+    #: Of its one or two stacks.
+    names: tuple[str, ...]
+
+    def operand(self, t: Operands, kind: str, index: int = 0) -> Buffer | None:
+        """Such as the "scale" of its first stack."""
+        return getattr(t, f"{self.names[index]}_{kind}", None)
+
+
+def stages(op: ops.Experts) -> list[Stage]:
+    """Gate and up, together or apart, and then down."""
+
+    def stage(*stacks: ops.experts.Stack) -> Stage:
+        (name, outputs, inputs, form), count = stacks[0], len(stacks)
+        norm, gate = None if name == "down" else op.norm, op.gate if count > 1 else None
+        linear = ops.Linear(inputs, (outputs,) * count, form, op.dtype, op.dtype, norm, op.bias, gate)
+        return Stage(linear, tuple(stack.name for stack in stacks))
+
+    gate, up, down = op.stacks
+    return [stage(gate, up), stage(down)] if op.joint else [stage(gate), stage(up), stage(down)]
+
+
+def most_tiles(routing: ops.Routing, rows: Size, height: int) -> Size:
+    """Of at most `height` choices that have one expert."""
+    choices = rows * routing.chosen
+    return smaller(choices, choices // height + routing.experts)

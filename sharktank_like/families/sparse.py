@@ -1,0 +1,116 @@
+"""What the families with experts share: their settings, and the layouts in which experts are saved."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from torch import Tensor
+
+from tank_runtime.errors import SourceError
+
+from ..checkpoint import LazyTensor
+from ..fields import Fields
+from ..layers import Experts
+from ..layers.experts import ROUTER, STACKS
+from ..layers.network import Branch
+from ..ops import Routing
+from ..tensors import TensorType
+from . import llama
+from .base import Tensors
+
+S = TypeVar("S", bound="Sparse")
+PARTS = ("gate_proj", "up_proj", "down_proj")
+#: The keys of config.json that `refuse_features` has to let through, and GGUF's for our fields.
+KEYS = ("num_experts", "num_local_experts")
+GGUF_KEYS = {"expert_count": "experts", "expert_used_count": "chosen_experts"}
+_MOST_EXPERTS, _MOST_CHOSEN = 1024, 64
+_JOINED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(?:[._](\w+))?")
+
+
+@dataclass(frozen=True)
+class Sparse(llama.Llama):
+    experts: int = 0
+    chosen_experts: int = 0
+    #: The inner size of an expert. 0 is `intermediate_size`.
+    expert_size: int = 0
+
+    def mlp(self, layer: int) -> Branch:
+        return self.mixture(layer)
+
+    def mixture(self, layer: int) -> Experts:
+        routing = Routing(self.experts, self.chosen_experts)
+        return Experts(layer, self.hidden_size, self.expert_size or self.intermediate_size, routing, self.activation)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if not 1 <= self.chosen_experts <= self.experts <= _MOST_EXPERTS or self.chosen_experts > _MOST_CHOSEN:
+            yield (
+                f"it chooses {self.chosen_experts} of {self.experts} experts, and must choose from 1 to "
+                f"{_MOST_CHOSEN} of at most {_MOST_EXPERTS}"
+            )
+        if not 0 <= self.expert_size <= 2**20:
+            yield f"the experts' size is {self.expert_size}, and must be from 1 to {2**20}"
+
+
+def with_experts(config: S, fields: Fields, experts: int, chosen: int) -> S:
+    """`experts` and `chosen` are the defaults of the transformers class."""
+    counts = {fields.get(key, int) for key in KEYS if key in fields} or {experts}
+    if len(counts) > 1:
+        raise fields.error(KEYS[0], f"contradicts {KEYS[1]}. Remove one of them")
+    return replace(config, experts=counts.pop(), chosen_experts=fields.get("num_experts_per_tok", int, chosen))
+
+
+def modules(block: str, router: str, parts: tuple[str, ...] = PARTS) -> dict[str, str]:
+    """An expert's own modules have its number before the last part of these names."""
+    names = {stack: f"experts.{part}" for stack, part in zip(STACKS, parts, strict=True)} | {ROUTER: router}
+    return {f"blk.{{}}.{ours}": f"model.layers.{{}}.{block}.{theirs}" for ours, theirs in names.items()}
+
+
+def renamed(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:
+    """A tensor that is there under both spellings keeps the other one, and is reported as unused."""
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        new = next((name.replace(old, new) for old, new in spellings.items() if old in name), name)
+        result[name if new in tensors or new in result else new] = tensor
+    return result
+
+
+def by_expert(
+    config: Sparse, tensors: Tensors, parts: tuple[str, ...] = PARTS, interleaved: bool = False
+) -> Tensors:
+    """Parts `experts.gate_up_proj` and `experts.down_proj`, with their scales and biases, among the experts.
+
+    Their axes are the experts and then the outputs, of which the gate has the first half or the even ones.
+    """
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        pieces, shape = {name: tensor}, tensor.type.shape
+        if match := _JOINED.fullmatch(name):
+            suffix = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}.get(match[3], match[3])
+            rows = shape[1] if len(shape) > 1 else 1
+            if shape[:1] != (config.experts,) or (match[2] == "gate_up" and rows > 1 and rows % 2):
+                raise SourceError(f"{name} is {tensor.type}, which does not fit {config.experts} experts.")
+            if match[2] == "down" or rows == 1:
+                spans = dict.fromkeys(parts[2:] if match[2] == "down" else parts[:2], slice(None))
+            elif interleaved:
+                spans = {parts[0]: slice(0, None, 2), parts[1]: slice(1, None, 2)}
+            else:
+                spans = {parts[0]: slice(rows // 2), parts[1]: slice(rows // 2, None)}
+            pieces = {
+                f"{match[1]}.{expert}.{part}.{suffix}": LazyTensor(
+                    TensorType((len(range(rows)[span]), *shape[2:]), tensor.type.dtype), _piece(tensor, expert, span)
+                )
+                for part, span in spans.items()
+                for expert in range(config.experts)
+            }
+        if repeated := pieces.keys() & result.keys():
+            raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a joined tensor.")
+        result |= pieces
+    return result
+
+
+def _piece(tensor: LazyTensor, expert: int, span: slice) -> Callable[[], Tensor]:
+    return lambda: tensor.load()[expert][span] if len(tensor.type.shape) > 1 else tensor.load()[expert, None]

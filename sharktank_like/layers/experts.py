@@ -1,0 +1,99 @@
+"""A sparse feed-forward layer: a router, the experts that it chooses among, and perhaps a shared one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from .. import ops
+from .base import BIAS, ORDER, WEIGHT, Layer, Step
+from .mlp import GatedMlp
+from .network import Branch
+from .norms import RmsNorm
+from .projection import Matrix, Projection, can_follow
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+    from ..model import Transformer
+
+ROUTER, STACKS = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
+
+
+@dataclass(frozen=True)
+class Experts(Branch):
+    """Each of its three matrices holds that of every expert, one below the other."""
+
+    layer: int
+    width: int
+    inner: int
+    routing: ops.Routing
+    activation: str
+    #: See `ops.Experts`.
+    limit: float = 0.0
+    slope: float = 1.0
+    #: Whether the router and the experts have biases.
+    biased: bool = False
+    #: Whether the router has a vector that sways its choice, and not the weights.
+    has_preference: bool = False
+    #: Every token passes through it too.
+    shared: GatedMlp | None = None
+
+    @property
+    def router(self) -> Projection:
+        name = f"blk.{self.layer}.{ROUTER}"
+        return Projection(name, self.width, (Matrix(name, self.routing.experts, self.biased),), out_dtype="f32")
+
+    @property
+    def stacks(self) -> tuple[Matrix, ...]:
+        sizes = zip(STACKS, (self.inner, self.inner, self.width), strict=True)
+        return tuple(Matrix(f"blk.{self.layer}.{name}", self.routing.experts * n, self.biased) for name, n in sizes)
+
+    @property
+    def _preference(self) -> str:
+        return f"blk.{self.layer}.exp_probs_b{BIAS}"
+
+    def parts(self) -> tuple[Layer | None, ...]:
+        return self.shared, self.router
+
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        shapes: dict[str, tuple[int, ...]] = {self._preference: (self.routing.experts,)} if self.has_preference else {}
+        for stack, inputs in zip(self.stacks, (self.width, self.width, self.inner), strict=True):
+            shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
+            shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}
+        return shapes
+
+    def is_joint(self, checkpoint: Checkpoint) -> bool:
+        return can_follow(checkpoint, *self.stacks[:2])
+
+    def __call__(
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+    ) -> Tensor:
+        assert residual is not None
+        residual = self.shared(model, step, x, norm, residual) if self.shared else residual
+        operands = {"x": x, "norm": norm.weight(model), "residual": residual}
+        operands["logits"], tensors = self.router(model, step, x, norm), model.checkpoint.tensors
+        gate, up, down = (model.input_format(stack.name) for stack in self.stacks)
+        op = ops.Experts(
+            self.width,
+            self.inner,
+            self.routing,
+            (gate, up, down),
+            model.numerics.dtype,
+            norm.setting(model),
+            self.activation,
+            self.limit,
+            self.slope,
+            bias=tensors[self.stacks[0].name + BIAS].type.dtype if self.biased else None,
+            preference=tensors[self._preference].type.dtype if self.has_preference else None,
+            joint=model.joint[self.layer],
+        )
+        if self.has_preference:
+            operands["preference"] = model.parameter(self._preference)
+        for role, stack in zip(op.stacks, self.stacks, strict=True):
+            own = model.matrix(stack.name)
+            own |= {"order": model.parameter(stack.name + ORDER)} if role.format.reordered else {}
+            own |= {"bias": model.parameter(stack.name + BIAS)} if self.biased else {}
+            operands |= {f"{role.name}_{key}": tensor for key, tensor in own.items()}
+        return model.apply(f"blk.{self.layer}.ffn_exps", op, **operands)
