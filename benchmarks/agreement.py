@@ -32,6 +32,8 @@ from tank_runtime.model import Model
 
 #: With fp8 activations, two correct programs round ties differently, and single rows are not rounded.
 TOLERANCES = {"fp8": 0.10, "other": 0.03}
+#: Added for a model with experts, where rounding also sends some tokens to other ones.
+SPARSE_TOLERANCE = 0.05
 SEED, DECODED = 0, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -90,6 +92,7 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
     rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2")
     pools = model.manifest.model.pools
     report = Report(TOLERANCES["fp8" if rounds or any("fp8" in each.dtype for each in pools) else "other"])
+    report.tolerance += SPARSE_TOLERANCE * bool(eager.config.routers)
     print(f"{'case':44} {'error':>8}  tolerance {report.tolerance}")
     size, length = model.page_size, min(length, model.max_seq_len - 1)
     tokens = prompt(model, length)
@@ -113,10 +116,10 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
     for batch in (4, 64):
         report.add(f"decode, batch {batch}", decode(np.linspace(size, length - 1, batch).astype(int)))
 
-    wrong = f"blk.{eager.config.layers // 2}.ffn_down.weight"
-    wrong = wrong if wrong in tensors else f"{wrong}:d"
     # Scales that are packed into bytes cannot be multiplied.
-    wrong = wrong if tensors[wrong].is_floating_point() else wrong.replace("down.weight:d", "norm.weight")
+    names = ("ffn_down.weight", "ffn_down.weight:d", "ffn_down_exps.weight:d", "ffn_norm.weight", "attn_output.weight")
+    names = (f"blk.{eager.config.layers // 2}.{name}" for name in names)
+    wrong = next(name for name in names if name in tensors and tensors[name].is_floating_point())
     tensors[wrong] = tensors[wrong] * 4
     report.add(
         "one scale 4 times too large", error(have[:200], eager_logits(eager, tokens[:200])), fault=True

@@ -154,6 +154,10 @@ def test_experts_that_do_not_fit_are_named(qwen, tmp_path, tensors, settings, na
         open_source(tmp_path)
 
 
+def test_gpt_oss_through_gguf_keeps_its_yarn_untruncated(oss, tmp_path):
+    assert distance(ours(tank_export.convert(oss.folder, tmp_path / "toy.gguf", gguf_type="f32")), oss.logits) < 1e-4
+
+
 def test_what_gguf_or_a_format_cannot_hold_is_refused(tmp_path):
     write_family(tmp_path, "qwen3_moe", norm_topk_prob=False, moe_intermediate_size=40)
     with pytest.raises(OptionError, match="normalized = False"):

@@ -12,6 +12,7 @@ import torch
 from sharktank_like import eager, ops, quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import LazyTensor
+from sharktank_like.formats import SCHEMES
 from sharktank_like.model import Numerics, Transformer
 from sharktank_like.sources import open_source
 from sharktank_like.tensors import TensorType

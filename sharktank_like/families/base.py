@@ -67,6 +67,8 @@ class GgufStyle:
     window_period: int = 0
     #: Whether those layers have a RoPE of their own.
     window_rope: bool = True
+    #: Whether YaRN's bounds are whole pairs, in a file that does not say.
+    yarn_truncate: bool = True
     activation: str = "silu"
     #: The dtype that a quantized file runs in, and that its rarer types are widened to.
     dtype: str = "f16"

@@ -73,12 +73,6 @@ def separate(config: GptOss, tensors: Tensors) -> Tensors:
     return sparse.by_expert(config, {name: upright(name, t) for name, t in tensors.items()}, interleaved=True)
 
 
-def _complete(config: GptOss) -> ModelConfig:
-    """No key says that YaRN is not truncated, or what the gate is."""
-    rope = replace(config.rope, truncate=config.rope.scaling != "yarn")
-    return replace(config, rope=rope, gate_limit=GptOss.gate_limit, gate_slope=GptOss.gate_slope)
-
-
 MODULES = llama.MODULES | sparse.modules("mlp", "router")
 MODULES |= {
     "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
@@ -86,10 +80,10 @@ MODULES |= {
 }
 _GGUF = GgufStyle(
     "gpt-oss",
-    _complete,
     biases=QKV + OUTPUT,
     window_period=2,
     window_rope=False,
+    yarn_truncate=False,
     dtype="bf16",
     settings=sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"},
 )

@@ -34,20 +34,25 @@ def nearest(steps: Tensor, bits: int) -> Tensor:
 
 
 def best_scales(rows: Tensor, bits: int, group: int, costs: Tensor | None = None) -> Tensor:
-    """For each group, the f16 scale with the least squared error. `costs` weighs the inputs.
+    """For each group, the f16 scale with the least squared error.
 
+    `costs` weighs the inputs. Without it large weights count for more, as they tend to meet large inputs.
     There is one more code below zero than above, so the sign of a scale puts the largest weight there.
     """
     padding = (0, -rows.shape[1] % group)
     groups = F.pad(rows, padding).unflatten(1, (-1, group))
-    weights = None if costs is None else F.pad(costs, padding).view(-1, group)
     low, high = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
     peak = torch.where(high > -low, high, low)
+    if costs is None:
+        weights = (groups / peak.abs().clamp(min=1e-30)).square_()
+        weights += weights.mean(2, keepdim=True)
+    else:
+        weights = F.pad(costs, padding).view(-1, group)
     best, least = torch.ones_like(peak), torch.full_like(peak, torch.inf)
     for reach in _REACHES[bits]:
         scale = _as_half(peak / (reach - 2 ** (bits - 1)))
         errors = nearest(groups / scale, bits).mul_(scale).sub_(groups).square_()
-        cost = (errors if weights is None else errors.mul_(weights)).sum(2, keepdim=True)
+        cost = errors.mul_(weights).sum(2, keepdim=True)
         best, least = torch.where(cost < least, scale, best), torch.fmin(cost, least)
     return torch.where(least.isfinite(), best, torch.inf)[..., 0]
 

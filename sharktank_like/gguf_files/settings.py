@@ -73,7 +73,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         head_dim=head_dim,
         norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
         max_seq_len=fields.get("context_length", int),
-        rope=_rope(fields, head_dim, tensors),
+        rope=_rope(fields, head_dim, tensors, style),
         activation=style.activation,
         tied_embeddings="output" + WEIGHT not in tensors,
         biases=tuple(
@@ -103,7 +103,7 @@ def _decimal(value: float) -> float:
     return float(f"{value:.7g}")
 
 
-def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored]) -> RopeConfig:
+def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored], style: GgufStyle) -> RopeConfig:
     scaling = fields.get("rope.scaling.type", str, "linear")
     factor = fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
     original = fields.get(_ORIGINAL, int, fields.get("context_length", int))
@@ -133,6 +133,7 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored]) -> RopeConf
             magnitude=rope.magnitude * own * yarn_magnitude(factor),
             beta_fast=fields.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
             beta_slow=fields.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
+            truncate=fields.get("rope.scaling.yarn_truncate", bool, style.yarn_truncate),
         )
     factor = factor if scaling == "linear" else 1.0
 

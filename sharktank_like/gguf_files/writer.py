@@ -45,7 +45,7 @@ class GgufOutput:
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
-        rope_settings, rope_tensors = _rope(config, self._style)
+        rope_settings, rope_tensors = _rope(config.rope, self._style)
         self._settings = _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         self._tensors = rope_tensors | _tensors(checkpoint, self._style)
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
@@ -117,19 +117,19 @@ def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     return settings | {key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0}
 
 
-def _rope(config: ModelConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
-    rope = config.rope
+def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     if rope.scaling not in style.scalings:
         raise _cannot_run(style, f"{rope.scaling} RoPE scaling")
     settings: dict[str, Any] = {"rope.dimension_count": rope.dim, "rope.freq_base": float(rope.theta)}
     plain, magnitude = RopeConfig(rope.theta, rope.dim), rope.magnitude
-    assumed = style.complete(dataclasses.replace(config, rope=dataclasses.replace(rope, truncate=True))).rope
-    usual = (rope.beta_fast, rope.beta_slow, rope.truncate) == (plain.beta_fast, plain.beta_slow, assumed.truncate)
+    usual = (rope.beta_fast, rope.beta_slow) == (plain.beta_fast, plain.beta_slow)
+    usual &= rope.truncate or not style.yarn_truncate
     divisors: dict[str, Any] = {}
     if rope.scaling == "linear" or (rope.scaling == "yarn" and usual):
         settings |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": float(rope.factor)}
         if rope.scaling == "yarn":
             settings["rope.scaling.original_context_length"] = rope.original_max_len
+            settings |= {} if style.yarn_truncate else {"rope.scaling.yarn_truncate": rope.truncate}
             magnitude /= yarn_magnitude(rope.factor)
     elif rope.scaling == "longrope":
         settings["rope.scaling.original_context_length"] = rope.original_max_len

@@ -87,10 +87,10 @@ def matrix_rows(tile, C: tl.constexpr, BN: tl.constexpr):
     columns = tile * BN + tl.arange(0, BN)
     if C.gate is not None:
         own = columns // (2 * C.alternate) * C.alternate + columns % C.alternate
-        if C.ends[0] % (BN // 2) != 0:
+        if tl.constexpr(C.ends[0]) % (BN // 2) != 0:
             own = tl.minimum(own, C.ends[0] - 1)
         columns = own + columns // C.alternate % 2 * C.ends[0]
-    elif C.ends[2] % BN != 0:
+    elif tl.constexpr(C.ends[2]) % BN != 0:
         columns = tl.minimum(columns, C.ends[2] - 1)
     return columns
 
@@ -119,7 +119,8 @@ def activated(y, C: tl.constexpr):
 @triton.jit
 def finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C: tl.constexpr):
     """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
-    n, live, m = matrix_rows(tile, C, y.shape[1]), (m < rows)[:, None], m.to(tl.int64)[:, None]
+    BN: tl.constexpr = y.shape[1]
+    n, live, m = matrix_rows(tile, C, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
     if bias is not None:
         y += tl.load(bias + n).to(tl.float32)[None, :]
     if delta is not None:  # noqa: SIM102

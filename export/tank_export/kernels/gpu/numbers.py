@@ -44,7 +44,7 @@ def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
 def gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
     if LIMIT > 0:
         first = tl.minimum(first, LIMIT, propagate_nan=tl.PropagateNan.ALL)
-        inner, second = SLOPE * first, narrow(second, tl.float32, LIMIT) + 1
+        inner, second = first * SLOPE, narrow(second, tl.float32, LIMIT) + 1
     else:
         # The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
         inner = first if GATE == "silu" else 1.5957691216057308 * first * (1 + 0.044715 * first * first)
