@@ -71,7 +71,8 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
     clamped: dict[str, Any] = {"limit": 1.5, "slope": 1.702}
     return {
         "f32": make(72, 50, picky, "f32", WeightFormat("f32"), preference="f32", bias="f32"),
-        "fp8": make(160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "dynamic")),
+        # With any other scale, one bf16 tie in a row's largest value would round all of that row anew.
+        "fp8": make(160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "pow2")),
         "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
         "reordered": make(64, 128, plain, "f16", groups("int4_zeros", 32, True)),

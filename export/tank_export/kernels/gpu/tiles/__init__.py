@@ -43,7 +43,7 @@ _GROUPED_TILES = {
 }
 
 
-def power_below(number: int) -> int:
+def _power_below(number: int) -> int:
     return 1 << max(0, number.bit_length() - 1)
 
 
@@ -126,7 +126,7 @@ class Tiles:
             return tile
         head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
-        keys = power_below(keys)
+        keys = _power_below(keys)
         if kernel != "prefill":
             return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": 2}
         if op.kv_dtype == "f32":
@@ -137,7 +137,7 @@ class Tiles:
         """A thread takes 32 inputs of 4 rows at a time, and about 2**16 threads keep the memory busy."""
         width = 32 if op.gate else 16
         depth = min(
-            power_below(2**23 // sum(op.out_features)), next_power_of_2(op.in_features), 2**16 // width
+            _power_below(2**23 // sum(op.out_features)), next_power_of_2(op.in_features), 2**16 // width
         )
         depth = max(depth, 2**14 // width)
         return {"BN": width, "BK": depth, "UNROLL": 1, "WARPS": width * depth // 128 // self.target.wave_size}
@@ -148,7 +148,7 @@ class Tiles:
             return {"BM": 16 if limit == 16 else 32, "BN": 32, "BK": 32, "SPLITS": 1, "WARPS": 4}
         height, width, depth, programs = _GROUPED_TILES[limit]
         splits = min(programs // math.ceil(sum(op.out_features) / width), op.in_features // 1024)
-        tile = {"BM": height, "BN": width, "BK": depth, "SPLITS": power_below(splits)}
+        tile = {"BM": height, "BN": width, "BK": depth, "SPLITS": _power_below(splits)}
         return tile | {"WARPS": width // 16, "STAGES": 3}
 
     def _matvec(self, op: Linear) -> Tile:

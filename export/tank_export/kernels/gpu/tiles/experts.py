@@ -7,7 +7,7 @@ from triton import next_power_of_2
 from sharktank_like import ops
 from sharktank_like.tensors import DTYPES
 
-from . import Tile, Tiles, operand_dtype, power_below
+from . import Tile, Tiles, operand_dtype
 
 
 def few_rows(routing: ops.Routing) -> int:
@@ -34,9 +34,11 @@ def matvec_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear) -> Tile:
     inputs, wave = linear.in_features // linear.format.stored.parts, tiles.target.wave_size
     if linear.format.group:
         width, depth = 32 if linear.gate else 16, max(8 * wave, min(1024, next_power_of_2(inputs)))
-        return {"BN": width, "BK": depth, "UNROLL": 1, "WARPS": width * depth // 128 // wave}
-    depth = max(256, min(1024, inputs & -inputs))
-    return {"BN": 4, "BK": depth, "UNROLL": min(4, -(-inputs // depth)), "WARPS": max(1, depth // 8 // wave)}
+        warps = width * depth // 128 // wave
+    else:
+        width, depth = 4 if linear.gate else 2, max(256, min(1024, inputs & -inputs))
+        warps = max(1, depth // 8 // wave)
+    return {"BN": width, "BK": depth, "UNROLL": min(3, -(-inputs // depth)), "WARPS": warps}
 
 
 def matmul_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear, height: int) -> Tile:
@@ -45,8 +47,12 @@ def matmul_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear, height: int) 
     form, size = linear.format, DTYPES[operand_dtype(linear, tiles.target)].itemsize
     if size == 4:
         return {"BM": height, "BN": 32, "BK": 32, "SWAP": bool(form.group), "WARPS": 4}
-    width = 64 if height == 16 else 128
-    depth = 32 if form.stored.parts > 1 else tiles.depth(linear, (256 if height == 16 else 128) // size)
-    stages = max(2, min(4, power_below(tiles.target.shared_memory) // (depth * size * (height + width))))
+    if form.group:
+        width, stages = 128 if height == 128 else 64, 4 if height == 16 else 3
+    elif height == 128 and size == 1 and not form.block and tiles.target.processors:
+        width, stages = 256, 4
+    else:
+        width, stages = 64 if height == 16 else 128, 3
+    depth = 32 if form.stored.parts > 1 else tiles.depth(linear, 128 // size)
     swap = bool(form.group) or (height < 64 and not form.block)
-    return {"BM": height, "BN": width, "BK": depth, "SWAP": swap, "WARPS": width // 16, "STAGES": stages}
+    return {"BM": height, "BN": width, "BK": depth, "SWAP": swap, "WARPS": min(8, width // 16), "STAGES": stages}
