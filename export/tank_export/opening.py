@@ -12,6 +12,7 @@ from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, huggingface, open_source
 from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import SourceError
+from tank_runtime.text.channels import ending_replies, find_marks
 from tank_runtime.text.gguf_tokenizer import assets_from_gguf
 from tank_runtime.text.gguf_tokenizer.ggml import END_OF_TURN
 from tank_runtime.text.loading import tokenizer_from_files
@@ -31,5 +32,5 @@ def open_model(
     if (size := tokenizer.get_vocab_size()) > config.vocab_size:
         raise SourceError(f"{path} has {size} tokens, but its token_embd has {config.vocab_size} rows.")
     ids = [*config.eos_token_ids, *map(tokenizer.token_to_id, END_OF_TURN)]
-    eos = tuple(dict.fromkeys(token for token in ids if token is not None))
+    eos = ending_replies([token for token in ids if token is not None], find_marks(tokenizer.token_to_id))
     return replace(checkpoint, config=replace(config, eos_token_ids=eos), assets=assets)

@@ -41,6 +41,8 @@ class Completion:
     token_ids: list[int]
     #: "stop" after an EOS token or a stop string; "length" at `max_tokens` or the end of the context.
     finish_reason: str
+    #: The thoughts of a model that keeps them apart from its answer.
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +196,7 @@ class Model:
                     raise generation.error
         finally:
             engine.abort(*generations)
-        return [Completion(done.read_text(), done.token_ids, str(done.finish_reason)) for done in generations]
+        return list(map(_completion, generations))
 
     def stream(
         self,
@@ -310,6 +312,11 @@ def _as_prompts(prompts: Any) -> list[Prompt]:
         raise RequestError(f"prompts must be a list of texts or of id lists, not {type(prompts).__name__}.")
     listed = list(prompts)
     return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
+
+
+def _completion(done: Generation) -> Completion:
+    text, thoughts = done.read_text(), (text for kind, text in done.read_asides() if kind == "thought")
+    return Completion(text, done.token_ids, str(done.finish_reason), "".join(thoughts))
 
 
 def _pieces(engine: Engine, generation: Generation) -> Iterator[str]:

@@ -12,6 +12,7 @@ import torch
 from tank_runtime.bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
+from tank_runtime.text.channels import ending_replies
 from tank_runtime.text.loading import load_tokenizer
 from tank_runtime.text.tokenizer_settings import TokenizerSettings
 
@@ -107,6 +108,7 @@ def _eos_ids(folder: Path, config: Fields, assets: dict[str, bytes]) -> list[int
         tokenizer = load_tokenizer(folder)
         if (token := tokenizer.backend.token_to_id(tokenizer.roles.get("eos_token", ""))) is not None:
             ids.append(token)
+        return list(ending_replies(ids, tokenizer.channels))
     return list(dict.fromkeys(ids))
 
 

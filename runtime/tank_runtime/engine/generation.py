@@ -12,6 +12,7 @@ from .scheduler import Sequence
 from .steering import Steering
 
 if TYPE_CHECKING:
+    from ..text.channels import Aside
     from ..text.detokenizer import Detokenizer
 
 #: Below this a temperature is greedy: dividing by it would overflow.
@@ -71,6 +72,11 @@ class Generation(Sequence):
         if not self.watches_text:
             self.detokenize(final=self.finish_reason is not None)
         return "".join([self._text.popleft() for _ in range(len(self._text))])
+
+    def read_asides(self) -> list[Aside]:
+        """The thoughts and calls of a reply in channels, as far as `read_text` has come."""
+        channels = self._detokenizer and self._detokenizer.channels
+        return [channels.asides.popleft() for _ in range(len(channels.asides))] if channels else []
 
     def detokenize(self, final: bool) -> bool:
         """Turns the newest tokens into text, and says whether that has reached a stop string."""

@@ -36,7 +36,7 @@ class _Shape(NamedTuple):
 class Conversations:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template, self._native = tokenizer.template, native_format(tokenizer)
-        self._gets_tools = self._native is not None or "tool_use" in tokenizer.templates
+        self._gets_tools = bool(self._native or "tool_use" in tokenizer.templates or tokenizer.channels)
 
     def render(self, messages: Messages, tools: list[Json], variables: Json) -> tuple[str, CallFormat]:
         """What `template.tokenize` takes, and the format of the model's calls."""
@@ -87,6 +87,8 @@ def for_template(message: Message) -> Json:
         "tool_call_id": message.tool_call_id,
         "tool_calls": calls,
         "reasoning_content": message.thoughts,
+        # gpt-oss's name. Its template refuses a call that has both this and content.
+        "thinking": "" if calls and message.text else message.thoughts,
     }
     fields = {key: value for key, value in optional.items() if value}
     return {"role": _ROLES.get(message.role, message.role), "content": message.text, **fields}

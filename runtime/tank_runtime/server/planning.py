@@ -14,8 +14,8 @@ import msgspec
 from ..errors import RequestError, TankError
 from ..text.grammars import json_rule
 from ..text.tokenizer import Tokenizer
-from . import tools
-from .conversation import Conversations, for_template, has_calls
+from . import harmony, tools
+from .conversation import Conversations, for_template
 from .errors import ApiError
 from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody, ToolChoice, parse, unsupported
 
@@ -105,6 +105,7 @@ class Planner:
             return False
         return (
             bool(body.tools and body.tool_choice != "none")
+            or (self.tokenizer.channels is not None and _may_not_call(body))
             or sum(1 + len(message.tool_calls or ()) for message in body.messages) > _LIGHT_MESSAGES
             # Special-token text takes a second tokenizer, and making that holds Python's lock.
             or self.tokenizer.special.pattern.search(msgspec.json.encode(body).decode()) is not None
@@ -157,7 +158,7 @@ class Planner:
         self._check_room(len(prompt), max_tokens, "messages")
         plan = Plan(body, name, [prompt], max_tokens, body.top_logprobs if body.logprobs else None)
         self._constrain(plan, body, form)
-        if not plan.lark and (body.tool_choice == "none" or has_calls(messages)):
+        if not plan.lark and _may_not_call(body):
             called = [call["function"]["name"] for each in messages for call in each.get("tool_calls", ())]
             plan.markup = form.markup([*(tool.function.name for tool in body.tools), *called])
         return plan
@@ -171,20 +172,25 @@ class Planner:
             raise ApiError(400, 'The parameters of a tool must be a schema of type "object".', "tools")
         if isinstance(choice, ToolChoice):
             functions = [function for function in functions if function.name == choice.function.name]
+        if not functions and choice not in ("none", "auto"):
+            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
+        otherwise = rule if choice in ("none", "auto") else None
+        plan.param = "tools" if functions else plan.param
+        if marks := self.tokenizer.channels:
+            constrained = functions or rule or _may_not_call(body)
+            plan.lark = harmony.reply_grammar(marks, functions, otherwise) if constrained else ""
+            return
         if not functions:
-            if choice not in ("none", "auto"):
-                raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
             plan.lark = rule and f"start: {rule}"
             return
 
-        otherwise = rule if choice == "auto" else None
         if otherwise and not form.tagged:
             raise unsupported(
                 "response_format", "With this model's tool calls, which are JSON, response_format"
             )
         several = body.parallel_tool_calls and not isinstance(choice, ToolChoice)
         lead = self.tokenizer.backend.token_to_id(form.lead) if form.lead else None
-        plan.lark, plan.param = tools.call_grammar(form, functions, otherwise, several, lead), "tools"
+        plan.lark = tools.call_grammar(form, functions, otherwise, several, lead)
         plan.reader = functools.partial(
             tools.CallReader, form, otherwise == "", only_calls=otherwise is None, only_whole=bool(body.stop)
         )
@@ -235,6 +241,12 @@ class Planner:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.backend.get_vocab()))
+
+
+def _may_not_call(body: ChatBody) -> bool:
+    """Whether a request without tools to call has to be kept from calling one."""
+    calls = (m.role in ("tool", "function") or m.tool_calls or m.function_call for m in body.messages)
+    return body.tool_choice == "none" or any(calls)
 
 
 def _format_rule(body: Body) -> str:

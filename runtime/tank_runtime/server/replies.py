@@ -13,6 +13,7 @@ import msgspec
 
 from ..engine.steering import RANKED
 from ..model import Model
+from .harmony import as_delta
 from .jobs import Job
 from .protocol import ChatBody, CompletionBody
 from .tools import CallReader
@@ -139,7 +140,7 @@ class _Choice:
         self._body, self._index, self._model = job.body, index, model
         self._generation = job.generations[index]
         self._reader = job.readers[index] if job.readers else None
-        self.told = self._offset = 0
+        self.told = self._offset = self._calls = 0
         self._blanks, self.finished = "", False
         #: The cost of a token, and of the prompt, as `_PIECE` counts.
         self.weight = 1 + (self._generation.request.logprobs or 0)
@@ -173,6 +174,9 @@ class _Choice:
             choice["text"] = text
         else:
             delta: Json = {} if start else {"role": "assistant"}
+            delta |= as_delta(generation.read_asides(), self._calls)
+            self._calls += sum("id" in call for call in delta.get("tool_calls", ()))
+            reason = "tool_calls" if reason == "stop" and self._calls else reason
             if self._reader:
                 text, calls = self._read_calls(self._reader, text, reason)
                 delta |= {"tool_calls": calls} if calls else {}

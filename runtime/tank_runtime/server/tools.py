@@ -16,7 +16,7 @@ from ..text.tokenizer import Tokenizer
 from .protocol import Function
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-_ANY = "(?s:.*)"
+ANY_TEXT = "/(?s:.*)/"
 
 
 @dataclass(frozen=True)
@@ -109,21 +109,30 @@ def call_grammar(
         for i, function in enumerate(functions)
     ]
     first, answer = trigger if lead is None else f"<[{lead}]>? {trigger}", ""
-    rules = [f"call: {' | '.join(calls)}"]
-    for i, function in enumerate(functions):
-        schema = (function.parameters or _NO_PARAMETERS) | {"type": "object"}
-        rules.append(f"arguments_{i}: {json_rule(schema, bool(function.strict))}")
+    rules = [f"call: {' | '.join(calls)}", *arguments_rules(functions)]
     if otherwise:
         answer = " | answer"
         rules.append(f"answer: {otherwise}")
     elif otherwise is not None and form.tagged:
         first, answer = "preamble", " | TEXT"
-        rules += [f"TEXT: /{_ANY}/", f"preamble[lazy]: TEXT {trigger}"]
+        rules += [f"TEXT: {ANY_TEXT}", f"preamble[lazy]: TEXT {trigger}"]
     elif otherwise is not None:
         answer = " | TEXT"
-        rules.append(f"TEXT: /{_ANY}/ & ~({trigger} /{_ANY}/)")
+        rules.append(f"TEXT: {ANY_TEXT} & ~({trigger} {ANY_TEXT})")
     more = f' ("\\n" {trigger} call)*' if several and form.tagged else ""
     return "\n".join([f"start: {first} call{more}{answer}", *rules])
+
+
+def arguments_rules(functions: Sequence[Function]) -> list[str]:
+    """`arguments_N` for each."""
+    schemas = ((function.parameters or _NO_PARAMETERS) | {"type": "object"} for function in functions)
+    return [f"arguments_{i}: {json_rule(s, bool(functions[i].strict))}" for i, s in enumerate(schemas)]
+
+
+def new_call(index: int, name: str, arguments: str) -> dict[str, Any]:
+    """The first piece of a streamed call."""
+    function = {"name": name, "arguments": arguments}
+    return {"index": index, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
 class CallReader:
@@ -158,9 +167,7 @@ class CallReader:
                 pieces.append({"index": self.calls - 1, "function": {"arguments": self._arguments()}})
             elif head := self._head.match(self._held):
                 self._held, self._in_arguments = self._held[head.end() :], True
-                function = {"name": head[1], "arguments": self._arguments()}
-                id_ = f"call_{secrets.token_hex(12)}"
-                pieces.append({"index": self.calls, "id": id_, "type": "function", "function": function})
+                pieces.append(new_call(self.calls, head[1], self._arguments()))
                 self.calls += 1
             else:
                 break

@@ -6,6 +6,7 @@ import codecs
 import copy
 from collections.abc import Sequence
 
+from .channels import Channels, opens_reply
 from .stops import Search, Stops
 from .tokenizer import Tokenizer
 
@@ -18,12 +19,15 @@ class Detokenizer:
     """Gives the text that continues `prompt`, up to the first stop string.
 
     It holds back an unfinished character, and text that may turn out to begin a stop string. A special token
-    adds no text, and matches only where a stop string spells all of it.
+    adds no text, and matches only where a stop string spells all of it. Of a reply in channels, the text is
+    the answer alone.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
         self._tokenizer = tokenizer
         self._starts_text = not any(map(tokenizer.piece, reversed(prompt)))
+        marks = tokenizer.channels
+        self._channel_marks = marks if marks and opens_reply(marks, prompt, tokenizer.piece) else None
         self._marks: dict[int, str] = {}
         self._stops = [Stops(stop)] if stop else []
         if any(map(tokenizer.special.pattern.search, stop)):
@@ -38,6 +42,7 @@ class Detokenizer:
 
     def _start(self) -> None:
         self._utf8, self._searches = _Utf8Decoder("replace"), list(map(Search, self._stops))
+        self.channels = Channels(self._channel_marks) if self._channel_marks else None
         #: Whether a stop string has appeared. Nothing follows it.
         self.stopped = False
 
@@ -50,6 +55,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that `token` settles."""
         if token in self._marks:
+            if self.channels:
+                self.channels.push(token, "")
             return self._until_stop(self._marks[token], False)
         piece = self._tokenizer.piece(token)
         if self._starts_text and piece:
@@ -57,11 +64,13 @@ class Detokenizer:
             if not self._tokenizer.decode([token]).startswith(" "):
                 piece = piece.removeprefix(b" ")
         text = self._utf8.decode(piece)
+        text = self.channels.push(token, text) if self.channels else text
         return self._until_stop(text, False) if self._searches else text
 
     def flush(self) -> str:
         """What was held back when the tokens ended."""
-        return self._until_stop(self._utf8.decode(b"", final=True), True)
+        text = self._utf8.decode(b"", final=True)
+        return self._until_stop(self.channels.push(None, text) if self.channels else text, True)
 
     def _until_stop(self, text: str, final: bool) -> str:
         """With marks there are two searches: the second is for a plain string that a mark interrupts."""

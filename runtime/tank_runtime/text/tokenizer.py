@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import tokenizers
 
 from ..errors import RequestError
+from .channels import Marks, find_marks
 from .spelling import BYTE_OF, check_text
 
 if TYPE_CHECKING:
@@ -129,6 +130,11 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         ids = {token.content: id_ for id_, token in added.items() if token.special}
         return SpecialTokens(ids, re.compile(_any_of(sorted(ids)) if ids else "(?!)"))
+
+    @functools.cached_property
+    def channels(self) -> Marks | None:
+        """If the model replies in gpt-oss's channels."""
+        return find_marks(self.special.ids.get)
 
     @functools.cached_property
     def template(self) -> ChatTemplate:

@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from ...errors import SourceError
+from .. import channels
 from ..spelling import byte_level_spelling
 from ..tokenizer import Tokenizer
 from .splitting import SPLITTINGS, Splitting
@@ -88,9 +89,9 @@ def build_tokenizer(metadata: Mapping[str, Any], where: str) -> Tokenizer:
         splitting = _splitting(settings)
         backend, add_bos = _byte_level(settings, vocabulary, splitting), splitting.add_bos
     phi3 = re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE) is not None
-    added = []
+    added, controls = [], END_OF_TURN + (channels.TEXTS if set(channels.TEXTS) <= set(vocabulary) else ())
     for text, kind in zip(vocabulary, types, strict=False):
-        special = kind in (UNKNOWN, CONTROL) or text in END_OF_TURN
+        special = kind in (UNKNOWN, CONTROL) or text in controls
         if special or kind == USER_DEFINED:
             strip = phi3 and text not in PHI3_UNSTRIPPED
             added.append(AddedToken(text, special=special, normalized=False, rstrip=strip))
