@@ -93,14 +93,12 @@ def seconds(work: Step, count: int = 1) -> float:
 
 
 def rates(
-    runners: dict[str, Tank | LlamaCpp], work: tuple[int, int, int], rounds: int
+    runners: dict[str, Tank | LlamaCpp], work: tuple[int, int, int], rounds: int, text: list[int] | None = None
 ) -> dict[str, list[float]]:
     """`work` is the sequences, the tokens before the timed part, and the timed steps; 0 times the prompt."""
     batch, length, steps = work
-    prompts, found = (
-        np.random.default_rng(0).integers(1000, size=(batch, length)).tolist(),
-        {n: [] for n in runners},
-    )
+    prompts = np.random.default_rng(0).integers(1000, size=(batch, length)).tolist()
+    prompts, found = [text[:length]] * batch if text else prompts, {name: [] for name in runners}
     with contextlib.ExitStack() as stack:
         started = {name: stack.enter_context(r.started(prompts)) for name, r in runners.items() if steps}
         for _ in range(1 + rounds):
