@@ -117,7 +117,13 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
         report.add(f"decode, batch {batch}", decode(np.linspace(size, length - 1, batch).astype(int)))
 
     # Scales that are packed into bytes cannot be multiplied.
-    names = ("ffn_down.weight", "ffn_down.weight:d", "ffn_down_exps.weight:d", "ffn_norm.weight", "attn_output.weight")
+    names = (
+        "ffn_down.weight",
+        "ffn_down.weight:d",
+        "ffn_down_exps.weight:d",
+        "ffn_norm.weight",
+        "attn_output.weight",
+    )
     names = (f"blk.{eager.config.layers // 2}.{name}" for name in names)
     wrong = next(name for name in names if name in tensors and tensors[name].is_floating_point())
     tensors[wrong] = tensors[wrong] * 4

@@ -93,7 +93,10 @@ def seconds(work: Step, count: int = 1) -> float:
 
 
 def rates(
-    runners: dict[str, Tank | LlamaCpp], work: tuple[int, int, int], rounds: int, text: list[int] | None = None
+    runners: dict[str, Tank | LlamaCpp],
+    work: tuple[int, int, int],
+    rounds: int,
+    text: list[int] | None = None,
 ) -> dict[str, list[float]]:
     """`work` is the sequences, the tokens before the timed part, and the timed steps; 0 times the prompt."""
     batch, length, steps = work

@@ -50,12 +50,17 @@ def main() -> None:
     print(f"llama.cpp, Q8_0: KL {theirs:.4f}")
     for name, (_, limit) in BUILDS.items():
         tank, limit = Tank(args.folder / name, args.threads), limit or 2 * theirs
-        prompt = tank.model.tokenizer.encode_chat([{"role": "user", "content": "What is the capital of France?"}])
+        prompt = tank.model.tokenizer.encode_chat(
+            [{"role": "user", "content": "What is the capital of France?"}]
+        )
         found, reply = divergence(tank.model.logits), tank.model.generate([prompt], 12)[0].text
         print(f"{name}: KL {found:.5f} (limit {limit:.3f}), and it says {reply!r}", flush=True)
         if found > limit:
             sys.exit("It does not compute the model.")
-    for name, work, rounds in (("decode", (1, 16, 24), 3 * args.rounds), ("prefill", (1, 512, 0), args.rounds)):
+    for name, work, rounds in (
+        ("decode", (1, 16, 24), 3 * args.rounds),
+        ("prefill", (1, 512, 0), args.rounds),
+    ):
         found = rates({"tank": tank, "llama.cpp": llama}, work, rounds, windows[0])
         (ours, others), ratio = map(np.median, found.values()), np.median(np.divide(*found.values()))
         name += f" at {ours * weight_bytes_per_step(tank.model.manifest) / 1e9:.1f} GB/s" * (name == "decode")

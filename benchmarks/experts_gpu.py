@@ -50,7 +50,10 @@ def with_torch(op: ops.Experts, t: dict) -> tuple[Callable[[], torch.Tensor], Ca
     def joined(kind: str, *names: str) -> torch.Tensor:
         parts = [t[f"{name}_{kind}"] for name in names]
         if kind == "weight" and not fp8:
-            parts = [op.formats[0].dequantize(p, t[f"{n}_scale"]).bfloat16() for p, n in zip(parts, names, strict=True)]
+            parts = [
+                op.formats[0].dequantize(p, t[f"{n}_scale"]).bfloat16()
+                for p, n in zip(parts, names, strict=True)
+            ]
         return torch.cat([part.unflatten(0, (count, -1)) for part in parts], 1)
 
     kinds = ["weight", *["scale"] * fp8, *["bias"] * bool(op.bias)]
@@ -60,7 +63,12 @@ def with_torch(op: ops.Experts, t: dict) -> tuple[Callable[[], torch.Tensor], Ca
     def product(x: torch.Tensor, stack: dict, ends: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
         if fp8:
             scale = x.abs().amax(1).float().clamp(min=1e-12) / 448
-            given = (x / scale[:, None]).to(torch.float8_e4m3fn), stack["weight"].mT, scale, stack["scale"][..., 0]
+            given = (
+                (x / scale[:, None]).to(torch.float8_e4m3fn),
+                stack["weight"].mT,
+                scale,
+                stack["scale"][..., 0],
+            )
             products[id(stack)] = lambda: torch._scaled_grouped_mm(
                 *given, ends, out_dtype=torch.bfloat16, use_fast_accum=True
             )
@@ -89,8 +97,14 @@ def time_layer(op: ops.Experts, operands: dict, rows: int) -> None:
     errors = [((out - wanted).norm() / wanted.norm()).item() for out in (ours.outputs["out"], theirs())]
     if max(errors) > 0.05:
         sys.exit(f"The layers are off by {errors}.")
-    times = [1e3 * triton.testing.do_bench_cudagraph(work, return_mode="median") for work in (ours.run, theirs, products)]
-    print("a layer, {} rows: tank {:.0f} µs, torch {:.0f}, its products alone {:.0f}".format(rows, *times), end="; ")
+    times = [
+        1e3 * triton.testing.do_bench_cudagraph(work, return_mode="median")
+        for work in (ours.run, theirs, products)
+    ]
+    print(
+        "a layer, {} rows: tank {:.0f} µs, torch {:.0f}, its products alone {:.0f}".format(rows, *times),
+        end="; ",
+    )
     print("off the reference by {:.3f} and {:.3f}".format(*errors), flush=True)
 
 
@@ -117,7 +131,9 @@ def measure(bundle: Path, goal: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("presets", nargs="*", metavar="PRESET", help=f"of {', '.join(PRESETS)} (default: both)")
+    parser.add_argument(
+        "presets", nargs="*", metavar="PRESET", help=f"of {', '.join(PRESETS)} (default: both)"
+    )
     parser.add_argument("--build-only", metavar="TARGET", help="build for another machine, and time nothing")
     args, passed = parser.parse_args(), True
     for name in args.presets or PRESETS:

@@ -107,7 +107,9 @@ def main() -> None:
             )
         stored, peak = (bundle / "params.irpa").stat().st_size, peak_megabytes(bundle, args.threads) * 1e6
         size, theirs = file.stat().st_size, peak_megabytes(file, args.threads) * 1e6
-        shares = f"params.irpa {stored / size:.2f}, process {peak / size:.2f}, llama.cpp's {theirs / size:.2f}"
+        shares = (
+            f"params.irpa {stored / size:.2f}, process {peak / size:.2f}, llama.cpp's {theirs / size:.2f}"
+        )
         print(f"  of the file's {size / 1e6:.0f} MB: {shares}")
 
 

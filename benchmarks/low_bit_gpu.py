@@ -27,7 +27,11 @@ BUILDS = {
     "int4": (PRESET, {"quant": "int4", "group_size": 128, "head_quant": "fp8"}),
     "q4_k_m": (f"{PRESET}-q4_k_m", {}),
 }
-WORK = {"batch 1": Workload(1, 1024, 128), "batch 16": Workload(16, 1024, 64), "prefill": Workload(1, 2048, 1)}
+WORK = {
+    "batch 1": Workload(1, 1024, 128),
+    "batch 16": Workload(16, 1024, 64),
+    "prefill": Workload(1, 2048, 1),
+}
 #: Tokens a second, or a share of another bundle's.
 GOALS = {
     ("int4", "batch 1"): (400, None),

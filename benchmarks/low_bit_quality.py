@@ -55,7 +55,10 @@ def main() -> int:
                 note = f"llama.cpp: {source.stat().st_size / 1e6:.0f} MB, KL {theirs[case]:.4f}"
             # The cache is llama.cpp's default.
             bundle = tank_export.build(source, folder / "bundle", target="cpu", kv_dtype="f16", **options)
-            found, size = divergence(tank_runtime.load(bundle).logits), (bundle / "params.irpa").stat().st_size
+            found, size = (
+                divergence(tank_runtime.load(bundle).logits),
+                (bundle / "params.irpa").stat().st_size,
+            )
             if case in GOALS and GOALS[case][0] in theirs:
                 kind, share = GOALS[case]
                 missed |= found > share * theirs[kind]

@@ -30,7 +30,9 @@ from tank_runtime.verify.quality import measure_quality
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS, RUN_TOKENS, CALIBRATED = 3, 512, "+calibration"
-ROUNDED = {scheme: {"quant": scheme} for scheme in SCHEMES if "int" not in scheme} | {"head-fp8": {"head_quant": "fp8"}}
+ROUNDED = {scheme: {"quant": scheme} for scheme in SCHEMES if "int" not in scheme} | {
+    "head-fp8": {"head_quant": "fp8"}
+}
 CASES = {"f32": {"dtype": "f32"}, "kv-fp8": {"kv_dtype": "fp8"}} | ROUNDED
 CASES |= {name + CALIBRATED: options for name, options in ROUNDED.items()}
 #: They are stated for MODEL. Larger models lose less.

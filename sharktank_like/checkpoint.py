@@ -107,7 +107,9 @@ class Checkpoint:
             if not (shape and stored) or shape[1] % form.input_multiple:
                 raise SourceError(f"{where}: {name} cannot be stored as {form}.")
             if (experts := self.config.stacks.get(name)) and not form.can_stack(shape[0] // experts):
-                raise SourceError(f"{where}: {name} cannot hold experts of {shape[0] // experts} rows as {form}.")
+                raise SourceError(
+                    f"{where}: {name} cannot hold experts of {shape[0] // experts} rows as {form}."
+                )
         for layer in self.config.network.each(Experts):
             biases = (self.tensors.get(stack.name + BIAS) for stack in layer.stacks)
             if len({bias.type.dtype for bias in biases if bias}) > 1:

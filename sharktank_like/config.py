@@ -79,7 +79,9 @@ class ModelConfig:
     @functools.cached_property
     def stacks(self) -> dict[str, int]:
         """The matrices that hold one of each expert, and how many experts that is."""
-        return {stack.name: each.routing.experts for each in self.network.each(Experts) for stack in each.stacks}
+        return {
+            stack.name: each.routing.experts for each in self.network.each(Experts) for stack in each.stacks
+        }
 
     @functools.cached_property
     def routers(self) -> set[str]:

@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 import tank_presets
-
 from tank_runtime.errors import SourceError
 
 from . import hub

@@ -37,11 +37,15 @@ def quantize_blocks(
     """
     form = scheme_format(scheme, fp8, group)
     config = checkpoint.config
-    names = [n for n in config.matrices() if n.startswith("blk.") and n not in skip and n not in config.routers]
+    names = [
+        n for n in config.matrices() if n.startswith("blk.") and n not in skip and n not in config.routers
+    ]
     if form.activations != "static":
         return store(checkpoint, names, form, calibration)
     # An expert sees too few of the calibration's tokens for a static scale.
-    result = store(checkpoint, [n for n in names if n in config.stacks], scheme_format("fp8", fp8), calibration)
+    result = store(
+        checkpoint, [n for n in names if n in config.stacks], scheme_format("fp8", fp8), calibration
+    )
     result = store(result, [name for name in names if name not in config.stacks], form, calibration)
     # Matrices that read the same input share its scale.
     scales = {

@@ -112,7 +112,9 @@ def write_seeded(folder, model):
             parameter.data = table * noise
         else:
             gain = 1.5 if any(f".{part}_proj" in name for part in ("q", "k", "qkv")) else 1.0
-            parameter.data = gain * parameter.shape[1 if "oss" in model.config.model_type else -1] ** -0.5 * noise
+            parameter.data = (
+                gain * parameter.shape[1 if "oss" in model.config.model_type else -1] ** -0.5 * noise
+            )
     transformers.utils.logging.disable_progress_bar()
     model.save_pretrained(folder)
     write_tokenizer(Path(folder), model.config.get_text_config().vocab_size)

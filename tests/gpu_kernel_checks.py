@@ -45,9 +45,7 @@ def run(op, operands, table=None):
 def test_linear(name, rows):
     op = LINEARS[name]
     operands = cases.operands_for(op, rows)
-    wanted = cases.expected(
-        op.with_wide_inputs(), {k: v for k, v in operands.items() if k != "input_scale"}
-    )
+    wanted = cases.expected(op.with_wide_inputs(), {k: v for k, v in operands.items() if k != "input_scale"})
     assert_matches(
         run(op, operands), wanted if rows == 1 else cases.expected(op, operands), cases.tolerance(op)
     )

@@ -67,7 +67,11 @@ def modelopt(toy, folder):
     model, changes = compressed(toy, folder, "NVFP4"), {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         module, _, part = name.rpartition(".")
-        theirs = {"weight_packed": "weight", "weight_global_scale": "weight_scale_2", "input_global_scale": "input_scale"}
+        theirs = {
+            "weight_packed": "weight",
+            "weight_global_scale": "weight_scale_2",
+            "input_global_scale": "input_scale",
+        }
         if part in theirs:
             changes |= {name: None, f"{module}.{theirs[part]}": 1 / tensor[0] if "global" in part else tensor}
     edit(folder, changes)
@@ -131,7 +135,9 @@ def gptq(toy, folder, bits=4, group=32, sym=False, desc_act=False, convention="g
         return tensors, (torch.from_numpy(codes - zeros[ids]) * scales.float()[ids]).T
 
     settings = {"bits": bits, "group_size": group, "sym": sym, "desc_act": desc_act}
-    return _replace_linears(toy, folder, packed, quant_method="gptq", checkpoint_format=convention, **settings)
+    return _replace_linears(
+        toy, folder, packed, quant_method="gptq", checkpoint_format=convention, **settings
+    )
 
 
 #: How to write each, and with what.

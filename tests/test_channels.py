@@ -22,11 +22,13 @@ from tank_runtime.text.channels import TEXTS
 from tank_runtime.text.detokenizer import Detokenizer
 from tank_runtime.text.grammars import Grammars
 
-TEMPLATE = """{% for tool in tools or [] %}<|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}
+TEMPLATE = """{% for tool in tools or [] -%}
+<|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}
 {%- for m in messages %}
 {%- if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}
 {%- if m.tool_calls %}{% set f = m.tool_calls[0].function -%}
-<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>{{ f.arguments | tojson }}<|call|>
+<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>
+{{- f.arguments | tojson }}<|call|>
 {%- else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}
 {%- endfor %}<|start|>assistant"""
 THINK, ANSWER = "<|channel|>analysis<|message|>Hm, é.<|end|><|start|>assistant", "<|channel|>final<|message|>"
@@ -73,7 +75,10 @@ def answered(model, text, **fields):
     plan = planned(model, **fields)
     assert not plan.lark or allowed(model, plan, text)
     prompt = plan.prompts[0].tolist()
-    request, detokenizer = Request(prompt, stop=plan.body.stops), Detokenizer(model.tokenizer, prompt, plan.body.stops)
+    request, detokenizer = (
+        Request(prompt, stop=plan.body.stops),
+        Detokenizer(model.tokenizer, prompt, plan.body.stops),
+    )
     generation = Generation(request, prompt, 4096, model.eos, detokenizer)
     reply, raw = Reply(Job(plan.body, "toy", [generation]), model), b""
     for token in model.tokenizer.encode(text):
@@ -100,7 +105,9 @@ def test_thoughts_answers_and_calls_reach_a_client_apart(model, stream):
         preamble = "<|channel|>commentary<|message|>Adding.<|end|><|start|>assistant"
         choice = answered(model, THINK + preamble + call, stream=stream, **TOOLS)
         assert (choice.message.reasoning_content, choice.message.content) == ("Hm, é.", "Adding.")
-        assert [(c.function.name, c.function.arguments) for c in choice.message.tool_calls] == [("add", '{"a": 1}')]
+        assert [(c.function.name, c.function.arguments) for c in choice.message.tool_calls] == [
+            ("add", '{"a": 1}')
+        ]
         assert choice.finish_reason == "tool_calls"
     assert answered(model, "No channel.", stream=stream).message.content == "No channel."
 

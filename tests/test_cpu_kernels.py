@@ -22,7 +22,14 @@ ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["3
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
 EXPERTS = cases.expert_ops(int8_inputs=True) | {"wide mxfp4": cases.expert_ops()["mxfp4"]}
-ALL = [*EXPERTS.values(), *LINEARS.values(), *ATTENTIONS.values(), *cases.DENSE_OPS.values(), *SMALL.values(), SAMPLE]
+ALL = [
+    *EXPERTS.values(),
+    *LINEARS.values(),
+    *ATTENTIONS.values(),
+    *cases.DENSE_OPS.values(),
+    *SMALL.values(),
+    SAMPLE,
+]
 
 
 @pytest.fixture(scope="module", params=["avx2", "avx2-vnni", "avx512", "avx512-vnni"])

@@ -45,12 +45,16 @@ class Apart(torch.nn.ModuleList):
         super().__init__()
         for gate_up, down in zip(stacked.gate_up_proj.data, stacked.down_proj.data, strict=True):
             self.append(torch.nn.ModuleDict())
-            for name, weight in zip(("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True):
+            for name, weight in zip(
+                ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True
+            ):
                 self[-1][name] = torch.nn.Linear(*weight.T.shape, bias=False)
                 self[-1][name].weight.data = weight.clone()
 
     def forward(self, x, chosen, weights):
-        outputs = torch.stack([e.down_proj(torch.nn.functional.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self], 1)
+        outputs = torch.stack(
+            [e.down_proj(torch.nn.functional.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self], 1
+        )
         return (outputs[torch.arange(len(x))[:, None], chosen] * weights[..., None]).sum(1)
 
 
@@ -102,7 +106,9 @@ def test_sigmoid_routing_in_groups_is_deepseeks(normalized):
     torch.testing.assert_close(routing.weights(logits, router.e_score_correction_bias)[1], expected)
 
 
-@pytest.mark.parametrize("name", ["AWQ", "GPTQ, 8 bits, an order for each", "W4A16, asymmetric", "W8A8", "MXFP4"])
+@pytest.mark.parametrize(
+    "name", ["AWQ", "GPTQ, 8 bits, an order for each", "W4A16, asymmetric", "W8A8", "MXFP4"]
+)
 def test_packed_experts_stay_packed(qwen, tmp_path, name):
     expected = reference_logits(write_packed(qwen, name, tmp_path / "in"), TOKENS)
     file = tank_export.convert(tmp_path / "in", tmp_path / "kept.irpa")
@@ -119,17 +125,25 @@ def test_fp8_experts_keep_their_codes(qwen, tmp_path, name, caplog):
     codes = load_file(tmp_path / "in/model.safetensors")[f"{EXPERT}.weight"]
     assert kept["blk.1.ffn_up_exps.weight:qs"][192:256].view(torch.uint8).equal(codes.view(torch.uint8))
     assert ("leaves out their input scales" in caplog.text) == (layout.activations == "static")
-    assert distance(ours(tank_export.convert(tmp_path / "in", tmp_path / "wide.irpa", quant="none")), expected) < 1e-5
+    assert (
+        distance(ours(tank_export.convert(tmp_path / "in", tmp_path / "wide.irpa", quant="none")), expected)
+        < 1e-5
+    )
     assert typical_distance(ours(tmp_path / "in"), expected) < 0.2
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_rounds_the_experts_and_leaves_the_router(qwen, tmp_path, scheme):
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 20)
-    file = tank_export.convert(qwen.folder, tmp_path / "out.irpa", quant=scheme, calibration=tmp_path / "text")
+    file = tank_export.convert(
+        qwen.folder, tmp_path / "out.irpa", quant=scheme, calibration=tmp_path / "text"
+    )
     stored, errors = open_source(file), open_source(file).quantization_errors()
     assert stored.config.stacks.keys() <= stored.formats.keys() and "blk.0.ffn_gate_inp" not in stored.formats
-    assert "output_error" in errors["blk.0.ffn_up_exps"] and 0 < errors["blk.0.ffn_down_exps"]["weight_error"] < 0.1
+    assert (
+        "output_error" in errors["blk.0.ffn_up_exps"]
+        and 0 < errors["blk.0.ffn_down_exps"]["weight_error"] < 0.1
+    )
     assert typical_distance(ours(file), reference_logits(qwen.model, TOKENS)) < 0.45
 
 
@@ -148,14 +162,21 @@ def test_every_scheme_rounds_the_experts_and_leaves_the_router(qwen, tmp_path, s
 def test_experts_that_do_not_fit_are_named(qwen, tmp_path, tensors, settings, named):
     shutil.copytree(qwen.folder, tmp_path, dirs_exist_ok=True)
     merged = load_file(tmp_path / "model.safetensors") | tensors
-    save_file({name: t.clone() for name, t in merged.items() if t is not None}, tmp_path / "model.safetensors")
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | settings))
+    save_file(
+        {name: t.clone() for name, t in merged.items() if t is not None}, tmp_path / "model.safetensors"
+    )
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((tmp_path / "config.json").read_text()) | settings)
+    )
     with pytest.raises(SourceError, match=named):
         open_source(tmp_path)
 
 
 def test_gpt_oss_through_gguf_keeps_its_yarn_untruncated(oss, tmp_path):
-    assert distance(ours(tank_export.convert(oss.folder, tmp_path / "toy.gguf", gguf_type="f32")), oss.logits) < 1e-4
+    assert (
+        distance(ours(tank_export.convert(oss.folder, tmp_path / "toy.gguf", gguf_type="f32")), oss.logits)
+        < 1e-4
+    )
 
 
 def test_what_gguf_or_a_format_cannot_hold_is_refused(tmp_path):
@@ -183,11 +204,15 @@ def test_the_portable_body_computes_the_same(oss, tmp_path, monkeypatch):
 
 
 def test_an_adapter_is_applied_to_attention_and_refused_for_experts(oss, qwen, tmp_path):
-    adapter = write_adapter(oss.model, tmp_path / "a", r=4, lora_alpha=32, target_modules=["q_proj", "o_proj"])
+    adapter = write_adapter(
+        oss.model, tmp_path / "a", r=4, lora_alpha=32, target_modules=["q_proj", "o_proj"]
+    )
     logits = tank_runtime.load(oss.bundle, adapters={"a": adapter.folder}).logits(TOKENS, adapter="a")
     assert distance(logits, adapter.logits) < 1e-4 < 0.05 < distance(oss.logits, adapter.logits)
     tensors = load_file(adapter.folder / "adapter_model.safetensors")
-    moved = {name.replace("self_attn.o_proj", "mlp.experts.2.down_proj"): t.clone() for name, t in tensors.items()}
+    moved = {
+        name.replace("self_attn.o_proj", "mlp.experts.2.down_proj"): t.clone() for name, t in tensors.items()
+    }
     save_file(moved, adapter.folder / "adapter_model.safetensors")
     with pytest.raises(SourceError, match=r"experts\.2\.down_proj belongs to a router or its experts"):
         tank_runtime.load(oss.bundle, adapters={"a": adapter.folder})

@@ -59,7 +59,15 @@ def test_every_family_has_a_toy():
         ("phi3", {"partial_rotary_factor": 1.0, "sliding_window": WINDOW}),
         ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False}),
         ("qwen3_moe", {"norm_topk_prob": False, "attention_bias": True, "mlp_only_layers": [1]}),
-        ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": WINDOW}),
+        (
+            "qwen3_moe",
+            {
+                "num_hidden_layers": 4,
+                "decoder_sparse_step": 2,
+                "use_sliding_window": True,
+                "sliding_window": WINDOW,
+            },
+        ),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True, "num_experts_per_tok": 5}),
         ("gpt_oss", {"swiglu_limit": 0.8, "swiglu_alpha": 3.0, "attention_bias": False}),
     ],

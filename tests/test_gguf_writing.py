@@ -70,7 +70,9 @@ def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
     )
     runner.eval(tokens)
     expected = reference_logits(model, tokens).numpy()
-    errors = np.linalg.norm(runner.scores[: len(tokens)] - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = np.linalg.norm(runner.scores[: len(tokens)] - expected, axis=1) / np.linalg.norm(
+        expected, axis=1
+    )
     runner.close()
     # Rounding sends a few tokens to other experts.
     error = np.median(errors) if model.config.model_type in SPARSE else np.sqrt(np.mean(errors**2))

@@ -38,7 +38,9 @@ def mixed(tmp_path_factory):
     """One file with every type that stays packed, so that no two of q, k and v have the same."""
     folder, given = tmp_path_factory.mktemp("mixed"), {}
     model = write_family(folder, "llama", **WIDE_ROWS)
-    file = write_foreign(folder / "toy.gguf", model, lambda n: given.setdefault(n, KINDS[len(given) % len(KINDS)]))
+    file = write_foreign(
+        folder / "toy.gguf", model, lambda n: given.setdefault(n, KINDS[len(given) % len(KINDS)])
+    )
     assert set(given.values()) == set(KINDS)
     bundle = tank_export.build(file, folder / "bundle", target="cpu", kv_dtype="f32")
     return SimpleNamespace(file=file, model=model, bundle=bundle, logits=reference_logits(model, TOKENS))
@@ -114,12 +116,17 @@ def test_conversions_lose_nothing_and_diff_compares_values(mixed, tank, tmp_path
 def test_our_integers_have_the_size_of_llama_cpps_and_less_error(toy, tmp_path, scheme, kind):
     file = tank_export.convert(toy.folder, tmp_path / "out.irpa", quant=scheme, head_quant=scheme)
     stored = open_source(file)
-    for name, path in (("blk.1.ffn_down", "model.layers.1.mlp.down_proj"), ("token_embd", "model.embed_tokens")):
+    for name, path in (
+        ("blk.1.ffn_down", "model.layers.1.mlp.down_proj"),
+        ("token_embd", "model.embed_tokens"),
+    ):
         weight = toy.model.get_submodule(path).weight.detach().numpy()
         theirs, error = gguf.quantize(weight, kind), distance(matrix(file, name), weight)
         assert error < distance(gguf.dequantize(theirs, kind), weight)
         assert stored.quantization_errors()[name]["weight_error"] == pytest.approx(error, rel=1e-3)
-        assert sum(t.type.nbytes for key, t in stored.tensors.items() if key.startswith(name)) == theirs.nbytes
+        assert (
+            sum(t.type.nbytes for key, t in stored.tensors.items() if key.startswith(name)) == theirs.nbytes
+        )
 
 
 def test_smaller_groups_lose_less_and_a_last_group_may_be_short(toy, tmp_path):

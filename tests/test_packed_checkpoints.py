@@ -1,4 +1,4 @@
-"""AWQ, GPTQ, compressed-tensors and ModelOpt checkpoints, against transformers on their dequantized weights."""
+"""AWQ, GPTQ, compressed-tensors and ModelOpt checkpoints, against transformers on dequantized weights."""
 
 import json
 import os
@@ -56,7 +56,9 @@ def test_gptq_as_autogptq_saved_it(toy, tmp_path):
     saved = load_file(tmp_path / "model.safetensors")
     edit(tmp_path, {k.replace("scales", "bias"): 0 * v[0] for k, v in saved.items() if k.endswith("scales")})
     config = json.loads((tmp_path / "config.json").read_text())
-    settings = {k: v for k, v in config.pop("quantization_config").items() if k in ("bits", "group_size", "sym")}
+    settings = {
+        k: v for k, v in config.pop("quantization_config").items() if k in ("bits", "group_size", "sym")
+    }
     (tmp_path / "quantize_config.json").write_text(json.dumps(settings))
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_model(tmp_path, model)

@@ -51,9 +51,7 @@ def test_without_correlation_rounding_is_to_nearest(products):
     assert torch.equal(Compensator(Moments(products, 100)).round(rows, round_to_fp6), round_to_fp6(rows))
 
 
-@pytest.mark.parametrize(
-    "options", [*({"quant": s} for s in SCHEMES), {"head_quant": "fp8"}], ids=str
-)
+@pytest.mark.parametrize("options", [*({"quant": s} for s in SCHEMES), {"head_quant": "fp8"}], ids=str)
 def test_calibration_lowers_the_output_error_of_every_scheme(toy, tmp_path, options):
     plain = open_source(tank_export.convert(toy.folder, tmp_path / "plain.irpa", **options))
     tuned = open_source(tank_export.convert(toy.folder, tmp_path / "tuned.irpa", calibration=TEXT, **options))

@@ -136,7 +136,7 @@ def with_window(config: C, fields: Fields, window: int, layers: Iterable[int]) -
 
 
 def split_fused(tensors: Tensors, fused: Mapping[str, Mapping[str, int]]) -> Tensors:
-    """Splits modules, with whatever scales they have. `fused` has the names and outputs of each one's parts."""
+    """Splits modules, with any scales that they have. `fused` has the names and outputs of their parts."""
     result: Tensors = {}
     for name, tensor in tensors.items():
         pieces = {name: tensor}

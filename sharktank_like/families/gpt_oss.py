@@ -1,4 +1,4 @@
-"""gpt-oss: experts with a clamped gate, biases everywhere, attention sinks, and a window in every other layer."""
+"""gpt-oss: experts with a clamped gate, biases, attention sinks, and a window in every other layer."""
 
 from __future__ import annotations
 
@@ -67,7 +67,9 @@ def separate(config: GptOss, tensors: Tensors) -> Tensors:
     def upright(name: str, tensor: LazyTensor) -> LazyTensor:
         if not re.search(r"\.experts\.(gate_up|down)_proj$", name) or len(shape := tensor.type.shape) != 3:
             return tensor
-        return LazyTensor(TensorType((shape[0], shape[2], shape[1]), tensor.type.dtype), lambda: tensor.load().mT)
+        return LazyTensor(
+            TensorType((shape[0], shape[2], shape[1]), tensor.type.dtype), lambda: tensor.load().mT
+        )
 
     tensors = sparse.renamed(tensors, {".sinks": ".sinks.weight"})
     return sparse.by_expert(config, {name: upright(name, t) for name, t in tensors.items()}, interleaved=True)

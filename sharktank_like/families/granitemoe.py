@@ -1,4 +1,4 @@
-"""Granite MoE: Llama with experts, perhaps a shared one, and multipliers on its embedding, branches and head."""
+"""Granite MoE: Llama with experts, perhaps a shared one, and multipliers in four places."""
 
 from __future__ import annotations
 
@@ -42,11 +42,15 @@ class GraniteMoe(sparse.Sparse):
         return replace(super().embedding(), multiplier=self.embedding_multiplier)
 
     def attention(self, layer: int) -> Attention:
-        return replace(super().attention(layer), scale=self.attention_multiplier, multiplier=self.residual_multiplier)
+        return replace(
+            super().attention(layer), scale=self.attention_multiplier, multiplier=self.residual_multiplier
+        )
 
     def mixture(self, layer: int) -> Experts:
         experts, multiplier = super().mixture(layer), self.residual_multiplier
-        shared = GatedMlp(layer, self.hidden_size, self.shared_size, self.activation, (), "_shexp", multiplier)
+        shared = GatedMlp(
+            layer, self.hidden_size, self.shared_size, self.activation, (), "_shexp", multiplier
+        )
         routing = replace(experts.routing, scale=multiplier)
         return replace(experts, routing=routing, shared=shared if self.shared_size else None)
 

@@ -27,4 +27,6 @@ def separate(config: sparse.Sparse, tensors: Tensors) -> Tensors:
 
 MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "gate", _PARTS)
 _GGUF = replace(llama.GGUF, settings=sparse.GGUF_KEYS)
-FAMILY = Family("MixtralForCausalLM", sparse.Sparse, read_config, MODULES, llama.adapt, _GGUF, separate=separate)
+FAMILY = Family(
+    "MixtralForCausalLM", sparse.Sparse, read_config, MODULES, llama.adapt, _GGUF, separate=separate
+)

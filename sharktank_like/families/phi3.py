@@ -29,7 +29,8 @@ def read_config(fields: Fields) -> ModelConfig:
 
 def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     fused = {
-        module: dict(zip(parts, config.outputs(linears), strict=True)) for module, (linears, parts) in _FUSED.items()
+        module: dict(zip(parts, config.outputs(linears), strict=True))
+        for module, (linears, parts) in _FUSED.items()
     }
     return split_fused(llama.adapt(config, tensors), fused)
 

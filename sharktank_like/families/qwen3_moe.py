@@ -46,4 +46,6 @@ def read_config(fields: Fields) -> ModelConfig:
 
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
 _GGUF = GgufStyle("qwen3moe", settings=sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"})
-FAMILY = Family("Qwen3MoeForCausalLM", Qwen3Moe, read_config, MODULES, llama.adapt, _GGUF, separate=sparse.by_expert)
+FAMILY = Family(
+    "Qwen3MoeForCausalLM", Qwen3Moe, read_config, MODULES, llama.adapt, _GGUF, separate=sparse.by_expert
+)

@@ -42,11 +42,16 @@ class Sparse(llama.Llama):
 
     def mixture(self, layer: int) -> Experts:
         routing = Routing(self.experts, self.chosen_experts)
-        return Experts(layer, self.hidden_size, self.expert_size or self.intermediate_size, routing, self.activation)
+        return Experts(
+            layer, self.hidden_size, self.expert_size or self.intermediate_size, routing, self.activation
+        )
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if not 1 <= self.chosen_experts <= self.experts <= _MOST_EXPERTS or self.chosen_experts > _MOST_CHOSEN:
+        if (
+            not 1 <= self.chosen_experts <= self.experts <= _MOST_EXPERTS
+            or self.chosen_experts > _MOST_CHOSEN
+        ):
             yield (
                 f"it chooses {self.chosen_experts} of {self.experts} experts, and must choose from 1 to "
                 f"{_MOST_CHOSEN} of at most {_MOST_EXPERTS}"
@@ -60,7 +65,9 @@ def with_experts(config: S, fields: Fields, experts: int, chosen: int) -> S:
     counts = {fields.get(key, int) for key in KEYS if key in fields} or {experts}
     if len(counts) > 1:
         raise fields.error(KEYS[0], f"contradicts {KEYS[1]}. Remove one of them")
-    return replace(config, experts=counts.pop(), chosen_experts=fields.get("num_experts_per_tok", int, chosen))
+    return replace(
+        config, experts=counts.pop(), chosen_experts=fields.get("num_experts_per_tok", int, chosen)
+    )
 
 
 def modules(block: str, router: str, parts: tuple[str, ...] = PARTS) -> dict[str, str]:
@@ -89,7 +96,9 @@ def by_expert(
     for name, tensor in tensors.items():
         pieces, shape = {name: tensor}, tensor.type.shape
         if match := _JOINED.fullmatch(name):
-            suffix = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}.get(match[3], match[3])
+            suffix = {None: "weight", "scale": "weight_scale", "scale_inv": "weight_scale_inv"}.get(
+                match[3], match[3]
+            )
             rows = shape[1] if len(shape) > 1 else 1
             if shape[:1] != (config.experts,) or (match[2] == "gate_up" and rows > 1 and rows % 2):
                 raise SourceError(f"{name} is {tensor.type}, which does not fit {config.experts} experts.")
@@ -101,7 +110,8 @@ def by_expert(
                 spans = {parts[0]: slice(rows // 2), parts[1]: slice(rows // 2, None)}
             pieces = {
                 f"{match[1]}.{expert}.{part}.{suffix}": LazyTensor(
-                    TensorType((len(range(rows)[span]), *shape[2:]), tensor.type.dtype), _piece(tensor, expert, span)
+                    TensorType((len(range(rows)[span]), *shape[2:]), tensor.type.dtype),
+                    _piece(tensor, expert, span),
                 )
                 for part, span in spans.items()
                 for expert in range(config.experts)

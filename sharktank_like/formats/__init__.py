@@ -1,4 +1,4 @@
-"""Weight formats. A new one is a file here and a line in `STORAGES`; unless `Grouped`, a decoder a backend."""
+"""Weight formats. A new one is a file here and a line below; unless `Grouped`, a decoder a backend."""
 
 from __future__ import annotations
 
@@ -75,7 +75,9 @@ class WeightFormat:
 
     def can_stack(self, outputs: int) -> bool:
         """Whether one matrix in this format can hold those of several experts, each of `outputs` rows."""
-        return self.scaling != "tensor" and self.activations != "static" and not outputs % self.output_multiple
+        return (
+            self.scaling != "tensor" and self.activations != "static" and not outputs % self.output_multiple
+        )
 
     def in_words(self) -> str:
         if self.group:

@@ -57,7 +57,9 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
     cls = FAMILIES[family].config_class
     own = {
-        name: _decimal(value) if isinstance(value := fields.get(key, type(getattr(cls, name))), float) else value
+        name: _decimal(value)
+        if isinstance(value := fields.get(key, type(getattr(cls, name))), float)
+        else value
         for key, name in style.settings.items()
         if key in fields or key not in style.optional
     }

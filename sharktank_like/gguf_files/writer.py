@@ -46,11 +46,15 @@ class GgufOutput:
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
         rope_settings, rope_tensors = _rope(config.rope, self._style)
-        self._settings = _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
+        self._settings = (
+            _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
+        )
         self._tensors = rope_tensors | _tensors(checkpoint, self._style)
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
         self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
-        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.stacked_shapes(config)
+        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.stacked_shapes(
+            config
+        )
         if TYPES[kind] != GgmlType.F16 and (odd := [n for n, t in self._types.items() if t == GgmlType.F16]):
             _LOG.warning("%d matrices, such as %s, are F16: Q8_0 needs rows in 32s.", len(odd), odd[0])
 
@@ -113,8 +117,12 @@ def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     for field in dataclasses.fields(config):
         if field.name not in kept and (value := getattr(config, field.name)) != field.default:
             raise _cannot_run(style, f"{field.name} = {value}")
-    settings = {key: type(getattr(type(config), name))(getattr(config, name)) for key, name in style.settings.items()}
-    return settings | {key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0}
+    settings = {
+        key: type(getattr(type(config), name))(getattr(config, name)) for key, name in style.settings.items()
+    }
+    return settings | {
+        key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0
+    }
 
 
 def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:

@@ -43,12 +43,16 @@ class Experts(Branch):
     @property
     def router(self) -> Projection:
         name = f"blk.{self.layer}.{ROUTER}"
-        return Projection(name, self.width, (Matrix(name, self.routing.experts, self.biased),), out_dtype="f32")
+        return Projection(
+            name, self.width, (Matrix(name, self.routing.experts, self.biased),), out_dtype="f32"
+        )
 
     @property
     def stacks(self) -> tuple[Matrix, ...]:
         sizes = zip(STACKS, (self.inner, self.inner, self.width), strict=True)
-        return tuple(Matrix(f"blk.{self.layer}.{name}", self.routing.experts * n, self.biased) for name, n in sizes)
+        return tuple(
+            Matrix(f"blk.{self.layer}.{name}", self.routing.experts * n, self.biased) for name, n in sizes
+        )
 
     @property
     def _preference(self) -> str:
@@ -58,7 +62,9 @@ class Experts(Branch):
         return self.shared, self.router
 
     def weights(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {self._preference: (self.routing.experts,)} if self.has_preference else {}
+        shapes: dict[str, tuple[int, ...]] = (
+            {self._preference: (self.routing.experts,)} if self.has_preference else {}
+        )
         for stack, inputs in zip(self.stacks, (self.width, self.width, self.inner), strict=True):
             shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
             shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}

@@ -151,7 +151,9 @@ class Attention(Op, name="attention"):
         plane = (page[:, None] * self.layers + layer) * planes + torch.arange(planes, device=page.device)
         return plane * self.page_size + slot[:, None]
 
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None) -> Tensor:
+    def _attend(
+        self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
+    ) -> Tensor:
         group = self.heads // self.kv_heads
         # Unused slots may hold NaN, which a weight of zero would not remove.
         values = torch.where(values.abs() < torch.inf, values, 0.0)

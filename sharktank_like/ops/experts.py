@@ -95,7 +95,11 @@ class Experts(Op, name="experts"):
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
-        shapes = ("gate", self.inner, self.width), ("up", self.inner, self.width), ("down", self.width, self.inner)
+        shapes = (
+            ("gate", self.inner, self.width),
+            ("up", self.inner, self.width),
+            ("down", self.width, self.inner),
+        )
         return tuple(Stack(*shape, form) for shape, form in zip(shapes, self.formats, strict=True))
 
     def with_wide_inputs(self) -> Experts:
@@ -145,7 +149,9 @@ class Experts(Op, name="experts"):
                 if key.startswith(f"{stack.name}_")
             }
             scale = own["scale"].flatten(0, 1) if "scale" in own else None
-            matrices = stack.format.dequantize(own["weight"].flatten(0, 1), scale).unflatten(0, (-1, stack.outputs))
+            matrices = stack.format.dequantize(own["weight"].flatten(0, 1), scale).unflatten(
+                0, (-1, stack.outputs)
+            )
             x = x.expand(len(matrices), -1, -1)
             if "order" in own:
                 x = x.gather(2, own["order"].long()[:, None].expand(x.shape))
@@ -154,6 +160,8 @@ class Experts(Op, name="experts"):
             return y + own["bias"].float()[:, None] if self.bias else y
 
         gate, up, down = self.stacks
-        first, second = (product(stack, x).to(DTYPES["f32" if self.joint else self.dtype]) for stack in (gate, up))
+        first, second = (
+            product(stack, x).to(DTYPES["f32" if self.joint else self.dtype]) for stack in (gate, up)
+        )
         hidden = gated(self.gate, first.float(), second.float(), self.limit, self.slope)
         return product(down, hidden.to(DTYPES[self.dtype]).float()).to(DTYPES[self.dtype]).float()

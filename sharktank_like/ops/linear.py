@@ -42,7 +42,7 @@ def gated(gate: str, first: Tensor, second: Tensor, limit: float = 0.0, slope: f
 def rounded_input(
     x: Tensor, form: WeightFormat, dtype: str, scale: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
-    """The values that a matrix in `form` is multiplied with, in f32, and their scale if they are fp8 codes."""
+    """What a matrix in `form` is multiplied with, in f32, and its scale if it is fp8 codes."""
     if form.activations == "wide":
         return x.to(DTYPES[dtype]).float(), None
     if form.activations == "int8":

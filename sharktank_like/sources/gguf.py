@@ -64,7 +64,10 @@ def _flatten_stacks(stored: dict[str, reader.Stored], config: ModelConfig) -> No
     for name, shape in layout.stacked_shapes(config).items():
         if tensor := stored.get(name):
             if tensor.shape != shape:
-                raise SourceError(f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata calls for {list(shape)}.")
+                raise SourceError(
+                    f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata calls for "
+                    f"{list(shape)}."
+                )
             stored[name] = dataclasses.replace(tensor, shape=config.plain_shapes()[name])
 
 

@@ -23,18 +23,24 @@ _INPUT_SCALES = ("input_scale", "activation_scale", "input_zero_point")
 
 def stack_experts(found: dict[str, LazyTensor], experts: int, where: str) -> dict[str, LazyTensor]:
     """`X.experts.N.PART.SUFFIX` for each N becomes `X.experts.PART.SUFFIX`."""
-    matches = {name: match for name in found if (match := _MEMBER.fullmatch(name)) and int(match[2]) < experts}
+    matches = {
+        name: match for name in found if (match := _MEMBER.fullmatch(name)) and int(match[2]) < experts
+    }
     result = {name: tensor for name, tensor in found.items() if name not in matches}
     kinds = dict.fromkeys(match.group(1, 3, 4) for match in matches.values())
     if any(suffix in _INPUT_SCALES for _, _, suffix in kinds):
-        _LOG.warning("%s: tank scales the experts' activations per token, and leaves out their input scales.", where)
+        _LOG.warning(
+            "%s: tank scales the experts' activations per token, and leaves out their input scales.", where
+        )
     for block, part, suffix in (kind for kind in kinds if kind[2] not in _INPUT_SCALES):
         names = [f"{block}.{expert}.{part}.{suffix}" for expert in range(experts)]
         if missing := next((name for name in names if name not in found), None):
             raise SourceError(f"{where} lacks {missing}, which other experts have.")
         members, first = [found[name] for name in names], found[names[0]].type
         if odd := next((name for name in names if found[name].type != first), None):
-            raise SourceError(f"{where}: {odd} is {found[odd].type}, but {names[0]} is {first}. Experts must be alike.")
+            raise SourceError(
+                f"{where}: {odd} is {found[odd].type}, but {names[0]} is {first}. Experts must be alike."
+            )
         if isinstance(members[0], Packed):
             stack: LazyTensor = Packed.stacked([member for member in members if isinstance(member, Packed)])
         else:

@@ -65,18 +65,24 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         rounding = {"activations": "int8"} if int8_inputs else {}
         forms = tuple(dataclasses.replace(form, **rounding) if form.group else form for form in forms)
         gate, up, down = (*forms, forms[-1], forms[-1])[:3]
-        return ops.Experts(width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields)
+        return ops.Experts(
+            width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields
+        )
 
     plain, picky = ops.Routing(6, 2), ops.Routing(12, 3, "sigmoid", groups=3, chosen_groups=2, scale=2.5)
     clamped: dict[str, Any] = {"limit": 1.5, "slope": 1.702}
     return {
         "f32": make(72, 50, picky, "f32", WeightFormat("f32"), preference="f32", bias="f32"),
         # With any other scale, one bf16 tie in a row's largest value would round all of that row anew.
-        "fp8": make(160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "pow2")),
+        "fp8": make(
+            160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "pow2")
+        ),
         "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
         "reordered": make(64, 128, plain, "f16", groups("int4_zeros", 32, True)),
-        "mixed": make(256, 64, plain, "f16", groups("q4_k"), WeightFormat("fp6", "row"), groups("q8_0"), **clamped),
+        "mixed": make(
+            256, 64, plain, "f16", groups("q4_k"), WeightFormat("fp6", "row"), groups("q8_0"), **clamped
+        ),
     }
 
 
@@ -204,7 +210,9 @@ def expert_operands(op: ops.Experts, rows: int) -> Operands:
         operands |= {f"{name}_{key[:-1]}": value for key, value in own.items() if key.endswith("0")}
     if op.joint:
         operands["up_order"] = operands["gate_order"]
-    given = {name: torch.randn(t.sizes({"rows": rows})) for name, t in op.inputs().items() if name not in operands}
+    given = {
+        name: torch.randn(t.sizes({"rows": rows})) for name, t in op.inputs().items() if name not in operands
+    }
     given["logits"] = given["logits"].round(decimals=0 if op.routing.groups == 1 else 6).clamp(-2, 2)
     given["logits"][:, 0], given["logits"][:, -1] = -9, 3
     given["residual"] /= 10

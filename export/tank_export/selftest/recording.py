@@ -53,7 +53,11 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
             arrays |= {f"parameter.{entries[op].name}.{key}": _bytes(operands[key]) for key in shared}
         given = {key: TensorType.of(operands[key]) for key in op.inputs() if key not in shared}
         arrays |= {f"{i}.{key}": _bytes(operands[key]) for key in given}
-        wide = isinstance(op, ops.Linear | ops.Experts) and len(operands["x"]) == 1 and target.driver != "local-task"
+        wide = (
+            isinstance(op, ops.Linear | ops.Experts)
+            and len(operands["x"]) == 1
+            and target.driver != "local-task"
+        )
         results = cases.expected(op.with_wide_inputs() if wide else op, operands)  # type: ignore[attr-defined]
         for key, result in results.items():
             arrays[f"{i}.expected.{key}"] = (result.float() if result.is_floating_point() else result).numpy()

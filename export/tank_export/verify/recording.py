@@ -117,7 +117,9 @@ def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Ob
     def observe(site: str, op: ops.Op, operands: dict[str, Any], logits: Any) -> None:
         if site in layers and (chosen := layers[site].routing.chosen) < logits.shape[1]:
             values, ids = (part[:, -2:] for part in logits.topk(chosen + 1))
-            near = values[:, :1] - values[:, 1:] < drifts[layers[site].layer] * logits.std(1, keepdim=True) / 2
+            near = (
+                values[:, :1] - values[:, 1:] < drifts[layers[site].layer] * logits.std(1, keepdim=True) / 2
+            )
             # An exact tie goes by index, so the two have to be set apart.
             swapped = values.flip(1) + torch.tensor([0, 1e-5]) * values.abs()
             logits.scatter_(1, ids, torch.where(near, swapped, values))

@@ -26,16 +26,21 @@ LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "int8": 0.2, "fp8_fn": 0.4, "fp8_fnuz"
 def input_formats(op: ops.Op) -> set[str]:
     """What it rounds the inputs of its matrices to, beyond its dtype: "int8", or an fp8 format."""
     forms = op.formats if isinstance(op, ops.Linear | ops.Experts) else ()
-    return {"int8" if form.activations == "int8" else form.storage for form in forms if form.activations != "wide"}
+    return {
+        "int8" if form.activations == "int8" else form.storage for form in forms if form.activations != "wide"
+    }
 
 
 def op_tolerance(op: ops.Op, gpu: bool) -> float:
-    formats = {op.outputs()["out"].dtype, *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache"))}
+    formats = {
+        op.outputs()["out"].dtype,
+        *(t.dtype for name, t in op.inputs().items() if name in ("x", "cache")),
+    }
     return max(_GPU_FLOOR * gpu, *(_BY_FORMAT[name] for name in formats | input_formats(op)))
 
 
 def drift_tolerance(noise: float, dtype: str, gpu: bool, ties: float = 0.0) -> float:
-    """For the whole program. Its formats move the eager model by `noise`, and near ties in routers by `ties`."""
+    """For the whole program. Formats move the eager model by `noise`, and routers' near ties by `ties`."""
     allowed = max(_GPU_FLOOR * gpu, _BY_FORMAT[dtype]) + _NOISE_FACTOR * noise + _TIE_FACTOR * ties
     return allowed if allowed < _LARGEST_DRIFT else _LARGEST_DRIFT
 

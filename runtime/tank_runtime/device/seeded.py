@@ -30,7 +30,12 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
     def gain(matrix: str) -> float:
         if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
             return math.sqrt(parameters["output_norm.weight"].shape[0])
-        gains = {"attn_q": 2.0, "attn_output": layers**-0.5, "ffn_down": layers**-0.5, "ffn_down_exps": layers**-0.5}
+        gains = {
+            "attn_q": 2.0,
+            "attn_output": layers**-0.5,
+            "ffn_down": layers**-0.5,
+            "ffn_down_exps": layers**-0.5,
+        }
         return gains.get(matrix.rsplit(".", 1)[-1], 1.0)
 
     def spread(matrix: str) -> float:
@@ -45,7 +50,11 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
         if parameter.typical:
             return _packed_scales(rng, parameter, band * np.sign(bell) * gain(matrix))
         if name.endswith(":order"):
-            experts = parameters[f"{matrix.rsplit('.', 1)[0]}.ffn_gate_inp.weight"].shape[0] if "_exps" in name else 1
+            experts = (
+                parameters[f"{matrix.rsplit('.', 1)[0]}.ffn_gate_inp.weight"].shape[0]
+                if "_exps" in name
+                else 1
+            )
             return np.tile(np.arange(parameter.shape[0] // experts, dtype=np.int32), experts).view(np.uint8)
         if parameter.dtype == "i32":
             return _draw(rng, _encode(bell, "u8"), parameter.nbytes)

@@ -129,7 +129,8 @@ def _linears(path: Path, module: str, base: Base) -> list[str]:
     names = []
     if _SPARSE.search(module):
         raise SourceError(
-            f"{path}: {module} belongs to a router or its experts, which tank does not adapt. {MERGE_ELSEWHERE}"
+            f"{path}: {module} belongs to a router or its experts, which tank does not adapt. "
+            + MERGE_ELSEWHERE
         )
     if match := _MODULE.fullmatch(module):
         members = (_PEFT | _TORCHTUNE).get(match[2], ())

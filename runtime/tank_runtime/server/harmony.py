@@ -15,7 +15,11 @@ def reply_grammar(marks: Marks, functions: Sequence[Function], otherwise: str | 
     """Any thoughts, then one call or an answer. `otherwise` is as for `tools.call_grammar`."""
     start, channel, constrain, message, end = (f"<[{token}]>" for token in marks[:5])
     body = f'{message} TEXT {end} {start} "assistant"'
-    endings = [] if otherwise is None else [f'{channel} "final" typed? {message} {"answer" if otherwise else "TEXT"}']
+    endings = (
+        []
+        if otherwise is None
+        else [f'{channel} "final" typed? {message} {"answer" if otherwise else "TEXT"}']
+    )
     for i, function in enumerate(functions):
         recipient = json.dumps(f" to=functions.{function.name}")
         header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'

@@ -103,7 +103,9 @@ class ChatTemplate:
         return [original.get(token, token) for token in encoding.ids]
 
     def _render(self, variables: dict[str, Any]) -> str:
-        name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
+        name = (
+            "tool_use" if variables.get("tools") is not None and "tool_use" in self._templates else "default"
+        )
         template = _compile(self._templates[name])
         try:
             return template.render({"tools": None, "documents": None} | self._roles | variables)

@@ -1,4 +1,4 @@
-"""Gives a checkpoint's fp8 codes and scales our names. No code changes, and scales are only widened to f32."""
+"""Gives a checkpoint's fp8 codes and scales our names. No code changes, and scales are only widened."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it: codes packed along the inputs, and zero points along the outputs."""
+"""GPTQ, as AutoGPTQ and GPTQModel write it: codes packed along the inputs, and zeros along the outputs."""
 
 from __future__ import annotations
 
@@ -61,8 +61,8 @@ class _Gptq(Packing):
             )
         if first and (stored == 2 * middle - 1).any():
             raise SourceError(
-                f"{where}.qzeros has a field with all bits set. In checkpoint_format 'gptq' that is ambiguous: "
-                f"tools read it as 0 or {2 * middle}, and some carry it on. Save the model as 'gptq_v2'."
+                f"{where}.qzeros has a field with all bits set. In checkpoint_format 'gptq' that is "
+                f"ambiguous: tools read it as 0 or {2 * middle}, and some carry it on. Save it as 'gptq_v2'."
             )
         return stored + first
 

@@ -20,9 +20,9 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "routing.route", [1], (*chosen, *tables),
         logits=t.logits, preference=t.preference, **chosen, **tables, rows=rows, tile_count=count,
-        EXPERTS=routing.experts, CHOSEN=routing.chosen, SCORING=routing.scoring, NORMALIZED=routing.normalized,
+        EXPERTS=routing.experts, CHOSEN=routing.chosen, SCORING=routing.scoring, HEIGHT=tallest,
         GROUPS=routing.groups, CHOSEN_GROUPS=routing.chosen_groups, SCALE=float(routing.scale),
-        PREFERENCE=op.preference, HEIGHT=tallest,
+        NORMALIZED=routing.normalized, PREFERENCE=op.preference,
     )  # fmt: skip
     clamping = {"GATE_LIMIT": float(op.limit), "GATE_SLOPE": float(op.slope)} if op.limit else {}
 
@@ -40,7 +40,9 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
         r.launch("experts.prepare_tile", [1, count], ("prepared",), **given, **shared)
         kinds, out = ("weight", "scale", "bias"), r.scratch(op.dtype, choices, linear.width)
         stacks = {f"{kind}{i}": stage.operand(t, kind, i) for i in range(len(stage.names)) for kind in kinds}
-        r.launch("experts.multiply_tile", [ceil_div(linear.width, COLUMNS), count], **stacks, out=out, **shared)
+        r.launch(
+            "experts.multiply_tile", [ceil_div(linear.width, COLUMNS), count], **stacks, out=out, **shared
+        )
         return out
 
     *first, down = stages(op)

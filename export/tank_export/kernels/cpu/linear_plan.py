@@ -70,7 +70,9 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
     rows, panel = t.x.shape[0], 2 * lanes
     shared = linear_constants(op, lanes) | {"rows": rows}
     rounding = {"x": t.x, "norm": t.norm, "input_scale": t.input_scale, "order": t.order} | shared
-    product = {name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))}
+    product = {
+        name: buffer for name, buffer in vars(t).items() if name.startswith(("weight", "scale", "bias"))
+    }
     product |= {"delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
     product |= {"residual": t.residual, "out": t.out} | shared
     slabs = sum(ceil_div(outputs, COLUMNS) for outputs in op.out_features[: 1 if op.gate else None])
@@ -84,4 +86,6 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
         return launch("grouped.prepare", rows, 1, "grouped.product")
     r.when(shared["MOST_FEW"] + 1 - rows, lambda: launch("linear.prepare", rows, 8, "linear.few_rows"))
     halves = 2 * ceil_div(rows, panel)
-    r.when(rows - shared["MOST_FEW"], lambda: launch("linear.prepare_panels", halves, panel, "linear.many_rows"))
+    r.when(
+        rows - shared["MOST_FEW"], lambda: launch("linear.prepare_panels", halves, panel, "linear.many_rows")
+    )

@@ -93,7 +93,9 @@ def join(op: ops.Join, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
-    r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **norm_constants(op.norm))
+    r.launch(
+        "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **norm_constants(op.norm)
+    )
 
 
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:

@@ -52,7 +52,9 @@ def _constant(value: Any) -> Any:
     """Triton takes a tuple's items for constants only if each is marked. Its interpreter needs None bare."""
     if not isinstance(value, tuple):
         return triton_function(value) if isinstance(value, Function) else value
-    return getattr(type(value), "_make", tuple)(None if item is None else triton.language.constexpr(item) for item in value)
+    return getattr(type(value), "_make", tuple)(
+        None if item is None else triton.language.constexpr(item) for item in value
+    )
 
 
 def split_constants(kernel: Kernel) -> tuple[dict[str, Any], dict[str, int]]:

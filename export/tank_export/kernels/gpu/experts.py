@@ -25,8 +25,9 @@ def _outputs(y, n, bias, C: tl.constexpr):
 @triton.jit
 def matvec(
     x, norm, order, weight, scale, bias, ids, weights, residual, out,
-    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr, EPS: tl.constexpr,
-    EXPERTS: tl.constexpr, CHOSEN: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr,
+    EPS: tl.constexpr, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """One choice on its row of `x`. With `weights`, it sums a row's choices, each on its own row of `x`."""
     SUMMED: tl.constexpr = 1 if weights is None else CHOSEN
@@ -42,7 +43,9 @@ def matvec(
         n = _stack_rows(tile, expert, C, EXPERTS, BN)
         row = x + (choice // CHOSEN if weights is None else choice) * M.inputs
         own_order = None if order is None else order + expert * M.inputs
-        y = _outputs(PRODUCTS(row, norm, own_order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL), n, bias, C)
+        y = _outputs(
+            PRODUCTS(row, norm, own_order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL), n, bias, C
+        )
         total += y if weights is None else y * tl.load(weights + choice)
     tl.store(out + result * C.ends[0] + columns, total.to(out.dtype.element_ty), columns < C.ends[0])
 
@@ -50,13 +53,26 @@ def matvec(
 @triton.jit
 def round_choices(
     x, norm, order, ids, out, out_scale,
-    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, SHARING: tl.constexpr,
-    BLOCK: tl.constexpr,
+    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr,
+    SHARING: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """As `linear.round_rows`, in the order of each choice's expert. `SHARING` choices have one row of `x`."""
     choice = tl.program_id(0).to(tl.int64)
     own = order + tl.load(ids + choice) * K
-    round_row(x + choice // SHARING * K, norm, None, own, out, out_scale, choice, K, EPS, ACTIVATIONS, LARGEST, BLOCK)
+    round_row(
+        x + choice // SHARING * K,
+        norm,
+        None,
+        own,
+        out,
+        out_scale,
+        choice,
+        K,
+        EPS,
+        ACTIVATIONS,
+        LARGEST,
+        BLOCK,
+    )
 
 
 @triton.jit

@@ -62,9 +62,9 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
         count = most_tiles(routing, rows, height)
         tables = {"members": r.scratch("i32", choices), "tiles": r.scratch("i32", count, 3)}
         r.launch(
-            "routing.sort", [routing.experts], tuple(tables), ids=ids, **tables, choices=choices, tile_count=count,
-            EXPERTS=routing.experts, BINS=bins, BM=height, BLOCK=_BLOCK if height <= 32 else 4 * _BLOCK,
-            WARPS=4 if height <= 32 else 16,
+            "routing.sort", [routing.experts], tuple(tables),
+            ids=ids, **tables, choices=choices, tile_count=count, EXPERTS=routing.experts, BINS=bins,
+            BM=height, BLOCK=_BLOCK if height <= 32 else 4 * _BLOCK, WARPS=4 if height <= 32 else 16,
         )  # fmt: skip
 
         def matmul(stage: Stage, x: Buffer) -> Buffer:
@@ -78,7 +78,10 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
                 x = r.scratch(operand_dtype(linear, tiles.target), length, linear.in_features)
                 x_scale = None if linear.format.activations == "wide" else r.scratch("f32", length)
                 r.launch(source, [length], ("out", "out_scale"), out=x, out_scale=x_scale, **given)
-            tile, out = experts.matmul_tile(tiles, op, linear, height), r.scratch(op.dtype, choices, linear.width)
+            tile, out = (
+                experts.matmul_tile(tiles, op, linear, height),
+                r.scratch(op.dtype, choices, linear.width),
+            )
             r.launch(
                 "experts.matmul", [count * ceil_div(sum(linear.out_features), tile["BN"])],
                 x=x, x_scale=x_scale, out=out, SHARING=sharing, **tables, **stack(stage), **tile,
@@ -86,8 +89,9 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
             return out
 
         r.launch(
-            "routing.mix", [rows, ceil_div(op.width, _BLOCK)], terms=matmul(down, hidden_rows(matmul)),
-            weights=weights, residual=t.residual, out=t.out, CHOSEN=routing.chosen, WIDTH=op.width, BLOCK=_BLOCK,
+            "routing.mix", [rows, ceil_div(op.width, _BLOCK)],
+            terms=matmul(down, hidden_rows(matmul)), weights=weights, residual=t.residual, out=t.out,
+            CHOSEN=routing.chosen, WIDTH=op.width, BLOCK=_BLOCK,
         )  # fmt: skip
 
     def few() -> None:

@@ -92,7 +92,8 @@ def row_products(
 
 @triton.jit
 def embedding(
-    indices, table, scale, out, WIDTH: tl.constexpr, MULTIPLIER: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr
+    indices, table, scale, out,
+    WIDTH: tl.constexpr, MULTIPLIER: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
     token = tl.load(indices + row * ROW_FIELDS + TOKEN + tl.arange(0, 1))

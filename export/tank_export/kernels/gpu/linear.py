@@ -169,10 +169,10 @@ def row_products(
 @triton.jit
 def matvec(
     x, norm, order, weight, scale, bias, delta, residual, out, has_delta,
-    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr, EPS: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+    C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr,
+    EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One row, bound by memory bandwidth. `PRODUCTS` is the `row_products` of this file or of `grouped.py`."""
+    """One row, bound by memory bandwidth. `PRODUCTS` is `row_products`, or that of `grouped.py`."""
     tile = tl.program_id(0)
     y = PRODUCTS(x, norm, order, weight, scale, matrix_rows(tile, C, BN), C, M, LOAD, D, EPS, BK, UNROLL)
     finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, C)

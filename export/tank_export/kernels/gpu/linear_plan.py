@@ -40,7 +40,8 @@ def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
     return Groups(
         stored.bits, stored.low_bits, stored.zero, stored.unit,
         struct.unpack("<4i", bytes(stored.table)) if stored.table else None, stored.largest_code,
-        stored.tile_bytes(inputs, form.group), form.group, **{role: runs.get(role) for role in ROLES}, ptx=ptx,  # type: ignore[arg-type]
+        stored.tile_bytes(inputs, form.group), form.group, ptx=ptx,
+        **{role: runs.get(role) for role in ROLES},  # type: ignore[arg-type]
     )  # fmt: skip
 
 
@@ -54,7 +55,9 @@ def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
     load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
     return {
         "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
-        "D": groups(form, op.in_features, ptx) if form.group else Decoding(stored.planes, stored.parts, factor),
+        "D": groups(form, op.in_features, ptx)
+        if form.group
+        else Decoding(stored.planes, stored.parts, factor),
         "M": Matrix(op.in_features, form.scaling, *form.block or (0, 0)),
     }
 

@@ -61,7 +61,8 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         tile = tiles.attention(op, "prefill")
         r.launch(
             "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
-            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows, **shared, **tile,
+            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows,
+            **shared, **tile,
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
@@ -72,8 +73,9 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
             "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out, stored=rows - decode_rows,
-            GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)), **shared, **tile,
+            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out,
+            stored=rows - decode_rows, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
+            **shared, **tile,
         )  # fmt: skip
         merge = {"parts": parts, "out": t.out, "splits": splits, "S": shape, "MAX_SPLITS": _MAX_SPLITS}
         r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows * op.heads], **merge))
@@ -96,7 +98,8 @@ def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> Non
 def embedding(op: ops.Embedding, r: Recorder, t: Operands, tiles: Tiles) -> None:
     form = op.format
     r.launch(
-        "grouped.embedding" if form.group else "rows.gather", [t.rows.shape[0], ceil_div(op.width, _ROW_BLOCK)],
+        "grouped.embedding" if form.group else "rows.gather",
+        [t.rows.shape[0], ceil_div(op.width, _ROW_BLOCK)],
         indices=t.rows, table=t.weight, scale=t.scale, out=t.out,
         WIDTH=op.width, MULTIPLIER=op.multiplier, BLOCK=_ROW_BLOCK,
         **{"D": groups(form, op.width, tiles.inline_ptx)} if form.group else {"STRIDE": ROW_FIELDS},

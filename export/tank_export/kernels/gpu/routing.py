@@ -1,7 +1,7 @@
 """Chooses each row's experts, sorts the choices by expert, and sums what the experts gave.
 
-A *choice* is `row * chosen + slot`. A *tile* is three integers: an expert, and the first place and the length of
-a run of sorted choices that have it.
+A *choice* is `row * chosen + slot`. A *tile* is three integers: an expert, and the first place and the
+length of a run of sorted choices that have it.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,9 @@ def _ordered(keys):
 def _ranks(keys, among):
     """How many of those `among` which each key is come before it."""
     place = tl.arange(0, keys.shape[0])
-    before = (keys[None, :] > keys[:, None]) | ((keys[None, :] == keys[:, None]) & (place[None, :] < place[:, None]))
+    before = (keys[None, :] > keys[:, None]) | (
+        (keys[None, :] == keys[:, None]) & (place[None, :] < place[:, None])
+    )
     return tl.sum((before & among).to(tl.int32), 1)
 
 

@@ -67,7 +67,9 @@ def join(
         tl.store(out + row * (FIRST + SECOND) + i, a, i < FIRST)
         tl.store(out + row * (FIRST + SECOND) + FIRST + i, b, i < SECOND)
     else:
-        tl.store(out + row * FIRST + i, gated(a.to(tl.float32), b.to(tl.float32), GATE, LIMIT, SLOPE), i < FIRST)
+        tl.store(
+            out + row * FIRST + i, gated(a.to(tl.float32), b.to(tl.float32), GATE, LIMIT, SLOPE), i < FIRST
+        )
 
 
 @triton.jit

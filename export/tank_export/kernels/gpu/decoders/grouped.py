@@ -38,7 +38,7 @@ class Groups(NamedTuple):
 
 @triton.jit
 def place(n):
-    """The tile of each row, and its place there. Rows come in runs of eight, which the compiler cannot see."""
+    """The tile of each row, and its place there. The compiler cannot see that rows come in eights."""
     if n.shape[0] == 1:
         return (n // 16).to(tl.int64), n % 16
     else:
@@ -49,7 +49,7 @@ def place(n):
 @triton.jit
 def _factor(scale, n, k, RUN: tl.constexpr, D: tl.constexpr):
     KIND: tl.constexpr = RUN[0]
-    SIZE: tl.constexpr = 4 if KIND == "f32" else 2 if KIND == "f16" or KIND == "bf16" else 1  # noqa: SIM109
+    SIZE: tl.constexpr = 4 if KIND == "f32" else 2 if KIND == "f16" or KIND == "bf16" else 1
     at = n[0] * (D.tile_bytes // SIZE) + (RUN[2] // SIZE + k // RUN[1] * 16 + n[1])
     if SIZE > 1:
         TYPE: tl.constexpr = tl.float32 if KIND == "f32" else tl.float16 if KIND == "f16" else tl.bfloat16
@@ -110,7 +110,8 @@ def quads(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
     elif D.table is not None and D.ptx:
         first, second = tl.inline_asm_elementwise(
             """{ .reg .b32 at, side, low, high, a, b;
-            and.b32 at, $2, 0x77777777; shr.u32 side, $2, 1; lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
+            and.b32 at, $2, 0x77777777; shr.u32 side, $2, 1;
+            lop3.b32 side, side, 0x44444444, 0x32103210, 0xEA;
             prmt.b32 low, $3, $4, at; prmt.b32 high, $5, $6, at; prmt.b32 a, low, high, side;
             shr.u32 at, at, 16; shr.u32 side, side, 16;
             prmt.b32 low, $3, $4, at; prmt.b32 high, $5, $6, at; prmt.b32 b, low, high, side;

@@ -66,7 +66,7 @@ def has_ladder(op: Linear, target: Target) -> bool:
 
 
 def swaps(op: Linear, target: Target, tile: Tile) -> bool:
-    """Whether the weights are the left operand. Hopper wants 64 rows there, and takes those from registers."""
+    """Whether the weights are the left operand. Hopper takes 64 rows of that from registers."""
     return bool(op.format.group) or (has_ladder(op, target) and tile["BM"] < 64 <= tile["BN"])
 
 

@@ -55,4 +55,11 @@ def matmul_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear, height: int) 
         width, stages = 64 if height == 16 else 128, 3
     depth = 32 if form.stored.parts > 1 else tiles.depth(linear, 128 // size)
     swap = bool(form.group) or (height < 64 and not form.block)
-    return {"BM": height, "BN": width, "BK": depth, "SWAP": swap, "WARPS": min(8, width // 16), "STAGES": stages}
+    return {
+        "BM": height,
+        "BN": width,
+        "BK": depth,
+        "SWAP": swap,
+        "WARPS": min(8, width // 16),
+        "STAGES": stages,
+    }
