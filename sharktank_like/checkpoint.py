@@ -110,10 +110,12 @@ class Checkpoint:
                 raise SourceError(
                     f"{where}: {name} cannot hold experts of {shape[0] // experts} rows as {form}."
                 )
-        for layer in self.config.network.each(Experts):
-            biases = (self.tensors.get(stack.name + BIAS) for stack in layer.stacks)
+        for sparse in self.config.network.each(Experts):
+            biases = (self.tensors.get(stack.name + BIAS) for stack in sparse.stacks)
             if len({bias.type.dtype for bias in biases if bias}) > 1:
-                raise SourceError(f"{where}: the biases of the experts in blk.{layer.layer} differ in dtype.")
+                raise SourceError(
+                    f"{where}: the biases of the experts in blk.{sparse.layer} differ in dtype."
+                )
         expected: Expected = {
             n: (shape, WIDE) for n, shape in self.config.plain_shapes().items() if len(shape) == 1
         }

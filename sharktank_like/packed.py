@@ -112,7 +112,8 @@ class Packed(LazyTensor):
 
 def lay_out(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, WeightFormat]]:
     """`tensors` with each `Packed` weight as codes and scales, and the formats of those matrices."""
-    laid_out, formats = {}, {}
+    laid_out: dict[str, LazyTensor] = {}
+    formats = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, Packed):
             matrix = name.removesuffix(WEIGHT)

@@ -56,7 +56,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     table = tensors.get("token_embd" + WEIGHT)
     fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
     cls = FAMILIES[family].config_class
-    own = {
+    own: dict[str, Any] = {
         name: _decimal(value)
         if isinstance(value := fields.get(key, type(getattr(cls, name))), float)
         else value

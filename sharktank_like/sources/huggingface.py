@@ -16,7 +16,7 @@ from tank_runtime.text.channels import ending_replies
 from tank_runtime.text.loading import load_tokenizer
 from tank_runtime.text.tokenizer_settings import TokenizerSettings
 
-from ..checkpoint import ASSETS, Checkpoint, LazyTensor, check_tensors
+from ..checkpoint import ASSETS, Checkpoint, Expected, LazyTensor, check_tensors
 from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
@@ -65,7 +65,9 @@ def read(folder: Path) -> Checkpoint:
     names = {name: family.source_name(name) for name in shapes}
     quantized.drop_empty_biases(found, set(names.values()))
     dtypes = {name: (tensor.type.dtype,) for name, tensor in found.items() if isinstance(tensor, Packed)}
-    expected = {names[name]: (shape, dtypes.get(names[name], WIDE)) for name, shape in shapes.items()}
+    expected: Expected = {
+        names[name]: (shape, dtypes.get(names[name], WIDE)) for name, shape in shapes.items()
+    }
     check_tensors(found, expected, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
     typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))

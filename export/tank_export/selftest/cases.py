@@ -62,8 +62,10 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
     def make(
         width: int, inner: int, routing: ops.Routing, dtype: str, *forms: WeightFormat, **fields: Any
     ) -> ops.Experts:
-        rounding = {"activations": "int8"} if int8_inputs else {}
-        forms = tuple(dataclasses.replace(form, **rounding) if form.group else form for form in forms)
+        rounding = "int8" if int8_inputs else "wide"
+        forms = tuple(
+            dataclasses.replace(form, activations=rounding) if form.group else form for form in forms
+        )
         gate, up, down = (*forms, forms[-1], forms[-1])[:3]
         return ops.Experts(
             width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields
@@ -203,7 +205,7 @@ def operands_for(op: Any, rows: int) -> Operands:
 
 def expert_operands(op: ops.Experts, rows: int) -> Operands:
     """Every row chooses the last expert, none the first, and the logits have ties."""
-    count, operands = op.routing.experts, {}
+    count, operands = op.routing.experts, Operands()
     for i, (name, outputs, inputs, form) in enumerate(op.stacks):
         linear = ops.Linear(inputs, (count * outputs,), form, op.dtype, op.dtype, bias=op.bias)
         own = operands_for(linear, rows + i) | {"order0": torch.rand(count, inputs).argsort().flatten().int()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import PurePosixPath
+from typing import Any
 
 from sharktank_like import ops
 
@@ -29,7 +30,7 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
     def product(stage: Stage, x: Buffer) -> Buffer:
         linear, form = stage.linear, stage.linear.format
         shape, spare = (linear.width, linear.in_features), 0 if form.group else 2 * lanes
-        shared = linear_constants(linear, lanes) | clamping | tables
+        shared: dict[str, Any] = linear_constants(linear, lanes) | clamping | tables
         shared |= {
             "LINEAR": PurePosixPath("grouped.c" if form.group else "linear.c"), "SPARE_ROWS": spare,
             "GATHERED": x is t.x, "WEIGHT_BYTES": form.codes_type(*shape).nbytes,

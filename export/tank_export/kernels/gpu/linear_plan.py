@@ -115,7 +115,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
         products = tiles.products(op)
         for above, limit in itertools.pairwise((1, *products)):
             if limit is None and widens(op):
-                body = partial(widened_product, arguments, above)
+                body = partial(widened_product, arguments, above or 0)
             else:
                 body = partial(product, arguments, products[limit], limit)
             r.when(within(rows, above or 0, limit), body)
