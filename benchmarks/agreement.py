@@ -32,8 +32,9 @@ from tank_runtime.model import Model
 
 #: With fp8 activations, two correct programs round ties differently, and single rows are not rounded.
 TOLERANCES = {"fp8": 0.10, "other": 0.03}
-#: Added for a model with experts, where rounding also sends some tokens to other ones.
-SPARSE_TOLERANCE = 0.05
+#: With experts, rounding also sends tokens to other ones. There the tolerance is this many times the distance
+#: between the eager model with and without rounding: two correct programs are each about that far from it.
+SPARSE_FACTOR = 2
 SEED, DECODED = 0, 4
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -92,11 +93,20 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
     rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2")
     pools = model.manifest.model.pools
     report = Report(TOLERANCES["fp8" if rounds or any("fp8" in each.dtype for each in pools) else "other"])
-    report.tolerance += SPARSE_TOLERANCE * bool(eager.config.routers)
-    print(f"{'case':44} {'error':>8}  tolerance {report.tolerance}")
     size, length = model.page_size, min(length, model.max_seq_len - 1)
     tokens = prompt(model, length)
     want, blocks = eager_logits(eager, tokens), -(-length // size)
+    if eager.config.routers:
+        formats = {
+            name: dataclasses.replace(f, activations="wide") for name, f in eager.checkpoint.formats.items()
+        }
+        unrounded = Transformer(
+            dataclasses.replace(eager.checkpoint, formats=formats), Numerics(), eager.parameter
+        )
+        report.tolerance = max(
+            TOLERANCES["other"], SPARSE_FACTOR * error(want[:400], eager_logits(unrounded, tokens[:400]))
+        )
+    print(f"{'case':44} {'error':>8}  tolerance {report.tolerance:.3f}")
     # The last pages of a pool that is too large for 32-bit offsets, in no order.
     pool = blocks + 1 + (2**32 // max(each.page_elements for each in pools) if DEVICE == "cuda" else 0)
     cache, table = model.new_cache(pool), pool - 1 - np.random.default_rng(SEED).permutation(blocks)
