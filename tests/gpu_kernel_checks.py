@@ -59,6 +59,16 @@ def test_linear_split_along_k(name):
     assert_matches(run(op, operands, table), cases.expected(op, operands), cases.tolerance(op))
 
 
+@pytest.mark.skipif(not ON_GPU, reason="It looks for races.")
+@pytest.mark.parametrize("rows", [16, 64, 200])
+@pytest.mark.parametrize("form", [cases.groups("int4", 128), cases.groups("q6_k"), cases.groups("mxfp4")])
+def test_a_linear_with_more_programs_than_processors(form, rows):
+    op = ops.Linear(4096, (6144,), form, HALF, HALF)
+    operands = {name: tensor.cuda() for name, tensor in cases.operands_for(op, rows).items()}
+    for _ in range(5):
+        assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
 @pytest.mark.parametrize("rows", [1, 3, 33, 260] if ON_GPU else [1, 20])
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts(name, rows):

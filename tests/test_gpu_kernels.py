@@ -74,6 +74,18 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
                 assert re.search(instruction, code), kernel.source
 
 
+def test_no_product_runs_on_while_its_registers_are_overwritten():
+    """`wgmma` reads a left operand from registers as it goes. A loop must wait for it before decoding more."""
+    backend, linears, experts = GpuBackend(TARGETS["sm_90"]), cases.linear_ops(), cases.expert_ops()
+    chosen = [linears["int4"], linears["fp8-weight"], experts["mixed"], cases.attention_ops()["128"]]
+    kernels = [k for k in kernels_of(chosen, backend) if k.source.endswith(("matmul", "prefill"))]
+    programs = [backend.compile_kernel(kernel).asm["ttgir"] for kernel in kernels]
+    from_registers = [text for text in programs if re.search(r"warp_group_dot %.* : tensor<", text)]
+    assert len(from_registers) >= 6 and not any(
+        re.search("pendings = [1-9]", text) for text in from_registers
+    )
+
+
 def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monkeypatch):
     inside, crowds, threads, parse = [], [], set(), ast.parse
 

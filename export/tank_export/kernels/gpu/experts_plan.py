@@ -48,7 +48,7 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
         return hidden
 
     def matvec(stage: Stage, x: Buffer) -> Buffer:
-        linear, tile = stage.linear, experts.matvec_tile(tiles, op, stage.linear)
+        linear, tile = stage.linear, experts.matvec_tile(tiles, stage.linear)
         out = t.out if stage is down else r.scratch(op.dtype, choices, linear.width)
         r.launch(
             "experts.matvec", [ceil_div(sum(linear.out_features), tile["BN"]), out.shape[0]],
@@ -79,7 +79,7 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
                 x_scale = None if linear.format.activations == "wide" else r.scratch("f32", length)
                 r.launch(source, [length], ("out", "out_scale"), out=x, out_scale=x_scale, **given)
             tile, out = (
-                experts.matmul_tile(tiles, op, linear, height),
+                experts.matmul_tile(tiles, linear, height),
                 r.scratch(op.dtype, choices, linear.width),
             )
             r.launch(
@@ -97,7 +97,7 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
     def few() -> None:
         matvec(down, hidden_rows(matvec))
 
-    heights = experts.heights(tiles, op)
+    heights = experts.heights(op)
     r.when(experts.few_rows(routing) + 1 - rows, few)
     for above, limit in itertools.pairwise((experts.few_rows(routing), *heights)):
         r.when(within(rows, above or 0, limit), partial(grouped, heights[limit]))

@@ -19,6 +19,8 @@ class Decoding(NamedTuple):
     parts: int
     #: What its values are still to be multiplied by.
     factor: float
+    #: Whether it may use PTX of its own.
+    ptx: bool
 
 
 class Matrix(NamedTuple):
@@ -179,6 +181,15 @@ def matvec(
 
 
 @triton.jit
+def _awaited(y):
+    """Makes Hopper finish a product whose left operand was decoded into registers.
+
+    Triton 3.6 and 3.7 would leave it running into the next step, which overwrites those registers.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [y], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def tile_products(
     x, x_scale, weight, scale, read, n, split,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
@@ -210,6 +221,8 @@ def tile_products(
                 y += dot(a, b, None) * block_scale[None, :]
             elif SWAP:
                 y = dot(tl.trans(b), tl.trans(a), y)
+                if D.ptx and weight.dtype.element_ty != x.dtype.element_ty:
+                    y = _awaited(y)
             else:
                 y = dot(a, b, y)
     if SWAP:

@@ -57,7 +57,7 @@ def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
         "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
         "D": groups(form, op.in_features, ptx)
         if form.group
-        else Decoding(stored.planes, stored.parts, factor),
+        else Decoding(stored.planes, stored.parts, factor, ptx),
         "M": Matrix(op.in_features, form.scaling, *form.block or (0, 0)),
     }
 

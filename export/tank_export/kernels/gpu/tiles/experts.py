@@ -15,7 +15,7 @@ def few_rows(routing: ops.Routing) -> int:
     return max(1, routing.experts // (4 * routing.chosen))
 
 
-def heights(tiles: Tiles, op: ops.Experts) -> dict[int | None, int]:
+def heights(op: ops.Experts) -> dict[int | None, int]:
     """The choices in a tile, by the most rows that it takes, in ascending order."""
     share = op.routing.experts // op.routing.chosen
     if op.dtype == "f32":
@@ -23,14 +23,7 @@ def heights(tiles: Tiles, op: ops.Experts) -> dict[int | None, int]:
     return {8 * share: 16, 48 * share: 64, None: 128}
 
 
-def _key(op: ops.Experts, linear: ops.Linear, rows: int | str) -> str:
-    shape = f"{op.routing.chosen} of {sum(linear.out_features)}x{linear.in_features}"
-    return f"experts {shape} {linear.format.storage} by {op.dtype}, rows {rows}"
-
-
-def matvec_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear) -> Tile:
-    if tile := tiles.table.get(_key(op, linear, 1)):
-        return tile
+def matvec_tile(tiles: Tiles, linear: ops.Linear) -> Tile:
     inputs, wave = linear.in_features // linear.format.stored.parts, tiles.target.wave_size
     if linear.format.group:
         width, depth = 32 if linear.gate else 16, max(8 * wave, min(1024, next_power_of_2(inputs)))
@@ -41,9 +34,7 @@ def matvec_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear) -> Tile:
     return {"BN": width, "BK": depth, "UNROLL": min(3, -(-inputs // depth)), "WARPS": warps}
 
 
-def matmul_tile(tiles: Tiles, op: ops.Experts, linear: ops.Linear, height: int) -> Tile:
-    if tile := tiles.table.get(_key(op, linear, height)):
-        return tile
+def matmul_tile(tiles: Tiles, linear: ops.Linear, height: int) -> Tile:
     form, size = linear.format, DTYPES[operand_dtype(linear, tiles.target)].itemsize
     if size == 4:
         return {"BM": height, "BN": 32, "BK": 32, "SWAP": bool(form.group), "WARPS": 4}
