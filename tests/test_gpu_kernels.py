@@ -75,7 +75,7 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
 
 
 def test_no_product_runs_on_while_its_registers_are_overwritten():
-    """`wgmma` reads a left operand from registers as it goes. A loop must wait for it before decoding more."""
+    """`wgmma` reads a left operand from registers as it goes. A loop must wait before it decodes more."""
     backend, linears, experts = GpuBackend(TARGETS["sm_90"]), cases.linear_ops(), cases.expert_ops()
     chosen = [linears["int4"], linears["fp8-weight"], experts["mixed"], cases.attention_ops()["128"]]
     kernels = [k for k in kernels_of(chosen, backend) if k.source.endswith(("matmul", "prefill"))]
