@@ -71,7 +71,7 @@ class Checkpoint:
 
     @property
     def has_kv_scales(self) -> bool:
-        return "blk.0" + KV_SCALE in self.tensors
+        return any(name.endswith(KV_SCALE) for name in self.tensors)
 
     def with_tensors(self, tensors: Mapping[str, LazyTensor]) -> Checkpoint:
         """Puts `tensors` in their order of use, so that a forward pass reads a file from start to end."""
@@ -122,8 +122,8 @@ class Checkpoint:
         for name, shape in self.config.matrices().items():
             expected |= self._expected_matrix(name, shape)
         if self.has_kv_scales:
-            pair = self.tensors["blk.0" + KV_SCALE].type.shape == (2,)
-            for layer in range(self.config.layers):
+            pair = any(t.type.shape == (2,) for name, t in self.tensors.items() if name.endswith(KV_SCALE))
+            for layer in self.config.network.cached_layers:
                 expected[f"blk.{layer}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
         check_tensors(self.tensors, expected, where)
         for name in (name for name in expected if name.endswith(ORDER)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tank_runtime.errors import SourceError
 
-from .layers import Block, Embedding, Experts, Matrix, Network, Projection, RmsNorm, attention, mlp
+from .layers import Block, DeltaNet, Embedding, Experts, Matrix, Network, Projection, RmsNorm, attention, mlp
 from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
 from .rope import RopeConfig
 
@@ -85,7 +85,16 @@ class ModelConfig:
 
     @functools.cached_property
     def routers(self) -> set[str]:
-        return {each.router.name for each in self.network.each(Experts)}
+        """The small matrices that weigh experts."""
+        layers = self.network.each(Experts)
+        return {router.name for each in layers for router in (each.router, each.shared_gate) if router}
+
+    def adaptable(self) -> dict[str, tuple[int, int]]:
+        """The linears that an adapter may change. A delta net from GGUF has its heads in another order."""
+        nets = (net for net in self.network.each(DeltaNet) if net.tiled)
+        tiled = {matrix.name for net in nets for each in net.projections for matrix in each.matrices}
+        projections = self.network.each(Projection)
+        return {m.name: (m.outputs, p.inputs) for p in projections for m in p.matrices if m.name not in tiled}
 
     def parameter_counts(self) -> tuple[int, int]:
         """All of them, and those that one token uses."""
@@ -118,9 +127,9 @@ class ModelConfig:
         """The shape of every tensor of an unquantized checkpoint."""
         return self.network.shapes
 
-    def outputs(self, linears: tuple[str, ...]) -> list[int]:
-        """Of those linears of the first block."""
-        return [self.matrices()[f"blk.0.{name}"][0] for name in linears]
+    def outputs(self, linears: tuple[str, ...], layer: int = 0) -> list[int]:
+        """Of those linears of a block."""
+        return [self.matrices()[f"blk.{layer}.{name}"][0] for name in linears]
 
     def check(self, where: str) -> None:
         """Refuses settings that no model can have."""

@@ -69,6 +69,9 @@ class Fields:
     def with_defaults(self, defaults: Mapping[str, Any]) -> Fields:
         return Fields(dict.fromkeys(self.nulls) | dict(defaults) | self.values, self.where, self._prefix)
 
+    def with_values(self, values: Mapping[str, Any]) -> Fields:
+        return Fields(dict.fromkeys(self.nulls) | self.values | dict(values), self.where, self._prefix)
+
     def table(self, key: str) -> Fields:
         """The table under `key`, which is empty if there is none."""
         self._read.add(key)

@@ -15,6 +15,7 @@ from .checkpoint import Checkpoint
 from .config import CODES, SCALE, WEIGHT
 from .formats import WeightFormat
 from .layers import Experts, Projection, Step
+from .layers.base import PagedKv
 from .ops.batching import ROW_FIELDS
 from .tensors import DTYPES
 
@@ -68,11 +69,19 @@ class Transformer:
     def page_elements(self) -> tuple[int, ...]:
         """Of each pool."""
         size = self.numerics.page_size
-        return tuple(len(users) * 2 * kv.kv_heads * size * kv.head_dim for kv, users in self.pools.items())
+        return tuple(
+            len(users)
+            * (2 * need.kv_heads * size * need.head_dim if isinstance(need, PagedKv) else need.elements)
+            for need, users in self.pools.items()
+        )
+
+    @property
+    def pool_dtypes(self) -> tuple[str, ...]:
+        return tuple(self.numerics.kv_dtype if isinstance(need, PagedKv) else "f32" for need in self.pools)
 
     def new_pools(self, pages: int, device: torch.device | str = "cpu") -> list[Tensor]:
-        dtype = DTYPES[self.numerics.kv_dtype]
-        return [torch.zeros(pages, size, dtype=dtype, device=device) for size in self.page_elements]
+        types = zip(self.page_elements, self.pool_dtypes, strict=True)
+        return [torch.zeros(pages, size, dtype=DTYPES[dtype], device=device) for size, dtype in types]
 
     def forward(self, step: Step, outputs: Tensor | None = None) -> Tensor:
         """The logits of the rows `outputs`, or of all. `step.pools` are the updated pools afterwards."""

@@ -73,7 +73,7 @@ def quantize_head(
 
 
 def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | None) -> Checkpoint:
-    blocks = (f"blk.{layer}" for layer in range(checkpoint.config.layers))
+    blocks = (f"blk.{layer}" for layer in checkpoint.config.network.cached_layers)
     scales = {blk + KV_SCALE: _calibrated(calibration, blk, fp8) for blk in blocks}
     return replace(checkpoint, kv_fp8=fp8).with_tensors(checkpoint.tensors | scales)
 

@@ -42,6 +42,16 @@ GRANITE = {
     "attention_multiplier": 0.2,
     "logits_scaling": 1.5,
 }
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
+}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -71,8 +81,40 @@ TOYS = {
         "sliding_window": WINDOW,
         "rope_parameters": SCALINGS["yarn"] | {"truncate": False, "rope_theta": 150000.0},
     },
+    "granite": GRANITE,
+    "smollm3": {"num_hidden_layers": 4, "pad_token_id": 0},
+    "ministral3": {
+        "head_dim": 32,
+        "rope_parameters": SCALINGS["yarn"]
+        | {"llama_4_scaling_beta": 0.4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "olmo3": {
+        "sliding_window": WINDOW,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+            "full_attention": SCALINGS["yarn"] | {"rope_theta": 1e5},
+        },
+    },
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET
+    | {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 32,
+    },
 }
-SPARSE = [name for name in TOYS if "num_local_experts" in TOYS[name]]
+SPARSE = [name for name in TOYS if "num_experts_per_tok" in TOYS[name]]
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 8}
+#: The text model and the vision settings of each wrapper.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", VISION | {"image_size": 4, "patch_size": 2}),
+    "mistral3": ("ministral3", VISION | {"image_size": 4, "patch_size": 2}),
+    "qwen3_5": ("qwen3_5_text", QWEN_VISION),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
+}
 
 
 def family_config(model_type, **overrides):
@@ -86,23 +128,25 @@ def write_family(folder, model_type, **overrides):
     return write_seeded(folder, transformers.AutoModelForCausalLM.from_config(config))
 
 
-def write_gemma_with_images(folder):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=family_config("gemma3_text"),
-        vision_config=vision | {"image_size": 4, "patch_size": 2},
-        mm_tokens_per_image=4,
+def write_with_images(folder, model_type):
+    """Saves a toy inside the wrapper that also reads images."""
+    text, vision = WRAPPERS[model_type]
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=family_config(text).to_dict(), vision_config=vision, mm_tokens_per_image=4
     )
-    return write_seeded(folder, transformers.Gemma3ForConditionalGeneration(config))
+    return write_seeded(folder, transformers.AutoModelForImageTextToText.from_config(config))
 
 
 def write_seeded(folder, model):
     generator = torch.Generator().manual_seed(0)
     # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.
     neutral, table = (0, 0.1) if "gemma" in model.config.model_type else (1, 0.3)
+    neutral *= "qwen3_5" not in model.config.model_type
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if "norm" in name:
+        if "linear_attn.norm" in name or name.endswith("A_log"):
+            parameter.data = 1 + 0.2 * noise if "norm" in name else noise - 2
+        elif "norm" in name:
             parameter.data = neutral + 0.2 * noise
         elif name.endswith("bias"):
             parameter.data = 0.2 * noise

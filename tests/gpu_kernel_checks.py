@@ -109,6 +109,14 @@ def test_attention(name, batch):
     assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
 
 
+@pytest.mark.parametrize("batch", cases.BATCHES if ON_GPU else ["decode", "mixed"])
+@pytest.mark.parametrize("name", cases.delta_net_ops())
+def test_delta_net(name, batch):
+    op = cases.delta_net_ops(HALF)[name]
+    operands = cases.delta_net_operands(op, batch)
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
 @pytest.mark.parametrize("sizes", cases.DENSE_SIZES)
 @pytest.mark.parametrize("name", cases.DENSE_OPS)
 def test_dense_attention(name, sizes):

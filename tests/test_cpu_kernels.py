@@ -22,7 +22,9 @@ ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["3
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
 EXPERTS = cases.expert_ops(int8_inputs=True) | {"wide mxfp4": cases.expert_ops()["mxfp4"]}
+NETS = cases.delta_net_ops()
 ALL = [
+    *NETS.values(),
     *EXPERTS.values(),
     *LINEARS.values(),
     *ATTENTIONS.values(),
@@ -85,6 +87,14 @@ def test_attention(run, name):
     op = ATTENTIONS[name]
     for batch in cases.BATCHES:
         operands = cases.attention_operands(op, batch)
+        assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_delta_net(run, name):
+    op = NETS[name]
+    for batch in cases.BATCHES:
+        operands = cases.delta_net_operands(op, batch)
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 

@@ -15,11 +15,12 @@ from family_toys import (
     SCALINGS,
     TOYS,
     WINDOW,
+    WRAPPERS,
     longrope,
     reference_logits,
     seeded_tokens,
     write_family,
-    write_gemma_with_images,
+    write_with_images,
 )
 from sharktank_like import eager
 from sharktank_like.families import FAMILIES
@@ -45,7 +46,7 @@ def edit_config(folder, without=(), **changes):
 
 
 def test_every_family_has_a_toy():
-    assert FAMILIES.keys() == TOYS.keys() | {"gemma3"}
+    assert FAMILIES.keys() == TOYS.keys() | WRAPPERS.keys()
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,9 @@ def test_every_family_has_a_toy():
             },
         ),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True, "num_experts_per_tok": 5}),
+        ("granite", {"mlp_bias": True, "attention_bias": True}),
+        ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": WINDOW}),
+        ("qwen3_5_text", {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3, "attention_bias": True}),
         ("gpt_oss", {"swiglu_limit": 0.8, "swiglu_alpha": 3.0, "attention_bias": False}),
     ],
     ids=str,
@@ -145,8 +149,9 @@ def test_older_spellings(tmp_path, family):
     torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
 
 
-def test_the_language_model_of_a_gemma_that_reads_images(tmp_path, caplog):
-    model = write_gemma_with_images(tmp_path)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_the_language_model_of_a_model_that_reads_images(tmp_path, caplog, wrapper):
+    model = write_with_images(tmp_path, wrapper)
     torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
     assert "language model only" in caplog.text
 

@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
-from family_toys import ORIGINAL, longrope, reference_logits, write_family, write_gemma_with_images
+from family_toys import ORIGINAL, longrope, reference_logits, write_family, write_with_images
 from gguf_toys import write_foreign
 from sharktank_like import eager
 from sharktank_like.model import Transformer
@@ -301,7 +301,7 @@ def test_the_command_needs_no_torch(model, toy_bundle, adapters):
 
 @pytest.mark.parametrize("more", [{}, {"modules_to_save": ["multi_modal_projector"]}])
 def test_a_gemma_adapter_that_also_adapts_the_vision_tower(tmp_path, caplog, more):
-    base = write_gemma_with_images(tmp_path / "toy")
+    base = write_with_images(tmp_path / "toy", "gemma3")
     adapter = write_adapter(base, tmp_path / "adapter", r=8, target_modules=["q_proj", "v_proj"], **more)
     logits = merged_logits(tmp_path / "toy", adapter.folder, tmp_path / "merged.irpa")
     assert distance(logits, adapter.logits) < 1e-4 < distance(reference_logits(base, TOKENS), adapter.logits)

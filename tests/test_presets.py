@@ -38,6 +38,10 @@ MODELS = {
         published("qwen3_moe", (151936, 2048, 6144, 48, 32), 4, 1e6, head_dim=128),
         30_532_122_624,
     ),
+    "qwen3.5-4b": (
+        published("qwen3_5_text", (248320, 2560, 9216, 32, 16), 4, 1e7, tie_word_embeddings=True),
+        4_205_751_296,
+    ),
     "qwen3-8b": (published("qwen3", (151936, 4096, 12288, 36, 32), 8, 1e6), 8_190_735_360),
 }
 

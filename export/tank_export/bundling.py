@@ -12,6 +12,7 @@ from typing import Any
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import CODES, SCALE
 from sharktank_like.layers import Experts
+from sharktank_like.layers.base import PagedKv
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
@@ -126,11 +127,13 @@ def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
 
 def _describe(model: Transformer, plan: Plan) -> LanguageModel:
     config, numerics = model.config, model.numerics
-    kind = numerics.kv_dtype, numerics.page_size
-    pools = tuple(
-        Pool(f"kv{i or ''}", "paged_kv", *kind, tuple(layers), need.kv_heads, need.head_dim)
-        for i, (need, layers) in enumerate(model.pools.items())
-    )
+    pools, adaptable = [], config.adaptable()
+    for i, (need, layers) in enumerate(model.pools.items()):
+        shared = model.pool_dtypes[i], numerics.page_size, tuple(layers)
+        if isinstance(need, PagedKv):
+            pools.append(Pool(f"kv{i or ''}", "paged_kv", *shared, need.kv_heads, need.head_dim))
+        else:
+            pools.append(Pool(f"state{i}", "recurrent", *shared, need.heads, need.head_dim, need.elements))
     return LanguageModel(
         architecture=config.architecture,
         vocab_size=config.vocab_size,
@@ -138,8 +141,8 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.eos_token_ids,
         batch_sizes=plan.batch_sizes,
-        pools=pools,
-        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items()},
+        pools=tuple(pools),
+        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(config.windowed_layers),
         window=config.window,

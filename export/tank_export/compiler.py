@@ -12,6 +12,7 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
+from sharktank_like.ops import OPS
 from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 from tank_runtime.machine import hardware
@@ -44,6 +45,12 @@ def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target
 
 
 def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
+    text = mlir.read_text(encoding="utf-8")
+    for (name, _), op in OPS.items():
+        if not op.portable and f'tank.op = "{name}"' in text:
+            raise CompileError(
+                f"The op {name} runs only on tank's kernels, which need a GPU or x86-64 with AVX2."
+            )
     with scratch_folder() as folder:
         lowered, flags = folder / "lowered.mlir", target_flags(target)
         run_compiler(Path(shutil.copy(mlir, folder)), lowered, [*flags, "--compile-to=input"])

@@ -22,9 +22,7 @@ def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
     path, config = options["merge_lora"], source.config
     if not source.has_weights:
         raise OptionError("--merge-lora needs weights, and a preset has none.")
-    linears = {name: shape for name, shape in config.matrices().items() if name.startswith("blk.")}
-    linears["output"] = (config.vocab_size, config.hidden_size)
-    adapter = read_adapter(path, Base(config.architecture, config.head_dim, linears))
+    adapter = read_adapter(path, Base(config.architecture, config.head_dim, config.adaptable()))
     stored = {name: (config.head_name if name == "output" else name) + WEIGHT for name in adapter}
     if any(key not in source.tensors for key in stored.values()):
         if options["quant"] == "keep":

@@ -125,7 +125,11 @@ OPTIONS = {
     ),
     "merge_lora": Option("a LoRA adapter to add to the weights before they are quantized", "PATH", _adapter),
     "gguf_type": _choice("of a .gguf file's matrices (default: the source's)", "f16", "bf16", "q8_0", "f32"),
-    "page_size": Option(f"tokens in a page of the KV cache (default: {PAGE_SIZE})", "N", _count(4096)),
+    "page_size": Option(
+        f"tokens in a page of the KV cache (default: {PAGE_SIZE}; more with recurrent layers)",
+        "N",
+        _count(4096),
+    ),
     "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
     "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
 }

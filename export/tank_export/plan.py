@@ -11,7 +11,9 @@ from typing import Any
 from sharktank_like import quantize
 from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import Checkpoint
+from sharktank_like.config import ModelConfig
 from sharktank_like.formats import SCHEMES
+from sharktank_like.layers.base import PagedKv
 from sharktank_like.model import Numerics
 from tank_runtime.errors import OptionError
 
@@ -58,7 +60,7 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
     kv_dtype = options.get("kv_dtype", wide)
     converted = _convert(checkpoint, options, fp8)
     int8_inputs = on_cpu and "dtype" not in options and any(form.group for form in converted.formats.values())
-    page_size = options.get("page_size", PAGE_SIZE)
+    page_size = options.get("page_size") or _page_size(checkpoint.config)
     numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, page_size, int8_inputs)
     longest, batch_sizes = checkpoint.config.longest, options.get("batch_sizes", (1,))
     max_seq_len = options.get("max_seq_len", checkpoint.config.max_seq_len)
@@ -83,6 +85,17 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
     if "merge_lora" in options:
         filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
     return Plan(converted, numerics, target, max_seq_len, batch_sizes, filled)
+
+
+def _page_size(config: ModelConfig) -> int:
+    """Each page has room for the recurrent states, so it gets keys and values of about their size."""
+    state = token = 0
+    for need, layers in config.network.pools.items():
+        if isinstance(need, PagedKv):
+            token += len(layers) * need.kv_heads * need.head_dim
+        else:
+            state += len(layers) * need.elements
+    return min(max(PAGE_SIZE, 1 << (state // token).bit_length() >> 1), 2048)
 
 
 def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, binding: bool) -> str:

@@ -31,6 +31,8 @@ class Forward(ops.Op, name="forward", version=2):
     kv_dtype: str
     #: The width of the adapters tensor, or 0 for the pass without adapters.
     adapter_width: int = 0
+    #: Of each pool, unless all have `kv_dtype`.
+    pool_dtypes: tuple[str, ...] = ()
     scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
 
     def inputs(self) -> dict[str, TensorType]:
@@ -48,8 +50,11 @@ class Forward(ops.Op, name="forward", version=2):
         return {"logits": TensorType((Dim("outputs"), self.vocab_size), "f32"), **self.pools()}
 
     def pools(self) -> dict[str, TensorType]:
-        sizes = enumerate(self.page_elements)
-        return {f"pool{i}": TensorType((Dim(f"pool{i}"), size), self.kv_dtype) for i, size in sizes}
+        dtypes, sizes = (
+            self.pool_dtypes or [self.kv_dtype] * len(self.page_elements),
+            enumerate(self.page_elements),
+        )
+        return {f"pool{i}": TensorType((Dim(f"pool{i}"), size), dtypes[i]) for i, size in sizes}
 
 
 class _Model(torch.nn.Module):
@@ -73,7 +78,9 @@ class _Model(torch.nn.Module):
 def export_model(model: Transformer, batch_sizes: Sequence[int], path: Path) -> tuple[str, ...]:
     """Writes the program to `path` and returns the names of its entry points."""
     vocab_size, pools = model.config.vocab_size, (model.page_elements, model.numerics.kv_dtype)
-    plain, adapted = (Forward(vocab_size, *pools, width) for width in (0, model.lora_width))
+    plain, adapted = (
+        Forward(vocab_size, *pools, width, model.pool_dtypes) for width in (0, model.lora_width)
+    )
     entry_points = {}
     for size in batch_sizes:
         entry_points[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size), plain, decode_rows=0)

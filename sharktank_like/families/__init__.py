@@ -4,7 +4,24 @@ import dataclasses
 
 from ..config import ModelConfig
 from ..fields import Fields
-from . import flagged, gemma3, gpt_oss, granitemoe, llama, mistral, mixtral, phi3, qwen2, qwen3, qwen3_moe
+from . import (
+    flagged,
+    gemma3,
+    gpt_oss,
+    granite,
+    granitemoe,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    olmo3,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 from .base import Family, GgufStyle
 
 FAMILIES: dict[str, Family] = {
@@ -20,6 +37,15 @@ FAMILIES: dict[str, Family] = {
     "granitemoe": granitemoe.FAMILY,
     "granitemoeshared": granitemoe.SHARED,
     "gpt_oss": gpt_oss.FAMILY,
+    "granite": granite.FAMILY,
+    "smollm3": smollm3.FAMILY,
+    "ministral3": ministral3.FAMILY,
+    "mistral3": ministral3.MULTIMODAL,
+    "olmo3": olmo3.FAMILY,
+    "qwen3_5_text": qwen3_5.FAMILY,
+    "qwen3_5": qwen3_5.multimodal(qwen3_5.FAMILY),
+    "qwen3_5_moe_text": qwen3_5.SPARSE,
+    "qwen3_5_moe": qwen3_5.multimodal(qwen3_5.SPARSE),
 }
 
 

@@ -67,6 +67,8 @@ class GgufStyle:
     window_period: int = 0
     #: Whether those layers have a RoPE of their own.
     window_rope: bool = True
+    #: Its base, in a file that does not say. None is that of the other layers.
+    window_theta: float | None = 10000.0
     #: Whether YaRN's bounds are whole pairs, in a file that does not say.
     yarn_truncate: bool = True
     activation: str = "silu"
@@ -75,6 +77,13 @@ class GgufStyle:
     #: The family's own keys, each with the field that it sets, and those of them that may be absent.
     settings: Mapping[str, str] = field(default_factory=dict)
     optional: tuple[str, ...] = ()
+    #: The key of `intermediate_size`.
+    inner_key: str = "feed_forward_length"
+    #: For what no table says. `read` gets the settings and the tensors, which it may drop or rename. `write`
+    #: gives more settings, and the tensors. `handled` names the fields that need no key of their own.
+    read: Callable[[Any, Fields, dict[str, Any]], ModelConfig] = lambda config, fields, tensors: config
+    write: Callable[[Any, Tensors], tuple[dict[str, Any], Tensors]] = lambda config, tensors: ({}, tensors)
+    handled: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -97,8 +106,8 @@ class Family:
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""
         module, _, suffix = name.rpartition(".")
-        layer = re.findall(r"\d+", module)
-        return f"{self.modules[re.sub(r'[0-9]+', '{}', module)].format(*layer)}.{suffix}"
+        number = re.compile(r"(?<=\.)\d+")
+        return f"{self.modules[number.sub('{}', module)].format(*number.findall(module))}.{suffix}"
 
 
 def refuse_features(fields: Fields, supported: tuple[str, ...] = ()) -> None:

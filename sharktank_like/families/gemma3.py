@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -12,11 +10,11 @@ from ..fields import Fields
 from ..layers import Attention, Block, Embedding, Residual, RmsNorm
 from ..rope import RopeConfig
 from ..tensors import WIDE
-from . import llama, qwen3
+from . import llama, qwen3, wrappers
 from .base import Family, GgufStyle, Tensors, read_activation, read_window, refuse_features, with_window
-from .rope_settings import read_rope_table
+from .rope_settings import read_ropes
+from .windowed import TwoRopes
 
-_LOG = logging.getLogger(__name__)
 MODULES = qwen3.MODULES | {
     "blk.{}.post_attention_norm": "model.layers.{}.post_attention_layernorm",
     "blk.{}.ffn_norm": "model.layers.{}.pre_feedforward_layernorm",
@@ -35,19 +33,14 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True,
 }
-_IMAGES = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-#: The language model's place in a multimodal checkpoint, as releases of transformers have spelled it.
-_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 #: llama.cpp knows the 27B model by its depth, and scales its attention differently.
 _LAYERS_27B = 62
 
 
 @dataclass(frozen=True)
-class Gemma3(qwen3.Qwen3):
+class Gemma3(TwoRopes, qwen3.Qwen3):
     #: Multiplies the attention scores. None is `head_dim ** -0.5`.
     attention_scale: float | None = None
-    #: The RoPE of `windowed_layers`.
-    window_rope: RopeConfig | None = None
 
     def embedding(self) -> Embedding:
         return replace(super().embedding(), multiplier=self.hidden_size**0.5)
@@ -64,9 +57,6 @@ class Gemma3(qwen3.Qwen3):
     def attention(self, layer: int) -> Attention:
         return replace(super().attention(layer), scale=self.attention_scale or self.head_dim**-0.5)
 
-    def rope_of(self, layer: int) -> RopeConfig:
-        return self.window_rope if self.window_rope and layer in self.windowed_layers else self.rope
-
     @property
     def longest(self) -> int:
         """Its length already includes the linear scaling of the full layers."""
@@ -74,10 +64,6 @@ class Gemma3(qwen3.Qwen3):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
-        if self.window_rope:
-            yield from self.window_rope.problems(self.head_dim)
-            if self.window_rope.dim != self.rope.dim or self.window_rope.long_divisors:
-                yield "window_rope must rotate as many elements as rope, and cannot be longrope"
         if self.attention_scale is not None and self.attention_scale <= 0:
             yield "the attention scale must be positive"
 
@@ -89,26 +75,21 @@ def read_config(fields: Fields) -> ModelConfig:
     period = fields.get("sliding_window_pattern", int, 6)
     if min(scalar, period) <= 0:
         raise fields.error("query_pre_attn_scalar", "and sliding_window_pattern must be positive")
-    config = llama.read_shape(fields, Gemma3, "gemma3_text", _DEFAULTS, rope=_global_rope)
+    config = llama.read_shape(fields, Gemma3, "gemma3_text", _DEFAULTS, lambda *given: _ropes(*given)[0])
     config = with_window(config, fields, window, (i for i in range(config.layers) if (i + 1) % period))
-    local = fields.table("rope_parameters").table("sliding_attention")
-    theta = fields.get("rope_local_base_freq", float, 10000.0)
     return replace(
         config,
         activation=read_activation(fields, "hidden_activation", "gelu_pytorch_tanh"),
         biases=llama.attention_biases(fields),
         attention_scale=scalar**-0.5,
-        window_rope=read_rope_table(fields, local, config.head_dim, theta) if config.window else None,
+        window_rope=_ropes(fields, config.head_dim)[1] if config.window else None,
     )
 
 
-def _global_rope(fields: Fields, head_dim: int) -> RopeConfig:
-    tables = fields.table("rope_parameters")
-    values = tables.table("full_attention").values | fields.table("rope_scaling").values
-    tables.table("sliding_attention")
-    tables.refuse_unread()
-    table = Fields(values, fields.where, "rope_scaling." if "rope_scaling" in fields else "rope_parameters.")
-    return read_rope_table(fields, table, head_dim, fields.get("rope_theta", float, 1e6))
+def _ropes(fields: Fields, head_dim: int) -> tuple[RopeConfig, RopeConfig]:
+    return read_ropes(
+        fields, head_dim, fields.get("rope_theta", float, 1e6), fields.get("rope_local_base_freq", float, 1e4)
+    )
 
 
 def _complete(config: Gemma3) -> ModelConfig:
@@ -128,28 +109,17 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 def read_multimodal_config(fields: Fields) -> ModelConfig:
     config = read_config(fields.table("text_config"))
-    return replace(config, tied_embeddings=fields.get("tie_word_embeddings", bool, config.tied_embeddings))
+    return wrappers.tied_as_wrapper(config, fields, config.tied_embeddings)
 
 
 def adapt_multimodal(config: ModelConfig, tensors: Tensors) -> Tensors:
-    text: Tensors = {}
-    images = {name for name in tensors if _IMAGES.match(name)}
-    for name, tensor in tensors.items():
-        prefix = next((prefix for prefix in _PREFIXES if name.startswith(prefix)), "")
-        short = _PREFIXES.get(prefix, "") + name.removeprefix(prefix)
-        if name not in images:
-            # A tensor that is there under two spellings keeps the long one, and is reported as unused.
-            text[name if short in text or short in tensors else short] = tensor
-    _LOG.warning(
-        "This Gemma 3 checkpoint also reads images. tank runs its language model only, and leaves out "
-        "the %d tensors of vision_tower and multi_modal_projector.",
-        len(images),
-    )
-    return adapt(config, text)
+    return adapt(config, wrappers.language_model(tensors, ("vision_tower", "multi_modal_projector")))
 
 
 # Gemma's activations overflow f16.
-_GGUF = GgufStyle("gemma3", _complete, window_period=6, activation="gelu_tanh", dtype="bf16")
+_GGUF = GgufStyle(
+    "gemma3", _complete, window_period=6, activation="gelu_tanh", dtype="bf16", handled=("attention_scale",)
+)
 FAMILY = Family("Gemma3ForCausalLM", Gemma3, read_config, MODULES, adapt, _GGUF)
 MULTIMODAL = Family(
     "Gemma3ForConditionalGeneration", Gemma3, read_multimodal_config, MODULES, adapt_multimodal

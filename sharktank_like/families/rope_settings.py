@@ -29,6 +29,22 @@ def read_rope(
     return ropes.pop()
 
 
+def read_ropes(
+    fields: Fields, head_dim: int, theta: float, window_theta: float
+) -> tuple[RopeConfig, RopeConfig]:
+    """Of the full layers and of the windowed ones. The older `rope_scaling` is for the full ones alone."""
+    tables = fields.table("rope_parameters")
+    values, local = (
+        tables.table("full_attention").values | fields.table("rope_scaling").values,
+        tables.table("sliding_attention"),
+    )
+    tables.refuse_unread()
+    table = Fields(values, fields.where, "rope_scaling." if "rope_scaling" in fields else "rope_parameters.")
+    return read_rope_table(fields, table, head_dim, theta), read_rope_table(
+        fields, local, head_dim, window_theta
+    )
+
+
 def read_rope_table(
     fields: Fields,
     table: Fields,

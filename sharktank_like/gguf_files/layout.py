@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..config import ModelConfig
 from ..layers.attention import QKV
+from ..layers.delta_net import VECTORS, DeltaNet
 from ..layers.mlp import GATE_UP
 
 #: The name of each fused tensor, and the linears whose rows it holds.
@@ -19,13 +20,16 @@ ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
 EOS_IDS = "tank.eos_token_ids"
 
 
-def stacked_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """In GGUF, the experts are an axis of their own."""
-    return {
-        name: (experts, shape[0] // experts, *shape[1:])
-        for name, shape in config.plain_shapes().items()
-        if (experts := config.stacks.get(name.rpartition(".")[0]))
-    }
+def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Where GGUF's differ: experts and a convolution's taps are axes, and a matrix of one row is a vector."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, shape in config.plain_shapes().items():
+        if experts := config.stacks.get(name.rpartition(".")[0]):
+            shapes[name] = (experts, shape[0] // experts, *shape[1:])
+        elif name.endswith("_inp_shexp.weight"):
+            shapes[name] = shape[1:]
+    nets = config.network.each(DeltaNet)
+    return shapes | {f"blk.{net.layer}.{VECTORS['conv']}": (net.channels, net.taps) for net in nets}
 
 
 def is_rotated(name: str) -> bool:

@@ -68,7 +68,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         architecture=family,
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
         hidden_size=hidden,
-        intermediate_size=fields.get("feed_forward_length", int),
+        intermediate_size=fields.get(style.inner_key, int),
         layers=fields.get("block_count", int),
         heads=heads,
         kv_heads=fields.get("attention.head_count_kv", int, heads),
@@ -82,6 +82,8 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
             name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
         ),
     )
+    fields.get("feed_forward_length", int, 0)
+    config = style.read(config, fields, tensors)
     config.check(top.where)
     keys = [layout.EOS_IDS, *(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))]
     ids = [token for key in keys for token in top.get(key, tuple[int, ...], ())]
@@ -127,6 +129,8 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored], style: Gguf
                 "original checkpoint.",
                 fields.where,
             )
+        # Ministral's `mscale_all_dim`. llama.cpp takes its `mscale` to be 1.
+        own /= yarn_magnitude(factor, fields.get("rope.scaling.yarn_log_multiplier", float, 0.0))
         return replace(
             rope,
             scaling="yarn",
@@ -167,6 +171,7 @@ def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> Model
         period = fields.get(key, int, style.window_period)
         marked = [not period or (layer + 1) % period != 0 for layer in range(config.layers)]
     if style.window_period and style.window_rope:
-        own["window_rope"] = RopeConfig(fields.get("rope.freq_base_swa", float, 10000.0), config.rope.dim)
+        theta = fields.get("rope.freq_base_swa", float, style.window_theta or config.rope.theta)
+        own["window_rope"] = RopeConfig(theta, config.rope.dim)
     layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
     return replace(config, window=window, windowed_layers=layers, **own) if layers else config

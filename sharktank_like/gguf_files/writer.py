@@ -49,12 +49,11 @@ class GgufOutput:
         self._settings = (
             _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         )
-        self._tensors = rope_tensors | _tensors(checkpoint, self._style)
+        more, self._tensors = self._style.write(config, rope_tensors | _tensors(checkpoint, self._style))
+        self._settings |= more
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
         self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
-        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.stacked_shapes(
-            config
-        )
+        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.own_shapes(config)
         if TYPES[kind] != GgmlType.F16 and (odd := [n for n, t in self._types.items() if t == GgmlType.F16]):
             _LOG.warning("%d matrices, such as %s, are F16: Q8_0 needs rows in 32s.", len(odd), odd[0])
 
@@ -111,15 +110,19 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
 
 def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     """The family's own keys. It refuses a setting that no key holds, unless llama.cpp assumes that value."""
-    if not style.settings:
-        return {}
-    kept = {field.name for field in dataclasses.fields(ModelConfig)} | set(style.settings.values())
-    for field in dataclasses.fields(config):
-        if field.name not in kept and (value := getattr(config, field.name)) != field.default:
-            raise _cannot_run(style, f"{field.name} = {value}")
+    kept = {field.name for field in dataclasses.fields(ModelConfig)} | {
+        *style.settings.values(),
+        *style.handled,
+    }
+    others = {f.name: f.default for f in dataclasses.fields(config) if f.name not in kept | {"window_rope"}}
+    assumed = style.complete(dataclasses.replace(config, **others))  # type: ignore[arg-type]
+    for name in others:
+        if getattr(config, name) != getattr(assumed, name):
+            raise _cannot_run(style, f"{name} = {getattr(config, name)}")
     settings = {
         key: type(getattr(type(config), name))(getattr(config, name)) for key, name in style.settings.items()
     }
+    settings[style.inner_key] = config.intermediate_size
     return settings | {
         key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0
     }

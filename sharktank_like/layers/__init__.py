@@ -2,6 +2,7 @@
 
 from .attention import Attention
 from .base import Layer, Step
+from .delta_net import DeltaNet
 from .embedding import Embedding
 from .experts import Experts
 from .mlp import GatedMlp
@@ -10,6 +11,6 @@ from .norms import RmsNorm
 from .projection import Matrix, Projection
 
 __all__ = [
-    "Attention", "Block", "Embedding", "Experts", "GatedMlp", "Layer", "Matrix", "Network", "Projection",
-    "Residual", "RmsNorm", "Step",
+    "Attention", "Block", "DeltaNet", "Embedding", "Experts", "GatedMlp", "Layer", "Matrix", "Network",
+    "Projection", "Residual", "RmsNorm", "Step",
 ]  # fmt: skip

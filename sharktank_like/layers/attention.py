@@ -36,6 +36,11 @@ class Attention(Branch):
     biases: tuple[str, ...] = ()
     #: For each head of q and of k, before RoPE.
     head_norms: tuple[RmsNorm, ...] = ()
+    #: The same over all heads at once.
+    whole_norms: tuple[RmsNorm, ...] = ()
+    #: See `ops.Attention`.
+    gated: bool = False
+    query_growth: tuple[float, int] | None = None
     #: Whether each head has a learned score that takes a share of its softmax.
     sinks: bool = False
     #: Of its output.
@@ -43,7 +48,9 @@ class Attention(Branch):
 
     @property
     def qkv(self) -> Projection:
-        sizes = (count * self.head_dim for count in (self.heads, self.kv_heads, self.kv_heads))
+        sizes = (
+            count * self.head_dim for count in (self.heads * (1 + self.gated), self.kv_heads, self.kv_heads)
+        )
         outputs = dict(zip(QKV, sizes, strict=True))
         return Projection.in_block(self.layer, "attn_qkv", self.width, outputs, self.biases)
 
@@ -54,7 +61,7 @@ class Attention(Branch):
         return replace(projection, multiplier=self.multiplier)
 
     def parts(self) -> tuple[Layer, ...]:
-        return self.qkv, *self.head_norms, self.output
+        return self.qkv, *self.head_norms, *self.whole_norms, self.output
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
@@ -63,11 +70,16 @@ class Attention(Branch):
         return self.layer, PagedKv(self.kv_heads, self.head_dim)
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        return self.output(
-            model, step, self._attend(model, step, self.qkv(model, step, x, norm)), residual=residual
-        )
+        qkv = self.qkv(model, step, x, norm)
+        if self.whole_norms:
+            (q_norm, k_norm), (q, k, v) = self.whole_norms, (matrix.outputs for matrix in self.qkv.matrices)
+            op = ops.NormQk((q, k, v), model.numerics.dtype, q_norm.setting(model))
+            qkv = model.apply(
+                q_norm.name, op, x=qkv, q_norm=q_norm.weight(model), k_norm=k_norm.weight(model)
+            )
+        return self.output(model, step, self._attend(model, step, qkv), residual=residual)
 
     def _attend(self, model: Transformer, step: Step, qkv: Tensor) -> Tensor:
         blk, need, numerics = f"blk.{self.layer}", self.state()[1], model.numerics
@@ -87,6 +99,8 @@ class Attention(Branch):
             qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
             kv_scales=0 if kv_scale is None else 1 + len(kv_scale.type.shape),
             sinks=model.checkpoint.tensors[blk + _SINKS].type.dtype if self.sinks else None,
+            gated=self.gated,
+            query_growth=self.query_growth,
         )
         if self.rope not in step.rope_tables:
             step.rope_tables[self.rope] = self.rope(rows=step.rows)

@@ -28,6 +28,18 @@ class PagedKv:
     head_dim: int
 
 
+@dataclass(frozen=True)
+class Recurrent:
+    """A state of this many f32 `elements`, however long the sequence. Each page has room for one."""
+
+    heads: int
+    head_dim: int
+    elements: int
+
+
+State = PagedKv | Recurrent
+
+
 @dataclass
 class Step:
     """What the layers of one forward pass share. `ops.batching` describes rows and pages."""
@@ -52,7 +64,7 @@ class Layer:
         """The shapes of its own unquantized tensors, without those of its parts."""
         return {}
 
-    def state(self) -> tuple[int, PagedKv] | None:
+    def state(self) -> tuple[int, State] | None:
         """If it keeps something between steps: the number of its block, and what it needs."""
         return None
 

@@ -39,12 +39,21 @@ class Experts(Branch):
     has_preference: bool = False
     #: Every token passes through it too.
     shared: GatedMlp | None = None
+    #: Whether a sigmoid of the input multiplies what that gives.
+    gates_shared: bool = False
 
     @property
     def router(self) -> Projection:
         name = f"blk.{self.layer}.{ROUTER}"
         return Projection(
             name, self.width, (Matrix(name, self.routing.experts, self.biased),), out_dtype="f32"
+        )
+
+    @property
+    def shared_gate(self) -> Projection | None:
+        name = f"blk.{self.layer}.{ROUTER}_shexp"
+        return (
+            Projection(name, self.width, (Matrix(name, 1),), out_dtype="f32") if self.gates_shared else None
         )
 
     @property
@@ -59,7 +68,7 @@ class Experts(Branch):
         return f"blk.{self.layer}.exp_probs_b{BIAS}"
 
     def parts(self) -> tuple[Layer | None, ...]:
-        return self.shared, self.router
+        return self.shared, self.shared_gate, self.router
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = (
@@ -74,10 +83,18 @@ class Experts(Branch):
         return can_follow(checkpoint, *self.stacks[:2])
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        assert residual is not None
-        residual = self.shared(model, step, x, norm, residual) if self.shared else residual
+        assert norm is not None and residual is not None
+        if self.shared and self.shared_gate:
+            given = {
+                "x": self.shared(model, step, x, norm, None),
+                "gate": self.shared_gate(model, step, x, norm),
+            }
+            adding = ops.AddGated(self.width, model.numerics.dtype)
+            residual = model.apply(f"blk.{self.layer}.ffn_shexp", adding, **given, residual=residual)
+        elif self.shared:
+            residual = self.shared(model, step, x, norm, residual)
         operands = {"x": x, "norm": norm.weight(model), "residual": residual}
         operands["logits"], tensors = self.router(model, step, x, norm), model.checkpoint.tensors
         gate, up, down = (model.input_format(stack.name) for stack in self.stacks)

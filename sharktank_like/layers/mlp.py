@@ -43,7 +43,7 @@ class GatedMlp(Branch):
         )
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         gate_up, down = self.parts()
         return down(model, step, gate_up(model, step, x, norm), residual=residual)

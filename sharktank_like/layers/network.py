@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, PagedKv, Step
+from .base import Layer, PagedKv, State, Step
 from .embedding import Embedding
 from .norms import RmsNorm
 from .projection import Projection
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Branch(Layer):
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm, residual: Tensor | None
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         """`residual + f(norm(x))`. It is given the norm and the sum so that its ops can fuse them."""
         raise NotImplementedError
@@ -30,7 +30,7 @@ class Branch(Layer):
 class Residual(Layer):
     """`x + after(branch(before(x)))`."""
 
-    before: RmsNorm
+    before: RmsNorm | None
     branch: Branch
     after: RmsNorm | None = None
 
@@ -64,9 +64,16 @@ class Network(Layer):
         return {name: shape for layer in self.each(Layer) for name, shape in layer.weights().items()}
 
     @functools.cached_property
-    def pools(self) -> dict[PagedKv, list[int]]:
-        """Each kind of state, and the blocks that keep it."""
-        pools: dict[PagedKv, list[int]] = {}
+    def pools(self) -> dict[State, list[int]]:
+        """Each kind of state, and the blocks that keep it. Keys and values come first."""
+        pools: dict[State, list[int]] = {}
         for block, need in filter(None, (layer.state() for layer in self.each(Layer))):
             pools.setdefault(need, []).append(block)
-        return pools
+        return dict(sorted(pools.items(), key=lambda pool: not isinstance(pool[0], PagedKv)))
+
+    @functools.cached_property
+    def cached_layers(self) -> list[int]:
+        """The blocks that keep keys and values."""
+        return sorted(
+            block for need, blocks in self.pools.items() if isinstance(need, PagedKv) for block in blocks
+        )

@@ -3,19 +3,23 @@
 from .attention import Attention, RopeTable
 from .base import OPS, Op
 from .batching import DecodeRows, PrefillRows, TakeRows
+from .delta_net import DeltaNet
 from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .experts import Experts, Routing
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
+from .rows import AddGated, NormQk
 from .sampling import Constrain, Sample, Score
 
 __all__ = [
     "MOST_MATRICES",
     "OPS",
+    "AddGated",
     "AddNorm",
     "Attention",
     "Constrain",
     "DecodeRows",
+    "DeltaNet",
     "DenseAttention",
     "Embedding",
     "Experts",
@@ -23,6 +27,7 @@ __all__ = [
     "Linear",
     "LoraDelta",
     "Norm",
+    "NormQk",
     "Op",
     "PrefillRows",
     "RopeTable",

@@ -69,8 +69,16 @@ class Attention(Op, name="attention"):
     kv_scales: int = 0
     #: If each head has a sink, a score with no value that takes its share of the softmax: their dtype.
     sinks: str | None = None
+    #: Whether each head of q is followed by a gate, whose sigmoid multiplies that head's result.
+    gated: bool = False
+    #: With `(growth, span)`, q is multiplied by `1 + growth * log(1 + position // span)`.
+    query_growth: tuple[float, int] | None = None
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
     optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale", "sinks")
+
+    @property
+    def query_slots(self) -> int:
+        return self.heads * (1 + self.gated)
 
     @property
     def cache_type(self) -> TensorType:
@@ -79,7 +87,7 @@ class Attention(Op, name="attention"):
 
     def inputs(self) -> dict[str, TensorType]:
         types = {
-            "qkv": TensorType((ROWS, (self.heads + 2 * self.kv_heads) * self.head_dim), self.dtype),
+            "qkv": TensorType((ROWS, (self.query_slots + 2 * self.kv_heads) * self.head_dim), self.dtype),
             "rope": TensorType((ROWS, self.rope_dim), "f32"),
             "rows": ROW_TABLE,
             "pages": PAGE_LIST,
@@ -99,10 +107,17 @@ class Attention(Op, name="attention"):
     def rotated(self, operands: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """q, k and v as `[rows, heads, head_dim]` in f32, after the norms and RoPE."""
         heads = operands["qkv"].float().unflatten(1, (-1, self.head_dim))
-        first_value = self.heads + self.kv_heads
-        q, k, v = heads[:, : self.heads], heads[:, self.heads : first_value], heads[:, first_value:]
+        first_key, first_value = self.query_slots, self.query_slots + self.kv_heads
+        q, k, v = (
+            heads[:, : first_key : 1 + self.gated],
+            heads[:, first_key:first_value],
+            heads[:, first_value:],
+        )
         if self.qk_norm:
             q, k = self.qk_norm.apply(q, operands["q_norm"]), self.qk_norm.apply(k, operands["k_norm"])
+        if self.query_growth:
+            spans = operands["rows"][:, POSITION, None, None].clamp(min=0) // self.query_growth[1]
+            q = q * (1 + self.query_growth[0] * (1 + spans.float()).log())
         return self._rotate(q, operands["rope"]), self._rotate(k, operands["rope"]), v
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,6 +151,9 @@ class Attention(Op, name="attention"):
         if self.window:
             visible = visible & (slots > last - self.window)
         out = self._attend(q, held[:, 0], held[:, 1], visible, operands.get("sinks")) * live[:, None]
+        if self.gated:
+            gates = operands["qkv"].unflatten(1, (-1, self.head_dim))[:, 1 : self.query_slots : 2]
+            out = out * gates.flatten(1).float().sigmoid()
         return out.to(operands["qkv"].dtype), vectors.view(cache.shape)
 
     def _rotate(self, x: Tensor, table: Tensor) -> Tensor:

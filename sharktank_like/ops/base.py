@@ -35,6 +35,8 @@ class Op:
     scalars: ClassVar[tuple[str, ...]] = ()
     #: The inputs that only some configurations have.
     optional: ClassVar[tuple[str, ...]] = ()
+    #: False if its reference cannot be traced, so that it runs only where there are kernels.
+    portable: ClassVar[bool] = True
 
     def __init_subclass__(cls, name: str, version: int = 1) -> None:
         cls.name, cls.version = name, version

@@ -34,7 +34,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     # llama.cpp takes a fused q, k and v in every family.
     for fused in layout.FUSED if style.fused else ["attn_qkv"]:
         _unfuse(stored, config, fused)
-    _flatten_stacks(stored, config)
+    _reshape(stored, config)
     dtype = dtype or style.dtype
     tensors = {name: tensor.lazy(dtype) for name, tensor in stored.items()}
     Checkpoint(config, tensors).check(str(path))
@@ -48,7 +48,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
             tqdm.format_sizeof(sum(tensors[name].type.nbytes for name in rare), "B"),
         )
     if not any(tensor.is_packed for tensor in stored.values()):
-        dtype = tensors["blk.0.attn_q" + WEIGHT].type.dtype
+        dtype = tensors[f"blk.{config.network.cached_layers[0]}.attn_q{WEIGHT}"].type.dtype
     tensors |= {name: tensor.packed() for name, tensor in stored.items() if tensor.stays_packed}
     shuffle = functools.partial(layout.deinterleave, config=config)
     for name in filter(layout.is_rotated, tensors if style.interleaved else ()):
@@ -60,8 +60,8 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     return checkpoint
 
 
-def _flatten_stacks(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
-    for name, shape in layout.stacked_shapes(config).items():
+def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
+    for name, shape in layout.own_shapes(config).items():
         if tensor := stored.get(name):
             if tensor.shape != shape:
                 raise SourceError(
@@ -76,9 +76,9 @@ def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -
     members = layout.FUSED[fused]
     for layer, suffix in itertools.product(range(config.layers), (WEIGHT, BIAS)):
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
-        if name not in stored or stored.keys() & set(parts) - {name}:
+        if name not in stored or parts[0] not in config.plain_shapes() or stored.keys() & set(parts) - {name}:
             continue
-        whole, rows = stored.pop(name), config.outputs(members)
+        whole, rows = stored.pop(name), config.outputs(members, layer)
         shape = (sum(rows), config.hidden_size) if suffix == WEIGHT else (sum(rows),)
         if whole.shape != shape or (suffix == BIAS and whole.is_packed):
             raise SourceError(

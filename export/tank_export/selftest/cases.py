@@ -98,14 +98,22 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Atte
         )
 
     return {
-        "16": make(6, 2, 16, 16, "f32", "f32"),
+        "16": make(6, 2, 16, 16, "f32", "f32", query_growth=(0.5, 30)),
         "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32"),
         "32": make(4, 1, 32, 32, "f32", fp8, kv_scales=1),
         "64": make(3, 1, 64, 32, "f32", "f16", kv_scales=2),
-        "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM),
+        "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM, gated=True),
         "96": make(2, 2, 96, 16, half, half, window=40, sinks=half),
         "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
         "256": make(2, 1, 256, 64, half, half),
+    }
+
+
+def delta_net_ops(half: str = "bf16") -> dict[str, ops.DeltaNet]:
+    return {
+        "f32": ops.DeltaNet(2, 6, 20, 40, 4, 2, 37, "f32", NORM, ("f32", "f32", "f32")),
+        "short pages": ops.DeltaNet(2, 4, 8, 8, 3, 2, 2, "f32", NORM, ("f16", "f32", "f16"), tiled=True),
+        "128": ops.DeltaNet(1, 2, 128, 128, 4, 2, 64, half, NORM, (half, "f32", half)),
     }
 
 
@@ -121,6 +129,8 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "join": ops.Join((40, 25), "f32"),
         "join-gate": ops.Join((41, 41), "f32", "silu"),
         "add-norm": ops.AddNorm(100, "f32", NORM),
+        "add-gated": ops.AddGated(100, "f16"),
+        "norm-qk": ops.NormQk((72, 24, 24), "f32", NORM),
         "lora": ops.LoraDelta(100, (52, 20, 20), 450, "f32", NORM),
         "prefill-rows": ops.PrefillRows(3),
         "decode-rows": ops.DecodeRows(3),
@@ -231,24 +241,44 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 }
 
 
-def attention_operands(op: ops.Attention, batch: str) -> Operands:
-    """The pages are shuffled, and every slot that holds no token holds NaN."""
-    sequences, decode_rows = BATCHES[batch]
+def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
+    """Its rows, its shuffled pages, and the page and position of each token that is cached already."""
     torch.manual_seed(0)
-    counts = [-(-sum(sequence) // op.page_size) for sequence in sequences if sequence]
-    pages = (1 + torch.randperm(sum(counts))).int()
-    cache = torch.full((len(pages) + 1, op.layers, 2, op.kv_heads, op.page_size, op.head_dim), torch.nan)
-    rows, first_page = [], 0
-    for sequence in sequences:
+    counts = [-(-sum(sequence) // page_size) for sequence in BATCHES[batch][0] if sequence]
+    pages, rows, held, first_page = (1 + torch.randperm(sum(counts))).int(), [], [], 0
+    for sequence in BATCHES[batch][0]:
         if sequence is None:
             rows.append((0, -1, 0, -1, 0))
             continue
         cached, new = sequence
-        for position in range(cached):
-            slot = cache[pages[first_page + position // op.page_size], 1, :, :, position % op.page_size]
-            slot.normal_(std=20 if op.kv_scales else 1)
+        held += [(int(pages[first_page + position // page_size]), position) for position in range(cached)]
         rows += [(0, cached + i, first_page, -1, cached + new) for i in range(new)]
         first_page += counts.pop(0)
+    return list(rows), pages, held
+
+
+def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
+    """Whatever no token has written holds NaN."""
+    rows, pages, held = _batch(batch, op.page_size)
+    sizes = {"rows": len(rows), "pages": len(pages), "pool": len(pages) + 1}
+    operands = {
+        name: torch.randn(kind.sizes(sizes)).to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()
+    }
+    cache = operands["cache"].fill_(torch.nan).view(len(pages) + 1, op.layers, -1)[:, 1]
+    states, inputs = cache.split([op.width * op.key_dim, op.taps * op.channels], 1)
+    for page, position in held:
+        states[page].normal_(std=0.3)
+        inputs[page].view(op.taps, -1)[position % op.taps].normal_()
+    operands |= {"decay": -0.1 * operands["decay"].exp(), "rows": torch.tensor(rows, dtype=torch.int32)}
+    return operands | {"pages": pages, "layer": 1, "decode_rows": BATCHES[batch][1]}
+
+
+def attention_operands(op: ops.Attention, batch: str) -> Operands:
+    """Every slot that holds no token holds NaN."""
+    (rows, pages, held), decode_rows = _batch(batch, op.page_size), BATCHES[batch][1]
+    cache = torch.full((len(pages) + 1, op.layers, 2, op.kv_heads, op.page_size, op.head_dim), torch.nan)
+    for page, position in held:
+        cache[page, 1, :, :, position % op.page_size].normal_(std=20 if op.kv_scales else 1)
     angles = 6 * torch.rand(len(rows), op.rope_dim // 2)
     operands = {
         "qkv": (1.5 * torch.randn(op.inputs()["qkv"].sizes({"rows": len(rows)}))).to(DTYPES[op.dtype]),

@@ -108,6 +108,9 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
         operands = cases.attention_operands(attention, "decode")
         operands["pages"] = torch.nn.functional.pad(operands["pages"], (0, 4096 // attention.page_size))
         yield f"attention {name}, many keys", attention, operands
+    for name, net in cases.delta_net_ops().items():
+        for batch in cases.BATCHES:
+            yield f"delta net {name}, {batch}", net, cases.delta_net_operands(net, batch)
     for name, dense in cases.DENSE_OPS.items():
         for sizes in cases.DENSE_SIZES:
             yield f"dense attention {name}, {sizes[2]} keys", dense, cases.dense_operands(dense, *sizes)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -88,7 +89,7 @@ def record(
         else:
             choices.append(("the activations", dtype, "--dtype", rounded, cached))
         choices += [("the weights", dtype, "--dtype", unrounded, run_wide(source)) for source in uncast]
-        losses = tuple(_loss(*choice) for choice in choices if choice[1] != "f32")
+        losses = tuple(_loss(model.cached_layers, *choice) for choice in choices if choice[1] != "f32")
     if recorder.outputs != [call.op.outputs()["out"] for call in observed_calls(step)]:
         raise SourceError(f"{folder / MLIR} has other ops than {against or 'its parameter file'} calls for.")
     noises = [overall(row_errors(*pair)) for pair in zip(rounded, unrounded, strict=True)]
@@ -113,12 +114,14 @@ def record(
 def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Observer:
     """Makes each router take its runner-up, wherever a correct program that has drifted so far might."""
     layers = {each.router.name: each for each in checkpoint.config.network.each(Experts)}
+    cached = checkpoint.config.network.cached_layers
 
     def observe(site: str, op: ops.Op, operands: dict[str, Any], logits: Any) -> None:
         if site in layers and (chosen := layers[site].routing.chosen) < logits.shape[1]:
             values, ids = (part[:, -2:] for part in logits.topk(chosen + 1))
             near = (
-                values[:, :1] - values[:, 1:] < drifts[layers[site].layer] * logits.std(1, keepdim=True) / 2
+                values[:, :1] - values[:, 1:]
+                < drifts[bisect.bisect_left(cached, layers[site].layer)] * logits.std(1, keepdim=True) / 2
             )
             # An exact tie goes by index, so the two have to be set apart.
             swapped = values.flip(1) + torch.tensor([0, 1e-5]) * values.abs()
@@ -127,12 +130,12 @@ def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Ob
     return observe
 
 
-def _loss(what: str, dtype: str, option: str, narrow: list[Any], wide: list[Any]) -> Loss:
+def _loss(layers: list[int], what: str, dtype: str, option: str, narrow: list[Any], wide: list[Any]) -> Loss:
     """From two runs. A layer's loss shows in the next one's keys and values, or in the logits."""
     errors = np.nan_to_num([overall(row_errors(*pair)) for pair in zip(narrow, wide, strict=True)], nan=1.0)
     allowed = LARGEST_LOSS[dtype]
     first = max(int(np.argmax(errors > allowed)) - 1, 0)
-    layer = f"blk.{first}" if errors[-1] > allowed else None
+    layer = f"blk.{layers[first]}" if errors[-1] > allowed else None
     return Loss(f"{what} to {dtype}", float(errors[-1]), allowed, layer, option)
 
 

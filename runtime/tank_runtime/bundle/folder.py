@@ -173,6 +173,9 @@ def _faults(manifest: Manifest) -> Iterator[str]:
         if min(pool.layers, default=-1) < 0:
             yield f"the pool {pool.name} has the layers {list(pool.layers)}"
         sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim")]
+        sizes += [("state_elements", pool.state_elements)] if pool.kind == "recurrent" else []
+    if model.pools and model.pools[0].kind != "paged_kv":
+        yield "the first of the pools does not hold keys and values"
     if len(set(layers := model.cached_layers)) < len(layers):
         yield "the pools list one of the layers twice"
     for name, size in sizes:

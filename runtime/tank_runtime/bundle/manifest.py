@@ -34,19 +34,24 @@ class Parameter:
 class Pool:
     """The state that some layers keep between steps. Entry points take it as `[pages, page_elements]`.
 
-    A page is `[len(layers), 2, kv_heads, page_size, head_dim]`. A page id means that page of every pool.
+    A page of keys and values is `[len(layers), 2, kv_heads, page_size, head_dim]`. A recurrent one is
+    `[len(layers), state_elements]`, as the last token that was computed in it left them.
+    A page id means that page of every pool.
     """
 
     name: str
-    kind: Literal["paged_kv"]
+    kind: Literal["paged_kv", "recurrent"]
     dtype: str
     page_size: int
     layers: tuple[int, ...]
     kv_heads: int
     head_dim: int
+    state_elements: int = 0
 
     @property
     def page_elements(self) -> int:
+        if self.kind == "recurrent":
+            return len(self.layers) * self.state_elements
         return len(self.layers) * 2 * self.kv_heads * self.page_size * self.head_dim
 
     @property
@@ -101,7 +106,8 @@ class LanguageModel:
 
     @property
     def cached_layers(self) -> list[int]:
-        return sorted(layer for pool in self.pools for layer in pool.layers)
+        """Those that keep keys and values."""
+        return sorted(layer for pool in self.pools if pool.kind == "paged_kv" for layer in pool.layers)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

@@ -68,7 +68,12 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         names += ("parameters", "active_parameters") if model.parameters else ()
         description |= {name: getattr(model, name) for name in names}
         sequence = (model.pages_for(model.max_seq_len) + 1) * model.page_bytes
-        pools = [dataclasses.asdict(pool) | {"page_bytes": pool.page_bytes} for pool in model.pools]
+        pools = [
+            dataclasses.asdict(pool)
+            | {"page_bytes": pool.page_bytes, "bytes_a_token": pool.page_bytes // pool.page_size}
+            | {"bytes_a_full_sequence": pool.page_bytes * model.pages_for(model.max_seq_len)}
+            for pool in model.pools
+        ]
         first = {name: pools[0][name] for name in ("dtype", "page_size", "layers", "kv_heads", "head_dim")}
         description["cache"] = first | {"layers": len(model.cached_layers), "page_bytes": model.page_bytes}
         description["pools"] = pools

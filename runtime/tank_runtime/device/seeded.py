@@ -16,6 +16,7 @@ from ..machine import hardware
 
 #: The root mean square of seeded fp8 codes, and of fp6 codes whose bits are all random.
 _CODE_RMS = {"fp8_fn": 64.0, "fp8_fnuz": 32.0, "u8": 9.25}
+_BRANCH_ENDS = ("attn_output", "ffn_down", "ffn_down_exps", "ffn_down_shexp", "ssm_out")
 _CHUNK = 1 << 22
 
 
@@ -25,18 +26,13 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
     Activations stay near 1, attention is far from uniform, and each block changes the residual by a
     moderate share, so that rounding errors stay small beside the effect of a fault.
     """
-    layers = sum(name.endswith(".attn_norm.weight") for name in parameters)
+    layers = len({name.split(".")[1] for name in parameters if name.startswith("blk.")})
 
     def gain(matrix: str) -> float:
         if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
             return math.sqrt(parameters["output_norm.weight"].shape[0])
-        gains = {
-            "attn_q": 2.0,
-            "attn_output": layers**-0.5,
-            "ffn_down": layers**-0.5,
-            "ffn_down_exps": layers**-0.5,
-        }
-        return gains.get(matrix.rsplit(".", 1)[-1], 1.0)
+        kind = matrix.rsplit(".", 1)[-1]
+        return layers**-0.5 if kind in _BRANCH_ENDS else 2.0 if kind == "attn_q" else 1.0
 
     def spread(matrix: str) -> float:
         stored = parameters.get(f"{matrix}.weight") or parameters[f"{matrix}.weight:qs"]
@@ -64,6 +60,8 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
             values = band * spread(matrix) / _CODE_RMS[parameters[f"{matrix}.weight:qs"].dtype]
         elif name.endswith(":rscale"):
             values = np.full(256, 1 / 16)
+        elif matrix.endswith((".ssm_a", ".ssm_conv1d")):
+            values = -0.03 * band if matrix.endswith("_a") else 0.5 * bell
         elif len(parameter.shape) == 1:
             values = 0.1 * bell if name.endswith(".bias") else band
         else:

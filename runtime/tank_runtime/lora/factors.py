@@ -25,6 +25,11 @@ _PEFT = {
     "self_attn.v_proj": ("attn_v",),
     "self_attn.qkv_proj": ("attn_q", "attn_k", "attn_v"),
     "self_attn.o_proj": ("attn_output",),
+    "linear_attn.in_proj_qkv": ("attn_qkv",),
+    "linear_attn.in_proj_z": ("attn_gate",),
+    "linear_attn.in_proj_b": ("ssm_beta",),
+    "linear_attn.in_proj_a": ("ssm_alpha",),
+    "linear_attn.out_proj": ("ssm_out",),
     "mlp.gate_proj": ("ffn_gate",),
     "mlp.up_proj": ("ffn_up",),
     "mlp.gate_up_proj": ("ffn_gate", "ffn_up"),
@@ -43,7 +48,7 @@ _TORCHTUNE = {
 _INTERLEAVED, _INTERLEAVING_FAMILIES = ("attn.q_proj", "attn.k_proj"), ("llama", "mistral")
 _FACTOR = re.compile(r"(.+)\.lora_([AB])(?:\.default)?\.weight", re.IGNORECASE)
 _MODULE = re.compile(r"(?:(?:model|language_model)\.)*(?:layers\.(\d+)\.(.+)|lm_head|output)")
-_SPARSE = re.compile(r"\.(experts|block_sparse_moe|router|gate|shared_mlp)(\.|$)")
+_SPARSE = re.compile(r"\.(experts|block_sparse_moe|router|gate|shared_mlp|shared_expert\w*)(\.|$)")
 #: Whenever it adapts the head, PEFT also saves a copy of the frozen one.
 _FROZEN_HEAD = "lm_head.base_layer.weight"
 #: What a tensor that is not a factor of a linear is, by a part of its name.

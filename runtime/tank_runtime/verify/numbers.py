@@ -39,6 +39,8 @@ def cache_by_token(held: Sequence[NDArray[Any]], pools: Sequence[Pool], tokens: 
     """One sequence's pages of each pool, in order, as `[layers, tokens, values]`. Zeros pad narrow layers."""
     layers: dict[int, NDArray[Any]] = {}
     for pages, pool in zip(held, pools, strict=True):
+        if pool.kind != "paged_kv":
+            continue
         split = pages.reshape(len(pages), len(pool.layers), -1, pool.page_size, pool.head_dim)
         rows = split.transpose(1, 0, 3, 2, 4).reshape(len(pool.layers), len(pages) * pool.page_size, -1)
         layers.update(zip(pool.layers, rows[:, :tokens], strict=True))

@@ -52,7 +52,8 @@ def weight_bytes_per_step(manifest: Manifest, rows: int = 1) -> int:
 def cache_bytes_read(model: LanguageModel, length: int) -> int:
     """By the step that computes a sequence's `length`th position. A windowed layer counts as average."""
     layers, unseen = len(model.cached_layers), model.windowed_layers * max(0, length - model.window)
-    return (layers * length - unseen) * model.page_bytes // (layers * model.page_size)
+    states = sum(pool.page_bytes for pool in model.pools if pool.kind == "recurrent")
+    return states + (layers * length - unseen) * (model.page_bytes - states) // (layers * model.page_size)
 
 
 def measure_speed(

@@ -43,12 +43,13 @@ def take_quantized(
         if scheme.scalings and module + WEIGHT in found and found[module + WEIGHT].type.dtype in FP8:
             own = _of_stacks(scheme) if name in config.stacks else scheme
             taken |= {name + key: t for key, t in _take_matrix(found, module, shape, own, where).items()}
-    attention = [
-        family.source_name(f"blk.{layer}.attn_k{WEIGHT}").rsplit(".", 2)[0] for layer in range(config.layers)
-    ]
+    attention = {
+        layer: family.source_name(f"blk.{layer}.attn_k{WEIGHT}").rsplit(".", 2)[0]
+        for layer in config.network.cached_layers
+    }
     for suffixes in _KV_SCALES:
-        if any(f"{module}.{suffix}" in found for module in attention for suffix in suffixes):
-            for layer, module in enumerate(attention):
+        if any(f"{module}.{suffix}" in found for module in attention.values() for suffix in suffixes):
+            for layer, module in attention.items():
                 scales = [_take_scalar(found, module, (suffix,), where) for suffix in suffixes]
                 taken[f"blk.{layer}{KV_SCALE}"] = _stacked(scales) if len(scales) > 1 else scales[0]
             break

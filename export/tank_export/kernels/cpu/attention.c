@@ -21,7 +21,13 @@ struct arguments {
 
 INLINE long field(const struct arguments *a, long row, int which) { return a->rows[row * ROW_FIELDS + which]; }
 INLINE float kv_scale(const struct arguments *a, int of_values) { return KV_SCALES ? a->kv_scale[of_values * (KV_SCALES - 1)] : 1; }
-INLINE long head_at(long row, long head) { return (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM; }
+// `head` counts those of q, of k and of v. With GATED, a gate follows each of q's.
+INLINE long head_at(long row, long head) { return (row * ((1 + GATED) * HEADS + 2 * KV_HEADS) + head + GATED * MIN(head, HEADS)) * HEAD_DIM; }
+
+INLINE vf gate(const struct arguments *a, long row, long head, int i) {
+  return GATED ? 1.f / (1.f + exponential(-load_some(DTYPE, a->qkv, head_at(row, head) + HEAD_DIM + i * W, HEAD_DIM - i * W))) : 1.f;
+}
+
 // A softmax that starts with a sink has seen one score, and no value.
 INLINE float sink(const struct arguments *a, long head) { return SINKS ? load_some(SINKS, a->sinks, head, 1)[0] : FLOOR; }
 INLINE long oldest_seen(long position) { return WINDOW ? MAX(0, position + 1 - WINDOW) : 0; }
@@ -38,6 +44,7 @@ static void rotate(const struct arguments *a, long row, long head, const void *n
   for (int i = 0; i < VECTORS; i++) {
     out[i] = load_some(DTYPE, a->qkv, head_at(row, head) + i * W, HEAD_DIM - i * W);
     if (QK_NORM) out[i] = out[i] * factor * load_some(QK_NORM, norm, i * W, HEAD_DIM - i * W);
+    if (GROWTH_SPAN && head < HEADS) out[i] *= 1.f + (float)GROWTH * logarithm(1 + MAX(0, field(a, row, POSITION)) / MAX(1, GROWTH_SPAN));
   }
   for (int i = 0, half = ROPE_DIM / 2; i < half; i += W) {
     vf cos = load_some(F32, a->rope, row * ROPE_DIM + i, half - i), low = load_some(F32, out, i, half - i);
@@ -136,6 +143,7 @@ INLINE void decode(const struct arguments *a) {
     long head = row * HEADS + kv_head * GROUP + g;
     float total = sum(totals[g]), *part = a->parts + (head * a->splits + a->group_x) * PART;
     for (int i = 0; i < VECTORS; i++) {
+      sums[g][i] *= gate(a, row, kv_head * GROUP + g, i);
       if (a->splits > 1) store(F32, part, i * W, sums[g][i]);
       else store_some(DTYPE, a->out, head * HEAD_DIM + i * W, HEAD_DIM - i * W, sums[g][i] * (kv_scale(a, 1) / MAX(1e-30f, total)));
     }
@@ -204,7 +212,7 @@ INLINE void attend_run(const struct arguments *a, long row, long count, long hea
       UNROLL for (int d = 0; d < W; d++) square[d] = sums[i * W + d][half] * (kv_scale(a, 1) / at_least(totals[half], 1e-30f));
       transpose(square);
       for (long m = half * W; m < MIN((half + 1) * W, count); m++)
-        store_some(DTYPE, a->out, ((row + m) * HEADS + head) * HEAD_DIM + i * W, HEAD_DIM - i * W, square[m % W]);
+        store_some(DTYPE, a->out, ((row + m) * HEADS + head) * HEAD_DIM + i * W, HEAD_DIM - i * W, square[m % W] * gate(a, row + m, head, i));
     }
 }
 

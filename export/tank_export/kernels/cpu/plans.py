@@ -41,6 +41,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
         "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
         "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales, "SINKS": op.sinks,
+        "GATED": op.gated, **dict(zip(("GROWTH", "GROWTH_SPAN"), op.query_growth or (0.0, 0), strict=True)),
         "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
     }  # fmt: skip
     shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
@@ -63,6 +64,21 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
 
     r.when(rows - decode_rows, runs)
     r.when(decode_rows, single_rows)
+
+
+def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, lanes: int) -> None:
+    rows = t.rows.shape[0]
+    given = {name: value for name, value in vars(t).items() if name != "decode_rows"}
+    given |= {"mixed": r.scratch("f32", rows, op.channels), "raw": r.scratch("f32", rows, op.width)}
+    given |= dict(zip(("CONV", "DECAY", "STEP_BIAS"), op.vector_dtypes, strict=True))
+    given |= norm_constants(op.norm) | {
+        "KEY_HEADS": op.key_heads, "VALUE_HEADS": op.value_heads, "KEY_DIM": op.key_dim, "TAPS": op.taps,
+        "VALUE_DIM": op.value_dim, "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "TILED": op.tiled,
+        "DTYPE": op.dtype, "row_count": rows,
+    }  # fmt: skip
+    r.launch("delta_net.convolve", [rows], ("mixed",), **given)
+    r.launch("delta_net.recur", [op.value_heads, rows], ("cache", "raw"), **given)
+    r.launch("delta_net.finish", [rows], ("cache", "out"), **given)
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:
@@ -98,6 +114,15 @@ def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
     )
 
 
+def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, lanes: int) -> None:
+    sizes = {"Q_WIDTH": op.widths[0], "KV_WIDTH": op.widths[1], "DTYPE": op.dtype}
+    r.launch("rows.norm_qk", [t.x.shape[0], 3], **vars(t), **sizes, **norm_constants(op.norm))
+
+
+def add_gated(op: ops.AddGated, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("rows.add_gated", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype)
+
+
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:
     sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
     r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes)
@@ -127,16 +152,19 @@ def constrain(op: ops.Constrain, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
+    ops.AddGated: add_gated,
     ops.AddNorm: add_norm,
     ops.Attention: attention,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
+    ops.DeltaNet: delta_net,
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: experts,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
+    ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,

@@ -2,8 +2,8 @@
 #include "numbers.h"
 
 struct arguments {
-  const void *table, *first, *second, *x, *norm, *residual;
-  const float *scale;
+  const void *table, *first, *second, *x, *norm, *q_norm, *k_norm, *residual;
+  const float *scale, *gate;
   const int32_t *indices;
   const int64_t *tokens, *seq_lens, *start_positions, *seq_block_ids;
   int32_t *rows, *pages, *outputs;
@@ -87,6 +87,26 @@ INLINE void add_norm(const struct arguments *a) {
     vf normalized = load_some(DTYPE, a->x, at + i, WIDTH - i) * factor * load_some(NORM, a->norm, i, WIDTH - i);
     store_some(DTYPE, a->out, at + i, WIDTH - i, load_some(DTYPE, a->residual, at + i, WIDTH - i) + normalized);
   }
+}
+#endif
+
+#ifdef KERNEL_norm_qk
+// One of q, k and v.
+INLINE void norm_qk(const struct arguments *a) {
+  long part = a->group_y, width = part ? KV_WIDTH : Q_WIDTH, at = a->group_x * (Q_WIDTH + 2 * KV_WIDTH) + (part ? Q_WIDTH + (part - 1) * KV_WIDTH : 0);
+  float factor = norm_factor(DTYPE, a->x, at, width, EPS);
+  for (long i = 0; i < width; i += W) {
+    vf values = load_some(DTYPE, a->x, at + i, width - i);
+    store_some(DTYPE, a->out, at + i, width - i, part == 2 ? values : values * factor * load_some(NORM, part ? a->k_norm : a->q_norm, i, width - i));
+  }
+}
+#endif
+
+#ifdef KERNEL_add_gated
+INLINE void add_gated(const struct arguments *a) {
+  vf share = 1.f / (1.f + exponential(-a->gate[a->group_x]));
+  for (long i = 0, at = a->group_x * WIDTH; i < WIDTH; i += W)
+    store_some(DTYPE, a->out, at + i, WIDTH - i, load_some(DTYPE, a->residual, at + i, WIDTH - i) + share * load_some(DTYPE, a->x, at + i, WIDTH - i));
 }
 #endif
 

@@ -30,6 +30,10 @@ class Shape(NamedTuple):
     kv_scales: int
     #: The largest magnitude that the cache holds, or 0 if that needs no clamp.
     largest: float
+    #: The heads of q, and their gates if they have any.
+    query_slots: int
+    growth: float
+    growth_span: int
 
 
 @triton.jit
@@ -68,7 +72,7 @@ def _key_offsets(page, position, layer, kv_head, S: tl.constexpr):
 def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S: tl.constexpr):
     """Puts one row's keys and values for the heads `kv_head`, a column, into the cache."""
     d = tl.arange(0, S.padded_dim)[None, :]
-    own = qkv + (row.to(tl.int64) * (S.heads + 2 * S.kv_heads) + S.heads + kv_head) * S.head_dim
+    own = qkv + (row.to(tl.int64) * (S.query_slots + 2 * S.kv_heads) + S.query_slots + kv_head) * S.head_dim
     k = _rotated(own, rope + row * S.rope_dim, k_norm, S)
     v = tl.load(own + S.kv_heads * S.head_dim + d, d < S.head_dim).to(tl.float32)
     k_scale, v_scale = _kv_scales(kv_scale, S)
@@ -89,9 +93,28 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
 
 
 @triton.jit
-def _queries(heads, tables, q_norm, k_scale, cache, S: tl.constexpr):
+def _query_heads(qkv, row, head, S: tl.constexpr):
+    return (
+        qkv
+        + (row.to(tl.int64) * (S.query_slots + 2 * S.kv_heads) + head * (S.query_slots // S.heads))
+        * S.head_dim
+    )
+
+
+@triton.jit
+def _gated(result, heads, S: tl.constexpr):
+    if S.query_slots > S.heads:
+        d = tl.arange(0, S.padded_dim)[None, :]
+        result /= 1 + tl.exp(-tl.load(heads + S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32))
+    return result
+
+
+@triton.jit
+def _queries(heads, tables, positions, q_norm, k_scale, cache, S: tl.constexpr):
     """Scaled queries, in the type that the cache's values are multiplied in."""
     q = _rotated(heads, tables, q_norm, S) * (k_scale * (S.scale * 1.4426950408889634))
+    if S.growth_span > 0:
+        q *= tl.log((1 + tl.maximum(positions, 0) // S.growth_span).to(tl.float32)) * S.growth + 1
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         return narrow(q, tl.float16, 65504.0)
     else:
@@ -154,8 +177,8 @@ def decode(
     real = member < S.heads // S.kv_heads
     head = kv_head * (S.heads // S.kv_heads) + tl.where(real, member, 0)
     k_scale, v_scale = _kv_scales(kv_scale, S)
-    own = qkv + (row.to(tl.int64) * (S.heads + 2 * S.kv_heads) + head[:, None]) * S.head_dim
-    q = _queries(own, rope + row * S.rope_dim, q_norm, k_scale, cache, S)
+    own = _query_heads(qkv, row, head[:, None], S)
+    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, S)
 
     oldest = tl.maximum(position + 1 - S.window, 0) // BN * BN if S.window > 0 else 0
     span = tl.cdiv(position + 1 - oldest, splits * BN) * BN
@@ -171,7 +194,7 @@ def decode(
     )
 
     d = tl.arange(0, S.padded_dim)[None, :]
-    result = acc * (v_scale / tl.maximum(total, 1e-30))[:, None]
+    result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
     if splits == 1:
         at = (row * S.heads + head[:, None]) * S.head_dim + d
         tl.store(out + at, result, real[:, None] & (d < S.head_dim))
@@ -206,8 +229,9 @@ def prefill(
     m, d = cursor + tl.arange(0, BM), tl.arange(0, S.padded_dim)[None, :]
     read = tl.minimum(m, row_count - 1)
     k_scale, v_scale = _kv_scales(kv_scale, S)
-    own = qkv + (read.to(tl.int64)[:, None] * (S.heads + 2 * S.kv_heads) + head) * S.head_dim
-    q = _queries(own, rope + read[:, None] * S.rope_dim, q_norm, k_scale, cache, S)
+    own = _query_heads(qkv, read[:, None], head, S)
+    places = tl.load(rows + read * ROW_FIELDS + POSITION)[:, None]
+    q = _queries(own, rope + read[:, None] * S.rope_dim, places, q_norm, k_scale, cache, S)
     while cursor < tile_end:
         first = tl.load(rows + cursor * ROW_FIELDS + POSITION)
         first_page = tl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE)
@@ -230,7 +254,7 @@ def prefill(
         best, total, acc = _attend(
             q, positions, best, total, acc, own_pages, cache, layer, kv_head, edge, end, S, BN, True
         )
-        result = acc * (v_scale / tl.maximum(total, 1e-30))[:, None]
+        result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
         at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d
         tl.store(out + at, result, ((m >= cursor) & (m < run_end))[:, None] & (d < S.head_dim))
         cursor = run_end

@@ -15,6 +15,7 @@ from sharktank_like.ops.batching import ROW_FIELDS
 from ..index import ceil_div, larger, smaller
 from ..recorder import Operands, Recorder
 from .attention import Shape
+from .delta_net_plan import delta_net
 from .dense_plan import dense_attention
 from .experts_plan import mixture
 from .linear_plan import groups, linear, matrix_ends, whole_row
@@ -44,7 +45,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
     shape = Shape(
         op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
         op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
-        LARGEST.get(op.kv_dtype, 0.0),
+        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, *op.query_growth or (0.0, 0),
     )  # fmt: skip
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
@@ -127,6 +128,15 @@ def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, tiles: Tiles) -> None:
     )
 
 
+def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    sizes = {"Q_WIDTH": op.widths[0], "KV_WIDTH": op.widths[1], **whole_row(max(op.widths))}
+    r.launch("rows.norm_qk", [t.x.shape[0]], **vars(t), **sizes, EPS=op.norm.eps)
+
+
+def add_gated(op: ops.AddGated, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch("rows.add_gated", [t.x.shape[0]], **vars(t), WIDTH=op.width, **whole_row(op.width))
+
+
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
     sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
     r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, BLOCK=256)
@@ -158,16 +168,19 @@ def constrain(op: ops.Constrain, r: Recorder, t: Operands, tiles: Tiles) -> None
 
 
 PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
+    ops.AddGated: add_gated,
     ops.AddNorm: add_norm,
     ops.Attention: attention,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
+    ops.DeltaNet: delta_net,
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: mixture,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
+    ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,

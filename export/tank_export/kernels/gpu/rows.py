@@ -80,6 +80,25 @@ def add_norm(x, norm, residual, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLO
 
 
 @triton.jit
+def norm_qk(
+    x, q_norm, k_norm, out,
+    Q_WIDTH: tl.constexpr, KV_WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    q, i = tl.program_id(0).to(tl.int64) * (Q_WIDTH + 2 * KV_WIDTH), tl.arange(0, BLOCK)
+    k, v = q + Q_WIDTH, q + Q_WIDTH + KV_WIDTH
+    tl.store(out + q + i, load_row(x + q, q_norm, i, Q_WIDTH, EPS), i < Q_WIDTH)
+    tl.store(out + k + i, load_row(x + k, k_norm, i, KV_WIDTH, EPS), i < KV_WIDTH)
+    tl.store(out + v + i, tl.load(x + v + i, i < KV_WIDTH), i < KV_WIDTH)
+
+
+@triton.jit
+def add_gated(x, gate, residual, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    added = tl.load(x + start + i, i < WIDTH).to(tl.float32) / (1 + tl.exp(-tl.load(gate + tl.program_id(0))))
+    tl.store(out + start + i, added + tl.load(residual + start + i, i < WIDTH).to(tl.float32), i < WIDTH)
+
+
+@triton.jit
 def ragged(
     tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks,
     BLOCK: tl.constexpr,

@@ -1,0 +1,71 @@
+"""Granite: Llama with multipliers on its embedding, its branches, its scores and its logits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..config import ModelConfig
+from ..fields import Fields
+from ..layers import Attention, Embedding, GatedMlp, Projection
+from ..layers.mlp import DOWN, GATE_UP
+from ..layers.network import Branch
+from . import llama
+from .base import C, Family, refuse_features
+
+_DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
+#: Each is a key of config.json and a field, by GGUF's key.
+_MULTIPLIERS = {
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "attention.scale": "attention_multiplier",
+    "logit_scale": "logits_scaling",
+}
+
+
+@dataclass(frozen=True)
+class Granite(llama.Llama):
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    #: Multiplies the attention scores, in place of `head_dim ** -0.5`.
+    attention_multiplier: float = 1.0
+    #: Divides the logits.
+    logits_scaling: float = 1.0
+
+    def embedding(self) -> Embedding:
+        return replace(super().embedding(), multiplier=self.embedding_multiplier)
+
+    def attention(self, layer: int) -> Attention:
+        return replace(
+            super().attention(layer), scale=self.attention_multiplier, multiplier=self.residual_multiplier
+        )
+
+    def mlp(self, layer: int) -> Branch:
+        sizes = self.hidden_size, self.intermediate_size
+        return GatedMlp(layer, *sizes, self.activation, self.biases, multiplier=self.residual_multiplier)
+
+    def head(self) -> Projection:
+        return replace(super().head(), multiplier=1 / self.logits_scaling)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from (f"{name} must be positive" for name in _MULTIPLIERS.values() if getattr(self, name) <= 0)
+
+
+def read_shape(fields: Fields, cls: type[C], architecture: str, supported: tuple[str, ...] = ()) -> C:
+    refuse_features(fields, supported=(*_MULTIPLIERS.values(), *supported))
+    multipliers: dict[str, Any] = {key: fields.get(key, float, 1.0) for key in _MULTIPLIERS.values()}
+    config = llama.read_shape(fields, cls, architecture, _DEFAULTS)
+    return replace(config, **multipliers, biases=llama.attention_biases(fields))
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    config = read_shape(fields, Granite, "granite")
+    return replace(config, biases=config.biases + (GATE_UP + DOWN) * fields.get("mlp_bias", bool, False))
+
+
+GGUF = replace(
+    llama.GGUF, architecture="granite", settings=_MULTIPLIERS, optional=("embedding_scale", "residual_scale")
+)
+FAMILY = Family("GraniteForCausalLM", Granite, read_config, llama.MODULES, llama.adapt, GGUF)

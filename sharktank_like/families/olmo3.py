@@ -1,0 +1,45 @@
+"""Olmo 3: norms after the branches only, a norm over all of q and of k, and windows with a plain RoPE."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..config import ModelConfig
+from ..fields import Fields
+from ..layers import Attention, Block, Residual
+from . import gemma3, llama
+from .base import Family, GgufStyle, read_window, refuse_features, with_window
+from .rope_settings import read_ropes
+from .windowed import TwoRopes
+
+_DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 2048}
+
+
+class Olmo3(TwoRopes):
+    def block(self, layer: int) -> Block:
+        return (
+            Residual(None, self.attention(layer), self.norm(f"blk.{layer}.post_attention_norm")),
+            Residual(None, self.mlp(layer), self.norm(f"blk.{layer}.post_ffw_norm")),
+        )
+
+    def attention(self, layer: int) -> Attention:
+        sizes = {"q": self.heads * self.head_dim, "k": self.kv_heads * self.head_dim}
+        norms = tuple(self.norm(f"blk.{layer}.attn_{part}_norm", size) for part, size in sizes.items())
+        return replace(super().attention(layer), whole_norms=norms)
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    refuse_features(fields, supported=("sliding_window", "layer_types"))
+    theta = fields.get("rope_theta", float, 5e5)
+    config = llama.read_shape(
+        fields, Olmo3, "olmo3", _DEFAULTS, lambda *given: read_ropes(*given, theta, theta)[0]
+    )
+    config = with_window(
+        config, fields, read_window(fields, 4096), (i for i in range(config.layers) if (i + 1) % 4)
+    )
+    local = read_ropes(fields, config.head_dim, theta, theta)[1] if config.window else None
+    return replace(config, window_rope=local, biases=llama.attention_biases(fields))
+
+
+_GGUF = GgufStyle("olmo2", window_period=4, window_theta=None, dtype="bf16")
+FAMILY = Family("Olmo3ForCausalLM", Olmo3, read_config, gemma3.MODULES, llama.adapt, _GGUF)

@@ -1,0 +1,101 @@
+"""Qwen3.5 as llama.cpp stores it: its own keys, and value heads in another order."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..fields import Fields
+from . import sparse
+from .base import GgufStyle, Tensors
+
+if TYPE_CHECKING:
+    from .qwen3_5 import Qwen35
+
+_LOG = logging.getLogger(__name__)
+_KEYS = {
+    "ssm.conv_kernel": "taps",
+    "ssm.state_size": "key_dim",
+    "ssm.group_count": "key_heads",
+    "ssm.time_step_rank": "value_heads",
+}
+_MARKS, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
+
+
+def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
+    fields.get("rope.dimension_sections", tuple[int, ...], ())
+    layers = min(config.layers, 2**11) - fields.get("nextn_predict_layers", int, 0)
+    if extra := [
+        name
+        for name in tensors
+        for i in range(max(layers, 0), min(config.layers, 2**11))
+        if name.startswith(f"blk.{i}.")
+    ]:
+        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(extra))
+    for name in extra:
+        del tensors[name]
+    for name in [name for name in tensors if name.endswith(".ssm_a") and f"{name}.weight" not in tensors]:
+        tensors[f"{name}.weight"] = tensors.pop(name)
+    interval = max(fields.get(_INTERVAL, int, 4), 1)
+    marks = fields.get(_MARKS, tuple[bool, ...], [(i + 1) % interval for i in range(layers)])
+    return replace(
+        config,
+        layers=layers,
+        recurrent_layers=tuple(i for i, mark in enumerate(marks[:layers]) if mark),
+        value_dim=fields.get("ssm.inner_size", int) // max(config.value_heads, 1),
+        tiled=config.value_heads > config.key_heads,
+    )
+
+
+def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    heads, size = config.value_heads, config.value_dim
+    order = (
+        torch.arange(heads) if config.tiled else torch.arange(heads).view(config.key_heads, -1).T.flatten()
+    )
+
+    def reordered(values: Tensor, axis: int, each: int) -> Tensor:
+        """The value heads end that axis."""
+        rest, own = values.split([values.shape[axis] - heads * each, heads * each], axis)
+        return torch.cat(
+            [rest, own.unflatten(axis, (heads, -1)).index_select(axis, order).flatten(axis, axis + 1)], axis
+        )
+
+    places = dict.fromkeys(("ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"), (0, 1))
+    places |= {
+        "attn_qkv": (0, size),
+        "attn_gate": (0, size),
+        "ssm_conv1d": (0, size * config.taps),
+        "ssm_out": (1, size),
+    }
+    written = {}
+    for name, tensor in tensors.items():
+        if place := places.get(name.split(".")[-2]):
+            tensor = tensor.map(functools.partial(reordered, axis=place[0], each=place[1]))
+        written[name.replace(".ssm_a.weight", ".ssm_a")] = tensor
+    pairs = config.rope.dim // 2
+    return {
+        "ssm.inner_size": heads * size,
+        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+        _MARKS: [layer in config.recurrent_layers for layer in range(config.layers)],
+    }, written
+
+
+DENSE = GgufStyle(
+    "qwen35",
+    dtype="bf16",
+    settings=_KEYS,
+    read=_read,
+    write=_write,
+    handled=("recurrent_layers", "value_dim", "tiled"),
+)
+SPARSE = replace(
+    DENSE,
+    architecture="qwen35moe",
+    settings=_KEYS | sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"},
+    inner_key="expert_shared_feed_forward_length",
+)
