@@ -1,10 +1,10 @@
 """The time and the peak memory of `tank convert` on a generated checkpoint, beside a copy of the file.
 
-    python benchmarks/convert.py [--gb 16] [--folder DIR] [--quant none,fp8]
+    python benchmarks/convert.py [--gb 16] [--folder DIR] [--quant none,fp8] [--sparse]
 
-The checkpoint has Llama-3.1-8B's width in bf16, and as many layers as the size allows. It needs twice its
-size of free disk. Every run starts with the source out of the page cache, and ends when its output is on the
-disk. The exit status is 1 if a target is missed.
+The checkpoint has the width of Llama-3.1-8B, or with --sparse of Qwen3-30B-A3B, in bf16, and as many layers
+as the size allows. It needs twice its size of free disk. Every run starts with the source out of the page
+cache, and ends when its output is on the disk. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -22,11 +22,20 @@ from pathlib import Path
 MOST_MEMORY, LEAST_SPEED = 4e9, 0.5
 HIDDEN, INNER, VOCAB = 4096, 14336, 128256
 LAYER_BYTES = 2 * HIDDEN * (2 * HIDDEN + 2 * 1024 + 3 * INNER)
+SPARSE = {"model_type": "qwen3_moe", "vocab_size": 151936, "hidden_size": 2048, "head_dim": 128}
+SPARSE |= {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
+#: Its layers each take about this much, and so do its two tables together.
+SPARSE_LAYER_BYTES = 1.245e9
 #: The most that a matrix may differ from its source, relative to its size.
 ERRORS = {"none": 0.0, "fp8": 0.03, "fp8-pow2": 0.03, "fp8-weight": 0.03, "fp6": 0.06}
 
 
-def generate(folder: Path, size: float) -> None:
+def generate(folder: Path, size: float, sparse: bool) -> None:
     import torch
 
     from sharktank_like.families import FAMILIES
@@ -38,11 +47,17 @@ def generate(folder: Path, size: float) -> None:
     settings |= {"num_hidden_layers": max(1, round((size - 4 * vocab * HIDDEN) / LAYER_BYTES))}
     settings |= {"num_attention_heads": 32, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
     settings |= {"max_position_embeddings": 8192}
+    if sparse:
+        settings |= SPARSE | {"num_hidden_layers": max(1, round(size / SPARSE_LAYER_BYTES) - 1)}
     (folder / "config.json").write_text(json.dumps(settings))
-    family, header, end = FAMILIES["llama"], {}, 0
+    family, header, end = FAMILIES[settings["model_type"]], {}, 0
     for name, shape in family.read_config(Fields(settings, "the benchmark")).plain_shapes().items():
-        start, end = end, end + TensorType(shape, "bf16").nbytes
-        header[family.source_name(name)] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+        count = SPARSE["num_experts"] if "_exps." in name else 1
+        for expert in range(count):
+            own = (shape[0] // count, *shape[1:])
+            start, end = end, end + TensorType(own, "bf16").nbytes
+            key = family.source_name(name).replace(".experts.", f".experts.{expert}.")
+            header[key] = {"dtype": "BF16", "shape": own, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     # The period is odd, so that no two tensors are alike.
@@ -63,7 +78,10 @@ def check(folder: Path, output: Path, quant: str) -> None:
 
     converted = dequantize(open_source(output), "f32")
     last = converted.config.layers - 1
-    pairs = {f"blk.{last}.ffn_down": f"model.layers.{last}.mlp.down_proj", "output": "lm_head"}
+    stack, expert = (
+        ("_exps", f"experts.{SPARSE['num_experts'] - 1}.") if converted.config.stacks else ("", "")
+    )
+    pairs = {f"blk.{last}.ffn_down{stack}": f"model.layers.{last}.mlp.{expert}down_proj", "output": "lm_head"}
     with safe_open(folder / "model.safetensors", framework="pt") as file:
         for ours, theirs in pairs.items():
             values = converted.tensors[f"{ours}.weight"].load()[-256:].float()
@@ -101,6 +119,7 @@ def main() -> int:
     parser.add_argument("--folder", help="where to work (default: the system's temporary folder)")
     parser.add_argument("--quant", default="none,fp8", help=f"any of {','.join(ERRORS)}")
     parser.add_argument("--suffix", default=".irpa", choices=(".irpa", ".safetensors"))
+    parser.add_argument("--sparse", action="store_true", help="with experts, each saved apart")
     args = parser.parse_args()
     if unknown := set(args.quant.split(",")) - ERRORS.keys():
         parser.error(f"unknown scheme {min(unknown)}")
@@ -109,7 +128,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder = Path(name)
         source, output = folder / "model.safetensors", folder / f"output{args.suffix}"
-        apart(generate, folder, args.gb * 1e9)
+        apart(generate, folder, args.gb * 1e9, args.sparse)
         gigabytes = source.stat().st_size / 1e9
         copying, _ = measure(["cp", "--reflink=never", source, output], source, output)
         print(
