@@ -105,7 +105,7 @@ def test_a_preset_by_path_as_people_save_it(tmp_path):
     [
         ("eos_token_ids", "eos_ids", "model.eos_ids"),
         ("theta = 500000.0", "", "model.rope.theta is missing"),
-        ("fp8-static", "int4", "weights.quant"),
+        ("fp8-static", "int3", "weights.quant"),
         ("page_size", "pages", r"\[options\].*'pages'"),
         ("[model]", "[model", "not valid TOML"),
     ],
@@ -119,7 +119,7 @@ def test_a_fault_in_a_preset_is_named(tmp_path, old, new, named):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"quant": "int4"}, "--quant must be one of keep"),
+        ({"quant": "int3"}, "--quant must be one of keep"),
         ({"quantize": "fp8"}, "Unknown option 'quantize'"),
         ({"page_size": 0}, "--page-size"),
         ({"page_size": 1.5}, "--page-size"),

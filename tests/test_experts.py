@@ -172,11 +172,10 @@ def test_experts_that_do_not_fit_are_named(qwen, tmp_path, tensors, settings, na
         open_source(tmp_path)
 
 
-def test_gpt_oss_through_gguf_keeps_its_yarn_untruncated(oss, tmp_path):
-    assert (
-        distance(ours(tank_export.convert(oss.folder, tmp_path / "toy.gguf", gguf_type="f32")), oss.logits)
-        < 1e-4
-    )
+def test_gpt_oss_through_gguf_keeps_its_yarn_untruncated(tmp_path):
+    model = write_family(tmp_path, "gpt_oss")
+    file = tank_export.convert(tmp_path, tmp_path / "toy.gguf")
+    assert distance(ours(file), reference_logits(model, TOKENS)) < 1e-4
 
 
 def test_what_gguf_or_a_format_cannot_hold_is_refused(tmp_path):

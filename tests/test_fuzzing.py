@@ -97,7 +97,8 @@ def fuzz(path, mutate, read):
 
 def run(source):
     checkpoint = open_model(source)
-    quantize.dequantize(checkpoint, "f32").tensors["blk.0.ffn_up.weight"].load()
+    up = next(name for name in checkpoint.config.matrices() if ".ffn_up" in name)
+    quantize.dequantize(checkpoint, "f32").tensors[f"{up}.weight"].load()
     eager.logits(Transformer(checkpoint), [0, 1])
 
 

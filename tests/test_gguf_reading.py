@@ -110,7 +110,7 @@ def test_split_files(tmp_path, llama):
         ("general.architecture", "mamba"),
         ("general.type", "adapter"),
         ("general.alignment", 0),
-        ("llama.expert_count", 8),
+        ("llama.expert_group_count", 8),
         ("llama.final_logit_softcapping", 30.0),
         ("llama.attention.causal", False),
         ("llama.attention.value_length", 8),

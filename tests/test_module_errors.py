@@ -78,7 +78,8 @@ def test_a_module_that_is_training_is_refused_and_keeps_its_state(tmp_path):
     ("args", "quant", "message"),
     [
         (torch.ones(2, 6), "keep", "must be a tuple"),
-        ((torch.ones(2, 6),), "int4", "must be one of"),
+        ((torch.ones(2, 6),), "int3", "must be one of"),
+        ((torch.ones(2, 6),), "int4", "32 inputs at a time"),
         ((torch.ones(2, 6),), "fp6", "weight has 6"),
         ((torch.zeros(2, 6),), "fp8-static", "all zeros"),
     ],

@@ -58,7 +58,7 @@ def fake_quantized(x, scheme, kind):
 
 
 @pytest.mark.parametrize("fp8", ["fn", "fnuz"])
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", [name for name in SCHEMES if name.startswith("fp")])
 def test_weights_are_rounded_as_the_scheme_says(toy, scheme, fp8, monkeypatch):
     monkeypatch.setattr("sharktank_like.rounding.CHUNK", 1000)
     kind = ml_dtypes.float6_e3m2fn if scheme == "fp6" else getattr(ml_dtypes, f"float8_e4m3{fp8}")

@@ -20,6 +20,7 @@ RELEASED = Path(__file__).with_name("samples") / "interface.txt"
 #: These serve tank's own modules.
 INTERNAL = {
     "Model.engine",
+    "Tokenizer.channels",
     "Tokenizer.encode_long",
     "Tokenizer.piece",
     "Tokenizer.special",

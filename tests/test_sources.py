@@ -83,7 +83,7 @@ def test_eos_ids_come_from_every_file(folder):
         ({"model_type": "mamba"}, "unknown architecture 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ({"rope_parameters": {"mrope_section": [2, 2, 4]}}, "mrope_section"),

@@ -19,7 +19,7 @@ _GPU_FLOOR = _BY_FORMAT["f16"]
 _NOISE_FACTOR, _LARGEST_DRIFT = 3.0, 0.5
 #: Some of the near ties going the other way can do a little more than all of them.
 _TIE_FACTOR = 1.5
-#: How far a type alone may move the eager model's logits. Real models stay under a third of this.
+#: How far a type alone may move the eager model's logits.
 LARGEST_LOSS = {"f16": 0.02, "bf16": 0.1, "int8": 0.2, "fp8_fn": 0.4, "fp8_fnuz": 0.4}
 
 

@@ -22,7 +22,8 @@ def run(args: argparse.Namespace) -> None:
     if args.chat:
         prompt = model.tokenizer.encode_chat([{"role": "user", "content": prompt}])
     if args.json:
-        common.print_json(vars(model.generate([prompt], **settings)[0]))
+        reply = vars(model.generate([prompt], **settings)[0])
+        common.print_json({key: value for key, value in reply.items() if key != "reasoning" or value})
         return
     for piece in model.stream(prompt, **settings):
         print(piece, end="", flush=True)

@@ -87,7 +87,8 @@ def factors(scale, n, k, D: tl.constexpr):
 @triton.jit
 def _plane(words, t, BITS: tl.constexpr):
     MASK: tl.constexpr = 0x0F0F0F0F if BITS == 4 else 0x03030303 if BITS == 2 else 0x01010101
-    word = tl.load(words + t * 16) if BITS == 4 else tl.load(words + t % BITS * 16) >> (t // BITS * BITS)
+    shift = t // BITS * BITS
+    word = tl.load(words + t * 16) if BITS == 4 else tl.load(words + (t - shift) * 16) >> shift
     return word & MASK, (word >> 4) & MASK
 
 
