@@ -28,6 +28,7 @@ CASES = {
     **{name: (name, {}) for name in TOYS},
     # llama.cpp truncates YaRN whatever the file says.
     "gpt_oss": ("gpt_oss", {"rope_parameters": SCALINGS["yarn"]}),
+    "olmo3": ("olmo3", {"rope_parameters": None, "rope_scaling": SCALINGS["yarn"]}),
     **{f"llama, {name}": ("llama", {"rope_parameters": rope}) for name, rope in SCALINGS.items()},
     "llama, tied, with biases": (
         "llama",
@@ -40,7 +41,7 @@ CASES = {
     ),
 }
 #: The length of the logits' error over that of the logits. llama.cpp also rounds activations and its cache.
-BOUNDS = {"f16": 0.005, "bf16": 0.03, "q8_0": 0.06}
+BOUNDS = {"f32": 0.002, "f16": 0.005, "bf16": 0.03, "q8_0": 0.06}
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -60,6 +61,8 @@ def llama(tmp_path_factory):
 def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
     llama_cpp = pytest.importorskip("llama_cpp")
     folder, model = family
+    if kind != "f32" and "linear_attention" in getattr(model.config, "layer_types", ()):
+        pytest.skip("A toy's recurrent state carries one token's rounding to all later ones.")
     file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type=kind)
     matrices = (t for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1 and t.name.endswith("weight"))
     assert {t.tensor_type.name for t in matrices if "gate_inp" not in t.name} == {kind.upper()}
@@ -111,9 +114,13 @@ def test_options_that_do_not_apply_are_refused(name, options, message, llama, tm
     assert not list(tmp_path.iterdir())
 
 
-def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path):
-    write_family(tmp_path, "llama", hidden_act="gelu_pytorch_tanh")
-    with pytest.raises(OptionError, match="cannot run llama with activation"):
+@pytest.mark.parametrize(
+    ("model_type", "settings", "named"),
+    [("llama", {"hidden_act": "gelu_pytorch_tanh"}, "activation"), ("olmo3", {}, "another RoPE theta")],
+)
+def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, model_type, settings, named):
+    write_family(tmp_path, model_type, **settings)
+    with pytest.raises(OptionError, match=f"llama.cpp cannot run .* with {named}"):
         tank_export.convert(tmp_path, tmp_path / "out.gguf")
 
 

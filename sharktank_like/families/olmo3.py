@@ -30,9 +30,9 @@ class Olmo3(TwoRopes):
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
-    theta = fields.get("rope_theta", float, 5e5)
+    theta, fields = fields.get("rope_theta", float, 5e5), fields.with_defaults(_DEFAULTS)
     config = llama.read_shape(
-        fields, Olmo3, "olmo3", _DEFAULTS, lambda *given: read_ropes(*given, theta, theta)[0]
+        fields, Olmo3, "olmo3", {}, lambda fields, head_dim: read_ropes(fields, head_dim, theta, theta)[0]
     )
     config = with_window(
         config, fields, read_window(fields, 4096), (i for i in range(config.layers) if (i + 1) % 4)

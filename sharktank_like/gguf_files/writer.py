@@ -181,6 +181,8 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
         return settings | {"attention.sliding_window_pattern": period}
     if rope != RopeConfig(rope.theta, rope.dim):
         raise _cannot_run(style, "RoPE scaling in the layers that have a window")
+    if style.window_theta is None and rope.theta != config.rope.theta:
+        raise _cannot_run(style, "another RoPE theta in the layers that have a window")
     return settings | {"attention.sliding_window_pattern": period, "rope.freq_base_swa": float(rope.theta)}
 
 
