@@ -16,7 +16,7 @@ from . import ops
 from .checkpoint import Checkpoint
 from .compensate import Moments
 from .eager import sequence_step
-from .layers import Experts, Projection
+from .layers import Attention, Experts, Projection
 from .model import Transformer
 
 #: A token's input counts as at most this many times as long as the median of its sequence.
@@ -32,17 +32,20 @@ class Calibration:
         self._parameter = functools.cache(lambda name: checkpoint.tensors[name].load())
         self._model = Transformer(checkpoint, parameter=self._parameter, observer=self._observe)
         page_counts = [-(-len(tokens) // self._model.numerics.page_size) for tokens in sequences]
-        # A block reads only what the same call wrote, so the sequences can share their pages.
-        pools = self._model.new_pools(max(page_counts) + 1)
+        # If a block reads only what the same call wrote, the sequences can share their pages.
+        shares = all(each.source is None for each in self._model.network.each(Attention))
+        pools = self._model.new_pools(max(page_counts) + 1) if shares else None
         self._steps = [
-            sequence_step(t, range(1, n + 1), pools) for t, n in zip(sequences, page_counts, strict=True)
+            sequence_step(tokens, range(1, count + 1), pools or self._model.new_pools(count + 1))
+            for tokens, count in zip(sequences, page_counts, strict=True)
         ]
         projections = list(self._model.network.each(Projection))
         #: The projection of each matrix, and of each site that is the first to see a projection's input.
         self._projection_of = {matrix.stored: each.name for each in projections for matrix in each.matrices}
         # Experts get their router's input. What reaches their `down` differs for each, and is not gathered.
         for each in self._model.network.each(Experts):
-            self._projection_of |= {stack.name: each.router.name for stack in each.stacks[:2]}
+            if not each.router_norm:
+                self._projection_of |= {stack.name: each.router.name for stack in each.stacks[:2]}
         self._first_sites = {
             site: each.name for each in projections for site in (each.name, each.matrices[0].name)
         }
@@ -90,8 +93,8 @@ class Calibration:
     def _observe(self, site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
         if isinstance(op, ops.Linear) and site in self._first_sites:
             self._note(self._first_sites[site], op.normalized(operands))
-        elif isinstance(op, ops.Attention):
-            self._note_range(site.rpartition(".")[0], torch.stack(op.rotated(operands)[1:]))
+        elif isinstance(op, ops.Attention) and op.kv_parts:
+            self._note_range(site.rpartition(".")[0], op.keys_and_values(operands))
 
     def _note(self, key: str, x: Tensor) -> None:
         self._note_range(key, x)

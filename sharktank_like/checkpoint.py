@@ -103,7 +103,7 @@ class Checkpoint:
         for name, form in self.formats.items():
             shape = self.config.matrices().get(name)
             stored = form.is_valid and form.scaling != "none" and form.activations != "int8"
-            stored = stored and not (form.reordered and name == "token_embd")
+            stored = stored and not (form.reordered and name in self.config.tables)
             if not (shape and stored) or shape[1] % form.input_multiple:
                 raise SourceError(f"{where}: {name} cannot be stored as {form}.")
             if (experts := self.config.stacks.get(name)) and not form.can_stack(shape[0] // experts):
@@ -134,7 +134,7 @@ class Checkpoint:
     def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
         if (form := self.formats.get(name)) is None:
             return {name + WEIGHT: (shape, WIDE)}
-        if name == "token_embd" and not form.group:
+        if name in self.config.tables and not form.group:
             form = WeightFormat(self.fp8_dtype or FP8[0], "row")
         types = {name + CODES: form.codes_type(*shape), name + SCALE: form.scale_type(*shape)}
         if form.activations == "static":

@@ -73,6 +73,9 @@ class ModelConfig:
 
     @functools.cached_property
     def network(self) -> Network:
+        return self.build_network()
+
+    def build_network(self) -> Network:
         blocks = tuple(map(self.block, range(self.layers)))
         return Network(self.embedding(), blocks, self.norm("output_norm"), self.head())
 
@@ -82,6 +85,11 @@ class ModelConfig:
         return {
             stack.name: each.routing.experts for each in self.network.each(Experts) for stack in each.stacks
         }
+
+    @functools.cached_property
+    def tables(self) -> list[str]:
+        """The matrices in which tokens are looked up."""
+        return [each.name for each in self.network.each(Embedding)]
 
     @functools.cached_property
     def routers(self) -> set[str]:

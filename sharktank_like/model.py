@@ -103,7 +103,8 @@ class Transformer:
             x = ops.TakeRows(self.config.hidden_size, self.numerics.dtype)(x=x, indices=outputs)
             if step.adapters is not None:
                 step = replace(step, rows=ops.TakeRows(ROW_FIELDS, "i32")(x=step.rows, indices=outputs))
-        return self.network.head(self, step, x, self.network.norm)
+        logits, cap = self.network.head(self, step, x, self.network.norm), self.network.logit_cap
+        return self.apply("output_cap", ops.SoftCap(self.config.vocab_size, cap), x=logits) if cap else logits
 
     def input_format(self, name: str) -> WeightFormat:
         """A matrix's format, with the rounding that its input gets here."""

@@ -67,8 +67,9 @@ def quantize_head(
 ) -> Checkpoint:
     """Stores the embedding and the output head as `scheme`, one of `HEAD_SCHEMES`, says."""
     form, head = scheme_format(HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.head_name
-    if head != "token_embd" and "token_embd" not in skip:
-        checkpoint = store(checkpoint, ["token_embd"], form)
+    checkpoint = store(
+        checkpoint, [name for name in checkpoint.config.tables if name not in (head, *skip)], form
+    )
     return checkpoint if head in skip else store(checkpoint, [head], form, calibration)
 
 

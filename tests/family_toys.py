@@ -52,6 +52,25 @@ DELTA_NET = {
     "linear_value_head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]},
 }
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": WINDOW,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": SHAPE["vocab_size"],
+    "hidden_size_per_layer_input": 32,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": False,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -81,6 +100,7 @@ TOYS = {
         "sliding_window": WINDOW,
         "rope_parameters": SCALINGS["yarn"] | {"truncate": False, "rope_theta": 150000.0},
     },
+    "gemma4_text": GEMMA_4,
     "granite": GRANITE,
     "smollm3": {"num_hidden_layers": 4, "pad_token_id": 0},
     "ministral3": {
@@ -111,6 +131,7 @@ QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
 #: The text model and the vision settings of each wrapper.
 WRAPPERS = {
     "gemma3": ("gemma3_text", VISION | {"image_size": 4, "patch_size": 2}),
+    "gemma4": ("gemma4_text", VISION | {"num_key_value_heads": 1, "head_dim": 8}),
     "mistral3": ("ministral3", VISION | {"image_size": 4, "patch_size": 2}),
     "qwen3_5": ("qwen3_5_text", QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
@@ -140,11 +161,15 @@ def write_with_images(folder, model_type):
 def write_seeded(folder, model):
     generator = torch.Generator().manual_seed(0)
     # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.
-    neutral, table = (0, 0.1) if "gemma" in model.config.model_type else (1, 0.3)
+    neutral, table = (0, 0.1) if "gemma3" in model.config.model_type else (1, 0.3)
     neutral *= "qwen3_5" not in model.config.model_type
-    for name, parameter in model.named_parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, parameter in [*model.named_parameters(), *scalars]:
         noise = torch.randn(parameter.shape, generator=generator)
-        if "linear_attn.norm" in name or name.endswith("A_log"):
+        if "gemma4" in model.config.model_type and name.endswith(("scale", "scalar", "q_norm.weight")):
+            # Its attention has no scale of its own.
+            parameter.data = (0.3 if "q_norm" in name else 1) * (1 + 0.2 * noise)
+        elif "linear_attn.norm" in name or name.endswith("A_log"):
             parameter.data = 1 + 0.2 * noise if "norm" in name else noise - 2
         elif "norm" in name:
             parameter.data = neutral + 0.2 * noise

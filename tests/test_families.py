@@ -70,6 +70,11 @@ def test_every_family_has_a_toy():
             },
         ),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True, "num_experts_per_tok": 5}),
+        ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False, "attention_bias": True}),
+        (
+            "gemma4_text",
+            {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True},
+        ),
         ("granite", {"mlp_bias": True, "attention_bias": True}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": WINDOW}),
         ("qwen3_5_text", {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3, "attention_bias": True}),
@@ -210,7 +215,7 @@ def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
     )
     config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
     assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
-    assert config.kv_heads == theirs.num_key_value_heads
+    assert config.kv_heads == theirs.to_dict()["num_key_value_heads"]
 
 
 def test_attn_factor_multiplies_the_magnitude_of_yarn(tmp_path):

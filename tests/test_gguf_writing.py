@@ -18,6 +18,7 @@ from family_toys import (
     write_family,
 )
 from sharktank_like import eager
+from sharktank_like.families import FAMILIES
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_runtime import load_tokenizer
@@ -25,7 +26,7 @@ from tank_runtime.errors import OptionError
 
 TOKENS = seeded_tokens(80)
 CASES = {
-    **{name: (name, {}) for name in TOYS},
+    **{name: (name, {}) for name in TOYS if FAMILIES[name].gguf},
     # llama.cpp truncates YaRN whatever the file says.
     "gpt_oss": ("gpt_oss", {"rope_parameters": SCALINGS["yarn"]}),
     "olmo3": ("olmo3", {"rope_parameters": None, "rope_scaling": SCALINGS["yarn"]}),

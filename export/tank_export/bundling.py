@@ -144,7 +144,7 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         pools=tuple(pools),
         lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
         rope_switch=config.rope.table().switch_length,
-        windowed_layers=len(config.windowed_layers),
+        windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
         window=config.window,
         parameters=config.parameter_counts()[0],
         active_parameters=config.parameter_counts()[1],

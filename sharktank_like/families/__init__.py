@@ -7,6 +7,7 @@ from ..fields import Fields
 from . import (
     flagged,
     gemma3,
+    gemma4,
     gpt_oss,
     granite,
     granitemoe,
@@ -32,6 +33,8 @@ FAMILIES: dict[str, Family] = {
     "phi3": phi3.FAMILY,
     "gemma3_text": gemma3.FAMILY,
     "gemma3": gemma3.MULTIMODAL,
+    "gemma4_text": gemma4.FAMILY,
+    "gemma4": gemma4.MULTIMODAL,
     "mixtral": mixtral.FAMILY,
     "qwen3_moe": qwen3_moe.FAMILY,
     "granitemoe": granitemoe.FAMILY,

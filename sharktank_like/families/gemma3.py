@@ -21,7 +21,7 @@ MODULES = qwen3.MODULES | {
     "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
 }
 #: transformers' defaults. Google's multimodal configs leave out every setting that equals one.
-_DEFAULTS = {
+DEFAULTS = {
     "vocab_size": 262208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -75,7 +75,7 @@ def read_config(fields: Fields) -> ModelConfig:
     period = fields.get("sliding_window_pattern", int, 6)
     if min(scalar, period) <= 0:
         raise fields.error("query_pre_attn_scalar", "and sliding_window_pattern must be positive")
-    config = llama.read_shape(fields, Gemma3, "gemma3_text", _DEFAULTS, lambda *given: _ropes(*given)[0])
+    config = llama.read_shape(fields, Gemma3, "gemma3_text", DEFAULTS, lambda *given: _ropes(*given)[0])
     config = with_window(config, fields, window, (i for i in range(config.layers) if (i + 1) % period))
     return replace(
         config,

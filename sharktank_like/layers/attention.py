@@ -41,17 +41,23 @@ class Attention(Branch):
     #: See `ops.Attention`.
     gated: bool = False
     query_growth: tuple[float, int] | None = None
+    norms_values: bool = False
+    keys_are_values: bool = False
+    #: The earlier block whose cache it reads, if it has no k and v of its own.
+    source: int | None = None
     #: Whether each head has a learned score that takes a share of its softmax.
     sinks: bool = False
     #: Of its output.
     multiplier: float = 1.0
 
     @property
+    def kv_parts(self) -> int:
+        return 0 if self.source is not None else 2 - self.keys_are_values
+
+    @property
     def qkv(self) -> Projection:
-        sizes = (
-            count * self.head_dim for count in (self.heads * (1 + self.gated), self.kv_heads, self.kv_heads)
-        )
-        outputs = dict(zip(QKV, sizes, strict=True))
+        counts = self.heads * (1 + self.gated), *[self.kv_heads] * self.kv_parts
+        outputs = {name: count * self.head_dim for name, count in zip(QKV, counts, strict=False)}
         return Projection.in_block(self.layer, "attn_qkv", self.width, outputs, self.biases)
 
     @property
@@ -66,8 +72,8 @@ class Attention(Branch):
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
 
-    def state(self) -> tuple[int, PagedKv]:
-        return self.layer, PagedKv(self.kv_heads, self.head_dim)
+    def state(self) -> tuple[int, PagedKv] | None:
+        return (self.layer, PagedKv(self.kv_heads, self.head_dim)) if self.kv_parts else None
 
     def __call__(
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
@@ -82,9 +88,10 @@ class Attention(Branch):
         return self.output(model, step, self._attend(model, step, qkv), residual=residual)
 
     def _attend(self, model: Transformer, step: Step, qkv: Tensor) -> Tensor:
-        blk, need, numerics = f"blk.{self.layer}", self.state()[1], model.numerics
+        blk, need, numerics = f"blk.{self.layer}", PagedKv(self.kv_heads, self.head_dim), model.numerics
         pool, sharers = list(model.pools).index(need), model.pools[need]
-        kv_scale = model.checkpoint.tensors.get(blk + KV_SCALE)
+        owner = self.layer if self.source is None else self.source
+        kv_scale = model.checkpoint.tensors.get(f"blk.{owner}{KV_SCALE}")
         op = ops.Attention(
             heads=self.heads,
             kv_heads=self.kv_heads,
@@ -101,6 +108,8 @@ class Attention(Branch):
             sinks=model.checkpoint.tensors[blk + _SINKS].type.dtype if self.sinks else None,
             gated=self.gated,
             query_growth=self.query_growth,
+            kv_parts=self.kv_parts,
+            norms_values=self.norms_values,
         )
         if self.rope not in step.rope_tables:
             step.rope_tables[self.rope] = self.rope(rows=step.rows)
@@ -109,12 +118,12 @@ class Attention(Branch):
             key: n.weight(model) for key, n in zip(("q_norm", "k_norm"), self.head_norms, strict=False)
         }
         if op.kv_scales:
-            operands["kv_scale"] = model.parameter(blk + KV_SCALE)
+            operands["kv_scale"] = model.parameter(f"blk.{owner}{KV_SCALE}")
         if self.sinks:
             operands["sinks"] = model.parameter(blk + _SINKS)
         place = {
             "cache": step.pools[pool],
-            "layer": sharers.index(self.layer),
+            "layer": sharers.index(owner),
             "decode_rows": step.decode_rows,
         }
         out, step.pools[pool] = model.apply(f"{blk}.attention", op, **place, **operands)

@@ -51,6 +51,7 @@ class Step:
     decode_rows: int = 0
     adapters: Tensor | None = None
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
+    layer_inputs: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Layer:

@@ -41,13 +41,16 @@ class Experts(Branch):
     shared: GatedMlp | None = None
     #: Whether a sigmoid of the input multiplies what that gives.
     gates_shared: bool = False
+    #: If the router has a norm of its own. Its logits are then divided by the root of the width.
+    router_norm: RmsNorm | None = None
+    #: Whether each expert has a factor on its weight.
+    scaled: bool = False
 
     @property
     def router(self) -> Projection:
-        name = f"blk.{self.layer}.{ROUTER}"
-        return Projection(
-            name, self.width, (Matrix(name, self.routing.experts, self.biased),), out_dtype="f32"
-        )
+        matrix = Matrix(f"blk.{self.layer}.{ROUTER}", self.routing.experts, self.biased)
+        multiplier = self.width**-0.5 if self.router_norm else 1.0
+        return Projection(matrix.name, self.width, (matrix,), out_dtype="f32", multiplier=multiplier)
 
     @property
     def shared_gate(self) -> Projection | None:
@@ -64,16 +67,16 @@ class Experts(Branch):
         )
 
     @property
-    def _preference(self) -> str:
-        return f"blk.{self.layer}.exp_probs_b{BIAS}"
+    def _vectors(self) -> dict[str, str]:
+        """The names of those with a number for each expert, by operand."""
+        names = {"preference": f"blk.{self.layer}.exp_probs_b{BIAS}"} if self.has_preference else {}
+        return names | ({"factors": f"blk.{self.layer}.ffn_exps_scale{WEIGHT}"} if self.scaled else {})
 
     def parts(self) -> tuple[Layer | None, ...]:
-        return self.shared, self.shared_gate, self.router
+        return self.shared, self.shared_gate, self.router_norm, self.router
 
     def weights(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = (
-            {self._preference: (self.routing.experts,)} if self.has_preference else {}
-        )
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._vectors.values(), (self.routing.experts,))
         for stack, inputs in zip(self.stacks, (self.width, self.width, self.inner), strict=True):
             shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
             shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}
@@ -85,7 +88,7 @@ class Experts(Branch):
     def __call__(
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        assert norm is not None and residual is not None
+        assert norm is not None
         if self.shared and self.shared_gate:
             given = {
                 "x": self.shared(model, step, x, norm, None),
@@ -95,8 +98,12 @@ class Experts(Branch):
             residual = model.apply(f"blk.{self.layer}.ffn_shexp", adding, **given, residual=residual)
         elif self.shared:
             residual = self.shared(model, step, x, norm, residual)
-        operands = {"x": x, "norm": norm.weight(model), "residual": residual}
-        operands["logits"], tensors = self.router(model, step, x, norm), model.checkpoint.tensors
+        operands = {"x": x, "norm": norm.weight(model)} | ({} if residual is None else {"residual": residual})
+        operands["logits"], tensors = (
+            self.router(model, step, x, self.router_norm or norm),
+            model.checkpoint.tensors,
+        )
+        vectors = {operand: tensors[name].type.dtype for operand, name in self._vectors.items()}
         gate, up, down = (model.input_format(stack.name) for stack in self.stacks)
         op = ops.Experts(
             self.width,
@@ -109,11 +116,12 @@ class Experts(Branch):
             self.limit,
             self.slope,
             bias=tensors[self.stacks[0].name + BIAS].type.dtype if self.biased else None,
-            preference=tensors[self._preference].type.dtype if self.has_preference else None,
+            preference=vectors.get("preference"),
             joint=model.joint[self.layer],
+            has_residual=residual is not None,
+            factors=vectors.get("factors"),
         )
-        if self.has_preference:
-            operands["preference"] = model.parameter(self._preference)
+        operands |= {operand: model.parameter(name) for operand, name in self._vectors.items()}
         for role, stack in zip(op.stacks, self.stacks, strict=True):
             own = model.matrix(stack.name)
             own |= {"order": model.parameter(stack.name + ORDER)} if role.format.reordered else {}

@@ -28,21 +28,52 @@ class Branch(Layer):
 
 @dataclass(frozen=True)
 class Residual(Layer):
-    """`x + after(branch(before(x)))`."""
+    """`(x + after(branch(before(x)))) * scale`."""
 
     before: RmsNorm | None
     branch: Branch
     after: RmsNorm | None = None
+    #: The name of one number. It needs `after`.
+    scale: str | None = None
 
     def parts(self) -> tuple[Layer | None, ...]:
         return self.before, self.branch, self.after
 
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        return {self.scale: (1,)} if self.scale else {}
+
     def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
+        return self.added(model, step, x, x)
+
+    def added(self, model: Transformer, step: Step, x: Tensor, residual: Tensor | None) -> Tensor:
+        """The same, with another first term or none."""
         if self.after is None:
-            return self.branch(model, step, x, self.before, residual=x)
-        y = self.branch(model, step, x, self.before, residual=None)
-        op = ops.AddNorm(self.after.size, model.numerics.dtype, self.after.setting(model))
-        return model.apply(self.after.name, op, x=y, norm=self.after.weight(model), residual=x)
+            return self.branch(model, step, x, self.before, residual)
+        operands = {"x": self.branch(model, step, x, self.before, None), "norm": self.after.weight(model)}
+        operands |= {} if residual is None else {"residual": residual}
+        operands |= {"scale": model.parameter(self.scale)} if self.scale else {}
+        scale = model.checkpoint.tensors[self.scale].type.dtype if self.scale else None
+        norm = self.after.setting(model)
+        op = ops.AddNorm(self.after.size, model.numerics.dtype, norm, residual is not None, scale)
+        return model.apply(self.after.name, op, **operands)
+
+
+@dataclass(frozen=True)
+class Beside(Branch):
+    """The sum of branches that read the same input, each between its own norms."""
+
+    terms: tuple[Residual, ...]
+
+    def parts(self) -> tuple[Layer, ...]:
+        return self.terms
+
+    def __call__(
+        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+    ) -> Tensor:
+        for term in self.terms:
+            residual = term.added(model, step, x, residual)
+        assert norm is None and residual is not None
+        return residual
 
 
 Block = tuple[Residual, ...]
@@ -54,6 +85,8 @@ class Network(Layer):
     blocks: tuple[Block, ...]
     norm: RmsNorm
     head: Projection
+    #: See `ops.SoftCap`. 0 is none.
+    logit_cap: float = 0.0
 
     def parts(self) -> tuple[Layer, ...]:
         return self.embedding, *(part for block in self.blocks for part in block), self.norm, self.head

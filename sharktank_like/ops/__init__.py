@@ -8,7 +8,7 @@ from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .experts import Experts, Routing
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
-from .rows import AddGated, NormQk
+from .rows import AddGated, GateInput, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "DenseAttention",
     "Embedding",
     "Experts",
+    "GateInput",
     "Join",
     "Linear",
     "LoraDelta",
@@ -34,5 +35,6 @@ __all__ = [
     "Routing",
     "Sample",
     "Score",
+    "SoftCap",
     "TakeRows",
 ]

@@ -73,6 +73,10 @@ class Attention(Op, name="attention"):
     gated: bool = False
     #: With `(growth, span)`, q is multiplied by `1 + growth * log(1 + position // span)`.
     query_growth: tuple[float, int] | None = None
+    #: How many of k and v `qkv` has. With 1, k before its norm is also v. With 0, the cache is only read.
+    kv_parts: int = 2
+    #: Whether each head of v gets `qk_norm` too, without a weight.
+    norms_values: bool = False
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
     optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale", "sinks")
 
@@ -81,20 +85,26 @@ class Attention(Op, name="attention"):
         return self.heads * (1 + self.gated)
 
     @property
+    def slots(self) -> int:
+        """The heads in a row of `qkv`."""
+        return self.query_slots + self.kv_parts * self.kv_heads
+
+    @property
     def cache_type(self) -> TensorType:
         page = self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
         return TensorType((Dim("pool"), page), self.kv_dtype)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {
-            "qkv": TensorType((ROWS, (self.query_slots + 2 * self.kv_heads) * self.head_dim), self.dtype),
+            "qkv": TensorType((ROWS, self.slots * self.head_dim), self.dtype),
             "rope": TensorType((ROWS, self.rope_dim), "f32"),
             "rows": ROW_TABLE,
             "pages": PAGE_LIST,
             "cache": self.cache_type,
         }
         if self.qk_norm:
-            types["q_norm"] = types["k_norm"] = TensorType((self.head_dim,), self.qk_norm.dtype)
+            names = ("q_norm", "k_norm") if self.kv_parts else ("q_norm",)
+            types |= dict.fromkeys(names, TensorType((self.head_dim,), self.qk_norm.dtype))
         if self.kv_scales:
             types["kv_scale"] = TensorType(() if self.kv_scales == 1 else (2,), "f32")
         if self.sinks:
@@ -104,40 +114,39 @@ class Attention(Op, name="attention"):
     def outputs(self) -> dict[str, TensorType]:
         return {"out": TensorType((ROWS, self.heads * self.head_dim), self.dtype), "cache": self.cache_type}
 
-    def rotated(self, operands: dict[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-        """q, k and v as `[rows, heads, head_dim]` in f32, after the norms and RoPE."""
-        heads = operands["qkv"].float().unflatten(1, (-1, self.head_dim))
-        first_key, first_value = self.query_slots, self.query_slots + self.kv_heads
-        q, k, v = (
-            heads[:, : first_key : 1 + self.gated],
-            heads[:, first_key:first_value],
-            heads[:, first_value:],
-        )
+    def queries(self, operands: dict[str, Tensor]) -> Tensor:
+        """`[rows, heads, head_dim]` in f32, after the norm and RoPE."""
+        q = operands["qkv"].float().unflatten(1, (-1, self.head_dim))[:, : self.query_slots : 1 + self.gated]
         if self.qk_norm:
-            q, k = self.qk_norm.apply(q, operands["q_norm"]), self.qk_norm.apply(k, operands["k_norm"])
+            q = self.qk_norm.apply(q, operands["q_norm"])
         if self.query_growth:
             spans = operands["rows"][:, POSITION, None, None].clamp(min=0) // self.query_growth[1]
             q = q * (1 + self.query_growth[0] * (1 + spans.float()).log())
-        return self._rotate(q, operands["rope"]), self._rotate(k, operands["rope"]), v
+        return self._rotate(q, operands["rope"])
+
+    def keys_and_values(self, operands: dict[str, Tensor]) -> Tensor:
+        """`[rows, 2, kv_heads, head_dim]` likewise, if there are `kv_parts`."""
+        heads = operands["qkv"].float().unflatten(1, (-1, self.head_dim))[:, self.query_slots :]
+        k, v = heads[:, : self.kv_heads], heads[:, (self.kv_parts - 1) * self.kv_heads :]
+        if self.qk_norm:
+            k = self.qk_norm.apply(k, operands["k_norm"])
+            v = self.qk_norm.apply(v, v.new_ones(self.head_dim)) if self.norms_values else v
+        return torch.stack([self._rotate(k, operands["rope"]), v], dim=1)
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
-        q, k, v = self.rotated(operands)
-        fresh = torch.stack([k, v], dim=1)
         kv_scale = operands["kv_scale"].reshape(-1, 1, 1) if self.kv_scales else None
-        if kv_scale is not None:
-            fresh = fresh / kv_scale
-
         # The cache as one list of head vectors. Slicing the layer out first would copy the pool.
-        vectors = cache.view(-1, self.head_dim)
+        q, vectors = self.queries(operands), cache.view(-1, self.head_dim)
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
-        page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
-        written = self._vector_ids(page, position % self.page_size, layer)
-        # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices take
-        # everything, but it cannot tell.
-        every = slice(written.numel() * pages.shape[0])
-        fresh = saturate(fresh, self.kv_dtype).flatten(0, 2)
-        vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
+        if self.kv_parts:
+            page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
+            written = self._vector_ids(page, position % self.page_size, layer)
+            # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices
+            # take everything, but it cannot tell.
+            every, fresh = slice(written.numel() * pages.shape[0]), self.keys_and_values(operands)
+            fresh = saturate(fresh if kv_scale is None else fresh / kv_scale, self.kv_dtype).flatten(0, 2)
+            vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
         slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)

@@ -91,7 +91,10 @@ class Experts(Op, name="experts"):
     preference: str | None = None
     #: Whether gate and up have one format and one order of columns, so that one kernel can take both.
     joint: bool = True
-    optional: ClassVar[tuple[str, ...]] = ("preference",)
+    has_residual: bool = True
+    #: If each expert has a factor on its weight: their dtype.
+    factors: str | None = None
+    optional: ClassVar[tuple[str, ...]] = ("preference", "residual", "factors")
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -109,10 +112,13 @@ class Experts(Op, name="experts"):
 
     def inputs(self) -> dict[str, TensorType]:
         rows, experts = TensorType((ROWS, self.width), self.dtype), self.routing.experts
-        types = {"x": rows, "norm": TensorType((self.width,), self.norm.dtype), "residual": rows}
+        types = {"x": rows, "norm": TensorType((self.width,), self.norm.dtype)}
+        types |= {"residual": rows} if self.has_residual else {}
         types["logits"] = TensorType((ROWS, experts), "f32")
         if self.preference:
             types["preference"] = TensorType((experts,), self.preference)
+        if self.factors:
+            types["factors"] = TensorType((experts,), self.factors)
         for name, outputs, inputs, form in self.stacks:
             types[f"{name}_weight"] = form.codes_type(experts * outputs, inputs)
             if form.scaling != "none":
@@ -127,8 +133,11 @@ class Experts(Op, name="experts"):
         return {"out": TensorType((ROWS, self.width), self.dtype)}
 
     def reference(self, **operands: Tensor) -> Tensor:
-        x, total = self.norm.apply(operands["x"], operands["norm"]), operands["residual"].float()
+        x = self.norm.apply(operands["x"], operands["norm"])
+        total = operands["residual"].float() if self.has_residual else torch.zeros_like(x)
         chosen, weights = self.routing.weights(operands["logits"], operands.get("preference"))
+        if self.factors:
+            weights = weights * operands["factors"].float()
         if isinstance(x, FakeTensor):
             # A trace cannot depend on the choice, so there every expert gets every row.
             terms = self._through(x[None], slice(self.routing.experts), operands) * weights.T[..., None]

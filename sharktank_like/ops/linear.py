@@ -178,21 +178,30 @@ class Join(Op, name="join"):
 
 @dataclass(frozen=True)
 class AddNorm(Op, name="add_norm"):
-    """`residual + norm(x)`."""
+    """`(residual + norm(x)) * scale`."""
 
     width: int
     dtype: str
     norm: Norm
+    has_residual: bool = True
+    #: The dtype of the scale, if there is one.
+    scale: str | None = None
+    optional: ClassVar[tuple[str, ...]] = ("residual", "scale")
 
     def inputs(self) -> dict[str, TensorType]:
         rows = TensorType((ROWS, self.width), self.dtype)
-        return {"x": rows, "norm": TensorType((self.width,), self.norm.dtype), "residual": rows}
+        types = {"x": rows, "norm": TensorType((self.width,), self.norm.dtype)}
+        types |= {"residual": rows} if self.has_residual else {}
+        return types | ({"scale": TensorType((1,), self.scale)} if self.scale else {})
 
     def outputs(self) -> dict[str, TensorType]:
         return {"out": TensorType((ROWS, self.width), self.dtype)}
 
-    def reference(self, x: Tensor, norm: Tensor, residual: Tensor) -> Tensor:
-        return (residual.float() + self.norm.apply(x, norm)).to(x.dtype)
+    def reference(
+        self, x: Tensor, norm: Tensor, residual: Tensor | None = None, scale: Tensor | None = None
+    ) -> Tensor:
+        total = self.norm.apply(x, norm) if residual is None else residual.float() + self.norm.apply(x, norm)
+        return (total if scale is None else total * scale.float()).to(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..tensors import TensorType
 from .base import Op
 from .batching import ROWS
-from .linear import Norm
+from .linear import Norm, gated
 
 
 @dataclass(frozen=True)
@@ -51,3 +52,45 @@ class AddGated(Op, name="add_gated"):
 
     def reference(self, x: Tensor, gate: Tensor, residual: Tensor) -> Tensor:
         return (residual.float() + gate.sigmoid() * x.float()).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class GateInput(Op, name="gate_input"):
+    """`gate(x) * (norm(projected) + embedded) / sqrt(2)`, with one layer's `width` columns of those two."""
+
+    width: int
+    layers: int
+    dtype: str
+    norm: Norm
+    gate: str
+    scalars: ClassVar[tuple[str, ...]] = ("layer",)
+
+    def inputs(self) -> dict[str, TensorType]:
+        every, norm = TensorType((ROWS, self.layers * self.width), self.dtype), self.norm.dtype
+        own = {"x": self.outputs()["out"], "norm": TensorType((self.width,), norm)}
+        return own | {"projected": every, "embedded": every}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.width), self.dtype)}
+
+    def reference(self, x: Tensor, norm: Tensor, projected: Tensor, embedded: Tensor, layer: int) -> Tensor:
+        columns = layer * self.width + torch.arange(self.width, device=x.device)
+        mixed = self.norm.apply(projected.index_select(1, columns), norm) + embedded.index_select(1, columns)
+        return gated(self.gate, x.float(), mixed * 0.5**0.5).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class SoftCap(Op, name="soft_cap"):
+    """`cap * tanh(x / cap)`, or NaN for an infinity."""
+
+    width: int
+    cap: float
+
+    def inputs(self) -> dict[str, TensorType]:
+        return {"x": self.outputs()["out"]}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.width), "f32")}
+
+    def reference(self, x: Tensor) -> Tensor:
+        return self.cap * (x / self.cap).tanh() + (x - x)

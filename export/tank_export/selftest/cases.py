@@ -81,7 +81,9 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         ),
         "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
-        "reordered": make(64, 128, plain, "f16", groups("int4_zeros", 32, True)),
+        "reordered": make(
+            64, 128, plain, "f16", groups("int4_zeros", 32, True), has_residual=False, factors=half
+        ),
         "mixed": make(
             256, 64, plain, "f16", groups("q4_k"), WeightFormat("fp6", "row"), groups("q8_0"), **clamped
         ),
@@ -99,13 +101,15 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Atte
 
     return {
         "16": make(6, 2, 16, 16, "f32", "f32", query_growth=(0.5, 30)),
-        "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32"),
+        "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32", norms_values=True),
+        "only reading": make(4, 2, 16, 16, "f32", "f32", qk_norm=NORM, kv_parts=0),
         "32": make(4, 1, 32, 32, "f32", fp8, kv_scales=1),
         "64": make(3, 1, 64, 32, "f32", "f16", kv_scales=2),
         "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM, gated=True),
         "96": make(2, 2, 96, 16, half, half, window=40, sinks=half),
         "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
         "256": make(2, 1, 256, 64, half, half),
+        "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
     }
 
 
@@ -129,6 +133,9 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "join": ops.Join((40, 25), "f32"),
         "join-gate": ops.Join((41, 41), "f32", "silu"),
         "add-norm": ops.AddNorm(100, "f32", NORM),
+        "scaled-norm": ops.AddNorm(100, "f32", NORM, has_residual=False, scale="f16"),
+        "gate-input": ops.GateInput(40, 3, "f32", NORM, "gelu_tanh"),
+        "soft-cap": ops.SoftCap(1100, 0.7),
         "add-gated": ops.AddGated(100, "f16"),
         "norm-qk": ops.NormQk((72, 24, 24), "f32", NORM),
         "lora": ops.LoraDelta(100, (52, 20, 20), 450, "f32", NORM),
@@ -169,7 +176,7 @@ def operands_for(op: Any, rows: int) -> Operands:
     """Seeded operands for any op but attention."""
     torch.manual_seed(rows)
     dims = {"rows": rows, "taken": 4, "slots": 2, "rank": 3, "length": 6, "blocks": 2, "edits": 5}
-    operands: Operands = {"column": 17} if op.scalars else {}
+    operands: Operands = {name: 2 if name == "layer" else 17 for name in op.scalars}
     for name, type_ in op.inputs().items():
         values = torch.randn(type_.sizes(dims))
         if name.startswith("weight") and type_.dtype == "u8":
@@ -227,8 +234,7 @@ def expert_operands(op: ops.Experts, rows: int) -> Operands:
     }
     given["logits"] = given["logits"].round(decimals=0 if op.routing.groups == 1 else 6).clamp(-2, 2)
     given["logits"][:, 0], given["logits"][:, -1] = -9, 3
-    given["residual"] /= 10
-    given["preference"] = torch.rand(count) / 4
+    given |= {"residual": torch.randn(rows, op.width) / 10, "preference": torch.rand(count) / 4}
     return {name: (operands | given)[name].to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
 
 
@@ -276,6 +282,8 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
 def attention_operands(op: ops.Attention, batch: str) -> Operands:
     """Every slot that holds no token holds NaN."""
     (rows, pages, held), decode_rows = _batch(batch, op.page_size), BATCHES[batch][1]
+    if not op.kv_parts:
+        held += [(int(pages[first + at // op.page_size]), at) for _, at, first, _, _ in rows if at >= 0]
     cache = torch.full((len(pages) + 1, op.layers, 2, op.kv_heads, op.page_size, op.head_dim), torch.nan)
     for page, position in held:
         cache[page, 1, :, :, position % op.page_size].normal_(std=20 if op.kv_scales else 1)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from sharktank_like import ops
 from sharktank_like.formats import LARGEST
 
@@ -51,9 +49,9 @@ def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
         if not isinstance(op, ops.Linear) or op.format.activations != "static":
             return 0.0  # A scale per token is made to fit.
         values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage
-    elif isinstance(op, ops.Attention) and op.kv_dtype in LARGEST:
+    elif isinstance(op, ops.Attention) and op.kv_parts and op.kv_dtype in LARGEST:
         scale = operands["kv_scale"].reshape(-1, 1, 1) if op.kv_scales else 1.0
-        values, dtype = torch.stack(op.rotated(operands)[1:], dim=1) / scale, op.kv_dtype
+        values, dtype = op.keys_and_values(operands) / scale, op.kv_dtype
     else:
         return None
     return (values.abs() > LARGEST[dtype]).float().mean().item()

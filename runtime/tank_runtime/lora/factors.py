@@ -30,6 +30,8 @@ _PEFT = {
     "linear_attn.in_proj_b": ("ssm_beta",),
     "linear_attn.in_proj_a": ("ssm_alpha",),
     "linear_attn.out_proj": ("ssm_out",),
+    "per_layer_input_gate": ("inp_gate",),
+    "per_layer_projection": ("proj",),
     "mlp.gate_proj": ("ffn_gate",),
     "mlp.up_proj": ("ffn_up",),
     "mlp.gate_up_proj": ("ffn_gate", "ffn_up"),

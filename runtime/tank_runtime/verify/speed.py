@@ -45,7 +45,7 @@ def weight_bytes_per_step(manifest: Manifest, rows: int = 1) -> int:
     return sum(
         round(parameter.nbytes * (share if "_exps." in name else 1))
         for name, parameter in manifest.parameters.items()
-        if tied or not name.startswith("token_embd.")
+        if (tied or not name.startswith("token_embd.")) and not name.startswith("token_embd_per_layer.")
     )
 
 

@@ -23,7 +23,7 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
         logits=t.logits, preference=t.preference, **chosen, **tables, rows=rows, tile_count=count,
         EXPERTS=routing.experts, CHOSEN=routing.chosen, SCORING=routing.scoring, HEIGHT=tallest,
         GROUPS=routing.groups, CHOSEN_GROUPS=routing.chosen_groups, SCALE=float(routing.scale),
-        NORMALIZED=routing.normalized, PREFERENCE=op.preference,
+        NORMALIZED=routing.normalized, PREFERENCE=op.preference, factors=t.factors, FACTORS=op.factors,
     )  # fmt: skip
     clamping = {"GATE_LIMIT": float(op.limit), "GATE_SLOPE": float(op.slope)} if op.limit else {}
 

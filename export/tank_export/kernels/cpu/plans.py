@@ -20,7 +20,7 @@ from .linear_plan import groups, linear, matrices, norm_constants
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS = 12
 #: Workgroups keep a head's queries and sums on a worker's stack, which is 128 KiB.
-_MAX_HEAD_DIM = 256
+_MAX_HEAD_DIM, _STACK_BYTES = 256, 104 << 10
 
 
 def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
@@ -32,9 +32,10 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
-    if op.head_dim > _MAX_HEAD_DIM:
+    padded, group = round_up(op.head_dim, lanes), op.heads // op.kv_heads
+    if 4 * padded * max(2 * (group + lanes), 24) > _STACK_BYTES:
         raise CompileError(
-            f"The CPU kernels take heads of up to {_MAX_HEAD_DIM} elements, not {op.head_dim}."
+            f"The CPU kernels cannot take {group} heads of {op.head_dim} elements on one KV head."
         )
     rows, decode_rows = t.rows.shape[0], t.decode_rows
     constants = {
@@ -42,20 +43,26 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
         "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales, "SINKS": op.sinks,
         "GATED": op.gated, **dict(zip(("GROWTH", "GROWTH_SPAN"), op.query_growth or (0.0, 0), strict=True)),
+        "KV_PARTS": op.kv_parts, "NORMS_VALUES": op.norms_values, "SPILLS": op.head_dim > _MAX_HEAD_DIM,
         "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
     }  # fmt: skip
     shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
 
     def runs() -> None:
-        r.launch("attention.store_rows", [ceil_div(rows, lanes)], ("cache",), row_count=rows, **shared)
-        grid = [op.heads, ceil_div(rows - decode_rows, 2 * lanes)]
-        r.launch("attention.prefill", grid, first_row=decode_rows, row_count=rows, **shared)
+        if op.kv_parts:
+            r.launch("attention.store_rows", [ceil_div(rows, lanes)], ("cache",), row_count=rows, **shared)
+        tiles = ceil_div(rows - decode_rows, 2 * lanes)
+        parts = r.scratch("f32", tiles, op.heads, 4 * padded * lanes) if constants["SPILLS"] else None
+        r.launch(
+            "attention.prefill", [op.heads, tiles], ("parts", "out"),
+            first_row=decode_rows, row_count=rows, parts=parts, **shared,
+        )  # fmt: skip
 
     def single_rows() -> None:
         splits = larger(
             1, smaller(_ATTENTION_GROUPS, _ATTENTION_GROUPS // (larger(decode_rows, 1) * op.kv_heads))
         )
-        parts = r.scratch("f32", decode_rows, op.heads, splits, round_up(op.head_dim, lanes) + lanes)
+        parts = r.scratch("f32", decode_rows, op.heads, splits, padded + lanes)
         arguments = {"parts": parts, "splits": splits, "stored": rows - decode_rows, **shared}
         r.launch(
             "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"), **arguments
@@ -109,9 +116,8 @@ def join(op: ops.Join, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
-    r.launch(
-        "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype, **norm_constants(op.norm)
-    )
+    constants = {"WIDTH": op.width, "DTYPE": op.dtype, "SCALE": op.scale, **norm_constants(op.norm)}
+    r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), **constants)
 
 
 def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, lanes: int) -> None:
@@ -121,6 +127,15 @@ def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, lanes: int) -> None:
 
 def add_gated(op: ops.AddGated, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch("rows.add_gated", [t.x.shape[0]], **vars(t), WIDTH=op.width, DTYPE=op.dtype)
+
+
+def gate_input(op: ops.GateInput, r: Recorder, t: Operands, lanes: int) -> None:
+    sizes = {"WIDTH": op.width, "LAYERS": op.layers, "DTYPE": op.dtype, "GATE": op.gate}
+    r.launch("rows.gate_input", [t.x.shape[0]], **vars(t), **sizes, **norm_constants(op.norm))
+
+
+def soft_cap(op: ops.SoftCap, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("rows.soft_cap", [t.x.shape[0]], **vars(t), WIDTH=op.width, CAP=op.cap)
 
 
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:
@@ -161,6 +176,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: experts,
+    ops.GateInput: gate_input,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
@@ -169,5 +185,6 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,
+    ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
 }

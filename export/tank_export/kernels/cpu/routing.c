@@ -3,7 +3,7 @@
 
 struct arguments {
   const float *logits;
-  const void *preference, *terms, *residual;
+  const void *preference, *factors, *terms, *residual;
   // By choice, which is `row * CHOSEN + slot`: its weight, and its place once the choices are sorted.
   float *weights;
   int32_t *places;
@@ -53,7 +53,10 @@ INLINE void choose(const struct arguments *a, long row) {
   int32_t *ids = a->places + row * CHOSEN;
   total = 1e-20f;
   for (int i = 0; i < CHOSEN; i++) total += scores[ids[i] = take_best(keys, taken, EXPERTS)];
-  for (int i = 0; i < CHOSEN; i++) a->weights[row * CHOSEN + i] = (float)SCALE * scores[ids[i]] / (NORMALIZED ? total : 1);
+  for (int i = 0; i < CHOSEN; i++) {
+    float factor = FACTORS ? load_some(FACTORS, a->factors, ids[i], 1)[0] : 1;
+    a->weights[row * CHOSEN + i] = (float)SCALE * scores[ids[i]] / (NORMALIZED ? total : 1) * factor;
+  }
 }
 
 // One workgroup. Until they are sorted, `places` holds the experts.
@@ -73,7 +76,7 @@ INLINE void route(const struct arguments *a) {
 #else
 INLINE void mix(const struct arguments *a) {
   for (long i = 0, first = a->group_x * CHOSEN; i < WIDTH; i += W) {
-    vf total = load_some(DTYPE, a->residual, a->group_x * WIDTH + i, WIDTH - i);
+    vf total = a->residual ? load_some(DTYPE, a->residual, a->group_x * WIDTH + i, WIDTH - i) : 0;
     for (long choice = first; choice < first + CHOSEN; choice++)
       total += a->weights[choice] * load_some(DTYPE, a->terms, (long)a->places[choice] * WIDTH + i, WIDTH - i);
     store_some(DTYPE, a->out, a->group_x * WIDTH + i, WIDTH - i, total);

@@ -2,13 +2,13 @@
 #include "numbers.h"
 
 struct arguments {
-  const void *table, *first, *second, *x, *norm, *q_norm, *k_norm, *residual;
+  const void *table, *first, *second, *x, *norm, *q_norm, *k_norm, *residual, *projected, *embedded;
   const float *scale, *gate;
   const int32_t *indices;
   const int64_t *tokens, *seq_lens, *start_positions, *seq_block_ids;
   int32_t *rows, *pages, *outputs;
   void *out;
-  long length, blocks, group_x, group_y, group_z;
+  long layer, length, blocks, group_x, group_y, group_z;
 };
 
 #ifdef KERNEL_embedding
@@ -85,7 +85,8 @@ INLINE void add_norm(const struct arguments *a) {
   float factor = norm_factor(DTYPE, a->x, at, WIDTH, EPS);
   for (long i = 0; i < WIDTH; i += W) {
     vf normalized = load_some(DTYPE, a->x, at + i, WIDTH - i) * factor * load_some(NORM, a->norm, i, WIDTH - i);
-    store_some(DTYPE, a->out, at + i, WIDTH - i, load_some(DTYPE, a->residual, at + i, WIDTH - i) + normalized);
+    if (a->residual) normalized += load_some(DTYPE, a->residual, at + i, WIDTH - i);
+    store_some(DTYPE, a->out, at + i, WIDTH - i, SCALE ? normalized * load_some(SCALE, a->scale, 0, 1)[0] : normalized);
   }
 }
 #endif
@@ -107,6 +108,28 @@ INLINE void add_gated(const struct arguments *a) {
   vf share = 1.f / (1.f + exponential(-a->gate[a->group_x]));
   for (long i = 0, at = a->group_x * WIDTH; i < WIDTH; i += W)
     store_some(DTYPE, a->out, at + i, WIDTH - i, load_some(DTYPE, a->residual, at + i, WIDTH - i) + share * load_some(DTYPE, a->x, at + i, WIDTH - i));
+}
+#endif
+
+#ifdef KERNEL_gate_input
+INLINE void gate_input(const struct arguments *a) {
+  long at = a->group_x * WIDTH, own = (a->group_x * LAYERS + a->layer) * WIDTH;
+  float factor = norm_factor(DTYPE, a->projected, own, WIDTH, EPS);
+  for (long i = 0, count = WIDTH; count > 0; i += W, count -= W) {
+    vf mixed = load_some(DTYPE, a->projected, own + i, count) * factor * load_some(NORM, a->norm, i, count);
+    mixed = (mixed + load_some(DTYPE, a->embedded, own + i, count)) * 0.70710678f;
+    store_some(DTYPE, a->out, at + i, count, gated(GATE, load_some(DTYPE, a->x, at + i, count), mixed));
+  }
+}
+#endif
+
+#ifdef KERNEL_soft_cap
+INLINE void soft_cap(const struct arguments *a) {
+  for (long i = 0, at = a->group_x * WIDTH; i < WIDTH; i += W) {
+    vf x = load_some(F32, a->x, at + i, WIDTH - i), fade = exponential(magnitude(x) * (-2 / (float)CAP));
+    // An infinite logit comes from a fault, so it stays visible as NaN.
+    store_some(F32, a->out, at + i, WIDTH - i, pick(x < 0, -(float)CAP, (float)CAP) * (1.f - fade) / (1.f + fade) + (x - x));
+  }
 }
 #endif
 

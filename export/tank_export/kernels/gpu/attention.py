@@ -32,6 +32,8 @@ class Shape(NamedTuple):
     largest: float
     #: The heads of q, and their gates if they have any.
     query_slots: int
+    kv_parts: int
+    norms_values: bool
     growth: float
     growth_span: int
 
@@ -72,9 +74,15 @@ def _key_offsets(page, position, layer, kv_head, S: tl.constexpr):
 def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S: tl.constexpr):
     """Puts one row's keys and values for the heads `kv_head`, a column, into the cache."""
     d = tl.arange(0, S.padded_dim)[None, :]
-    own = qkv + (row.to(tl.int64) * (S.query_slots + 2 * S.kv_heads) + S.query_slots + kv_head) * S.head_dim
+    own = (
+        qkv
+        + (row.to(tl.int64) * (S.query_slots + S.kv_parts * S.kv_heads) + S.query_slots + kv_head)
+        * S.head_dim
+    )
     k = _rotated(own, rope + row * S.rope_dim, k_norm, S)
-    v = tl.load(own + S.kv_heads * S.head_dim + d, d < S.head_dim).to(tl.float32)
+    v = tl.load(own + (S.kv_parts - 1) * S.kv_heads * S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32)
+    if S.norms_values:
+        v *= tl.rsqrt(tl.sum(v * v, 1) / S.head_dim + S.eps)[:, None]
     k_scale, v_scale = _kv_scales(kv_scale, S)
     keys = cache + _key_offsets(tl.load(pages + position // S.page_size), position, layer, kv_head, S) + d
     values = keys + S.kv_heads * S.page_size * S.head_dim
@@ -96,7 +104,7 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
 def _query_heads(qkv, row, head, S: tl.constexpr):
     return (
         qkv
-        + (row.to(tl.int64) * (S.query_slots + 2 * S.kv_heads) + head * (S.query_slots // S.heads))
+        + (row.to(tl.int64) * (S.query_slots + S.kv_parts * S.kv_heads) + head * (S.query_slots // S.heads))
         * S.head_dim
     )
 
@@ -184,10 +192,11 @@ def decode(
     span = tl.cdiv(position + 1 - oldest, splits * BN) * BN
     start = oldest + split * span
     end = tl.minimum(start + span, position + 1)
-    if (stored == 0) & (start <= position) & (position < end):
-        one = kv_head + tl.zeros((1, 1), tl.int32)
-        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
-        tl.debug_barrier()
+    if S.kv_parts > 0:  # noqa: SIM102
+        if (stored == 0) & (start <= position) & (position < end):
+            one = kv_head + tl.zeros((1, 1), tl.int32)
+            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
+            tl.debug_barrier()
     best, total, acc = _empty_softmax(sinks, head, split == 0, GROUP, S)
     best, total, acc = _attend(
         q, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True

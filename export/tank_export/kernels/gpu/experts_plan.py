@@ -28,7 +28,7 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
     ids, weights = r.scratch("i32", choices), r.scratch("f32", choices)
     r.launch(
         "routing.route", [rows], ("ids", "weights"),
-        logits=t.logits, preference=t.preference, ids=ids, weights=weights,
+        logits=t.logits, preference=t.preference, factors=t.factors, ids=ids, weights=weights,
         R=Routing(*dataclasses.astuple(routing)), BLOCK=bins, WARPS=1 if routing.groups == 1 else 8,
     )  # fmt: skip
     *first, down = (Stage(for_gpu(stage.linear), stage.names) for stage in stages(op))

@@ -45,20 +45,16 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
     shape = Shape(
         op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
         op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
-        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, *op.query_growth or (0.0, 0),
+        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, op.kv_parts, op.norms_values,
+        *op.query_growth or (0.0, 0),
     )  # fmt: skip
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
 
     def runs() -> None:
-        r.launch(
-            "attention.store",
-            [rows],
-            ("cache",),
-            k_norm=t.k_norm,
-            HEADS=next_power_of_2(op.kv_heads),
-            **shared,
-        )
+        if op.kv_parts:
+            heads = next_power_of_2(op.kv_heads)
+            r.launch("attention.store", [rows], ("cache",), k_norm=t.k_norm, HEADS=heads, **shared)
         tile = tiles.attention(op, "prefill")
         r.launch(
             "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
@@ -137,6 +133,16 @@ def add_gated(op: ops.AddGated, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch("rows.add_gated", [t.x.shape[0]], **vars(t), WIDTH=op.width, **whole_row(op.width))
 
 
+def gate_input(op: ops.GateInput, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    sizes = {"WIDTH": op.width, "LAYERS": op.layers, **whole_row(op.width)}
+    r.launch("rows.gate_input", [t.x.shape[0]], **vars(t), **sizes, GATE=op.gate, EPS=op.norm.eps)
+
+
+def soft_cap(op: ops.SoftCap, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    grid = [t.x.shape[0], ceil_div(op.width, _ROW_BLOCK)]
+    r.launch("rows.soft_cap", grid, **vars(t), WIDTH=op.width, CAP=op.cap, BLOCK=_ROW_BLOCK)
+
+
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
     sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
     r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, BLOCK=256)
@@ -177,6 +183,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: mixture,
+    ops.GateInput: gate_input,
     ops.Join: join,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
@@ -185,5 +192,6 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,
+    ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
 }

@@ -42,7 +42,7 @@ def _ranks(keys, among):
 
 
 @triton.jit
-def route(logits, preference, ids, weights, R: tl.constexpr, BLOCK: tl.constexpr):
+def route(logits, preference, factors, ids, weights, R: tl.constexpr, BLOCK: tl.constexpr):
     row, e = tl.program_id(0), tl.arange(0, BLOCK)
     real = e < R.experts
     keys = tl.load(logits + row * R.experts + e, real, float("-inf"))
@@ -69,6 +69,8 @@ def route(logits, preference, ids, weights, R: tl.constexpr, BLOCK: tl.constexpr
         slot, order = tl.where(best, i, slot), tl.where(best, _LOWEST, order)
     if R.normalized:
         scores /= tl.sum(tl.where(slot >= 0, scores, 0.0)) + 1e-20
+    if factors is not None:
+        scores *= tl.load(factors + e, real, 0.0).to(tl.float32)
     tl.store(ids + row * R.chosen + slot, e, slot >= 0)
     tl.store(weights + row * R.chosen + slot, scores * R.scale, slot >= 0)
 
@@ -101,7 +103,9 @@ def sort(
 @triton.jit
 def mix(terms, weights, residual, out, CHOSEN: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.load(residual + row * WIDTH + i, i < WIDTH).to(tl.float32)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if residual is not None:
+        total = tl.load(residual + row * WIDTH + i, i < WIDTH).to(tl.float32)
     for slot in tl.static_range(CHOSEN):
         choice = row * CHOSEN + slot
         total += tl.load(weights + choice) * tl.load(terms + choice * WIDTH + i, i < WIDTH).to(tl.float32)

@@ -73,9 +73,13 @@ def join(
 
 
 @triton.jit
-def add_norm(x, norm, residual, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr):
+def add_norm(x, norm, residual, scale, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr):
     start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
-    total = load_row(x + start, norm, i, WIDTH, EPS) + tl.load(residual + start + i, i < WIDTH).to(tl.float32)
+    total = load_row(x + start, norm, i, WIDTH, EPS)
+    if residual is not None:
+        total += tl.load(residual + start + i, i < WIDTH).to(tl.float32)
+    if scale is not None:
+        total *= tl.load(scale).to(tl.float32)
     tl.store(out + start + i, total, i < WIDTH)
 
 
@@ -96,6 +100,28 @@ def add_gated(x, gate, residual, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
     added = tl.load(x + start + i, i < WIDTH).to(tl.float32) / (1 + tl.exp(-tl.load(gate + tl.program_id(0))))
     tl.store(out + start + i, added + tl.load(residual + start + i, i < WIDTH).to(tl.float32), i < WIDTH)
+
+
+@triton.jit
+def gate_input(
+    x, norm, projected, embedded, out, layer,
+    WIDTH: tl.constexpr, LAYERS: tl.constexpr, GATE: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    own = (row * LAYERS + layer) * WIDTH
+    mixed = load_row(projected + own, norm, i, WIDTH, EPS) + load_row(embedded + own, None, i, WIDTH, EPS)
+    result = gated(load_row(x + row * WIDTH, None, i, WIDTH, EPS), mixed * 0.70710678, GATE, 0.0, 1.0)
+    tl.store(out + row * WIDTH + i, result, i < WIDTH)
+
+
+@triton.jit
+def soft_cap(x, out, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr):
+    start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + start + i, i < WIDTH)
+    fade = tl.exp(tl.abs(values) * (-2 / CAP))
+    # An infinite logit comes from a fault, so it stays visible as NaN.
+    capped = tl.where(values < 0, -CAP, CAP) * (1 - fade) / (1 + fade) + (values - values)
+    tl.store(out + start + i, capped, i < WIDTH)
 
 
 @triton.jit

@@ -127,10 +127,13 @@ class Tiles:
         head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
         keys = _power_below(keys)
+        stages = 2 if 128 * head_bytes <= self.target.shared_memory or op.head_dim <= 256 else 1
         if kernel != "prefill":
-            return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": 2}
+            return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": stages}
         if op.kv_dtype == "f32":
             return {"BM": 16, "BN": 16, "WARPS": 4, "STAGES": 1}
+        if op.head_dim > 256:
+            return {"BM": 16 * stages, "BN": keys, "WARPS": 4 * stages, "STAGES": stages}
         return {"BM": 64, "BN": keys, "WARPS": 4, "STAGES": 2}
 
     def _grouped_matvec(self, op: Linear) -> Tile:
