@@ -108,17 +108,25 @@ def time_layer(op: ops.Experts, operands: dict, rows: int) -> None:
     print("off the reference by {:.3f} and {:.3f}".format(*errors), flush=True)
 
 
+def timed(model: tank_runtime.Model, label: str, works: dict[str, Workload] = WORK) -> dict[str, float]:
+    """Prints and returns the tokens a second of each."""
+    rates = {}
+    for name, work in works.items():
+        figures = measure_speed(model, work, 3, 0, lambda: None)
+        rate = rates[name] = figures["prefill_tokens_per_s" if name == "prefill" else "decode_tokens_per_s"]
+        more = f"{2048e3 / rate:.1f} ms" if name == "prefill" else f"{figures['decode_gb_per_s']:,.0f} GB/s"
+        print(f"{label}, {name}: {rate:,.0f} tokens/s, {more}", flush=True)
+    return rates
+
+
 def measure(bundle: Path, goal: int) -> bool:
     model = tank_runtime.load(bundle, PAGES, prefix_cache=False, random_weights=agreement.SEED)
     eager, tensors = agreement.eager_model(bundle, model.manifest, bundle.name)
     if not agreement.check(model, eager, tensors).passed:
         print(f"{bundle} does not agree with the eager model.")
         return False
-    for name, work in WORK.items():
-        figures = measure_speed(model, work, 3, 0, lambda: None)
-        rate = figures["prefill_tokens_per_s" if name == "prefill" else "decode_tokens_per_s"]
-        more = f"{2048e3 / rate:.1f} ms" if name == "prefill" else f"{figures['decode_gb_per_s']:,.0f} GB/s"
-        print(f"{bundle.name}, {name}: {rate:,.0f} tokens/s{f' (goal {goal})' * (name == 'batch 1')}, {more}")
+    timed(model, bundle.name)
+    print(f"The goal at batch 1 is {goal} tokens/s.")
     layers = observed_layers(eager)
     routing = layers[0][0].routing
     distinct = np.mean([routing.weights(given["logits"][-64:])[0].any(0).sum().item() for _, given in layers])

@@ -15,9 +15,10 @@ from pathlib import Path
 
 import agreement
 import torch
+from experts_gpu import timed
 
 import tank_runtime
-from tank_runtime.verify.speed import Workload, measure_speed
+from tank_runtime.verify.speed import Workload
 
 PRESET, PAGES = "llama-3.1-8b", 1024
 BUILDS = {
@@ -46,13 +47,7 @@ def measure(bundle: Path, preset: str) -> dict[str, float]:
     model = tank_runtime.load(bundle, PAGES, prefix_cache=False, random_weights=agreement.SEED)
     if not agreement.check(model, *agreement.eager_model(bundle, model.manifest, preset)).passed:
         sys.exit(f"{bundle} does not agree with the eager model.")
-    rates = {}
-    for name, work in WORK.items():
-        figures = measure_speed(model, work, 3, 0, lambda: None)
-        rate = rates[name] = figures["prefill_tokens_per_s" if name == "prefill" else "decode_tokens_per_s"]
-        more = f"{2048e3 / rate:.1f} ms" if name == "prefill" else f"{figures['decode_gb_per_s']:,.0f} GB/s"
-        print(f"{bundle.name}, {name}: {rate:,.0f} tokens/s, {more}", flush=True)
-    return rates
+    return timed(model, bundle.name, WORK)
 
 
 def main() -> None:

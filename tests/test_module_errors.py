@@ -28,6 +28,11 @@ class Likelihood(nn.Module):
         return nn.functional.gaussian_nll_loss(x, x, x)
 
 
+class Inverse(nn.Module):
+    def forward(self, x):
+        return torch.linalg.inv(x)
+
+
 class Random(nn.Module):
     def forward(self, x):
         return x + torch.rand_like(x)
@@ -38,6 +43,7 @@ class Random(nn.Module):
     [
         (Branches, "a tensor's values"),
         (Eigenvalues, "eigh"),
+        (Inverse, "linalg_inv"),
         (Selects, "size of its result"),
         (Likelihood, "nn.gaussian_nll_loss.*a tensor's values"),
         (Random, "random numbers"),

@@ -52,6 +52,15 @@ def test_large_integers(tmp_path):
     check(tmp_path, function, torch.tensor([0, 1, -1, 2**24 + 1, -(2**31) - 7, 2**53 + 1, -(2**62) + 3, 69]))
 
 
+def test_powers_of_negative_and_special_floats(tmp_path):
+    def function(x):
+        constant = {f"to {each}": x**each for each in (-2, -1, -0.5, 0, 0.5, 1, 2, 2.5, 3, 5.0)}
+        return {"each": x[:, None] ** x, "of -2": (-2.0) ** x, "of 0": 0.0**x, **constant}
+
+    sizes = torch.tensor([0, 0.5, 1, 2, 2.5, 3, 5e9, 1e30])
+    check(tmp_path, function, torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])]), 2e-5)
+
+
 def test_an_integer_divisor_of_zero_does_not_end_the_process(tmp_path):
     ours = compiled(tmp_path, Call(lambda x: x[0] // x[1]), (torch.ones(2, 3).long(),), verify=False)
     assert ours(np.array([[7, -(2**63), 7], [0, -1, 2]])).tolist() == [7, -(2**63), 3]

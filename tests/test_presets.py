@@ -46,7 +46,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", presets())
+@pytest.mark.parametrize("name", sorted(set(presets()) - {"gemma-4-e2b"}))
 def test_parameter_counts_and_rope_are_those_of_transformers(name):
     config, count = MODELS[name]
     with torch.device("meta"):
@@ -56,6 +56,25 @@ def test_parameter_counts_and_rope_are_those_of_transformers(name):
     assert sum(map(math.prod, checkpoint.config.plain_shapes().values())) == model.num_parameters() == count
     frequencies = torch.tensor(checkpoint.config.rope.table().frequencies)
     torch.testing.assert_close(frequencies, type(model.model.rotary_emb)(config).inv_freq, rtol=1e-6, atol=0)
+
+
+def test_the_gemma_4_preset():
+    kinds = (["sliding_attention"] * 4 + ["full_attention"]) * 7
+    config = transformers.Gemma4TextConfig(
+        hidden_size=1536, intermediate_size=6144, num_hidden_layers=35, num_key_value_heads=1,
+        layer_types=kinds, num_kv_shared_layers=20, use_double_wide_mlp=True,
+    )  # fmt: skip
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    ours, ropes = (
+        make_plan("gemma-4-e2b", {}, compiled=False).checkpoint.config,
+        type(model.model.rotary_emb)(config),
+    )
+    # transformers keeps each layer's scalar as a buffer.
+    assert ours.parameter_counts()[0] == model.num_parameters() + 35
+    for layer, kind in enumerate(kinds):
+        frequencies = torch.tensor(ours.attention(layer).rope.frequencies)
+        torch.testing.assert_close(frequencies, getattr(ropes, f"{kind}_inv_freq"), rtol=1e-6, atol=0)
 
 
 def test_the_fp6_preset_takes_six_bits_for_a_weight():

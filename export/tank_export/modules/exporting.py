@@ -150,6 +150,8 @@ def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
     sites = {node: node.meta.get("custom", {}).get(SITE, Site(root)) for node in program.graph.nodes}
     for node, site in sites.items():
         node.meta["stack_trace"] = site.as_stack_trace()
+        if node.target is torch.ops.higher_order.with_effects:
+            raise CompileError(f"Cannot lower {site}: IREE has no {node.args[1]}. Write it with other ops.")
     by_location = {
         f'"{site.as_stack_trace().split(chr(34))[1]}":{site.line}:': site for site in sites.values()
     }

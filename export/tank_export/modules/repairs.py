@@ -198,11 +198,21 @@ def _shift_right(op: Any, x: Any, by: Any) -> Tensor:
     return aten.bitwise_right_shift.Tensor(x, torch.where((by >= 0) & (by < most), by, most))
 
 
+def _float_power(base: Tensor, exponent: Tensor) -> Tensor:
+    """IREE takes the logarithm of the base, whatever its sign."""
+    size, whole = base.abs(), exponent.floor() == exponent
+    result = torch.where((size == 1) | (exponent == 0), 1.0, (exponent * size.log()).exp())
+    odd = whole & ((exponent / 2).floor() * 2 != exponent)
+    result = torch.where(odd & ((base < 0) | (1 / base < 0)), -result, result)
+    return torch.where((base < 0) & (size < math.inf) & ~whole, math.nan, result)
+
+
 @_repairs(aten.pow.Tensor_Tensor, aten.pow.Tensor_Scalar, aten.pow.Scalar)
 def _power(op: Any, base: Any, exponent: Any) -> Tensor | None:
     """IREE raises integers in f32."""
     if (dtype := torch.result_type(base, exponent)).is_floating_point:
-        return None
+        usual = isinstance(exponent, int | float) and exponent in (-1, -0.5, 0.5, 1, 2, 3)
+        return None if usual else _float_power(*_tensors(base, exponent))
     if isinstance(exponent, int):
         result = torch.ones_like(base)
         for digit in f"{exponent:b}":

@@ -27,6 +27,7 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
     moderate share, so that rounding errors stay small beside the effect of a fault.
     """
     layers = len({name.split(".")[1] for name in parameters if name.startswith("blk.")})
+    is_gemma_4 = "blk.0.layer_output_scale.weight" in parameters
 
     def gain(matrix: str) -> float:
         if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
@@ -62,6 +63,9 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
             values = np.full(256, 1 / 16)
         elif matrix.endswith((".ssm_a", ".ssm_conv1d")):
             values = -0.03 * band if matrix.endswith("_a") else 0.5 * bell
+        elif is_gemma_4 and (".post_" in name or ".attn_q_norm" in name):
+            # Norms end its branches, and its scores have no scale.
+            values = band * (layers**-0.5 if ".post_" in name else 2 * parameter.shape[0] ** -0.5)
         elif len(parameter.shape) == 1:
             values = 0.1 * bell if name.endswith(".bias") else band
         else:
