@@ -74,6 +74,14 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
                 assert re.search(instruction, code), kernel.source
 
 
+@pytest.mark.parametrize("name", ["gfx942", "sm_89"])
+def test_delta_nets_and_the_widest_heads_fit_a_small_shared_memory(name):
+    backend = GpuBackend(TARGETS[name])
+    kernels = kernels_of([cases.delta_net_ops()["128"], cases.attention_ops()["512"]], backend)
+    sizes = [backend.compile_kernel(kernel).metadata.shared for kernel in kernels]
+    assert 0 < max(sizes) <= TARGETS[name].shared_memory
+
+
 def test_no_product_runs_on_while_its_registers_are_overwritten():
     """`wgmma` reads a left operand from registers as it goes. A loop must wait before it decodes more."""
     backend, linears, experts = GpuBackend(TARGETS["sm_90"]), cases.linear_ops(), cases.expert_ops()

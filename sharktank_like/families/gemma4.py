@@ -108,8 +108,8 @@ class Gemma4(sparse.Sparse):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems() if self.experts else ModelConfig.problems(self)
-        full = {"head_dim": self.full_head_dim, "kv_heads": self.full_kv_heads, "rope": self.full_rope}
-        yield from (f"in full layers, {each}" for each in ModelConfig.problems(replace(self, **full)))  # type: ignore[arg-type]
+        full = replace(self, head_dim=self.full_head_dim, kv_heads=self.full_kv_heads, rope=self.full_rope)
+        yield from (f"in full layers, {each}" for each in ModelConfig.problems(full))
         if self.full_rope.long_divisors or self.rope.long_divisors:
             yield "RoPE cannot be longrope"
         if not 0 <= self.sharing_layers < self.layers or any(
@@ -185,12 +185,10 @@ def _with_full_layers(config: Gemma4, fields: Fields, rope: Fields) -> Gemma4:
             raise rope.error("partial_rotary_factor", "must be from 0 to 1")
         linear = {"rope_type": "linear", "partial_rotary_factor": 1.0}
         rope = rope.with_defaults({"factor": 1.0}).with_values(linear)
-    sizes = {
-        "full_head_dim": head_dim,
-        "full_kv_heads": kv_heads,
-        "turning_pairs": int(share * head_dim // 2),
-    }
-    return replace(config, **sizes, full_rope=_read_rope(fields, rope, head_dim))  # type: ignore[arg-type]
+    config = replace(config, full_head_dim=head_dim, full_kv_heads=kv_heads)
+    return replace(
+        config, full_rope=_read_rope(fields, rope, head_dim), turning_pairs=int(share * head_dim // 2)
+    )
 
 
 def separate(config: Gemma4, tensors: Tensors) -> Tensors:

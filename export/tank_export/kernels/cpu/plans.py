@@ -19,7 +19,7 @@ from .linear_plan import groups, linear, matrices, norm_constants
 
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS = 12
-#: Workgroups keep a head's queries and sums on a worker's stack, which is 128 KiB.
+#: Workgroups keep queries and sums on a worker's stack, which is 128 KiB. A prefill's fit up to this head.
 _MAX_HEAD_DIM, _STACK_BYTES = 256, 104 << 10
 
 
@@ -32,8 +32,8 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
-    padded, group = round_up(op.head_dim, lanes), op.heads // op.kv_heads
-    if 4 * padded * max(2 * (group + lanes), 24) > _STACK_BYTES:
+    padded, group = -(-op.head_dim // lanes) * lanes, op.heads // op.kv_heads
+    if 8 * padded * (group + lanes) > _STACK_BYTES:
         raise CompileError(
             f"The CPU kernels cannot take {group} heads of {op.head_dim} elements on one KV head."
         )
