@@ -70,8 +70,10 @@ class LlamaCpp:
 class Tank:
     def __init__(self, bundle: Path, threads: int, positions: int = POSITIONS) -> None:
         import tank_runtime
+        from tank_runtime.bundle.folder import read_manifest
 
-        self.model = tank_runtime.load(bundle, positions // 32 + 1, threads=threads, prefix_cache=False)
+        pages = positions // read_manifest(bundle).model.page_size + 1
+        self.model = tank_runtime.load(bundle, pages, threads=threads, prefix_cache=False)
 
     @contextlib.contextmanager
     def started(self, prompts: list[list[int]]) -> Iterator[Step]:
