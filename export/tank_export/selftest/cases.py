@@ -226,6 +226,11 @@ def expert_operands(op: ops.Experts, rows: int) -> Operands:
     for i, (name, outputs, inputs, form) in enumerate(op.stacks):
         linear = ops.Linear(inputs, (count * outputs,), form, op.dtype, op.dtype, bias=op.bias)
         own = operands_for(linear, rows + i) | {"order0": torch.rand(count, inputs).argsort().flatten().int()}
+        if name != "down" and form.activations in ("dynamic", "pow2"):
+            # With one term to a sum, its order cannot send an input of `down` to another fp8 code.
+            kept = torch.arange(inputs) == torch.randint(inputs, (count * outputs, 1))
+            own["weight0"] = (own["weight0"].float() * kept).to(own["weight0"].dtype)
+            own["scale0"] = own["scale0"] * inputs**0.5
         operands |= {f"{name}_{key[:-1]}": value for key, value in own.items() if key.endswith("0")}
     if op.joint:
         operands["up_order"] = operands["gate_order"]

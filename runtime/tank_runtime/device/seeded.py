@@ -30,7 +30,10 @@ def seeded_weights(parameters: Mapping[str, Parameter], seed: int) -> dict[str, 
     is_gemma_4 = "blk.0.layer_output_scale.weight" in parameters
 
     def gain(matrix: str) -> float:
-        if matrix == "token_embd" and any(name.startswith("output.") for name in parameters):
+        # A tied table is as small as a head, but delta nets would magnify the rounding of so faint a stream.
+        if matrix == "token_embd" and any(
+            name.startswith("output.") or ".ssm_" in name for name in parameters
+        ):
             return math.sqrt(parameters["output_norm.weight"].shape[0])
         kind = matrix.rsplit(".", 1)[-1]
         return layers**-0.5 if kind in _BRANCH_ENDS else 2.0 if kind == "attn_q" else 1.0
