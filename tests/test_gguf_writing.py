@@ -90,6 +90,37 @@ def test_a_written_file_is_a_source(family, tmp_path):
     torch.testing.assert_close(ours, reference_logits(model, TOKENS), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("model_type", ["smollm3", "qwen3_5_moe_text"])
+def test_what_llama_cpps_converter_spells_differently(model_type, tmp_path):
+    model = write_family(tmp_path, model_type)
+    source = gguf.GGUFReader(tank_export.convert(tmp_path, tmp_path / "ours.gguf"))
+    writer = gguf.GGUFWriter(tmp_path / "theirs.gguf", source.fields["general.architecture"].contents())
+    for key, field in source.fields.items():
+        if key.startswith(writer.arch):
+            writer.add_key_value(key, field.contents(), *field.types)
+    tensors = {t.name: t.data[None] if "inp_shexp" in t.name else t.data for t in source.tensors}
+    if model_type == "smollm3":
+        writer.add_array("smollm3.attention.rope_pattern", [True, True, True, False])
+    else:
+        for fused, *parts in (
+            ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+            ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+        ):
+            tensors[f"blk.2.{fused}.weight"] = np.vstack(
+                [tensors.pop(f"blk.2.{part}.weight") for part in parts]
+            )
+    for name, data in tensors.items():
+        writer.add_tensor(name, data)
+    (
+        writer.write_header_to_file(),
+        writer.write_kv_data_to_file(),
+        writer.write_tensors_to_file(),
+        writer.close(),
+    )
+    ours = eager.logits(Transformer(open_source(tmp_path / "theirs.gguf")), TOKENS)
+    torch.testing.assert_close(ours, reference_logits(model, TOKENS), atol=1e-4, rtol=0)
+
+
 def test_the_tokenizer_and_the_eos_ids_come_back(llama, tmp_path):
     file = tank_export.convert(llama, tmp_path / "toy.gguf", gguf_type="q8_0")
     checkpoint = open_source(tank_export.convert(file, tmp_path / "toy.irpa", quant="fp8-static"))

@@ -53,7 +53,19 @@ def read_config(fields: Fields) -> ModelConfig:
     return replace(with_window(config, fields, window, config.unrotated_layers), biases=biases)
 
 
+def _read_gguf(config: SmolLm3, fields: Fields, tensors: object) -> SmolLm3:
+    rotates = fields.get("attention.rope_pattern", tuple[bool, ...], ())
+    if any(mark == (layer % 4 == 3) for layer, mark in enumerate(rotates)):
+        raise fields.error("attention.rope_pattern", "must leave out every fourth layer, as llama.cpp does")
+    return config
+
+
 _GGUF = replace(
-    llama.GGUF, architecture="smollm3", complete=_every, biases=(), scalings=("default", "linear", "yarn")
+    llama.GGUF,
+    architecture="smollm3",
+    complete=_every,
+    read=_read_gguf,
+    biases=(),
+    scalings=("default", "linear", "yarn"),
 )
 FAMILY = Family("SmolLM3ForCausalLM", SmolLm3, read_config, llama.MODULES, llama.adapt, _GGUF)

@@ -11,6 +11,12 @@ from ..layers.mlp import GATE_UP
 
 #: The name of each fused tensor, and the linears whose rows it holds.
 FUSED = {"attn_qkv": QKV, "ffn_up": GATE_UP}
+#: Those that llama.cpp takes in every family that has their parts.
+OPTIONAL = {
+    "attn_qkv": QKV,
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+}
 ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
     "rope_freqs.weight",
     "rope_factors_short.weight",

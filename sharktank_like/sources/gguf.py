@@ -31,9 +31,8 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     if not stored:
         raise SourceError(f"{path} has no tensors. It holds a vocabulary only.")
     config, style = settings.read_config(metadata, stored)
-    # llama.cpp takes a fused q, k and v in every family.
-    for fused in layout.FUSED if style.fused else ["attn_qkv"]:
-        _unfuse(stored, config, fused)
+    for fused, members in (layout.FUSED if style.fused else layout.OPTIONAL).items():
+        _unfuse(stored, config, fused, members)
     _reshape(stored, config)
     dtype = dtype or style.dtype
     tensors = {name: tensor.lazy(dtype) for name, tensor in stored.items()}
@@ -63,7 +62,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
 def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
     for name, shape in layout.own_shapes(config).items():
         if tensor := stored.get(name):
-            if tensor.shape != shape:
+            if tensor.shape not in (shape, (1, *shape)):
                 raise SourceError(
                     f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata calls for "
                     f"{list(shape)}."
@@ -71,9 +70,10 @@ def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
             stored[name] = dataclasses.replace(tensor, shape=config.plain_shapes()[name])
 
 
-def _unfuse(stored: dict[str, reader.Stored], config: ModelConfig, fused: str) -> None:
+def _unfuse(
+    stored: dict[str, reader.Stored], config: ModelConfig, fused: str, members: tuple[str, ...]
+) -> None:
     """A fused tensor beside its own parts stays as it is, and the check of the tensors then names it."""
-    members = layout.FUSED[fused]
     for layer, suffix in itertools.product(range(config.layers), (WEIGHT, BIAS)):
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
         if name not in stored or parts[0] not in config.plain_shapes() or stored.keys() & set(parts) - {name}:
