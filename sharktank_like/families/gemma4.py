@@ -194,7 +194,9 @@ def _with_full_layers(config: Gemma4, fields: Fields, rope: Fields) -> Gemma4:
 def separate(config: Gemma4, tensors: Tensors) -> Tensors:
     tensors = wrappers.language_model(tensors, ("vision_tower", "embed_vision", "audio_tower", "embed_audio"))
     layers = "|".join(map(str, range(config.layers - config.sharing_layers, config.layers)))
-    if spare := {name for name in tensors if re.match(rf"model\.layers\.({layers})\.self_attn\.[kv]_", name)}:
+    if spare := {
+        name for name in tensors if re.match(rf"model\.layers\.({layers})\.self_attn\.(k|v|kv)_", name)
+    }:
         _LOG.warning("Layers that share a cache do not use their %d tensors for k and v.", len(spare))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
     vectors = (".layer_scalar", ".router.scale", ".router.per_expert_scale")
