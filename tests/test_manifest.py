@@ -45,7 +45,8 @@ def test_a_manifest_survives_an_editor(tmp_path, manifest):
     [
         ('"format_version": 2', '"format_version": 3', "format version 3.*Upgrade"),
         ('"format_version": 2', '"format_version": 1', "was changed"),
-        ('"paged_kv"', '"recurrent"', "kind"),
+        ('"paged_kv"', '"latent"', "kind"),
+        ('"paged_kv"', '"recurrent"', "first of the pools"),
         ('"f16"', '"f17"', "wide has the unknown dtype"),
         ('"vocab_size": 50', '"vocab_size": 5000', "was changed"),
         ('"vocab_size": 50', '"vocab_size": "many"', "vocab_size"),

@@ -108,7 +108,8 @@ def test_inspect(tank, toy, toy_bundle):
     assert result["weight_bytes"] == weights and "prefill_bs1" in result["entry_points"]
     cache = {"dtype": "f32", "page_size": 16, "layers": 2, "kv_heads": 2, "head_dim": 16, "page_bytes": 8192}
     assert result["cache"] == cache
-    assert result["pools"] == [cache | {"name": "kv", "kind": "paged_kv", "layers": [0, 1]}]
+    sizes = {"state_elements": 0, "bytes_a_token": 512, "bytes_a_full_sequence": 256 * 512}
+    assert result["pools"] == [cache | sizes | {"name": "kv", "kind": "paged_kv", "layers": [0, 1]}]
     for path in (toy_bundle(), toy.folder):
         assert "blk.1.ffn_down.weight" in tank("inspect", path)
 

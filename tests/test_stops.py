@@ -55,7 +55,8 @@ def test_the_library_and_the_command_stop_at_a_special_token(toy_bundle, tank):
     assert model.generate(prompt, 200, stop="<pad>", **settings) == [wanted]
     assert "".join(model.stream(prompt, 200, stop="<pad>", **settings)) == wanted.text
     options = ["--temperature", 100, "--seed", 0, "--ignore-eos", "--max-tokens", 200, "--stop", "<pad>"]
-    assert tank("generate", toy_bundle(), "--prompt", prompt, "--json", *options) == vars(wanted)
+    printed = tank("generate", toy_bundle(), "--prompt", prompt, "--json", *options)
+    assert printed | {"reasoning": ""} == vars(wanted)
 
 
 def test_the_pattern_of_special_tokens_finds_the_longest():
