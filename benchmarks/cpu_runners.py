@@ -72,7 +72,7 @@ class Tank:
         import tank_runtime
         from tank_runtime.bundle.folder import read_manifest
 
-        pages = positions // read_manifest(bundle).model.page_size + 1
+        pages = read_manifest(bundle).model.pages_for(positions) + 1
         self.model = tank_runtime.load(bundle, pages, threads=threads, prefix_cache=False)
 
     @contextlib.contextmanager
