@@ -1,6 +1,6 @@
 """Checks and times two sparse shapes on this GPU, and their layer of experts beside torch's grouped products.
 
-    python benchmarks/experts_gpu.py FOLDER [PRESET ...] [--build-only TARGET]
+    python benchmarks/experts_gpu.py FOLDER [BUNDLE ...] [--build-only TARGET]
 
 FOLDER holds the bundles. Those that are missing are built, which needs the compiler; the rest of this does
 not. Weights are seeded. The layers are timed on the inputs that the model's middle layer really gets.
@@ -8,8 +8,6 @@ not. Weights are seeded. The layers are timed on the inputs that the model's mid
 
 from __future__ import annotations
 
-import argparse
-import gc
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,6 +16,7 @@ import agreement
 import numpy as np
 import torch
 import triton.testing
+from gpu_bundles import chosen_bundles, timed
 
 import tank_runtime
 from sharktank_like import ops
@@ -26,11 +25,9 @@ from sharktank_like.ops.linear import gated
 from tank_export.kernels.gpu.backend import GpuBackend
 from tank_export.kernels.gpu.direct import DirectRecorder
 from tank_export.targets import find_target
-from tank_runtime.verify.speed import Workload, measure_speed
 
 #: Their build options, and the tokens a second to reach at batch 1.
 PRESETS = {"qwen3-30b-a3b": ({"quant": "fp8"}, 350), "gpt-oss-20b": ({}, 380)}
-WORK = {"batch 1": Workload(1, 1024, 128), "batch 64": Workload(64, 256, 32), "prefill": Workload(1, 2048, 1)}
 PAGES = 1200
 
 
@@ -108,17 +105,6 @@ def time_layer(op: ops.Experts, operands: dict, rows: int) -> None:
     print("off the reference by {:.3f} and {:.3f}".format(*errors), flush=True)
 
 
-def timed(model: tank_runtime.Model, label: str, works: dict[str, Workload] = WORK) -> dict[str, float]:
-    """Prints and returns the tokens a second of each."""
-    rates = {}
-    for name, work in works.items():
-        figures = measure_speed(model, work, 3, 0, lambda: None)
-        rate = rates[name] = figures["prefill_tokens_per_s" if name == "prefill" else "decode_tokens_per_s"]
-        more = f"{2048e3 / rate:.1f} ms" if name == "prefill" else f"{figures['decode_gb_per_s']:,.0f} GB/s"
-        print(f"{label}, {name}: {rate:,.0f} tokens/s, {more}", flush=True)
-    return rates
-
-
 def measure(bundle: Path, goal: int) -> bool:
     model = tank_runtime.load(bundle, PAGES, prefix_cache=False, random_weights=agreement.SEED)
     eager, tensors = agreement.eager_model(bundle, model.manifest, bundle.name)
@@ -137,23 +123,9 @@ def measure(bundle: Path, goal: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument(
-        "presets", nargs="*", metavar="PRESET", help=f"of {', '.join(PRESETS)} (default: both)"
-    )
-    parser.add_argument("--build-only", metavar="TARGET", help="build for another machine, and time nothing")
-    args, passed = parser.parse_args(), True
-    for name in args.presets or PRESETS:
-        (options, goal), bundle = PRESETS[name], args.folder / name
-        if not bundle.exists():
-            import tank_export
-
-            tank_export.build(name, bundle, target=args.build_only, **options)
-        if not args.build_only:
-            passed &= measure(bundle, goal)
-            gc.collect()
-            torch.cuda.empty_cache()
+    passed, builds = True, {name: (name, options) for name, (options, _) in PRESETS.items()}
+    for bundle in chosen_bundles(__doc__, builds):
+        passed &= measure(bundle, PRESETS[bundle.name][1])
     return not passed
 
 

@@ -1,6 +1,6 @@
 """Checks and times the Qwen3.5 and Gemma 4 shapes on this GPU, and transformers' prefill of the same shapes.
 
-    python benchmarks/families_gpu.py FOLDER [PRESET ...] [--build-only TARGET]
+    python benchmarks/families_gpu.py FOLDER [BUNDLE ...] [--build-only TARGET]
 
 FOLDER holds the bundles. Those that are missing are built, which needs the compiler; the rest of this does
 not. Weights are seeded. transformers gets random ones of its own, and computes the last token's logits alone.
@@ -8,8 +8,6 @@ not. Weights are seeded. transformers gets random ones of its own, and computes 
 
 from __future__ import annotations
 
-import argparse
-import gc
 import sys
 from pathlib import Path
 
@@ -18,7 +16,7 @@ import numpy as np
 import torch
 import transformers
 import triton.testing
-from experts_gpu import timed
+from gpu_bundles import chosen_bundles, timed
 
 import tank_runtime
 
@@ -79,22 +77,8 @@ def measure(bundle: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument(
-        "presets", nargs="*", metavar="PRESET", help=f"of {', '.join(PRESETS)} (default: both)"
-    )
-    parser.add_argument("--build-only", metavar="TARGET", help="build for another machine, and time nothing")
-    args = parser.parse_args()
-    for name in args.presets or PRESETS:
-        if not (bundle := args.folder / name).exists():
-            import tank_export
-
-            tank_export.build(name, bundle, target=args.build_only)
-        if not args.build_only:
-            measure(bundle)
-            gc.collect()
-            torch.cuda.empty_cache()
+    for bundle in chosen_bundles(__doc__, {name: (name, {}) for name in PRESETS}):
+        measure(bundle)
 
 
 if __name__ == "__main__":

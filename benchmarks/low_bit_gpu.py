@@ -8,14 +8,11 @@ not. Weights are seeded, and each bundle is checked against the eager model befo
 
 from __future__ import annotations
 
-import argparse
-import gc
 import sys
 from pathlib import Path
 
 import agreement
-import torch
-from experts_gpu import timed
+from gpu_bundles import chosen_bundles, timed
 
 import tank_runtime
 from tank_runtime.verify.speed import Workload
@@ -51,22 +48,7 @@ def measure(bundle: Path, preset: str) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("bundles", nargs="*", metavar="BUNDLE", help=f"of {', '.join(BUILDS)} (default: all)")
-    parser.add_argument("--build-only", metavar="TARGET", help="build for another machine, and time nothing")
-    args = parser.parse_args()
-    rates = {}
-    for name in args.bundles or BUILDS:
-        (preset, options), bundle = BUILDS[name], args.folder / name
-        if not bundle.exists():
-            import tank_export
-
-            tank_export.build(preset, bundle, target=args.build_only, **options)
-        if not args.build_only:
-            rates[name] = measure(bundle, preset)
-            gc.collect()
-            torch.cuda.empty_cache()
+    rates = {each.name: measure(each, BUILDS[each.name][0]) for each in chosen_bundles(__doc__, BUILDS)}
     for (name, work), (goal, baseline) in GOALS.items():
         if name in rates and (baseline is None or baseline in rates):
             goal *= rates[baseline][work] if baseline else 1

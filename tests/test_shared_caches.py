@@ -1,6 +1,5 @@
 """A compiled Gemma 4: two pools, layers that read another's cache, per-layer embeddings and experts."""
 
-import json
 import shutil
 from types import SimpleNamespace
 
@@ -14,6 +13,7 @@ from sharktank_like.calibrate import Calibration
 from sharktank_like.sources import open_source
 from tank_runtime.errors import SourceError
 from test_experts import ours, typical_distance
+from test_families import edit_config
 from test_lora import TOKENS, distance, greedy, write_adapter
 
 LONG = seeded_tokens(70)
@@ -33,10 +33,7 @@ def bundle(gemma, tmp_path_factory):
 
 
 def edited(gemma, folder, without=(), **changes):
-    file = shutil.copytree(gemma.folder, folder, dirs_exist_ok=True) / "config.json"
-    file.write_text(
-        json.dumps({k: v for k, v in json.loads(file.read_text()).items() if k not in without} | changes)
-    )
+    edit_config(shutil.copytree(gemma.folder, folder, dirs_exist_ok=True), without, **changes)
     return folder
 
 
