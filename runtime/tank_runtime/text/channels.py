@@ -12,9 +12,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from .scanning import Part
+
 _LONGEST_HEADER = 1024
-#: "thought", "call" with the function's name, or "arguments" of the last call.
-Aside = tuple[Literal["thought", "call", "arguments"], str]
+#: Any part of a reply but its text.
+Aside = Part
 
 
 class Marks(NamedTuple):
@@ -58,6 +60,14 @@ class Channels:
         self._within: Literal["header", "answer", "thought", "arguments"] = "header"
         #: What is not the answer. Another thread may take from it.
         self.asides: deque[Aside] = deque()
+
+    @property
+    def thinking(self) -> bool:
+        return self._within == "thought"
+
+    @property
+    def answering(self) -> bool:
+        return self._within == "answer"
 
     def push(self, token: int | None, text: str) -> str:
         """As much of a token's `text` as belongs to the answer."""

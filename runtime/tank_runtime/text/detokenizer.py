@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from .channels import Channels, opens_reply
 from .stops import Search, Stops
+from .thoughts import Markup, Thoughts
 from .tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -19,12 +20,18 @@ class Detokenizer:
     """Gives the text that continues `prompt`, up to the first stop string.
 
     It holds back an unfinished character, and text that may turn out to begin a stop string. A special token
-    adds no text, and matches only where a stop string spells all of it. Of a reply in channels, the text is
-    the answer alone.
+    adds no text, and matches only where a stop string spells all of it. Of a reply in channels, or one whose
+    `markup` has tags for thoughts, the text is the answer alone.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stop: Sequence[str] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stop: Sequence[str] = (),
+        markup: Markup | None = None,
+    ) -> None:
+        self._tokenizer, self._markup = tokenizer, markup or Markup({}, False)
         self._starts_text = not any(map(tokenizer.piece, reversed(prompt)))
         marks = tokenizer.channels
         self._channel_marks = marks if marks and opens_reply(marks, prompt, tokenizer.piece) else None
@@ -42,9 +49,22 @@ class Detokenizer:
 
     def _start(self) -> None:
         self._utf8, self._searches = _Utf8Decoder("replace"), list(map(Search, self._stops))
-        self.channels = Channels(self._channel_marks) if self._channel_marks else None
+        self.channels: Channels | Thoughts | None = None
+        if self._channel_marks:
+            self.channels = Channels(self._channel_marks)
+        elif self._markup.tags:
+            self.channels = Thoughts(self._markup.tags, self._markup.thinking)
         #: Whether a stop string has appeared. Nothing follows it.
         self.stopped = False
+        self.thought_tokens = 0
+
+    @property
+    def stop_string(self) -> str:
+        """The one that has appeared, or ""."""
+        found = next((search.found for search in self._searches if search.stopped), "")
+        return found.translate(
+            {ord(mark): self._tokenizer.decode([id_]) for id_, mark in self._marks.items()}
+        )
 
     def twin(self) -> Detokenizer:
         """Another for the same prompt and stop strings. Call it before `push`."""
@@ -54,17 +74,23 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that `token` settles."""
-        if token in self._marks:
-            if self.channels:
-                self.channels.push(token, "")
+        markup, channels = self._markup, self.channels
+        if token in markup.tokens and (markup.throughout or (channels and not channels.answering)):
+            piece = markup.tokens[token].encode()
+        elif token in self._marks:
+            if channels:
+                channels.push(token, "")
             return self._until_stop(self._marks[token], False)
-        piece = self._tokenizer.piece(token)
+        else:
+            piece = self._tokenizer.piece(token)
         if self._starts_text and piece:
             self._starts_text = False
             if not self._tokenizer.decode([token]).startswith(" "):
                 piece = piece.removeprefix(b" ")
         text = self._utf8.decode(piece)
-        text = self.channels.push(token, text) if self.channels else text
+        if channels:
+            text = channels.push(token, text)
+            self.thought_tokens += channels.thinking
         return self._until_stop(text, False) if self._searches else text
 
     def flush(self) -> str:

@@ -18,11 +18,11 @@ class Stops:
             by_last[string[-1]].append(string)
         self._by_last = {last: tuple(strings) for last, strings in by_last.items()}
 
-    def find(self, text: str, searched: int) -> int | None:
-        """The start of the one that ends first, after `searched`. Where tokens begin makes no difference."""
+    def find(self, text: str, searched: int) -> slice | None:
+        """The place of the one that ends first, after `searched`. Where tokens begin makes no difference."""
         for end, character in enumerate(text[searched:], searched + 1):
             if (strings := self._by_last.get(character)) and text.endswith(strings, 0, end):
-                return end - next(len(string) for string in strings if text.endswith(string, 0, end))
+                return slice(end - next(len(each) for each in strings if text.endswith(each, 0, end)), end)
         return None
 
     def begin_with(self, text: str) -> bool:
@@ -35,7 +35,8 @@ class Search:
 
     def __init__(self, stops: Stops) -> None:
         self._stops, self._held = stops, ""
-        self.stopped = False
+        #: Whether a string has appeared, and which.
+        self.stopped, self.found = False, ""
 
     def push(self, new: str, final: bool = False) -> str:
         stops, held = self._stops, self._held
@@ -44,9 +45,9 @@ class Search:
         if not held and stops.firsts.isdisjoint(new):
             return new
         text, settled = held + new, 0
-        if (start := stops.find(text, len(held))) is not None:
-            self.stopped = True
-            return text[:start]
+        if found := stops.find(text, len(held)):
+            self.stopped, self.found = True, text[found]
+            return text[: found.start]
         for character in text:
             if not final and character in stops.firsts and stops.begin_with(text[settled:]):
                 break
