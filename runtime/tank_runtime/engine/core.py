@@ -113,7 +113,9 @@ class Engine:
             )
         if request.stop and self._tokenizer is None:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
-        detokenizer = Detokenizer(self._tokenizer, prompt, request.stop) if self._tokenizer else None
+        detokenizer = None
+        if self._tokenizer:
+            detokenizer = Detokenizer(self._tokenizer, prompt, request.stop, request.markup)
         return [
             Generation(
                 request if seed is request.seed else dataclasses.replace(request, seed=seed),

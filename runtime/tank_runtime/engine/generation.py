@@ -67,6 +67,10 @@ class Generation(Sequence):
         """The new tokens, with the one that ended them."""
         return self.tokens[self.prompt_length :]
 
+    @property
+    def detokenizer(self) -> Detokenizer | None:
+        return self._detokenizer
+
     def read_text(self) -> str:
         """The text since the last call. A call made after `finish_reason` is set gives all that is left."""
         if not self.watches_text:

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from .. import checks
 from ..errors import RequestError
+from ..text.thoughts import Markup
 
 _HOTTEST = 1e6
 _PENALTY_RANGES = {
@@ -63,6 +64,8 @@ class Request:
     #: Asks for the model's own log-probabilities: of each new token, and of this many likeliest ones.
     logprobs: int | None = None
     grammar: Grammar | None = None
+    #: How thoughts and calls are written in the reply, if it may have any.
+    markup: Markup | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
