@@ -16,7 +16,7 @@ from .formats import WeightFormat
 from .layers import Experts
 from .tensors import FP8, WIDE, TensorType
 
-ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "pooling.json")
 #: The shape and the possible dtypes of each tensor.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
@@ -45,7 +45,7 @@ class Checkpoint:
     tensors: dict[str, LazyTensor]
     #: Of each matrix that has codes and scales.
     formats: dict[str, WeightFormat] = field(default_factory=dict)
-    #: The tokenizer's files by name: tokenizer.json, tokenizer_config.json, chat_template.jinja.
+    #: The files of the tokenizer and of pooling, by their names in `ASSETS`.
     assets: dict[str, bytes] = field(default_factory=dict)
     #: False for a preset, whose tensors have types but cannot be loaded.
     has_weights: bool = True

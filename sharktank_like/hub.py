@@ -6,7 +6,7 @@ import logging
 import os
 from pathlib import Path
 
-from tank_runtime.bundle import file_names
+from tank_runtime.bundle import file_names, pooling
 from tank_runtime.errors import SourceError
 
 _LOG = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def snapshot(model_id: str) -> Path | None:
 
 def download(model_id: str) -> Path:
     """The folder of a model's settings, tokenizer and safetensors files. No pickle or code is fetched."""
-    from .sources import huggingface, quantized
+    from .sources import encoder, huggingface, quantized
 
     if (known := snapshot(model_id)) and _is_complete(known) and not _hub_answers(model_id):
         return known
@@ -57,7 +57,11 @@ def download(model_id: str) -> Path:
 
     for name in quantized.SETTINGS_FILES:
         fetch(name)
-    huggingface.read_settings(folder)
+    if fetch(pooling.MODULES):
+        for name in (pooling.pooling_file(folder), pooling.INPUT, pooling.MODEL):
+            fetch(name)
+        pooling.from_modules(folder)
+    (encoder if encoder.matches(folder) else huggingface).read_settings(folder)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:
         fetch(name)

@@ -29,6 +29,10 @@ def locate_offline(source: str | os.PathLike[str]) -> Path | None:
     return _on_disk(source) or hub.snapshot(os.fspath(source))
 
 
+def is_hub_id(source: str | os.PathLike[str]) -> bool:
+    return _on_disk(source) is None
+
+
 def gguf_parts(path: Path) -> list[Path]:
     """Every file that the first part of a split GGUF file stands for, by its name. Else `path` alone."""
     match = re.fullmatch(r"(.*)-00001(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)

@@ -12,6 +12,7 @@ import pytest
 from sharktank_like.locate import locate
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError
+from test_embedding_checkpoints import write_modules
 from toys import write_toy
 
 ID = "some/model"
@@ -77,7 +78,7 @@ def names(folder):
 def test_files_are_fetched_by_name_and_no_others(hub, tank):
     (hub.folder / "additional_chat_templates").mkdir()
     (hub.folder / "additional_chat_templates/tool_use.jinja").write_text("tools")
-    wanted = names(hub.folder)
+    wanted = names(write_modules(hub.folder))
     for name in ("pytorch_model.bin", "model-old.safetensors"):
         (hub.folder / name).write_text("unused")
     assert tank("inspect", ID, "--json")["config"]["layers"] == 2

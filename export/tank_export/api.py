@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from sharktank_like.locate import is_hub_id, locate
+
 from .options import WEIGHT_OPTIONS, parse_options
 from .targets import find_target
 
@@ -23,11 +25,7 @@ def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
 
 def export(source: StrPath, bundle: StrPath, **options: Any) -> Path:
     """Writes all of a bundle but its VMFB."""
-    parsed = parse_options(options)
-    from .bundling import write_bundle
-
-    write_bundle(source, Path(bundle), parsed, compiled=False)
-    return Path(bundle)
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=False)
 
 
 def compile(bundle: StrPath, target: str | None = None) -> Path:
@@ -41,11 +39,21 @@ def compile(bundle: StrPath, target: str | None = None) -> Path:
 
 def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
     """Exports and compiles. If either fails, an earlier bundle in that folder stays as it was."""
-    parsed = parse_options(options)
-    from .bundling import write_bundle
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=True)
 
-    write_bundle(source, Path(bundle), parsed, compiled=True)
-    return Path(bundle)
+
+def _write_bundle(source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool) -> Path:
+    from sharktank_like.sources import encoder
+
+    if encoder.matches(path := locate(source)):
+        from .encoders import write_encoder_bundle
+
+        write_encoder_bundle(path, bundle, options, compiled)
+    else:
+        from .bundling import write_bundle
+
+        write_bundle(path if is_hub_id(source) else source, bundle, options, compiled)
+    return bundle
 
 
 def build_module(

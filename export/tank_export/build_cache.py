@@ -84,9 +84,10 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
     target = find_target(options.get("target", "auto")).name
     files = gguf_parts(path)
     if path.is_dir():
-        files = [
-            p for p in (*path.glob("*"), *path.glob(f"{MORE_TEMPLATES}/*")) if p.suffix in _SOURCE_SUFFIXES
-        ]
+        found = (
+            file for pattern in ("*", f"{MORE_TEMPLATES}/*", "*/config.json") for file in path.glob(pattern)
+        )
+        files = [file for file in found if file.suffix in _SOURCE_SUFFIXES]
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
     adapter = None
     if "merge_lora" in options:

@@ -13,6 +13,7 @@ from tank_runtime.bundle.file_names import (
     MANIFEST,
     MLIR,
     PARAMETERS,
+    POOLING,
     SHORTFIN_CONFIG,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -27,13 +28,13 @@ from . import atomic
 from .targets import Target, find_target
 
 _FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG, CASES)
-_TOKENIZER_FILES = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE)
+_ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
 
 
 @contextlib.contextmanager
 def new_bundle(path: Path) -> Iterator[Path]:
     """Yields an empty folder that becomes the bundle `path`. Files that the user added to it stay."""
-    with atomic.new_folder(path, superseded=_FILES + _TOKENIZER_FILES) as folder:
+    with atomic.new_folder(path, superseded=_FILES + _ASSETS) as folder:
         _require_replaceable(path)
         yield folder
         _require_replaceable(path)

@@ -10,7 +10,7 @@ import tokenizers
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, huggingface, open_source
-from tank_runtime.bundle.file_names import TOKENIZER
+from tank_runtime.bundle.file_names import POOLING, TOKENIZER
 from tank_runtime.errors import SourceError
 from tank_runtime.text.channels import ending_replies, find_marks
 from tank_runtime.text.gguf_tokenizer import assets_from_gguf
@@ -24,7 +24,9 @@ def open_model(
     """As `open_source`, with a GGUF file's tokenizer as its assets. Refuses one that would not load."""
     path = locate(source)
     checkpoint = open_source(path, rope_theta, widen_to)
-    if checkpoint.assets and not huggingface.matches(path):  # That reader has loaded its own.
+    if checkpoint.assets.keys() - {POOLING} and not huggingface.matches(
+        path
+    ):  # That reader has loaded its own.
         tokenizer_from_files(checkpoint.assets, str(path))
     if not gguf.matches(path) or not (assets := assets_from_gguf(path)):
         return checkpoint
@@ -33,4 +35,4 @@ def open_model(
         raise SourceError(f"{path} has {size} tokens, but its token_embd has {config.vocab_size} rows.")
     ids = [*config.eos_token_ids, *map(tokenizer.token_to_id, END_OF_TURN)]
     eos = ending_replies([token for token in ids if token is not None], find_marks(tokenizer.token_to_id))
-    return replace(checkpoint, config=replace(config, eos_token_ids=eos), assets=assets)
+    return replace(checkpoint, config=replace(config, eos_token_ids=eos), assets=checkpoint.assets | assets)

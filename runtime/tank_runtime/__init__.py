@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from .errors import TankError
 
 if TYPE_CHECKING:
+    from .embedding import Encoder
     from .model import Completion, KVCache, Model, load
     from .module import DeviceArray, Module, load_module
     from .text.loading import load_tokenizer
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Completion",
     "DeviceArray",
+    "Encoder",
     "KVCache",
     "Model",
     "Module",
@@ -28,6 +30,7 @@ __all__ = [
 _MODULES = {
     "Completion": "model",
     "DeviceArray": "module",
+    "Encoder": "embedding",
     "KVCache": "model",
     "Model": "model",
     "Module": "module",

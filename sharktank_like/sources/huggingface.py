@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
-from tank_runtime.bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from tank_runtime.bundle.file_names import CHAT_TEMPLATE, POOLING, TOKENIZER, TOKENIZER_CONFIG
+from tank_runtime.bundle.pooling import MODULES, Pooling, from_modules
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.channels import ending_replies
 from tank_runtime.text.loading import load_tokenizer
 from tank_runtime.text.tokenizer_settings import TokenizerSettings
 
-from ..checkpoint import ASSETS, Checkpoint, Expected, LazyTensor, check_tensors
+from ..checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
 from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
@@ -28,6 +29,7 @@ from .stacks import stack_experts
 
 _LOG = logging.getLogger(__name__)
 WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+OWN_CODE = "asks for the checkpoint's own code, which tank never runs"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -40,22 +42,34 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
     if not (folder / "config.json").exists():
         raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
     fields = Fields.from_file(folder / "config.json")
-    family = _family(fields)
+    family = _family(fields, _present(folder / MODULES))
     quantized.read_scheme(folder, fields)
     config = family.read_config(fields)
     config.check(fields.where)
-    _declared_dtype(fields)
+    declared_dtype(fields)
     return fields, family, config
 
 
 def read(folder: Path) -> Checkpoint:
     fields, family, config = read_settings(folder)
-    scheme, assets = quantized.read_scheme(folder, fields), _read_assets(folder)
+    scheme, assets = quantized.read_scheme(folder, fields), read_assets(folder)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
     config = dataclasses.replace(config, eos_token_ids=eos)
 
-    found = family.separate(config, _read_shards(folder))
+    found, pooling = read_shards(folder), from_modules(folder)
+    if "embed_tokens.weight" in found and not any(name.startswith("model.") for name in found):
+        # Saved without the class that adds the head.
+        found = {name if name.startswith("lm_head.") else f"model.{name}": found[name] for name in found}
+        pooling = pooling or Pooling()
+    if pooling and not config.tied_embeddings and not any("lm_head." in name for name in found):
+        _LOG.warning("%s has no output head, so it gives embeddings and no text.", folder)
+        config, pooling = (
+            dataclasses.replace(config, tied_embeddings=True),
+            dataclasses.replace(pooling, headless=True),
+        )
+    assets |= {POOLING: pooling.to_json()} if pooling else {}
+    found = family.separate(config, found)
     quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
     found = stack_experts(family.adapt(config, found), max(config.stacks.values(), default=0), str(folder))
     if config.tied_embeddings:
@@ -71,29 +85,42 @@ def read(folder: Path) -> Checkpoint:
     check_tensors(found, expected, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
     typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))
-    dtype = _declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in WIDE)
+    dtype = declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in WIDE)
     checkpoint = Checkpoint(config, tensors | fp8, assets=assets, dtype=dtype)
     return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 
 
-def _family(fields: Fields) -> Family:
+def _family(fields: Fields, embeds: bool) -> Family:
     model_type = fields.get("model_type", str)
+    if model_type == "bert":
+        raise fields.error(
+            "model_type",
+            "is 'bert', an encoder, which gives embeddings only. Use `tank build` or `tank serve`",
+        )
     if model_type not in FAMILIES:
         raise fields.error(
-            "model_type", f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}"
+            "model_type",
+            f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}, bert",
         )
     family = FAMILIES[model_type]
+    classes = [
+        family.model_class.replace("ForCausalLM", end).lower()
+        for end in ("ForCausalLM", "Model", "TextModel")
+    ]
     for name in fields.get("architectures", tuple[str, ...], ()):
-        if name.lower() != family.model_class.lower():
+        if name.lower() not in classes:
             raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
+        embeds |= name.lower() != classes[0]
+    if embeds and "AutoModel" in fields.table("auto_map"):
+        raise fields.error("auto_map", OWN_CODE)
     code = fields.table("auto_map").get("AutoModelForCausalLM", str, None)
     # A fine-tune puts "owner/repository--" before the name of its base model's code.
     if code is not None and code.rpartition("--")[2] != family.makers_code:
-        raise fields.error("auto_map", "asks for the checkpoint's own code, which tank never runs")
+        raise fields.error("auto_map", OWN_CODE)
     return family
 
 
-def _declared_dtype(fields: Fields) -> str | None:
+def declared_dtype(fields: Fields) -> str | None:
     key = "dtype" if "dtype" in fields else "torch_dtype"
     name = fields.get(key, str, "auto").removeprefix("torch.")
     if name != "auto" and name not in _DTYPES:
@@ -123,7 +150,7 @@ def indexed_shards(folder: Path) -> list[str]:
     return shards
 
 
-def _read_shards(folder: Path) -> dict[str, LazyTensor]:
+def read_shards(folder: Path) -> dict[str, LazyTensor]:
     # As in transformers, a single file comes before an index.
     if _present(folder / WHOLE):
         return safetensors.read(folder / WHOLE)
@@ -159,9 +186,9 @@ def _merge_tied(found: dict[str, LazyTensor], family: Family, folder: Path) -> N
         )
 
 
-def _read_assets(folder: Path) -> dict[str, bytes]:
+def read_assets(folder: Path) -> dict[str, bytes]:
     if not _present(folder / TOKENIZER):
-        if any(_present(folder / name) for name in (*ASSETS, "tokenizer.model")):
+        if any(_present(folder / name) for name in (TOKENIZER_CONFIG, CHAT_TEMPLATE, "tokenizer.model")):
             _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)
         return {}
     settings = TokenizerSettings(folder)

@@ -44,6 +44,8 @@ def write_module_bundle(
     dynamic_shapes: Any,
     options: Mapping[str, Any],
     verify: bool,
+    assets: Mapping[str, bytes] | None = None,
+    compiled: bool = True,
 ) -> None:
     if not isinstance(module, torch.nn.Module):
         raise OptionError(f"build_module takes a torch.nn.Module, not {type(module).__name__}.")
@@ -79,7 +81,9 @@ def write_module_bundle(
             tools=tool_versions(),
             module=signature,
         )
-        finish(folder, manifest, target)
+        for name, data in (assets or {}).items():
+            (folder / name).write_bytes(data)
+        finish(folder, manifest, target if compiled else None)
         if verify:
             forward = rewritten.eager() if form else eager_forward(module, args, kwargs)
             check_bundle(folder, root.__name__, forward, tensors, _least_tolerance(form, target, tensors))

@@ -9,6 +9,8 @@ SHORTFIN_CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+#: What sentence-transformers' settings come to.
+POOLING = "pooling.json"
 
 #: What else transformers keeps of a tokenizer. A build folds these into TOKENIZER_CONFIG.
 SPECIAL_TOKENS = "special_tokens_map.json"
