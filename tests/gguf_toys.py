@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3"}
+ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
+#: What the gguf package's table does not name.
+SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
 
 
 @functools.cache
@@ -24,10 +26,34 @@ def _packed(values, kind, rng):
         return gguf.quantize(values, kind)
     except NotImplementedError:
         chosen = rng.choice(_blocks(kind), values.size // gguf.GGML_QUANT_SIZES[kind][0])
-        return chosen.reshape(len(values), -1)
+        return chosen.reshape(*values.shape[:-1], -1)
+
+
+def _gemma4(model):
+    config, layers = model.config, model.model.layers
+    windowed, full = layers[0].self_attn.head_dim, layers[-1].self_attn.head_dim
+    settings = {
+        "feed_forward_length": [layer.mlp.up_proj.out_features for layer in layers],
+        "attention.head_count_kv": [
+            config.num_attention_heads // layer.self_attn.num_key_value_groups for layer in layers
+        ],
+        "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input,
+        "final_logit_softcapping": config.final_logit_softcapping,
+        "rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        settings |= {key: full, f"{key}_swa": windowed}
+    if config.enable_moe_block:
+        settings |= {"expert_count": config.num_experts, "expert_used_count": config.top_k_experts}
+        settings["expert_feed_forward_length"] = config.moe_intermediate_size
+    divisors = np.where(np.arange(full // 2) < full // 8, 1, 1e30)
+    return settings, {"rope_freqs.weight": (np.float32(divisors), Type.F32)}
 
 
 def _settings(config):
+    config = config.per_layer_config[0] if config.model_type == "gemma4_text" else config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     settings = {
@@ -68,8 +94,17 @@ def write_foreign(path, model, kind_of=lambda name: Type.F32, settings=None, ten
         own["rope.scaling.attn_factor"] = float(model.model.rotary_emb.attention_scaling)
         for which in ("short", "long"):
             data[f"rope_factors_{which}.weight"] = np.float32(rope[f"{which}_factor"]), Type.F32
-    for theirs, parameter in model.named_parameters():
-        name, order = names.get_name(theirs, (".weight", ".bias")), np.arange(len(parameter))
+    if architecture == "gemma4":
+        more, data = _gemma4(model)
+        own |= more
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for theirs, parameter in [*model.named_parameters(), *scalars]:
+        name = names.get_name(
+            theirs if theirs.endswith(("weight", "bias")) else f"{theirs}.weight", (".weight", ".bias")
+        )
+        if scale := SCALES.get(theirs.split(".", 3)[-1]):
+            name = f"blk.{theirs.split('.')[2]}.{scale}"
+        order = np.arange(len(parameter))
         if architecture == "llama" and ("q_proj" in theirs or "k_proj" in theirs):
             head, place = np.divmod(order, head_dim)
             order = head * head_dim + place // 2 + place % 2 * head_dim // 2

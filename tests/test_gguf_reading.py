@@ -24,6 +24,13 @@ GEMMA = {
     "num_hidden_layers": 6,
     "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
 }
+PLAIN_GEMMA_4 = {
+    "enable_moe_block": False,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "tie_word_embeddings": True,
+}
 CASES = {
     "llama, 6 heads and 2 KV heads": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
@@ -34,6 +41,8 @@ CASES = {
         {"rope_parameters": longrope(6), "original_max_position_embeddings": ORIGINAL},
     ),
     "gemma3": ("gemma3_text", GEMMA),
+    "gemma4, with gate and up in one stack": ("gemma4_text", {}),
+    "gemma4, dense": ("gemma4_text", PLAIN_GEMMA_4),
 }
 #: Rows of whole K-quant blocks.
 WIDE_ROWS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
@@ -56,6 +65,33 @@ def test_each_family(case, tmp_path):
     assert_same_logits(file, model)
     if "longrope" in case:
         assert_same_logits(file, model, TOKENS[:ORIGINAL])
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.IQ3_S, Type.Q4_K])
+def test_gate_and_up_in_one_stack_of_any_type(kind, tmp_path):
+    model = write_family(tmp_path, "gemma4_text", hidden_size=256)
+    file = write_foreign(tmp_path / "toy.gguf", model, lambda name: kind if "gate_up" in name else Type.F32)
+    assert_same_logits(file, model)
+    stack = open_source(file, widen_to="f32").weight_format("blk.0.ffn_up_exps").storage
+    assert stack == {Type.IQ3_S: "f32"}.get(kind, kind.name.lower())
+
+
+def test_gemma_4s_spare_tensors_and_wrong_settings(tmp_path, caplog):
+    model, file = write_family(tmp_path, "gemma4_text"), tmp_path / "toy.gguf"
+    spare = {"blk.3.attn_k.weight": (np.ones((32, 96), np.float32), Type.F32)}
+    assert_same_logits(write_foreign(file, model, tensors=spare), model)
+    assert "do not use their 1 tensors" in caplog.text
+    for key, value in (
+        ("attention.head_count_kv", [2, 1, 3, 1]),
+        ("feed_forward_length", [160, 320, 320, 320]),
+        ("attention.sliding_window_pattern", [True, False]),
+        ("attention.value_length_swa", 8),
+    ):
+        with pytest.raises(SourceError, match=key):
+            open_source(write_foreign(file, model, settings={f"gemma4.{key}": value}))
+    for name in ("rope_freqs.weight", "blk.1.ffn_gate_up_exps.weight"):
+        with pytest.raises(SourceError, match=name):
+            open_source(write_foreign(file, model, tensors={name: (np.ones((2, 16), np.float32), Type.F32)}))
 
 
 def test_mixed_types_are_each_read_by_their_own(tmp_path, caplog):

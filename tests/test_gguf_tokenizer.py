@@ -137,6 +137,34 @@ def test_sentencepiece_gives_the_ids_of_llama_cpp():
         assert [text for text in texts if tokenizer.encode(text, True) != encode(text, True)] == []
 
 
+def test_gemma_4s_merges_of_plain_text(tmp_path):
+    original = Tokenizer(models.BPE())
+    original.normalizer = normalizers.Replace(" ", "\u2581")
+    specials = ["<pad>", "<eos>", "<bos>", "<turn|>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, special_tokens=specials, limit_alphabet=60, show_progress=False
+    )
+    original.train_from_iterator([part for text in TEXTS for part in text.split("\n")], trainer)
+    model = json.loads(original.to_str())["model"]
+    original.model = models.BPE(model["vocab"], list(map(tuple, model["merges"])), byte_fallback=True)
+
+    def fill(writer):
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_list(sorted(model["vocab"], key=model["vocab"].get))
+        writer.add_token_types([3] * 4 + [6] * 256 + [1] * (len(model["vocab"]) - 260))
+        writer.add_token_merges([" ".join(merge) for merge in model["merges"]])
+        writer.add_bos_token_id(2)
+        writer.add_add_bos_token(False)
+
+    tokenizer = load_tokenizer(path := write(tmp_path / "vocabulary.gguf", fill))
+    texts = [*TEXTS, "a <turn|> b"]
+    ids = [tokenizer.encode(text, True) for text in texts]
+    assert ids == [[2, *original.encode(text).ids] for text in texts]
+    assert [tokenizer.decode(each[1:]) for each in ids] == texts
+    with llama_encoder(path) as encode:
+        assert [encode(text, True) for text in texts] == ids
+
+
 def test_sentencepiece_survives_a_tokenizer_json(tmp_path):
     path, cases = sample("llama-spm")
     with llama_encoder(convert(tmp_path, assets_from_gguf(path), 32064)) as encode:

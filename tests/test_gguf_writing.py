@@ -9,7 +9,6 @@ import tank_export
 from family_toys import (
     ORIGINAL,
     SCALINGS,
-    SPARSE,
     TOYS,
     WINDOW,
     longrope,
@@ -35,6 +34,7 @@ CASES = {
         "llama",
         {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     ),
+    "gemma4, dense": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
     "qwen3, yarn": ("qwen3", {"rope_parameters": SCALINGS["yarn"] | {"attention_factor": 1.5}}),
     "phi3, longrope": (
         "phi3",
@@ -79,7 +79,11 @@ def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
     )
     runner.close()
     # Rounding sends a few tokens to other experts.
-    error = np.median(errors) if model.config.model_type in SPARSE else np.sqrt(np.mean(errors**2))
+    error = (
+        np.median(errors)
+        if any("experts" in name for name in model.state_dict())
+        else np.sqrt(np.mean(errors**2))
+    )
     assert error < BOUNDS[kind]
 
 
@@ -148,7 +152,11 @@ def test_options_that_do_not_apply_are_refused(name, options, message, llama, tm
 
 @pytest.mark.parametrize(
     ("model_type", "settings", "named"),
-    [("llama", {"hidden_act": "gelu_pytorch_tanh"}, "activation"), ("olmo3", {}, "another RoPE theta")],
+    [
+        ("llama", {"hidden_act": "gelu_pytorch_tanh"}, "activation"),
+        ("olmo3", {}, "another RoPE theta"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "shared caches"),
+    ],
 )
 def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, model_type, settings, named):
     write_family(tmp_path, model_type, **settings)

@@ -79,11 +79,17 @@ class GgufStyle:
     optional: tuple[str, ...] = ()
     #: The key of `intermediate_size`.
     inner_key: str = "feed_forward_length"
+    #: Keys that may have a value for each layer. The config gets the first, and `read` sees to the others.
+    by_layer: tuple[str, ...] = ()
+    #: GGUF's spelling of those of our tensors' names that end otherwise.
+    names: Mapping[str, str] = field(default_factory=dict)
     #: For what no table says. `read` gets the settings and the tensors, which it may drop or rename. `write`
     #: gives more settings, and the tensors. `handled` names the fields that need no key of their own.
     read: Callable[[Any, Fields, dict[str, Any]], ModelConfig] = lambda config, fields, tensors: config
     write: Callable[[Any, Tensors], tuple[dict[str, Any], Tensors]] = lambda config, tensors: ({}, tensors)
     handled: tuple[str, ...] = ()
+    #: Names a feature of the model that llama.cpp lacks, if there is one.
+    lacks: Callable[[Any], str | None] = lambda config: None
 
 
 @dataclass(frozen=True)

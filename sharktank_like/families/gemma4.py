@@ -13,7 +13,7 @@ from ..layers import Attention, Block, Embedding, Experts, GatedMlp, Network, Re
 from ..layers.layer_inputs import EmbeddingWithLayerInputs, LayerInput
 from ..layers.network import Beside, Branch
 from ..rope import RopeConfig
-from . import gemma3, llama, sparse, wrappers
+from . import gemma3, gemma4_gguf, llama, sparse, wrappers
 from .base import Family, Tensors, read_activation, refuse_features, with_window
 from .rope_settings import read_rope_table
 
@@ -229,5 +229,9 @@ MODULES |= {
     "token_embd_proj": "model.per_layer_model_projection",
     "token_embd_norm": "model.per_layer_projection_norm",
 }
-FAMILY = Family("Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, separate=separate)
-MULTIMODAL = replace(FAMILY, model_class="Gemma4ForConditionalGeneration", read_config=read_wrapper)
+FAMILY = Family(
+    "Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, gemma4_gguf.STYLE, separate=separate
+)
+MULTIMODAL = replace(
+    FAMILY, model_class="Gemma4ForConditionalGeneration", read_config=read_wrapper, gguf=None
+)

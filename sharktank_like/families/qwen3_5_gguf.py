@@ -39,8 +39,6 @@ def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
         _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(extra))
     for name in extra:
         del tensors[name]
-    for name in [name for name in tensors if name.endswith(".ssm_a") and f"{name}.weight" not in tensors]:
-        tensors[f"{name}.weight"] = tensors.pop(name)
     interval = max(fields.get(_INTERVAL, int, 4), 1)
     marks = fields.get(_MARKS, tuple[bool, ...], [(i + 1) % interval for i in range(layers)])
     return replace(
@@ -76,7 +74,7 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     for name, tensor in tensors.items():
         if place := places.get(name.split(".")[-2]):
             tensor = tensor.map(functools.partial(reordered, axis=place[0], each=place[1]))
-        written[name.replace(".ssm_a.weight", ".ssm_a")] = tensor
+        written[name] = tensor
     pairs = config.rope.dim // 2
     return {
         "ssm.inner_size": heads * size,
@@ -89,6 +87,7 @@ DENSE = GgufStyle(
     "qwen35",
     dtype="bf16",
     settings=_KEYS,
+    names={".ssm_a.weight": ".ssm_a"},
     read=_read,
     write=_write,
     handled=("recurrent_layers", "value_dim", "tiled"),

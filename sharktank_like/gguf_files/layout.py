@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
 from torch import Tensor
 
 from ..config import ModelConfig
@@ -36,6 +40,13 @@ def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
             shapes[name] = shape[1:]
     nets = config.network.each(DeltaNet)
     return shapes | {f"blk.{net.layer}.{VECTORS['conv']}": (net.channels, net.taps) for net in nets}
+
+
+def respell(tensors: dict[str, Any], endings: Mapping[str, str]) -> None:
+    """A tensor that is there under both spellings keeps the other one, and is reported as unused."""
+    for name, (old, new) in itertools.product(list(tensors), endings.items()):
+        if name.endswith(old) and (other := name.removesuffix(old) + new) not in tensors:
+            tensors[other] = tensors.pop(name)
 
 
 def is_rotated(name: str) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import gguf
@@ -36,6 +37,9 @@ class Stored:
     kind: GgmlType
     shape: tuple[int, ...]
     offset: int
+    #: If not 0, the file has so many rows of it and of another tensor in turns, and `first` is its first row.
+    run: int = 0
+    first: int = 0
 
     @property
     def nbytes(self) -> int:
@@ -63,8 +67,16 @@ class Stored:
         return replace(matrix, step=TILE * max(1, 2**20 // (TILE * self.shape[1])))
 
     def rows(self, start: int, count: int) -> Stored:
+        if self.run:
+            return replace(self, shape=(count, *self.shape[1:]), first=self.first + start)
         offset = self.offset + self.nbytes // self.shape[0] * start
         return replace(self, shape=(count, *self.shape[1:]), offset=offset)
+
+    def halves(self) -> list[Stored]:
+        """The first and the second half of each expert's rows, as two matrices."""
+        experts, rows, inputs = self.shape
+        first = replace(self, shape=(experts * rows // 2, inputs), run=rows // 2)
+        return [first, replace(first, offset=self.offset + first.nbytes // experts)]
 
     def lazy(self, dtype: str) -> LazyTensor:
         """In its own type if that is wide, and else unpacked to `dtype`."""
@@ -88,6 +100,12 @@ class Stored:
         return values
 
     def _bytes(self) -> np.ndarray:
+        if self.run:
+            end = self.first + self.shape[0]
+            cuts = [self.first, *range((self.first // self.run + 1) * self.run, end, self.run), end]
+            plain = replace(self, run=0)
+            spans = ((start + start // self.run * self.run, stop - start) for start, stop in pairwise(cuts))
+            return np.concatenate([plain.rows(*span)._bytes() for span in spans])
         try:
             data = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
         except OSError as error:

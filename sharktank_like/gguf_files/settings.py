@@ -49,7 +49,14 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     """Takes RoPE's tensors out of `tensors`."""
     family, style = find_family(top)
     fields = Fields(_own_settings(top.values, style.architecture + "."), top.where, style.architecture + ".")
-    hidden, heads = fields.get("embedding_length", int), fields.get("attention.head_count", int)
+    layout.respell(tensors, {theirs: ours for ours, theirs in style.names.items()})
+
+    def size(key: str, *default: int) -> int:
+        if key in style.by_layer and fields.values.get(key):
+            return fields.get(key, tuple[int, ...])[0]
+        return fields.get(key, int, *default)
+
+    hidden, heads = size("embedding_length"), size("attention.head_count")
     head_dim = fields.get("attention.key_length", int, hidden // max(heads, 1))
     if fields.get("attention.value_length", int, head_dim) != head_dim:
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
@@ -68,10 +75,10 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         architecture=family,
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
         hidden_size=hidden,
-        intermediate_size=fields.get(style.inner_key, int),
+        intermediate_size=size(style.inner_key),
         layers=fields.get("block_count", int),
         heads=heads,
-        kv_heads=fields.get("attention.head_count_kv", int, heads),
+        kv_heads=size("attention.head_count_kv", heads),
         head_dim=head_dim,
         norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
         max_seq_len=fields.get("context_length", int),
@@ -82,7 +89,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
             name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
         ),
     )
-    fields.get("feed_forward_length", int, 0)
+    size("feed_forward_length", 0)
     config = style.read(config, fields, tensors)
     config.check(top.where)
     keys = [layout.EOS_IDS, *(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))]

@@ -32,6 +32,7 @@ from . import layout
 _LOG = logging.getLogger(__name__)
 #: The values of `--gguf-type`.
 TYPES = {"f32": GgmlType.F32, "f16": GgmlType.F16, "bf16": GgmlType.BF16, "q8_0": GgmlType.Q8_0}
+_PATTERN = "attention.sliding_window_pattern"
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
 
 
@@ -45,12 +46,15 @@ class GgufOutput:
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
+        if feature := self._style.lacks(config):
+            raise _cannot_run(self._style, feature)
         rope_settings, rope_tensors = _rope(config.rope, self._style)
         self._settings = (
             _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         )
         more, self._tensors = self._style.write(config, rope_tensors | _tensors(checkpoint, self._style))
         self._settings |= more
+        layout.respell(self._tensors, self._style.names)
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
         self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
         self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.own_shapes(config)
@@ -166,6 +170,8 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
         return {"attention.sliding_window": 0} if style.fused else {}
     settings: dict[str, Any] = {"attention.sliding_window": config.window}
     marked = [layer in config.windowed_layers for layer in range(config.layers)]
+    if _PATTERN in style.by_layer:
+        return settings | {_PATTERN: marked}
     if not style.window_period:
         if config.window < config.max_seq_len:
             _LOG.warning(
@@ -173,17 +179,17 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
                 style.architecture,
                 config.window,
             )
-        return settings if all(marked) else settings | {"attention.sliding_window_pattern": marked}
+        return settings if all(marked) else settings | {_PATTERN: marked}
     period, rope = [*marked, False].index(False) + 1, config.rope_of(config.windowed_layers[0])
     if marked != [(layer + 1) % period != 0 for layer in range(config.layers)]:
         raise _cannot_run(style, "layer_types that follow no period")
     if not style.window_rope:
-        return settings | {"attention.sliding_window_pattern": period}
+        return settings | {_PATTERN: period}
     if rope != RopeConfig(rope.theta, rope.dim):
         raise _cannot_run(style, "RoPE scaling in the layers that have a window")
     if style.window_theta is None and rope.theta != config.rope.theta:
         raise _cannot_run(style, "another RoPE theta in the layers that have a window")
-    return settings | {"attention.sliding_window_pattern": period, "rope.freq_base_swa": float(rope.theta)}
+    return settings | {_PATTERN: period, "rope.freq_base_swa": float(rope.theta)}
 
 
 def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:

@@ -61,13 +61,19 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
 
 def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
     for name, shape in layout.own_shapes(config).items():
-        if tensor := stored.get(name):
-            if tensor.shape not in (shape, (1, *shape)):
-                raise SourceError(
-                    f"{tensor.path}: {name} is {list(tensor.shape)}, but the metadata calls for "
-                    f"{list(shape)}."
-                )
+        up, fused = (name.replace("ffn_gate_exps", other) for other in ("ffn_up_exps", "ffn_gate_up_exps"))
+        if len(shape) == 3 and fused in stored and not stored.keys() & {name, up}:
+            _require_shape(stored[fused], (shape[0], 2 * shape[1], shape[2]))
+            stored[name], stored[up] = stored.pop(fused).halves()
+        elif (tensor := stored.get(name)) and not tensor.run:
+            _require_shape(tensor, shape, (1, *shape))
             stored[name] = dataclasses.replace(tensor, shape=config.plain_shapes()[name])
+
+
+def _require_shape(tensor: reader.Stored, *shapes: tuple[int, ...]) -> None:
+    if tensor.shape not in shapes:
+        found, wanted = list(tensor.shape), list(shapes[0])
+        raise SourceError(f"{tensor.path}: {tensor.name} is {found}, but the metadata calls for {wanted}.")
 
 
 def _unfuse(
@@ -76,7 +82,11 @@ def _unfuse(
     """A fused tensor beside its own parts stays as it is, and the check of the tensors then names it."""
     for layer, suffix in itertools.product(range(config.layers), (WEIGHT, BIAS)):
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
-        if name not in stored or parts[0] not in config.plain_shapes() or stored.keys() & set(parts) - {name}:
+        if (
+            name not in stored
+            or set(parts) - config.plain_shapes().keys()
+            or stored.keys() & set(parts) - {name}
+        ):
             continue
         whole, rows = stored.pop(name), config.outputs(members, layer)
         shape = (sum(rows), config.hidden_size) if suffix == WEIGHT else (sum(rows),)

@@ -32,7 +32,7 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 #: A file names one or two of the tokens that end a turn, and llama.cpp knows the others by their text.
 END_OF_TURN = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
-    *("<|end|>", "<|endoftext|>", "<end_of_turn>"),
+    *("<|end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
 )
 #: In a model named Phi-3, every added token but these takes the whitespace after it.
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
@@ -69,8 +69,10 @@ def build_tokenizer(metadata: Mapping[str, Any], where: str) -> Tokenizer:
         raise SourceError(f"{where} has no tokenizer. If it is part of a split file, give the first part.")
     settings = _Settings(metadata, where)
     model = settings.get("model", str, "")
-    if model not in ("llama", "gpt2"):
-        raise settings.error("model", f"is {model!r:.60}. Supported: llama (SentencePiece), gpt2 (BPE)")
+    if model not in ("llama", "gpt2", "gemma4"):
+        raise settings.error(
+            "model", f"is {model!r:.60}. Supported: llama (SentencePiece), gpt2 (BPE), gemma4"
+        )
     tokens = [text or f"[EMPTY_{i}]" for i, text in enumerate(settings.items("tokens", {str}))]
     types = [NORMAL] * len(tokens)
     if PREFIX + "token_type" in metadata:
@@ -83,8 +85,12 @@ def build_tokenizer(metadata: Mapping[str, Any], where: str) -> Tokenizer:
     if len(vocabulary) != used or not used:
         raise settings.error("tokens", "is empty, or holds a token twice")
 
-    if model == "llama":
-        backend, add_bos = _sentencepiece(settings, vocabulary, types, roles.get("unk_token")), True
+    if model != "gpt2":
+        merges = (
+            _scored_merges(settings, vocabulary, types) if model == "llama" else _merges(settings, vocabulary)
+        )
+        prefix = settings.get("add_space_prefix", bool, model == "llama")
+        backend, add_bos = _sentencepiece(vocabulary, merges, roles.get("unk_token"), prefix), True
     else:
         splitting = _splitting(settings)
         backend, add_bos = _byte_level(settings, vocabulary, splitting), splitting.add_bos
@@ -105,6 +111,8 @@ def build_tokenizer(metadata: Mapping[str, Any], where: str) -> Tokenizer:
         respell = [decoders.Replace(tokenizers.Regex(pattern), text) for pattern, text in whole.items()]
         if respell:
             backend.decoder = decoders.Sequence([*respell, decoders.ByteLevel()])
+    if model == "gemma4" and "bos_token" in roles:  # Early files say false. llama.cpp overrides that too.
+        settings = _Settings({**metadata, PREFIX + "add_bos_token": True}, where)
     _add_bos_and_eos(backend, settings, roles, add_bos)
     return Tokenizer(backend, roles, _templates(metadata, where))
 
@@ -120,9 +128,9 @@ def _roles(settings: _Settings, tokens: list[str], defaults: Mapping[str, int]) 
     return roles
 
 
-def _sentencepiece(
-    settings: _Settings, vocabulary: dict[str, int], types: list[int], unknown: str | None
-) -> tokenizers.Tokenizer:
+def _scored_merges(
+    settings: _Settings, vocabulary: dict[str, int], types: list[int]
+) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours whose union scores best. That is BPE with these merges."""
     if settings.get("remove_extra_whitespaces", bool, False):
         raise settings.error("remove_extra_whitespaces", "is not supported")
@@ -135,11 +143,15 @@ def _sentencepiece(
         for cut in range(1, len(text))
         if text[:cut] in vocabulary and text[cut:] in vocabulary
     )
-    merges = [(left, right) for _, _, left, right in ranked]
+    return [(left, right) for _, _, left, right in ranked]
+
+
+def _sentencepiece(
+    vocabulary: dict[str, int], merges: list[tuple[str, str]], unknown: str | None, prefix: bool
+) -> tokenizers.Tokenizer:
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    prefix = settings.get("add_space_prefix", bool, True)
     escape = [normalizers.Prepend(SPACE)] * prefix + [normalizers.Replace(" ", SPACE)]
     backend.normalizer = normalizers.Sequence(escape)
     unescape = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -161,15 +173,20 @@ def _splitting(settings: _Settings) -> Splitting:
     return SPLITTINGS[name]
 
 
-def _byte_level(
-    settings: _Settings, vocabulary: dict[str, int], splitting: Splitting
-) -> tokenizers.Tokenizer:
+def _merges(settings: _Settings, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in dict.fromkeys(settings.items("merges", {str})):
         left, _, right = merge.partition(" ")
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
             raise settings.error("merges", f"holds {merge!r:.60}, which joins unknown tokens")
         merges.append((left, right))
+    return merges
+
+
+def _byte_level(
+    settings: _Settings, vocabulary: dict[str, int], splitting: Splitting
+) -> tokenizers.Tokenizer:
+    merges = _merges(settings, vocabulary)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     backend.pre_tokenizer, backend.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
     return backend
