@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 
 import tank_presets
-from tank_runtime.errors import SourceError
+from tank_runtime.errors import OptionError, SourceError
 
 from . import hub
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:.+)?", re.ASCII)
 _FILE_SUFFIXES = (".irpa", ".safetensors", ".gguf", ".toml", ".json", ".bin")
 
 
@@ -19,26 +19,25 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(tank_presets.__file__).parent.glob("*.toml"))}
 
 
-def locate(source: str | os.PathLike[str]) -> Path:
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The file or folder that `source` names. A Hugging Face model is downloaded or brought up to date."""
-    return _on_disk(source) or hub.download(os.fspath(source))
+    return _local(source, revision) or hub.download(os.fspath(source), revision)
 
 
-def locate_offline(source: str | os.PathLike[str]) -> Path | None:
+def locate_offline(source: str | os.PathLike[str], revision: str | None = None) -> Path | None:
     """As `locate`, but a Hugging Face model is whatever an earlier download left, if anything."""
-    return _on_disk(source) or hub.snapshot(os.fspath(source))
+    return _local(source, revision) or hub.snapshot(os.fspath(source), revision)
 
 
-def is_hub_id(source: str | os.PathLike[str]) -> bool:
-    return _on_disk(source) is None
+def downloaded(source: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
+    """A Hugging Face id as its path here. Any other source keeps the name by which errors call it."""
+    return source if _local(source, revision) else locate(source, revision)
 
 
-def gguf_parts(path: Path) -> list[Path]:
-    """Every file that the first part of a split GGUF file stands for, by its name. Else `path` alone."""
-    match = re.fullmatch(r"(.*)-00001(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)
-    if not match:
-        return [path]
-    return [path, *(path.with_name(f"{match[1]}-{n:05}{match[2]}") for n in range(2, int(match[3]) + 1))]
+def _local(source: str | os.PathLike[str], revision: str | None) -> Path | None:
+    if (path := _on_disk(source)) and revision:
+        raise OptionError(f"--revision applies only to a Hugging Face id, and {source} is on this machine.")
+    return path
 
 
 def _on_disk(source: str | os.PathLike[str]) -> Path | None:
@@ -50,7 +49,11 @@ def _on_disk(source: str | os.PathLike[str]) -> Path | None:
         return preset
     if name and os.path.exists(path):
         return path
-    if isinstance(source, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+    if (
+        isinstance(source, str)
+        and (match := _HUB_ID.fullmatch(name))
+        and not match[1].endswith(_FILE_SUFFIXES)
+    ):
         return None
     # A Path is never taken for an id.
     an_id = ", a Hugging Face id (owner/name)" if isinstance(source, str) else ""

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -219,6 +220,21 @@ def test_two_builds_into_one_cache_build_once(source, tools):
     check_files(first, read_manifest(first))
 
 
+def test_the_cache_lists_its_entries_and_removes_one(source, tank):
+    first, second = (build_cache.cached_bundle(str(source), target="cpu", quant=q) for q in ("fp8", "fp6"))
+    os.utime(first, (0, 10**9))
+    assert re.search(f"{first.name} .*B  2001-09-.* llama  cpu +fp8 ", tank("cache"))
+    build_cache.cached_bundle(str(source), target="cpu", quant="fp8")
+    assert "2001-09-" not in tank("cache")
+    assert "fits 2 bundles" in tank("cache", "--remove", source.name, status=2)
+    for name in ("", "..", source):
+        assert "has no bundle" in tank("cache", "--remove", name, status=2)
+    (second / "manifest.json").write_text("damaged")
+    (left,) = tank("cache", "--remove", first.name[:-4], "--json")["bundles"]
+    assert (left["path"], left["model"]) == (str(second), None)
+    assert tank("cache", "--remove", second, "--json")["bundles"] == []
+
+
 def test_a_cache_hit_for_a_hub_model_imports_nothing_slow(source, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -228,7 +244,7 @@ def test_a_cache_hit_for_a_hub_model_imports_nothing_slow(source, tmp_path, monk
         (model / "snapshots/abc" / file.name).symlink_to(file)
     (model / "refs").mkdir()
     (model / "refs/main").write_text("abc")
-    monkeypatch.setattr("sharktank_like.hub.download", lambda _: model / "snapshots/abc")
+    monkeypatch.setattr("sharktank_like.hub.download", lambda *_: model / "snapshots/abc")
     bundle = build_cache.cached_bundle("some/toy", target="cpu")
     script = (
         "import sys, tank_export.cli, tank_export.plugin as plugin\n"

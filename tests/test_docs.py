@@ -91,8 +91,8 @@ def stage(tmp_path_factory):
     (folder / "preset.toml").write_text(PRESET)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANK_CACHE", str(folder / "cache"))
-        patch.setattr("sharktank_like.hub.download", lambda _: source)
-        patch.setattr("sharktank_like.hub.snapshot", lambda _: None)
+        patch.setattr("sharktank_like.hub.download", lambda *_: source)
+        patch.setattr("sharktank_like.hub.snapshot", lambda *_: None)
         small = dict.fromkeys(locate.presets(), folder / "preset.toml")
         patch.setattr(locate, "presets", lambda: small)
         patch.setattr(tracing, "export_model", once_for_each_program(tracing.export_model, traced, 2))

@@ -1,4 +1,4 @@
-"""Downloads, from a mirror that serves files by name and cannot list them."""
+"""Downloads, from a mirror that serves files by name and lists them only if a test says so."""
 
 import hashlib
 import http.server
@@ -9,7 +9,11 @@ import threading
 import huggingface_hub
 import pytest
 
-from sharktank_like.locate import locate
+import tank_export
+from gguf_toys import write_foreign
+from sharktank_like.locate import locate, locate_offline
+from sharktank_like.sources import open_source
+from tank_export import build_cache
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError
 from test_embedding_checkpoints import write_modules
@@ -20,16 +24,22 @@ ID = "some/model"
 
 class Mirror(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, name = self.server, self.path.partition("/resolve/main/")[2]
-        hub.asked.append(name)
+        hub = self.server
+        revision, _, name = self.path.partition("/resolve/")[2].partition("/")
+        folder, commit = {"main": (hub.folder, hub.commit), **hub.revisions}.get(revision, (None, None))
+        hub.asked += [name] if ID in self.path else []  # The client also asks about itself.
         status, code = hub.refusals.get(name) or hub.refusals.get("*") or (200, "")
-        if status == 200 and not (name and (hub.folder / name).is_file()):
-            status = 404
-        data = (hub.folder / name).read_bytes() if status == 200 else b""
+        if hub.lists and "/tree/main" in self.path:
+            files = [{"type": "file", "path": path, "size": 1, "oid": "0"} for path in names(hub.folder)]
+            data = json.dumps(files).encode()
+        else:
+            if status == 200 and not (name and folder and (folder / name).is_file()):
+                status = 404
+            data = (folder / name).read_bytes() if status == 200 else b""
         self.send_response(status)
         headers = {"X-Error-Code": code, "Content-Length": len(data)}
         if status == 200:
-            headers |= {"X-Repo-Commit": hub.commit, "ETag": hashlib.sha1(data).hexdigest()}
+            headers |= {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()}
         for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
@@ -54,7 +64,9 @@ def hub(sharded, tmp_path, monkeypatch):
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror)
     server.folder = shutil.copytree(sharded, tmp_path / "repository")
     server.asked, server.refusals, server.commit = [], {}, "a" * 40
-    url = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
+    server.revisions, server.lists = {}, False
+    monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+    url = huggingface_hub.constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
     settings = {"HUGGINGFACE_CO_URL_TEMPLATE": url, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": False}
     for name, value in settings.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
@@ -149,3 +161,64 @@ def test_a_missing_shard_and_one_outside_the_folder(hub):
     (hub.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../x.safetensors"}}')
     with pytest.raises(SourceError, match="outside its folder"):
         locate(ID)
+
+
+@pytest.mark.parametrize("revision", ["v1", "c" * 40])
+def test_a_revision(hub, tank, tmp_path, monkeypatch, revision):
+    write_toy(tmp_path / "old", num_hidden_layers=1)
+    hub.revisions[revision] = tmp_path / "old", "c" * 40
+    tank("convert", ID, "-o", tmp_path / "old.irpa", "--revision", revision)
+    assert open_source(tmp_path / "old.irpa").config.layers == 1
+    assert open_source(tank_export.convert(ID, tmp_path / "new.irpa")).config.layers == 2
+    assert locate_offline(ID, revision) == locate(ID, revision) != locate_offline(ID)
+    built = []
+    monkeypatch.setenv("TANK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(build_cache, "build", lambda path, _, **options: built.append((path.name, options)))
+    assert build_cache.cached_bundle(ID, revision=revision) != build_cache.cached_bundle(ID)
+    assert built == [("c" * 40, {}), ("a" * 40, {})]
+    for source, name, said in (
+        (ID, "v2", "at the revision v2"),
+        (ID, "../x", "a branch"),
+        (tmp_path, "v1", "only to"),
+    ):
+        assert said in tank("build", source, "-o", tmp_path / "bundle", "--revision", name, status=2)
+
+
+def test_one_gguf_file_by_its_tag(hub, toy, tank):
+    hub.lists = True
+    (hub.folder / "big").mkdir()
+    write_foreign(hub.folder / "big/toy-Q8_0.gguf", toy.model, split_max_tensors=8)
+    for name in ("toy.F16", "toy-BF16", "mmproj-F16", "a-Q4_0", "b-Q4_0"):
+        (hub.folder / f"{name}.gguf").write_text(name)
+    assert tank("inspect", f"{ID}:q8_0", "--json")["config"]["layers"] == 2
+    assert names(locate_offline(ID)) == {f"big/toy-Q8_0-0000{part}-of-00003.gguf" for part in (1, 2, 3)}
+    assert (
+        locate(f"{ID}:F16").read_text() == "toy.F16" and locate(f"{ID}:b-Q4_0.gguf").read_text() == "b-Q4_0"
+    )
+    for tag, said in (
+        ("Q4_0", "several .* a-Q4_0.gguf, b-"),
+        ("Q2_K", "It has a-Q4_0"),
+        ("../x.gguf", "not the name"),
+    ):
+        with pytest.raises(SourceError, match=said):
+            locate(f"{ID}:{tag}")
+
+    first = locate(f"{ID}:Q8_0")
+    hub.refusals["*"] = 503, ""
+    assert locate(f"{ID}:Q8_0") == locate_offline(f"{ID}:Q8_0") == first
+    hub.refusals.clear()
+    for folder in (first.parent, hub.folder / "big"):
+        max(folder.iterdir()).unlink()
+    assert locate_offline(f"{ID}:Q8_0") is None
+    with pytest.raises(SourceError, match="lacks big/toy-Q8_0-00003"):
+        locate(f"{ID}:Q8_0")
+
+
+def test_a_gguf_file_from_a_mirror_that_cannot_list(hub):
+    (hub.folder / "model.Q4_K_M.gguf").write_text("weights")
+    assert locate(f"{ID}-GGUF:Q4_K_M").read_text() == "weights"
+    with pytest.raises(SourceError, match="cannot be listed"):
+        locate(f"{ID}:Q8_0")
+    hub.refusals["*"] = 403, "GatedRepo"
+    with pytest.raises(SourceError, match="is gated"):
+        locate(f"{ID}:Q8_0")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.locate import is_hub_id, locate
+from sharktank_like.locate import downloaded, locate
 
 from .options import WEIGHT_OPTIONS, parse_options
 from .targets import find_target
@@ -17,9 +19,10 @@ StrPath = str | os.PathLike[str]
 def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
     """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
     parsed = parse_options(options, WEIGHT_OPTIONS)
-    from .bundling import write_parameter_file
+    with _opening("Converting", source, parsed) as source:
+        from .bundling import write_parameter_file
 
-    write_parameter_file(source, Path(file), parsed)
+        write_parameter_file(source, Path(file), parsed)
     return Path(file)
 
 
@@ -43,17 +46,27 @@ def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
 
 
 def _write_bundle(source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool) -> Path:
-    from sharktank_like.sources import encoder
+    with _opening("Exporting", source, options) as source:
+        from sharktank_like.sources import encoder
 
-    if encoder.matches(path := locate(source)):
-        from .encoders import write_encoder_bundle
+        if encoder.matches(path := locate(source)):
+            from .encoders import write_encoder_bundle
 
-        write_encoder_bundle(path, bundle, options, compiled)
-    else:
-        from .bundling import write_bundle
+            write_encoder_bundle(path, bundle, options, compiled)
+        else:
+            from .bundling import write_bundle
 
-        write_bundle(path if is_hub_id(source) else source, bundle, options, compiled)
+            write_bundle(source, bundle, options, compiled)
     return bundle
+
+
+@contextlib.contextmanager
+def _opening(work: str, source: StrPath, options: dict[str, Any]) -> Iterator[StrPath]:
+    """Reports progress, and downloads the source. That uses up the option `revision`."""
+    from sharktank_like.progress import stage
+
+    with stage(work):
+        yield downloaded(source, options.pop("revision", None))
 
 
 def build_module(
@@ -71,7 +84,10 @@ def build_module(
     With `verify`, a compiled module whose results are not eager torch's is an error.
     """
     parsed = parse_options({"quant": quant, "target": target})
-    from .modules.exporting import write_module_bundle
+    from sharktank_like.progress import stage
 
-    write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed, verify)
+    with stage("Exporting"):
+        from .modules.exporting import write_module_bundle
+
+        write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed, verify)
     return Path(bundle)

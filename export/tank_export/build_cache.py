@@ -8,6 +8,7 @@ import os
 import re
 import shutil
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 import xxhash
 
 import sharktank_like
-from sharktank_like.locate import gguf_parts, locate, locate_offline
+from sharktank_like.locate import locate, locate_offline
 from tank_runtime.bundle.file_names import MORE_TEMPLATES
 from tank_runtime.bundle.folder import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.files.gguf_header import gguf_parts
 from tank_runtime.machine import hardware
 from tank_runtime.versions import tool_versions
 
@@ -40,9 +42,15 @@ def cache_folder() -> Path:
 def cached_bundle(source: str, **options: Any) -> Path:
     """The bundle of `source` with these build options, which is built now if it is not in the cache."""
     options = parse_options(options)
-    if (known := locate_offline(source)) and _is_whole(bundle := _entry(source, known, options)):
+    revision = options.pop("revision", None)
+    if (known := locate_offline(source, revision)) and _is_whole(bundle := _entry(source, known, options)):
+        with contextlib.suppress(OSError):
+            os.utime(bundle)  # `tank cache` gives this as its last use.
         return bundle
-    path = locate(source)
+    from sharktank_like.progress import stage
+
+    with stage(f"Opening {source}"):
+        path = locate(source, revision)
     bundle = _entry(source, path, options)
     with _only_builder(bundle):
         if not _is_whole(bundle):
@@ -62,13 +70,48 @@ def cached_bundles() -> list[Path]:
         raise OptionError(f"Cannot read the cache {cache_folder()}: {error.strerror}.") from None
 
 
+def describe(bundle: Path) -> dict[str, Any]:
+    """An entry whose manifest cannot be read has no model and no options."""
+    about = {
+        "name": bundle.name,
+        "path": bundle,
+        "bytes": sum(file.lstat().st_size for file in bundle.glob("*")),
+        "last_used": time.strftime("%Y-%m-%d %H:%M", time.localtime(bundle.lstat().st_mtime)),
+    }
+    try:
+        manifest = read_manifest(bundle)
+    except BundleError:
+        return about | {"model": None, "options": {}}
+    return about | {
+        "model": manifest.model.architecture if manifest.model else "bert",
+        "options": manifest.options,
+    }
+
+
+def remove(name: str) -> None:
+    """Removes the bundle with that name or path, or the only one whose name starts so."""
+    bundles = cached_bundles()
+    found = [path for path in bundles if path.name == name or os.path.abspath(path) == os.path.abspath(name)]
+    found = found or [path for path in bundles if name and path.name.startswith(name)]
+    if not found:
+        raise OptionError(f"The cache has no bundle {name!r}. `tank cache` lists their names.")
+    if len(found) > 1:
+        names = ", ".join(path.name for path in found)
+        raise OptionError(f"{name!r} fits {len(found)} bundles: {names}. Give more of the name.")
+    _remove(found)
+
+
 def clear() -> None:
     """Removes every finished bundle that it can, and names what it could not. A build in progress goes on."""
     from .atomic import sweep
 
     sweep(cache_folder() / "bundles")
+    _remove([*cached_bundles(), cache_folder() / "checksums"])
+
+
+def _remove(folders: list[Path]) -> None:
     failures = []
-    for folder in (*cached_bundles(), cache_folder() / "checksums"):
+    for folder in folders:
         try:
             shutil.rmtree(folder) if folder.is_dir() and not folder.is_symlink() else folder.unlink()
         except FileNotFoundError:
@@ -117,7 +160,10 @@ def _checksum(file: Path) -> str:
         memo = cache_folder() / "checksums" / xxhash.xxh3_128_hexdigest(os.fsencode(identity))
         with contextlib.suppress(OSError, ValueError):
             return json.loads(memo.read_bytes())
-        checksum = file_sum(file).checksum
+        from sharktank_like.progress import stage
+
+        with stage(f"Reading {file.name}"):
+            checksum = file_sum(file).checksum
     except OSError as error:
         raise SourceError(f"Cannot read {file}: {error.strerror}.") from error
     # A memo that is only half written is not JSON, and is passed over.

@@ -13,7 +13,10 @@ from . import api
 from .diff import command as diff
 from .options import OPTIONS, WEIGHT_OPTIONS, add_options, given_options
 
-_SOURCE = "a Hugging Face id, a checkpoint folder, a GGUF file, a parameter file, a bundle or a preset"
+_SOURCE = (
+    "a Hugging Face id (ID:Q4_K_M for one of its GGUF files), a checkpoint folder, a GGUF file, "
+    "a parameter file, a bundle or a preset"
+)
 
 
 def add_commands(subparsers: Any) -> None:
@@ -33,8 +36,12 @@ def add_commands(subparsers: Any) -> None:
     parser.add_argument("bundle", metavar="BUNDLE")
     parser.add_argument("--target", metavar="NAME", help="the default is the one it was exported for")
 
-    parser = command("cache", "list or clear the bundles that were built from a SOURCE", _cache)
-    parser.add_argument("--clear", action="store_true", help="remove them")
+    parser = command("cache", "list or remove the bundles that were built from a SOURCE", _cache)
+    removing = parser.add_mutually_exclusive_group()
+    removing.add_argument(
+        "--remove", metavar="NAME", help="remove the one with this name, or whose name starts so"
+    )
+    removing.add_argument("--clear", action="store_true", help="remove them all")
     diff.add_command(subparsers)
 
 
@@ -60,11 +67,19 @@ def _cache(args: argparse.Namespace) -> None:
 
     if args.clear:
         build_cache.clear()
-    sizes = {
-        path: sum(file.stat().st_size for file in path.glob("*")) for path in build_cache.cached_bundles()
-    }
+    elif args.remove is not None:
+        build_cache.remove(args.remove)
+    folder, bundles = (
+        build_cache.cache_folder(),
+        list(map(build_cache.describe, build_cache.cached_bundles())),
+    )
     if args.json:
-        bundles = [{"path": path, "bytes": size} for path, size in sizes.items()]
-        common.print_json({"folder": build_cache.cache_folder(), "bundles": bundles})
-    else:
-        common.print_table([(format_bytes(size), str(path)) for path, size in sizes.items()])
+        return common.print_json({"folder": folder, "bundles": bundles})
+    shown = ("target", "quant", "dtype", "max_seq_len")
+    rows = [
+        [each["name"], format_bytes(each["bytes"]), each["last_used"], each["model"] or "damaged"]
+        + [str(each["options"].get(name, "")) for name in shown]
+        for each in bundles
+    ]
+    common.print_table([["name", "size", "last used", "model", *shown], *rows] if rows else [])
+    print(f"{format_bytes(sum(each['bytes'] for each in bundles))} in {folder / 'bundles'}")

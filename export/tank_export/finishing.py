@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
+from sharktank_like.progress import stage
 from tank_runtime.bundle.file_names import (
     CASES,
     CHAT_TEMPLATE,
@@ -63,10 +64,11 @@ def _compile(mlir: Path, vmfb: Path, manifest: Manifest, target: Target) -> Mani
         target.require(parameter.dtype, name)
     for pool in manifest.model.pools if manifest.model else ():
         target.require(pool.dtype, "The KV cache")
-    from .compiler import compile_program
-    from .modules.compiling import compile_module
+    with stage(f"Compiling for {target.name}"):
+        from .compiler import compile_program
+        from .modules.compiling import compile_module
 
-    compiled = (compile_module if manifest.module else compile_program)(mlir, vmfb, target)
+        compiled = (compile_module if manifest.module else compile_program)(mlir, vmfb, target)
     tools = manifest.tools | tool_versions(COMPILING)
     return dataclasses.replace(manifest, compiled=compiled, tools=tools)
 

@@ -7,6 +7,7 @@ import contextlib
 import math
 import operator
 import os
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,9 +106,16 @@ def _adapter(value: Any) -> str:
     return os.fspath(value)
 
 
+def _revision(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", value):
+        raise ValueError("the name of a branch, a tag or a commit")
+    return value
+
+
 _QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6", "int8", "int4")
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
+    "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
     "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
     "head_quant": _choice(
         "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
@@ -136,6 +144,7 @@ OPTIONS = {
 #: Those that `convert` takes. The target picks the fp8 format, and an fp8 cache needs KV scales.
 WEIGHT_OPTIONS = (
     "target",
+    "revision",
     "quant",
     "head_quant",
     "group_size",

@@ -15,13 +15,12 @@ from gguf import GGMLQuantizationType as GgmlType
 from torch import Tensor
 
 from tank_runtime.errors import SourceError
-from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, read_header
+from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, gguf_parts, read_header
 
 from ..checkpoint import LazyTensor
 from ..fields import Fields, read_start
 from ..formats import WeightFormat, ggml
 from ..formats.grouped import TILE
-from ..locate import gguf_parts
 from ..packed import Packed
 from ..tensors import DTYPES, TensorType
 

@@ -34,7 +34,10 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    parts = {name: found for name, found in compare(args.first, args.second).items() if found}
+    from sharktank_like.progress import stage
+
+    with stage("Comparing"):
+        parts = {name: found for name, found in compare(args.first, args.second).items() if found}
     if args.json:
         listed = [
             {"part": name, **dataclasses.asdict(each)} for name, found in parts.items() for each in found

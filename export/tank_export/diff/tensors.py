@@ -20,6 +20,7 @@ from sharktank_like.fields import Fields, read_start
 from sharktank_like.formats import WeightFormat
 from sharktank_like.formats.grouped import CHUNK, TILE
 from sharktank_like.gguf_files.reader import read_part
+from sharktank_like.progress import progress
 from sharktank_like.sources.parameter_file import read_formats
 from sharktank_like.tensors import TensorType
 from tank_runtime.errors import SourceError
@@ -44,10 +45,12 @@ def compare_parameters(first: Path, second: Path) -> list[Difference]:
         if a[name].type != b[name].type:
             what = f"{a[name].type} -> {b[name].type}"
             folded.setdefault((what, without_layer(name)), Difference(what, [])).places.append(name)
-        if a[name].type.shape == b[name].type.shape:
-            gap = _measure(a[name].load(), b[name].load())
-            if gap.count:
+    alike = [name for name in a if name in b and a[name].type.shape == b[name].type.shape]
+    with progress("Comparing tensors", len(alike), "tensor") as bar:
+        for name in alike:
+            if (gap := _measure(a[name].load(), b[name].load())).count:
                 distances.append((gap.relative, Difference(str(gap), [name])))
+            bar.update()
     distances.sort(key=lambda each: -each[0])
     return [*compare_settings(a_settings, b_settings), *(entry for _, entry in distances), *folded.values()]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,6 +51,14 @@ def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry], int]:
     with _reading(path, string_lists=False) as reader:
         metadata, tensors = reader.metadata()
         return metadata, [reader.tensor() for _ in range(tensors)], reader.file.tell()
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """Every file that the first part of a split GGUF file stands for, by its name. Else `path` alone."""
+    match = re.fullmatch(r"(.*)-00001(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)
+    if not match:
+        return [path]
+    return [path, *(path.with_name(f"{match[1]}-{n:05}{match[2]}") for n in range(2, int(match[3]) + 1))]
 
 
 def damaged(path: str | os.PathLike[str], problem: str) -> SourceError:
