@@ -4,6 +4,7 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -163,3 +164,12 @@ def test_a_decoder_without_its_head(tmp_path, tied, named):
     hidden = torch.linalg.lstsq(model.embed_tokens.weight.data, logits[:, None]).solution[:, 0]
     wanted = SentenceTransformer(str(folder)).encode(TEXTS[3])
     np.testing.assert_allclose(hidden / hidden.norm(), wanted, atol=1e-5)
+
+
+def test_gguf_keeps_the_pooling(toy, tmp_path, caplog):
+    folder = write_modules(shutil.copytree(toy.folder, tmp_path / "source"))
+    file = tank_export.convert(folder, tmp_path / "model.gguf")
+    assert gguf.GGUFReader(file).fields["llama.pooling_type"].contents() == gguf.PoolingType.MEAN
+    assert "Prompts and the rest are left out" in caplog.text
+    assets = open_source(tank_export.convert(file, tmp_path / "model.irpa")).assets
+    assert json.loads(assets["pooling.json"])["mode"] == "mean" and "tokenizer.json" in assets

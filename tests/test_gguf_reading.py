@@ -154,6 +154,7 @@ def test_split_files(tmp_path, llama):
         ("llama.attention.layer_norm_rms_epsilon", None),
         ("llama.rope.scaling.type", "dynamic"),
         ("llama.residual_scale", 0.5),
+        ("llama.pooling_type", 4),
     ],
 )
 def test_unsupported_metadata_is_named(key, value, tmp_path, llama):

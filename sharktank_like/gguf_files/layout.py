@@ -26,6 +26,8 @@ ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
     "rope_factors_short.weight",
     "rope_factors_long.weight",
 )
+#: By the value of `pooling_type`.
+POOLINGS: dict[int, Any] = {1: "mean", 2: "first", 3: "last"}
 #: Our own key. GGUF has keys for three EOS ids at most.
 EOS_IDS = "tank.eos_token_ids"
 

@@ -26,7 +26,6 @@ _HARMLESS = {
     "expert_group_used_count": 1,
     "expert_used_count": 0,
     "final_logit_softcapping": 0,
-    "pooling_type": 0,
     "rope.scaling.yarn_ext_factor": 1,
     "tensor_data_layout": "Meta AI original pth",
 }
@@ -96,6 +95,8 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     ids = [token for key in keys for token in top.get(key, tuple[int, ...], ())]
     eos = tuple(dict.fromkeys(token for token in ids if 0 <= token < config.vocab_size))
     config = replace(style.complete(_with_window(config, fields, style)), eos_token_ids=eos)
+    if fields.get("pooling_type", int, 0) not in (0, *layout.POOLINGS):
+        raise fields.error("pooling_type", "must be none, mean, cls or last")
     fields.refuse_unread()
     config.check(top.where)
     return config, style

@@ -17,12 +17,15 @@ from gguf import GGMLQuantizationType as GgmlType
 from gguf import GGUFValueType as ValueType
 from torch import Tensor
 
+from tank_runtime.bundle.file_names import POOLING
+from tank_runtime.bundle.pooling import Pooling
 from tank_runtime.errors import OptionError
 
 from .. import quantize
 from ..checkpoint import Checkpoint, LazyTensor
 from ..config import WEIGHT, ModelConfig
 from ..families import FAMILIES, GgufStyle
+from ..fields import Fields
 from ..layers import Attention
 from ..progress import progress
 from ..rope import RopeConfig, yarn_magnitude
@@ -53,7 +56,7 @@ class GgufOutput:
             _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         )
         more, self._tensors = self._style.write(config, rope_tensors | _tensors(checkpoint, self._style))
-        self._settings |= more
+        self._settings |= more | _pooling(checkpoint)
         layout.respell(self._tensors, self._style.names)
         self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
         self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
@@ -110,6 +113,17 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
         "attention.value_length": config.head_dim,
         "attention.layer_norm_rms_epsilon": float(config.norm_eps),
     }
+
+
+def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
+    if POOLING not in checkpoint.assets:
+        return {}
+    pooling = Fields.from_json(checkpoint.assets[POOLING], POOLING).build(Pooling)
+    if pooling != Pooling(pooling.mode):
+        _LOG.warning(
+            "Of the settings for embeddings, GGUF holds only the pooling. Prompts and the rest are left out."
+        )
+    return {"pooling_type": next(number for number, mode in layout.POOLINGS.items() if mode == pooling.mode)}
 
 
 def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from tank_runtime.bundle.file_names import POOLING
+from tank_runtime.bundle.pooling import Pooling
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import Checkpoint
@@ -54,7 +56,9 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
         tensor = tensors[name]
         tensors[name] = tensor.shuffled(shuffle) if isinstance(tensor, Packed) else tensor.map(shuffle)
     tensors, formats = lay_out(tensors)
-    checkpoint = Checkpoint(config, {}, formats, dtype=dtype).with_tensors(tensors)
+    mode = layout.POOLINGS.get(metadata.get(f"{style.architecture}.pooling_type", int, 0))
+    assets = {POOLING: Pooling(mode).to_json()} if mode else {}
+    checkpoint = Checkpoint(config, {}, formats, assets, dtype=dtype).with_tensors(tensors)
     checkpoint.check(str(path))
     return checkpoint
 

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from sharktank_like.containers import irpa
 from sharktank_like.formats import SCHEMES, WeightFormat, scheme_format
+from sharktank_like.progress import stage
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS
 from tank_runtime.bundle.manifest import Manifest, Parameter
 from tank_runtime.bundle.signature import ENTRY_POINT
@@ -86,7 +87,8 @@ def write_module_bundle(
         finish(folder, manifest, target if compiled else None)
         if verify:
             forward = rewritten.eager() if form else eager_forward(module, args, kwargs)
-            check_bundle(folder, root.__name__, forward, tensors, _least_tolerance(form, target, tensors))
+            with stage("Checking against eager torch"):
+                check_bundle(folder, root.__name__, forward, tensors, _least_tolerance(form, target, tensors))
 
 
 def _least_tolerance(form: WeightFormat | None, target: Target, examples: Sequence[Tensor]) -> float:
