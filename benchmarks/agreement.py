@@ -61,7 +61,9 @@ def eager_logits(eager: Transformer, tokens: np.ndarray) -> np.ndarray:
     pages = -(-len(tokens) // eager.numerics.page_size)
     cache, parts = eager.new_pools(pages + 1, DEVICE), []
     for start in range(0, len(tokens), 1024):
-        step = sequence_step(tokens[start : start + 1024].tolist(), range(1, pages + 1), cache, start)
+        step = sequence_step(
+            tokens[start : start + 1024].tolist(), range(1, pages + 1), cache, start, eager.layout.parts
+        )
         parts.append(eager.forward(step).cpu().numpy())
     return np.concatenate(parts)
 
@@ -108,7 +110,7 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
         )
     print(f"{'case':44} {'error':>8}  tolerance {report.tolerance:.3f}")
     # The last pages of a pool that is too large for 32-bit offsets, in no order.
-    pool = blocks + 1 + (2**32 // max(each.page_elements for each in pools) if DEVICE == "cuda" else 0)
+    pool = blocks + 1 + (2**32 // model.manifest.model.tensors[0][0] if DEVICE == "cuda" else 0)
     cache, table = model.new_cache(pool), pool - 1 - np.random.default_rng(SEED).permutation(blocks)
 
     def decode(positions: np.ndarray, pages: np.ndarray = table) -> float:
@@ -153,7 +155,7 @@ def check_entry_points(
     """`prefill_bs1` and `decode_bs1`, as another IREE host calls them."""
     program, model = load_program(bundle, manifest, seed=seed), manifest.model
     tokens = np.random.default_rng(SEED).integers(model.vocab_size, size=2 * model.page_size)
-    pools = [program.empty((3, pool.page_elements), pool.dtype) for pool in model.pools]
+    pools = [program.empty((3, elements), dtype) for elements, dtype in model.tensors]
     want, count = eager_logits(eager, tokens), len(tokens) - 5
 
     def call(name: str, *arrays: list) -> np.ndarray:

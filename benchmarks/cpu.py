@@ -31,7 +31,7 @@ CASES = {
 
 def python_share(tank: Tank) -> float:
     """Of a decode step, the time outside IREE's submission and wait."""
-    program, inside = tank.model._session._program, []
+    program, inside = tank.model._session.program, []
 
     def timed(name: str) -> object:
         call = getattr(program, name)

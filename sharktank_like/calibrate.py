@@ -35,8 +35,9 @@ class Calibration:
         # If a block reads only what the same call wrote, the sequences can share their pages.
         shares = all(each.source is None for each in self._model.network.each(Attention))
         pools = self._model.new_pools(max(page_counts) + 1) if shares else None
+        parts = self._model.layout.parts
         self._steps = [
-            sequence_step(tokens, range(1, count + 1), pools or self._model.new_pools(count + 1))
+            sequence_step(tokens, range(1, count + 1), pools or self._model.new_pools(count + 1), 0, parts)
             for tokens, count in zip(sequences, page_counts, strict=True)
         ]
         projections = list(self._model.network.each(Projection))
@@ -93,7 +94,7 @@ class Calibration:
     def _observe(self, site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
         if isinstance(op, ops.Linear) and site in self._first_sites:
             self._note(self._first_sites[site], op.normalized(operands))
-        elif isinstance(op, ops.Attention) and op.kv_parts:
+        elif isinstance(op, ops.PagedAttention) and op.kv_parts:
             self._note_range(site.rpartition(".")[0], op.keys_and_values(operands))
 
     def _note(self, key: str, x: Tensor) -> None:

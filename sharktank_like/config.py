@@ -11,6 +11,7 @@ from tank_runtime.errors import SourceError
 
 from .layers import Block, DeltaNet, Embedding, Experts, Matrix, Network, Projection, RmsNorm, attention, mlp
 from .layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
+from .layers.latent_attention import BIASED, LatentAttention
 from .rope import RopeConfig
 
 __all__ = ["BIAS", "CODES", "INPUT_SCALE", "KV_SCALE", "LINEARS", "ORDER", "SCALE", "WEIGHT", "ModelConfig"]
@@ -97,6 +98,11 @@ class ModelConfig:
         layers = self.network.each(Experts)
         return {router.name for each in layers for router in (each.router, each.shared_gate) if router}
 
+    @functools.cached_property
+    def always_wide(self) -> set[str]:
+        """The matrices that kernels read only unquantized."""
+        return {each.expansion for each in self.network.each(LatentAttention)}
+
     def adaptable(self) -> dict[str, tuple[int, int]]:
         """The linears that an adapter may change. A delta net from GGUF has its heads in another order."""
         nets = (net for net in self.network.each(DeltaNet) if net.tiled)
@@ -154,7 +160,7 @@ class ModelConfig:
             yield f"the norms' epsilon is {self.norm_eps}, and must be positive"
         if self.activation not in ("silu", "gelu_tanh"):
             yield f"the activation {self.activation!r} is unknown"
-        for name in set(self.biases) - set(LINEARS):
+        for name in set(self.biases) - {*LINEARS, *BIASED}:
             yield f"biases names {name!r}, which is not a linear"
         for token in self.eos_token_ids:
             if not 0 <= token < self.vocab_size:

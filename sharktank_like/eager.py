@@ -11,18 +11,24 @@ from .layers import Step
 from .model import Transformer
 
 
-def sequence_step(tokens: Sequence[int], pages: Sequence[int], pools: list[Tensor], start: int = 0) -> Step:
-    """The step that feeds one sequence's `tokens`, the first of them at position `start`."""
-    extent = start + len(tokens)
-    rows = [(token, start + i, 0, -1, extent) for i, token in enumerate(tokens)]
-    as_tensor = {"dtype": torch.int32, "device": pools[0].device}
-    return Step(torch.tensor(rows, **as_tensor), torch.tensor(pages, **as_tensor), pools)  # type: ignore[arg-type]
+def sequence_step(
+    tokens: Sequence[int], pages: Sequence[int], pools: list[Tensor], start: int = 0, parts: int = 1
+) -> Step:
+    """The step that feeds one sequence's `tokens`, the first at position `start`. A page has `parts`."""
+    rows = [(token, start + i, 0, -1, start + len(tokens)) for i, token in enumerate(tokens)]
+    listed = [page * parts + part for page in pages for part in range(parts)]
+    table, page_list = (
+        torch.tensor(each, dtype=torch.int32, device=pools[0].device) for each in (rows, listed)
+    )
+    return Step(table, page_list, pools)
 
 
 def fresh_step(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Step:
     """The step that feeds a whole sequence into pools of its own."""
     pages = -(-len(tokens) // model.numerics.page_size)
-    return sequence_step(tokens, range(1, pages + 1), model.new_pools(pages + 1, device))
+    return sequence_step(
+        tokens, range(1, pages + 1), model.new_pools(pages + 1, device), 0, model.layout.parts
+    )
 
 
 @torch.no_grad()

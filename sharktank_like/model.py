@@ -15,7 +15,6 @@ from .checkpoint import Checkpoint
 from .config import CODES, SCALE, WEIGHT
 from .formats import WeightFormat
 from .layers import Experts, Projection, Step
-from .layers.base import PagedKv
 from .ops.batching import ROW_FIELDS
 from .tensors import DTYPES
 
@@ -51,7 +50,7 @@ class Transformer:
     ) -> None:
         self.checkpoint, self.config, self.numerics = checkpoint, checkpoint.config, numerics
         self.parameter = parameter or functools.cache(lambda name: checkpoint.tensors[name].load())
-        self.observer, self.network, self.pools = observer, self.config.network, self.config.network.pools
+        self.observer, self.network, self.layout = observer, self.config.network, self.config.network.layout
         projections = list(self.network.each(Projection))
         #: For each projection, the runs of its matrices that can share an op.
         self.sharing = {each.name: each.sharing(checkpoint) for each in projections}
@@ -67,17 +66,12 @@ class Transformer:
 
     @property
     def page_elements(self) -> tuple[int, ...]:
-        """Of each pool."""
-        size = self.numerics.page_size
-        return tuple(
-            len(users)
-            * (2 * need.kv_heads * size * need.head_dim if isinstance(need, PagedKv) else need.elements)
-            for need, users in self.pools.items()
-        )
+        """Of each tensor of the cache."""
+        return self.layout.page_elements(self.numerics.page_size)
 
     @property
     def pool_dtypes(self) -> tuple[str, ...]:
-        return tuple(self.numerics.kv_dtype if isinstance(need, PagedKv) else "f32" for need in self.pools)
+        return self.numerics.kv_dtype, *["f32"] * len(self.layout.recurrent)
 
     def new_pools(self, pages: int, device: torch.device | str = "cpu") -> list[Tensor]:
         types = zip(self.page_elements, self.pool_dtypes, strict=True)
@@ -89,6 +83,17 @@ class Transformer:
         for layer in range(self.config.layers):
             x = self.block(layer, x, step)
         return self.head(x, step, outputs)
+
+    def streams(self, step: Step) -> list[Tensor]:
+        """The residual stream as it enters each layer, and as it leaves the last."""
+        streams = [self.embed(step)]
+        for layer in range(self.config.layers):
+            streams.append(self.block(layer, streams[-1], step))
+        return streams
+
+    def hidden(self, x: Tensor) -> Tensor:
+        """The last stream as the head reads it."""
+        return self.network.norm(self, x)
 
     def embed(self, step: Step) -> Tensor:
         return self.network.embedding(self, step)
@@ -116,6 +121,13 @@ class Transformer:
         if name not in self.checkpoint.formats:
             return {"weight": self.parameter(name + WEIGHT)}
         return {"weight": self.parameter(name + CODES), "scale": self.parameter(name + SCALE)}
+
+    def apply_with_state(self, site: str, op: ops.Op, step: Step, owner: int, **operands: Any) -> Tensor:
+        """For an op that reads the step's pages, and updates the state of the block `owner`."""
+        tensor, _, layer = self.layout.places[owner]
+        operands |= {"rows": step.rows, "pages": step.pages, "decode_rows": step.decode_rows}
+        out, step.pools[tensor] = self.apply(site, op, cache=step.pools[tensor], layer=layer, **operands)
+        return out
 
     def apply(self, site: str, op: ops.Op, **operands: Any) -> Any:
         result = op(**operands)

@@ -37,9 +37,8 @@ def quantize_blocks(
     """
     form = scheme_format(scheme, fp8, group)
     config = checkpoint.config
-    names = [
-        n for n in config.matrices() if n.startswith("blk.") and n not in skip and n not in config.routers
-    ]
+    left = {*skip, *config.routers, *config.always_wide}
+    names = [name for name in config.matrices() if name.startswith("blk.") and name not in left]
     if form.activations != "static":
         return store(checkpoint, names, form, calibration)
     # An expert sees too few of the calibration's tokens for a static scale.

@@ -71,6 +71,18 @@ GEMMA_4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 32,
 }
+LATENT = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 64,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -124,6 +136,15 @@ TOYS = {
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 32,
     },
+    "deepseek_v3": LATENT
+    | {
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "rope_parameters": SCALINGS["yarn"] | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "glm4_moe_lite": LATENT,
 }
 SPARSE = [name for name in TOYS if "num_experts_per_tok" in TOYS[name]]
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -163,7 +184,9 @@ def write_seeded(folder, model):
     # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.
     neutral, table = (0, 0.1) if "gemma3" in model.config.model_type else (1, 0.3)
     neutral *= "qwen3_5" not in model.config.model_type
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    scalars = [
+        (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_scalar", "_bias"))
+    ]
     for name, parameter in [*model.named_parameters(), *scalars]:
         noise = torch.randn(parameter.shape, generator=generator)
         if "gemma4" in model.config.model_type and name.endswith(("scale", "scalar", "q_norm.weight")):

@@ -104,12 +104,13 @@ def test_attention(name, batch):
     op = ATTENTIONS[name]
     operands = cases.attention_operands(op, batch)
     # The interpreter is slow, so it gets fewer splits.
-    table = {} if ON_GPU else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
+    plain = ON_GPU or isinstance(op, ops.LatentAttention)
+    table = {} if plain else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
     assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
 
 
-@pytest.mark.parametrize("batch", cases.BATCHES if ON_GPU else ["decode", "mixed"])
+@pytest.mark.parametrize("batch", cases.BATCHES if ON_GPU else ["decode", "mixed", "proposals"])
 @pytest.mark.parametrize("name", cases.delta_net_ops())
 def test_delta_net(name, batch):
     op = cases.delta_net_ops(HALF)[name]

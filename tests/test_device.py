@@ -10,7 +10,7 @@ import pytest
 
 import tank_runtime
 from tank_runtime.bundle.folder import read_manifest
-from tank_runtime.device.batch import Batch, Sampling
+from tank_runtime.device.batch import Batch, Sampling, Scoring
 from tank_runtime.device.weights import load_program
 from tank_runtime.engine import Request
 from tank_runtime.engine.steering import RANKED
@@ -51,20 +51,28 @@ def test_pending_steps_keep_their_results_and_share_a_recording(toy_bundle):
     batch = Batch(rows, np.array([1, 2, 3], np.int32), np.arange(count, dtype=np.int32), 0)
     greedy = Sampling(np.tile(np.float32([0, 1]), (count, 1)), np.zeros((count, 4), np.int32))
     choices = [[], [5], [0, 1, 2, 9, 10, 39], list(range(0, count, 2))]
-    pending = [session.submit(batch, cache, greedy, keep_logits=kept) for kept in choices]
-    assert len(session._steps._recordings[cache]) == 1
-    model.logits([9] * count)
     logits = model.logits(tokens)
-    for step, kept in zip(pending, choices, strict=True):
-        result = step.wait()
+    session.forward(batch, cache)
+    for kept in choices:
+        pending = session.sample(cache, greedy, None, Scoring(kept, None) if kept else None)
+        model.logits([9] * count)
+        result = pending(0)
         assert result.tokens.tolist() == logits.argmax(-1).tolist()
         np.testing.assert_array_equal(result.logits, logits[kept] if kept else None)
+    assert len(session.steps._recordings[cache]) == 2
+
+
+def test_only_rows_that_are_alone_are_taken_singly_by_a_recurrent_state(toy_bundle):
+    session = tank_runtime.load(toy_bundle())._session
+    session.steps._pads = True
+    batch = Batch(np.zeros((70, 5), np.int32), np.zeros(9, np.int32), np.zeros(34, np.int32), 33)
+    assert [session.padded_batch(batch, recurrent)[3] for recurrent in (False, True)] == [36, 32]
 
 
 def test_scores_from_the_device_equal_those_from_whole_logits(toy_bundle, monkeypatch):
     model = tank_runtime.load(toy_bundle(), prefix_cache=False)
-    engine, fetches, fetch = model.engine, [], model._session._steps._fetch_logits
-    monkeypatch.setattr(model._session._steps, "_fetch_logits", lambda *a: fetches.append(a) or fetch(*a))
+    engine, fetches, fetch = model.engine, [], model._session.steps.fetch
+    monkeypatch.setattr(model._session.steps, "fetch", lambda *a: fetches.append(a) or fetch(*a))
 
     def run(top):
         asked = [{}, {"logprobs": top}, {"logprobs": 0, "logit_bias": {7: 50}}, {"logprobs": 3}]

@@ -1,6 +1,5 @@
 """The scheduler, the page pool and the engine, over a stand-in session."""
 
-import dataclasses
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,15 +11,23 @@ from stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stan
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.engine import Engine, Generation, Group, Request
+from tank_runtime.engine.proposers.base import Proposer
 from tank_runtime.engine.scheduler import Scheduler, Sequence
+from tank_runtime.engine.speculation import Speculation
 from tank_runtime.errors import DeviceError, NumericError, RequestError
 from tank_runtime.verify.numbers import cache_by_token
 
 
-def new_engine(pages=64, max_batch=8, step_tokens=32, prefix_cache=True, **config):
+def new_engine(
+    pages=64, max_batch=8, step_tokens=32, prefix_cache=True, overlaps=False, proposer=None, **config
+):
     session = StandInSession(stand_in_config(**config))
+    session.overlaps = overlaps
     limits = {"max_batch": max_batch, "step_tokens": step_tokens, "prefix_cache": prefix_cache}
-    return Engine(session, session.new_cache(pages), session.config, None, adapter_slots=2, **limits), session
+    if proposer:
+        limits["speculation"] = Speculation(proposer)
+        limits["speculation"].pace = None
+    return Engine(session, session.new_cache(pages), session.model, None, adapter_slots=2, **limits), session
 
 
 def start(engine, prompt, max_tokens=4, **settings):
@@ -35,10 +42,10 @@ def drain(engine):
 
 def check_accounts(scheduler):
     pool, size = scheduler.pool, scheduler.page_size
-    holders = Counter(page for sequence in scheduler.running for page in sequence.pages)
+    holders = Counter(page for sequence in scheduler.running for page in sequence.pages if page)
     assert holders == pool._holders
-    untouched = range(pool._untouched, pool.capacity + 1)
-    assert sorted([*holders, *pool._free, *pool._idle, *untouched]) == list(range(1, pool.capacity + 1))
+    every = range(pool.parts, pool.parts + pool.capacity)
+    assert sorted([*holders, *pool._free, *pool._idle, *range(pool._untouched, every.stop)]) == list(every)
     assert not any(sequence.pages for sequence in scheduler.waiting)
     assert len(scheduler.running) <= scheduler.max_batch
     groups = Counter(sequence.group for sequence in scheduler.running)
@@ -48,15 +55,48 @@ def check_accounts(scheduler):
     for sequence in scheduler.running:
         for index, page in enumerate(sequence.pages):
             if holders[page] > 1:
-                assert (index + 1) * size <= sequence.computed
-                content = (sequence.adapter, sequence.tokens[: (index + 1) * size])
+                end = (index // pool.parts + 1) * size
+                assert end <= sequence.computed
+                content = (sequence.adapter, index % pool.parts, sequence.tokens[:end])
                 assert contents.setdefault(page, content) == content
 
 
-def random_load(seed):
-    """Runs shared prompts, adapters and aborts through a small pool, checking after every step."""
+class Oracle(Proposer):
+    """Knows the reply, and gets some of it wrong."""
+
+    def __init__(self, rng, switch):
+        self.rng, self.switch = rng, switch
+
+    def offer(self, generation, most):
+        return range(self.rng.randint(0, most))
+
+    def propose(self, counts):
+        right = {
+            each: expected(each.tokens, count, each.adapter, self.switch) for each, count in counts.items()
+        }
+        return {each: [t if self.rng.random() < 0.7 else 0 for t in tokens] for each, tokens in right.items()}
+
+
+class Unsteady:
+    """A grammar that allows everything, and whose masks are often late."""
+
+    def __init__(self, rng):
+        self.rng, self.mask = rng, b"\xff" * 8
+
+    def start(self):
+        return self
+
+    def accept(self, token):
+        self.wait(0)
+
+    def wait(self, seconds):
+        self.mask = b"\xff" * 8 * (self.rng.random() < 0.6)
+
+
+def random_load(seed, overlaps, speculates):
+    """Runs shared prompts, adapters, stops and aborts through a small pool, checking after every step."""
     rng = random.Random(seed)
-    switch, page_size = rng.choice([0, 0, 8, 13]), rng.choice([1, 3, 4])
+    switch, page_size = rng.choice([0, 0, 0, 8, 13]), rng.choice([1, 3, 4])
     engine, session = new_engine(
         pages=2 + rng.randint(24, 70) // page_size,
         max_batch=rng.randint(1, 6),
@@ -65,14 +105,18 @@ def random_load(seed):
         page_size=page_size,
         max_seq_len=32,
         rope_switch=switch,
-        pools=1 + seed % 3 // 2,
+        pools=rng.choice([("kv",), ("kv", "window"), ("window",), ("kv", "state")]),
+        overlaps=overlaps,
+        proposer=speculates and Oracle(rng, switch),
     )
     stems = [rng.choices(range(VOCAB), k=16) for _ in range(2)]
     generations, aborted, groups = [], set(), [Group(), Group()]
     for step in range(3000):
         while step < 40 and rng.random() < 0.35:
             prompt = rng.choice(stems)[: rng.randint(1, 16)] + rng.choices(range(VOCAB), k=rng.randint(0, 4))
-            generations.append(start(engine, prompt, rng.randint(1, 14), adapter=rng.randint(-1, 1)))
+            settings = {"adapter": rng.randint(-1, 1), "stop_token_ids": [3, 4], "ignore_eos": False}
+            settings["grammar"] = Unsteady(rng) if rng.random() < 0.2 else None
+            generations.append(start(engine, prompt, rng.randint(0, 14), **settings))
             generations[-1].group = rng.choice([*groups, Group(), Group()])
         if generations and rng.random() < 0.05:
             aborted.add(victim := rng.choice(generations))
@@ -90,14 +134,33 @@ def random_load(seed):
         if generation.finish_reason == "abort":
             assert generation in aborted
             count = len(generation.token_ids)
-        assert generation.token_ids == expected(request.prompt, count, request.adapter, switch)
-    return engine.scheduler
+        tokens = expected(request.prompt, count, request.adapter, switch)
+        assert (
+            generation.token_ids
+            == tokens[: next((i for i, t in enumerate(tokens, 1) if EOS <= t <= 4), None)]
+        )
+    counts = Counter(preemptions=engine.scheduler.preemptions, cached=engine.scheduler.cached_tokens)
+    counts["fed"] = sum(batch.fed for batch in session.batches)
+    return counts + Counter(accepted=engine.speculation.accepted if speculates else 0)
 
 
-def test_random_load_loses_no_page_and_changes_no_token():
-    schedulers = [random_load(seed) for seed in range(80)]
-    assert sum(scheduler.preemptions for scheduler in schedulers) > 20
-    assert sum(scheduler.cached_tokens for scheduler in schedulers) > 500
+@pytest.mark.parametrize(("overlaps", "speculates"), [(False, False), (True, False), (True, True)])
+def test_random_load_loses_no_page_and_changes_no_token(overlaps, speculates):
+    counts = sum((random_load(seed, overlaps, speculates) for seed in range(150)), Counter())
+    assert counts["preemptions"] > 20 and counts["cached"] > 500
+    assert (counts["fed"] > 500, counts["accepted"] > 500) == (overlaps and not speculates, speculates)
+
+
+def test_a_window_gives_back_its_pages_and_still_shares_a_prefix():
+    """Without that, these 9 pages would hold 36 tokens."""
+    engine, _ = new_engine(pages=10, max_seq_len=256, pools=("kv", "window"))
+    assert engine.context == 68
+    first = start(engine, [7] * 50, None)
+    drain(engine)
+    again = start(engine, first.tokens[:65], 3)
+    drain(engine)
+    assert first.token_ids == expected([7] * 50, 18) and again.tokens == first.tokens
+    assert again.cached_tokens == 64
 
 
 def random_proposals(seed):
@@ -139,8 +202,9 @@ def random_proposals(seed):
                 scheduler.remove(sequence)
             else:
                 accepted, token = proposals[: rng.randint(0, len(proposals))], rng.randint(0, 1)
-                scheduler.commit(sequence, token, accepted)
-                assert sequence.tokens == [*before, *accepted, token]
+                scheduler.advance(sequence, count)
+                sequence.tokens += [*accepted, token]
+                scheduler.settle(sequence, len(accepted))
                 assert len(sequence.pages) == -(-sequence.computed // size)
                 counts.update(accepted=len(accepted), rejected=len(proposals) - len(accepted))
                 if len(sequence.tokens) > 20:
@@ -228,7 +292,7 @@ def test_aborting_many_looks_at_each_a_few_times(monkeypatch):
     check_accounts(engine.scheduler)
 
 
-def test_a_sequence_whose_mask_is_late_sits_out_and_the_others_go_on(monkeypatch):
+def test_a_sequence_whose_mask_is_late_sits_out_and_the_others_go_on():
     class Late:
         mask, ready = b"\xff" * 8, False
 
@@ -241,8 +305,7 @@ def test_a_sequence_whose_mask_is_late_sits_out_and_the_others_go_on(monkeypatch
         def wait(self, seconds):
             self.mask = Late.mask if self.ready else b""
 
-    engine, session = new_engine()
-    monkeypatch.setattr(session, "sample", lambda *given: StandInSession.sample(session, *given[:3]))
+    engine, _ = new_engine()
     slow, other = start(engine, [5], 3, grammar=(late := Late()), ignore_eos=False), start(engine, [6], 9)
     for _ in range(12):
         engine.step()
@@ -328,8 +391,8 @@ def test_an_interrupted_step_leaves_the_model_usable(monkeypatch):
     other = start(model.engine, [7] * 9, 20)
     model.engine.step()
 
-    def interrupt(batch, cache, sampling):
-        cache.pools[0][:] = 0
+    def interrupt(cache, *settings):
+        cache.slots[:] = 0
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -363,7 +426,7 @@ def test_threads_share_steps():
         ("text", {}, "no tokenizer"),
         ([1], {"stop": "x"}, "no tokenizer"),
         ([1], {"stop": [""]}, "stop"),
-        ([1], {"max_tokens": 0}, "max_tokens"),
+        ([1], {"max_tokens": -2}, "max_tokens"),
         ([1], {"max_tokens": 2.5}, "max_tokens"),
         ([1], {"temperature": -1}, "temperature"),
         ([1], {"temperature": float("nan")}, "temperature"),
@@ -400,8 +463,8 @@ def test_the_pool_is_allocated_late_and_only_if_it_fits():
 
 
 def test_a_page_takes_memory_in_every_pool():
-    model, session = stand_in_model(free=12_800, pools=2)
-    assert [pool.page_bytes for pool in session.config.pools] == [256, 384]
+    model, session = stand_in_model(free=12_800, pools=("kv", "state"))
+    assert [pool.page_bytes for pool in session.model.pools] == [256, 384]
     assert model.generate([[1] * 9], 9, ignore_eos=True)[0].token_ids == expected([1] * 9, 9)
     assert session.caches == [10]
     with pytest.raises(DeviceError, match=r"needs 13\.4 kB"):
@@ -409,12 +472,12 @@ def test_a_page_takes_memory_in_every_pool():
 
 
 def test_verify_reads_each_layer_from_its_pool():
-    narrow, wide = stand_in_config(pools=2).pools
-    pools = [dataclasses.replace(narrow, layers=(1,)), dataclasses.replace(wide, layers=(0, 2))]
+    narrow = Pool("kv", "paged_kv", "f32", 4, (1,), 1, 8, spare_layers=2)
+    pools = [narrow, Pool("wide", "paged_kv", "f32", 4, (0, 2), 2, 6, parts=2)]
     held = [np.arange(2.0 * pool.page_elements).reshape(2, -1) for pool in pools]
-    rows = cache_by_token(held, pools, tokens=6)
+    rows = cache_by_token(np.concatenate(held, 1), pools, tokens=6)
     assert rows.shape == (3, 6, 24) and not rows[1, :, 16:].any()
-    assert (rows[1, 5, :16] == held[0].reshape(2, 1, 2, 4, 8)[1, 0, :, 1].flatten()).all()
+    assert (rows[1, 5, :16] == held[0].reshape(2, 3, 2, 4, 8)[1, 0, :, 1].flatten()).all()
     assert (rows[2, 3] == held[1].reshape(2, 2, 4, 4, 6)[0, 1, :, 3].flatten()).all()
 
 

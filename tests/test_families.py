@@ -27,6 +27,7 @@ from sharktank_like.families import FAMILIES
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_export.plan import make_plan
+from tank_runtime.device.weights import load_program
 from tank_runtime.errors import OptionError, SourceError
 
 TOKENS = seeded_tokens(100)
@@ -78,6 +79,8 @@ def test_every_family_has_a_toy():
         ("granite", {"mlp_bias": True, "attention_bias": True}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": WINDOW}),
         ("qwen3_5_text", {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3, "attention_bias": True}),
+        ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+        ("glm4_moe_lite", {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]}),
         ("gpt_oss", {"swiglu_limit": 0.8, "swiglu_alpha": 3.0, "attention_bias": False}),
     ],
     ids=str,
@@ -184,9 +187,9 @@ def test_what_cannot_be_followed_is_named(tmp_path, family, changes, named):
 
 def test_a_compiled_gemma_past_its_window(tmp_path):
     theirs = write_family(tmp_path / "toy", "gemma3_text", tie_word_embeddings=False)
-    options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1,)}
+    options = {"target": "cpu", "dtype": "f32", "page_size": 4, "batch_sizes": (1,)}
     tank_export.build(str(tmp_path / "toy"), tmp_path / "bundle", **options)
-    model = tank_runtime.load(tmp_path / "bundle", kv_pages=32)
+    model = tank_runtime.load(tmp_path / "bundle", kv_pages=14)  # 52 tokens, if no page were given back.
     np.testing.assert_allclose(model.logits(TOKENS), reference_logits(theirs, TOKENS).numpy(), **CLOSE)
 
     prompts = [TOKENS[:3], TOKENS[10 : 10 + WINDOW], TOKENS[40:85]]
@@ -197,6 +200,14 @@ def test_a_compiled_gemma_past_its_window(tmp_path):
         logits = reference_logits(theirs, prompt + completion.token_ids[:-1])[len(prompt) - 1 :]
         assert completion.token_ids == logits.argmax(-1).tolist()
         assert len(completion.token_ids) == 3 * WINDOW
+
+    # Other hosts pass one cache, and whole pages.
+    program = load_program(tmp_path / "bundle", model.manifest)
+    ((elements, _),), arrays = model.manifest.model.tensors, ([TOKENS[:20]], [20], [[5, 1, 4, 2, 3]])
+    given = [program.upload(np.array(array, np.int64), "i64") for array in arrays]
+    (logits,) = program.run("prefill_bs1", *given, program.empty((6, elements), "f32"))
+    assert elements == 3 * 2 * 2 * 4 * 32
+    np.testing.assert_allclose(program.download(logits, np.float32)[0], model.logits(TOKENS[:20]), **CLOSE)
 
 
 def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
@@ -215,7 +226,7 @@ def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
     )
     config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
     assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
-    assert config.kv_heads == theirs.to_dict()["num_key_value_heads"]
+    assert config.kv_heads == (1 if config.always_wide else theirs.to_dict()["num_key_value_heads"])
 
 
 def test_attn_factor_multiplies_the_magnitude_of_yarn(tmp_path):

@@ -25,7 +25,7 @@ def manifest(tmp_path):
         {"w": Parameter((2, 3), "f32")},
         {"quant": "fp8", "page_size": 4},
         {"torch": "2"},
-        stand_in_config(pools=2),
+        stand_in_config(pools=("kv", "window")),
         Compiled("cpu", "local-task", False),
         {"params.irpa": file_sum(tmp_path / "params.irpa")},
     )
@@ -45,9 +45,9 @@ def test_a_manifest_survives_an_editor(tmp_path, manifest):
     [
         ('"format_version": 2', '"format_version": 3', "format version 3.*Upgrade"),
         ('"format_version": 2', '"format_version": 1', "was changed"),
-        ('"paged_kv"', '"latent"', "kind"),
+        ('"paged_kv"', '"ring"', "kind"),
         ('"paged_kv"', '"recurrent"', "first of the pools"),
-        ('"f16"', '"f17"', "wide has the unknown dtype"),
+        ('"f32",\n    "page', '"f17",\n    "page', "kv has the unknown dtype"),
         ('"vocab_size": 50', '"vocab_size": 5000', "was changed"),
         ('"vocab_size": 50', '"vocab_size": "many"', "vocab_size"),
         ('"page_size": 4', '"page_size": 0', "page_size is 0"),
@@ -68,6 +68,7 @@ def test_an_altered_manifest_is_refused(tmp_path, manifest, old, new, message):
         ({"page_size": 8}, "differ"),
         ({"layers": ()}, "layers"),
         ({"layers": (0, 1)}, "twice"),
+        ({"parts": 3}, "parts of a page differ"),
         (None, "pools is 0"),
     ],
 )

@@ -8,6 +8,7 @@ import tank_export
 import tank_runtime
 from family_toys import reference_logits, seeded_tokens, write_family
 from tank_runtime.bundle import sizing
+from tank_runtime.engine import Request
 from tank_runtime.errors import CompileError, SourceError
 from test_lora import TOKENS, distance, greedy, write_adapter
 
@@ -39,6 +40,18 @@ def test_replies_with_preemption_and_from_the_prefix_cache(net):
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
     followed = prompts[-1] + expected[-1] + [5]
     assert model.generate([followed], 6, ignore_eos=True)[0].token_ids == greedy(net.model, followed, 6)
+
+
+def test_choices_that_share_a_prompt_keep_their_own_states(net):
+    together, alone = (tank_runtime.load(net.bundle, 40, prefix_cache=shared) for shared in (True, False))
+    together._session.overlaps, engine = True, together.engine
+    together.generate([LONG[:21]], 1)
+    choices = engine.prepare_choices(Request(LONG[:21], 12, 1.0, ignore_eos=True), range(4))
+    engine.add(*choices)
+    engine.run_until(lambda: not engine.busy)
+    replies = [alone.generate([LONG[:21]], 12, 1.0, seed=seed, ignore_eos=True)[0] for seed in range(4)]
+    assert [each.token_ids for each in choices] == [each.token_ids for each in replies]
+    assert {each.cached_tokens for each in choices} == {20} and len({each.text for each in replies}) == 4
 
 
 def test_an_adapter_on_the_delta_nets(net, tmp_path):

@@ -4,7 +4,6 @@ import dataclasses
 import io
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -91,14 +90,14 @@ def test_bench_counts_only_the_window_of_a_layer_that_has_one(toy_bundle):
 
 
 def test_bench_reports_no_speed_for_nan(tank, toy_bundle, monkeypatch):
-    submit = Session.submit
+    sample = Session.sample
 
-    def broken_decode(self, batch, *rest):
-        result = submit(self, batch, *rest).wait()
-        result.logprobs *= np.nan if batch.decode_rows else 1
-        return SimpleNamespace(wait=lambda: result)
+    def broken_decode(self, cache, sampling, *rest):
+        result = sample(self, cache, sampling, *rest)(0)
+        result.logprobs *= np.nan if sampling.top_k_seed[0, 3] > 130 else 1
+        return lambda nap: result
 
-    monkeypatch.setattr(Session, "submit", broken_decode)
+    monkeypatch.setattr(Session, "sample", broken_decode)
     assert "not finite" in tank("bench", toy_bundle(), "--random-weights", status=2)
 
 
@@ -108,10 +107,12 @@ def test_inspect(tank, toy, toy_bundle):
     assert result["weight_bytes"] == weights and "prefill_bs1" in result["entry_points"]
     cache = {"dtype": "f32", "page_size": 16, "layers": 2, "kv_heads": 2, "head_dim": 16, "page_bytes": 8192}
     assert result["cache"] == cache
-    sizes = {"state_elements": 0, "bytes_a_token": 512, "bytes_a_full_sequence": 256 * 512}
+    sizes = {"state_elements": 0, "window": 0, "parts": 1, "spare_layers": 0}
+    sizes |= {"bytes_a_token": 512, "bytes_a_full_sequence": 256 * 512}
     assert result["pools"] == [cache | sizes | {"name": "kv", "kind": "paged_kv", "layers": [0, 1]}]
     for path in (toy_bundle(), toy.folder):
-        assert "blk.1.ffn_down.weight" in tank("inspect", path)
+        summary, *_, tensors = tank("inspect", path).split("\n\n")
+        assert "parameters" in summary and "blk.1.ffn_down.weight" in tensors
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,7 @@ def test_replies_with_preemption_and_from_the_prefix_cache(gemma, bundle):
         assert [reply.token_ids for reply in model.generate(prompts, 20, ignore_eos=True)] == expected
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
     assert [pool.layers for pool in model.manifest.model.pools] == [(0,), (1,)]
+    assert model.manifest.model.part_windows == (12, 0)
 
 
 def test_an_adapter(gemma, bundle, tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ from typing import Any
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import CODES, SCALE
 from sharktank_like.layers import Experts
-from sharktank_like.layers.base import PagedKv
 from sharktank_like.model import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.tensors import DTYPES
@@ -66,7 +65,7 @@ def write_bundle(
         model = Transformer(replace(checkpoint, config=config), plan.numerics)
         entry_points = export_model(model, plan.batch_sizes, folder / MLIR)
         description = _describe(model, plan)
-        if len(description.pools) == 1:  # shortfin knows one cache.
+        if len(description.tensors) == 1:  # shortfin knows one cache.
             (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
         manifest = Manifest(
             target=plan.target.name,
@@ -98,7 +97,7 @@ def _parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
 
 def shortfin_config(model: LanguageModel) -> dict[str, Any]:
     """shortfin refuses a key that it does not know."""
-    (cache,) = model.pools
+    cache = model.pools[0]
     return {
         "module_name": "module",
         "module_abi_version": 1,
@@ -107,7 +106,7 @@ def shortfin_config(model: LanguageModel) -> dict[str, Any]:
         "prefill_batch_sizes": list(model.batch_sizes),
         "has_prefill_position": False,
         "decode_batch_sizes": list(model.batch_sizes),
-        "transformer_block_count": len(cache.layers),
+        "transformer_block_count": len(model.cached_layers),
         "logits_normalization": "none",
         "top_k": None,
         "paged_kv_cache": {
@@ -115,7 +114,7 @@ def shortfin_config(model: LanguageModel) -> dict[str, Any]:
             "block_seq_stride": cache.page_size,
             "device_block_count": _SHORTFIN_PAGES,
             "kv_cache_dtype": str(DTYPES[cache.dtype]).removeprefix("torch."),
-            "paged_kv_block_size_elements_per_device": [cache.page_elements],
+            "paged_kv_block_size_elements_per_device": [model.tensors[0][0]],
         },
     }
 
@@ -125,15 +124,23 @@ def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
     parameter_file.write(checkpoint, file)
 
 
+def _pools(model: Transformer) -> Iterator[Pool]:
+    layout, size = model.layout, model.numerics.page_size
+    for i, (need, layers) in enumerate(layout.paged.items()):
+        parts = layout.pool_parts[need]
+        yield Pool(
+            f"kv{i or ''}", "latent" if need.latent else "paged_kv", model.numerics.kv_dtype, size,
+            tuple(layers), need.kv_heads, need.head_dim, window=need.window, parts=parts,
+            spare_layers=parts * layout.part_elements // need.elements - len(layers),
+        )  # fmt: skip
+    for i, (state, layers) in enumerate(layout.recurrent.items(), len(layout.paged)):
+        yield Pool(
+            f"state{i}", "recurrent", "f32", size, tuple(layers), state.heads, state.head_dim, state.elements
+        )
+
+
 def _describe(model: Transformer, plan: Plan) -> LanguageModel:
-    config, numerics = model.config, model.numerics
-    pools, adaptable = [], config.adaptable()
-    for i, (need, layers) in enumerate(model.pools.items()):
-        shared = model.pool_dtypes[i], numerics.page_size, tuple(layers)
-        if isinstance(need, PagedKv):
-            pools.append(Pool(f"kv{i or ''}", "paged_kv", *shared, need.kv_heads, need.head_dim))
-        else:
-            pools.append(Pool(f"state{i}", "recurrent", *shared, need.heads, need.head_dim, need.elements))
+    config, adaptable = model.config, model.config.adaptable()
     return LanguageModel(
         architecture=config.architecture,
         vocab_size=config.vocab_size,
@@ -141,12 +148,14 @@ def _describe(model: Transformer, plan: Plan) -> LanguageModel:
         max_seq_len=config.max_seq_len,
         eos_token_ids=config.eos_token_ids,
         batch_sizes=plan.batch_sizes,
-        pools=tuple(pools),
+        pools=tuple(_pools(model)),
         lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
         window=config.window,
         parameters=config.parameter_counts()[0],
         active_parameters=config.parameter_counts()[1],
+        width=config.hidden_size,
+        layers=config.layers,
         chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),
     )

@@ -13,7 +13,6 @@ from sharktank_like.calibrate import Calibration
 from sharktank_like.checkpoint import Checkpoint
 from sharktank_like.config import ModelConfig
 from sharktank_like.formats import SCHEMES
-from sharktank_like.layers.base import PagedKv
 from sharktank_like.model import Numerics
 from tank_runtime.errors import OptionError
 
@@ -89,12 +88,8 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
 
 def _page_size(config: ModelConfig) -> int:
     """Each page has room for the recurrent states, so it gets keys and values of about their size."""
-    state = token = 0
-    for need, layers in config.network.pools.items():
-        if isinstance(need, PagedKv):
-            token += len(layers) * need.kv_heads * need.head_dim
-        else:
-            state += len(layers) * need.elements
+    keys_and_values, *states = config.network.layout.page_elements(1)
+    state, token = sum(states), keys_and_values // 2
     return min(max(PAGE_SIZE, 1 << (state // token).bit_length() >> 1), 2048)
 
 

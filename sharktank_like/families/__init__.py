@@ -5,6 +5,7 @@ import dataclasses
 from ..config import ModelConfig
 from ..fields import Fields
 from . import (
+    deepseek_v3,
     flagged,
     gemma3,
     gemma4,
@@ -49,6 +50,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5": qwen3_5.multimodal(qwen3_5.FAMILY),
     "qwen3_5_moe_text": qwen3_5.SPARSE,
     "qwen3_5_moe": qwen3_5.multimodal(qwen3_5.SPARSE),
+    "deepseek_v3": deepseek_v3.FAMILY,
+    "glm4_moe_lite": deepseek_v3.GLM,
 }
 
 

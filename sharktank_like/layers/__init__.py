@@ -5,12 +5,13 @@ from .base import Layer, Step
 from .delta_net import DeltaNet
 from .embedding import Embedding
 from .experts import Experts
+from .latent_attention import LatentAttention
 from .mlp import GatedMlp
 from .network import Block, Network, Residual
 from .norms import RmsNorm
 from .projection import Matrix, Projection
 
 __all__ = [
-    "Attention", "Block", "DeltaNet", "Embedding", "Experts", "GatedMlp", "Layer", "Matrix", "Network",
-    "Projection", "Residual", "RmsNorm", "Step",
+    "Attention", "Block", "DeltaNet", "Embedding", "Experts", "GatedMlp", "LatentAttention", "Layer",
+    "Matrix", "Network", "Projection", "Residual", "RmsNorm", "Step",
 ]  # fmt: skip

@@ -73,7 +73,7 @@ class Attention(Branch):
         return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
 
     def state(self) -> tuple[int, PagedKv] | None:
-        return (self.layer, PagedKv(self.kv_heads, self.head_dim)) if self.kv_parts else None
+        return (self.layer, PagedKv(self.kv_heads, self.head_dim, self.window)) if self.kv_parts else None
 
     def __call__(
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
@@ -88,43 +88,52 @@ class Attention(Branch):
         return self.output(model, step, self._attend(model, step, qkv), residual=residual)
 
     def _attend(self, model: Transformer, step: Step, qkv: Tensor) -> Tensor:
-        blk, need, numerics = f"blk.{self.layer}", PagedKv(self.kv_heads, self.head_dim), model.numerics
-        pool, sharers = list(model.pools).index(need), model.pools[need]
+        blk, numerics = f"blk.{self.layer}", model.numerics
         owner = self.layer if self.source is None else self.source
-        kv_scale = model.checkpoint.tensors.get(f"blk.{owner}{KV_SCALE}")
         op = ops.Attention(
             heads=self.heads,
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
             rope_dim=2 * len(self.rope.frequencies),
-            layers=len(sharers),
+            layers=model.layout.places[owner].layers,
             page_size=numerics.page_size,
             dtype=numerics.dtype,
             kv_dtype=numerics.kv_dtype,
             scale=self.scale,
             window=self.window,
             qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
-            kv_scales=0 if kv_scale is None else 1 + len(kv_scale.type.shape),
+            kv_scales=kv_scales(model, owner),
             sinks=model.checkpoint.tensors[blk + _SINKS].type.dtype if self.sinks else None,
             gated=self.gated,
             query_growth=self.query_growth,
             kv_parts=self.kv_parts,
             norms_values=self.norms_values,
+            parts=model.layout.parts,
         )
-        if self.rope not in step.rope_tables:
-            step.rope_tables[self.rope] = self.rope(rows=step.rows)
-        operands = {"qkv": qkv, "rope": step.rope_tables[self.rope], "rows": step.rows, "pages": step.pages}
-        operands |= {
-            key: n.weight(model) for key, n in zip(("q_norm", "k_norm"), self.head_norms, strict=False)
-        }
-        if op.kv_scales:
-            operands["kv_scale"] = model.parameter(f"blk.{owner}{KV_SCALE}")
+        norms = zip(("q_norm", "k_norm"), self.head_norms, strict=False)
+        operands = {"qkv": qkv} | {key: norm.weight(model) for key, norm in norms}
         if self.sinks:
             operands["sinks"] = model.parameter(blk + _SINKS)
-        place = {
-            "cache": step.pools[pool],
-            "layer": sharers.index(owner),
-            "decode_rows": step.decode_rows,
-        }
-        out, step.pools[pool] = model.apply(f"{blk}.attention", op, **place, **operands)
-        return out
+        return attend(model, step, f"{blk}.attention", op, owner, self.rope, operands)
+
+
+def kv_scales(model: Transformer, layer: int) -> int:
+    scale = model.checkpoint.tensors.get(f"blk.{layer}{KV_SCALE}")
+    return 0 if scale is None else 1 + len(scale.type.shape)
+
+
+def attend(
+    model: Transformer,
+    step: Step,
+    site: str,
+    op: ops.PagedAttention,
+    owner: int,
+    rope: ops.RopeTable,
+    operands: dict[str, Tensor],
+) -> Tensor:
+    """Calls `op` on the cache of the block `owner`."""
+    if rope not in step.rope_tables:
+        step.rope_tables[rope] = rope(rows=step.rows)
+    if op.kv_scales:
+        operands["kv_scale"] = model.parameter(f"blk.{owner}{KV_SCALE}")
+    return model.apply_with_state(site, op, step, owner, rope=step.rope_tables[rope], **operands)

@@ -26,6 +26,15 @@ class PagedKv:
 
     kv_heads: int
     head_dim: int
+    #: How many positions it reads, the newest included. 0 is all.
+    window: int = 0
+    #: Whether one vector stands for both the key and the value.
+    latent: bool = False
+
+    @property
+    def elements(self) -> int:
+        """For one token."""
+        return (2 - self.latent) * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Step:
 
     rows: Tensor
     pages: Tensor
-    #: In the order of the model's pools. A layer replaces the one that it updates.
+    #: The tensors of `Layout`. A layer replaces the one that it updates.
     pools: list[Tensor]
     decode_rows: int = 0
     adapters: Tensor | None = None

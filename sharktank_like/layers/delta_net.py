@@ -68,20 +68,17 @@ class DeltaNet(Branch):
     def __call__(
         self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        (first, rates, last), need = self.projections, self.state()[1]
-        pool, sharers = list(model.pools).index(need), model.pools[need]
+        first, rates, last = self.projections
         names = {operand: f"blk.{self.layer}.{name}" for operand, name in VECTORS.items()}
         conv, decay, step_bias = (model.checkpoint.tensors[name].type.dtype for name in names.values())
         op = ops.DeltaNet(
-            self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps, len(sharers),
-            model.numerics.page_size, model.numerics.dtype, self.norm.setting(model),
-            (conv, decay, step_bias), self.tiled,
+            self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps,
+            model.layout.places[self.layer].layers, model.numerics.page_size, model.numerics.dtype,
+            self.norm.setting(model), (conv, decay, step_bias), self.tiled,
         )  # fmt: skip
-        out, step.pools[pool] = model.apply(
-            f"blk.{self.layer}.delta_net", op,
+        out = model.apply_with_state(
+            f"blk.{self.layer}.delta_net", op, step, self.layer,
             qkvz=first(model, step, x, norm), ba=rates(model, step, x, norm), norm=self.norm.weight(model),
             **{operand: model.parameter(name) for operand, name in names.items()},
-            rows=step.rows, pages=step.pages, cache=step.pools[pool],
-            layer=sharers.index(self.layer), decode_rows=step.decode_rows,
         )  # fmt: skip
         return last(model, step, out, residual=residual)

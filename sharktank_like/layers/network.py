@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, PagedKv, State, Step
+from .base import Layer, Step
 from .embedding import Embedding
+from .layout import Layout
 from .norms import RmsNorm
 from .projection import Projection
 
@@ -97,16 +98,10 @@ class Network(Layer):
         return {name: shape for layer in self.each(Layer) for name, shape in layer.weights().items()}
 
     @functools.cached_property
-    def pools(self) -> dict[State, list[int]]:
-        """Each kind of state, and the blocks that keep it. Keys and values come first."""
-        pools: dict[State, list[int]] = {}
-        for block, need in filter(None, (layer.state() for layer in self.each(Layer))):
-            pools.setdefault(need, []).append(block)
-        return dict(sorted(pools.items(), key=lambda pool: not isinstance(pool[0], PagedKv)))
+    def layout(self) -> Layout:
+        return Layout(filter(None, (layer.state() for layer in self.each(Layer))))
 
     @functools.cached_property
     def cached_layers(self) -> list[int]:
         """The blocks that keep keys and values."""
-        return sorted(
-            block for need, blocks in self.pools.items() if isinstance(need, PagedKv) for block in blocks
-        )
+        return sorted(block for blocks in self.layout.paged.values() for block in blocks)

@@ -1,4 +1,4 @@
-"""Norms. They run inside the op that reads their result."""
+"""Norms. Most run inside the op that reads their result."""
 
 from __future__ import annotations
 
@@ -28,3 +28,7 @@ class RmsNorm(Layer):
 
     def weight(self, model: Transformer) -> Tensor:
         return model.parameter(self.name + WEIGHT)
+
+    def __call__(self, model: Transformer, x: Tensor) -> Tensor:
+        op = ops.AddNorm(self.size, model.numerics.dtype, self.setting(model), has_residual=False)
+        return op(x=x, norm=self.weight(model))

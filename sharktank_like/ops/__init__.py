@@ -2,14 +2,18 @@
 
 from .attention import Attention, RopeTable
 from .base import OPS, Op
-from .batching import DecodeRows, PrefillRows, TakeRows
+from .batching import DecodeRows, Feed, PrefillRows, TakeRows
 from .delta_net import DeltaNet
 from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .experts import Experts, Routing
+from .latent_attention import LatentAttention
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .rows import AddGated, GateInput, NormQk, SoftCap
-from .sampling import Constrain, Sample, Score
+from .sampling import Constrain, Sample, Score, Trim
+
+#: The ops that attend to a paged cache.
+PagedAttention = Attention | LatentAttention
 
 __all__ = [
     "MOST_MATRICES",
@@ -23,13 +27,16 @@ __all__ = [
     "DenseAttention",
     "Embedding",
     "Experts",
+    "Feed",
     "GateInput",
     "Join",
+    "LatentAttention",
     "Linear",
     "LoraDelta",
     "Norm",
     "NormQk",
     "Op",
+    "PagedAttention",
     "PrefillRows",
     "RopeTable",
     "Routing",
@@ -37,4 +44,5 @@ __all__ = [
     "Score",
     "SoftCap",
     "TakeRows",
+    "Trim",
 ]

@@ -15,7 +15,7 @@ from .base import Op
 from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
 
-_MASKED = -1e30
+MASKED = -1e30
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,12 @@ class RopeTable(Op, name="rope_table"):
 class Attention(Op, name="attention"):
     """Rotates q and k, writes k and v to the cache, and attends to what the cache then holds.
 
-    A page is `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is one.
-    Padding rows give zeros and may write to page 0. `decode_rows` changes no result: it tells kernels how
-    many leading rows to take one at a time, and equals the row count only if no two share a sequence.
+    A page is `parts` times `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is
+    one. A page list names each part of each page, and `layer` counts through the parts. Nothing before the
+    window is read. Padding rows give zeros and may write to page 0.
+
+    `decode_rows` changes no result: it tells kernels how many leading rows to take one at a time. It equals
+    the row count only if no two share a sequence, and one more means all of them even so.
     """
 
     heads: int
@@ -77,6 +80,7 @@ class Attention(Op, name="attention"):
     kv_parts: int = 2
     #: Whether each head of v gets `qk_norm` too, without a weight.
     norms_values: bool = False
+    parts: int = 1
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
     optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale", "sinks")
 
@@ -91,7 +95,7 @@ class Attention(Op, name="attention"):
 
     @property
     def cache_type(self) -> TensorType:
-        page = self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
+        page = self.parts * self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
         return TensorType((Dim("pool"), page), self.kv_dtype)
 
     def inputs(self) -> dict[str, TensorType]:
@@ -139,9 +143,13 @@ class Attention(Op, name="attention"):
         # The cache as one list of head vectors. Slicing the layer out first would copy the pool.
         q, vectors = self.queries(operands), cache.view(-1, self.head_dim)
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
+        first_page, place = rows[:, FIRST_PAGE] // self.parts, torch.zeros_like(pages[:1]) + layer
+        if self.parts > 1:
+            own = torch.arange(0, pages.shape[0], self.parts, device=pages.device) + place // self.layers
+            pages, place = pages.index_select(0, own), place % self.layers
         if self.kv_parts:
-            page = pages.index_select(0, rows[:, FIRST_PAGE] + position // self.page_size) * live
-            written = self._vector_ids(page, position % self.page_size, layer)
+            page = pages.index_select(0, first_page + position // self.page_size) * live
+            written = self._vector_ids(page, position % self.page_size, place)
             # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices
             # take everything, but it cannot tell.
             every, fresh = slice(written.numel() * pages.shape[0]), self.keys_and_values(operands)
@@ -150,11 +158,11 @@ class Attention(Op, name="attention"):
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
         slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)
-        read = self._vector_ids(pages.index_select(0, slots // self.page_size), slots % self.page_size, layer)
+        read = self._vector_ids(pages.index_select(0, slots // self.page_size), slots % self.page_size, place)
         held = F.embedding(read, vectors).float().unflatten(1, (2, self.kv_heads))
         if kv_scale is not None:
             held = held * kv_scale
-        first = rows[:, FIRST_PAGE, None] * self.page_size
+        first = first_page[:, None] * self.page_size
         last = first + rows[:, POSITION, None]
         visible = (slots >= first) & (slots <= last)
         if self.window:
@@ -172,7 +180,7 @@ class Attention(Op, name="attention"):
         rest = [x[..., self.rope_dim :]] if self.rope_dim < self.head_dim else []
         return torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], dim=-1)
 
-    def _vector_ids(self, page: Tensor, slot: Tensor, layer: int) -> Tensor:
+    def _vector_ids(self, page: Tensor, slot: Tensor, layer: Tensor) -> Tensor:
         """`[len(page), 2 * kv_heads]`: where a token's keys and values are."""
         planes = 2 * self.kv_heads
         plane = (page[:, None] * self.layers + layer) * planes + torch.arange(planes, device=page.device)
@@ -186,7 +194,7 @@ class Attention(Op, name="attention"):
         values = torch.where(values.abs() < torch.inf, values, 0.0)
         keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
         scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.scale
-        scores = torch.where(visible, scores, _MASKED)
+        scores = torch.where(visible, scores, MASKED)
         weights = torch.softmax(scores, dim=-1)
         if sinks is not None:
             best = scores.amax(-1, keepdim=True)

@@ -1,6 +1,7 @@
 """The rows of a ragged batch, and the ops that make them from a rectangular one.
 
-Each token of a step is one row. A sequence's rows are adjacent, at consecutive positions.
+Each token of a step is one row. A sequence's rows are adjacent, at consecutive positions. Those beyond its
+known length are proposals.
 """
 
 from __future__ import annotations
@@ -22,8 +23,11 @@ ROW_TABLE = TensorType((ROWS, ROW_FIELDS), "i32")
 PAGE_LIST = TensorType((Dim("pages"),), "i32")
 
 
-def _ragged(tokens: Tensor, positions: Tensor, lengths: Tensor, block_ids: Tensor) -> tuple[Tensor, ...]:
+def _ragged(
+    tokens: Tensor, positions: Tensor, lengths: Tensor, block_ids: Tensor, parts: int
+) -> tuple[Tensor, ...]:
     lengths = lengths[:, None]
+    block_ids = (block_ids[..., None] * parts + torch.arange(parts, device=tokens.device)).flatten(1)
     zero = tokens * 0
     first_page = torch.arange(tokens.shape[0], device=tokens.device)[:, None] * block_ids.shape[1]
     live = positions + zero < lengths
@@ -37,6 +41,8 @@ class PrefillRows(Op, name="prefill_rows"):
     """The rows, page list and output rows for the arguments of `prefill_bsN`."""
 
     batch: int
+    #: Of a page.
+    parts: int = 1
 
     def inputs(self) -> dict[str, TensorType]:
         return {
@@ -48,13 +54,13 @@ class PrefillRows(Op, name="prefill_rows"):
     def outputs(self) -> dict[str, TensorType]:
         return {
             "rows": TensorType((Dim("length", self.batch), ROW_FIELDS), "i32"),
-            "pages": TensorType((Dim("blocks", self.batch),), "i32"),
+            "pages": TensorType((Dim("blocks", self.batch * self.parts),), "i32"),
             "outputs": TensorType((Dim("length", self.batch),), "i32"),
         }
 
     def reference(self, tokens: Tensor, seq_lens: Tensor, seq_block_ids: Tensor) -> tuple[Tensor, ...]:
         positions = torch.arange(tokens.shape[1], device=tokens.device)[None]
-        return _ragged(tokens, positions, seq_lens, seq_block_ids)
+        return _ragged(tokens, positions, seq_lens, seq_block_ids, self.parts)
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,8 @@ class DecodeRows(Op, name="decode_rows"):
     """The rows, page list and output rows for the arguments of `decode_bsN`."""
 
     batch: int
+    #: Of a page.
+    parts: int = 1
 
     def inputs(self) -> dict[str, TensorType]:
         return {
@@ -74,14 +82,30 @@ class DecodeRows(Op, name="decode_rows"):
     def outputs(self) -> dict[str, TensorType]:
         return {
             "rows": TensorType((self.batch, ROW_FIELDS), "i32"),
-            "pages": TensorType((Dim("blocks", self.batch),), "i32"),
+            "pages": TensorType((Dim("blocks", self.batch * self.parts),), "i32"),
             "outputs": TensorType((self.batch,), "i32"),
         }
 
     def reference(
         self, tokens: Tensor, seq_lens: Tensor, start_positions: Tensor, seq_block_ids: Tensor
     ) -> tuple[Tensor, ...]:
-        return _ragged(tokens, start_positions[:, None], seq_lens, seq_block_ids)
+        return _ragged(tokens, start_positions[:, None], seq_lens, seq_block_ids, self.parts)
+
+
+@dataclass(frozen=True)
+class Feed(Op, name="feed"):
+    """The rows, with `tokens[i]` for each token that is `~i`. So a step can follow one not yet read."""
+
+    def inputs(self) -> dict[str, TensorType]:
+        return {"rows": ROW_TABLE, "tokens": TensorType((Dim("tokens"),), "i32")}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": ROW_TABLE}
+
+    def reference(self, rows: Tensor, tokens: Tensor) -> Tensor:
+        given = rows[:, TOKEN]
+        fed = torch.where(given < 0, tokens.index_select(0, (-1 - given).clamp(min=0)), given)
+        return torch.cat([fed[:, None], rows[:, 1:]], 1)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +12,7 @@ from torch._subclasses import FakeTensor
 
 from ..tensors import DTYPES, Dim, TensorType
 from .base import Op
-from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
+from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
 
 
@@ -27,8 +26,9 @@ class DeltaNet(Op, name="delta_net"):
 
     A page holds, for each layer, what the last token computed in it left: `S` as `[value_heads, key_dim,
     value_dim]`, then its latest inputs as `[taps, channels]`, each at its position modulo `taps`. So a full
-    page is a snapshot, and no position can be computed twice. Padding rows give zeros. The first
-    `decode_rows` rows are each of another sequence.
+    page is a snapshot, and no position can be computed twice. Proposals leave nothing there, so a step
+    has all of a sequence's. Padding rows give zeros. The first `decode_rows` rows are each of another
+    sequence, and no proposals.
     """
 
     key_heads: int
@@ -98,17 +98,21 @@ class DeltaNet(Op, name="delta_net"):
         for row, fields in enumerate(operands["rows"].tolist()):
             if (position := fields[POSITION]) < 0:
                 continue
-            own = pages[fields[FIRST_PAGE] :]
-            inputs[own[position // size], position % self.taps] = x[row]
-            seen = itertools.takewhile(lambda at: at >= 0, range(position, position - self.taps, -1))
-            q, k, v = self._heads(
-                sum(taps[-1 - i] * inputs[own[at // size], at % self.taps] for i, at in enumerate(seen))
-            )
-            state = (
-                states[own[(position - 1) // size]] * fades[row, :, None, None] if position else 0 * k.mT * v
-            )
+            own, known = pages[fields[FIRST_PAGE] :], fields[EXTENT]
+            if position < known:
+                inputs[own[position // size], position % self.taps] = x[row]
+            seen = [
+                inputs[own[at // size], at % self.taps] if at < known else x[row - position + at]
+                for at in range(position, max(position - self.taps, -1), -1)
+            ]
+            q, k, v = self._heads(sum(taps[-1 - age] * values for age, values in enumerate(seen)))
+            if position <= known:
+                state = states[own[(position - 1) // size]] if position else 0 * k.mT * v
+            state = state * fades[row, :, None, None]
             state = state + k.mT * (b[row, :, None, None].sigmoid() * (v - k @ state))
-            states[own[position // size]], out[row] = state, (q @ state)[:, 0]
+            out[row] = (q @ state)[:, 0]
+            if position < known:
+                states[own[position // size]] = state
         return (self.norm.apply(out, operands["norm"]).flatten(1) * F.silu(z)).to(DTYPES[self.dtype]), cache
 
     def _heads(self, convolved: Tensor | int) -> tuple[Tensor, Tensor, Tensor]:

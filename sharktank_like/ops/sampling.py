@@ -119,6 +119,22 @@ class Score(Op, name="score"):
 
 
 @dataclass(frozen=True)
+class Trim(Op, name="trim"):
+    """Rules out the tokens whose logit is more than a row's `reach` below its best."""
+
+    vocab_size: int
+
+    def inputs(self) -> dict[str, TensorType]:
+        return {"logits": self.outputs()["out"], "reach": TensorType((ROWS,), "f32")}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.vocab_size), "f32")}
+
+    def reference(self, logits: Tensor, reach: Tensor) -> Tensor:
+        return torch.where(logits < logits.amax(1, keepdim=True) - reach[:, None], -torch.inf, logits)
+
+
+@dataclass(frozen=True)
 class Constrain(Op, name="constrain"):
     """Applies penalties and biases to the listed tokens, and a bit mask of allowed tokens to all.
 

@@ -11,6 +11,7 @@ from tank_runtime.errors import SourceError
 from ..checkpoint import Checkpoint
 from ..fields import read_start
 from ..locate import locate
+from ..quantize import widen
 from . import gguf, huggingface, parameter_file, preset
 
 _LOG = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ def open_source(
     for kind in _KINDS:
         if kind.matches(path):
             checkpoint = gguf.read(path, widen_to) if kind is gguf else kind.read(path)
+            checkpoint = widen(checkpoint, checkpoint.config.always_wide, checkpoint.dtype)
             return _with_theta(checkpoint, rope_theta, source)
     read_start(path, 0)
     raise SourceError(

@@ -12,7 +12,7 @@ from typing import Any
 from sharktank_like.ops import MOST_MATRICES, Op
 from tank_runtime.errors import CompileError
 
-from .index import Size
+from .index import Size, larger, smaller
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ def padded_matrices(sizes: tuple[int, ...]) -> tuple[int, ...]:
     if len(sizes) > MOST_MATRICES:
         raise CompileError(f"The kernels take {MOST_MATRICES} matrices in one op, not {len(sizes)}.")
     return sizes + (0,) * (MOST_MATRICES - len(sizes))
+
+
+def single_rows_of(rows: Size, decode_rows: Size) -> tuple[Size, Size]:
+    """How many rows attention takes one at a time, and a positive number if it must first store all rows."""
+    return smaller(rows, decode_rows), larger(rows - decode_rows, decode_rows - rows)
 
 
 class Function(str):

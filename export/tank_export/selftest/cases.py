@@ -90,7 +90,7 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
     }
 
 
-def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Attention]:
+def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.PagedAttention]:
     def make(
         heads: int, kv_heads: int, head_dim: int, page_size: int, dtype: str, kv_dtype: str, **fields: Any
     ) -> ops.Attention:
@@ -102,6 +102,7 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Atte
     return {
         "16": make(6, 2, 16, 16, "f32", "f32", query_growth=(0.5, 30)),
         "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32", norms_values=True),
+        "in parts": make(4, 2, 16, 8, "f32", "f32", window=30, parts=3),
         "only reading": make(4, 2, 16, 16, "f32", "f32", qk_norm=NORM, kv_parts=0),
         "32": make(4, 1, 32, 32, "f32", fp8, kv_scales=1),
         "64": make(3, 1, 64, 32, "f32", "f16", kv_scales=2),
@@ -110,6 +111,11 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Atte
         "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
         "256": make(2, 1, 256, 64, half, half),
         "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
+        "latent": ops.LatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM, False),
+        "latent in fp8": ops.LatentAttention(
+            70, 32, 16, 16, 8, 2, 16, half, fp8, half, 0.2, NORM, kv_scales=1
+        ),
+        "latent 512": ops.LatentAttention(20, 512, 192, 64, 256, 2, 32, half, half, half, 0.06, NORM),
     }
 
 
@@ -139,10 +145,12 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "add-gated": ops.AddGated(100, "f16"),
         "norm-qk": ops.NormQk((72, 24, 24), "f32", NORM),
         "lora": ops.LoraDelta(100, (52, 20, 20), 450, "f32", NORM),
-        "prefill-rows": ops.PrefillRows(3),
+        "prefill-rows": ops.PrefillRows(3, 2),
         "decode-rows": ops.DecodeRows(3),
         "constrain": ops.Constrain(301),
         "score": ops.Score(301),
+        "trim": ops.Trim(4101),
+        "feed": ops.Feed(),
     }
 
 
@@ -175,7 +183,16 @@ def random_groups(form: WeightFormat, outputs: int, inputs: int) -> tuple[torch.
 def operands_for(op: Any, rows: int) -> Operands:
     """Seeded operands for any op but attention."""
     torch.manual_seed(rows)
-    dims = {"rows": rows, "taken": 4, "slots": 2, "rank": 3, "length": 6, "blocks": 2, "edits": 5}
+    dims = {
+        "rows": rows,
+        "taken": 4,
+        "slots": 2,
+        "rank": 3,
+        "length": 6,
+        "blocks": 2,
+        "edits": 5,
+        "tokens": 7,
+    }
     operands: Operands = {name: 2 if name == "layer" else 17 for name in op.scalars}
     for name, type_ in op.inputs().items():
         values = torch.randn(type_.sizes(dims))
@@ -209,6 +226,10 @@ def operands_for(op: Any, rows: int) -> Operands:
         operands["seq_lens"] = torch.tensor([6, 0, 4])
         if "start_positions" in operands:
             operands["start_positions"] = torch.tensor([5, 0, 3])
+    if isinstance(op, ops.Feed):
+        operands = {"rows": _ints(-7, 7, rows, 5), "tokens": _ints(0, 2**20, 7)}
+    if isinstance(op, ops.Trim):
+        operands["reach"] = operands["reach"].exp().index_fill(0, torch.tensor(0), torch.inf)
     if isinstance(op, ops.Score):
         # Coarse logits have ties.
         operands = {"logits": (4 * operands["logits"]).round(), "tokens": _ints(0, op.vocab_size, rows)}
@@ -249,7 +270,10 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
     "one": ([(200, 1)], 1),
     "prefill": ([(0, 70), None, None], 0),
     "mixed": ([(31, 1), (140, 39), (0, 3), None], 2),
+    "proposals": ([(61, 5), (2, 12), (36, 3)], 21),
 }
+#: In "proposals", the new rows of each sequence that are not.
+_KNOWN = {61: 2, 2: 1, 36: 0}
 
 
 def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
@@ -263,7 +287,8 @@ def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Ten
             continue
         cached, new = sequence
         held += [(int(pages[first_page + position // page_size]), position) for position in range(cached)]
-        rows += [(0, cached + i, first_page, -1, cached + new) for i in range(new)]
+        known = cached + (_KNOWN[cached] if batch == "proposals" else new)
+        rows += [(0, cached + i, first_page, -1, known) for i in range(new)]
         first_page += counts.pop(0)
     return list(rows), pages, held
 
@@ -281,30 +306,38 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
         states[page].normal_(std=0.3)
         inputs[page].view(op.taps, -1)[position % op.taps].normal_()
     operands |= {"decay": -0.1 * operands["decay"].exp(), "rows": torch.tensor(rows, dtype=torch.int32)}
-    return operands | {"pages": pages, "layer": 1, "decode_rows": BATCHES[batch][1]}
+    return operands | {"pages": pages, "layer": 1, "decode_rows": BATCHES[batch][1] * (batch != "proposals")}
 
 
-def attention_operands(op: ops.Attention, batch: str) -> Operands:
-    """Every slot that holds no token holds NaN."""
-    (rows, pages, held), decode_rows = _batch(batch, op.page_size), BATCHES[batch][1]
-    if not op.kv_parts:
-        held += [(int(pages[first + at // op.page_size]), at) for _, at, first, _, _ in rows if at >= 0]
-    cache = torch.full((len(pages) + 1, op.layers, 2, op.kv_heads, op.page_size, op.head_dim), torch.nan)
-    for page, position in held:
-        cache[page, 1, :, :, position % op.page_size].normal_(std=20 if op.kv_scales else 1)
-    angles = 6 * torch.rand(len(rows), op.rope_dim // 2)
-    operands = {
-        "qkv": (1.5 * torch.randn(op.inputs()["qkv"].sizes({"rows": len(rows)}))).to(DTYPES[op.dtype]),
+def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
+    """Every slot that no row sees holds NaN."""
+    rows, pages, _ = _batch(batch, op.page_size)
+    plain = isinstance(op, ops.Attention)
+    parts, window, vectors = (
+        (op.parts, op.window, 2 * op.kv_heads) if isinstance(op, ops.Attention) else (1, 0, 1)
+    )
+    cache = torch.full(op.cache_type.sizes({"pool": len(pages) + 1}), torch.nan)
+    slots = cache.view(len(cache), parts * op.layers, vectors, op.page_size, -1)[:, -1]
+    written = {(first, at) for _, at, first, _, _ in rows if op.kv_parts}
+    seen = {(row[2], at) for row in rows for at in range(row[1] + 1)[-window:]}
+    for first, at in sorted(seen - written):
+        slots[pages[first + at // op.page_size], :, at % op.page_size].normal_(std=20 if op.kv_scales else 1)
+    angles, sizes = 6 * torch.rand(len(rows), op.rope_dim // 2), {"rows": len(rows), "pages": 0, "pool": 0}
+    operands = {name: torch.randn(kind.sizes(sizes)) for name, kind in op.inputs().items()}
+    operands |= {name: 1.5 * operands[name] for name in operands.keys() & {"qkv"}}
+    operands |= {name: 1 + operands[name] / 4 for name in operands if name.endswith("norm")}
+    operands |= {
         "rope": torch.cat([angles.cos(), angles.sin()], 1),
-        "rows": torch.tensor(rows, dtype=torch.int32),
-        "pages": pages,
-        "cache": cache.flatten(1).to(DTYPES[op.kv_dtype]),
-        "q_norm": 1 + torch.rand(op.head_dim),
-        "k_norm": 1 - torch.rand(op.head_dim) / 2,
-        "sinks": (2 + torch.randn(op.heads)).to(DTYPES[op.sinks or "f32"]),
+        "rows": torch.tensor(rows) * torch.tensor([1, 1, parts, 1, 1]),
+        "pages": (pages[:, None] * parts + torch.arange(parts)).flatten(),
+        "cache": cache,
+        "sinks": 2 + torch.randn(op.heads),
         "kv_scale": torch.tensor([0.05, 0.02] if op.kv_scales == 2 else 0.05),
     }
-    return {name: operands[name] for name in op.inputs()} | {"layer": 1, "decode_rows": decode_rows}
+    if not plain:
+        operands["weight"] /= operands["weight"].shape[1] ** 0.5
+    typed = {name: operands[name].to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()}
+    return typed | {"layer": parts * op.layers - 1, "decode_rows": BATCHES[batch][1]}
 
 
 DENSE_OPS = {

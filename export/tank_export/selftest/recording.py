@@ -69,7 +69,7 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
                 tuple(operands[key] for key in op.scalars),
                 {key: kind.dtype for key, kind in op.outputs().items()},
                 # Attention rounds its queries to the cache's type for the matrix units.
-                cases.tolerance(op) * (2 if isinstance(op, ops.Attention | ops.Sample) else 1),
+                cases.tolerance(op) * (2 if isinstance(op, ops.PagedAttention | ops.Sample) else 1),
             )
         )
     with scratch_folder() as folder:
@@ -106,7 +106,7 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
         # A long list of pages selects the kernel for large batches.
         operands = cases.attention_operands(attention, "decode")
-        operands["pages"] = torch.nn.functional.pad(operands["pages"], (0, 4096 // attention.page_size))
+        operands["pages"] = torch.nn.functional.pad(operands["pages"], (0, 12288 // attention.page_size))
         yield f"attention {name}, many keys", attention, operands
     for name, net in cases.delta_net_ops().items():
         for batch in cases.BATCHES:

@@ -162,7 +162,7 @@ class _Recorder:
             self.input_format = fp8.pop()
             if self.gpu:
                 self.arrays[f"{index}.wide"] = op.with_wide_inputs().reference(**operands).float().numpy()
-        narrow = "f16" if isinstance(op, ops.Attention) and op.kv_dtype == "f16" else "fp8"
+        narrow = "f16" if isinstance(op, ops.PagedAttention) and op.kv_dtype == "f16" else "fp8"
         self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands), narrow))
         self.outputs.append(kind)
 
@@ -175,8 +175,7 @@ def _run(
     model = Transformer(checkpoint, numerics, lambda name: checkpoint.tensors[name].load(), observer)
     step = fresh_step(model, tokens)
     logits = model.forward(step).numpy()
-    held = [pool[1:].float().numpy() for pool in step.pools]
-    return [*cache_by_token(held, pools, len(tokens)), centred(logits)]
+    return [*cache_by_token(step.pools[0][1:].float().numpy(), pools, len(tokens)), centred(logits)]
 
 
 def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:

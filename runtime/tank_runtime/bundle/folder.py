@@ -172,12 +172,15 @@ def _faults(manifest: Manifest) -> Iterator[str]:
             yield "the pools differ in page_size"
         if min(pool.layers, default=-1) < 0:
             yield f"the pool {pool.name} has the layers {list(pool.layers)}"
-        sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim")]
+        sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim", "parts")]
+        sizes += [(name, getattr(pool, name)) for name in ("window", "spare_layers") if getattr(pool, name)]
         sizes += [("state_elements", pool.state_elements)] if pool.kind == "recurrent" else []
-    if model.pools and model.pools[0].kind != "paged_kv":
+    if model.pools and model.pools[0].kind == "recurrent":
         yield "the first of the pools does not hold keys and values"
     if len(set(layers := model.cached_layers)) < len(layers):
         yield "the pools list one of the layers twice"
     for name, size in sizes:
         if not 0 < size < 2**31:
             yield f"{name} is {size}"
+    if len({(pool.page_elements / pool.parts, pool.dtype) for pool in model.paged_pools}) > 1:
+        yield "the parts of a page differ in size or dtype"

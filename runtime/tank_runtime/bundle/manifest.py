@@ -32,27 +32,32 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Pool:
-    """The state that some layers keep between steps. Entry points take it as `[pages, page_elements]`.
+    """The state that some layers keep between steps.
 
-    A page of keys and values is `[len(layers), 2, kv_heads, page_size, head_dim]`. A recurrent one is
-    `[len(layers), state_elements]`, as the last token that was computed in it left them.
-    A page id means that page of every pool.
+    A page of keys and values is `[layers, 2, kv_heads, page_size, head_dim]`, and one of latents lacks the 2.
+    A recurrent one is `[layers, state_elements]`, as the last token that was computed in it left them.
     """
 
     name: str
-    kind: Literal["paged_kv", "recurrent"]
+    kind: Literal["paged_kv", "latent", "recurrent"]
     dtype: str
     page_size: int
     layers: tuple[int, ...]
     kv_heads: int
     head_dim: int
     state_elements: int = 0
+    #: If not 0, nothing is read but so many positions, the newest included.
+    window: int = 0
+    #: Its page is this many of the equal parts of a page of the cache, and may end in room for more layers.
+    parts: int = 1
+    spare_layers: int = 0
 
     @property
     def page_elements(self) -> int:
         if self.kind == "recurrent":
             return len(self.layers) * self.state_elements
-        return len(self.layers) * 2 * self.kv_heads * self.page_size * self.head_dim
+        vectors = self.kv_heads * (1 if self.kind == "latent" else 2)
+        return (len(self.layers) + self.spare_layers) * vectors * self.page_size * self.head_dim
 
     @property
     def page_bytes(self) -> int:
@@ -81,7 +86,7 @@ class LanguageModel:
     max_seq_len: int
     eos_token_ids: tuple[int, ...]
     batch_sizes: tuple[int, ...]
-    #: In the order in which entry points take them.
+    #: In the order of `tensors`, and within a page.
     pools: tuple[Pool, ...]
     lora_sites: dict[str, LoraSite]
     #: Sequences longer than this use other RoPE frequencies, so their keys must be recomputed. 0: never.
@@ -94,6 +99,9 @@ class LanguageModel:
     active_parameters: int = 0
     #: The share of a layer's experts that one token chooses.
     chosen_share: float = 1.0
+    #: Of the residual stream. 0 in a bundle of format version 1.
+    width: int = 0
+    layers: int = 0
 
     @property
     def page_size(self) -> int:
@@ -105,9 +113,30 @@ class LanguageModel:
         return sum(pool.page_bytes for pool in self.pools)
 
     @property
+    def paged_pools(self) -> list[Pool]:
+        """Those that grow with each token."""
+        return [pool for pool in self.pools if pool.kind != "recurrent"]
+
+    @property
+    def recurrent(self) -> bool:
+        return self.pools[-1].kind == "recurrent"
+
+    @property
+    def tensors(self) -> list[tuple[int, str]]:
+        """The elements of a page and the dtype, of each that entry points take. `paged_pools` share one."""
+        paged = self.paged_pools
+        states = [(pool.page_elements, pool.dtype) for pool in self.pools[len(paged) :]]
+        return [(sum(pool.page_elements for pool in paged), paged[0].dtype), *states]
+
+    @property
+    def part_windows(self) -> tuple[int, ...]:
+        """The window of each part of a page. A page list names part `i` of page `p` as `p * parts + i`."""
+        return tuple(pool.window for pool in self.paged_pools for _ in range(pool.parts))
+
+    @property
     def cached_layers(self) -> list[int]:
         """Those that keep keys and values."""
-        return sorted(layer for pool in self.pools if pool.kind == "paged_kv" for layer in pool.layers)
+        return sorted(layer for pool in self.paged_pools for layer in pool.layers)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

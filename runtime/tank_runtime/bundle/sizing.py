@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from ..errors import DeviceError
-from .manifest import LanguageModel, Manifest
+from .manifest import LanguageModel, Manifest, Pool
 
 _GIB = 2**30
+_GPU_STEP, _CPU_STEP = 2048, 512
 #: A GPU keeps this much for activations, and the pool takes a share of the rest.
 _GPU_RESERVE, _GPU_SHARE = 3 * _GIB // 2, 0.85
 #: A CPU's memory has other users, and the prefix cache fills whatever it is given.
@@ -18,12 +19,26 @@ def on_gpu(manifest: Manifest) -> bool:
 
 def step_tokens(manifest: Manifest) -> int:
     """The most tokens in one step: enough to keep the device busy, and few enough not to stall decoding."""
-    return 2048 if on_gpu(manifest) else 512
+    return _GPU_STEP if on_gpu(manifest) else _CPU_STEP
 
 
-def default_pages(model: LanguageModel, gpu: bool, free_bytes: int | None, max_batch: int) -> int:
-    """The pages of each pool, page 0 included. No more than `max_batch` full sequences can use."""
-    page_bytes, sequence = model.page_bytes, model.pages_for(model.max_seq_len)
+def sequence_bytes(pool: Pool, length: int, step: int) -> int:
+    """The most that a sequence holds. With a window, that is the window and one step of a prompt."""
+    held = min(length, pool.window + step + pool.page_size) if pool.window else length
+    return pool.page_bytes * -(-held // pool.page_size)
+
+
+def default_pages(
+    model: LanguageModel, gpu: bool, free_bytes: int | None, max_batch: int, beside: int = 0
+) -> int:
+    """Page 0 included, and no more than `max_batch` full sequences can use.
+
+    A proposer takes `beside` more bytes for each.
+    """
+    whole = sum(
+        sequence_bytes(pool, model.max_seq_len, _GPU_STEP if gpu else _CPU_STEP) for pool in model.pools
+    )
+    page_bytes, sequence = model.page_bytes + beside, -(-whole // model.page_bytes)
     if gpu and free_bytes is not None:
         budget = max(_GPU_SHARE * (free_bytes - _GPU_RESERVE), free_bytes / 4)
     else:

@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _describe_bundle(folder: Path) -> dict[str, Any]:
     from ..bundle.folder import check_files, read_manifest
+    from ..bundle.sizing import sequence_bytes, step_tokens
 
     manifest = read_manifest(folder)
     present = [name for name in manifest.files if (folder / name).exists()]
@@ -67,13 +68,13 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         names: tuple[str, ...] = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
         names += ("parameters", "active_parameters") if model.parameters else ()
         description |= {name: getattr(model, name) for name in names}
-        sequence = (model.pages_for(model.max_seq_len) + 1) * model.page_bytes
         pools = [
             dataclasses.asdict(pool)
             | {"page_bytes": pool.page_bytes, "bytes_a_token": pool.page_bytes // pool.page_size}
-            | {"bytes_a_full_sequence": pool.page_bytes * model.pages_for(model.max_seq_len)}
+            | {"bytes_a_full_sequence": sequence_bytes(pool, model.max_seq_len, step_tokens(manifest))}
             for pool in model.pools
         ]
+        sequence = model.page_bytes + sum(pool["bytes_a_full_sequence"] for pool in pools)
         first = {name: pools[0][name] for name in ("dtype", "page_size", "layers", "kv_heads", "head_dim")}
         description["cache"] = first | {"layers": len(model.cached_layers), "page_bytes": model.page_bytes}
         description["pools"] = pools
@@ -82,19 +83,21 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
 
 
 def _print(description: dict[str, Any]) -> None:
-    """Lists of records as tables, and then the rest, where it stays on the screen."""
-    summary = []
+    """The summary, and then lists of records as tables, the shortest first."""
+    summary, tables = [], []
     for name, value in description.items():
         if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
             value = [{"name": key} | item for key, item in value.items()]
         if isinstance(value, list) and value and isinstance(value[0], dict):
             columns = list(dict.fromkeys(column for record in value for column in record))
             rows = [[_show(column, record.get(column, "")) for column in columns] for record in value]
-            common.print_table([[name, *columns[1:]], *rows])
-            print()
+            tables.append([[name, *columns[1:]], *rows])
         elif value != {}:
             summary.append((name, _show(name, value)))
     common.print_table(summary)
+    for table in sorted(tables, key=len):
+        print()
+        common.print_table(table)
 
 
 def _show(name: str, value: Any) -> str:

@@ -21,15 +21,19 @@ class Batch:
     A sequence's rows are adjacent, at consecutive positions. Its earlier positions are in the cache.
     """
 
-    #: `[rows, 5]`: the token; its position (-1 marks padding); where its sequence's page list starts in
-    #: `pages`; its adapter slot (-1 for none); and the length of its whole sequence as known so far.
+    #: `[rows, 5]`: the token, or `~i` for the one drawn for output `i` of the step before; its position (-1
+    #: marks padding); where its sequence's page list starts in `pages`; its adapter slot (-1 for none); and
+    #: the length of its whole sequence as known so far. Rows beyond that length are proposals.
     rows: NDArray[np.int32]
-    #: Every sequence's page ids, one list after another.
+    #: Every sequence's parts of pages, one list after another.
     pages: NDArray[np.int32]
     #: The rows whose logits are wanted. At least one.
     outputs: NDArray[np.int32]
     #: How many leading rows are alone in their sequence. They get the faster decode attention.
+    #: One more than there are rows gives it to all, alone or not.
     decode_rows: int
+    #: Whether a row has `~i` for its token.
+    fed: bool = False
 
 
 @dataclass(slots=True)
@@ -40,6 +44,8 @@ class Sampling:
     temperature_top_p: NDArray[np.float32]
     #: `[outputs, 4]`: top-k (0 keeps all), the seed's low and high 32 bits, and the position.
     top_k_seed: NDArray[np.int32]
+    #: `[outputs]`: for min-p, how far a token's logit may be below the best.
+    reach: NDArray[np.float32] | None = None
 
 
 @dataclass(slots=True)
@@ -56,11 +62,22 @@ class Constraints:
 
 
 @dataclass(slots=True)
+class Scoring:
+    """The outputs for which the model's own log-probabilities are wanted."""
+
+    kept: list[int]
+    #: How many of the likeliest tokens. None asks for whole logits.
+    top: int | None
+    #: `[outputs]`: the token to score in place of the chosen one, or -1.
+    given: NDArray[np.int32] | None = None
+
+
+@dataclass(slots=True)
 class Sampled:
     tokens: NDArray[np.int32]
     #: Of the chosen tokens, after constraints and before temperature. Not finite if the logits were not.
     logprobs: NDArray[np.float32]
-    #: The model's own logits for the outputs that `keep_logits` named, in that order.
+    #: The model's own logits for the outputs that `Scoring` kept, in that order.
     logits: NDArray[np.float32] | None = None
     #: In place of them, `[kept, MOST_SCORES]`: the likeliest tokens.
     best: NDArray[np.int32] | None = None

@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -172,24 +173,29 @@ class Program:
         results = self.call(name, *args)
         return [results.get_as_object(i, rt.HalBufferView) for i in range(len(results))]
 
-    def submit(self, commands: Any) -> None:
-        """Starts a command buffer. Keep it, and call `wait`, before the next."""
+    def submit(self, commands: Any) -> int:
+        """Queues a command buffer behind the others. Keep it until it has run. Returns its number."""
         self._enter()
+        # CUDA's one stream keeps the order. A wait would hold the commands back on the host.
+        ordered = self.driver == "cuda" or self._timeline.query() >= self._now
+        after = [] if ordered else [(self._timeline, self._now)]
+        self.device.queue_execute(commands, after, [(self._timeline, self._now + 1)])
         self._now += 1
-        self.device.queue_execute(commands, [], [(self._timeline, self._now)])
+        return self._now
 
-    def wait(self, arrived: Callable[[], bool] | None = None) -> None:
-        """Waits for what was submitted.
+    def wait(self, number: int = 0, arrived: Callable[[], bool] | None = None, nap: float = 0.0) -> None:
+        """Waits for that command buffer, or for all. Any thread may.
 
         IREE reports the end through two sleeping threads. A caller that can see its results arrive in
-        staging memory passes `arrived`, and this polls that instead.
+        staging memory passes `arrived`, and this polls that instead, every `nap` seconds.
         """
         self._enter()
-        while arrived and self._timeline.query() < self._now:
+        number = number or self._now
+        while arrived and self._timeline.query() < number:
             if arrived():
                 return
-            os.sched_yield()  # Lets other Python threads run.
-        self._timeline.wait(self._now)
+            time.sleep(nap) if nap else os.sched_yield()  # Lets other Python threads run.
+        self._timeline.wait(number)
 
     def allocate(self, size: int) -> Any:
         """Uninitialized device memory. It is never host-visible, which on CUDA would be managed memory."""

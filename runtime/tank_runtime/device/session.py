@@ -2,59 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
-from .batch import ADAPTER, MOST_SCORES, Batch, Constraints, Sampled, Sampling
-from .steps import Arrays, Cache, CalledSteps, Collect, RecordedSteps, Work
+from .batch import ADAPTER, MOST_SCORES, ROW_FIELDS, Batch, Constraints, Sampled, Sampling, Scoring
+from .steps import LEAST_BYTES, Arrays, Cache, Call, CalledSteps, Plan, RecordedSteps, Shapes, Steps
 from .weights import load_program
 
 __all__ = ["Cache", "PendingStep", "Session"]
 
-
-class PendingStep:
-    """A step that the device has been given."""
-
-    __slots__ = ("_collect", "_lock", "_outcome")
-
-    def __init__(self, collect: Collect, lock: threading.Lock) -> None:
-        self._collect: Collect | None = collect
-        self._lock = lock
-
-    def wait(self) -> Sampled:
-        return Sampled(**self.results())
-
-    def results(self) -> Arrays:
-        """Waits for them. They are handed over, so ask once."""
-        with self._lock:
-            self.settle()
-        outcome = self._outcome
-        del self._outcome
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def settle(self) -> None:
-        """Under the session's lock, takes the results out of the buffers that all steps share."""
-        if self._collect:
-            try:
-                self._outcome: Arrays | Exception = self._collect()
-            except Exception as error:  # It belongs to the step's owner, and this may be another thread.
-                self._outcome = error
-            self._collect = None
+#: Waits for the tokens of a step, polling every so many seconds. Call it before the next are asked for.
+PendingStep = Callable[[float], Sampled]
+_KINDS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 class Session:
-    """Safe to call from several threads: steps run one at a time, and their results are fresh arrays.
+    """One thread at a time may run steps: `forward`, then `sample` once or more. Any may call `logits`.
 
-    Whoever needs the device next first waits for the pending step, whose owner then finds its results ready.
+    Neither of the two waits for the device, so the next `forward` can follow before the tokens are read.
     """
 
     def __init__(
@@ -67,75 +41,151 @@ class Session:
     ) -> None:
         if manifest.model is None:
             raise BundleError(f"{folder} does not hold a language model.")
-        self._model, self._lock = manifest.model, threading.Lock()
-        self._program = load_program(folder, manifest, threads, random_weights)
-        tuned = manifest.compiled and manifest.compiled.tuned
-        self._steps = (
-            RecordedSteps(self._program, self._model.vocab_size) if tuned else CalledSteps(self._program)
-        )
-        #: Bundles of format version 1 have no such entry point.
-        self._scores = bool(tuned) and "score" in manifest.entry_points
+        self.model, self.lock, self._dtype = manifest.model, threading.Lock(), manifest.options.get("dtype")
+        self.program = load_program(folder, manifest, threads, random_weights)
+        tuned = manifest.compiled is not None and manifest.compiled.tuned
+        #: Each has tensors of its own, so that `logits` can come between the stages of a step.
+        self.steps, self._aside = ((RecordedSteps if tuned else CalledSteps)(self.program) for _ in range(2))
+        #: Whether it takes proposals, min-p and streams. A bundle of format version 1 does not.
+        self.is_current = "feed" in manifest.entry_points
+        #: Whether to queue a step before the last is read. A CPU has no core to spare for that.
+        self.overlaps = self.is_current and tuned and self.program.driver == "cuda"
+        self._scores = tuned and "score" in manifest.entry_points
         self._adapters: Any = None
-        self._latest: PendingStep | None = None
 
     def free_bytes(self) -> int | None:
-        return self._program.free_bytes()
+        return self.program.free_bytes()
 
     def new_cache(self, pages: int) -> Cache:
-        with self._lock:
-            return Cache(self._program, self._model.pools, pages)
+        with self.lock:
+            return Cache(self.program, self.model, pages)
 
     def set_adapters(self, adapters: NDArray[np.float32]) -> None:
         """Replaces the adapters: `[slots, rank, lora_width]`, laid out as the manifest's `lora_sites` say."""
         if (
             adapters.dtype != np.float32
-            or adapters.shape[2:] != (self._model.lora_width,)
+            or adapters.shape[2:] != (self.model.lora_width,)
             or not adapters.size
         ):
-            raise RequestError(f"Adapters must be float32 [slots, rank, {self._model.lora_width}].")
-        with self._lock:
-            if self._latest:
-                self._latest.settle()
-            if isinstance(self._steps, RecordedSteps):
-                self._steps.forget()
-            self._adapters = self._program.upload(adapters, "f32")
+            raise RequestError(f"Adapters must be float32 [slots, rank, {self.model.lora_width}].")
+        with self.lock:
+            self.steps.forget()
+            self._aside.forget()
+            self._adapters = self.program.upload(adapters, "f32")
 
     def logits(self, batch: Batch, cache: Cache) -> NDArray[np.float32]:
         """`[outputs, vocab]`."""
-        return self._submit(batch, cache, {}, range(len(batch.outputs))).results()["logits"]
+        with self.lock:
+            self._forward(self._aside, batch, cache, ())
+            return self._aside.fetch("logits", range(len(batch.outputs)), self.model.vocab_size, np.float32)
 
-    def submit(
+    def forward(self, batch: Batch, cache: Cache, streams: tuple[int, ...] = ()) -> None:
+        """Starts a step. It keeps the residual stream that enters each layer of `streams`, as "stream.N"."""
+        with self.lock:
+            self._forward(self.steps, batch, cache, streams)
+
+    def hidden(self, cache: Cache, row_count: int, rows: Sequence[int]) -> NDArray[np.float32]:
+        """What the head would read for these rows of the latest step, which kept its last stream."""
+        with self.lock:
+            shape, last = (self.steps.padded(row_count), self.model.width), f"stream.{self.model.layers}"
+            plan = Plan([Call(self.program, "hidden", [last], ["hidden"])], {last: shape, "hidden": shape})
+            self.steps.submit(cache, ("hidden", shape), lambda: plan, {})
+            return self.steps.fetch("hidden", rows, shape[1], _KINDS[str(self._dtype)]).astype(np.float32)
+
+    def scores_on_device(self, top: int | None) -> bool:
+        """If not, the logits have to be fetched before the next `forward`."""
+        return self._scores and top is not None and top <= MOST_SCORES
+
+    def sample(
         self,
-        batch: Batch,
         cache: Cache,
         sampling: Sampling,
         constraints: Constraints | None = None,
-        keep_logits: Sequence[int] = (),
-        top: int | None = None,
+        scoring: Scoring | None = None,
     ) -> PendingStep:
-        """Starts a step that samples each output. `keep_logits` lists those whose raw logits come too.
-
-        With `top`, the scores of that many of the likeliest tokens may come instead.
-        """
-        arrays: Arrays = {"temperature_top_p": sampling.temperature_top_p, "top_k_seed": sampling.top_k_seed}
+        """Starts to draw a token for each output of the latest `forward`."""
+        given: Arrays = {"temperature_top_p": sampling.temperature_top_p, "top_k_seed": sampling.top_k_seed}
+        outputs, edits = len(sampling.top_k_seed), 0
         if constraints:
-            arrays |= {
-                "edit_tokens": constraints.tokens,
-                "edits": constraints.edits,
-                "mask": constraints.mask,
-            }
-        scored = self._scores and bool(keep_logits) and top is not None and top <= MOST_SCORES
-        return self._submit(batch, cache, arrays, keep_logits, scored)
+            given |= {"edit_tokens": constraints.tokens, "edits": constraints.edits, "mask": constraints.mask}
+            edits = self.steps.padded_list(constraints.tokens.shape[1])
+        if sampling.reach is not None:
+            given["reach"] = sampling.reach
+        scored = scoring is not None and self.scores_on_device(scoring.top)
+        if scoring and scored and scoring.given is not None:
+            given["given"] = scoring.given.clip(0)
+        padded = self.steps.padded(outputs)
+        plan = functools.partial(self._plan_sampling, given, padded, edits, scored)
+        with self.lock:
+            collect = self.steps.submit(cache, ("sample", padded, edits, scored, *given), plan, given)
 
-    def _submit(
-        self, batch: Batch, cache: Cache, more: Arrays, keep_logits: Sequence[int], scored: bool = False
-    ) -> PendingStep:
-        arrays = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs, **more}
-        with self._lock:
-            if self._latest:
-                self._latest.settle()
-            adapted = self._adapters is not None and batch.rows[:, ADAPTER].max() >= 0
-            adapters = self._adapters if adapted else None
-            work = Work(arrays, int(batch.decode_rows), cache, adapters, keep_logits, scored)
-            self._latest = PendingStep(self._steps.submit(work), self._lock)
-            return self._latest
+        def wait(nap: float) -> Sampled:
+            got = collect(nap)
+            result = Sampled(got["tokens"][:outputs].copy(), got["logprobs"][:outputs].copy())
+            if scoring and scored:
+                result.best, result.scores = got["best"][scoring.kept], got["scores"][scoring.kept]
+                if scoring.given is not None:
+                    forced = scoring.given[scoring.kept, None] >= 0
+                    result.scores = np.where(forced, got["given_scores"][scoring.kept], result.scores)
+            elif scoring:
+                with self.lock:
+                    result.logits = self.steps.fetch(
+                        "logits", scoring.kept, self.model.vocab_size, np.float32
+                    )
+            return result
+
+        return wait
+
+    def padded_batch(self, batch: Batch, recurrent: bool) -> tuple[int, int, int, int]:
+        """Its rows, pages, outputs and decode rows. A recurrent state takes no other rows one at a time."""
+        steps, count = self.steps, len(batch.rows)
+        rows = steps.padded(count)
+        if batch.decode_rows >= count:
+            single = rows + batch.decode_rows - count
+        else:
+            single = min(steps.padded(int(batch.decode_rows), down=recurrent), rows - 1)
+        return rows, steps.padded_list(len(batch.pages)), steps.padded(len(batch.outputs)), single
+
+    def _forward(self, steps: Steps, batch: Batch, cache: Cache, streams: tuple[int, ...]) -> None:
+        adapted = self._adapters is not None and bool(batch.rows[:, ADAPTER].max() >= 0)
+        key = (*self.padded_batch(batch, self.model.recurrent), batch.fed, adapted, streams)
+        given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
+        steps.submit(cache, ("forward", *key), functools.partial(self._plan_forward, cache, *key), given)
+
+    def _plan_forward(
+        self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
+        fed: bool, adapted: bool, streams: Collection[int],
+    ) -> Plan:  # fmt: skip
+        shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
+        held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
+        held |= {"adapters": self._adapters} if adapted else {}
+        calls, results = [], {"logits": (outputs, self.model.vocab_size)}
+        if fed:
+            calls.append(Call(self.program, "feed", ["rows", "tokens"], ["fed"]))
+            shapes |= {"tokens": (LEAST_BYTES // 4,), "fed": shapes["rows"]}
+        # A layer reads one stream and writes the next, so two buffers do for all that are not kept.
+        layers = range(self.model.layers + 1 if streams else 0)
+        kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
+        results |= dict.fromkeys(kept, (rows, self.model.width))
+        entry = ("streams" if streams else "step") + "_lora" * adapted
+        arguments = ["fed" if fed else "rows", "pages", "outputs", *held]
+        calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
+        return Plan(calls, shapes | results, held)
+
+    def _plan_sampling(self, given: Arrays, outputs: int, edits: int, scored: bool) -> Plan:
+        shapes: Shapes = {name: (outputs, *array.shape[1:]) for name, array in given.items()}
+        shapes |= {"logits": (outputs, self.model.vocab_size), "tokens": (outputs,), "logprobs": (outputs,)}
+        calls, logits, wanted = [], "logits", {"tokens": np.int32, "logprobs": np.float32}
+        for entry, arguments in (("constrain", ["edit_tokens", "edits", "mask"]), ("trim", ["reach"])):
+            if arguments[0] in given:
+                calls.append(Call(self.program, entry, [logits, *arguments], [logits := f"{entry}ed"]))
+                shapes[logits] = shapes["logits"]
+        if edits:
+            shapes |= {"edit_tokens": (outputs, edits), "edits": (outputs, edits, 2)}
+        calls.append(Call(self.program, "sample", [logits, "temperature_top_p", "top_k_seed"], [*wanted]))
+        for tokens, scores in (("tokens", "scores"), ("given", "given_scores")):
+            if scored and tokens in shapes:
+                calls.append(Call(self.program, "score", ["logits", tokens], ["best", scores]))
+                shapes |= {"best": (outputs, MOST_SCORES), scores: (outputs, 1 + MOST_SCORES)}
+                wanted |= {"best": np.int32, scores: np.float32}
+        return Plan(calls, shapes, wanted=wanted)

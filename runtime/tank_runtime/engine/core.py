@@ -13,35 +13,39 @@ from typing import TYPE_CHECKING, Literal
 
 from .. import checks
 from ..bundle.manifest import LanguageModel
+from ..device.batch import Scoring
 from ..errors import DeviceError, NumericError, RequestError
 from ..text.detokenizer import Detokenizer
+from . import prompts
 from .generation import Generation
-from .packing import pack
+from .packing import Packed, Run, pack
 from .request import Matcher, Request
 from .scheduler import Schedule, Scheduler
-from .steering import Steering, constraints, score
+from .steering import Steering, constraints, reach, score
 
 if TYPE_CHECKING:
     from ..device.batch import Sampled
     from ..device.session import Cache, PendingStep, Session
     from ..text.tokenizer import Tokenizer
+    from .speculation import Speculation
 
 #: A step waits this long for each mask that the last one made due, and no longer than the second for all.
 _MASK_SECONDS, _ALL_MASKS_SECONDS = 0.002, 0.05
+#: The time to wake a thread matters if the device waits, after a step of up to so many rows.
+_SHORT_ROWS, _NAP_SECONDS = 64, 1e-4
 
 
 @dataclasses.dataclass(slots=True)
 class Step:
     """What `Engine.submit` has started, for `Engine.commit`."""
 
-    #: Those that ended before it: aborted, or given up by their grammar.
-    ended: list[Generation]
-    #: None if there was nothing to compute.
-    pending: PendingStep | None
-    chunks: list[tuple[Generation, int]]
-    #: By output row: its generation, and the steering of those that have any.
-    sampled: list[Generation]
-    steered: dict[int, Steering]
+    packed: Packed
+    #: The rows that go into embeddings.
+    pooled: dict[Generation, range]
+    #: By output: the steering of the generations that have any.
+    steered: dict[int, Steering] = dataclasses.field(default_factory=dict)
+    scoring: Scoring | None = None
+    pending: PendingStep | None = None
 
 
 class Engine:
@@ -49,6 +53,9 @@ class Engine:
 
     Any thread may call `prepare`, `add` and `abort`, and they never wait for a step. Either one thread
     calls `step`, or `submit` and `commit` in turn, while it is `busy`, or any number call `run_until`.
+
+    On a GPU the forward pass of the next step is queued before this one's tokens are read, and gets them on
+    the device. Sampling is queued apart, once the host knows the penalties and masks.
     """
 
     def __init__(
@@ -62,17 +69,20 @@ class Engine:
         step_tokens: int,
         prefix_cache: bool = True,
         adapter_slots: int = 0,
+        speculation: Speculation | None = None,
     ) -> None:
         self._session, self._cache, self._model, self._tokenizer = session, cache, model, tokenizer
-        self._adapter_slots = adapter_slots
-        page_size = model.page_size
-        self._new_scheduler = functools.partial(
-            Scheduler, cache.pages, page_size, max_batch, step_tokens, prefix_cache, model.rope_switch
-        )
+        self._adapter_slots, self.speculation = adapter_slots, speculation
+        limits = cache.pages, model.page_size, max_batch, step_tokens, prefix_cache, model.rope_switch
+        windows = speculation.proposer.windows(model.part_windows) if speculation else model.part_windows
+        self._new_scheduler = functools.partial(Scheduler, *limits, windows)
         self.scheduler: Scheduler[Generation] = self._new_scheduler()
         #: The longest sequence, prompt and new tokens together.
-        self.context = min(model.max_seq_len, (cache.pages - 1) * page_size)
+        self.context = min(model.max_seq_len, self.scheduler.longest)
         self.generated_tokens = 0
+        #: A step whose forward pass is queued, and those that an abort or a grammar ended meanwhile.
+        self._ahead: Step | None = None
+        self._ended: list[Generation] = []
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
         self._live: set[Generation] = set()
@@ -97,9 +107,9 @@ class Engine:
     def prepare_choices(self, request: Request, seeds: Iterable[int | None]) -> list[Generation]:
         """As `prepare`, for the same request with each seed."""
         prompt = checks.token_ids("The prompt", request.prompt, self._model.vocab_size).tolist()
-        if len(prompt) >= self.context:
+        if len(prompt) + (request.max_tokens != 0) > self.context:
             limit, remedy = "this bundle's context", "build with a larger --max-seq-len"
-            if len(prompt) < self._model.max_seq_len:
+            if self.context < self._model.max_seq_len > len(prompt):
                 limit, remedy = f"a KV cache of {self._cache.pages:,} pages", "raise kv_pages (--kv-pages)"
             raise RequestError(
                 f"The prompt is too long: it has {len(prompt):,} tokens, and {limit} holds {self.context:,}, "
@@ -107,10 +117,14 @@ class Engine:
             )
         if request.adapter >= self._adapter_slots:
             raise RequestError(f"There is no adapter in slot {request.adapter}.")
-        if (largest := max(request.logit_bias, default=0)) >= self._model.vocab_size:
-            raise RequestError(
-                f"logit_bias holds {largest}, but token ids run from 0 to {self._model.vocab_size - 1}."
-            )
+        for name, tokens in (("logit_bias", request.logit_bias), ("stop_token_ids", request.stop_token_ids)):
+            if (largest := max(tokens, default=0)) >= self._model.vocab_size:
+                raise RequestError(
+                    f"{name} holds {largest}, but token ids run from 0 to {self._model.vocab_size - 1}."
+                )
+        if (request.min_p or request.pooling) and not self._session.is_current:
+            what = "min_p" if request.min_p else "An embedding"
+            raise RequestError(f"{what} needs a bundle of this release. Run `tank build BUNDLE -o NEW`.")
         if request.stop and self._tokenizer is None:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
         detokenizer = None
@@ -138,35 +152,31 @@ class Engine:
         """Runs the model once, and returns the generations that gained a token or finished."""
         return self.commit(self.submit())
 
-    def submit(self) -> Step:
-        """Schedules a step and gives it to the device, without waiting for it."""
+    def submit(self) -> Step | None:
+        """Gives a step to the device, without waiting for it. None if there is nothing to compute."""
         try:
-            ended = self._take_requests() if self._added or self._aborted else []
-            if self._unmasked:
-                ended += self._await_masks()
-            schedule = self.scheduler.schedule()
-            if self._unmasked:
-                schedule = self._without_unmasked(schedule)
-            if not (schedule.decode_rows or schedule.chunks):
-                return Step(ended, None, [], [], {})
-            batch, sampling, sampled = pack(schedule, self.scheduler.page_size)
-            if steered := {row: each.steering for row, each in enumerate(sampled) if each.steering}:
-                changes = constraints(steered, len(sampled), self._model.vocab_size)
-                top = max(sampled[row].request.logprobs or 0 for row in steered)
-                pending = self._session.submit(batch, self._cache, sampling, changes, _scored(steered), top)
-            else:
-                pending = self._session.submit(batch, self._cache, sampling)
-            return Step(ended, pending, schedule.chunks, sampled, steered)
+            step, self._ahead = self._ahead, None
+            if step and self._unmasked:
+                self._await_masks()
+            if not (step and self._still_wanted(step.packed)) and not (step := self._start()):
+                return None
+            packed = step.packed
+            step.steered = {row: each.steering for row, each in packed.drawing.items() if each.steering}
+            self._sample(step, bool(packed.scored))
+            self._advance(packed)
+            if self._session.overlaps and self._can_be_followed(step):
+                self._ahead = self._start(ahead=True)
+            return step
         except BaseException as error:
             self._start_over(error)
             raise
 
-    def commit(self, step: Step) -> list[Generation]:
+    def commit(self, step: Step | None) -> list[Generation]:
         """Waits for a step and takes in its tokens. Returns what `step` does."""
         try:
-            if step.pending:
-                self._take_tokens(step, step.pending.wait())
-            return step.ended + step.sampled
+            changed = self._take_results(step) if step else []
+            ended, self._ended = self._ended, []
+            return ended + changed
         except BaseException as error:
             self._start_over(error)
             raise
@@ -189,7 +199,63 @@ class Engine:
                         self._stepping = False
                         self._turn.notify_all()
 
-    def _take_requests(self) -> list[Generation]:
+    def _start(self, ahead: bool = False) -> Step | None:
+        """Schedules a step and queues its forward pass."""
+        if self._added or self._aborted:
+            self._take_requests()
+        if self._unmasked and not ahead:
+            self._await_masks()
+        schedule = self.scheduler.schedule()
+        if self._unmasked:
+            schedule = self._without_unmasked(schedule)
+        if not (schedule.decode_rows or schedule.chunks):
+            return None
+        speculation, streams = self.speculation, tuple[int, ...]()
+        proposed = speculation.propose(self.scheduler, schedule) if speculation and not ahead else {}
+        packed = pack(schedule, proposed, self._session.is_current and not self._model.recurrent)
+        step = Step(packed, prompts.pooled_rows(packed))
+        if speculation:
+            streams = speculation.proposer.streams
+        self._session.forward(packed.batch, self._cache, streams + (self._model.layers,) * bool(step.pooled))
+        return step
+
+    def _still_wanted(self, packed: Packed) -> bool:
+        """Of a step that was queued ahead. It drops those that have ended since, or whose mask is late."""
+        late = self._unmasked
+        packed.drawing = {i: each for i, each in packed.drawing.items() if each.pages and each not in late}
+        return bool(packed.drawing or packed.runs)
+
+    def _sample(self, step: Step, scores_prompts: bool = False) -> None:
+        packed, steered = step.packed, step.steered
+        outputs, changes, step.scoring = len(packed.batch.outputs), None, None
+        packed.sampling.reach = reach(steered, outputs) if steered else None
+        if steered or scores_prompts:
+            changes = constraints(steered, outputs, self._model.vocab_size)
+            kept = [row for row, steering in steered.items() if steering.needs_logits]
+            scoring = Scoring(kept, max((steered[row].top for row in kept), default=0))
+            scoring = prompts.with_prompts(scoring, packed) if scores_prompts else scoring
+            step.scoring = scoring if scoring.kept else None
+        step.pending = self._session.sample(self._cache, packed.sampling, changes, step.scoring)
+
+    def _advance(self, packed: Packed) -> None:
+        advance, drawing = self.scheduler.advance, packed.drawing
+        for row, generation in drawing.items():
+            advance(generation, len(generation.tokens) - generation.computed)
+            generation.awaited = ~row
+        for run in packed.runs:
+            if run.start + run.known < len(run.generation.tokens) and run.generation.pages:
+                advance(run.generation, run.known)
+
+    def _can_be_followed(self, step: Step) -> bool:
+        """Whether the next forward pass needs nothing from this step but its tokens."""
+        if step.scoring and (step.packed.scored or not self._session.scores_on_device(step.scoring.top)):
+            return False
+        # A sequence whose mask is late computes its position again, which a recurrent state cannot.
+        if self._model.recurrent and any(steering.matcher for steering in step.steered.values()):
+            return False
+        return not (step.pooled or self._model.rope_switch or (self.speculation and self.speculation.active))
+
+    def _take_requests(self) -> None:
         # Aborts are read first, so that each one's request has been added by the time it is applied.
         aborted = dict.fromkeys(self._aborted.popleft() for _ in range(len(self._aborted)))
         while self._added:
@@ -199,25 +265,27 @@ class Engine:
         if ended:
             self.scheduler.remove_all(ended)
         for generation in ended:
-            self._unmasked.pop(generation, None)
             self._end(generation, "abort")
-        return list(ended)
+        self._ended += ended
 
-    def _await_masks(self) -> list[Generation]:
-        """Returns the generations whose grammar has given up."""
+    def _await_masks(self) -> None:
         deadline, self._patience = time.monotonic() + min(self._patience, _ALL_MASKS_SECONDS), 0.0
-        failed = []
-        for generation, matcher in list(self._unmasked.items()):
+        for generation in list(self._unmasked):
+            self._await_mask(generation, max(0.0, deadline - time.monotonic()))
+
+    def _await_mask(self, generation: Generation, seconds: float) -> bool:
+        """Whether it can draw its next token. Its grammar may also give up."""
+        if matcher := self._unmasked.get(generation):
             try:
-                matcher.wait(max(0.0, deadline - time.monotonic()))
-                if not matcher.mask:
-                    continue
+                matcher.wait(seconds)
             except RequestError as error:
-                generation.error = error
-                self._finish(generation, "error")
-                failed.append(generation)
+                self._fail(generation, error)
+                self._ended.append(generation)
+                return False
+            if not matcher.mask:
+                return False
             del self._unmasked[generation]
-        return failed
+        return True
 
     def _without_unmasked(self, schedule: Schedule[Generation]) -> Schedule[Generation]:
         decode_rows = [single for single in schedule.decode_rows if single not in self._unmasked]
@@ -226,61 +294,115 @@ class Engine:
             self._patience = _MASK_SECONDS
         return Schedule(decode_rows, chunks)
 
-    def _take_tokens(self, step: Step, result: Sampled) -> None:
-        sampled, steered, vocab_size = step.sampled, step.steered, self._model.vocab_size
-        tokens, logprobs, commit = result.tokens.tolist(), result.logprobs.tolist(), self.scheduler.commit
-        if result.logits is not None or result.scores is not None:
-            for kept, row in enumerate(_scored(steered)):
-                if math.isfinite(logprobs[row]) and 0 <= tokens[row] < vocab_size:
-                    count = min(sampled[row].request.logprobs or 0, vocab_size)
-                    logprobs[row], top = score(result, kept, tokens[row], count)
-                    if top:
-                        sampled[row].top_logprobs.append(top)
-        self.generated_tokens += len(sampled)
-        for prompt, count in step.chunks:
-            if prompt.computed + count < len(prompt.tokens):
-                self.scheduler.advance(prompt, count)
-        for generation, token, logprob in zip(sampled, tokens, logprobs, strict=False):
-            length = len(generation.tokens)
-            if not (math.isfinite(logprob) and 0 <= token < vocab_size):
-                generation.error = NumericError(
-                    f"The model's logits at position {length - 1} are not finite. "
-                    "`tank verify BUNDLE` names the first layer at fault."
-                )
-                self._finish(generation, "error")
-                continue
-            generation.logprobs.append(logprob)
-            commit(generation, token)
-            if token in generation.end_tokens or (generation.watches_text and generation.detokenize(False)):
-                self._finish(generation, "stop")
-            elif length + 1 == generation.limit:
-                self._finish(generation, "length")
-        for row, steering in steered.items():
-            if not sampled[row].finish_reason:
-                try:
-                    steering.accept(tokens[row])
-                except RequestError as error:
-                    sampled[row].error = error
-                    self._finish(sampled[row], "error")
-                    continue
-                if steering.matcher and not steering.matcher.mask:
-                    self._unmasked[sampled[row]] = steering.matcher
-                    self._patience += _MASK_SECONDS
+    def _take_results(self, step: Step) -> list[Generation]:
+        packed = step.packed
+        assert step.pending
+        result = step.pending(_NAP_SECONDS * (bool(self._ahead) or len(packed.batch.rows) > _SHORT_ROWS))
+        failed = []
+        if step.pooled:
+            prompts.take_embeddings(
+                step.pooled, functools.partial(self._session.hidden, self._cache, len(packed.batch.rows))
+            )
+        if packed.scored and step.scoring:
+            first = len(step.scoring.kept) - sum(count for _, _, count in packed.scored)
+            failed = prompts.take_scores(packed, result, first, self._model.vocab_size)
+        for generation in failed:
+            if not generation.finish_reason:
+                self._fail(generation, _not_finite(len(generation.prompt_logprobs)))
 
-    def _finish(self, generation: Generation, reason: Literal["stop", "length", "error"]) -> None:
+        # One that was aborted or preempted meanwhile awaits nothing. It draws the same token when it is back.
+        drawing = {row: each for row, each in packed.drawing.items() if each.awaited}
+        changed, proposed = (
+            list(drawing.values()),
+            {run.generation: run for run in packed.runs if run.proposals},
+        )
+        while drawing := self._take_tokens(step, result, drawing, proposed):
+            step.steered = {row: each.steering for row, each in drawing.items() if each.steering}
+            self._sample(step)
+            result = step.pending(0)
+        if self.speculation:
+            self.speculation.observe(packed, changed)
+        for generation in changed if self.speculation or self._model.rope_switch else ():
+            if generation.pages:
+                accepted = len(generation.tokens) - 1 - generation.computed
+                self.scheduler.settle(generation, 0 if self._model.recurrent else accepted)
+        return changed + failed
+
+    def _take_tokens(
+        self, step: Step, result: Sampled, drawing: dict[int, Generation], proposed: dict[Generation, Run]
+    ) -> dict[int, Generation]:
+        """Gives each its token, and the next for as long as it draws what was proposed.
+
+        Returns those whose next draw has to be made again, with the steering that they now have.
+        """
+        tokens, logprobs, again = result.tokens.tolist(), result.logprobs.tolist(), dict[int, Generation]()
+        kept = {row: i for i, row in enumerate(step.scoring.kept)} if step.scoring else {}
+        for row, generation in drawing.items():
+            generation.awaited = 0
+            while self._take_token(generation, tokens[row], logprobs[row], result, kept.get(row)):
+                run = proposed.get(generation)
+                place = len(generation.tokens) - 1 - run.start - run.known if run else 0
+                if not run or place == len(run.proposals) or run.proposals[place] != tokens[row]:
+                    break
+                row += 1
+                if generation.steering:
+                    again |= {row: generation} if self._await_mask(generation, _MASK_SECONDS) else {}
+                    break
+        return again
+
+    def _take_token(
+        self, generation: Generation, token: int, logprob: float, result: Sampled, kept: int | None
+    ) -> bool:
+        """Whether it goes on."""
+        tokens, vocab_size, steering = generation.tokens, self._model.vocab_size, generation.steering
+        if not (math.isfinite(logprob) and 0 <= token < vocab_size):
+            return self._fail(generation, _not_finite(len(tokens) - 1))
+        if len(tokens) == generation.limit:
+            return self._finish(generation, "length")
+        if steering and kept is not None:
+            logprob, ranked = score(result, kept, token, min(steering.top, vocab_size))
+            generation.top_logprobs += [ranked] * bool(ranked)
+        self.generated_tokens += 1
+        generation.logprobs.append(logprob)
+        tokens.append(token)
+        if token in generation.end_tokens or (generation.watches_text and generation.detokenize(False)):
+            return self._finish(generation, "stop")
+        if len(tokens) == generation.limit:
+            return self._finish(generation, "length")
+        if steering:
+            try:
+                steering.accept(token)
+            except RequestError as error:
+                return self._fail(generation, error)
+            if steering.matcher and not steering.matcher.mask:
+                self._unmasked[generation] = steering.matcher
+                self._patience += _MASK_SECONDS
+        return True
+
+    def _fail(self, generation: Generation, error: Exception) -> Literal[False]:
+        generation.error = error
+        return self._finish(generation, "error")
+
+    def _finish(self, generation: Generation, reason: Literal["stop", "length", "error"]) -> Literal[False]:
         self.scheduler.remove(generation)
         self._end(generation, reason)
+        return False
 
     def _end(self, generation: Generation, reason: Literal["stop", "length", "abort", "error"]) -> None:
         if generation.watches_text and generation.detokenize(final=True) and reason == "length":
             reason = "stop"
         generation.finish_reason = reason
         self._live.remove(generation)
+        self._unmasked.pop(generation, None)
+        if self.speculation:
+            self.speculation.proposer.forget(generation)
 
     def _start_over(self, cause: BaseException) -> None:
         """After a step that broke off, neither the pages nor their accounts can be trusted."""
-        self.scheduler = self._new_scheduler()
+        self.scheduler, self._ahead, self._ended = self._new_scheduler(), None, []
         self._unmasked.clear()
+        if self.speculation:
+            self.speculation.proposer.start_over()
         live, self._live = self._live, set()
         for generation in live:
             if not generation.finish_reason:
@@ -290,6 +412,8 @@ class Engine:
             self._added.popleft()
 
 
-def _scored(steered: dict[int, Steering]) -> list[int]:
-    """The output rows whose raw logits are wanted."""
-    return [row for row, steering in steered.items() if steering.needs_logits]
+def _not_finite(position: int) -> NumericError:
+    return NumericError(
+        f"The model's logits at position {position} are not finite. "
+        "`tank verify BUNDLE` names the first layer at fault."
+    )

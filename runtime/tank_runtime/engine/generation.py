@@ -12,6 +12,9 @@ from .scheduler import Sequence
 from .steering import Steering
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from ..text.channels import Aside
     from ..text.detokenizer import Detokenizer
 
@@ -23,9 +26,9 @@ class Generation(Sequence):
     """A request in progress. The engine writes it, and one other thread may read it meanwhile."""
 
     __slots__ = (
-        "_detokenizer", "_next_text", "_text", "end_tokens", "error", "finish_reason", "limit", "logprobs",
-        "prompt_length", "request", "steering", "temperature_top_p", "top_k_seed", "top_logprobs",
-        "watches_text",
+        "_detokenizer", "_next_text", "_text", "embedding", "end_tokens", "error", "finish_reason",
+        "logprobs", "prompt_length", "prompt_logprobs", "prompt_top_logprobs", "request", "steering",
+        "temperature_top_p", "top_k_seed", "top_logprobs", "watches_text",
     )  # fmt: skip
 
     def __init__(
@@ -38,15 +41,25 @@ class Generation(Sequence):
     ) -> None:
         super().__init__(prompt, int(request.adapter))
         self.request, self.prompt_length = request, len(prompt)
-        #: The length at which it ends.
-        self.limit = min(context, len(prompt) + int(request.max_tokens or context))
-        self.end_tokens = frozenset(() if request.ignore_eos else eos_token_ids)
+        self.limit = min(
+            context, len(prompt) + (context if request.max_tokens is None else int(request.max_tokens))
+        )
+        self.end_tokens = frozenset((*(() if request.ignore_eos else eos_token_ids), *request.stop_token_ids))
         #: Of each new token, before temperature. If the request asks for them, also before any constraint.
         self.logprobs: list[float] = []
         #: For each new token, if the request asks for any: the likeliest ids, as `steering.score` packs them.
         self.top_logprobs: list[bytes] = []
+        #: The same two for each token of the prompt but the first, if the request asks for them.
+        self.prompt_logprobs: list[float] = []
+        self.prompt_top_logprobs: list[bytes] = []
+        #: The pooled vector, if the request asks for one.
+        self.embedding: NDArray[np.float32] | None = None
+        self.scored = request.prompt_logprobs is not None and len(prompt) > 1
+        if self.scored or request.pooling:
+            self.unread = len(prompt) - 1 if request.pooling == "last" else 0
         steered = request.penalizes or request.logit_bias or request.grammar or request.logprobs
-        self.steering = Steering(request, prompt) if steered else None
+        steers = bool(steered or request.min_p or request.min_tokens)
+        self.steering = Steering(request, prompt, self.end_tokens) if steers else None
         #: Set last, when everything else is final. With "error", `error` says what went wrong.
         self.finish_reason: Literal["stop", "length", "abort", "error"] | None = None
         self.error: Exception | None = None

@@ -5,24 +5,27 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterable, Reversible
 
+#: A hash of a page's tokens and all before them, and the number of a part.
+Key = tuple[bytes, int]
+
 
 class PagePool:
-    """Page ids with reference counts. Page 0 takes the writes of padding and is never handed out.
+    """The parts of pages, with reference counts. Page 0 takes the writes of padding and is never handed out.
 
-    An id stands for that page in each of the model's pools, so one account serves them all.
-    A full page can be published under a key. It then outlives its holders, until the pool needs it back.
+    Most models' pages have one part. An id then stands for that page in each tensor of the cache.
+    A full part can be published under a key. It then outlives its holders, until the pool needs it back.
     """
 
-    def __init__(self, pages: int) -> None:
-        self.capacity = pages - 1
+    def __init__(self, pages: int, parts: int = 1) -> None:
+        self.parts, self.capacity = parts, (pages - 1) * parts
         self._holders: dict[int, int] = {}
         #: Pages from here up were never used. They go last, so a CPU touches as little memory as it can.
-        self._untouched = 1
+        self._untouched = parts
         self._free: list[int] = []
         #: Published pages with no holder, the longest idle first.
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self._page_of: dict[Key, int] = {}
+        self._key_of: dict[int, Key] = {}
 
     @property
     def used(self) -> int:
@@ -36,7 +39,7 @@ class PagePool:
         """A page for the caller alone. One must be available."""
         if self._free:
             page = self._free.pop()
-        elif self._untouched <= self.capacity:
+        elif self._untouched < self.capacity + self.parts:
             page = self._untouched
             self._untouched += 1
         else:
@@ -47,7 +50,7 @@ class PagePool:
 
     def release(self, pages: Reversible[int]) -> None:
         """Gives up a sequence's pages. Its end is evicted first, as that is of no use without its start."""
-        for page in reversed(pages):
+        for page in filter(None, reversed(pages)):
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
@@ -57,19 +60,14 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: Key) -> None:
         """Offers a full page for sharing, unless another has the same content."""
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The published pages for the leading keys."""
-        pages = []
-        for key in keys:
-            if key not in self._page_of:
-                break
-            pages.append(self._page_of[key])
-        return pages
+    def find(self, key: bytes) -> list[int]:
+        """The published parts of a page, and 0 for each that is not there."""
+        return [self._page_of.get((key, part), 0) for part in range(self.parts)]
 
     def count_idle(self, pages: Iterable[int]) -> int:
         """By how much sharing `pages` would lower `available`."""
@@ -77,6 +75,6 @@ class PagePool:
 
     def share(self, pages: Iterable[int]) -> None:
         """Holds published pages, to read them."""
-        for page in pages:
+        for page in filter(None, pages):
             self._idle.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1

@@ -77,8 +77,17 @@ def _ragged(
     checks.within("tokens", token, 0, model.vocab_size - 1, "token ids")
     slots = pages[first_page + position // page_size] * page_size + position % page_size
     _check_writes(slots, position * model.vocab_size + token, page_size)
-    rows = np.stack([token, position, first_page, np.full_like(token, -1), lengths[owner]], axis=1)
-    return Ragged(rows.astype(np.int32), pages.astype(np.int32), live)
+    rows = np.stack(
+        [token, position, first_page * len(model.part_windows), np.full_like(token, -1), lengths[owner]],
+        axis=1,
+    )
+    return Ragged(rows.astype(np.int32), parts_of(model, pages), live)
+
+
+def parts_of(model: LanguageModel, pages: NDArray[Any]) -> NDArray[np.int32]:
+    """The list that names these whole pages."""
+    parts = len(model.part_windows)
+    return (pages[:, None] * parts + np.arange(parts)).ravel().astype(np.int32)
 
 
 def _check_writes(slots: NDArray[np.int64], contents: NDArray[np.int64], page_size: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections import abc
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from .. import checks
 from ..errors import RequestError
@@ -43,7 +43,7 @@ class Grammar(Protocol):
 @dataclass(frozen=True)
 class Request:
     prompt: abc.Sequence[int]
-    #: None runs until the context is full.
+    #: None runs until the context is full. 0 only reads the prompt.
     max_tokens: int | None = 32
     temperature: float = 0.0
     top_k: int = 0
@@ -66,10 +66,29 @@ class Request:
     grammar: Grammar | None = None
     #: How thoughts and calls are written in the reply, if it may have any.
     markup: Markup | None = None
+    #: Rules out the tokens that are less likely than this share of the likeliest, after temperature.
+    min_p: float = 0.0
+    #: No token and no stop string ends the reply before it has so many.
+    min_tokens: int = 0
+    #: They end the reply as EOS does, even with `ignore_eos`.
+    stop_token_ids: abc.Sequence[int] = ()
+    #: As `logprobs`, for each token of the prompt but the first.
+    prompt_logprobs: int | None = None
+    #: Asks for an embedding of the prompt.
+    pooling: Literal["last", "mean", "first"] | None = None
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
-            checks.integer("max_tokens", self.max_tokens, 1)
+            checks.integer("max_tokens", self.max_tokens, 0)
+        checks.integer("min_tokens", self.min_tokens, 0)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(f"min_tokens is {self.min_tokens}, but max_tokens is {self.max_tokens}.")
+        if not (_is_real(self.min_p) and 0 <= self.min_p <= 1):
+            raise RequestError(f"min_p must be from 0 to 1, not {self.min_p!r}.")
+        if not isinstance(self.stop_token_ids, list | tuple):
+            raise RequestError(f"stop_token_ids must be a list, not {self.stop_token_ids!r}.")
+        for token in self.stop_token_ids:
+            checks.integer("A token id in stop_token_ids", token, 0)
         if not (_is_real(self.temperature) and 0 <= self.temperature <= _HOTTEST):
             raise RequestError(f"temperature must be from 0 to {_HOTTEST:,.0f}, not {self.temperature!r}.")
         checks.integer("top_k", self.top_k, 0)
@@ -87,8 +106,15 @@ class Request:
             checks.integer("A token id in logit_bias", token, 0)
             if not (_is_real(bias) and -100 <= bias <= 100):
                 raise RequestError(f"logit_bias must hold values from -100 to 100, not {bias!r}.")
-        if self.logprobs is not None:
-            checks.integer("logprobs", self.logprobs, 0)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 0)
+        if self.pooling and (self.max_tokens != 0 or self.prompt_logprobs is not None):
+            raise RequestError("An embedding comes with no tokens and no log-probabilities.")
+        if self.grammar and self.min_tokens:
+            raise RequestError(
+                "min_tokens cannot be combined with a grammar, which decides where a reply ends."
+            )
         if self.grammar and self.ignore_eos:
             raise RequestError("ignore_eos cannot be combined with a grammar, which ends with EOS.")
 

@@ -7,7 +7,7 @@ import hashlib
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -18,6 +18,9 @@ _ARRIVAL = attrgetter("arrival")
 _ADMITTED_TOKENS = 1 << 19
 #: How far down the queue a step looks for short prompts.
 _LOOK_AHEAD = 2048
+#: The most rows of prompts whose logits one step makes.
+_SCORED_ROWS = 256
+_ENDLESS = 2**31
 
 
 class Group:
@@ -33,21 +36,23 @@ class Sequence:
     """A run of tokens, and the pages that hold the keys and values of the first `computed`."""
 
     __slots__ = (
-        "adapter",
-        "arrival",
-        "cached_tokens",
-        "computed",
-        "group",
-        "keys",
-        "pages",
-        "reserved",
-        "tokens",
-    )
+        "adapter", "arrival", "awaited", "behind", "cached_tokens", "computed", "group", "keys", "limit",
+        "pages", "reserved", "scored", "tokens", "unread",
+    )  # fmt: skip
 
     def __init__(self, tokens: list[int], adapter: int = -1) -> None:
         self.tokens, self.adapter = tokens, adapter
         self.computed = 0
-        self.pages = array("i")
+        #: The length at which it ends.
+        self.limit = _ENDLESS
+        #: While its next token is being drawn, `~i` for output `i`. That token counts as one of its own.
+        self.awaited = 0
+        #: Each part of each page. The first `behind` pages have 0 for the parts that have a window.
+        self.pages, self.behind = array("i"), 0
+        #: Results are still wanted from this position on, so the prefix cache cannot supply it.
+        self.unread = _ENDLESS
+        #: Whether those results are logits.
+        self.scored = False
         #: How many positions beyond its tokens the step in progress may compute.
         self.reserved = 0
         #: For each full page, a hash of everything that its content depends on.
@@ -75,7 +80,7 @@ class Scheduler(Generic[S]):
     - A group with nothing running goes before, and takes room from, a group's second and later sequences.
     - Short prompts get up to half of a step ahead of long ones, if that leaves room for the next in line.
 
-    The caller keeps each sequence short enough to fit the pool alone, so the oldest always advances.
+    The caller keeps each sequence within `longest`, so it fits the pool alone and the oldest always advances.
     """
 
     def __init__(
@@ -86,10 +91,17 @@ class Scheduler(Generic[S]):
         step_tokens: int,
         prefix_cache: bool = True,
         rope_switch: int = 0,
+        windows: tuple[int, ...] = (0,),
     ) -> None:
-        self.pool, self.page_size = PagePool(pages), page_size
+        """`windows` has that of each part of a page, or 0."""
+        self.pool, self.page_size = PagePool(pages, len(windows)), page_size
         self.max_batch, self.step_tokens = max_batch, max(step_tokens, max_batch)
         self.prefix_cache, self.rope_switch = prefix_cache, rope_switch
+        self._window, self._sliding = max(windows), [part for part, window in enumerate(windows) if window]
+        #: How far beyond its computed tokens a sequence has pages. With no window, that is all.
+        self._stride = (
+            max(1, min(self.step_tokens, (pages - 1) * page_size // 4)) if self._window else _ENDLESS
+        )
         #: Both in order of arrival. A waiting sequence holds no pages.
         self.waiting: list[S] = []
         self.running: list[S] = []
@@ -103,6 +115,18 @@ class Scheduler(Generic[S]):
         self.rationed = False
         #: The rows that the latest step has left for proposals.
         self._spare_rows = 0
+
+    @property
+    def longest(self) -> int:
+        """The most tokens that a sequence can have."""
+        lengths = range(_ENDLESS)
+        return bisect.bisect_right(lengths, self.pool.capacity, key=self.most_parts) - 1
+
+    def most_parts(self, length: int) -> int:
+        """That a sequence holds on its way to this length."""
+        pages, sliding = -(-length // self.page_size), len(self._sliding)
+        span = 1 + -(-(self._window + self._stride) // self.page_size)
+        return (self.pool.parts - sliding) * pages + sliding * min(pages, span)
 
     def add(self, sequence: S) -> None:
         sequence.arrival = next(self._arrivals)
@@ -124,15 +148,18 @@ class Scheduler(Generic[S]):
             sequence.group.running -= 1
             self._extras -= sequence.group.running > 0
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.reserved = array("i"), 0, 0
+        sequence.pages = array("i")
+        sequence.computed = sequence.reserved = sequence.awaited = sequence.behind = 0
 
     def schedule(self) -> Schedule[S]:
-        """The next step. Every sequence in it has pages for all its tokens."""
-        decode_rows, prompts, page_size = [], [], self.page_size
+        """The next step."""
+        decode_rows, prompts, page_size, parts = [], [], self.page_size, self.pool.parts
         # Preemption shortens the list from its end, beyond the sequence in hand.
         for sequence in self.running:
             length = len(sequence.tokens)
-            if length > len(sequence.pages) * page_size and not self._grow(sequence):
+            if sequence.awaited and (length := length + 1) >= sequence.limit:
+                continue
+            if length * parts > len(sequence.pages) * page_size and not self._grow(sequence, length):
                 break
             if length - sequence.computed == 1:
                 decode_rows.append(sequence)
@@ -146,7 +173,7 @@ class Scheduler(Generic[S]):
 
         free = self.step_tokens - len(decode_rows)
         chunks, budget, admitted = [], min(free, self.ration), 0
-        for_short, withheld = free // 2, free - budget
+        for_short, withheld, for_scores = free // 2, free - budget, _SCORED_ROWS
         while budget and (prompts or (self.waiting and admitted < _ADMITTED_TOKENS)):
             if prompts:
                 prompt = prompts.pop(0)
@@ -160,73 +187,80 @@ class Scheduler(Generic[S]):
                 budget += min(withheld, sum(len(each.tokens) - each.computed for each in short))
                 prompts, for_short = [*short, prompt, *prompts], 0
                 continue
+            count = min(missing, budget, self._stride, for_scores if prompt.scored else budget)
             if missing == 1:
                 decode_rows.append(prompt)
+                count = 1
+            elif count:
+                chunks.append((prompt, count))
             else:
-                chunks.append((prompt, min(missing, budget)))
-            budget -= min(missing, budget)
+                break
+            budget, for_scores = budget - count, max(0, for_scores - count * prompt.scored)
         self.rationed = crowded or (withheld > 0 and not budget)
         self._spare_rows = budget
         return Schedule(decode_rows, chunks)
 
     def reserve(self, sequence: S, count: int) -> int:
-        """Makes room in the latest step for up to `count` proposed tokens after a decode row. Says how many.
+        """Makes room in the latest step for up to `count` proposed tokens after its last. Says how many.
 
         Proposals take only the rows and pages that are spare, so they preempt nobody.
         """
-        length, pages = len(sequence.tokens), sequence.pages
-        count = min(count, self._spare_rows, (len(pages) + self.pool.available) * self.page_size - length)
+        length, pool = len(sequence.tokens), self.pool
+        room = (len(sequence.pages) + pool.available) // pool.parts * self.page_size - length
+        count = min(count, self._spare_rows, room, sequence.limit - 1 - length)
         if length <= self.rope_switch:
             count = min(count, self.rope_switch - length)
-        while len(pages) * self.page_size < length + count:
-            pages.append(self.pool.allocate())
+        self._add_pages(sequence, length + count)
         self._spare_rows -= count
         sequence.reserved = max(sequence.reserved, count)
         return count
 
     def advance(self, sequence: S, count: int) -> None:
-        """Records that a step computed `count` more tokens of a prompt, and has not reached its end."""
-        self._publish(sequence, sequence.computed + count)
-        sequence.computed += count
+        """Records that the device has been given `count` more of its tokens. Only those are ever shared."""
+        size, parts, pages = self.page_size, self.pool.parts, sequence.pages
+        start = sequence.computed
+        sequence.computed = end = start + count
+        if end % size < count and self.prefix_cache:
+            for index, key in enumerate(self._keys(sequence, end // size)[start // size :], start // size):
+                for part in range(parts):
+                    self.pool.publish(pages[index * parts + part], (key, part))
+        while self._window and (sequence.behind + 1) * size <= end + 1 - self._window:
+            places = [sequence.behind * parts + part for part in self._sliding]
+            self.pool.release([pages[place] for place in places])
+            for place in places:
+                pages[place] = 0
+            sequence.behind += 1
 
-    def commit(self, sequence: S, token: int, accepted: Iterable[int] = ()) -> None:
-        """Records that a step computed the whole sequence and its `accepted` proposals, and chose `token`.
-
-        The other reserved positions are given back. Only full pages of committed tokens are ever shared.
-        """
-        tokens = sequence.tokens
+    def settle(self, sequence: S, accepted: int = 0) -> None:
+        """After new tokens: keeps what was computed for `accepted` proposals, and frees the others' pages."""
         if sequence.reserved:
-            tokens += accepted
-            kept = -(-len(tokens) // self.page_size)
+            self.advance(sequence, accepted)
+            kept = -(-sequence.computed // self.page_size) * self.pool.parts
             self.pool.release(sequence.pages[kept:])
             del sequence.pages[kept:]
             sequence.reserved = 0
-        end = len(tokens)
-        if end % self.page_size < end - sequence.computed:
-            self._publish(sequence, end)
-        sequence.computed = end
-        tokens.append(token)
-        if end == self.rope_switch:
+        if len(sequence.tokens) - 1 == self.rope_switch:
             # From this length on every position is rotated differently.
             sequence.keys.clear()
             self._requeue(sequence)
 
-    def _publish(self, sequence: S, end: int) -> None:
-        """Offers the pages that fill up when the sequence is computed as far as `end`."""
-        if self.prefix_cache:
-            keys = self._keys(sequence, end // self.page_size)
-            for index in range(sequence.computed // self.page_size, len(keys)):
-                self.pool.publish(sequence.pages[index], keys[index])
+    def _lacks(self, sequence: S, length: int) -> int:
+        """The parts that it needs for `length` positions."""
+        return -(-length // self.page_size) * self.pool.parts - len(sequence.pages)
 
-    def _grow(self, sequence: S) -> bool:
-        """Adds a page, at the cost of newer sequences. False if `sequence` itself had to yield."""
-        while not self.pool.available:
+    def _add_pages(self, sequence: S, length: int) -> None:
+        sequence.pages.extend([self.pool.allocate() for _ in range(self._lacks(sequence, length))])
+
+    def _grow(self, sequence: S, length: int) -> bool:
+        """Adds pages, at the cost of newer sequences. False if `sequence` itself had to yield."""
+        length = min(length, sequence.computed + self._stride)
+        while self.pool.available < self._lacks(sequence, length):
             newest = self.running[-1]
             self._requeue(newest)
             self.preemptions += 1
             if newest is sequence:
                 return False
-        sequence.pages.append(self.pool.allocate())
+        self._add_pages(sequence, length)
         return True
 
     def _requeue(self, sequence: S) -> None:
@@ -274,23 +308,36 @@ class Scheduler(Generic[S]):
         """The pages that it would share, or None if it cannot start now, or could not `after` another."""
         if (running := len(self.running) + (after is not None)) >= self.max_batch:
             return None
-        pool, length = self.pool, len(sequence.tokens)
-        # The last token is always computed, for its logits.
-        shared = pool.find(self._keys(sequence, (length - 1) // self.page_size)) if self.prefix_cache else []
-        fresh = -(-length // self.page_size) - len(shared)
-        fresh += -(-len(after.tokens) // self.page_size) if after else 0
+        pool, shared = self.pool, self._shared(sequence) if self.prefix_cache else []
+        fresh = self.most_parts(len(sequence.tokens)) - len(shared) + shared.count(0)
+        fresh += self.most_parts(len(after.tokens)) if after else 0
         # A spare page for each running sequence keeps the newcomer from being preempted at once.
-        return shared if fresh + pool.count_idle(shared) + running <= pool.available else None
+        return shared if fresh + pool.count_idle(shared) + running * pool.parts <= pool.available else None
+
+    def _shared(self, sequence: S) -> list[int]:
+        """The longest start that is published, as far as later tokens read it."""
+        size, parts, sliding = self.page_size, self.pool.parts, self._sliding
+        found, pages, whole, read = [], 0, 0, -(-(self._window - 1) // size)
+        # The last token is always computed, for its logits.
+        keys = self._keys(sequence, min(len(sequence.tokens) - 1, sequence.unread) // size)
+        for count, page in enumerate(map(self.pool.find, keys), 1):
+            whole = whole + 1 if all(page) else 0
+            if not whole and page.count(0) > sum(not page[part] for part in sliding):
+                break
+            found += page
+            pages = count if whole >= min(count, read) else pages
+        for index, part in itertools.product(range(max(pages - read, 0) if sliding else 0), sliding):
+            found[index * parts + part] = 0
+        return found[: pages * parts]
 
     def _admit(self, sequence: S) -> bool:
         """Starts a waiting sequence, if there is room."""
         if (shared := self._room_for(sequence)) is None:
             return False
-        pool, length = self.pool, len(sequence.tokens)
-        fresh = -(-length // self.page_size) - len(shared)
-        pool.share(shared)
-        sequence.pages = array("i", shared + [pool.allocate() for _ in range(fresh)])
-        sequence.computed = len(shared) * self.page_size
+        self.pool.share(shared)
+        sequence.pages, length = array("i", shared), len(sequence.tokens)
+        sequence.computed = len(shared) // self.pool.parts * self.page_size
+        self._add_pages(sequence, min(length, sequence.computed + self._stride))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
             self.cached_tokens += sequence.computed

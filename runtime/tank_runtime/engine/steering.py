@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import math
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +21,20 @@ RANKED = struct.Struct("=if")
 class Steering:
     """One request's rows of `Constraints`, kept up to date a token at a time."""
 
-    def __init__(self, request: Request, prompt: Sequence[int]) -> None:
+    def __init__(self, request: Request, prompt: Sequence[int], ends: Collection[int]) -> None:
         self._request = request
         self._penalizes = request.penalizes
         self.matcher = request.grammar.start() if request.grammar else None
-        self.constrains = bool(self._penalizes or request.logit_bias or self.matcher)
+        #: The tokens that would end the reply too soon, and how many more it needs.
+        self._early, self._lacking = ends if request.min_tokens else (), request.min_tokens
+        self.constrains = bool(self._penalizes or request.logit_bias or self.matcher or self._early)
+        #: Its value of `Sampling.reach`.
+        self.reach = -request.temperature * math.log(request.min_p) if request.min_p else math.inf
         #: The device reports only the chosen token's log-probability, and that after constraints.
-        self.needs_logits = request.logprobs is not None and (self.constrains or request.logprobs > 0)
+        self.needs_logits = request.logprobs is not None and bool(
+            self.constrains or request.min_p or request.logprobs
+        )
+        self.top = request.logprobs or 0
         self.tokens, self.edits = array("i"), array("f")
         if request.repetition_penalty != 1:
             self.tokens.frombytes(np.unique(np.array(prompt, np.int32)).tobytes())
@@ -35,17 +43,16 @@ class Steering:
         self._prompted = len(self.tokens)
         self._columns: dict[int, int] = {}
         self._counts: dict[int, int] = {}
-        for token, bias in request.logit_bias.items():
-            self._edit(
-                token, request.repetition_penalty if self._column(token) < self._prompted else 1.0, bias
-            )
+        for token in (*request.logit_bias, *self._early):
+            self._edit(token)
 
     def accept(self, token: int) -> None:
         if self._penalizes:
-            request = self._request
-            count = self._counts[token] = self._counts.get(token, 0) + 1
-            penalty = request.presence_penalty + count * request.frequency_penalty
-            self._edit(token, request.repetition_penalty, request.logit_bias.get(token, 0.0) - penalty)
+            self._counts[token] = self._counts.get(token, 0) + 1
+            self._edit(token)
+        self._lacking -= 1
+        for end in () if self._lacking else self._early:
+            self._edit(end)
         if self.matcher:
             self.matcher.accept(token)
 
@@ -55,15 +62,28 @@ class Steering:
             return column
         return self._columns.setdefault(token, len(self.tokens))
 
-    def _edit(self, token: int, divisor: float, amount: float) -> None:
-        column = self._column(token)
+    def _edit(self, token: int) -> None:
+        request, column, count = self._request, self._column(token), self._counts.get(token, 0)
         if column == len(self.tokens):
             self.tokens.append(token)
+        divisor = request.repetition_penalty if count or column < self._prompted else 1.0
+        amount = request.logit_bias.get(token, 0.0)
+        amount -= request.presence_penalty + count * request.frequency_penalty if count else 0
+        amount = -math.inf if self._lacking > 0 and token in self._early else amount
         self.edits[2 * column : 2 * column + 2] = array("f", (divisor, amount))
 
 
+def reach(steered: dict[int, Steering], outputs: int) -> NDArray[np.float32] | None:
+    """For a step whose outputs, by row, have this steering. None if none has a min-p."""
+    if not (finite := {row: each.reach for row, each in steered.items() if each.reach < math.inf}):
+        return None
+    values = np.full(outputs, np.inf, np.float32)
+    values[list(finite)] = list(finite.values())
+    return values
+
+
 def constraints(steered: dict[int, Steering], outputs: int, vocab_size: int) -> Constraints | None:
-    """For a step whose outputs, by row, have this steering. None if that changes no logit."""
+    """Likewise. None if that changes no logit."""
     if not any(steering.constrains for steering in steered.values()):
         return None
     width = max(1, *(len(steering.tokens) for steering in steered.values()))

@@ -25,6 +25,9 @@ _PEFT = {
     "self_attn.v_proj": ("attn_v",),
     "self_attn.qkv_proj": ("attn_q", "attn_k", "attn_v"),
     "self_attn.o_proj": ("attn_output",),
+    "self_attn.q_a_proj": ("attn_q_a",),
+    "self_attn.q_b_proj": ("attn_q_b",),
+    "self_attn.kv_a_proj_with_mqa": ("attn_kv_a_mqa",),
     "linear_attn.in_proj_qkv": ("attn_qkv",),
     "linear_attn.in_proj_z": ("attn_gate",),
     "linear_attn.in_proj_b": ("ssm_beta",),
@@ -138,6 +141,10 @@ def _linears(path: Path, module: str, base: Base) -> list[str]:
         raise SourceError(
             f"{path}: {module} belongs to a router or its experts, which tank does not adapt. "
             + MERGE_ELSEWHERE
+        )
+    if module.endswith(".kv_b_proj"):
+        raise SourceError(
+            f"{path}: {module} is applied within attention, which tank does not adapt. {MERGE_ELSEWHERE}"
         )
     if match := _MODULE.fullmatch(module):
         members = (_PEFT | _TORCHTUNE).get(match[2], ())

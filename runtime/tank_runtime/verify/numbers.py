@@ -35,15 +35,14 @@ def narrowed(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
     )
 
 
-def cache_by_token(held: Sequence[NDArray[Any]], pools: Sequence[Pool], tokens: int) -> NDArray[np.float32]:
-    """One sequence's pages of each pool, in order, as `[layers, tokens, values]`. Zeros pad narrow layers."""
+def cache_by_token(held: NDArray[Any], pools: Sequence[Pool], tokens: int) -> NDArray[np.float32]:
+    """One sequence's pages of keys and values, in order, as `[layers, tokens, values]`, padded with zeros."""
     layers: dict[int, NDArray[Any]] = {}
-    for pages, pool in zip(held, pools, strict=True):
-        if pool.kind != "paged_kv":
-            continue
-        split = pages.reshape(len(pages), len(pool.layers), -1, pool.page_size, pool.head_dim)
-        rows = split.transpose(1, 0, 3, 2, 4).reshape(len(pool.layers), len(pages) * pool.page_size, -1)
-        layers.update(zip(pool.layers, rows[:, :tokens], strict=True))
+    for pool in (pool for pool in pools if pool.kind != "recurrent"):
+        own, held = np.split(held, [pool.page_elements], 1)
+        split = own.reshape(len(own), len(pool.layers) + pool.spare_layers, -1, pool.page_size, pool.head_dim)
+        rows = split.transpose(1, 0, 3, 2, 4).reshape(split.shape[1], len(own) * pool.page_size, -1)
+        layers.update(zip(pool.layers, rows[:, :tokens], strict=False))
     widest = max(rows.shape[1] for rows in layers.values())
     return np.stack([np.pad(layers[i], [(0, 0), (0, widest - layers[i].shape[1])]) for i in sorted(layers)])
 

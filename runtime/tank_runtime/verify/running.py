@@ -6,15 +6,16 @@ import dataclasses
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.file_names import PARAMETERS, VMFB
 from ..bundle.manifest import LanguageModel, Manifest
-from ..device.steps import Cache, CalledSteps, RecordedSteps, Work
+from ..device.batch import Batch, Sampling, Scoring
+from ..device.session import Cache, Session
 from ..device.weights import load_program
+from ..engine.rectangular import parts_of
 from .numbers import STORAGE, cache_by_token, narrowed, widened
 from .reference import Outline, Reference
 
@@ -25,22 +26,18 @@ def run_whole(
     folder: Path, manifest: Manifest, model: LanguageModel, outline: Outline
 ) -> tuple[Values, Values, NDArray[np.int32]]:
     """Each token's logits, cached keys and values, and greedy successor, by the path that serving takes."""
-    program, pages = load_program(folder, manifest), _pages(model, outline)
-    steps = RecordedSteps(program, model.vocab_size) if outline.compiled.tuned else CalledSteps(program)
-    cache = Cache(program, model.pools, len(pages) + 1)
-    results = []
-    for _, arrays, decode_rows in _steps(outline, pages):
-        count = len(arrays["rows"])
-        greedy = {
-            "temperature_top_p": np.tile(np.array([0, 1], np.float32), (count, 1)),
-            "top_k_seed": np.zeros((count, 4), np.int32),
-        }
-        results.append(steps.submit(Work(arrays | greedy, decode_rows, cache, None, range(count)))())
-    held = [
-        widened(program.download(view, STORAGE[pool.dtype])[pages], pool.dtype)
-        for view, pool in zip(cache.views, model.pools, strict=True)
-    ]
-    logits, tokens = (np.concatenate([result[key] for result in results]) for key in ("logits", "tokens"))
+    session, pages = Session(folder, manifest), _pages(model, outline)
+    cache, results = session.new_cache(len(pages) + 1), []
+    for _, batch in _steps(outline, parts_of(model, pages)):
+        count = len(batch.rows)
+        greedy = Sampling(np.tile(np.array([0, 1], np.float32), (count, 1)), np.zeros((count, 4), np.int32))
+        session.forward(batch, cache)
+        results.append(session.sample(cache, greedy, None, Scoring(list(range(count)), None))(0))
+    dtype = model.pools[0].dtype
+    held = widened(session.program.download(cache.views[0], STORAGE[dtype])[pages], dtype)
+    logits, tokens = (
+        np.concatenate([getattr(each, key) for each in results]) for key in ("logits", "tokens")
+    )
     return logits, cache_by_token(held, model.pools, len(outline.tokens)), tokens
 
 
@@ -52,10 +49,11 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
         Path(scratch, PARAMETERS).symlink_to((folder / PARAMETERS).absolute())
         program = load_program(Path(scratch), dataclasses.replace(manifest, compiled=outline.compiled))
     pages = _pages(model, outline)
-    cache = Cache(program, model.pools, len(pages) + 1)
+    cache = Cache(program, model, len(pages) + 1)
     parts: list[list[Values]] = [[] for _ in sites]
-    for span, arrays, decode_rows in _steps(outline, pages):
-        shared = [*(program.upload(array, "i32") for array in arrays.values()), *cache.views, decode_rows]
+    for span, batch in _steps(outline, parts_of(model, pages)):
+        arrays = (program.upload(array, "i32") for array in (batch.rows, batch.pages, batch.outputs))
+        shared = [*arrays, *cache.views, batch.decode_rows]
         for probe in outline.probes:
             given = ((reference.arrays[f"{i}.out"][span], sites[i].dtype) for i in probe.inputs)
             inputs = [program.upload(narrowed(values, dtype), dtype) for values, dtype in given]
@@ -69,10 +67,10 @@ def _pages(model: LanguageModel, outline: Outline) -> NDArray[np.int32]:
     return np.arange(model.pages_for(len(outline.tokens)), 0, -1, dtype=np.int32)
 
 
-def _steps(outline: Outline, pages: NDArray[np.int32]) -> Iterator[tuple[slice, dict[str, Any], int]]:
-    """The prefill, and then each decode step: its tokens, its arrays and how many rows are single."""
+def _steps(outline: Outline, pages: NDArray[np.int32]) -> Iterator[tuple[slice, Batch]]:
+    """The prefill, and then each decode step: which tokens it has, and its batch."""
     count, prompt = len(outline.tokens), outline.prompt_tokens
     rows = np.array([(token, i, 0, -1, count) for i, token in enumerate(outline.tokens)], np.int32)
     for span in [slice(0, prompt), *(slice(i, i + 1) for i in range(prompt, count))]:
         outputs = np.arange(len(rows[span]), dtype=np.int32)
-        yield span, {"rows": rows[span], "pages": pages, "outputs": outputs}, int(len(outputs) == 1)
+        yield span, Batch(rows[span], pages, outputs, int(len(outputs) == 1))

@@ -34,8 +34,8 @@ INLINE long oldest_seen(long position) { return WINDOW ? MAX(0, position + 1 - W
 
 // Where the key of a position in the sequence of `row` is.
 INLINE long key_at(const struct arguments *a, long row, long kv_head, unsigned long position) {
-  long page = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE];
-  return (((page * LAYERS + a->layer) * 2 * KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM;
+  long part = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE * PAGE_PARTS + a->layer / LAYERS];
+  return (((part * LAYERS + a->layer % LAYERS) * 2 * KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM;
 }
 
 // A head of `qkv` after its norm and RoPE.
@@ -75,13 +75,15 @@ INLINE void store_rows(const struct arguments *a) {
     for (long kv_head = 0; kv_head < KV_HEADS && field(a, row, POSITION) >= 0; kv_head++) write(a, row, kv_head);
 }
 
-// Where `count` keys from `start` on are. Unused slots may hold NaN, so the last key stands in for them.
+// Where `count` keys from `start` on are. Other slots may hold NaN, so the nearest key that `row` or a later
+// one sees stands in for them.
 INLINE void find_keys(const struct arguments *a, long row, long kv_head, long start, long end, int count, long at[]) {
-  if (start + count <= end && start % PAGE_SIZE + count <= PAGE_SIZE) {
+  long oldest = oldest_seen(field(a, row, POSITION));
+  if (start >= oldest && start + count <= end && start % PAGE_SIZE + count <= PAGE_SIZE) {
     long first = key_at(a, row, kv_head, start);
     for (int t = 0; t < count; t++) at[t] = first + t * HEAD_DIM;
   } else {
-    for (int t = 0; t < count; t++) at[t] = key_at(a, row, kv_head, MIN(start + t, end - 1));
+    for (int t = 0; t < count; t++) at[t] = key_at(a, row, kv_head, MAX(oldest, MIN(start + t, end - 1)));
   }
 }
 

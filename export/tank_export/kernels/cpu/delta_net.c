@@ -1,14 +1,13 @@
-// A gated delta net. A strip of a head's state fits the first cache, so it goes through the tokens one by one:
-// that takes no more products than working in chunks would.
+// A gated delta net. A prompt goes in chunks, each of which passes over a head's state twice.
 #include "numbers.h"
 
 struct arguments {
   const void *qkvz, *ba, *conv, *decay, *step_bias, *norm;
   const int32_t *rows, *pages;
   // `mixed` has each row's q, k and v after the convolution, and `raw` its result before the norm.
-  float *cache, *mixed, *raw;
+  float *cache, *mixed, *raw, *spare;
   void *out;
-  long layer, row_count, group_x, group_y, group_z;
+  long layer, decode_rows, row_count, group_x, group_y, group_z;
 };
 
 #define KEY_WIDTH (KEY_HEADS * KEY_DIM)
@@ -59,43 +58,70 @@ INLINE void convolve(const struct arguments *a) {
   }
 }
 
-// `count` rows of one sequence and one page, for one value head.
-INLINE void recur_run(const struct arguments *a, long row, long count, long head) {
-  long position = field(a, row, POSITION), key_head = TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS);
-  const float *before = position ? state_at(a, row, position - 1) + head * KEY_DIM * VALUE_DIM : 0;
-  float *after = state_at(a, row, position) + head * KEY_DIM * VALUE_DIM;
-  for (long column = 0; column < VALUE_DIM; column += W) {
-    vf state[KEY_DIM] ALIGNED;
-    for (int i = 0; i < KEY_DIM; i++) state[i] = before ? load_some(F32, before, i * VALUE_DIM + column, VALUE_DIM - column) : 0;
-    for (long m = row; m < row + count; m++) {
-      vf rate = load_some(DTYPE, a->ba, (2 * m + 1) * VALUE_HEADS + head, 1) + load_some(STEP_BIAS, a->step_bias, head, 1);
-      vf softplus = at_least(rate, 0.f) + logarithm(1.f + exponential(-magnitude(rate)));
-      float fade = exponential(load_some(DECAY, a->decay, head, 1) * softplus)[0];
-      float beta = sigmoid(load_some(DTYPE, a->ba, 2 * m * VALUE_HEADS + head, 1))[0];
-      const float *q = a->mixed + m * CHANNELS + key_head * KEY_DIM, *k = q + KEY_WIDTH;
-      long at = head * VALUE_DIM + column;
-      vf known[4] = {0}, result[4] = {0};
-      _Pragma("clang loop unroll_count(4)") for (int i = 0; i < KEY_DIM; i += 4)
-        UNROLL for (int j = 0; j < 4; j++) if (i + j < KEY_DIM) known[j] += state[i + j] * k[i + j];
-      vf value = load_some(F32, a->mixed, m * CHANNELS + 2 * KEY_WIDTH + at, VALUE_DIM - column);
-      vf change = beta * (value - fade * ((known[0] + known[1]) + (known[2] + known[3])));
-      _Pragma("clang loop unroll_count(4)") for (int i = 0; i < KEY_DIM; i += 4)
-        UNROLL for (int j = 0; j < 4; j++) if (i + j < KEY_DIM) result[j] += (state[i + j] = state[i + j] * fade + change * k[i + j]) * q[i + j];
-      store_some(F32, a->raw, m * WIDTH + at, VALUE_DIM - column, (result[0] + result[1]) + (result[2] + result[3]));
+#define CHUNK 8
+
+// Up to `most` rows, for one head's `state`. What a token adds depends on what those before it added.
+INLINE void recur_chunk(const struct arguments *a, long row, long count, int most, long head, const float *before, float *state) {
+  const float *first = a->mixed + row * CHANNELS + (TILED ? head % KEY_HEADS : head / (VALUE_HEADS / KEY_HEADS)) * KEY_DIM;
+  const float *q[CHUNK], *k[CHUNK];
+  // `fades[m][n]` is what the state fades by from before token n to after token m.
+  float beta[CHUNK], fades[CHUNK][CHUNK + 1], key_key[CHUNK][CHUNK], query_key[CHUNK][CHUNK];
+  for (int m = 0; m < most; m++) {
+    long own = MIN(m, count - 1);
+    q[m] = first + own * CHANNELS, k[m] = q[m] + KEY_WIDTH;
+    vf rate = load_some(DTYPE, a->ba, (2 * (row + own) + 1) * VALUE_HEADS + head, 1) + load_some(STEP_BIAS, a->step_bias, head, 1);
+    vf softplus = at_least(rate, 0.f) + logarithm(1.f + exponential(-magnitude(rate)));
+    float fade = m < count ? exponential(load_some(DECAY, a->decay, head, 1) * softplus)[0] : 1;
+    beta[m] = m < count ? sigmoid(load_some(DTYPE, a->ba, 2 * (row + own) * VALUE_HEADS + head, 1))[0] : 0;
+    fades[m][m + 1] = 1;
+    for (int n = 0; n <= m; n++) fades[m][n] = fade * (m ? fades[m - 1][n] : 1);
+    for (int n = 0; n <= m; n++) {
+      vf keys = 0, queries = 0;
+      for (int i = 0; i < KEY_DIM; i += W) {
+        vf other = load_some(F32, k[n], i, KEY_DIM - i);
+        keys += other * load_some(F32, k[m], i, KEY_DIM - i), queries += other * load_some(F32, q[m], i, KEY_DIM - i);
+      }
+      key_key[m][n] = sum(keys) * fades[m][n + 1], query_key[m][n] = sum(queries) * fades[m][n + 1];
     }
-    for (int i = 0; i < KEY_DIM; i++) store_some(F32, after, i * VALUE_DIM + column, VALUE_DIM - column, state[i]);
+  }
+  for (long column = 0; column < VALUE_DIM; column += W) {
+    long width = VALUE_DIM - column, at = head * VALUE_DIM + column;
+    vf known[CHUNK] = {0}, results[CHUNK] = {0}, changes[CHUNK];
+    for (int i = 0; before && i < KEY_DIM; i++) {
+      vf held = load_some(F32, before, i * VALUE_DIM + column, width);
+      UNROLL for (int m = 0; m < CHUNK; m++) if (m < most) known[m] += held * k[m][i], results[m] += held * q[m][i];
+    }
+    UNROLL for (int m = 0; m < CHUNK; m++) if (m < most) {
+      vf missing = load_some(F32, a->mixed, (row + MIN(m, count - 1)) * CHANNELS + 2 * KEY_WIDTH + at, width) - fades[m][0] * known[m];
+      UNROLL for (int n = 0; n < CHUNK; n++) if (n < m) missing -= key_key[m][n] * changes[n];
+      changes[m] = beta[m] * missing, results[m] *= fades[m][0];
+      UNROLL for (int n = 0; n < CHUNK; n++) if (n <= m) results[m] += query_key[m][n] * changes[n];
+      if (m < count) store_some(F32, a->raw, (row + m) * WIDTH + at, width, results[m]);
+    }
+    UNROLL for (int m = 0; m < CHUNK; m++) if (m < most) changes[m] *= fades[most - 1][m + 1];
+    for (int i = 0; i < KEY_DIM; i++) {
+      vf held = before ? load_some(F32, before, i * VALUE_DIM + column, width) * fades[most - 1][0] : 0;
+      UNROLL for (int m = 0; m < CHUNK; m++) if (m < most) held += changes[m] * k[m][i];
+      store_some(F32, state, i * VALUE_DIM + column, width, held);
+    }
   }
 }
 
-// The first row of each sequence goes through all of them.
+// A row that is alone in its sequence, or else all the other rows in turn. A chunk has one page of one sequence, or only proposals,
+// whose state goes to `spare`.
 INLINE void recur(const struct arguments *a) {
-  long row = a->group_y, position = field(a, row, POSITION), count;
-  if (position < 0 || has(a, row, -1)) return;
-  do {
-    for (count = 1; (position + count) % PAGE_SIZE && has(a, row, count);) count++;
-    recur_run(a, row, count, a->group_x);
-    row += count, position += count;
-  } while (has(a, row - 1, 1));
+  long head = a->group_x, own = head * KEY_DIM * VALUE_DIM, count;
+  float *state = 0;
+  long alone = a->decode_rows - (a->decode_rows && has(a, a->decode_rows - 1, 1));
+  for (long row = a->group_y; a->group_y <= alone && row < (a->group_y < alone ? a->group_y + 1 : a->row_count); row += count) {
+    long position = field(a, row, POSITION), known = field(a, row, EXTENT);
+    for (count = 1; count < CHUNK && (position + count) % PAGE_SIZE && position + count != known && has(a, row, count);) count++;
+    if (position < 0) continue;
+    const float *before = position > known ? state : position ? state_at(a, row, position - 1) + own : 0;
+    state = (position < known ? state_at(a, row, position) : a->spare) + own;
+    if (count > 1) recur_chunk(a, row, count, CHUNK, head, before, state);
+    else recur_chunk(a, row, 1, 1, head, before, state);
+  }
 }
 
 // Norms and gates a row, and keeps its input unless a later one of this step takes that place.
@@ -110,7 +136,9 @@ INLINE void finish(const struct arguments *a) {
       store_some(DTYPE, a->out, row * WIDTH + at + i, count, position < 0 ? 0 : result);
     }
   }
-  if (position < 0 || (position % PAGE_SIZE + TAPS < PAGE_SIZE && has(a, row, TAPS))) return;
+  long known = field(a, row, EXTENT);
+  if (position < 0 || position >= known) return;
+  if (position % PAGE_SIZE + TAPS < PAGE_SIZE && position + TAPS < known && has(a, row, TAPS)) return;
   for (long c = 0; c < CHANNELS; c += W)
     store_some(F32, input_at(a, row, position), c, CHANNELS - c, load_some(DTYPE, a->qkvz, row * ROW + c, CHANNELS - c));
 }

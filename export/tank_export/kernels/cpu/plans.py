@@ -12,13 +12,15 @@ from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
-from ..recorder import Operands, Recorder
+from ..recorder import Operands, Recorder, single_rows_of
 from .dense_plan import dense_attention
 from .experts_plan import experts
 from .linear_plan import groups, linear, matrices, norm_constants
 
 #: Decode attention splits the keys until it has this many workgroups.
-_ATTENTION_GROUPS = 12
+_ATTENTION_GROUPS, _LATENT_GROUPS = 12, 8
+#: The rows that share a pass over a head's matrices.
+_LATENT_ROWS = 8
 #: Workgroups keep queries and sums on a worker's stack, which is 128 KiB. A prefill's fit up to this head.
 _MAX_HEAD_DIM, _STACK_BYTES = 256, 104 << 10
 
@@ -37,10 +39,12 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         raise CompileError(
             f"The CPU kernels cannot take {group} heads of {op.head_dim} elements on one KV head."
         )
-    rows, decode_rows = t.rows.shape[0], t.decode_rows
+    rows = t.rows.shape[0]
+    decode_rows, stored = single_rows_of(rows, t.decode_rows)
     constants = {
         "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
-        "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
+        "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "PAGE_PARTS": op.parts,
+        "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
         "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales, "SINKS": op.sinks,
         "GATED": op.gated, **dict(zip(("GROWTH", "GROWTH_SPAN"), op.query_growth or (0.0, 0), strict=True)),
         "KV_PARTS": op.kv_parts, "NORMS_VALUES": op.norms_values, "SPILLS": op.head_dim > _MAX_HEAD_DIM,
@@ -49,8 +53,6 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
     shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
 
     def runs() -> None:
-        if op.kv_parts:
-            r.launch("attention.store_rows", [ceil_div(rows, lanes)], ("cache",), row_count=rows, **shared)
         tiles = ceil_div(rows - decode_rows, 2 * lanes)
         parts = r.scratch("f32", tiles, op.heads, 4 * padded * lanes) if constants["SPILLS"] else None
         r.launch(
@@ -63,20 +65,42 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
             1, smaller(_ATTENTION_GROUPS, _ATTENTION_GROUPS // (larger(decode_rows, 1) * op.kv_heads))
         )
         parts = r.scratch("f32", decode_rows, op.heads, splits, padded + lanes)
-        arguments = {"parts": parts, "splits": splits, "stored": rows - decode_rows, **shared}
+        arguments = {"parts": parts, "splits": splits, "stored": stored, **shared}
         r.launch(
             "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"), **arguments
         )
         r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows], **arguments))
 
+    if op.kv_parts:
+        grid = [ceil_div(rows, lanes)]
+        r.when(stored, partial(r.launch, "attention.store_rows", grid, ("cache",), row_count=rows, **shared))
     r.when(rows - decode_rows, runs)
     r.when(decode_rows, single_rows)
 
 
+def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: int) -> None:
+    rows, panels = t.rows.shape[0], ceil_div(op.heads, 2 * lanes)
+    splits = larger(1, _LATENT_GROUPS // (rows * panels))
+    given = {name: value for name, value in vars(t).items() if name != "decode_rows"} | {
+        "queries": r.scratch("f32", rows, op.heads, op.held_dim),
+        "panels": r.scratch("f32", rows, panels, splits, 4 * lanes * round_up(op.held_dim, lanes)),
+        "parts": r.scratch("f32", rows, op.heads, splits, round_up(op.latent_dim, lanes) + lanes),
+        "splits": splits, "row_count": rows, **norm_constants(op.norm),
+        "HEADS": op.heads, "LATENT": op.latent_dim, "KEY_DIM": op.key_dim, "ROPE_DIM": op.rope_dim,
+        "VALUE_DIM": op.value_dim, "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype,
+        "KV_DTYPE": op.kv_dtype, "WEIGHT": op.weight_dtype, "SCALE": op.scale, "KV_SCALES": op.kv_scales,
+        "INTERLEAVED": op.interleaved, "ROWS": _LATENT_ROWS,
+    }  # fmt: skip
+    by_head = [op.heads, ceil_div(rows, _LATENT_ROWS)]
+    r.launch("latent_attention.absorb", by_head, ("cache", "queries"), **given)
+    r.launch("latent_attention.attend", [splits, panels, rows], ("panels", "parts"), **given)
+    r.launch("latent_attention.expand", by_head, **given)
+
+
 def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, lanes: int) -> None:
     rows = t.rows.shape[0]
-    given = {name: value for name, value in vars(t).items() if name != "decode_rows"}
-    given |= {"mixed": r.scratch("f32", rows, op.channels), "raw": r.scratch("f32", rows, op.width)}
+    given = vars(t) | {"mixed": r.scratch("f32", rows, op.channels), "raw": r.scratch("f32", rows, op.width)}
+    given["spare"] = r.scratch("f32", op.width, op.key_dim)
     given |= dict(zip(("CONV", "DECAY", "STEP_BIAS"), op.vector_dtypes, strict=True))
     given |= norm_constants(op.norm) | {
         "KEY_HEADS": op.key_heads, "VALUE_HEADS": op.value_heads, "KEY_DIM": op.key_dim, "TAPS": op.taps,
@@ -84,7 +108,7 @@ def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, lanes: int) -> None:
         "DTYPE": op.dtype, "row_count": rows,
     }  # fmt: skip
     r.launch("delta_net.convolve", [rows], ("mixed",), **given)
-    r.launch("delta_net.recur", [op.value_heads, rows], ("cache", "raw"), **given)
+    r.launch("delta_net.recur", [op.value_heads, t.decode_rows + 1], ("cache", "raw", "spare"), **given)
     r.launch("delta_net.finish", [rows], ("cache", "out"), **given)
 
 
@@ -140,7 +164,15 @@ def soft_cap(op: ops.SoftCap, r: Recorder, t: Operands, lanes: int) -> None:
 
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, lanes: int) -> None:
     sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
-    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes)
+    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, PAGE_PARTS=op.parts)
+
+
+def feed(op: ops.Feed, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("feed.feed", [1], **vars(t), row_count=t.rows.shape[0])
+
+
+def trim(op: ops.Trim, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("trim.trim", [t.logits.shape[0]], **vars(t), VOCAB=op.vocab_size)
 
 
 def sample(op: ops.Sample, r: Recorder, t: Operands, lanes: int) -> None:
@@ -176,8 +208,10 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: experts,
+    ops.Feed: feed,
     ops.GateInput: gate_input,
     ops.Join: join,
+    ops.LatentAttention: latent_attention,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
     ops.NormQk: norm_qk,
@@ -187,4 +221,5 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.Score: score,
     ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
+    ops.Trim: trim,
 }

@@ -133,6 +133,7 @@ INLINE void soft_cap(const struct arguments *a) {
 }
 #endif
 
+#ifdef KERNEL_ragged
 // One sequence of `PrefillRows` or `DecodeRows`.
 INLINE void ragged(const struct arguments *a) {
   long sequence = a->group_x, extent = a->seq_lens[sequence];
@@ -141,8 +142,10 @@ INLINE void ragged(const struct arguments *a) {
     int32_t *fields = a->rows + row * ROW_FIELDS;
     fields[TOKEN] = position < extent ? a->tokens[row] : 0;
     fields[POSITION] = position < extent ? position : -1;
-    fields[FIRST_PAGE] = sequence * a->blocks, fields[ADAPTER] = -1, fields[EXTENT] = extent;
+    fields[FIRST_PAGE] = sequence * a->blocks * PAGE_PARTS, fields[ADAPTER] = -1, fields[EXTENT] = extent;
     a->outputs[row] = row;
   }
-  for (long i = sequence * a->blocks; i < (sequence + 1) * a->blocks; i++) a->pages[i] = a->seq_block_ids[i];
+  for (long i = sequence * a->blocks; i < (sequence + 1) * a->blocks; i++)
+    for (int part = 0; part < PAGE_PARTS; part++) a->pages[i * PAGE_PARTS + part] = a->seq_block_ids[i] * PAGE_PARTS + part;
 }
+#endif

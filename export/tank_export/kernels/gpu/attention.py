@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     norms_values: bool
     growth: float
     growth_span: int
+    page_parts: int
 
 
 @triton.jit
@@ -64,6 +65,14 @@ def _kv_scales(kv_scale, S: tl.constexpr):
 
 
 @triton.jit
+def _own_pages(pages, layer, S: tl.constexpr):
+    """The list from the part of a page that has the layer, and the layer's place in that part."""
+    if S.page_parts > 1:
+        pages, layer = pages + layer // S.layers, layer % S.layers
+    return pages, layer
+
+
+@triton.jit
 def _key_offsets(page, position, layer, kv_head, S: tl.constexpr):
     """Where a token's key is. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
     plane = (page.to(tl.int64) * S.layers + layer) * (2 * S.kv_heads) + kv_head
@@ -84,7 +93,8 @@ def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_h
     if S.norms_values:
         v *= tl.rsqrt(tl.sum(v * v, 1) / S.head_dim + S.eps)[:, None]
     k_scale, v_scale = _kv_scales(kv_scale, S)
-    keys = cache + _key_offsets(tl.load(pages + position // S.page_size), position, layer, kv_head, S) + d
+    page = tl.load(pages + position // S.page_size * S.page_parts)
+    keys = cache + _key_offsets(page, position, layer, kv_head, S) + d
     values = keys + S.kv_heads * S.page_size * S.head_dim
     tl.store(keys, narrow(k / k_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
     tl.store(values, narrow(v / v_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
@@ -95,7 +105,7 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
     row = tl.program_id(0)
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
     if position >= 0:
-        pages += tl.load(rows + row * ROW_FIELDS + FIRST_PAGE)
+        pages, layer = _own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
         kv_head = tl.minimum(tl.arange(0, HEADS), S.kv_heads - 1)[:, None]
         _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S)
 
@@ -131,17 +141,22 @@ def _queries(heads, tables, positions, q_norm, k_scale, cache, S: tl.constexpr):
 
 @triton.jit
 def _attend(
-    q, positions, best, total, acc, pages, cache, layer, kv_head, start, end,
+    q, positions, first, best, total, acc, pages, cache, layer, kv_head, start, end,
     S: tl.constexpr, BN: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
-    """Folds the keys `start` to `end` into a running softmax. Unless `MASKED`, all rows see all of them."""
+    """Folds the keys `start` to `end` into a running softmax. Unless `MASKED`, all rows see all of them.
+
+    `first` is the least of `positions`.
+    """
     FULL: tl.constexpr = S.head_dim == S.padded_dim and not MASKED
     d = tl.arange(0, S.padded_dim)[None, :]
     for base in range(start, end, BN):
         t = base + tl.arange(0, BN)
         # Unused slots may hold NaN, so they are not read at all.
         held = (t < end)[:, None] & (d < S.head_dim)
-        page = load_if(pages + t // S.page_size, t < end, not MASKED)
+        if S.window > 0:
+            held &= (t > first - S.window)[:, None]
+        page = load_if(pages + t // S.page_size * S.page_parts, t < end, not MASKED)
         keys = cache + _key_offsets(page, t, layer, kv_head, S)[:, None] + d
         k = load_if(keys, held, FULL)
         v = load_if(keys + S.kv_heads * S.page_size * S.head_dim, held, FULL)
@@ -180,7 +195,7 @@ def decode(
     """
     split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    pages += tl.load(rows + row * ROW_FIELDS + FIRST_PAGE)
+    pages, layer = _own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
     member = tl.arange(0, GROUP)
     real = member < S.heads // S.kv_heads
     head = kv_head * (S.heads // S.kv_heads) + tl.where(real, member, 0)
@@ -199,7 +214,7 @@ def decode(
             tl.debug_barrier()
     best, total, acc = _empty_softmax(sinks, head, split == 0, GROUP, S)
     best, total, acc = _attend(
-        q, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
+        q, position, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
     )
 
     d = tl.arange(0, S.padded_dim)[None, :]
@@ -214,16 +229,14 @@ def decode(
 
 
 @triton.jit
-def combine(parts, out, splits, S: tl.constexpr, MAX_SPLITS: tl.constexpr):
+def combine(parts, out, splits, WIDTH: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr):
     """Merges the splits of one head. Each holds its output and then the log of its softmax's sum."""
-    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, S.padded_dim)
-    part = parts + (head * splits + split) * (S.padded_dim + 16)
-    logs = tl.load(part + S.padded_dim, split < splits, float("-inf"))
+    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
+    part = parts + (head * splits + split) * (PADDED + 16)
+    logs = tl.load(part + PADDED, split < splits, float("-inf"))
     results = tl.load(part[:, None] + d[None, :], (split < splits)[:, None], 0.0)
     weights = tl.exp2(logs - tl.max(logs))
-    tl.store(
-        out + head * S.head_dim + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < S.head_dim
-    )
+    tl.store(out + head * WIDTH + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < WIDTH)
 
 
 @triton.jit
@@ -235,6 +248,7 @@ def prefill(
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     kv_head, cursor = head // (S.heads // S.kv_heads), first_row + tile * BM
     tile_end = tl.minimum(cursor + BM, row_count)
+    pages, layer = _own_pages(pages, layer, S)
     m, d = cursor + tl.arange(0, BM), tl.arange(0, S.padded_dim)[None, :]
     read = tl.minimum(m, row_count - 1)
     k_scale, v_scale = _kv_scales(kv_scale, S)
@@ -258,10 +272,10 @@ def prefill(
         else:
             edge = (first + 1) // BN * BN
             best, total, acc = _attend(
-                q, positions, best, total, acc, own_pages, cache, layer, kv_head, 0, edge, S, BN, False
+                q, positions, first, best, total, acc, own_pages, cache, layer, kv_head, 0, edge, S, BN, False
             )
         best, total, acc = _attend(
-            q, positions, best, total, acc, own_pages, cache, layer, kv_head, edge, end, S, BN, True
+            q, positions, first, best, total, acc, own_pages, cache, layer, kv_head, edge, end, S, BN, True
         )
         result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
         at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d

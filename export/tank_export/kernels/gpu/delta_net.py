@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import gated
-from .rows import FIRST_PAGE, POSITION, ROW_FIELDS
+from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS
 
 
 class Shape(NamedTuple):
@@ -149,7 +149,7 @@ def chunks(
     mixed, ba, decay, step_bias, rows, pages, cache, raw, layer, first_row, row_count,
     S: tl.constexpr, BM: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """Goes through the rows up to `BM` at a time. A chunk stays within one sequence and one page.
+    """Goes through the rows up to `BM` at a time. A chunk has one page of one sequence, or only proposals.
 
     What each token adds to the state depends on what those before it added, which is a triangular system.
     """
@@ -159,7 +159,8 @@ def chunks(
     while cursor < row_count:
         position, first_page = _place(rows, cursor)
         within = _has(rows, cursor, m, row_count) & (position % S.page_size + m < S.page_size)
-        count = tl.min(tl.where(within | (m == 0), BM, m))
+        known = tl.load(rows + cursor * ROW_FIELDS + EXTENT)
+        count = tl.min(tl.where((within & (position + m != known)) | (m == 0), BM, m))
         if position >= 0:
             if (cursor == first_row) | (_has(rows, cursor, -1, row_count) == 0):
                 state = tl.load(
@@ -188,7 +189,8 @@ def chunks(
                 raw + row[:, None] * S.width + values[None, :], result, live[:, None] & real_values[None, :]
             )
             state = state * tl.exp(whole) + _dot(tl.trans(k), changes * tl.exp(whole - faded)[:, None], EXACT)
-            if ((position + count) % S.page_size == 0) | (_has(rows, cursor, count, row_count) == 0):
+            ends = ((position + count) % S.page_size == 0) | (_has(rows, cursor, count, row_count) == 0)
+            if (position < known) & (ends | (position + count == known)):
                 tl.store(_state(cache, pages + first_page, position, layer, S) + held, state, real)
         cursor += count
 
@@ -210,7 +212,8 @@ def finish(
     result = gated(tl.load(own + S.channels + at, real).to(tl.float32), x, "silu", 0.0, 1.0)
     tl.store(out + row.to(tl.int64) * S.width + at, result, real)
     replaced = (position % S.page_size + S.taps < S.page_size) & _has(rows, row, S.taps, row_count)
-    if (position >= 0) & (replaced == 0):
+    known = tl.load(rows + row * ROW_FIELDS + EXTENT)
+    if (position >= 0) & (position < known) & ((replaced == 0) | (position + S.taps >= known)):
         c = part * SHARE + tl.arange(0, SHARE)
         inputs = tl.load(own + c, c < S.channels).to(tl.float32)
         tl.store(_input(cache, pages + first_page, position, layer, S) + c, inputs, c < S.channels)

@@ -13,11 +13,12 @@ from sharktank_like.formats import LARGEST
 from sharktank_like.ops.batching import ROW_FIELDS
 
 from ..index import ceil_div, larger, smaller
-from ..recorder import Operands, Recorder
+from ..recorder import Operands, Recorder, single_rows_of
 from .attention import Shape
 from .delta_net_plan import delta_net
 from .dense_plan import dense_attention
 from .experts_plan import mixture
+from .latent_attention_plan import latent_attention
 from .linear_plan import groups, linear, matrix_ends, whole_row
 from .tiles import Tiles
 
@@ -41,20 +42,18 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> Non
 
 
 def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    rows, decode_rows = t.rows.shape[0], t.decode_rows
+    rows = t.rows.shape[0]
+    decode_rows, stored = single_rows_of(rows, t.decode_rows)
     shape = Shape(
         op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
         op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
         LARGEST.get(op.kv_dtype, 0.0), op.query_slots, op.kv_parts, op.norms_values,
-        *op.query_growth or (0.0, 0),
+        *op.query_growth or (0.0, 0), op.parts,
     )  # fmt: skip
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
 
     def runs() -> None:
-        if op.kv_parts:
-            heads = next_power_of_2(op.kv_heads)
-            r.launch("attention.store", [rows], ("cache",), k_norm=t.k_norm, HEADS=heads, **shared)
         tile = tiles.attention(op, "prefill")
         r.launch(
             "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
@@ -71,15 +70,19 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
         r.launch(
             "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
             q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out,
-            stored=rows - decode_rows, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
+            stored=stored, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
             **shared, **tile,
         )  # fmt: skip
-        merge = {"parts": parts, "out": t.out, "splits": splits, "S": shape, "MAX_SPLITS": _MAX_SPLITS}
+        merge = {"parts": parts, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
+        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim}
         r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows * op.heads], **merge))
 
+    if op.kv_parts:
+        given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
+        r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
     r.when(rows - decode_rows, runs)
     # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
-    spare = _FEW_KEYS // op.page_size - t.pages.shape[0]
+    spare = _FEW_KEYS // op.page_size * op.parts - t.pages.shape[0]
     r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
     r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))
 
@@ -145,7 +148,16 @@ def soft_cap(op: ops.SoftCap, r: Recorder, t: Operands, tiles: Tiles) -> None:
 
 def ragged(op: ops.PrefillRows | ops.DecodeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
     sizes = {"length": t.tokens.shape[1], "blocks": t.seq_block_ids.shape[1]}
-    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, BLOCK=256)
+    r.launch("rows.ragged", [op.batch], tuple(op.outputs()), **vars(t), **sizes, PARTS=op.parts, BLOCK=256)
+
+
+def feed(op: ops.Feed, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    fields = t.rows.shape[0] * ROW_FIELDS
+    r.launch("rows.feed", [ceil_div(fields, 256)], **vars(t), fields=fields, BLOCK=256)
+
+
+def trim(op: ops.Trim, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch("sampling.trim", [t.logits.shape[0]], **vars(t), VOCAB=op.vocab_size, BLOCK=4096, WARPS=16)
 
 
 def sample(op: ops.Sample, r: Recorder, t: Operands, tiles: Tiles) -> None:
@@ -183,8 +195,10 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.DenseAttention: dense_attention,
     ops.Embedding: embedding,
     ops.Experts: mixture,
+    ops.Feed: feed,
     ops.GateInput: gate_input,
     ops.Join: join,
+    ops.LatentAttention: latent_attention,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
     ops.NormQk: norm_qk,
@@ -194,4 +208,5 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Score: score,
     ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
+    ops.Trim: trim,
 }

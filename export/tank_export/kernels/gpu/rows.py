@@ -127,7 +127,7 @@ def soft_cap(x, out, WIDTH: tl.constexpr, CAP: tl.constexpr, BLOCK: tl.constexpr
 @triton.jit
 def ragged(
     tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks,
-    BLOCK: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """One sequence of `PrefillRows` or `DecodeRows`."""
     sequence = tl.program_id(0)
@@ -140,11 +140,20 @@ def ragged(
         fields = rows + row * ROW_FIELDS
         tl.store(fields + TOKEN, tl.load(tokens + row, inside & live, 0), inside)
         tl.store(fields + POSITION, tl.where(live, start + i, -1), inside)
-        tl.store(fields + FIRST_PAGE, sequence * blocks, inside)
+        tl.store(fields + FIRST_PAGE, sequence * blocks * PARTS, inside)
         tl.store(fields + ADAPTER, -1, inside)
         tl.store(fields + EXTENT, extent, inside)
         tl.store(outputs + row, row, inside)
-    for base in range(0, blocks, BLOCK):
+    for base in range(0, blocks * PARTS, BLOCK):
         j = base + tl.arange(0, BLOCK)
-        at = sequence * blocks + j
-        tl.store(pages + at, tl.load(seq_block_ids + at, j < blocks), j < blocks)
+        page = tl.load(seq_block_ids + sequence * blocks + j // PARTS, j < blocks * PARTS)
+        tl.store(pages + sequence * blocks * PARTS + j, page * PARTS + j % PARTS, j < blocks * PARTS)
+
+
+@triton.jit
+def feed(rows, tokens, out, fields, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    given = tl.load(rows + i, i < fields, 0)
+    tl.store(
+        out + i, tl.load(tokens + (-1 - given), (i % ROW_FIELDS == TOKEN) & (given < 0), given), i < fields
+    )

@@ -171,3 +171,16 @@ def constrain(logits, tokens, edits, mask, out, edit_count, VOCAB: tl.constexpr,
         value, penalty = tl.load(out + token, listed, 0.0), tl.load(edits + 2 * edit, listed, 1.0)
         amount = tl.load(edits + 2 * edit + 1, listed, 0.0)
         tl.store(out + token, tl.where(value > 0, value / penalty, value * penalty) + amount, listed)
+
+
+@triton.jit
+def trim(logits, reach, out, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
+    first, best = tl.program_id(0).to(tl.int64) * VOCAB, tl.full((BLOCK,), float("-inf"), tl.float32)
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        best = tl.maximum(best, tl.load(logits + first + ids, ids < VOCAB, float("-inf")))
+    least = tl.max(best) - tl.load(reach + tl.program_id(0))
+    for start in range(0, VOCAB, BLOCK):
+        ids = start + tl.arange(0, BLOCK)
+        values = tl.load(logits + first + ids, ids < VOCAB)
+        tl.store(out + first + ids, tl.where(values < least, float("-inf"), values), ids < VOCAB)

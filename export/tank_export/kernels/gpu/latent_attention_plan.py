@@ -1,0 +1,68 @@
+"""The kernels of latent attention."""
+
+from __future__ import annotations
+
+from triton import next_power_of_2
+
+from sharktank_like import ops
+from sharktank_like.formats import LARGEST
+
+from ..index import Size, ceil_div, larger, smaller
+from ..recorder import Buffer, Operands, Recorder, single_rows_of
+from .latent_attention import Shape
+from .tiles import Tiles
+
+_MAX_SPLITS, _PROGRAMS = 32, 256
+
+
+def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    rows, latent = t.rows.shape[0], op.latent_dim
+    decode_rows, _ = single_rows_of(rows, t.decode_rows)
+    padded, padded_rope = (max(16, next_power_of_2(size)) for size in (latent, op.rope_dim))
+    shape = Shape(
+        op.heads, latent, op.key_dim, op.rope_dim, padded, padded_rope, op.layers, op.page_size, op.scale,
+        op.norm.eps, op.interleaved, LARGEST.get(op.kv_dtype, 0.0),
+    )  # fmt: skip
+    shared = {"rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale, "cache": t.cache}
+    shared |= {"layer": t.layer, "S": shape}
+    absorbed, attended = (r.scratch(op.dtype, rows, op.heads, latent) for _ in range(2))
+    roomy = tiles.target.shared_memory > 200 << 10 and op.kv_dtype != "f32"
+
+    def by_head(x: Buffer, out: Buffer, inputs: int, outputs: int, width: int, *steps: int) -> None:
+        def launch(height: int, across: int, depth: int) -> None:
+            r.launch(
+                "latent_attention.by_head", [ceil_div(rows, height), ceil_div(outputs, across), op.heads],
+                x=x, weight=t.weight, out=out, row_count=rows, HEADS=op.heads, K=inputs, N=outputs,
+                WIDTH=width, STEPS=steps, BM=height, BN=across, BK=depth, STAGES=3,
+            )  # fmt: skip
+
+        depth = 32 if op.dtype == "f32" else 64
+        r.when(33 - rows, lambda: launch(16, 32, depth * (2 if inputs % 128 == 0 else 1)))
+        r.when(rows - 32, lambda: launch(2 * depth, 2 * depth, depth))
+
+    def attend(first: Size, end: Size, height: int, splits: Size, heads: int, **out: Buffer) -> None:
+        grid = [splits, ceil_div(op.heads, heads), ceil_div(end - first, height // heads)]
+        r.launch(
+            "latent_attention.attend", grid, tuple(out), q=t.q, absorbed=absorbed, first_row=first,
+            row_count=end, **out, **shared, BM=height, BN=32 if roomy else 16, HEADS=heads,
+            WARPS=8 if height > 16 else 4, STAGES=1 + roomy,
+        )  # fmt: skip
+
+    def single_rows() -> None:
+        height = min(64 if roomy else 16, max(16, next_power_of_2(op.heads)))
+        programs = larger(decode_rows, 1) * ceil_div(op.heads, height)
+        splits = larger(1, smaller(_MAX_SPLITS, _PROGRAMS // programs))
+        parts = r.scratch("f32", decode_rows, op.heads, splits, padded + 16)
+        attend(0, decode_rows, height, splits, height, parts=parts)
+        merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS, "WARPS": 8}
+        r.launch("attention.combine", [decode_rows * op.heads], parts=parts, out=attended, **merge)
+
+    head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
+    r.launch("latent_attention.store", [rows], ("cache",), kv=t.kv, norm=t.norm, **shared)
+    by_head(t.q, absorbed, op.key_dim, latent, op.key_dim + op.rope_dim, 0, head, latent, 1)
+    r.when(decode_rows, single_rows)
+    r.when(
+        rows - decode_rows,
+        lambda: attend(decode_rows, rows, tallest, 1, min(op.heads, tallest), out=attended),
+    )
+    by_head(attended, t.out, latent, op.value_dim, latent, op.key_dim * latent, head, 1, latent)

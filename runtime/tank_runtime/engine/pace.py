@@ -1,0 +1,109 @@
+"""How many proposals pay, from how often they were accepted and how long steps took. Holds no tensors."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Generic, TypeVar
+
+S = TypeVar("S")
+#: Until it is measured, a step is taken to cost as much as its rows and this many more.
+_FIXED_ROWS = 16
+#: Measurements last this many steps, so that what did not pay is tried again.
+_MEMORY = 256
+#: The share of time that may go to proposals that do not pay, and the most that is saved up, in steps.
+_ALLOWANCE, _MOST_SAVED = 0.01, 4
+#: A choice has to promise this much, since the measurements are rough.
+_LEAST_GAIN = 1.05
+
+
+class _Times:
+    """Seconds by size. A slow step is more likely noise than a fast one, and the first records commands."""
+
+    def __init__(self) -> None:
+        self.known: dict[int, tuple[float, int]] = {}
+        self._seen: set[int] = set()
+
+    def add(self, size: int, seconds: float, now: int) -> None:
+        if size in self._seen:
+            old = self.known.get(size, (seconds, now))[0]
+            self.known[size] = old + (0.5 if seconds < old else 0.1) * (min(seconds, 2 * old) - old), now
+        self._seen.add(size)
+
+    def expire(self, now: int) -> None:
+        self.known = {size: entry for size, entry in self.known.items() if now - entry[1] < _MEMORY}
+
+    def estimate(self, size: int) -> float:
+        """0 if nothing is known."""
+        if size in self.known or not self.known:
+            return self.known.get(size, (0.0, 0))[0]
+        near = min(self.known, key=lambda other: abs(other - size))
+        return self.known[near][0] * (size + _FIXED_ROWS) / (near + _FIXED_ROWS)
+
+
+class Pace(Generic[S]):
+    def __init__(self, prior: Callable[[int], float]) -> None:
+        self._prior = prior
+        #: By grade: proposals accepted and proposals tried, the old ones counting less.
+        self._tally: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        #: Of the model by rows, and of one round of the proposer by sequences.
+        self._steps, self._rounds = _Times(), _Times()
+        #: Seconds gained over plain steps. Nothing is proposed while it is negative.
+        self._saved, self._now = 0.0, 0
+
+    def can_pay(self, rows: int) -> bool:
+        """Whether any proposal could, in a step that has so many rows without them."""
+        steps = self._steps
+        return (
+            self._saved >= 0 and rows in steps.known and steps.estimate(2 * rows) < 1.6 * steps.estimate(rows)
+        )
+
+    def choose(self, offers: Mapping[S, Sequence[int]], rows: int) -> dict[S, int]:
+        """The counts that promise the most tokens a second. The likeliest proposals go first."""
+        chance = {grade: self._chance(grade) for grade in {*itertools.chain(*offers.values())}}
+        ranked = sorted(
+            (
+                (value, depth, sequence)
+                for sequence, grades in offers.items()
+                for depth, value in enumerate(
+                    itertools.accumulate(map(chance.__getitem__, grades), operator.mul), 1
+                )
+            ),
+            key=lambda entry: -entry[0],
+        )
+        each_round, tokens, deepest = self._rounds.estimate(rows), float(rows), 0
+        best, taken = _LEAST_GAIN * rows / self._steps.estimate(rows), 0
+        for count, (value, depth, _) in enumerate(ranked, 1):
+            tokens, deepest = tokens + value, max(deepest, depth)
+            if count < 16 or count % 8 == 0 or count == len(ranked):
+                rate = tokens / (self._steps.estimate(rows + count) + deepest * each_round)
+                best, taken = max((best, taken), (rate, count))
+        return {sequence: depth for _, depth, sequence in ranked[:taken]}
+
+    def tally(self, grades: Sequence[int], accepted: int) -> None:
+        for place, grade in enumerate(grades[: accepted + 1]):
+            self._tally[grade][0] += place < accepted
+            self._tally[grade][1] += 1
+
+    def time(
+        self, sequences: int, rows: int, tokens: int, rounds: int, proposing: float, checking: float
+    ) -> None:
+        """Records a step without prompts, and its seconds."""
+        self._now += 1
+        self._steps.add(rows, checking, self._now)
+        if rounds:
+            self._rounds.add(sequences, proposing / rounds, self._now)
+        plain, spent = self._steps.estimate(sequences), proposing + checking
+        self._saved += _ALLOWANCE * spent + (plain * tokens / sequences - spent if rounds else 0)
+        self._saved = min(self._saved, _MOST_SAVED * plain)
+        if self._now % 32 == 0:
+            self._steps.expire(self._now)
+            self._rounds.expire(self._now)
+            for counts in self._tally.values():
+                counts[:] = [0.85 * count for count in counts]
+
+    def _chance(self, grade: int) -> float:
+        accepted, tried = self._tally[grade]
+        return (accepted + 3 * self._prior(grade)) / (tried + 3)

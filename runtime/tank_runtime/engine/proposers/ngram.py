@@ -1,0 +1,69 @@
+"""Proposes what followed an earlier occurrence of a sequence's last tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..generation import Generation
+from .base import Proposer
+
+#: The lengths that are looked up, and the longest match that has a grade of its own.
+_SIZES, _LONGEST = (5, 3, 2), 12
+#: A long prompt is indexed over several steps.
+_INDEXED_A_STEP = 2048
+
+
+class _Index:
+    def __init__(self) -> None:
+        #: For the hash of each run of tokens, the position after its latest occurrence.
+        self._after: dict[int, int] = {}
+        self._end = min(_SIZES)
+        #: Where the latest match goes on.
+        self.source = 0
+
+    def match(self, tokens: list[int]) -> int:
+        """Finds the source, and says how many tokens before it equal the last ones."""
+        after, length = self._after, len(tokens)
+        start, self._end = self._end, max(self._end, min(length, self._end + _INDEXED_A_STEP))
+        for size in _SIZES:
+            after.update(
+                {hash(tuple(tokens[end - size : end])): end for end in range(max(start, size), self._end)}
+            )
+        # A copy that is under way goes on from where it is, although a later place may match too.
+        sources = [
+            self.source + self._end - start,
+            *(after.get(hash(tuple(tokens[-size:])), 0) for size in _SIZES),
+        ]
+        matched, self.source = max(((_agreeing(tokens, at), at) for at in sources), key=lambda pair: pair[0])
+        return matched
+
+
+def _agreeing(tokens: list[int], source: int) -> int:
+    most = min(source, _LONGEST) if source < len(tokens) else 0
+    return next((count for count in range(most) if tokens[source - 1 - count] != tokens[-1 - count]), most)
+
+
+class Ngram(Proposer):
+    def __init__(self) -> None:
+        self._indexes: dict[Generation, _Index] = {}
+
+    def offer(self, generation: Generation, most: int) -> Sequence[int]:
+        index = self._indexes.get(generation) or self._indexes.setdefault(generation, _Index())
+        matched = index.match(generation.tokens)
+        return [min(matched + i, _LONGEST) for i in range(most)] if matched >= min(_SIZES) else ()
+
+    def prior(self, grade: int) -> float:
+        return 1 - 1.4 / grade
+
+    def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+        """A match near the end repeats itself."""
+        return {
+            each: (each.tokens[(source := self._indexes[each].source) : source + count] * count)[:count]
+            for each, count in counts.items()
+        }
+
+    def forget(self, generation: Generation) -> None:
+        self._indexes.pop(generation, None)
+
+    def start_over(self) -> None:
+        self._indexes.clear()

@@ -1,0 +1,110 @@
+"""Attention that caches one short vector a token, from which every head's key and value follow."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import saturate
+from ..tensors import Dim, TensorType
+from .attention import MASKED
+from .base import Op
+from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
+from .linear import Norm
+
+
+@dataclass(frozen=True)
+class LatentAttention(Op, name="latent_attention"):
+    """`kv` is a latent, which is normed, and then one rotated part that ends the key of every head.
+
+    A page is `[layers, page_size, latent_dim + rope_dim]`. `weight` has, for each head, the rows that make
+    the start of its key from a latent and then those that make its value. They are applied to the queries and
+    to the results instead, so no key or value is ever formed. The rest is as in `Attention`.
+    """
+
+    heads: int
+    latent_dim: int
+    key_dim: int
+    rope_dim: int
+    value_dim: int
+    layers: int
+    page_size: int
+    dtype: str
+    kv_dtype: str
+    weight_dtype: str
+    scale: float
+    norm: Norm
+    #: Whether RoPE turns neighbours, and not elements that are half of `rope_dim` apart.
+    interleaved: bool = True
+    #: Only the first of two is used.
+    kv_scales: int = 0
+    kv_parts: ClassVar[int] = 1
+    scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
+    optional: ClassVar[tuple[str, ...]] = ("kv_scale",)
+
+    @property
+    def held_dim(self) -> int:
+        return self.latent_dim + self.rope_dim
+
+    @property
+    def cache_type(self) -> TensorType:
+        return TensorType((Dim("pool"), self.layers * self.page_size * self.held_dim), self.kv_dtype)
+
+    def inputs(self) -> dict[str, TensorType]:
+        outputs = self.heads * (self.key_dim + self.value_dim)
+        return {
+            "q": TensorType((ROWS, self.heads * (self.key_dim + self.rope_dim)), self.dtype),
+            "kv": TensorType((ROWS, self.held_dim), self.dtype),
+            "norm": TensorType((self.latent_dim,), self.norm.dtype),
+            "weight": TensorType((outputs, self.latent_dim), self.weight_dtype),
+            "rope": TensorType((ROWS, self.rope_dim), "f32"),
+            "rows": ROW_TABLE,
+            "pages": PAGE_LIST,
+            "cache": self.cache_type,
+        } | ({"kv_scale": TensorType((2,) * (self.kv_scales - 1), "f32")} if self.kv_scales else {})
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.heads * self.value_dim), self.dtype), "cache": self.cache_type}
+
+    def keys_and_values(self, operands: dict[str, Tensor]) -> Tensor:
+        """`[rows, held_dim]` in f32."""
+        latent, key = operands["kv"].float().split([self.latent_dim, self.rope_dim], 1)
+        turned = self._rotate(key[None], operands["rope"])[0]
+        return torch.cat([self.norm.apply(latent, operands["norm"]), turned], 1)
+
+    def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
+        rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
+        kv_scale, size = operands["kv_scale"].flatten()[:1] if self.kv_scales else 1.0, self.page_size
+        live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
+        page = pages.index_select(0, rows[:, FIRST_PAGE] + position // size) * live
+        written, every = (
+            (page * self.layers + layer) * size + position % size,
+            slice(rows.numel() * pages.numel()),
+        )
+        fresh = saturate(self.keys_and_values(operands) / kv_scale, self.kv_dtype)
+        vectors = cache.view(-1, self.held_dim).index_put_((written[every],), fresh[every])
+
+        slots = torch.arange(pages.shape[0] * size, device=pages.device)
+        read = (pages.index_select(0, slots // size) * self.layers + layer) * size + slots % size
+        held, first = F.embedding(read, vectors).float() * kv_scale, rows[:, FIRST_PAGE, None] * size
+        visible = (slots >= first) & (slots <= first + rows[:, POSITION, None])
+        by_head = operands["weight"].float().unflatten(0, (self.heads, -1))
+        q = operands["q"].float().unflatten(1, (self.heads, -1)).permute(1, 0, 2)
+        absorbed = torch.bmm(q[..., : self.key_dim], by_head[:, : self.key_dim])
+        q = torch.cat([absorbed, self._rotate(q[..., self.key_dim :], operands["rope"])], 2)
+        weights = torch.where(visible, F.linear(q, held) * self.scale, MASKED).softmax(2)
+        latents = torch.where(held.abs() < torch.inf, held, 0.0)[:, : self.latent_dim]
+        out = torch.bmm(F.linear(weights, latents.T), by_head[:, self.key_dim :].transpose(1, 2))
+        out = out.permute(1, 0, 2).flatten(1) * live[:, None]
+        return out.to(operands["q"].dtype), vectors.view(cache.shape)
+
+    def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
+        """The first of every pair, and then the second. `x` is `[heads, rows, rope_dim]`."""
+        half = self.rope_dim // 2
+        cos, sin = table[:, :half], table[:, half:]
+        low, high = (x[..., 0::2], x[..., 1::2]) if self.interleaved else (x[..., :half], x[..., half:])
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
