@@ -7,9 +7,20 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-ARCHITECTURES = {"mistral": "llama", "gemma3_text": "gemma3", "gemma4_text": "gemma4"}
+ARCHITECTURES = {
+    "mistral": "llama",
+    "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "deepseek_v3": "deepseek2",
+    "glm4_moe_lite": "deepseek2",
+}
 #: What the gguf package's table does not name.
-SCALES = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+UNNAMED = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+}
 
 
 @functools.cache
@@ -50,6 +61,30 @@ def _gemma4(model):
         settings["expert_feed_forward_length"] = config.moe_intermediate_size
     divisors = np.where(np.arange(full // 2) < full // 8, 1, 1e30)
     return settings, {"rope_freqs.weight": (np.float32(divisors), Type.F32)}
+
+
+def _deepseek2(config):
+    """With `attn_kv_b` whole, as in the first such files."""
+    settings = {
+        "attention.key_length": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length": config.v_head_dim,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.q_lora_rank": config.q_lora_rank,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "leading_dense_block_count": 1,
+        "expert_count": config.n_routed_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_shared_count": config.n_shared_experts,
+        "expert_group_count": config.n_group,
+        "expert_group_used_count": config.topk_group,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "expert_weights_scale": config.routed_scaling_factor,
+        "expert_weights_norm": config.norm_topk_prob or None,
+        "expert_gating_func": 2 if config.model_type == "deepseek_v3" else None,
+    }
+    if weight := config.rope_parameters.get("mscale_all_dim"):
+        settings["rope.scaling.yarn_log_multiplier"] = 0.1 * weight
+    return settings
 
 
 def _settings(config):
@@ -97,13 +132,17 @@ def write_foreign(path, model, kind_of=lambda name: Type.F32, settings=None, ten
     if architecture == "gemma4":
         more, data = _gemma4(model)
         own |= more
-    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    if architecture == "deepseek2":
+        own |= _deepseek2(config)
+    scalars = [
+        (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_scalar", "_bias"))
+    ]
     for theirs, parameter in [*model.named_parameters(), *scalars]:
         name = names.get_name(
             theirs if theirs.endswith(("weight", "bias")) else f"{theirs}.weight", (".weight", ".bias")
         )
-        if scale := SCALES.get(theirs.split(".", 3)[-1]):
-            name = f"blk.{theirs.split('.')[2]}.{scale}"
+        if ending := UNNAMED.get(theirs.split(".", 3)[-1]):
+            name = f"blk.{theirs.split('.')[2]}.{ending}"
         order = np.arange(len(parameter))
         if architecture == "llama" and ("q_proj" in theirs or "k_proj" in theirs):
             head, place = np.divmod(order, head_dim)

@@ -31,6 +31,11 @@ PLAIN_GEMMA_4 = {
     "hidden_size_per_layer_input": 0,
     "tie_word_embeddings": True,
 }
+#: GGUF takes `mscale` to equal `mscale_all_dim`.
+DEEPSEEK = {
+    "qk_nope_head_dim": 32,
+    "rope_parameters": SCALINGS["yarn"] | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
 CASES = {
     "llama, 6 heads and 2 KV heads": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
@@ -43,6 +48,8 @@ CASES = {
     "gemma3": ("gemma3_text", GEMMA),
     "gemma4, with gate and up in one stack": ("gemma4_text", {}),
     "gemma4, dense": ("gemma4_text", PLAIN_GEMMA_4),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "glm4_moe_lite": ("glm4_moe_lite", {"q_lora_rank": None, "norm_topk_prob": False}),
 }
 #: Rows of whole K-quant blocks.
 WIDE_ROWS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
@@ -92,6 +99,35 @@ def test_gemma_4s_spare_tensors_and_wrong_settings(tmp_path, caplog):
     for name in ("rope_freqs.weight", "blk.1.ffn_gate_up_exps.weight"):
         with pytest.raises(SourceError, match=name):
             open_source(write_foreign(file, model, tensors={name: (np.ones((2, 16), np.float32), Type.F32)}))
+
+
+def test_the_latents_expansion_in_two_parts_and_a_nextn_layer(tmp_path, caplog):
+    model, file = write_family(tmp_path, "deepseek_v3", **DEEPSEEK), tmp_path / "toy.gguf"
+    changes = {"blk.2.nextn.enorm.weight": (np.ones(96, np.float32), Type.F32)}
+    for i, layer in enumerate(model.model.layers):
+        heads = layer.self_attn.kv_b_proj.weight.data.view(6, 48, 32)
+        changes[f"blk.{i}.attn_kv_b.weight"] = None
+        for name, part in (("k_b", heads[:, :32].mT), ("v_b", heads[:, 32:])):
+            stored = gguf.quantize(part.contiguous().numpy(), Type.Q8_0), Type.Q8_0
+            part.copy_(torch.tensor(gguf.dequantize(*stored)))
+            changes[f"blk.{i}.attn_{name}.weight"] = stored
+    lengths = {
+        "key_length": 40,
+        "value_length": 32,
+        "key_length_mla": 40,
+        "value_length_mla": 16,
+        "head_count_kv": 1,
+    }
+    settings = {f"deepseek2.attention.{key}": value for key, value in lengths.items()}
+    settings |= {"deepseek2.block_count": 3, "deepseek2.nextn_predict_layers": 1}
+    assert_same_logits(write_foreign(file, model, settings=settings, tensors=changes), model)
+    assert "leaves out the 1 tensors of mtp" in caplog.text and "no kernels" not in caplog.text
+    with pytest.raises(SourceError, match=r"blk\.1\.attn_k_b"):
+        open_source(
+            write_foreign(file, model, settings=settings, tensors=changes | {"blk.1.attn_v_b.weight": None})
+        )
+    with pytest.raises(SourceError, match="expert_gating_func must be 2"):
+        open_source(write_foreign(file, model, settings={"deepseek2.expert_gating_func": 1}))
 
 
 def test_mixed_types_are_each_read_by_their_own(tmp_path, caplog):

@@ -22,6 +22,7 @@ from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError
+from test_gguf_reading import DEEPSEEK
 
 TOKENS = seeded_tokens(80)
 CASES = {
@@ -34,6 +35,8 @@ CASES = {
         "llama",
         {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     ),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "glm4_moe_lite": ("glm4_moe_lite", {"qk_nope_head_dim": 32, "q_lora_rank": None}),
     "gemma4, dense": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
     "qwen3, yarn": ("qwen3", {"rope_parameters": SCALINGS["yarn"] | {"attention_factor": 1.5}}),
     "phi3, longrope": (
@@ -156,6 +159,7 @@ def test_options_that_do_not_apply_are_refused(name, options, message, llama, tm
         ("llama", {"hidden_act": "gelu_pytorch_tanh"}, "activation"),
         ("olmo3", {}, "another RoPE theta"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "shared caches"),
+        ("deepseek_v3", {}, "YaRN whose mscale"),
     ],
 )
 def test_a_model_that_llama_cpp_would_run_wrongly_is_refused(tmp_path, model_type, settings, named):

@@ -79,6 +79,8 @@ class GgufStyle:
     optional: tuple[str, ...] = ()
     #: The key of `intermediate_size`.
     inner_key: str = "feed_forward_length"
+    #: The key of `head_dim`. If it is another, `read` sees to the lengths of keys and values.
+    head_key: str = "attention.key_length"
     #: Keys that may have a value for each layer. The config gets the first, and `read` sees to the others.
     by_layer: tuple[str, ...] = ()
     #: GGUF's spelling of those of our tensors' names that end otherwise.
@@ -88,6 +90,8 @@ class GgufStyle:
     read: Callable[[Any, Fields, dict[str, Any]], ModelConfig] = lambda config, fields, tensors: config
     write: Callable[[Any, Tensors], tuple[dict[str, Any], Tensors]] = lambda config, tensors: ({}, tensors)
     handled: tuple[str, ...] = ()
+    #: Undoes what `write` does to tensors' shapes.
+    join: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
     #: Names a feature of the model that llama.cpp lacks, if there is one.
     lacks: Callable[[Any], str | None] = lambda config: None
 

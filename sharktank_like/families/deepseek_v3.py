@@ -14,7 +14,7 @@ from ..layers.latent_attention import BIASED
 from ..layers.network import Branch
 from ..ops import Routing
 from ..rope import yarn_magnitude
-from . import llama, sparse
+from . import deepseek_v3_gguf, llama, sparse
 from .base import Family, Tensors, refuse_features
 
 _LOG = logging.getLogger(__name__)
@@ -160,7 +160,7 @@ _OWN = {
 MODULES = llama.MODULES | sparse.modules("mlp", "gate")
 MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
 FAMILY = Family(
-    "DeepseekV3ForCausalLM", DeepseekV3, read_config, MODULES, llama.adapt,
+    "DeepseekV3ForCausalLM", DeepseekV3, read_config, MODULES, llama.adapt, deepseek_v3_gguf.STYLE,
     makers_code="modeling_deepseek.DeepseekV3ForCausalLM", separate=separate,
 )  # fmt: skip
 GLM = replace(FAMILY, model_class="Glm4MoeLiteForCausalLM", read_config=read_glm_config, makers_code=None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +16,6 @@ from .base import GgufStyle, Tensors
 if TYPE_CHECKING:
     from .qwen3_5 import Qwen35
 
-_LOG = logging.getLogger(__name__)
 _KEYS = {
     "ssm.conv_kernel": "taps",
     "ssm.state_size": "key_dim",
@@ -29,21 +27,11 @@ _MARKS, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
 def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
     fields.get("rope.dimension_sections", tuple[int, ...], ())
-    layers = min(config.layers, 2**11) - fields.get("nextn_predict_layers", int, 0)
-    if extra := [
-        name
-        for name in tensors
-        for i in range(max(layers, 0), min(config.layers, 2**11))
-        if name.startswith(f"blk.{i}.")
-    ]:
-        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(extra))
-    for name in extra:
-        del tensors[name]
+    layers = min(config.layers, 2**11)
     interval = max(fields.get(_INTERVAL, int, 4), 1)
     marks = fields.get(_MARKS, tuple[bool, ...], [(i + 1) % interval for i in range(layers)])
     return replace(
         config,
-        layers=layers,
         recurrent_layers=tuple(i for i, mark in enumerate(marks[:layers]) if mark),
         value_dim=fields.get("ssm.inner_size", int) // max(config.value_heads, 1),
         tiled=config.value_heads > config.key_heads,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,8 +57,11 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         return fields.get(key, int, *default)
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
-    head_dim = fields.get("attention.key_length", int, hidden // max(heads, 1))
-    if fields.get("attention.value_length", int, head_dim) != head_dim:
+    head_dim = size(style.head_key, hidden // max(heads, 1))
+    if (
+        style.head_key == "attention.key_length"
+        and fields.get("attention.value_length", int, head_dim) != head_dim
+    ):
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
     fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
@@ -75,7 +79,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
         hidden_size=hidden,
         intermediate_size=size(style.inner_key),
-        layers=fields.get("block_count", int),
+        layers=_without_nextn(fields, tensors),
         heads=heads,
         kv_heads=size("attention.head_count_kv", heads),
         head_dim=head_dim,
@@ -108,6 +112,18 @@ def _own_settings(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         if isinstance(own.get(key), list) and len(set(own[key])) == 1:  # The same for each layer.
             own[key] = own[key][0]
     return {key: value for key, value in own.items() if value != _HARMLESS.get(key)}
+
+
+def _without_nextn(fields: Fields, tensors: dict[str, Stored]) -> int:
+    """The number of layers. The blocks that predict further tokens follow them, and leave `tensors`."""
+    blocks = fields.get("block_count", int)
+    layers = blocks - fields.get("nextn_predict_layers", int, 0)
+    numbers = {name: re.match(r"blk\.([0-9]{1,4})\.", name) for name in tensors}
+    if extra := [name for name, match in numbers.items() if match and layers <= int(match[1]) < blocks]:
+        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(extra))
+    for name in extra:
+        del tensors[name]
+    return layers
 
 
 def _decimal(value: float) -> float:

@@ -213,7 +213,10 @@ def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
     if ignored := set(config.biases) - set(style.biases):
         raise _cannot_run(style, f"a bias on {min(ignored)}")
     # Where llama.cpp assumes another attention scale, the norm of q makes up for it.
-    ours, theirs = (next(c.network.each(Attention)).scale for c in (config, style.complete(config)))
+    ours, theirs = (
+        next((each.scale for each in c.network.each(Attention)), 1.0)
+        for c in (config, style.complete(config))
+    )
 
     tensors = dict(quantize.dequantize(quantize.drop_kv_scales(checkpoint), "f32").tensors)
     for name, tensor in tensors.items():
@@ -236,7 +239,7 @@ def _joined(parts: list[LazyTensor]) -> Tensor:
 def _stored_type(kind: TensorType, wanted: GgmlType) -> GgmlType:
     if len(kind.shape) == 1:
         return GgmlType.F32
-    return GgmlType.F16 if kind.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+    return GgmlType.F16 if kind.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
 def _encode(name: str, values: Tensor, kind: GgmlType) -> np.ndarray:

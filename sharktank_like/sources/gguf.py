@@ -37,11 +37,11 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
         _unfuse(stored, config, fused, members)
     _reshape(stored, config)
     dtype = dtype or style.dtype
-    tensors = {name: tensor.lazy(dtype) for name, tensor in stored.items()}
+    tensors = style.join(config, {name: tensor.lazy(dtype) for name, tensor in stored.items()})
     Checkpoint(config, tensors).check(str(path))
     if stray := tensors.keys() - config.plain_shapes().keys():
         raise SourceError(f"{path} has {min(stray)}, which the model would not use.")
-    if rare := [name for name, tensor in stored.items() if tensor.is_packed and not tensor.stays_packed]:
+    if rare := [name for name, t in stored.items() if name in tensors and t.is_packed and not t.stays_packed]:
         _LOG.warning(
             "%s holds %s weights, for which tank has no kernels. It widens them to %s: from %s to %s.",
             *(path, ", ".join(sorted({stored[name].kind.name for name in rare})), dtype),
@@ -49,7 +49,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
             tqdm.format_sizeof(sum(tensors[name].type.nbytes for name in rare), "B"),
         )
     if not any(tensor.is_packed for tensor in stored.values()):
-        dtype = tensors[f"blk.{config.network.cached_layers[0]}.attn_q{WEIGHT}"].type.dtype
+        dtype = tensors[f"blk.{config.network.cached_layers[0]}.attn_output{WEIGHT}"].type.dtype
     tensors |= {name: tensor.packed() for name, tensor in stored.items() if tensor.stays_packed}
     shuffle = functools.partial(layout.deinterleave, config=config)
     for name in filter(layout.is_rotated, tensors if style.interleaved else ()):

@@ -33,6 +33,7 @@ _SENTENCEPIECE_IDS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 
 END_OF_TURN = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>"),
     *("<|end|>", "<|endoftext|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>"),
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
 )
 #: In a model named Phi-3, every added token but these takes the whitespace after it.
 PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")

@@ -1,0 +1,149 @@
+"""DeepSeek V3 and GLM-4.7-Flash as llama.cpp stores them: `attn_kv_b` whole, or in parts for k and v."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoint import LazyTensor
+from ..fields import Fields
+from ..rope import yarn_magnitude
+from ..tensors import TensorType
+from . import sparse
+from .base import GgufStyle, Tensors
+
+if TYPE_CHECKING:
+    from .deepseek_v3 import DeepseekV3
+
+_LOG = logging.getLogger(__name__)
+_OPTIONAL = {
+    "attention.q_lora_rank": "query_latent_dim",
+    "expert_group_count": "expert_groups",
+    "expert_group_used_count": "chosen_groups",
+    "expert_weights_scale": "expert_scale",
+}
+_KEYS = {
+    "attention.kv_lora_rank": "latent_dim",
+    "expert_feed_forward_length": "expert_size",
+    "expert_shared_count": "shared_experts",
+}
+_GATING, _SIGMOID = "expert_gating_func", 2
+#: A tenth of the config's `mscale_all_dim`.
+_MULTIPLIER = "rope.scaling.yarn_log_multiplier"
+#: DeepSeek V3's layers and experts. Its first files do not say that those come in groups.
+_GROUPED = (61, 256)
+
+
+def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> DeepseekV3:
+    # GLM's config does not name its scoring. Only sigmoid routers have this bias.
+    biased = any(name.endswith(".exp_probs_b.bias") for name in tensors)
+    if fields.get(_GATING, int, _SIGMOID * biased) != _SIGMOID:
+        raise fields.error(
+            _GATING, f"must be {_SIGMOID}, for sigmoid. DeepSeek V2's softmax is not supported"
+        )
+    if (config.layers, config.experts) == _GROUPED and config.expert_groups == 1:
+        _LOG.warning(
+            "%s names no groups of experts. If it is DeepSeek V3 or R1, convert it again.", fields.where
+        )
+    # Where a file has the `_mla` lengths, the plain ones are those of the cache.
+    key, value = (
+        fields.get(f"attention.{part}_length_mla", int, fields.get(f"attention.{part}_length", int))
+        for part in ("key", "value")
+    )
+    rope, multiplier = config.rope, fields.get(_MULTIPLIER, float, 0.0)
+    if multiplier and rope.scaling == "yarn":  # `mscale` equals `mscale_all_dim`, so RoPE keeps its size.
+        rope = replace(
+            rope,
+            magnitude=rope.magnitude * yarn_magnitude(rope.factor, multiplier) / yarn_magnitude(rope.factor),
+        )
+    return replace(
+        config,
+        kv_heads=1,
+        key_dim=key - config.head_dim,
+        value_dim=value,
+        rope=rope,
+        sharpness=yarn_magnitude(rope.factor, 10 * multiplier) ** 2,
+        dense_layers=tuple(range(min(fields.get("leading_dense_block_count", int, 0), config.layers, 2**11))),
+        normalized=fields.get("expert_weights_norm", bool, False),
+        expert_scale=config.expert_scale or 1.0,
+    )
+
+
+def _parts(config: DeepseekV3, layer: int) -> tuple[str, dict[str, tuple[int, ...]]]:
+    """The whole matrix's name, and the shapes of its parts. That for k is transposed."""
+    return f"blk.{layer}.attn_kv_b.weight", {
+        f"blk.{layer}.attn_k_b.weight": (config.heads, config.latent_dim, config.key_dim),
+        f"blk.{layer}.attn_v_b.weight": (config.heads, config.value_dim, config.latent_dim),
+    }
+
+
+def _join(config: DeepseekV3, tensors: Tensors) -> Tensors:
+    """Parts that do not fit stay, and the check of the tensors names them."""
+
+    def joined(keys: LazyTensor, values: LazyTensor) -> Tensor:
+        return torch.cat([keys.load().mT, values.load()], 1).flatten(0, 1)
+
+    tensors = dict(tensors)
+    for name, parts in (_parts(config, layer) for layer in range(config.layers)):
+        if name not in tensors and all(n in tensors and tensors[n].type.shape == s for n, s in parts.items()):
+            keys, values = map(tensors.pop, parts)
+            dtype = keys.type.dtype if keys.type.dtype == values.type.dtype else "f32"
+            kind = TensorType(config.plain_shapes()[name], dtype)
+            tensors[name] = LazyTensor(kind, functools.partial(joined, keys, values))
+    return tensors
+
+
+def _write(config: DeepseekV3, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    def part(whole: LazyTensor, is_values: int) -> Tensor:
+        heads = whole.load().unflatten(0, (config.heads, -1))
+        return heads[:, config.key_dim :] if is_values else heads[:, : config.key_dim].mT
+
+    tensors = dict(tensors)
+    for name, parts in (_parts(config, layer) for layer in range(config.layers)):
+        whole = tensors.pop(name)
+        for i, (own, shape) in enumerate(parts.items()):
+            tensors[own] = LazyTensor(TensorType(shape, whole.type.dtype), functools.partial(part, whole, i))
+    settings: dict[str, Any] = {
+        "attention.key_length": config.latent_dim + config.head_dim,
+        "attention.value_length": config.latent_dim,
+        "attention.key_length_mla": config.key_dim + config.head_dim,
+        "attention.value_length_mla": config.value_dim,
+        "leading_dense_block_count": len(config.dense_layers),
+        "expert_weights_norm": config.normalized,
+        _GATING: _SIGMOID,
+    }
+    if config.chosen_groups == config.expert_groups:  # llama.cpp insists that some group is left out.
+        settings |= {"expert_group_count": 1, "expert_group_used_count": 1}
+    if config.rope.factor > 1:
+        settings[_MULTIPLIER] = (config.sharpness**0.5 - 1) / math.log(config.rope.factor)
+        settings["rope.scaling.attn_factor"] = 1.0
+    return settings, tensors
+
+
+def _lacks(config: DeepseekV3) -> str | None:
+    if not math.isclose(config.rope.magnitude, 1) or (config.rope.factor > 1) != (config.sharpness > 1):
+        return "YaRN whose mscale and mscale_all_dim differ or are absent"
+    if config.dense_layers != tuple(range(len(config.dense_layers))):
+        return "a dense layer after a sparse one"
+    return None if config.shared_experts else "no shared expert"
+
+
+STYLE = GgufStyle(
+    "deepseek2",
+    scalings=("default", "yarn"),
+    dtype="bf16",
+    settings=sparse.GGUF_KEYS | _KEYS | _OPTIONAL,
+    optional=tuple(_OPTIONAL),
+    head_key="rope.dimension_count",
+    read=_read,
+    write=_write,
+    join=_join,
+    lacks=_lacks,
+    handled=("key_dim", "value_dim", "sharpness", "dense_layers", "normalized"),
+)
