@@ -15,11 +15,8 @@ KEY = "secret-key"
 
 
 class Server:
-    def __init__(self, process):
-        self.process = process
-        line = process.stdout.readline()
-        assert line, "the server did not start"
-        self.url = json.loads(line)["url"]
+    def __init__(self, url, process=None):
+        self.url, self.process = url, process
         self.port = int(self.url.rpartition(":")[2])
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
@@ -72,7 +69,9 @@ def serving(bundle, *options, key=KEY, **popen):
     command += [*(["--api-key", key] if key else []), "--served-model-name", "toy", *options]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **popen) as process:
         try:
-            server = Server(process)
+            line = process.stdout.readline()
+            assert line, "the server did not start"
+            server = Server(json.loads(line)["url"], process)
             with server.client:
                 yield server
         finally:

@@ -15,12 +15,12 @@ from family_toys import write_family
 from tank_export.opening import open_model
 from tank_runtime import load_tokenizer
 from tank_runtime.engine import Generation, Request
-from tank_runtime.server.jobs import Job
+from tank_runtime.server import routes
 from tank_runtime.server.planning import Facts, Planner
-from tank_runtime.server.replies import Reply
+from tank_runtime.server.replies import Job
+from tank_runtime.server.routes.completions import Reply
 from tank_runtime.text.channels import TEXTS
 from tank_runtime.text.detokenizer import Detokenizer
-from tank_runtime.text.grammars import Grammars
 
 TEMPLATE = """{% for tool in tools or [] -%}
 <|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}
@@ -52,16 +52,16 @@ def model(tmp_path_factory):
     saved.save_pretrained(folder)
     tokenizer, eos = load_tokenizer(folder), open_model(folder).config.eos_token_ids
     planner = Planner(Facts(tokenizer, ["toy"], 4096, len(saved), eos))
-    grammars = Grammars(tokenizer, len(saved), eos)
+    grammars = planner.prompter.grammars
     return SimpleNamespace(folder=folder, tokenizer=tokenizer, eos=eos, planner=planner, grammars=grammars)
 
 
 def planned(model, messages=({"role": "user", "content": "Hi"},), **fields):
-    return model.planner.plan(True, json.dumps({"messages": messages, **fields}).encode())
+    return routes.plan(model.planner, "chat", json.dumps({"messages": messages, **fields}).encode())
 
 
 def allowed(model, plan, text):
-    matcher = model.grammars.compile(plan.lark).start()
+    matcher = model.grammars.compile(plan.reading.lark).start()
     for token in model.tokenizer.encode(text):
         if not np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")[token]:
             return False
@@ -73,14 +73,14 @@ def allowed(model, plan, text):
 def answered(model, text, **fields):
     """The choice that the official client makes of the reply."""
     plan = planned(model, **fields)
-    assert not plan.lark or allowed(model, plan, text)
+    assert not plan.reading.lark or allowed(model, plan, text)
     prompt = plan.prompts[0].tolist()
     request, detokenizer = (
         Request(prompt, stop=plan.body.stops),
         Detokenizer(model.tokenizer, prompt, plan.body.stops),
     )
     generation = Generation(request, prompt, 4096, model.eos, detokenizer)
-    reply, raw = Reply(Job(plan.body, "toy", [generation]), model), b""
+    reply, raw = Reply(Job(plan, [generation], model.tokenizer)), b""
     for token in model.tokenizer.encode(text):
         generation.tokens.append(token)
         generation.detokenize(False)

@@ -9,9 +9,11 @@ import transformers
 
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import RequestError
-from tank_runtime.server.conversation import Conversations, for_template
-from tank_runtime.server.protocol import Message
-from tank_runtime.server.tools import HERMES, LLAMA_3
+from tank_runtime.text.calls.hermes import HERMES
+from tank_runtime.text.calls.llama3 import LLAMA_3
+from tank_runtime.text.conversation import Conversations, for_template
+from tank_runtime.text.dialect import Dialect
+from tank_runtime.text.messages import Message
 from toys import CHAT_TEMPLATE, write_tokenizer
 
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
@@ -63,7 +65,7 @@ def folder(tmp_path_factory):
 def render(folder, templates, messages, tools):
     (tokenizer := load_tokenizer(folder)).templates = templates
     shaped = list(map(for_template, msgspec.convert(messages, list[Message])))
-    return Conversations(tokenizer).render(shaped, tools, {})
+    return Conversations(tokenizer.template, Dialect(tokenizer)).render(shaped, tools, {})
 
 
 def random_conversation(rng):
@@ -135,7 +137,7 @@ def test_a_template_that_takes_the_messages_gives_the_prompt_of_transformers(fol
 
 def test_parallel_calls_become_turns_in_the_model_s_own_format(folder):
     text, form = render(folder, {"default": TEMPLATES["one call"]}, HISTORY, TOOLS)
-    call = LLAMA_3.spell("now", {})
+    call = LLAMA_3.spell(("now", {}))
     assert form == LLAMA_3
     assert text.endswith(f"assistant:Hmm {call}</s>tool: first</s>assistant: {call}</s>tool: second</s>")
 

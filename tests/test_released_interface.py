@@ -14,7 +14,9 @@ import tank_export
 import tank_runtime
 from tank_export.options import OPTIONS
 from tank_runtime import cli, errors
+from tank_runtime.completions.options import ChatOptions
 from tank_runtime.server import app, protocol
+from tank_runtime.server.routes import embeddings, messages, responses, tokens
 
 RELEASED = Path(__file__).with_name("samples") / "interface.txt"
 #: These serve tank's own modules.
@@ -49,6 +51,7 @@ def python_names():
                     yield f"python {name}.{member}"
                     if inspect.isfunction(method := getattr(value, member, None)):
                         yield from parameters(f"{name}.{member}", method)
+    yield from (f"python option {name}" for name in ChatOptions.__annotations__)
     yield from (f"python errors.{name}" for name in vars(errors) if name.endswith("Error"))
     yield from (
         f"build option {name} {option.metavar}"
@@ -78,7 +81,9 @@ def flags():
 
 def routes():
     yield from (f"route {min(route.methods)} {route.path}" for route in app.create_app(None, None, 1).routes)
-    for body in (protocol.CompletionBody, protocol.ChatBody):
+    bodies = [protocol.CompletionBody, protocol.ChatBody, responses.ResponsesBody, messages.MessagesBody]
+    bodies += [embeddings.EmbeddingsBody, tokens.TokenizeBody, tokens.TokenizeChatBody, tokens.DetokenizeBody]
+    for body in bodies:
         yield from (f"request {body.__name__} {field}" for field in body.__struct_fields__)
 
 

@@ -98,6 +98,15 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
             model="toy", prompt="a", extra_body={"response_format": form}
         )
         assert reply.choices[0].text == '"abc"'
+        with server.client.responses.stream(model="toy", input="a", max_output_tokens=3) as events:
+            assert list(events)[-1].response.usage.output_tokens
+        status, text = server.ask(
+            "/v1/messages", {"messages": [{"role": "user", "content": "a"}], "top_p": 2}
+        )
+        assert (status, json.loads(text)["type"]) == (400, "error")
+        assert server.client.embeddings.create(model="toy", input="a").usage.prompt_tokens == 2
+        assert json.loads(server.ask("/tokenize", {"prompt": "a"})[1])["count"] == 2
+        assert server.ask("/tokenizer_info")[0] == 200
 
         wait_for(lambda: len(received(server)) == 2, seconds=120)
         before = server.metrics()

@@ -10,47 +10,52 @@ import numpy as np
 import pytest
 
 from stand_in import EOS, StandInSession, stand_in_config
-from tank_runtime import load_tokenizer
+from syntaxes import write_vocabulary
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.device.batch import Sampled
 from tank_runtime.model import Model
-from tank_runtime.server import planning, replies
+from tank_runtime.server import planning
 from tank_runtime.server.errors import ApiError
+from tank_runtime.server.logprobs import Logprobs
+from tank_runtime.server.routes import completions
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
-from tank_runtime.server.tools import HERMES, LLAMA_3
+from tank_runtime.text.calls.hermes import HERMES
+from tank_runtime.text.calls.llama3 import LLAMA_3
 from test_conversations import HISTORY, template
-from toys import write_tokenizer
 
 VOCAB = 322
 TOOLS = [{"type": "function", "function": {"name": "say", "parameters": {"type": "object"}}}]
-ONE, TWO = HERMES.spell("say", {"a": "one"}), HERMES.spell("say", {"a": "two"})
+ONE, TWO = HERMES.spell(("say", {"a": "one"})), HERMES.spell(("say", {"a": "two"}))
 
 
 class Scripted(StandInSession):
     """Takes the script's tokens, but for those that a bias rules out. A mask must allow them."""
 
-    def sample(self, batch, cache, sampling, constraints=None, keep=(), top=0):
-        if batch.rows[-1, 1] + 1 < batch.rows[-1, 4]:
-            return Sampled(np.zeros(1, np.int32), np.zeros(1, np.float32))
-        token = next(self.script, EOS)
-        if constraints:
-            while token in constraints.tokens[0][constraints.edits[0, :, 1] == -100]:
+    def forward(self, batch, cache, streams=()):
+        self.batches.append(batch)
+
+    def sample(self, cache, sampling, constraints=None, scoring=None):
+        batch, token = self.batches[-1], 0
+        if batch.rows[-1, 1] + 1 >= batch.rows[-1, 4]:
+            token = next(self.script, EOS)
+            while constraints and token in constraints.tokens[0][constraints.edits[0, :, 1] == -100]:
                 token = next(self.script, EOS)
-            assert constraints.mask[0, token // 32] >> token % 32 & 1
-        count = len(batch.outputs)
-        logits = np.random.default_rng(token).random((len(keep), VOCAB), np.float32)
-        return Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
+            assert not constraints or constraints.mask[0, token // 32] >> token % 32 & 1
+        count, kept = len(batch.outputs), len(scoring.kept) if scoring else 0
+        logits = np.random.default_rng(token).random((kept, VOCAB), np.float32)
+        return lambda nap: Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
+
+
+def scripted_model(folder, chat_template):
+    write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
+    session = Scripted(dataclasses.replace(stand_in_config(16, 1024), vocab_size=VOCAB))
+    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, 200), session
 
 
 class Client:
     def __init__(self, folder, form):
-        write_tokenizer(folder)
-        (folder / "chat_template.jinja").write_text(template(form=form))
-        (backend := load_tokenizer(folder).backend).add_tokens(["<tool_call>", "</tool_call>"])
-        backend.save(str(folder / "tokenizer.json"))
-        self.session = Scripted(dataclasses.replace(stand_in_config(16, 1024), vocab_size=VOCAB))
-        self.model = Model(folder, Manifest("cpu", (), {}, {}, {}, self.session.config), self.session, 200)
+        self.model, self.session = scripted_model(folder, template(form=form))
         self.service, self.runner = Service(self.model, Settings(Path(), "toy")), asyncio.Runner()
 
     def pieces(self, script, **body):
@@ -138,7 +143,7 @@ def test_without_tools_to_call_no_markup_is_written(client, settings):
 
 def test_an_untagged_call_is_told_from_other_json(llama):
     none = {"tools": TOOLS, "tool_choice": "none"}
-    assert llama.chat(LLAMA_3.spell("say", {}), **none) == ("", [], "stop")
+    assert llama.chat(LLAMA_3.spell(("say", {})), **none) == ("", [], "stop")
     assert llama.chat('{"name": "Al"}', **none) == ('{"name": "Al"}', [], "stop")
 
 
@@ -156,9 +161,9 @@ def test_any_stop_string_leaves_whole_calls_and_no_markup(client):
 def test_a_large_reply_is_made_in_small_pieces_that_add_up(client, monkeypatch, ask, stream):
     script, ask = ["é0123456789" * 3], ask | {"n": 3, "max_tokens": 50, "return_token_ids": True}
     (one,) = client.pieces(script, **ask)
-    monkeypatch.setattr(replies, "_PIECE", 20)
-    scored, score = [], replies._Choice._scored
-    monkeypatch.setattr(replies._Choice, "_scored", lambda *a: scored.append(len(a[2])) or score(*a))
+    monkeypatch.setattr(completions, "_PIECE", 20)
+    scored, score = [], Logprobs._rows
+    monkeypatch.setattr(Logprobs, "_rows", lambda *a: scored.append(a[2] - a[1]) or score(*a))
     pieces, wanted = client.pieces(script, stream=stream, **ask), json.loads(one)["choices"]
     assert len(pieces) > 3 and max(scored) <= 20 // 4
     if not stream:

@@ -1,5 +1,6 @@
 """`tank generate`, `chat`, `eval`, `bench` and `inspect`."""
 
+import argparse
 import dataclasses
 import io
 import subprocess
@@ -10,6 +11,9 @@ import pytest
 import torch
 import transformers
 
+import tank_export.cli
+from tank_export.options import OPTIONS
+from tank_runtime.bundle import building
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import common
 from tank_runtime.device.session import Session
@@ -41,6 +45,18 @@ def test_generate(tank, toy, toy_bundle, tokenizer):
     assert tank(*command, "--json") == {"text": text, "token_ids": tokens, "finish_reason": "length"}
     assert tank(*command) == text + "\n"
     assert tank(*command, "--chat") == reply(toy, tokenizer, [{"role": "user", "content": "Hello"}], 8) + "\n"
+
+
+def test_generate_from_standard_input_with_a_system_message(tank, toy, toy_bundle, tokenizer, monkeypatch):
+    def run(data, status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+        return tank("generate", toy_bundle(), "--system", "Be brief.", "--max-tokens", 8, status=status)
+
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "é\nHello"}]
+    assert run("é\nHello\n".encode()) == reply(toy, tokenizer, messages, 8) + "\n"
+    assert (
+        "no prompt" in run(b"", 2) and "not UTF-8" in run(b"\xff", 2) and "16 MiB" in run(bytes(17 << 20), 2)
+    )
 
 
 def test_chat_remembers_until_reset(tank, toy, toy_bundle, tokenizer, monkeypatch):
@@ -132,9 +148,20 @@ def test_bad_input_exits_2(tank, toy_bundle, arguments, message):
 
 
 def test_a_source_needs_the_full_install(tank, toy, toy_bundle, monkeypatch):
-    monkeypatch.setattr(common, "_find_builder", lambda: None)
+    for module in (common, building):
+        monkeypatch.setattr(module, "find_builder", lambda: None)
     assert "full install" in tank("generate", toy.folder, "--prompt", "x", status=2)
     assert tank("generate", toy_bundle(), "--prompt", "x", "--max-tokens", 2, "--json")["token_ids"]
+    for words in (("serve", toy_bundle(), "--quant", "fp8"), ("chat", "--quant=fp8", "x"), ("build", "x")):
+        assert "use `pip install .`" in tank(*words, status=2)
+
+
+def test_the_serving_only_install_knows_what_the_full_one_adds():
+    tank_export.cli.add_commands(commands := argparse.ArgumentParser().add_subparsers())
+    assert (set(common.BUILD_COMMANDS), set(common.BUILD_OPTIONS)) == (
+        commands.choices.keys(),
+        OPTIONS.keys(),
+    )
 
 
 def imported_by(*arguments):

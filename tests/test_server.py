@@ -241,6 +241,120 @@ def test_logprobs_are_the_model_s_own(server, toy, tokenizer, top, bias):
         assert list(ranked.values())[:top] == pytest.approx(values.tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("length", "new"), [(256, 0), (1, 0), (40, 1)])
+def test_an_echoed_prompt_is_scored(server, toy, tokenizer, stream, length, new):
+    prompt = [3 + 7 * n % 317 for n in range(length)]
+    # Those who score drop the last entry, so an EOS needs one too.
+    settings = {"echo": True, "logprobs": 20, "stream": stream, "logit_bias": {EOS: 100}}
+    reply = complete(server, prompt, new, {"ignore_eos": False}, **settings)
+    choices = [each.choices[0] for each in (reply if stream else [reply])]
+    assert "".join(each.text for each in choices) == tokenizer.decode(prompt)
+    assert [token for each in choices for token in each.token_ids] == [EOS] * new
+    own, top = (
+        [v for c in choices for v in getattr(c.logprobs, name)] for name in ("token_logprobs", "top_logprobs")
+    )
+    tokens = prompt + [EOS] * new
+    wanted = logits_after(toy.model, tokens)[:-1].log_softmax(-1)
+    assert (own[0], top[0], choices[-1].finish_reason) == (None, None, "stop" if new else "length")
+    assert own[1:] == pytest.approx(wanted[range(len(wanted)), tokens[1:]].tolist(), abs=1e-3)
+    assert [max(each.values()) for each in top[1:]] == pytest.approx(wanted.amax(-1).tolist(), abs=1e-3)
+
+
+def test_prompt_logprobs(server, toy, tokenizer):
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_dict=False)
+    wanted, extra = logits_after(toy.model, prompt).log_softmax(-1), {"prompt_logprobs": 2}
+    for reply in (
+        complete(server, prompt, 1, extra).choices[0],
+        chat(server, n=2, max_tokens=0, extra_body=extra),
+    ):
+        first, *rest = reply.prompt_logprobs
+        assert first is None
+        for entries, token, row in zip(rest, prompt[1:], wanted[:-1], strict=True):
+            ranks = {token: None} | {id_: rank for rank, id_ in enumerate(row.topk(2).indices.tolist(), 1)}
+            assert {int(id_): entry["rank"] for id_, entry in entries.items()} == ranks
+            assert [each["logprob"] for each in entries.values()] == pytest.approx(
+                row[list(ranks)].tolist(), abs=1e-3
+            )
+
+
+def test_vllm_s_fields(server, toy):
+    def tokens(max_tokens=12, temperature=0, **extra):
+        return (
+            complete(server, max_tokens=max_tokens, temperature=temperature, extra=extra).choices[0].token_ids
+        )
+
+    wanted = greedy(toy.model, PROMPT, 12)
+    assert (
+        tokens(temperature=2, min_p=1)
+        == tokens(temperature=2, top_p=0)
+        == wanted
+        != tokens(temperature=2, seed=0)
+    )
+    assert tokens(stop_token_ids=[wanted[3]]) == wanted[: wanted.index(wanted[3]) + 1]
+    assert tokens(min_tokens=3, ignore_eos=False, logit_bias={EOS: 100})[3:] == [EOS]
+    assert len(tokens(-1)) == 256 - len(PROMPT)
+    for name, given in (
+        ("regex", "no|ye[s]"),
+        ("choice", ["no", "yes"]),
+        ("grammar", 'root ::= "no" | "yes"'),
+    ):
+        for extra in ({f"guided_{name}": given}, {"structured_outputs": {name: given}}):
+            assert {
+                each.message.content for each in chat(server, n=12, seed=0, extra_body=extra).choices
+            } == {"no", "yes"}
+
+
+ENDS = {
+    "frequency_penalty": [-2, 2],
+    "presence_penalty": [-2, 2],
+    "temperature": [0, 2],
+    "top_p": [0, 1e-300, 1],
+    "n": [1, 128],
+    "seed": [-(2**63), 2**63 - 1],
+    "logit_bias": [{}, {"0": -100, "319": 100}],
+    "stop": ["", [], ["", "a", "b", "c"]],
+    "max_tokens": [0, 1],
+    "user": [""],
+    "stream": [False],
+}
+COMPLETION_ENDS = {"best_of": [0, 1], "logprobs": [0, 5], "suffix": [""], "prompt": [None, "", [""], [[0]]]}
+CHAT_ENDS = {
+    "max_completion_tokens": [1],
+    "metadata": [{}, {"k" * 64: "v" * 512}],
+    "modalities": [["text"]],
+    "parallel_tool_calls": [False],
+    "prediction": [{"type": "content", "content": "a"}],
+    "prompt_cache_key": ["a"],
+    "prompt_cache_options": [{"mode": "explicit", "ttl": "30m"}],
+    "prompt_cache_retention": ["24h"],
+    "reasoning_effort": ["none", "minimal", "max"],
+    "response_format": [{"type": "text"}, {"type": "json_schema", "json_schema": {"name": "a"}}],
+    "safety_identifier": ["a"],
+    "service_tier": ["auto", "priority"],
+    "store": [False, True],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "top_logprobs": [0, 20],
+    "verbosity": ["medium"],
+}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "ends"),
+    [
+        ("completions", {"prompt": "a"}, COMPLETION_ENDS),
+        ("chat/completions", {"messages": MESSAGES, "logprobs": True}, CHAT_ENDS),
+    ],
+)
+def test_the_ends_of_each_range_of_openai_s_are_accepted(server, path, body, ends):
+    for name, values in (ENDS | ends).items():
+        for value in [*values, None]:
+            status, text = server.ask(f"/v1/{path}", body | {"max_tokens": 2} | {name: value})
+            assert status == 200, (name, value, text)
+
+
 def test_json_schema(server):
     wanted = {"type": "json_schema", "json_schema": {"name": "trip", "schema": SCHEMA, "strict": True}}
     reply = chat(server, response_format=wanted, n=12, seed=0)
@@ -299,7 +413,16 @@ BAD_SCHEMA = {
     [
         ({"audio": {"voice": "alloy"}}, "audio is not supported"),
         ({"temprature": 1}, "temprature is not supported"),
-        ({"store": True}, "store is not supported"),
+        ({"modalities": ["text", "audio"]}, "audio.*modalities"),
+        ({"verbosity": "low"}, "verbosity"),
+        ({"web_search_options": {}}, "web_search_options is not supported"),
+        ({"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "cannot both"),
+        ({"structured_outputs": {}}, "exactly one"),
+        ({"structured_outputs": {"regex": "("}}, "cannot be enforced"),
+        ({"prompt_logprobs": 0, "stream": True}, "prompt_logprobs"),
+        ({"min_p": 2}, "min_p"),
+        ({"max_tokens": -2}, "max_tokens"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": "1"}, "temperature"),
         ({"n": 0}, "`n`"),
@@ -310,7 +433,7 @@ BAD_SCHEMA = {
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"3": 101}}, "logit_bias"),
         ({"top_logprobs": 2}, "needs logprobs"),
-        ({"stop": [""]}, "stop"),
+        ({"stop": ["a" * 1001]}, "stop"),
         ({"stream_options": {"include_usage": True}}, "needs stream"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "needs content"),
@@ -352,7 +475,7 @@ def test_a_bad_chat_request_is_refused(server, change, message):
         {"prompt": ["a"] * 65, "n": 2},
         {"prompt": "a", "suffix": "b"},
         {"prompt": "a", "best_of": 2},
-        {"prompt": "a", "echo": True, "logprobs": 0},
+        {"prompt": [1] * 257, "max_tokens": 0},
     ],
     ids=lambda body: str(body)[:40],
 )

@@ -52,7 +52,7 @@ def test_the_key_guards_every_route_but_health(server, header):
 
 
 def test_unknown_routes_have_the_shape_of_other_errors(server):
-    for path, wanted in [("/v1/embeddings", 404), (PATH, 405)]:
+    for path, wanted in [("/v1/images", 404), (PATH, 405)]:
         status, text = server.ask(path)
         assert status == wanted and path in json.loads(text)["error"]["message"]
 
@@ -139,8 +139,9 @@ def test_chunks_are_sent_while_the_device_works_and_merge_when_there_are_too_man
     def slow_sample(*arguments):
         """Step N does not end before the client has all that may have been sent."""
         result, wanted = sample(*arguments), len(session.batches) - 1
-        wait_for(lambda: len(chunks) >= (wanted if rate > 1 else min(wanted, 1)))
-        return result
+        return lambda nap: (
+            wait_for(lambda: len(chunks) >= (wanted if rate > 1 else min(wanted, 1))) or result(nap)
+        )
 
     async def listen():
         body = {"prompt": [1], "max_tokens": 6, "ignore_eos": True, "return_token_ids": True, "stream": True}
@@ -179,6 +180,7 @@ def test_steps_grow_only_while_they_stay_short(monkeypatch, seconds, rows):
         (["--lora", "folder"], "NAME=PATH"),
         (["--lora", "a=x", "--lora", "a=y"], "two models are called 'a'"),
         (["--port", "65536"], "--port"),
+        (["--cors-origin", "http://localhost/"], "--cors-origin takes"),
         (["--ray-address", "auto"], "needs --replicas"),
         ([], "Cannot listen on 127.0.0.1"),
     ],

@@ -14,7 +14,7 @@ import pytest
 
 from servers import KEY, serving, wait_for
 from tank_runtime import load_tokenizer
-from tank_runtime.server import app, connections, workers
+from tank_runtime.server import app, connections, routes, workers
 from tank_runtime.server.errors import ApiError
 from tank_runtime.server.lanes import Lane
 from tank_runtime.server.planning import Facts, Planner
@@ -131,7 +131,7 @@ def test_a_request_that_outlasts_its_cpu_time_is_refused(toy, monkeypatch):
     monkeypatch.setattr(workers, "_SLOW_SECONDS", 0.01)
 
     async def plan():
-        async with pool.plan(False, json.dumps(with_schema(wide(5000))).encode()):
+        async with pool.plan("completion", json.dumps(with_schema(wide(5000))).encode()):
             pass
 
     pool = workers.Workers(Facts(load_tokenizer(toy.folder), ["toy"], 256, 320, (2,)), 1)
@@ -145,12 +145,14 @@ def test_a_worker_gives_the_plan_that_a_thread_would(toy, split):
     (tokenizer := load_tokenizer(toy.folder)).backend.encode_special_tokens = split
     facts = Facts(tokenizer, ["toy"], 256, 320, (2,))
     bodies = [{"prompt": "a</s>b"}, {"messages": [{"role": "user", "content": "a</s>b"}]}]
-    requests = [("messages" in body, json.dumps(body).encode()) for body in bodies]
+    requests = [
+        ("chat" if "messages" in body else "completion", json.dumps(body).encode()) for body in bodies
+    ]
 
     async def plans():
         for request in requests:
             async with pool.plan(*request) as planned:
-                assert planned == (Planner(facts).plan(*request), None)
+                assert planned == (routes.plan(Planner(facts), *request), None)
 
     with contextlib.closing(pool := workers.Workers(facts, 1)):
         asyncio.run(plans())
@@ -164,7 +166,10 @@ def test_a_worker_is_used_again_unless_it_was_left_in_the_middle_of_a_move(toy, 
 
     async def story():
         for number, wait, count in [(12, True, 1), (34, False, 1), (56, True, 2)]:
-            async with pool.plan(False, json.dumps(with_schema({"const": number})).encode()) as (_, grammar):
+            async with pool.plan("completion", json.dumps(with_schema({"const": number})).encode()) as (
+                _,
+                grammar,
+            ):
                 first, second = (tokenizer.encode(digit)[0] for digit in str(number))
                 (matcher := grammar.start()).accept(first)
                 if wait:
@@ -182,9 +187,12 @@ def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):
     monkeypatch.setattr(tokenizer, "encode", lambda text, **how: lengths.append(len(text)) or encode(text))
     planner = Planner(Facts(tokenizer, ["toy"], 256, 321, (2,)))
     with pytest.raises(ApiError, match="maximum context length is 256"):
-        planner.plan(False, json.dumps({"prompt": "ab " * 80_000}).encode())
+        routes.plan(planner, "completion", json.dumps({"prompt": "ab " * 80_000}).encode())
     assert sum(lengths) < 10_000
-    assert len(planner.plan(False, json.dumps({"prompt": "x" * 200_000}).encode()).prompts[0]) == 200
+    assert (
+        len(routes.plan(planner, "completion", json.dumps({"prompt": "x" * 200_000}).encode()).prompts[0])
+        == 200
+    )
 
 
 def test_small_work_goes_first_and_a_task_that_left_takes_no_turn():

@@ -56,7 +56,7 @@ def test_the_library_and_the_command_stop_at_a_special_token(toy_bundle, tank):
     assert "".join(model.stream(prompt, 200, stop="<pad>", **settings)) == wanted.text
     options = ["--temperature", 100, "--seed", 0, "--ignore-eos", "--max-tokens", 200, "--stop", "<pad>"]
     printed = tank("generate", toy_bundle(), "--prompt", prompt, "--json", *options)
-    assert printed | {"reasoning": ""} == vars(wanted)
+    assert printed == {"text": wanted.text, "token_ids": ids, "finish_reason": "stop"}
 
 
 def test_the_pattern_of_special_tokens_finds_the_longest():

@@ -1,19 +1,23 @@
-"""The grammars of tool calls, and reading calls back, with no model."""
+"""The grammars of calls in JSON, and reading them back, on two kinds of vocabulary and with no model."""
 
 import json
 import random
 
-import numpy as np
 import pytest
 
 from stand_in import expected, stand_in_model
+from syntaxes import cut_up, follow
 from tank_runtime import load_tokenizer
+from tank_runtime.completions.choices import calls_of, text_of
 from tank_runtime.engine import Request
 from tank_runtime.errors import RequestError
-from tank_runtime.server import tools
-from tank_runtime.server.protocol import Function
-from tank_runtime.server.tools import HERMES, LLAMA_3
-from tank_runtime.text.grammars import Grammars, json_rule
+from tank_runtime.text.calls.hermes import HERMES
+from tank_runtime.text.calls.llama3 import LLAMA_3
+from tank_runtime.text.calls.reading import CallReader
+from tank_runtime.text.conversation import Conversations
+from tank_runtime.text.dialect import Dialect
+from tank_runtime.text.grammars import Grammars, Rules, json_rule
+from tank_runtime.text.messages import Function
 from test_text import write_sentencepiece
 from toys import write_tokenizer
 
@@ -33,23 +37,12 @@ def tokenizer(request, tmp_path_factory):
     return tokenizer
 
 
-def accepts(tokenizer, lark, text):
-    """Whether the masks allow the text, in the longest tokens that they offer, and then EOS."""
-    size = tokenizer.backend.get_vocab_size() + 5
-    matcher, rest = Grammars(tokenizer, size, [EOS]).compile(lark).start(), text.encode()
-    for _ in range(len(rest) + 1):
-        allowed = np.flatnonzero(
-            np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")
-        ).tolist()
-        if not rest:
-            return EOS in allowed
-        fitting = [
-            token for token in allowed if tokenizer.piece(token) and rest.startswith(tokenizer.piece(token))
-        ]
-        if not fitting:
-            return False
-        matcher.accept(token := max(fitting, key=lambda token: len(tokenizer.piece(token))))
-        rest = rest[len(tokenizer.piece(token)) :]
+def accepts(tokenizer, form, otherwise, several, text):
+    lark = (rules := Rules()).lark(
+        form.rule(rules, FUNCTIONS, otherwise, several, PAD if form.lead else None)
+    )
+    grammar = Grammars(tokenizer, tokenizer.backend.get_vocab_size() + 5, [EOS], {}).compile(lark)
+    return follow(grammar, tokenizer, text, {}) is not None
 
 
 @pytest.mark.parametrize(
@@ -69,21 +62,17 @@ def accepts(tokenizer, lark, text):
     ],
 )
 def test_what_the_grammar_allows_is_read_back_however_it_is_cut(tokenizer, form, otherwise, content, calls):
-    text = content + "\n".join(form.spell(*call) for call in calls)
-    assert accepts(
-        tokenizer, tools.call_grammar(form, FUNCTIONS, otherwise, True, PAD if form.lead else None), text
-    )
-    rng = random.Random(0)
+    text, rng = content + form.spell(*calls), random.Random(0)
+    assert accepts(tokenizer, form, otherwise, True, text)
     for _ in range(20):
-        cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, 60))), len(text)]
-        reader, said, found = tools.CallReader(form, after_text=otherwise == ""), "", []
-        for i in range(1, len(cuts)):
-            more, pieces = reader.read(text[cuts[i - 1] : cuts[i]], final=i == len(cuts) - 1)
-            said += more
-            for piece in pieces:
-                found += [[piece["function"]["name"], ""]] if "id" in piece else []
-                found[piece["index"]][1] += piece["function"]["arguments"]
-        assert (said, [(name, json.loads(arguments)) for name, arguments in found]) == (content, calls)
+        reader = CallReader(form, {"say": {}, "say_no": {}}, otherwise)
+        parts = [part for piece in cut_up(text, rng) for part in reader.read(piece, None)] + reader.read(
+            "", "stop"
+        )
+        found = [
+            (call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls_of(parts)
+        ]
+        assert (text_of(parts, "text"), found) == (content.rstrip(), calls)
 
 
 @pytest.mark.parametrize(
@@ -91,18 +80,18 @@ def test_what_the_grammar_allows_is_read_back_however_it_is_cut(tokenizer, form,
     [
         (HERMES, "", "Text <tool_call> and no call"),
         (HERMES, "", "Text <tool_call>"),
-        (HERMES, "", HERMES.spell("other", {})),
-        (HERMES, "", HERMES.spell("say", {"text": 1})),
-        (HERMES, "", HERMES.spell("say_no", {"text": "a"})),
-        (HERMES, "", HERMES.spell(*NO) + "\n" + HERMES.spell(*NO)),
+        (HERMES, "", HERMES.spell(("other", {}))),
+        (HERMES, "", HERMES.spell(("say", {"text": 1}))),
+        (HERMES, "", HERMES.spell(("say_no", {"text": "a"}))),
+        (HERMES, "", HERMES.spell(NO) + "\n" + HERMES.spell(NO)),
         (HERMES, None, "Text"),
         (HERMES, BOOLEAN, "Text"),
-        (LLAMA_3, "", LLAMA_3.spell("other", {})),
-        (LLAMA_3, "", LLAMA_3.spell("say", [])),
+        (LLAMA_3, "", LLAMA_3.spell(("other", {}))),
+        (LLAMA_3, "", LLAMA_3.spell(("say", []))),
     ],
 )
 def test_what_the_grammar_forbids(tokenizer, form, otherwise, text):
-    assert not accepts(tokenizer, tools.call_grammar(form, FUNCTIONS, otherwise, False, None), text)
+    assert not accepts(tokenizer, form, otherwise, False, text)
 
 
 @pytest.mark.parametrize(
@@ -110,17 +99,19 @@ def test_what_the_grammar_forbids(tokenizer, form, otherwise, text):
     [
         ("{{ tools }}", "<tool_call>\n{{ call | tojson }}\n</tool_call>", HERMES),
         ("{{ tools }}", '{"name": "{{ call.name }}", "parameters": {{ call.arguments | tojson }}}', LLAMA_3),
-        ("{{ tools }}", "<tool_call><function={{ call.name }}>", None),
-        ("", "<tool_call>\n{{ call | tojson }}\n</tool_call>", None),
+        ("{{ tools }}", "<tool_call><function={{ call.name }}>{{ call.arguments }}", None),
+        ("", "<tool_call>\n{{ call | tojson }}\n</tool_call>", HERMES),
     ],
 )
 def test_the_template_decides_the_format(tokenizer, monkeypatch, listing, call, wanted):
     template = listing + "{% set call = messages[-1].tool_calls[0].function %}" + call
     monkeypatch.setitem(tokenizer.templates, "default", template)
-    assert tools.native_format(tokenizer) == wanted
+    dialect = Dialect(tokenizer)
+    assert (dialect.form, dialect.gets_tools) == (wanted, bool(wanted and listing))
 
 
-def test_tools_as_plain_messages():
+def test_tools_as_plain_messages(tokenizer, monkeypatch):
+    monkeypatch.setitem(tokenizer.templates, "default", "{{ messages | tojson }}")
     calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in (SAY, NO)]
     messages = [
         {"role": "system", "content": "Be brief."},
@@ -128,9 +119,12 @@ def test_tools_as_plain_messages():
         {"role": "tool", "content": "one"},
         {"role": "tool", "content": "two"},
     ]
-    system, assistant, user = tools.in_plain_messages(messages, [{"function": {"name": "say"}}])
+    conversations = Conversations(tokenizer.template, Dialect(tokenizer))
+    system, assistant, user = json.loads(
+        conversations.render(messages, [{"function": {"name": "say"}}], {})[0]
+    )
     assert system["content"].startswith("Be brief.") and '{"name": "say"}' in system["content"]
-    assert assistant == {"role": "assistant", "content": f"{HERMES.spell(*SAY)}\n{HERMES.spell(*NO)}"}
+    assert assistant == {"role": "assistant", "content": f"{HERMES.spell(SAY)}\n{HERMES.spell(NO)}"}
     assert user["role"] == "user" and user["content"].count("<tool_response>") == 2
 
 

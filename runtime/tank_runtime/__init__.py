@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from .errors import TankError
 
 if TYPE_CHECKING:
+    from .completions.results import Completion, Score
+    from .completions.stream import Stream
     from .embedding import Encoder
-    from .model import Completion, KVCache, Model, load
+    from .model import KVCache, Model, load
     from .module import DeviceArray, Module, load_module
     from .text.loading import load_tokenizer
     from .text.tokenizer import Tokenizer
@@ -19,6 +21,8 @@ __all__ = [
     "KVCache",
     "Model",
     "Module",
+    "Score",
+    "Stream",
     "TankError",
     "Tokenizer",
     "load",
@@ -28,12 +32,14 @@ __all__ = [
 
 #: Imported on first use, so that the error types and `tank --help` cost nothing.
 _MODULES = {
-    "Completion": "model",
+    "Completion": "completions.results",
     "DeviceArray": "module",
     "Encoder": "embedding",
     "KVCache": "model",
     "Model": "model",
     "Module": "module",
+    "Score": "completions.results",
+    "Stream": "completions.stream",
     "Tokenizer": "text.tokenizer",
     "load": "model",
     "load_module": "module",

@@ -6,20 +6,28 @@ import functools
 import numbers
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import checks
 from .bundle import sizing
+from .bundle.building import bundle_of
 from .bundle.file_names import MLIR, PARAMETERS, TOKENIZER
 from .bundle.folder import check_files, unchanged
 from .bundle.manifest import LanguageModel, Manifest
+from .completions import results
+from .completions.choices import Parts, prepare_choices
+from .completions.options import ChatOptions, Options, Sampling, answer_rule, as_chat, request_settings
+from .completions.results import Completion, Score
+from .completions.stream import Stream
 from .device.batch import ADAPTER, Batch
+from .embedding import Encoder, encode_text, finish_vectors, is_encoder, read_pooling
 from .engine import Engine, Generation, Request
 from .engine.rectangular import Ragged, decode_rows, prefill_rows
 from .errors import BundleError, OptionError, RequestError
@@ -29,20 +37,12 @@ from .text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from .device.session import Cache, Session
+    from .text.prompting import Prompter
 
 Prompt = str | Sequence[int]
-
-
-@dataclass(frozen=True)
-class Completion:
-    #: Without special tokens or the stop string. Empty if the bundle has no tokenizer.
-    text: str
-    #: The new tokens, with the one that ended them.
-    token_ids: list[int]
-    #: "stop" after an EOS token or a stop string; "length" at `max_tokens` or the end of the context.
-    finish_reason: str
-    #: The thoughts of a model that keeps them apart from its answer.
-    reasoning: str = ""
+Messages = Sequence[Mapping[str, Any]]
+#: One name for all prompts, or a list with a name or None for each.
+Adapters = str | Sequence[str | None] | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,9 +64,11 @@ def load(
     prefix_cache: bool = True,
     random_weights: int | None = None,
     check: bool = True,
-) -> Model:
-    """Loads a bundle onto its device.
+    **build_options: Any,
+) -> Model | Any:
+    """Loads a bundle onto its device. That of an encoder gives an `Encoder`.
 
+    A source is first built into the user's cache, with `build_options`, if the full install is there.
     `kv_pages` sizes the cache that `generate` and `stream` share; by default it follows the free memory.
     `adapters` gives a name to each LoRA adapter's folder, and a request picks one by that name.
     `random_weights` is a seed that stands in for the weights. `check` compares the files' checksums first.
@@ -77,7 +79,11 @@ def load(
             checks.integer(name, value, least, OptionError)
     checks.integer("max_batch", max_batch, 1, OptionError)
     paths = _adapter_paths(adapters)
-    folder = Path(bundle)
+    folder = bundle_of(bundle, build_options)
+    if is_encoder(folder):
+        if paths or kv_pages or random_weights is not None:
+            raise OptionError(f"{bundle} is an encoder, and takes no adapters, KV pages or random weights.")
+        return Encoder(folder, threads=threads, check=check)
     with unchanged(folder) as manifest:
         config = language_model(folder, manifest)
         packed = pack_adapters(paths.values(), config) if paths else None
@@ -128,7 +134,9 @@ class Model:
         self.page_size = self._config.page_size
         #: The slot of each loaded adapter, by its name.
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
-        self._folder, self._session = folder, session
+        self._folder, self.pooling = folder, read_pooling(folder)
+        self._open_session: Session | None = session
+        self._streams = weakref.WeakSet[Stream]()
         # Read now: the folder may be rebuilt or moved while the model is in use.
         self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER).exists() else None
         self._kv_pages, self._max_batch, self._prefix_cache = kv_pages, max_batch, prefix_cache
@@ -138,6 +146,25 @@ class Model:
         self._engine_lock, self._scratch_lock = threading.Lock(), threading.Lock()
         if kv_pages is not None:
             sizing.check_fits(self._config, kv_pages, session.free_bytes())
+
+    def close(self) -> None:
+        """Ends its streams. The weights and the cache are freed once other calls in progress have ended."""
+        with self._engine_lock:
+            self._open_session = self._engine = self._scratch = None
+            for stream in list(self._streams):
+                stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _session(self) -> Session:
+        if (session := self._open_session) is None:
+            raise RequestError("The model is closed. Load it again.")
+        return session
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -175,28 +202,26 @@ class Model:
         seed: int | None = None,
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
-        adapter: str | Sequence[str | None] | None = None,
+        adapter: Adapters = None,
+        *,
+        n: int = 1,
+        **options: Unpack[Options],
     ) -> list[Completion]:
-        """One completion for each prompt, which is text or token ids. Each is what it would be alone.
+        """`n` completions for each prompt, which is text or token ids. Each is what it would be alone."""
+        settings = _named(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos) | options
+        return self._complete(_as_prompts(prompts), False, adapter, n, settings)
 
-        `adapter` is one name for all prompts, or a list with a name or None for each.
-        """
-        settings = (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos)
-        listed = _as_prompts(prompts)
-        names: Sequence[Any] = adapter if isinstance(adapter, list | tuple) else [adapter] * len(listed)
-        if len(names) != len(listed):
-            raise RequestError(f"adapter lists {len(names)} names for {len(listed)} prompts.")
-        generations = [self._prepare(each, *settings, name) for each, name in zip(listed, names, strict=True)]
-        engine = self.engine
-        try:
-            engine.add(*generations)
-            for generation in generations:
-                engine.run_until(functools.partial(getattr, generation, "finish_reason"))
-                if generation.error:
-                    raise generation.error
-        finally:
-            engine.abort(*generations)
-        return list(map(_completion, generations))
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        adapter: Adapters = None,
+        n: int = 1,
+        **options: Unpack[ChatOptions],
+    ) -> list[Completion]:
+        """`n` replies to a conversation, or to each of a list of them. They may fill the context."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        return self._complete(list(messages) if several else [messages], True, adapter, n, options)
 
     def stream(
         self,
@@ -209,11 +234,39 @@ class Model:
         stop: str | Sequence[str] | None = None,
         ignore_eos: bool = False,
         adapter: str | None = None,
-    ) -> Iterator[str]:
-        """Yields the text that `generate` would give, in pieces. Closing the iterator ends the work."""
-        _ = self.tokenizer
-        settings = (max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos, adapter)
-        return _pieces(self.engine, self._prepare(prompt, *settings))
+        **options: Unpack[Options],
+    ) -> Stream:
+        """Yields the text that `generate` would give, in pieces."""
+        settings = _named(max_tokens, temperature, top_k, top_p, seed, stop, ignore_eos) | options
+        return self._stream(prompt, False, adapter, settings)
+
+    def stream_chat(
+        self, messages: Messages, *, adapter: str | None = None, **options: Unpack[ChatOptions]
+    ) -> Stream:
+        """Yields the text that `chat` would give, in pieces."""
+        return self._stream(messages, True, adapter, options)
+
+    def score(
+        self, prompts: Prompt | Iterable[Prompt], *, logprobs: int = 0, adapter: Adapters = None
+    ) -> list[Score]:
+        """How likely the model finds each prompt's tokens, and the `logprobs` likeliest at each place."""
+        self._check_generates()
+        count = checks.integer("logprobs", logprobs, 0)
+        return list(map(results.score, self._read(_as_prompts(prompts), adapter, prompt_logprobs=count)))
+
+    def embed(self, texts: str | Sequence[str], prompt_name: str | None = None) -> NDArray[np.float32]:
+        """A row for each text, or one vector for one text. It is cut if the model has a length for that."""
+        if isinstance(texts, str):
+            return self.embed([texts], prompt_name)[0]
+        pooling = self.pooling
+        return self.embed_ids(
+            [encode_text(self.tokenizer, pooling, text, prompt_name, pooling.max_seq_len) for text in texts]
+        )
+
+    def embed_ids(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """A row for each list of ids, which has its special tokens already."""
+        rows = [each.embedding for each in self._read(list(inputs), None, pooling=self.pooling.mode)]
+        return finish_vectors(np.array(rows, np.float32).reshape(len(rows), -1 if rows else 0), self.pooling)
 
     def logits(self, tokens: Prompt, adapter: str | None = None) -> NDArray[np.float32]:
         """`[len(tokens), vocab]`: after each token, the logits of the next."""
@@ -275,22 +328,72 @@ class Model:
             raise RequestError("cache must come from this model's `new_cache`.")
         return cache.pages
 
+    def _complete(
+        self, prompts: list[Any], chat: bool, adapter: Adapters, n: int, options: Mapping[str, Any]
+    ) -> list[Completion]:
+        named = _with_adapters(prompts, adapter)
+        choices = [each for prompt, name in named for each in self._prepare(prompt, chat, name, n, options)]
+        self._finish([generation for generation, _ in choices])
+        return [
+            results.completion(done, parts.read(done.finish_reason), parts.reason(done.finish_reason))
+            for done, parts in choices
+        ]
+
+    def _stream(self, prompt: Any, chat: bool, adapter: str | None, options: Mapping[str, Any]) -> Stream:
+        _ = self.tokenizer
+        stream = Stream(self.engine, *self._prepare(prompt, chat, adapter, 1, options)[0])
+        with self._engine_lock:
+            _ = self._session
+            self._streams.add(stream)
+        return stream
+
+    def _read(self, prompts: list[Prompt], adapter: Adapters, **wanted: Any) -> list[Generation]:
+        """Runs the prompts, and adds nothing to them."""
+        generations = [
+            self.engine.prepare(Request(self._encode(prompt), 0, adapter=self._adapter_slot(name), **wanted))
+            for prompt, name in _with_adapters(prompts, adapter)
+        ]
+        self._finish(generations)
+        return generations
+
+    def _finish(self, generations: list[Generation]) -> None:
+        engine = self.engine
+        try:
+            engine.add(*generations)
+            for generation in generations:
+                engine.run_until(functools.partial(getattr, generation, "finish_reason"))
+                if generation.error:
+                    raise generation.error
+        finally:
+            engine.abort(*generations)
+
     def _prepare(
-        self,
-        prompt: Prompt,
-        max_tokens: int | None,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        seed: int | None,
-        stop: str | Sequence[str] | None,
-        ignore_eos: bool,
-        adapter: str | None,
-    ) -> Generation:
-        stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
-        tokens, slot = self._encode(prompt), self._adapter_slot(adapter)
-        request = Request(tokens, max_tokens, temperature, top_k, top_p, seed, stops, ignore_eos, slot)
-        return self.engine.prepare(request)
+        self, prompt: Any, chat: bool, adapter: str | None, n: int, options: Mapping[str, Any]
+    ) -> list[tuple[Generation, Parts]]:
+        self._check_generates()
+        request = Request((), adapter=self._adapter_slot(adapter), **request_settings(options, chat))
+        answer, grammar, reading = answer_rule(options), None, None
+        if chat:
+            text, form = self._prompter.render(conversation := as_chat(prompt, options))
+            tokens: Sequence[int] = self.tokenizer.template.tokenize(text)
+            reading = self._prompter.reading(conversation, text, form, answer, bool(request.stop))
+        else:
+            tokens, reading = self._encode(prompt), self._prompter.plain(answer) if answer else None
+        if reading and reading.lark:
+            grammar = self._prompter.grammars.compile(reading.lark, request.stop)
+        request = replace(request, prompt=tokens, grammar=grammar)
+        generations = prepare_choices(self.engine, request, reading, checks.integer("n", n, 1))
+        return [(generation, Parts(generation, reading)) for generation in generations]
+
+    @functools.cached_property
+    def _prompter(self) -> Prompter:
+        from .text.prompting import Prompter
+
+        return Prompter(self.tokenizer, self.vocab_size, self._config.eos_token_ids)
+
+    def _check_generates(self) -> None:
+        if self.pooling.headless:
+            raise RequestError(f"{self._folder} has no output head, so it only embeds. Use `embed`.")
 
     def _encode(self, prompt: Prompt) -> Sequence[int]:
         return self.tokenizer.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
@@ -314,25 +417,12 @@ def _as_prompts(prompts: Any) -> list[Prompt]:
     return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
 
 
-def _completion(done: Generation) -> Completion:
-    text, thoughts = done.read_text(), (text for kind, text in done.read_asides() if kind == "thought")
-    return Completion(text, done.token_ids, str(done.finish_reason), "".join(thoughts))
+def _with_adapters(prompts: list[Any], adapter: Adapters) -> list[tuple[Any, Any]]:
+    names = adapter if isinstance(adapter, list | tuple) else [adapter] * len(prompts)
+    if len(names) != len(prompts):
+        raise RequestError(f"adapter lists {len(names)} names for {len(prompts)} prompts.")
+    return list(zip(prompts, names, strict=True))
 
 
-def _pieces(engine: Engine, generation: Generation) -> Iterator[str]:
-    seen, finished = len(generation.tokens), False
-
-    def has_news() -> object:
-        return len(generation.tokens) > seen or generation.finish_reason
-
-    try:
-        engine.add(generation)
-        while not finished:
-            engine.run_until(has_news)
-            seen, finished = len(generation.tokens), generation.finish_reason is not None
-            if text := generation.read_text():
-                yield text
-        if generation.error:
-            raise generation.error
-    finally:
-        engine.abort(generation)
+def _named(*values: Any) -> dict[str, Any]:
+    return dict(zip(Sampling.__annotations__, values, strict=True))

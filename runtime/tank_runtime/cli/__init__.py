@@ -11,7 +11,7 @@ from importlib.metadata import entry_points
 
 from ..errors import TankError
 from ..versions import own_version
-from . import bench, chat, doctor, evaluate, generate, inspect, serve, verify
+from . import bench, chat, common, doctor, evaluate, generate, inspect, serve, verify
 
 _COMMANDS = (generate, chat, serve, evaluate, bench, inspect, verify, doctor)
 
@@ -21,7 +21,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper) and stream.errors == "strict":
             stream.reconfigure(errors="replace")
     try:
-        args = make_parser().parse_args(argv)
+        words = sys.argv[1:] if argv is None else argv
+        if words and words[0] in common.BUILD_COMMANDS:
+            common.require_builder(f"`tank {words[0]}`")
+        args = make_parser().parse_args(words)
         status = args.run(args) or 0
         sys.stdout.flush()
     except BrokenPipeError:

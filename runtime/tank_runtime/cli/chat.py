@@ -6,10 +6,13 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import RequestError
 from . import common
+
+if TYPE_CHECKING:
+    from ..completions.stream import Stream
 
 
 def add_command(subparsers: Any) -> None:
@@ -23,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     model, settings = common.load_for_sampling(args)
     opening = [{"role": "system", "content": args.system}] if args.system else []
     # Finds a missing or broken template before anybody has typed.
-    model.tokenizer.encode_chat([*opening, {"role": "user", "content": "Hello"}])
+    model.stream_chat([*opening, {"role": "user", "content": "Hello"}]).close()
     messages, terminal = opening, sys.stdin.isatty()
     for line in _typed_lines() if terminal else sys.stdin:
         text = line.strip()
@@ -34,14 +37,15 @@ def run(args: argparse.Namespace) -> None:
         elif text:
             asked = [*messages, {"role": "user", "content": text}]
             try:
-                pieces = model.stream(model.tokenizer.encode_chat(asked), **settings)
+                stream = model.stream_chat(asked, **settings)
             except RequestError as error:
                 if not terminal:
                     raise
                 print(f"{error} /reset starts a new conversation.", file=sys.stderr)
                 continue
-            reply = "".join(pieces) if args.json else _show(pieces, terminal)
-            messages = [*asked, {"role": "assistant", "content": reply}]
+            if not args.json:
+                _show(stream, terminal)
+            messages = [*asked, stream.result().message]
     if args.json:
         common.print_json({"messages": messages})
 
@@ -55,14 +59,11 @@ def _typed_lines() -> Iterator[str]:
             yield input("> " if sys.stdout.isatty() else "")
 
 
-def _show(pieces: Iterator[str], terminal: bool) -> str:
-    reply = ""
+def _show(stream: Stream, terminal: bool) -> None:
     try:
-        for piece in pieces:
-            print(piece, end="", flush=True)
-            reply += piece
+        common.show(stream)
     except KeyboardInterrupt:
+        stream.close()
         if not terminal:
             raise
     print(flush=True)
-    return reply

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import json
 import sys
 from collections.abc import Callable, Mapping
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..bundle.file_names import MANIFEST, MLIR, VMFB
+from ..bundle.building import find_builder, is_bundle, require_builder
 from ..errors import OptionError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    from ..completions.stream import Stream
     from ..model import Model
+
+#: What the full install has, so that the serving-only one can say so.
+BUILD_OPTIONS = (
+    "target", "revision", "quant", "head_quant", "group_size", "fp8_format", "dtype", "kv_dtype",
+    "calibration", "keep_unquantized", "rope_theta", "merge_lora", "gguf_type", "page_size", "max_seq_len",
+    "batch_sizes",
+)  # fmt: skip
+BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff")
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -49,8 +56,17 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "model", metavar="BUNDLE|SOURCE", help="a bundle, or a source to build once into the cache folder"
     )
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="CPU threads (default: all cores)")
-    if builder := _find_builder():
+    if builder := find_builder():
         builder.add_build_options(parser)
+    else:
+        parser.add_argument(
+            *map(flag, BUILD_OPTIONS), action=_NeedsBuilder, nargs="?", help=argparse.SUPPRESS
+        )
+
+
+class _NeedsBuilder(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        require_builder(f"{option_string} is a build option, and building")
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
@@ -84,14 +100,11 @@ def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
 
 
 def load_model(args: argparse.Namespace, **options: Any) -> Model:
-    from ..model import load
+    from ..model import Model, load
 
-    return load(find_bundle(args), threads=args.threads, **options)
-
-
-def is_bundle(path: Path) -> bool:
-    """True of a damaged bundle too, so that its error is about the damage."""
-    return any((path / name).exists() for name in (MANIFEST, VMFB, MLIR))
+    if not isinstance(model := load(find_bundle(args), threads=args.threads, **options), Model):
+        raise OptionError(f"{args.model} only embeds. Use `tank serve`, or `embed` in Python.")
+    return model
 
 
 def find_bundle(args: argparse.Namespace) -> Path:
@@ -99,7 +112,7 @@ def find_bundle(args: argparse.Namespace) -> Path:
     if not is_bundle(Path(args.model)):
         builder = require_builder(f"{args.model} is not a bundle, and building one")
         return Path(builder.cached_bundle(args.model, **builder.build_options(args)))
-    if builder := _find_builder():
+    if builder := find_builder():
         blank = argparse.ArgumentParser()
         builder.add_build_options(blank)
         for name, default in vars(blank.parse_args([])).items():
@@ -111,26 +124,22 @@ def find_bundle(args: argparse.Namespace) -> Path:
     return Path(args.model)
 
 
-@functools.cache
-def _find_builder() -> Any:
-    """The module that `tank_export` registers, or None in the serving-only install."""
-    return next((plugin.load() for plugin in entry_points(group="tank.builder", name="builder")), None)
-
-
-def require_builder(work: str) -> Any:
-    if (builder := _find_builder()) is None:
-        raise OptionError(
-            f"{work} needs the full install. This one only runs bundles: use `pip install .` in its place."
-        )
-    return builder
-
-
 def progress(total: int, description: str, unit: str) -> tqdm:
     """A bar on standard error, shown once the work has taken a second."""
     from tqdm import tqdm
 
     interval = 0.1 if sys.stderr.isatty() else 10
     return tqdm(total=total, desc=description, unit=unit, delay=1, leave=False, mininterval=interval)
+
+
+def show(stream: Stream) -> None:
+    """Prints a reply as it comes: its thoughts on standard error, and its answer on standard output."""
+    thinking = False
+    for kind, text in stream.parts():
+        if thinking and kind != "thought":
+            print(file=sys.stderr, flush=True)
+        if (thinking := kind == "thought") or kind == "text":
+            print(text, end="", file=sys.stderr if thinking else sys.stdout, flush=True)
 
 
 def print_json(result: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""`tank serve`: an OpenAI-compatible server."""
+"""`tank serve`: a server for OpenAI's and Anthropic's clients."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from . import common
 
 
 def add_command(subparsers: Any) -> None:
-    parser = common.new_command(subparsers, "serve", "answer OpenAI's API over HTTP", run)
+    parser = common.new_command(subparsers, "serve", "answer OpenAI's and Anthropic's APIs over HTTP", run)
     add, count = parser.add_argument, common.at_least(1)
     add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
     add("--port", type=common.at_least(0), default=8000, help="default: %(default)s; 0 takes a free one")
@@ -33,6 +34,16 @@ def add_command(subparsers: Any) -> None:
     )
     add("--max-body-bytes", type=count, default=4 << 20, metavar="N", help="of a request (default: 4 MiB)")
     add("--no-prefix-cache", action="store_true", help="compute every prompt from its start")
+    add(
+        "--cors-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="lets its pages call (repeatable)",
+    )
+    add(
+        "--log-requests", "--enable-log-requests", action="store_true", help="a line for each, with no prompt"
+    )
     add("--replicas", type=count, metavar="N", help="run N copies of the model on Ray Serve")
     add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: start a local one)")
     common.add_model_options(parser)
@@ -43,6 +54,11 @@ def run(args: argparse.Namespace) -> None:
     adapters = _adapters(args.lora, name)
     if args.port > 65535:
         raise OptionError(f"--port must be at most 65535, not {args.port}.")
+    for origin in args.cors_origin:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/?#\sA-Z*]+", origin):
+            raise OptionError(
+                f"--cors-origin takes * or an origin, as in http://localhost:3000, not {origin!r}."
+            )
     if args.ray_address and not args.replicas:
         raise OptionError("--ray-address needs --replicas.")
     if args.replicas and importlib.util.find_spec("ray") is None:
@@ -81,7 +97,8 @@ def run(args: argparse.Namespace) -> None:
         else:
             backend = Service.load(settings)
         with contextlib.closing(backend):
-            listening.serve(create_app(backend, key, args.max_body_bytes), listener, ready)
+            app = create_app(backend, key, args.max_body_bytes, args.cors_origin, args.log_requests)
+            listening.serve(app, listener, ready)
 
 
 def _api_key(args: argparse.Namespace) -> str | None:

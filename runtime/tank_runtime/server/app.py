@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from typing import Protocol
 
 import msgspec
@@ -13,11 +13,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError, as_api_error, queue_full
-from .replies import DONE, Piece, StreamStart, event
+from .replies import Piece, StreamStart
+from .request_log import RequestLog
+from .routes import ROUTES, Route, error_body
 
 _BODY_SECONDS = 60
 #: The bodies in memory may add up to this many of the largest. Beyond that, only small ones are taken.
@@ -29,7 +32,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 
 class Backend(Protocol):
     def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
-        """Answers "health", "metrics", "models", "completion" or "chat", or raises `ApiError`.
+        """Answers "health", "metrics", "models", "tokenizer" or one of `ROUTES`, or raises `ApiError`.
 
         It yields a body in one piece or more, or a `StreamStart` with the first token and then more events.
         Closing it ends the work.
@@ -38,12 +41,24 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> FastAPI:
+def create_app(
+    backend: Backend,
+    api_key: str | None,
+    max_body_bytes: int,
+    cors_origins: Sequence[str] = (),
+    log_requests: bool = False,
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     if api_key is not None:
         app.add_middleware(_RequireKey, api_key)
+    if cors_origins:  # Outside the key, which a browser's preflight does not have.
+        app.add_middleware(
+            CORSMiddleware, cors_origins, ["GET", "POST"], ["*"], expose_headers=["Retry-After"]
+        )
+    if log_requests:
+        app.add_middleware(RequestLog, app.routes)
 
     bodies = _Bodies(max_body_bytes)
 
@@ -58,6 +73,10 @@ def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> Fa
     async def metrics() -> Response:
         return Response(await ask("metrics"), media_type="text/plain; version=0.0.4")
 
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return Response(await ask("tokenizer"), media_type="application/json")
+
     @app.get("/v1/models")
     async def models() -> Response:
         return Response(await ask("models"), media_type="application/json")
@@ -69,26 +88,25 @@ def create_app(backend: Backend, api_key: str | None, max_body_bytes: int) -> Fa
                 return JSONResponse(entry)
         raise ApiError(404, f"There is no model called {name!r}.", "model", "model_not_found")
 
-    @app.post("/v1/completions")
-    async def completions() -> Response:
-        return _Generated(backend, "completion", bodies)
+    def add_route(name: str) -> None:
+        @app.post(ROUTES[name].path)
+        async def generated() -> Response:
+            return _Generated(backend, name, bodies)
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions() -> Response:
-        return _Generated(backend, "chat", bodies)
-
+    for name in ROUTES:
+        add_route(name)
     return app
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-        return JSONResponse(refusal.body(), refusal.status, error.headers)
-    return _error_response(as_api_error(error))
+        return JSONResponse(error_body(request.scope["path"], refusal), refusal.status, error.headers)
+    return _error_response(request.scope, as_api_error(error))
 
 
-def _error_response(error: ApiError) -> Response:
-    return JSONResponse(error.body(), error.status, _ERROR_HEADERS.get(error.status))
+def _error_response(scope: Scope, error: ApiError) -> Response:
+    return JSONResponse(error_body(scope["path"], error), error.status, _ERROR_HEADERS.get(error.status))
 
 
 class _Bodies:
@@ -130,12 +148,14 @@ class _RequireKey:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] != "/health":
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(
-                key.strip().encode("latin-1"), self._key
-            ):
-                message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-                app = _error_response(ApiError(401, message, code="invalid_api_key"))
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            keys = [bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            if not any(secrets.compare_digest(key.strip().encode("latin-1"), self._key) for key in keys):
+                message = (
+                    "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or `x-api-key`."
+                )
+                app = _error_response(scope, ApiError(401, message, code="invalid_api_key"))
         await app(scope, receive, send)
 
 
@@ -161,24 +181,26 @@ class _Generated(Response):
                 piece, streamed = bytes(first), isinstance(first, StreamStart)
                 second = b"" if streamed else bytes(await anext(pieces, b""))
             except Exception as error:
-                return await _error_response(as_api_error(error))(scope, receive, send)
+                return await _error_response(scope, as_api_error(error))(scope, receive, send)
             if streamed:
-                await _send_events(piece, pieces, send)
+                await _send_events(ROUTES[self._route], piece, pieces, send)
             elif second:
                 await _send_long_body(piece + second, pieces, send)
             else:
                 await Response(piece, media_type="application/json")(scope, receive, send)
 
 
-async def _send_events(piece: bytes, pieces: AsyncIterator[Piece], send: Send) -> None:
+async def _send_events(route: Route, piece: bytes, pieces: AsyncIterator[Piece], send: Send) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    while not piece.endswith(DONE):
+    sent, last = 0, b""
+    while piece:
         await send({"type": "http.response.body", "body": piece, "more_body": True})
+        sent += piece.count(b"\n\n")
         try:
-            piece = bytes(await anext(pieces))
+            piece = bytes(await anext(pieces, b""))
         except Exception as error:
-            piece = event(as_api_error(error).body()) + DONE
-    await send({"type": "http.response.body", "body": piece})
+            piece, last = b"", route.error_event(as_api_error(error), sent)
+    await send({"type": "http.response.body", "body": last})
 
 
 async def _send_long_body(piece: bytes, pieces: AsyncIterator[Piece], send: Send) -> None:

@@ -37,6 +37,7 @@ class Driver:
         self._news: dict[Generation, asyncio.Event] = {}
         #: The generations whose every token is news. For the others, only the first and the end are.
         self._streamed: set[Generation] = set()
+        self._unstarted: set[Generation] = set()
         self._next_chunks, self._ration = 0.0, _LEAST_RATION
         self._work, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
@@ -52,12 +53,14 @@ class Driver:
         try:
             self._news.update(dict.fromkeys(generations, news))
             self._streamed.update(generations if stream else ())
+            self._unstarted.update(generations)
             self.engine.add(*generations)
             self._work.set()
             yield news
         finally:
             self.engine.abort(*generations)
             self._streamed.difference_update(generations)
+            self._unstarted.difference_update(generations)
             for generation in generations:
                 del self._news[generation]
 
@@ -111,7 +114,8 @@ class Driver:
             self._ration = max(_LEAST_RATION, self._ration // 2)
         elif scheduler.rationed and now - start < _STEP_SECONDS / 2:
             self._ration = min(scheduler.step_tokens, 2 * self._ration)
-        urgent = [each for each in changed if each.finish_reason or len(each.logprobs) == 1]
+        urgent = [each for each in changed if each.finish_reason or each in self._unstarted]
+        self._unstarted.difference_update(urgent)
         if not self._streamed or now < self._next_chunks:
             return urgent
         started = [each for each in self._streamed.copy() if each.logprobs]

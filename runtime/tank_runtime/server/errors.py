@@ -6,6 +6,7 @@ import logging
 from typing import Any
 
 from ..errors import RequestError, SourceError, TankError
+from ..text.messages import FieldError
 
 log = logging.getLogger("tank.server")
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
@@ -34,6 +35,8 @@ def as_api_error(error: Exception) -> ApiError:
     """Logs what is not the client's fault."""
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, FieldError):
+        return ApiError(400, str(error), error.param, error.code)
     if isinstance(error, RequestError | SourceError):
         return ApiError(400, str(error))
     if isinstance(error, TankError):

@@ -16,7 +16,7 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150
 class Metrics(Collector):
     """The engine's figures are read when they are asked for, so a step pays nothing for them."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver | None) -> None:
         self._driver, self._registry = driver, CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -32,6 +32,8 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
+        if self._driver is None:
+            return
         engine = self._driver.engine
         scheduler, gauge, counter = engine.scheduler, GaugeMetricFamily, CounterMetricFamily
         yield gauge(

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
+from ..bundle.pooling import Pooling
 from ..errors import RequestError, TankError
-from ..text.grammars import json_rule
+from ..text.grammars import structure_rule
+from ..text.messages import Chat, unsupported
+from ..text.prompting import Prompter, Reading
 from ..text.tokenizer import Tokenizer
-from . import harmony, tools
-from .conversation import Conversations, for_template
 from .errors import ApiError
-from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody, ToolChoice, parse, unsupported
+from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody
 
 #: OpenAI's default for /v1/completions. A chat reply may fill the context.
 _COMPLETION_TOKENS = 16
@@ -25,7 +25,10 @@ _COMPLETION_TOKENS = 16
 _MOST_LOGPROBS = 1 << 26
 #: Messages and calls in a light request. Some templates take time with the square of their number.
 _LIGHT_MESSAGES = 128
-_TEMPLATE_INPUTS = {"self", "messages", "tools", "add_generation_prompt"}
+_LARGE_FIELDS = {
+    "prompt", "messages", "tools", "functions", "chat_template_kwargs", "metadata", "prediction",
+    "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Facts:
     context: int
     vocab_size: int
     eos_token_ids: tuple[int, ...]
+    pooling: Pooling = field(default_factory=Pooling)
+    #: False of a model that only embeds.
+    generates: bool = True
 
 
 @dataclass
@@ -47,14 +53,14 @@ class Plan:
     model: str
     prompts: list[array[int]]
     max_tokens: int | None
-    logprobs: int | None
-    #: The grammar, if any, and the parameter that asked for it.
-    lark: str = ""
+    #: How many of the likeliest tokens to score, at each new token and at each of the prompt's.
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    reading: Reading = field(default_factory=Reading)
+    #: The parameter that asked for the grammar, if there is one.
     param: str = "response_format"
-    #: If the reply may hold tool calls: makes a reader of them.
-    reader: Callable[[], tools.CallReader] | None = None
-    #: If it must hold none: what it would begin one with.
-    markup: list[str] = field(default_factory=list)
+    #: Set if each prompt is to be embedded.
+    pooling: Pooling | None = None
 
     @property
     def sequences(self) -> int:
@@ -63,157 +69,152 @@ class Plan:
 
 class Planner:
     def __init__(self, facts: Facts) -> None:
-        self._facts, self._context = facts, facts.context
-
-    def plan(self, chat: bool, raw: bytes, only_light: bool = False) -> Plan | None:
-        """With `only_light`, None for a request that may take long although its body is small."""
-        try:
-            body = parse(raw, ChatBody) if chat else parse(raw, CompletionBody)
-            if only_light and self._is_heavy(body):
-                return None
-            plan = self._chat(body) if isinstance(body, ChatBody) else self._completion(body)
-        except RecursionError:
-            raise ApiError(400, "The body is nested too deeply.") from None
-        if body.stream_options and not body.stream:
-            raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
-        if body.stream_options and body.stream_options.include_obfuscation:
-            raise unsupported("stream_options", "include_obfuscation")
-        if plan.logprobs is not None:
-            self._limit_logprobs(plan, plan.sequences * (1 + plan.logprobs))
-        large = {"prompt", "messages", "tools", "chat_template_kwargs", "response_format", "metadata"}
-        plan.body = msgspec.structs.replace(body, **dict.fromkeys(large & set(body.__struct_fields__)))
-        return plan
+        self.facts, self._context = facts, facts.context
 
     def warm_up(self) -> None:
         """Does now what the first request of some kind would."""
         with contextlib.suppress(TankError):
             _ = self._longest_token
+            self.prompter.grammars.compile('start: "a"')
+        with contextlib.suppress(TankError):
             content = "".join(self.tokenizer.special.ids)[:100]
-            template = self._conversations.template
-            template.encode([{"role": "user", "content": content}])
+            self.tokenizer.template.encode([{"role": "user", "content": content}])
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._facts.tokenizer is None:
+        if self.facts.tokenizer is None:
             raise RequestError("This bundle has no tokenizer, so it works on token ids and not on text.")
-        return self._facts.tokenizer
+        return self.facts.tokenizer
 
-    def _is_heavy(self, body: Body) -> bool:
-        if body.response_format and body.response_format.type != "text":
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.facts.vocab_size, self.facts.eos_token_ids)
+
+    def is_heavy(self, body: object) -> bool:
+        """Whether a request may take long although its body is small."""
+        if isinstance(body, Body) and body.structures:
             return True
-        if not isinstance(body, ChatBody):
+        if not isinstance(chat := body.chat if isinstance(body, ChatBody) else body, Chat):
             return False
         return (
-            bool(body.tools and body.tool_choice != "none")
-            or (self.tokenizer.channels is not None and _may_not_call(body))
-            or sum(1 + len(message.tool_calls or ()) for message in body.messages) > _LIGHT_MESSAGES
+            bool(chat.offered)
+            or (self.tokenizer.channels is not None and chat.tempted)
+            or sum(1 + len(message.tool_calls or ()) for message in chat.messages) > _LIGHT_MESSAGES
             # Special-token text takes a second tokenizer, and making that holds Python's lock.
-            or self.tokenizer.special.pattern.search(msgspec.json.encode(body).decode()) is not None
+            or self.tokenizer.special.pattern.search(msgspec.json.encode(chat).decode()) is not None
         )
 
-    def _completion(self, body: CompletionBody) -> Plan:
-        name = self._model_name(body)
-        if body.best_of not in (None, body.n):
+    def completion(self, body: CompletionBody) -> Plan:
+        name = self._generating(body)
+        if body.best_of and body.best_of != body.n:
             raise unsupported("best_of", "best_of other than n")
-        if body.echo and body.logprobs is not None:
-            raise unsupported("echo", "echo together with logprobs")
+        if body.suffix:
+            raise unsupported("suffix")
         if body.echo:
             _ = self.tokenizer
-        given: Any = body.prompt
-        prompts = [given] if isinstance(given, str) or isinstance(given[0], int) else given
+        prompts = as_prompts(body.prompt)
         if len(prompts) * body.n > MAX_CHOICES:
             raise ApiError(400, f"A request may ask for at most {MAX_CHOICES} choices in all.", "prompt")
-        plan = Plan(body, name, [], body.max_tokens or _COMPLETION_TOKENS, body.logprobs)
-        if rule := _format_rule(body):
-            plan.lark = f"start: {rule}"
+        asked = None if body.max_tokens == -1 else body.max_tokens
+        plan = Plan(body, name, [], _COMPLETION_TOKENS if body.max_tokens is None else asked, body.logprobs)
+        if body.echo and body.logprobs is not None:
+            plan.prompt_logprobs = body.logprobs
+        if answer := self._answer(plan):
+            plan.reading = self.prompter.plain(answer)
         for prompt in prompts:
-            if isinstance(prompt, int):
-                raise ApiError(400, "prompt mixes token ids with other prompts.", "prompt")
             if isinstance(prompt, str):
                 self._check_text(prompt, "prompt")
-                prompt = self.tokenizer.encode(prompt, add_special_tokens=True)
-            self._check_room(len(prompt), body.max_tokens, "prompt")
-            try:
-                plan.prompts.append(array("q", prompt))
-            except (TypeError, OverflowError):
-                ids = f"integers from 0 to {self._facts.vocab_size - 1}"
-                raise ApiError(400, f"A list of token ids must hold only {ids}.", "prompt") from None
-        return plan
+                prompt = self.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens)
+                prompt = prompt or self.facts.eos_token_ids[:1]  # After nothing, a new document starts.
+            plan.prompts.append(self.token_array(prompt, asked, "prompt"))
+        return self._finished(plan)
 
-    def _chat(self, body: ChatBody) -> Plan:
-        name = self._model_name(body)
-        if body.store:
-            raise unsupported("store")
+    def chat(self, body: ChatBody, cuts_reply: bool = False) -> Plan:
+        """With `cuts_reply`, `max_tokens` may be more than the context has room for."""
+        name, chat = self._generating(body), body.chat
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
-        if reserved := (_TEMPLATE_INPUTS | self.tokenizer.roles.keys()) & body.chat_template_kwargs.keys():
-            raise ApiError(400, f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
-        messages = list(map(for_template, body.messages))
-        self._check_characters(sum(len(message["content"]) for message in messages), "messages")
-        listed = msgspec.to_builtins(body.tools) if body.tool_choice != "none" else []
-        text, form = self._conversations.render(messages, listed, body.chat_template_kwargs)
-        self._check_text(self._conversations.template.readable(text), "messages")
-        prompt = array("q", self._conversations.template.tokenize(text))
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        self._check_room(len(prompt), max_tokens, "messages")
-        plan = Plan(body, name, [prompt], max_tokens, body.top_logprobs if body.logprobs else None)
-        self._constrain(plan, body, form)
-        if not plan.lark and _may_not_call(body):
-            called = [call["function"]["name"] for each in messages for call in each.get("tool_calls", ())]
-            plan.markup = form.markup([*(tool.function.name for tool in body.tools), *called])
+        self._check_characters(sum(len(message.text) for message in chat.messages), "messages")
+        (text, form), template = self.prompter.render(chat), self.tokenizer.template
+        self._check_text(template.readable(text), "messages")
+        asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        asked = None if asked == -1 else asked
+        prompt = self.token_array(template.tokenize(text), None if cuts_reply else asked, "messages")
+        plan = Plan(body, name, [prompt], asked, body.top_logprobs if body.logprobs else None)
+        plan.reading = self.prompter.reading(chat, text, form, self._answer(plan), bool(body.stops))
+        plan.param = "tools" if chat.offered else plan.param
+        return self._finished(plan)
+
+    def chat_tokens(self, chat: Chat) -> list[int]:
+        """The prompt that `chat` would give, however long."""
+        return self.tokenizer.template.tokenize(self.prompter.render(chat)[0])
+
+    def model_name(self, given: str | None) -> str:
+        names = self.facts.names
+        if given is not None and given not in names:
+            message = f"There is no model called {given[:200]!r}. Use one of: {', '.join(names)}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return given or names[0]
+
+    def token_array(self, tokens: Any, max_tokens: int | None, param: str) -> array[int]:
+        """Refuses a prompt that leaves no room for its reply."""
+        if isinstance(tokens, int):
+            raise ApiError(400, f"{param} mixes token ids with other prompts.", param)
+        if len(tokens) + (1 if max_tokens is None else max_tokens) > self._context:
+            reply = f", and the reply may have {max_tokens:,}" if max_tokens else ""
+            raise self._too_long(f"The prompt has {len(tokens):,} tokens{reply}", param)
+        try:
+            return array("q", tokens)
+        except (TypeError, OverflowError):
+            ids = f"integers from 0 to {self.facts.vocab_size - 1}"
+            raise ApiError(400, f"A list of token ids must hold only {ids}.", param) from None
+
+    def _generating(self, body: Body) -> str:
+        if not self.facts.generates:
+            raise ApiError(400, "This model only embeds, and cannot write text. Use /v1/embeddings.", "model")
+        return self.model_name(body.model)
+
+    def _answer(self, plan: Plan) -> str:
+        """The rule that the answer must fit, or "" for any text."""
+        if not (structures := plan.body.structures):
+            return ""
+        plan.param, *others = structures
+        if others:
+            raise ApiError(400, f"{plan.param} and {others[0]} cannot both constrain the answer.", plan.param)
+        try:
+            return structure_rule(structures[plan.param])
+        except RequestError as error:
+            raise ApiError(400, str(error), plan.param) from None
+
+    def _finished(self, plan: Plan) -> Plan:
+        body = plan.body
+        if body.stream_options and not body.stream:
+            raise ApiError(400, "stream_options needs stream to be true.", "stream_options")
+        if body.prompt_logprobs is not None:
+            if body.stream:
+                raise unsupported("prompt_logprobs", "In a stream, prompt_logprobs")
+            plan.prompt_logprobs = max(body.prompt_logprobs, plan.prompt_logprobs or 0)
+        if plan.logprobs is not None or plan.prompt_logprobs is not None:
+            self._limit_logprobs(plan)
+        plan.body = msgspec.structs.replace(
+            body, **dict.fromkeys(_LARGE_FIELDS & set(body.__struct_fields__))
+        )
         return plan
 
-    def _constrain(self, plan: Plan, body: ChatBody, form: tools.CallFormat) -> None:
-        rule, choice = _format_rule(body), body.tool_choice
-        functions = [tool.function for tool in body.tools if choice != "none"]
-        if len({function.name for function in functions}) < len(functions):
-            raise ApiError(400, "Two tools have the same name.", "tools")
-        if any((function.parameters or {}).get("type", "object") != "object" for function in functions):
-            raise ApiError(400, 'The parameters of a tool must be a schema of type "object".', "tools")
-        if isinstance(choice, ToolChoice):
-            functions = [function for function in functions if function.name == choice.function.name]
-        if not functions and choice not in ("none", "auto"):
-            raise ApiError(400, "tool_choice asks for a tool that is not in tools.", "tool_choice")
-        otherwise = rule if choice in ("none", "auto") else None
-        plan.param = "tools" if functions else plan.param
-        if marks := self.tokenizer.channels:
-            constrained = functions or rule or _may_not_call(body)
-            plan.lark = harmony.reply_grammar(marks, functions, otherwise) if constrained else ""
-            return
-        if not functions:
-            plan.lark = rule and f"start: {rule}"
-            return
-
-        if otherwise and not form.tagged:
-            raise unsupported(
-                "response_format", "With this model's tool calls, which are JSON, response_format"
-            )
-        several = body.parallel_tool_calls and not isinstance(choice, ToolChoice)
-        lead = self.tokenizer.backend.token_to_id(form.lead) if form.lead else None
-        plan.lark = tools.call_grammar(form, functions, otherwise, several, lead)
-        plan.reader = functools.partial(
-            tools.CallReader, form, otherwise == "", only_calls=otherwise is None, only_whole=bool(body.stop)
-        )
-
-    def _model_name(self, body: Body) -> str:
-        names = self._facts.names
-        if body.model is not None and body.model not in names:
-            message = f"There is no model called {body.model[:200]!r}. Use one of: {', '.join(names)}."
-            raise ApiError(404, message, "model", "model_not_found")
-        return body.model or names[0]
-
-    def _limit_logprobs(self, plan: Plan, each_step: int) -> None:
+    def _limit_logprobs(self, plan: Plan) -> None:
         _ = self.tokenizer
-        most = _MOST_LOGPROBS // each_step
-        if (plan.max_tokens or 0) > most:
-            limit = f"A reply may hold at most {_MOST_LOGPROBS:,} log-probabilities."
-            raise ApiError(400, f"{limit} Ask for at most {most:,} tokens, or fewer choices.", "max_tokens")
-        plan.max_tokens = plan.max_tokens or most
-
-    def _check_room(self, tokens: int, max_tokens: int | None, param: str) -> None:
-        if tokens + (max_tokens or 1) > self._context:
-            reply = f", and the reply may have {max_tokens:,}" if max_tokens else ""
-            raise self._too_long(f"The prompt has {tokens:,} tokens{reply}", param)
+        room, limit = _MOST_LOGPROBS, f"A reply may hold at most {_MOST_LOGPROBS:,} log-probabilities."
+        if plan.prompt_logprobs is not None:
+            room -= plan.body.n * sum(map(len, plan.prompts)) * (1 + plan.prompt_logprobs)
+        if room < 0:
+            raise ApiError(400, f"{limit} Score fewer prompts, or fewer tokens at each place.", "prompt")
+        if plan.logprobs is not None:
+            most = room // (plan.sequences * (1 + plan.logprobs))
+            if (plan.max_tokens or 0) > most:
+                raise ApiError(
+                    400, f"{limit} Ask for at most {most:,} tokens, or fewer choices.", "max_tokens"
+                )
+            plan.max_tokens = most if plan.max_tokens is None else plan.max_tokens
 
     def _check_characters(self, characters: int, param: str) -> None:
         """Refuses a text that cannot fit however it is split."""
@@ -235,26 +236,10 @@ class Planner:
         return ApiError(400, f"{limit} {fact}. Ask for less.", param, "context_length_exceeded")
 
     @functools.cached_property
-    def _conversations(self) -> Conversations:
-        return Conversations(self.tokenizer)
-
-    @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.tokenizer.backend.get_vocab()))
 
 
-def _may_not_call(body: ChatBody) -> bool:
-    """Whether a request without tools to call has to be kept from calling one."""
-    calls = (m.role in ("tool", "function") or m.tool_calls or m.function_call for m in body.messages)
-    return body.tool_choice == "none" or any(calls)
-
-
-def _format_rule(body: Body) -> str:
-    """The rule that `response_format` asks for, or "" for any text."""
-    wanted = body.response_format
-    if wanted and (wanted.type == "json_schema") != (wanted.json_schema is not None):
-        message = 'response_format has a json_schema exactly when its type is "json_schema".'
-        raise ApiError(400, message, "response_format")
-    if wanted is None or wanted.type == "text":
-        return ""
-    return json_rule(wanted.json_schema.schema if wanted.json_schema else {"type": "object"})
+def as_prompts(given: Any) -> list[Any]:
+    """A text, or a flat list of ids, is one prompt."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given

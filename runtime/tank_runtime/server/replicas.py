@@ -21,6 +21,7 @@ from ..bundle import sizing
 from ..bundle.file_names import MANIFEST, MLIR
 from ..bundle.folder import check_files, file_sum, read_manifest
 from ..bundle.manifest import FileSum
+from ..embedding import is_encoder
 from ..errors import BundleError, DeviceError
 from ..lora import pack_adapters
 from ..lora.files import adapter_files
@@ -29,6 +30,7 @@ from ..model import language_model
 from . import cluster
 from .errors import ApiError, queue_full
 from .replies import Piece
+from .routes import ROUTES
 from .service import Service
 from .settings import Settings
 
@@ -79,8 +81,9 @@ class Replicas:
     def __init__(self, settings: Settings, count: int, address: str | None) -> None:
         manifest = read_manifest(settings.bundle)
         # Found in a replica, these faults would come late and inside Ray's tracebacks.
-        config = language_model(settings.bundle, manifest)
         check_files(settings.bundle, manifest, manifest.files.keys() - {MLIR})
+        if settings.adapters or not is_encoder(settings.bundle):
+            config = language_model(settings.bundle, manifest)
         if settings.adapters:
             pack_adapters(settings.adapters.values(), config)
         if address is None and settings.threads is None:
@@ -128,7 +131,7 @@ class Replicas:
 
     async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
         """As `app.Backend.reply`."""
-        if route in ("completion", "chat"):
+        if route in ROUTES:
             async with contextlib.aclosing(self._forward(route, body)) as pieces:
                 async for piece in pieces:
                     yield piece

@@ -9,12 +9,17 @@ from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
 
+from ..embedding import Encoder
+from ..engine.request import Grammar
 from ..model import Model, load
 from .driver import Driver
 from .errors import ApiError, as_api_error, queue_full
 from .jobs import Jobs
 from .metrics import Metrics
-from .replies import Piece, Reply, StreamStart
+from .planning import Plan
+from .protocol import MAX_CHOICES
+from .replies import Job, Piece, Reply, StreamStart
+from .routes import ROUTES, embeddings, tokens
 from .settings import Settings
 
 #: Between the pieces of a large reply, other requests and the engine's thread get Python's lock.
@@ -22,9 +27,11 @@ _PAUSE_SECONDS = 0.002
 
 
 class Service:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._model, self._name, self._created = model, settings.name, int(time.time())
-        self._jobs, self._driver = Jobs(model, settings.name, settings.max_batch), Driver(model.engine)
+    def __init__(self, model: Model | Encoder, settings: Settings) -> None:
+        self._name, self._created = settings.name, int(time.time())
+        self._jobs = Jobs(model, settings.name, settings.max_batch)
+        #: An encoder has no engine to drive.
+        self._driver = Driver(model.engine) if isinstance(model, Model) else None
         self._metrics = Metrics(self._driver)
         self._capacity, self._admitted = settings.max_batch + settings.max_queue, 0
 
@@ -42,10 +49,11 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return self._driver.healthy
+        return self._driver is None or self._driver.healthy
 
     def close(self) -> None:
-        self._driver.close()
+        if self._driver:
+            self._driver.close()
         self._jobs.close()
 
     async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
@@ -58,31 +66,34 @@ class Service:
             yield self._metrics.render()
         elif route == "models":
             yield self._models()
+        elif route == "tokenizer":
+            yield tokens.describe(self._jobs.facts)
         else:
-            async with contextlib.aclosing(self._generate(route == "chat", body)) as pieces:
+            async with contextlib.aclosing(self._generate(route, body)) as pieces:
                 async for piece in pieces:
                     yield piece
 
     def _models(self) -> bytes:
         common = {"object": "model", "created": self._created, "owned_by": "tank"}
-        common["max_model_len"] = self._driver.engine.context
+        common["max_model_len"] = self._jobs.facts.context
         models = [
             {"id": name, "parent": None if slot < 0 else self._name, **common}
             for name, slot in self._jobs.slots.items()
         ]
         return msgspec.json.encode({"object": "list", "data": models})
 
-    async def _generate(self, chat: bool, raw: bytes) -> AsyncGenerator[Piece, None]:
+    async def _generate(self, route: str, raw: bytes) -> AsyncGenerator[Piece, None]:
         arrival, outcome = time.perf_counter(), "disconnected"
         try:
             async with contextlib.AsyncExitStack() as stack:
                 with self._room(1):
-                    plan, grammar = await stack.enter_async_context(self._jobs.plan(chat, raw))
-                stack.enter_context(self._room(plan.sequences))
-                job = await self._jobs.job(plan, grammar)
-                news = stack.enter_context(self._driver.running(job.generations, job.body.stream))
-                reply, starts_stream = Reply(job, self._model), job.body.stream
-                await news.wait()
+                    plan, grammar = await stack.enter_async_context(self._jobs.plan(route, raw))
+                if isinstance(plan, bytes):
+                    outcome = "completed"
+                    yield plan
+                    return
+                reply, news = await self._start(route, plan, grammar, stack)
+                starts_stream = plan.body.stream
                 self._metrics.first_token.observe(time.perf_counter() - arrival)
                 while True:
                     news.clear()
@@ -102,6 +113,19 @@ class Service:
             raise refusal from None
         finally:
             self._metrics.requests.labels(outcome).inc()
+
+    async def _start(
+        self, route: str, plan: Plan, grammar: Grammar | None, stack: contextlib.AsyncExitStack
+    ) -> tuple[Reply, asyncio.Event]:
+        """Returns at the first news. The work lasts as long as `stack`, and sets the event at each."""
+        most = min(MAX_CHOICES, self._capacity) if plan.pooling else plan.sequences
+        stack.enter_context(self._room(min(plan.sequences, most)))
+        if self._driver is None:
+            return embeddings.Reply(Job(plan, [], None), await self._jobs.encode(plan)), asyncio.Event()
+        job = await self._jobs.job(plan, grammar)
+        news = stack.enter_context(self._driver.running(job.generations, plan.body.stream))
+        await news.wait()
+        return ROUTES[route].reply(job), news
 
     @contextlib.contextmanager
     def _room(self, sequences: int) -> Iterator[None]:

@@ -12,7 +12,6 @@ After a `MOVE` of `FINISHED`, or a plan with no grammar, it may take another tas
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import os
 import pickle
@@ -30,7 +29,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ..errors import RequestError, TankError
-from ..text.grammars import Grammars, Matcher
+from ..text.grammars import Matcher
+from . import routes
 from .errors import ApiError
 from .planning import Facts, Plan, Planner
 
@@ -46,14 +46,14 @@ _NICENESS, _SLOW_MASK_SECONDS = 5, 0.05
 
 
 class Task(NamedTuple):
-    chat: bool
+    route: str
     raw: bytes
     #: Of CPU time, after which the worker dies.
     seconds: float
 
 
 #: A plan with its grammar's first mask, or with none. Or else why there is no plan.
-Answer = tuple[Plan, bytes] | Exception
+Answer = tuple[Plan | bytes, bytes] | Exception
 
 
 def message(value: Any) -> bytes:
@@ -69,14 +69,8 @@ class _Template:
     """What every worker starts as."""
 
     def __init__(self, facts: Facts) -> None:
-        self._facts, self._planner = facts, Planner(facts)
+        self._planner = Planner(facts)
         self._planner.warm_up()
-        with contextlib.suppress(TankError):
-            self._grammars.compile('start: "a"')
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self._planner.tokenizer, self._facts.vocab_size, self._facts.eos_token_ids)
 
     def work(self, channel: socket.socket) -> None:
         file, most, niceness = channel.makefile("rb"), _size("resident") + _GROWTH_BYTES, os.nice(0)
@@ -86,23 +80,23 @@ class _Template:
     def _do(self, task: Task, channel: socket.socket, file: BinaryIO) -> None:
         signal.setitimer(signal.ITIMER_PROF, task.seconds)
         try:
-            plan = self._planner.plan(task.chat, task.raw)
+            plan = routes.plan(self._planner, task.route, task.raw)
             assert plan
-            grammar = self._compile(plan) if plan.lark else None
+            grammar = self._compile(plan) if isinstance(plan, Plan) and plan.reading.lark else None
         except TankError as error:
             return channel.sendall(message(error))
         except MemoryError:
             raise
         except Exception:
             return channel.sendall(message(RuntimeError(traceback.format_exc())))
-        plan.lark = ""
         channel.sendall(message((plan, grammar.mask if grammar else b"")))
         if grammar:
             _answer_moves(channel, file, grammar)
 
     def _compile(self, plan: Plan) -> Matcher:
+        lark, plan.reading.lark = plan.reading.lark, ""
         try:
-            return self._grammars.compile(plan.lark, plan.body.stops)
+            return self._planner.prompter.grammars.compile(lark, plan.body.stops)
         except RequestError as error:
             raise ApiError(400, str(error), plan.param) from None
 

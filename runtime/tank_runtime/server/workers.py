@@ -56,7 +56,7 @@ class Workers:
             self._parent = None
 
     @contextlib.asynccontextmanager
-    async def plan(self, chat: bool, raw: bytes) -> AsyncIterator[tuple[Plan, RemoteGrammar | None]]:
+    async def plan(self, route: str, raw: bytes) -> AsyncIterator[tuple[Plan | bytes, RemoteGrammar | None]]:
         """The worker is let go at the end of the block, or before it if there is no grammar."""
         most = _SLOW_SECONDS + _SLOW_SECONDS_PER_MIB * (len(raw) >> 20)
         for lane, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, most)):
@@ -65,7 +65,7 @@ class Workers:
                     await worker.enter_async_context(self._alive.turn())
                     idle = self._take_idle() if lane is self._quick else None
                     channel = worker.enter_context(idle or await self._fork())
-                    answer = await _ask(channel, Task(chat, raw, seconds))
+                    answer = await _ask(channel, Task(route, raw, seconds))
                 if answer is None:
                     continue
                 if isinstance(answer, Exception):

@@ -8,46 +8,58 @@ from __future__ import annotations
 
 import itertools
 import re
+import secrets
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 
 from ..errors import RequestError
-from ..text.tokenizer import Tokenizer
-from .errors import ApiError
-from .protocol import FunctionCall, Message, ToolCall
-from .tools import HERMES, CallFormat, in_plain_messages, native_format
+from .calls.format import CallFormat, to_json
+from .calls.hermes import HERMES
+from .chat import ChatTemplate
+from .dialect import Dialect
+from .messages import FieldError, FunctionCall, Json, Message, ToolCall
 
-Json = dict[str, Any]
 Messages = list[Json]
+Edit = Callable[[Messages], Messages]
 _ROLES = {"developer": "system", "function": "tool"}
 #: Survives a template's `lower`, `upper`, `trim` and `tojson`.
 _MARK = "70719{}91707"
+#: While a template renders, these stand for a call's trigger, which may be a special token, and for the end
+#: of a message that is to be continued. Nobody can guess them.
+_TRIGGER, _CUT = (f"{secrets.randbits(96):029d}" for _ in range(2))
 
 
 class _Shape(NamedTuple):
-    messages: Callable[[Messages], Messages]
+    edits: list[Edit]
+    #: For the template.
     tools: list[Json]
     #: How the prompt then tells the model to write a call.
     form: CallFormat
 
 
 class Conversations:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.template, self._native = tokenizer.template, native_format(tokenizer)
-        self._gets_tools = bool(self._native or "tool_use" in tokenizer.templates or tokenizer.channels)
+    def __init__(self, template: ChatTemplate, dialect: Dialect) -> None:
+        self._template, self._dialect = template, dialect
 
-    def render(self, messages: Messages, tools: list[Json], variables: Json) -> tuple[str, CallFormat]:
-        """What `template.tokenize` takes, and the format of the model's calls."""
+    def render(
+        self, messages: Messages, tools: list[Json], variables: Json, continues: bool = False
+    ) -> tuple[str, CallFormat]:
+        """What `template.tokenize` takes, and the format of the model's calls.
 
-        def text_of(given: Messages, shape: _Shape, reshape: Callable[[Messages], Messages]) -> str:
-            shaped = reshape(shape.messages(given))
-            return self.template.render(
-                shaped, add_generation_prompt=True, tools=shape.tools or None, **variables
-            )
+        If the reply `continues` the last message, the text ends where that does.
+        """
+
+        def text_of(given: Messages, shape: _Shape, reshape: Edit) -> str:
+            for edit in [*shape.edits, reshape]:
+                given = edit(given)
+            return self._template.render(given, tools=shape.tools or None, **variables)
 
         marked, marks = _marked(messages)
+        if continues:
+            messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
         best, fewest, refusals = None, marks + 1, []
         for shape, reshape in itertools.product(self._shapes(messages, tools), _ROLE_SHAPES):
             try:
@@ -60,26 +72,55 @@ class Conversations:
                 break
         if best is None:
             raise RequestError(refusals[0])
-        return best
+        text, form = best
+        if continues and _CUT not in text:
+            raise FieldError("The chat template leaves out the final message.", "continue_final_message")
+        if messages[-1]["role"] == "tool":
+            text += self._missing_opening(text, variables)
+        return text.partition(_CUT)[0].replace(_TRIGGER, form.trigger), form
+
+    def _missing_opening(self, text: str, variables: Json) -> str:
+        """After a call that came with text, Gemma 4's template ends the model's turn and opens no other."""
+        asked = [{"role": "user", "content": _CUT}]
+        try:
+            closed, opened = (
+                self._template.render(asked, **given).partition(_CUT)[2]
+                for given in (variables | {"add_generation_prompt": False}, variables)
+            )
+        except RequestError:
+            return ""
+        return (
+            opened[len(closed) :]
+            if closed.strip() and opened.startswith(closed) and text.endswith(closed)
+            else ""
+        )
 
     def _shapes(self, messages: Messages, tools: list[Json]) -> Iterator[_Shape]:
-        form = self._native or HERMES
+        form = self._dialect.form or HERMES
         if not (tools or has_calls(messages)):
-            yield _Shape(list, tools, form)
+            yield _Shape([], tools, form)
             return
-        if self._gets_tools:
+
+        calls, guide = partial(_calls_as_text, form=form), partial(_with_guide, tools=tools, form=form)
+        if self._dialect.gets_tools:
             blank = {"description": "", "parameters": {"type": "object", "properties": {}}}
             full = [tool | {"function": _filled(tool["function"], blank)} for tool in tools]
-            yield _Shape(list, tools, form)
-            yield _Shape(_one_call_a_turn, full, form)
-            yield _Shape(lambda given: in_plain_messages(given, [], form), full, form)
-        yield _Shape(lambda given: in_plain_messages(given, tools), [], HERMES)
+            yield _Shape([], tools, form)
+            yield _Shape([_one_call_a_turn], full, form)
+            yield _Shape([calls], full, form)
+            yield _Shape([calls, _results_as_text], full, form)
+        elif self._dialect.form:
+            yield _Shape([guide], [], form)
+            yield _Shape([guide, _arguments_as_text], [], form)
+            yield _Shape([guide, calls], [], form)
+            yield _Shape([guide, calls, _results_as_text], [], form)
+        yield _Shape([partial(guide, form=HERMES), partial(calls, form=HERMES), _results_as_text], [], HERMES)
 
 
 def for_template(message: Message) -> Json:
     """A message as chat templates expect it: with text for content, and objects for arguments."""
     if message.content is None and message.role not in ("assistant", "function"):
-        raise ApiError(400, f"A {message.role} message needs content.", "messages")
+        raise FieldError(f"A {message.role} message needs content.", "messages")
     calls = [_call(call.id, _function(call)) for call in message.tool_calls or ()]
     calls += [_call("", message.function_call)] if message.function_call else []
     optional = {
@@ -103,7 +144,7 @@ def _function(call: ToolCall) -> FunctionCall:
         return call.function
     if call.custom:
         return FunctionCall(call.custom.name, msgspec.json.encode({"input": call.custom.input}).decode())
-    raise ApiError(400, f"The tool call {call.id!r} needs a function.", "messages")
+    raise FieldError(f"The tool call {call.id!r} needs a function.", "messages")
 
 
 def _call(id_: str, function: FunctionCall) -> Json:
@@ -114,11 +155,10 @@ def _call(id_: str, function: FunctionCall) -> Json:
     return {"id": id_, "function": {"name": function.name, "arguments": arguments}, "type": "function"}
 
 
-def _filled(given: Json, defaults: Json) -> Json:
-    return given | {
-        key: _filled(given[key], value) if isinstance(value, dict) and key in given else given.get(key, value)
-        for key, value in defaults.items()
-    }
+def _filled(given: Any, default: Any) -> Any:
+    if not (isinstance(given, dict) and isinstance(default, dict)):
+        return default if given is None else given
+    return given | {key: _filled(given.get(key), value) for key, value in default.items()}
 
 
 def _with_arguments(call: Json, arguments: Any) -> Json:
@@ -140,6 +180,50 @@ def _marked(messages: Messages) -> tuple[Messages, int]:
         if calls := message.get("tool_calls"):
             marked[-1]["tool_calls"] = [_with_arguments(c, mark(c["function"]["arguments"])) for c in calls]
     return marked, next(numbers)
+
+
+def _spelled(form: CallFormat, *calls: tuple[str, Any]) -> str:
+    return _TRIGGER + form.spell(*calls).removeprefix(form.trigger)
+
+
+def _with_guide(messages: Messages, tools: list[Json], form: CallFormat) -> Messages:
+    """For a template that lists no tools."""
+    if not tools:
+        return messages
+    listed = "\n".join(to_json(tool["function"]) for tool in tools)
+    example = _spelled(form, ("FUNCTION", {"PARAMETER": "VALUE"}))
+    guide = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
+    if messages[0]["role"] == "system":
+        guide, messages = f"{messages[0]['content']}\n\n{guide}", messages[1:]
+    return [{"role": "system", "content": guide}, *messages]
+
+
+def _arguments_as_text(messages: Messages) -> Messages:
+    def edited(message: Json) -> Json:
+        calls = [
+            _with_arguments(each, to_json(each["function"]["arguments"])) for each in message["tool_calls"]
+        ]
+        return message | {"tool_calls": calls}
+
+    return [edited(each) if "tool_calls" in each else each for each in messages]
+
+
+def _calls_as_text(messages: Messages, form: CallFormat) -> Messages:
+    plain = [dict(message) for message in messages]
+    for message in plain:
+        if functions := [call["function"] for call in message.pop("tool_calls", ())]:
+            calls = _spelled(form, *((each["name"], each["arguments"]) for each in functions))
+            message["content"] = f"{message['content']}\n{calls}".lstrip()
+    return plain
+
+
+def _results_as_text(messages: Messages) -> Messages:
+    plain: Messages = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        results = (f"<tool_response>\n{message['content']}\n</tool_response>" for message in run)
+        plain += [{"role": "user", "content": "\n".join(results)}] if are_results else run
+    return plain
 
 
 def _one_call_a_turn(messages: Messages) -> Messages:
@@ -186,7 +270,7 @@ def _without_system(messages: Messages) -> Messages:
     return [each | {"role": "user"} if each["role"] == "system" else each for each in messages]
 
 
-_ROLE_SHAPES: list[Callable[[Messages], Messages]] = [
+_ROLE_SHAPES: list[Edit] = [
     list,
     _alternating,
     lambda messages: _alternating([*messages, {"role": "user", "content": ""}]),

@@ -1,0 +1,80 @@
+"""The generations of a request, and the text, thoughts and calls of each."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import secrets
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+from ..engine import Engine, Generation, Request
+from ..engine.steering import RANKED
+from ..text.scanning import Kind, Part
+
+if TYPE_CHECKING:
+    from ..text.prompting import Reading
+
+
+def prepare_choices(engine: Engine, request: Request, reading: Reading | None, n: int) -> list[Generation]:
+    if reading:
+        # The model cannot take a token of call markup. If it spells one out, the reply ends there.
+        stop = [*request.stop, *reading.forbidden]
+        bias = {**request.logit_bias, **dict.fromkeys(reading.banned, -100.0)}
+        request = dataclasses.replace(request, stop=stop, logit_bias=bias, markup=reading.markup)
+    # The choices of one seed are not those of the next seed.
+    seeds = [None if request.seed is None else int(request.seed) + (choice << 40) for choice in range(n)]
+    return engine.prepare_choices(request, seeds)
+
+
+class Parts:
+    """Reads one generation."""
+
+    def __init__(self, generation: Generation, reading: Reading | None) -> None:
+        self._generation, self._called = generation, False
+        self._reader = reading.reader() if reading and reading.reader else None
+
+    def read(self, reason: str | None) -> list[Part]:
+        """What is new. `reason` is the generation's `finish_reason`, as it was before this call."""
+        text, parts = self._generation.read_text(), self._generation.read_asides()
+        answer: list[Part] = (
+            self._reader.read(text, reason) if self._reader else [("text", text)] * bool(text)
+        )
+        if not parts and len(answer) < 2:
+            return answer
+        place = next((at for at, (kind, _) in enumerate(parts) if kind == "call"), len(parts))
+        self._called |= place < len(parts)
+        parts[place:place] = answer
+        joined: list[Part] = []
+        for kind, run in itertools.groupby(parts, itemgetter(0)):
+            texts = [text for _, text in run]
+            joined += [(kind, each) for each in (texts if kind == "call" else ["".join(texts)])]
+        return joined
+
+    def reason(self, reason: str | None) -> str | None:
+        """Once all is read, with "tool_calls" for a reply that stops after whole calls."""
+        called = self._reader.ends_in_call if self._reader else self._called
+        return "tool_calls" if reason == "stop" and called else reason
+
+
+def text_of(parts: Sequence[Part], wanted: Kind) -> str:
+    return "".join([text for kind, text in parts if kind == wanted])
+
+
+def calls_of(parts: Sequence[Part]) -> list[dict[str, Any]]:
+    """In OpenAI's shape. Arguments that go on from earlier parts come first, with no id and no name."""
+    calls: list[dict[str, Any]] = []
+    for kind, text in parts:
+        if kind == "call":
+            function = {"name": text, "arguments": ""}
+            calls.append({"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function})
+        elif kind == "arguments":
+            calls = calls or [{"function": {"arguments": ""}}]
+            calls[-1]["function"]["arguments"] += text
+    return calls
+
+
+def ranked(packed: Sequence[bytes], at: int) -> list[tuple[int, float]]:
+    """The likeliest tokens at one place of `top_logprobs` or `prompt_top_logprobs`, which may be empty."""
+    return list(RANKED.iter_unpack(packed[at])) if packed else []

@@ -1,0 +1,103 @@
+"""The keywords of `Model.generate` and `Model.chat`, as requests to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from ..errors import RequestError
+
+if TYPE_CHECKING:
+    from ..text.messages import Chat
+
+
+class Steering(TypedDict, total=False):
+    """As `Request` has them."""
+
+    min_p: float
+    min_tokens: int
+    stop_token_ids: Sequence[int]
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: int | None
+
+
+class Constraint(TypedDict, total=False):
+    json_schema: dict[str, Any] | str
+    regex: str
+    choice: Sequence[str]
+    grammar: str
+
+
+class Options(Steering, Constraint, total=False):
+    pass
+
+
+class Conversation(TypedDict, total=False):
+    """As `Chat` has them."""
+
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    chat_template_kwargs: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class Sampling(TypedDict, total=False):
+    """What `generate` also takes by position, in that order."""
+
+    max_tokens: int | None
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+
+
+class ChatOptions(Sampling, Options, Conversation, total=False):
+    pass
+
+
+def _given(options: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    return {name: options[name] for name in kind.__annotations__ if options.get(name) is not None}
+
+
+def request_settings(options: Mapping[str, Any], chat: bool) -> dict[str, Any]:
+    """The keywords of a `Request`."""
+    known = {*Sampling.__annotations__, *(ChatOptions if chat else Options).__annotations__}
+    if unknown := options.keys() - known:
+        raise RequestError(
+            f"There is no option {min(unknown)!r}. The options are {', '.join(sorted(known))}."
+        )
+    settings = {"max_tokens": None} | {
+        name: options[name] for name in Sampling.__annotations__ if name in options
+    }
+    stop = settings.pop("stop", None)
+    if not isinstance(options.get("logit_bias") or {}, Mapping):
+        raise RequestError("logit_bias must map token ids to numbers.")
+    return (
+        settings
+        | _given(options, Steering)
+        | {"stop": [stop] if isinstance(stop, str) else () if stop is None else stop}
+    )
+
+
+def answer_rule(options: Mapping[str, Any]) -> str:
+    """The rule that the answer must fit, or "" for any text."""
+    if not (given := _given(options, Constraint)):
+        return ""
+    from ..text.grammars import structure_rule
+    from ..text.messages import Structure, checked
+
+    return structure_rule(checked({name.removesuffix("_schema"): given[name] for name in given}, Structure))
+
+
+def as_chat(messages: object, options: Mapping[str, Any]) -> Chat:
+    from ..text.messages import Chat, checked
+
+    return checked({"messages": messages, **_given(options, Conversation)}, Chat)

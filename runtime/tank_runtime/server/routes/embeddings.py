@@ -1,0 +1,98 @@
+"""OpenAI's /v1/embeddings."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import NDArray
+
+from ...embedding import encode_text, finish_vectors
+from ...text.messages import Closed
+from ..errors import ApiError
+from ..planning import Plan, Planner, as_prompts
+from ..protocol import Body, parse
+from ..replies import Job
+
+_MOST_INPUTS = 2048
+#: Numbers in one piece of a reply.
+_PIECE = 1 << 16
+_Format = Literal["float", "base64"]
+_Size = Annotated[int, Meta(ge=1)]
+
+
+class EmbeddingsBody(Closed):
+    input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
+    model: str | None = None
+    dimensions: _Size | None = None
+    encoding_format: _Format = "float"
+    #: Of one of the model's own prompts, such as "query".
+    prompt_name: str | None = None
+    user: str | None = None
+
+
+class _Wanted(Body, kw_only=True):
+    dimensions: int | None
+    encoding_format: _Format
+
+
+def read(raw: bytes) -> EmbeddingsBody:
+    return parse(raw, EmbeddingsBody)
+
+
+def plan(planner: Planner, body: EmbeddingsBody) -> Plan:
+    pooling, inputs = planner.facts.pooling, as_prompts(body.input)
+    wanted = _Wanted(dimensions=body.dimensions, encoding_format=body.encoding_format)
+    plan = Plan(wanted, planner.model_name(body.model), [], 0, pooling=pooling)
+    if len(inputs) > _MOST_INPUTS:
+        raise ApiError(400, f"A request may have at most {_MOST_INPUTS:,} inputs.", "input")
+    for given in inputs:
+        if isinstance(given, str):
+            given = encode_text(planner.tokenizer, pooling, given, body.prompt_name, pooling.max_seq_len)
+        plan.prompts.append(planner.token_array(given, 0, "input"))
+    return plan
+
+
+class Reply:
+    """`vectors` are an encoder's. Without them it waits for those of the job's generations."""
+
+    behind = finished = False
+
+    def __init__(self, job: Job, vectors: Sequence[NDArray[np.float32]] = ()) -> None:
+        self._job, self._vectors, self._sent = job, vectors, 0
+
+    def read(self) -> bytes:
+        plan, generations = self._job.plan, self._job.generations
+        wanted = plan.body
+        assert isinstance(wanted, _Wanted) and plan.pooling
+        if not self.behind and generations:
+            if not all(each.finish_reason for each in generations):
+                return b""
+            if failed := next((each.error for each in generations if each.error), None):
+                raise failed
+            self._vectors = [np.asarray(each.embedding) for each in generations]
+        width, start = len(self._vectors[0]), self._sent
+        if (wanted.dimensions or 0) > width:
+            raise ApiError(
+                400, f"dimensions may be at most {width}, which is all this model has.", "dimensions"
+            )
+        rows = np.stack(self._vectors[start : start + 1 + _PIECE // width])[:, : wanted.dimensions]
+        data = [
+            {"object": "embedding", "index": index, "embedding": _written(row, wanted.encoding_format)}
+            for index, row in enumerate(finish_vectors(rows, plan.pooling), start)
+        ]
+        self._sent += len(data)
+        self.behind, self.finished = True, self._sent == len(self._vectors)
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, plan.prompts)))
+        head = (
+            msgspec.json.encode({"object": "list", "model": plan.model, "usage": usage})[:-1] + b',"data":['
+        )
+        return (b"," if start else head) + msgspec.json.encode(data)[1:-1] + b"]}" * self.finished
+
+
+def _written(vector: NDArray[np.float32], form: _Format) -> object:
+    return vector.tolist() if form == "float" else base64.b64encode(vector.astype("<f4").tobytes()).decode()

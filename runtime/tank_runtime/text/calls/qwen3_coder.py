@@ -1,0 +1,13 @@
+"""Qwen3-Coder and Qwen3.5: an element for the function, and one for each parameter."""
+
+from .format import CallFormat
+from .pairs import BarePairs
+
+QWEN3_CODER = CallFormat(
+    "<tool_call>",
+    "<tool_call>\n<function=",
+    ">\n",
+    "</function>\n</tool_call>",
+    "\n",
+    arguments=BarePairs("<parameter=", ">\n", "\n</parameter>\n", separator="", end="</"),
+)

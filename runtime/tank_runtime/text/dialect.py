@@ -1,0 +1,61 @@
+"""How a model writes thoughts and calls, found by trying its chat template."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any
+
+from ..errors import TankError
+from .calls import FORMATS
+from .calls.format import CallFormat, to_json
+from .thoughts import find_tags
+from .tokenizer import Tokenizer
+
+_DESCRIPTION, _ARGUMENTS = "Probes the template.", {"x": 7319}
+
+
+class Dialect:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tags = None if tokenizer.channels else find_tags(tokenizer.templates.get("default", ""))
+        text = _probe(tokenizer)
+        lists_tools = _DESCRIPTION in text
+        #: None if it is not one of ours.
+        self.form = next((form for form in FORMATS if _writes(form, text)), None)
+        if self.form is None and lists_tools and "7319" not in text:
+            # It writes no calls, but may tell the model how to.
+            self.form = next((form for form in FORMATS if form.tagged and form.trigger in text), None)
+        self.gets_tools = bool(
+            (self.form and lists_tools) or "tool_use" in tokenizer.templates or tokenizer.channels
+        )
+        sample = self.form.spell(*[("f", {"a": "b"})] * 2) if self.form else ""
+        sample += "".join([*self.tags[:2], *self.tags.answer]) if self.tags else ""
+        #: The special tokens in those, with their text.
+        self.tokens = {
+            tokenizer.special.ids[each]: each for each in tokenizer.special.pattern.findall(sample)
+        }
+
+
+def _writes(form: CallFormat, text: str) -> bool:
+    """Some templates put an id after the arguments."""
+    return form.spell(("probe", _ARGUMENTS)).removesuffix(form.tail + form.closing) in text
+
+
+def _probe(tokenizer: Tokenizer) -> str:
+    """All that the template makes of one call. It may refuse any of these ways to give it one."""
+    parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}}
+    function = {"name": "probe", "description": _DESCRIPTION, "parameters": parameters}
+    texts = []
+    for count, content, arguments in itertools.product((2, 3), ("", None), (_ARGUMENTS, to_json(_ARGUMENTS))):
+        call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        messages: list[Any] = [
+            {"role": "user", "content": "Hi"},
+            {"role": "assistant", "content": content, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "Done"},
+        ]
+        with contextlib.suppress(TankError):
+            tools = [{"type": "function", "function": function}]
+            texts.append(
+                tokenizer.template.render(messages[:count], add_generation_prompt=False, tools=tools)
+            )
+    return "\n".join(texts)
