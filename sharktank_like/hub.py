@@ -46,11 +46,8 @@ def snapshot(model_id: str, revision: str | None = None) -> Path | None:
     if not tag:
         return folder
     found = _matching((path.relative_to(folder).as_posix() for path in folder.rglob("*")), tag)
-    return (
-        folder / found[0]
-        if len(found) == 1 and all(map(Path.exists, gguf_parts(folder / found[0])))
-        else None
-    )
+    whole = len(found) == 1 and all(map(Path.exists, gguf_parts(folder / found[0])))
+    return folder / found[0] if whole else None
 
 
 def download(model_id: str, revision: str | None = None) -> Path:
@@ -73,11 +70,8 @@ def _download_gguf(repository: _Repository, tag: str) -> Path:
     if tag.lower().endswith(".gguf"):
         names, advice = [tag], "Check the names"
     elif (listed := repository.files()) is None:
-        usual = (f"{stem}-{tag.upper()}.gguf", f"{stem}.{tag.upper()}.gguf", f"{stem}-{tag}.gguf".lower())
-        names, advice = (
-            list(usual),
-            f"Its files cannot be listed, so check the name, or give {repository.name}:FILE.gguf",
-        )
+        names = [f"{stem}-{tag.upper()}.gguf", f"{stem}.{tag.upper()}.gguf", f"{stem}-{tag}.gguf".lower()]
+        advice = f"Its files cannot be listed, so check the name, or give {repository.name}:FILE.gguf"
     else:
         if len(names := _matching(listed, tag)) > 1:
             raise SourceError(
@@ -115,7 +109,7 @@ def _download_folder(repository: _Repository) -> Path:
     if (folder := fetch(_CONFIG)) is None:
         raise SourceError(
             f"{repository} is neither a path here nor a model with a {_CONFIG} on the Hugging Face hub. "
-            f"Check the name; for a private model, run `hf auth login`; for a GGUF file, give "
+            "Check the name; for a private model, run `hf auth login`; for a GGUF file, give "
             f"{repository.name}:Q4_K_M or the like."
         )
     for name in quantized.SETTINGS_FILES:

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from sentence_transformers import SentenceTransformer
 
 import tank_export
 from family_toys import family_config, seeded_tokens, write_seeded
 from sharktank_like import eager
 from sharktank_like.model import Transformer
+from sharktank_like.sources import encoder as bert_source
 from sharktank_like.sources import open_source
 from tank_export import build_cache
 from tank_runtime import Encoder, TankError, load_tokenizer
@@ -100,6 +102,19 @@ def test_each_pooling(bert, bundle, tmp_path, flag, count):
         for prompt in (None, "document"):
             wanted = reference.encode(TEXTS, prompt_name=prompt)
             np.testing.assert_allclose(encoder.embed(TEXTS, prompt), wanted, atol=2e-5)
+
+
+def test_names_from_pretraining(bert, tmp_path):
+    folder, config = shutil.copytree(bert, tmp_path / "source"), bert_source.read_settings(bert)[0]
+    tensors = {"cls.predictions.bias": torch.zeros(320)}
+    for name, tensor in load_file(bert / "model.safetensors").items():
+        tensors["bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")] = (
+            tensor
+        )
+    save_file(tensors, folder / "model.safetensors")
+    torch.testing.assert_close(
+        *(bert_source.read(each, config, torch.float32).state_dict() for each in (folder, bert))
+    )
 
 
 def test_batches_and_threads_change_nothing(bundle):
