@@ -63,7 +63,7 @@ def test_lm_eval_gets_what_its_transformers_backend_does(server, toy, tmp_path):
             [each for line in path.open() for each in json.loads(line)["filtered_resps"]] for path in files
         ]
 
-    # Both read windows of 128 tokens. The server's backend keeps one more back for the reply, and one besides.
+    # Both read windows of 128 tokens. The backend for servers keeps two of its `max_length` back.
     ours = answers("local-completions", f"model=toy,base_url={server.url}/v1/completions,max_length=130")
     theirs = answers("hf", f"pretrained={toy.folder},dtype=float32,add_bos_token=False,max_length=128")
     assert [float(value) for value, _ in ours[0]] == pytest.approx([float(v) for v, _ in theirs[0]], abs=1e-3)

@@ -102,6 +102,8 @@ def test_score(toy, model):
         (lambda model: model.generate("a", regex="("), "cannot be enforced"),
         (lambda model: model.generate("a", grammar="root ::= ("), "neither GBNF nor Lark"),
         (lambda model: model.generate("a", logit_bias=[1]), "logit_bias"),
+        (lambda model: model.generate("a", json_schema={"type": int}), "must be JSON"),
+        (lambda model: model.generate("a", choice=["\ud800"]), "valid Unicode"),
         (lambda model: model.chat("Hello"), "messages"),
         (lambda model: model.chat([{"role": "robot", "content": "a"}]), "robot"),
         (lambda model: model.chat(HI, tool_choice="required"), "not in tools"),

@@ -378,7 +378,7 @@ def test_a_final_message_is_continued(tmp_path):
     ("answer", "good", "bad"),
     [
         ({"regex": r'\d+/"\n?é'}, '12/"\né', "12/"),
-        ({"choice": ["a", 'a"b', ""]}, 'a"b', "b"),
+        ({"choice": ["a", 'a"\x7f🦙', ""]}, 'a"\x7f🦙', "b"),
         ({"grammar": 'root ::= "(" root ")" | [a-c]+'}, "((ab))", "((ab)"),
         ({"grammar": 'start: TEXT "!" thoughts\nthoughts: "?"\nTEXT: /[a-c]+/'}, "ab!?", "ad!?"),
         ({"json": '{"type": "integer"}'}, "12", "1.5"),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
+import msgspec
+
 from ..errors import RequestError
 
 if TYPE_CHECKING:
@@ -94,10 +96,22 @@ def answer_rule(options: Mapping[str, Any]) -> str:
     from ..text.grammars import structure_rule
     from ..text.messages import Structure, checked
 
-    return structure_rule(checked({name.removesuffix("_schema"): given[name] for name in given}, Structure))
+    return structure_rule(
+        checked(_as_sent({name.removesuffix("_schema"): given[name] for name in given}), Structure)
+    )
 
 
 def as_chat(messages: object, options: Mapping[str, Any]) -> Chat:
     from ..text.messages import Chat, checked
 
-    return checked({"messages": messages, **_given(options, Conversation)}, Chat)
+    return checked(_as_sent({"messages": messages, **_given(options, Conversation)}), Chat)
+
+
+def _as_sent(fields: dict[str, Any]) -> dict[str, Any]:
+    """As a server would get them."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(fields), type=dict[str, Any])
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(
+            f"Messages, tools and constraints must be JSON, with valid Unicode: {error}."
+        ) from None

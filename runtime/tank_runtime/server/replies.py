@@ -8,10 +8,8 @@ from typing import Protocol
 
 import msgspec
 
-from ..completions.choices import Parts
 from ..engine import Generation
 from ..text.messages import Json
-from ..text.scanning import Kind
 from ..text.tokenizer import Tokenizer
 from .planning import Plan
 
@@ -60,79 +58,6 @@ def event(value: Json, padded: bool = False) -> bytes:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
-
-
-@dataclass
-class Block:
-    #: Never "arguments": those are a call's text.
-    kind: Kind
-    index: int
-    #: Of the function that it calls.
-    name: str
-    pieces: list[str]
-    id: str
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces)
-
-
-class BlockReply:
-    """One generation as a list of thoughts, texts and calls. A protocol gives the events, and the whole."""
-
-    behind = finished = False
-
-    def __init__(self, job: Job) -> None:
-        self.plan, (self.generation,) = job.plan, job.generations
-        self.blocks: list[Block] = []
-        self.reason: str | None = None
-        self._parts, self._events, self._started = Parts(self.generation, job.plan.reading), 0, False
-
-    def read(self) -> bytes:
-        reason, blocks, body = self.generation.finish_reason, self.blocks, self.plan.body
-        if self.generation.error:
-            raise self.generation.error
-        if not (reason or body.stream):
-            return b""
-        events, self._started = [] if self._started else self.begin(), True
-        for kind, text in self._parts.read(reason):
-            if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
-                events += self.close(blocks[-1]) if blocks else []
-                blocks.append(Block(kind, len(blocks), text if kind == "call" else "", [], new_id("")))
-                events += self.open(blocks[-1])
-            if kind != "call":
-                blocks[-1].pieces.append(text)
-                events += self.add(blocks[-1], text)
-        if reason:
-            self.finished, self.reason = True, self._parts.reason(reason)
-            if not body.stream:
-                return msgspec.json.encode(self.whole())
-            events += [*(self.close(blocks[-1]) if blocks else []), *self.end()]
-        first, self._events = self._events, self._events + len(events)
-        return b"".join(
-            [event(self.numbered(each, at), body.pads_events) for at, each in enumerate(events, first)]
-        )
-
-    def numbered(self, value: Json, number: int) -> Json:
-        return value
-
-    def begin(self) -> list[Json]:
-        raise NotImplementedError
-
-    def open(self, block: Block) -> list[Json]:
-        raise NotImplementedError
-
-    def add(self, block: Block, text: str) -> list[Json]:
-        raise NotImplementedError
-
-    def close(self, block: Block) -> list[Json]:
-        raise NotImplementedError
-
-    def end(self) -> list[Json]:
-        raise NotImplementedError
-
-    def whole(self) -> Json:
-        raise NotImplementedError
 
 
 def thought_tokens(generation: Generation) -> int:

@@ -43,7 +43,7 @@ class Rules:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def regex(pattern: str) -> str:
@@ -146,7 +146,7 @@ class Matcher:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0]
-            raise RequestError(f"The schema cannot be enforced: {cause[:500]}")
+            raise RequestError(f"The schema, regex or grammar cannot be enforced: {cause[:500]}")
         if not (self._ends and mask[self._eos // 8] >> self._eos % 8 & 1):
             return mask
         wider = bytearray(mask)

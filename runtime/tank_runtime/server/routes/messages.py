@@ -11,10 +11,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...text.messages import Closed, Effort, FunctionCall, Json, Message, TextPart, ToolCall, checked
+from ..blocks import Block, BlockReply
 from ..errors import ApiError
 from ..planning import Plan, Planner
 from ..protocol import ChatBody, Count, Sampling, Stops, fields_of, parse
-from ..replies import Block, BlockReply, Job, event, new_id
+from ..replies import Job, event, new_id
 
 _ERRORS = {
     401: "authentication_error",

@@ -12,9 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...text.messages import Closed, Effort, FunctionCall, Json, Message, ToolCall, checked, unsupported
+from ..blocks import Block, BlockReply
 from ..errors import ApiError
 from ..protocol import ChatBody, Count, Sampling, fields_of, parse
-from ..replies import Block, BlockReply, Job, event, new_id, thought_tokens
+from ..replies import Job, event, new_id, thought_tokens
 
 
 class _Part(Struct):
