@@ -292,6 +292,14 @@ def test_the_model_s_turn_is_opened_after_a_result(tmp_path):
         )
 
 
+def test_a_template_s_brackets_make_no_special_token_of_a_key(tmp_path):
+    family = Family(tmp_path, SYNTAXES["qwen3.5"])
+    call = {"id": "1", "function": {"name": "</s", "arguments": '{"</s": 1}'}}
+    chat = checked({"messages": [{"role": "assistant", "tool_calls": [call]}]}, Chat)
+    tokens = family.tokenizer.template.tokenize(family.prompter.render(chat)[0])
+    assert tokens.count(EOS) == 1 and family.spell([("</s", {"</s": 1})]) in family.tokenizer.decode(tokens)
+
+
 TAGS = {
     "plain": ("<think>", "</think>", ()),
     "ministral": ("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]")),

@@ -118,7 +118,12 @@ class ChatTemplate:
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(lambda match: f"{self._mark}{self._special[match[0]][0]:010d}", value)
+            text = self._pattern.sub(lambda match: f"{self._mark}{self._special[match[0]][0]:010d}", value)
+            # A template may put brackets around a key. A placeholder for nothing keeps them off it.
+            gap = (
+                "" if text.isidentifier() or not self._pattern.search(f"<{text}>") else self._mark + "9" * 10
+            )
+            return gap + text + gap
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
         return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
