@@ -12,6 +12,7 @@ import pytest
 import tank_runtime
 from syntaxes import SYNTAXES
 from tank_runtime.bundle import building
+from tank_runtime.cli import common
 from tank_runtime.errors import BundleError, OptionError, RequestError
 from test_generation import greedy, prompt_of, reference_logits
 from test_protocols import ARGUMENTS, CALLS, HI, THOUGHT, TOOLS
@@ -39,7 +40,7 @@ def test_chat(toy, model):
     assert "".join(model.stream_chat(HI, ignore_eos=True)) == reply.text
 
 
-def test_thoughts_and_calls(tmp_path):
+def test_thoughts_and_calls(tmp_path, capsys):
     model, session = scripted_model(tmp_path, SYNTAXES["qwen3.5"].template("<think>"))
     tokens = model.tokenizer.encode(f"{THOUGHT}So\n{CALLS}")
     session.script = iter(tokens)
@@ -51,6 +52,10 @@ def test_thoughts_and_calls(tmp_path):
     assert list(dict(stream.parts())) == ["thought", "text", "call", "arguments"]
     assert (stream.result().text, stream.result().finish_reason) == ("So", "tool_calls")
     assert any(CALLS in model.tokenizer.decode(batch.rows[:, 0].tolist()) for batch in session.batches)
+    session.script = iter(model.tokenizer.encode(f"{THOUGHT}So"))
+    capsys.readouterr()
+    common.show(model.stream_chat(HI))
+    assert capsys.readouterr() == ("So", "Hm, é.\n")
 
 
 def test_n_penalties_and_logprobs(toy, model):

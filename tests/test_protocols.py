@@ -1,6 +1,9 @@
 """Each protocol through its official client, over HTTP, with a model that follows a script."""
 
+import contextlib
+import http.client
 import json
+import subprocess
 import threading
 from types import SimpleNamespace
 
@@ -11,7 +14,7 @@ import pytest
 import uvicorn
 from openai.types.responses import Response, ResponseStreamEvent
 
-from servers import KEY, Server, wait_for
+from servers import KEY, Server, serving, wait_for
 from syntaxes import SYNTAXES
 from tank_runtime.server import listening
 from tank_runtime.server.app import create_app
@@ -48,7 +51,7 @@ def served(tmp_path_factory):
     model.engine.prepare_choices = lambda request, seeds: (
         prompts.append(request.prompt) or prepare(request, seeds)
     )
-    app = create_app(service, KEY, 1 << 20, [ORIGIN], log_requests=True)
+    app = create_app(service, KEY, 1 << 20)
     running = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", ws="none"))
 
     def script(text):
@@ -335,30 +338,27 @@ def test_padded_chunks_and_running_usage(served):
         assert chunk["usage"]["completion_tokens"] == count
 
 
-def test_only_a_listed_origin_is_let_in(served):
-    def allowed(origin, method, **headers):
-        response = served.openai._client.request(
-            method, f"{served.server.url}/v1/models", headers={"Origin": origin, **headers}
-        )
-        return response.status_code, response.headers.get("access-control-allow-origin")
-
-    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    assert allowed(ORIGIN, "OPTIONS", **preflight) == (200, ORIGIN)
-    assert allowed(ORIGIN, "GET") == (401, ORIGIN)
-    assert allowed("http://localhost:1", "OPTIONS", **preflight) == (400, None)
+def let_in(server, method, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request(method, "/v1/models", headers={"Origin": origin, **asked})
+        response = connection.getresponse()
+        return response.status, response.getheader("access-control-allow-origin")
 
 
-def test_the_log_holds_nothing_that_a_client_wrote(served, capsys):
-    chat(served, "private", messages=[{"role": "user", "content": "private"}], user="private")
-    for path in ("/private", "/v1/models/private?private"):
-        served.server.ask(path)
-    lines = []
-    wait_for(
-        lambda: lines.extend(capsys.readouterr().err.splitlines()) or any("{name" in line for line in lines)
-    )
-    assert "private" not in str(lines) and KEY not in str(lines)
-    assert [line.split()[1:5] for line in lines[-3:]] == [
-        ["127.0.0.1", "POST", "/v1/chat/completions", "200"],
+def test_listed_origins_are_let_in_and_the_log_holds_nothing_that_a_client_wrote(served, toy_bundle):
+    assert let_in(served.server, "OPTIONS", ORIGIN) == (401, None)
+    with serving(toy_bundle(), "--cors-origin", ORIGIN, "--log-requests", stderr=subprocess.PIPE) as server:
+        assert let_in(server, "OPTIONS", ORIGIN) == (200, ORIGIN)
+        assert let_in(server, "GET", ORIGIN) == (401, ORIGIN)
+        assert let_in(server, "OPTIONS", "http://localhost:1") == (400, None)
+        server.ask("/v1/completions", {"prompt": "private", "user": "private", "echo": True})
+        server.ask("/private")
+        server.ask("/v1/models/private?private")
+        lines = [server.process.stderr.readline() for _ in range(6)]
+    assert not any(word in str(lines) for word in ("private", "localhost", KEY))
+    assert [line.split()[1:5] for line in lines[3:]] == [
+        ["127.0.0.1", "POST", "/v1/completions", "200"],
         ["127.0.0.1", "GET", "-", "404"],
         ["127.0.0.1", "GET", "/v1/models/{name:path}", "404"],
     ]

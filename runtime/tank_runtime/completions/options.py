@@ -73,20 +73,13 @@ def request_settings(options: Mapping[str, Any], chat: bool) -> dict[str, Any]:
     """The keywords of a `Request`."""
     known = {*Sampling.__annotations__, *(ChatOptions if chat else Options).__annotations__}
     if unknown := options.keys() - known:
-        raise RequestError(
-            f"There is no option {min(unknown)!r}. The options are {', '.join(sorted(known))}."
-        )
-    settings = {"max_tokens": None} | {
-        name: options[name] for name in Sampling.__annotations__ if name in options
-    }
-    stop = settings.pop("stop", None)
-    if not isinstance(options.get("logit_bias") or {}, Mapping):
+        raise RequestError(f"There is no option {min(unknown)!r}. Use: {', '.join(sorted(known))}.")
+    if not isinstance(options.get("logit_bias", {}), Mapping | None):
         raise RequestError("logit_bias must map token ids to numbers.")
-    return (
-        settings
-        | _given(options, Steering)
-        | {"stop": [stop] if isinstance(stop, str) else () if stop is None else stop}
-    )
+    sampling = {name: options[name] for name in Sampling.__annotations__ if name in options}
+    stop = sampling.get("stop")
+    stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
+    return {"max_tokens": None, **sampling, **_given(options, Steering), "stop": stops}
 
 
 def answer_rule(options: Mapping[str, Any]) -> str:
@@ -96,9 +89,8 @@ def answer_rule(options: Mapping[str, Any]) -> str:
     from ..text.grammars import structure_rule
     from ..text.messages import Structure, checked
 
-    return structure_rule(
-        checked(_as_sent({name.removesuffix("_schema"): given[name] for name in given}), Structure)
-    )
+    fields = {name.removesuffix("_schema"): each for name, each in given.items()}
+    return structure_rule(checked(_as_sent(fields), Structure))
 
 
 def as_chat(messages: object, options: Mapping[str, Any]) -> Chat:

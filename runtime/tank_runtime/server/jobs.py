@@ -37,16 +37,11 @@ class Jobs:
         if isinstance(model, Model):
             assert model.manifest.model is not None
             self.slots |= model.adapters
-            context, eos, generates = (
-                model.engine.context,
-                model.manifest.model.eos_token_ids,
-                not model.pooling.headless,
-            )
+            context, eos = model.engine.context, model.manifest.model.eos_token_ids
         else:
-            context, eos, generates = model.max_seq_len, (), False
-        self.facts = Facts(
-            tokenizer, list(self.slots), context, model.vocab_size, eos, model.pooling, generates
-        )
+            context, eos = model.max_seq_len, ()
+        names, generates = list(self.slots), isinstance(model, Model) and not model.pooling.headless
+        self.facts = Facts(tokenizer, names, context, model.vocab_size, eos, model.pooling, generates)
         self._planner, self._workers = Planner(self.facts), Workers(self.facts, max_batch)
         self._threads, self._encoder = Lane(_THREADS), Lane(1)
 
@@ -79,12 +74,9 @@ class Jobs:
         assert isinstance(self._model, Encoder)
         vectors: list[NDArray[np.float32]] = []
         for start in range(0, len(plan.prompts), _ENCODED_INPUTS):
+            some = plan.prompts[start : start + _ENCODED_INPUTS]
             async with self._encoder.turn():
-                vectors += list(
-                    await asyncio.to_thread(
-                        self._model.embed_ids, plan.prompts[start : start + _ENCODED_INPUTS]
-                    )
-                )
+                vectors.extend(await asyncio.to_thread(self._model.embed_ids, some))
         return vectors
 
     def _job(self, plan: Plan, grammar: Grammar | None) -> Job:

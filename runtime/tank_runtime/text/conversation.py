@@ -89,11 +89,8 @@ class Conversations:
             )
         except RequestError:
             return ""
-        return (
-            opened[len(closed) :]
-            if closed.strip() and opened.startswith(closed) and text.endswith(closed)
-            else ""
-        )
+        ends_turn = closed.strip() and opened.startswith(closed) and text.endswith(closed)
+        return opened[len(closed) :] if ends_turn else ""
 
     def _shapes(self, messages: Messages, tools: list[Json]) -> Iterator[_Shape]:
         form = self._dialect.form or HERMES

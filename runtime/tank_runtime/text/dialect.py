@@ -9,6 +9,7 @@ from typing import Any
 from ..errors import TankError
 from .calls import FORMATS
 from .calls.format import CallFormat, to_json
+from .calls.hermes import HERMES
 from .thoughts import find_tags
 from .tokenizer import Tokenizer
 
@@ -28,7 +29,7 @@ class Dialect:
         self.gets_tools = bool(
             (self.form and lists_tools) or "tool_use" in tokenizer.templates or tokenizer.channels
         )
-        sample = self.form.spell(*[("f", {"a": "b"})] * 2) if self.form else ""
+        sample = (self.form or HERMES).spell(*[("f", {"a": "b"})] * 2)
         sample += "".join([*self.tags[:2], *self.tags.answer]) if self.tags else ""
         #: The special tokens in those, with their text.
         self.tokens = {

@@ -95,6 +95,12 @@ class ResponsesBody(Sampling, kw_only=True):
     max_tool_calls: int | None = None
 
 
+_LOGPROBS = "message.output_text.logprobs"
+_NEEDED = {
+    "message": ("role", "content"),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("call_id", "output"),
+}
 _REPEATED = (
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "reasoning", "temperature",
     "text", "tool_choice", "tools", "top_p",
@@ -110,25 +116,24 @@ def read(raw: bytes) -> ChatBody:
     body = parse(raw, ResponsesBody)
     if body.background:
         raise unsupported("background")
-    if body.top_logprobs or "message.output_text.logprobs" in body.include:
-        raise unsupported(
-            "top_logprobs" if body.top_logprobs else "include", "On this route, asking for logprobs"
-        )
+    if body.top_logprobs:
+        raise unsupported("top_logprobs")
+    if _LOGPROBS in body.include:
+        raise unsupported("include", _LOGPROBS)
     items = [_Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
     system = [Message("system", body.instructions)] if body.instructions else []
     choice: Any = body.tool_choice
     if isinstance(choice, _Allowed):
         allowed = {"mode": choice.mode, "tools": list(map(_nested, choice.tools))}
         choice = {"type": "allowed_tools", "allowed_tools": allowed}
-    wanted = body.text.format
+    wanted = body.text.format or _Format("text")
     fields = {
         "messages": [*system, *_messages(items)],
         "max_tokens": body.max_output_tokens,
         "tools": list(map(_nested, body.tools)),
         "tool_choice": _nested(choice) if isinstance(choice, _Name) else choice,
         "parallel_tool_calls": body.parallel_tool_calls,
-        "response_format": wanted
-        and (_nested(wanted) if wanted.type == "json_schema" else {"type": wanted.type}),
+        "response_format": _nested(wanted) if wanted.type == "json_schema" else {"type": wanted.type},
         "reasoning_effort": body.reasoning.effort,
         "chat_template_kwargs": body.chat_template_kwargs,
         "repeated": {name: msgspec.json.encode(getattr(body, name)) for name in _REPEATED},
@@ -146,8 +151,7 @@ def _messages(items: list[_Item]) -> list[Message]:
     """The thoughts, text and calls of one reply become one message."""
     messages: list[Message] = []
     for item in items:
-        needed = {"message": ("role", "content"), "function_call": ("call_id", "name", "arguments")}
-        for name in (needed | {"function_call_output": ("call_id", "output")}).get(item.type, ()):
+        for name in _NEEDED.get(item.type, ()):
             if getattr(item, name) is None:
                 raise ApiError(400, f"An input item of type {item.type} needs {name}.", "input")
         given = item.content or item.summary or item.output or ""
@@ -160,12 +164,11 @@ def _messages(items: list[_Item]) -> list[Message]:
             continue
         last = messages[-1] if messages and messages[-1].role == "assistant" else None
         if last is None or (item.type != "function_call" and (last.content or last.tool_calls)):
-            messages.append(last := Message("assistant", tool_calls=[]))
+            messages.append(last := Message("assistant"))
         if item.type == "function_call":
-            assert last.tool_calls is not None
-            last.tool_calls.append(
-                ToolCall(str(item.call_id), FunctionCall(str(item.name), str(item.arguments)))
-            )
+            call = ToolCall(str(item.call_id), FunctionCall(str(item.name), str(item.arguments)))
+            last.tool_calls = last.tool_calls or []
+            last.tool_calls.append(call)
         elif item.type == "reasoning":
             last.reasoning_content = last.thoughts + text
         else:
@@ -265,14 +268,11 @@ def _place(block: Block) -> Json:
 
 
 def _part(block: Block, stage: str) -> list[Json]:
-    return (
-        []
-        if block.kind == "call"
-        else [{"type": f"content_part.{stage}", **_place(block), "part": _content(block)}]
-    )
+    if block.kind == "call":
+        return []
+    return [{"type": f"content_part.{stage}", **_place(block), "part": _content(block)}]
 
 
 def _text_event(block: Block, stage: str) -> Json:
-    return {"type": f"{_EVENTS[block.kind]}.{stage}", **_place(block)} | (
-        {"logprobs": []} if block.kind == "text" else {}
-    )
+    scores: Json = {"logprobs": []} if block.kind == "text" else {}
+    return {"type": f"{_EVENTS[block.kind]}.{stage}", **_place(block), **scores}
