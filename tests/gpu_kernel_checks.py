@@ -21,7 +21,7 @@ if not ON_GPU:
 from sharktank_like import ops  # noqa: E402
 from tank_export.kernels.gpu.backend import GpuBackend  # noqa: E402
 from tank_export.kernels.gpu.direct import DirectRecorder  # noqa: E402
-from tank_export.kernels.gpu.tiles import Tiles, attention_key, linear_key  # noqa: E402
+from tank_export.kernels.gpu.tiles import Tiles, attention_key, linear_key, wide_rows  # noqa: E402
 from tank_export.targets import find_target  # noqa: E402
 
 # The interpreter has no bf16 arithmetic and rounds to fp8 wrongly. sm_80 converts fp8 by hand.
@@ -40,14 +40,16 @@ def run(op, operands, table=None):
     return recorder.outputs
 
 
-@pytest.mark.parametrize("rows", [1, 3, 33, 70, 260])
+@pytest.mark.parametrize("rows", [1, 3, 33, 70, 260] + [8, 9] * ON_GPU)
 @pytest.mark.parametrize("name", LINEARS)
 def test_linear(name, rows):
     op = LINEARS[name]
     operands = cases.operands_for(op, rows)
     wanted = cases.expected(op.with_wide_inputs(), {k: v for k, v in operands.items() if k != "input_scale"})
     assert_matches(
-        run(op, operands), wanted if rows == 1 else cases.expected(op, operands), cases.tolerance(op)
+        run(op, operands),
+        wanted if rows <= wide_rows(op, TARGET) else cases.expected(op, operands),
+        cases.tolerance(op),
     )
 
 

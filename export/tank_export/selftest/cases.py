@@ -32,6 +32,7 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         ),
         "fp8-static": make(WeightFormat(fp8, "tensor", None, "static"), 96, (96, 32, 32), norm=NORM),
         "fp8-pow2": make(WeightFormat(fp8, "row", None, "pow2"), 200, (50,), residual=True),
+        "fp8-few": make(WeightFormat(fp8, "row", None, "dynamic"), 1100, (280,), half, residual=True),
         "fp8-weight": make(WeightFormat(fp8, "row"), 160, (96,), half, residual=True, multiplier=0.3),
         "fp8-blocks": make(WeightFormat(fp8, "block", (32, 128), "dynamic"), 320, (64, 40)),
         "fp6": make(WeightFormat("fp6", "row"), 328, (56, 56), half, norm=NORM, gate="silu"),

@@ -53,12 +53,9 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
             arrays |= {f"parameter.{entries[op].name}.{key}": _bytes(operands[key]) for key in shared}
         given = {key: TensorType.of(operands[key]) for key in op.inputs() if key not in shared}
         arrays |= {f"{i}.{key}": _bytes(operands[key]) for key in given}
-        wide = (
-            isinstance(op, ops.Linear | ops.Experts)
-            and len(operands["x"]) == 1
-            and target.driver != "local-task"
+        results = cases.expected(
+            op if target.driver == "local-task" else _on_gpu(op, operands, target), operands
         )
-        results = cases.expected(op.with_wide_inputs() if wide else op, operands)  # type: ignore[attr-defined]
         for key, result in results.items():
             arrays[f"{i}.expected.{key}"] = (result.float() if result.is_floating_point() else result).numpy()
         listed.append(
@@ -76,6 +73,16 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
         compile_entry_points(list(entries.values()), backend, target, folder / "kernels.vmfb")
         arrays["vmfb"] = np.fromfile(folder / "kernels.vmfb", np.uint8)
     return Suite(describe_build(target, tuned=True), tuple(listed)), arrays
+
+
+def _on_gpu(op: ops.Op, operands: cases.Operands, target: Target) -> ops.Op:
+    """A GPU does not round a few rows."""
+    from ..kernels.gpu.tiles import wide_rows
+
+    if not isinstance(op, ops.Linear | ops.Experts):
+        return op
+    most = wide_rows(op, target) if isinstance(op, ops.Linear) else 1
+    return op.with_wide_inputs() if len(operands["x"]) <= most else op
 
 
 def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> EntryPoint:

@@ -229,9 +229,13 @@ def decode(
 
 
 @triton.jit
-def combine(parts, out, splits, WIDTH: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """Merges the splits of one head. Each holds its output and then the log of its softmax's sum."""
-    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED)
+def combine(
+    parts, out, splits,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Merges a block of one head's splits. Each holds its output and then the log of its softmax's sum."""
+    head, split = tl.program_id(0), tl.arange(0, MAX_SPLITS)
+    d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     part = parts + (head * splits + split) * (PADDED + 16)
     logs = tl.load(part + PADDED, split < splits, float("-inf"))
     results = tl.load(part[:, None] + d[None, :], (split < splits)[:, None], 0.0)

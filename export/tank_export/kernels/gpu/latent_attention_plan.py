@@ -54,8 +54,10 @@ def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: T
         splits = larger(1, smaller(_MAX_SPLITS, _PROGRAMS // programs))
         parts = r.scratch("f32", decode_rows, op.heads, splits, padded + 16)
         attend(0, decode_rows, height, splits, height, parts=parts)
-        merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS, "WARPS": 8}
-        r.launch("attention.combine", [decode_rows * op.heads], parts=parts, out=attended, **merge)
+        merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS}
+        block = min(padded, 128)
+        grid = [decode_rows * op.heads, padded // block]
+        r.launch("attention.combine", grid, parts=parts, out=attended, **merge, BLOCK=block)
 
     head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
     r.launch("latent_attention.store", [rows], ("cache",), kv=t.kv, norm=t.norm, **shared)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import dot, gated, load_if, load_row, narrow, round_fp8, widen
+from .numbers import dot, fp8_as_bf16, gated, load_if, load_row, narrow, round_fp8, widen
 
 
 class Decoding(NamedTuple):
@@ -75,7 +75,10 @@ def round_row(
                     tl.float32, bitcast=True
                 )
         tl.store(out_scale + row, scale)
-        values *= tl.div_rn(1.0, scale)
+        # The exact quotient, without a division for each: 16-bit inputs often land on a tie between codes.
+        inverse = tl.div_rn(1.0, scale)
+        rough = values * inverse
+        values = tl.fma(tl.fma(-rough, scale, values), inverse, rough)
         if out.dtype.element_ty == tl.float16:
             values = round_fp8(narrow(values, tl.float32, LARGEST))
         else:
@@ -213,7 +216,9 @@ def tile_products(
             parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
         for part in tl.static_range(len(parts)):
             a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
-            if b.dtype != a.dtype:
+            if SWAP and D.ptx and b.dtype.is_fp8() and a.dtype == tl.bfloat16:
+                b = fp8_as_bf16(b)
+            elif b.dtype != a.dtype:
                 b = widen(b).to(a.dtype)
             if M.scaling == "block":
                 across = tl.minimum(first + step * BK, K - 1) // M.block_columns

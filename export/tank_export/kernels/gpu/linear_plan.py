@@ -20,7 +20,7 @@ from ..index import ceil_div, smaller, within
 from ..recorder import Function, Operands, Recorder, padded_matrices
 from .decoders.grouped import Groups
 from .linear import Columns, Decoding, Matrix
-from .tiles import Tile, Tiles, operand_dtype, swaps, widens
+from .tiles import FEW_ROWS, Tile, Tiles, operand_dtype, swaps, wide_rows, widens
 
 _WIDENING_TILE = {"BN": 64, "BK": 128}
 
@@ -93,6 +93,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
     finish = {"bias": t.bias0, "delta": t.delta or r.unread(t.out, "f32"), "has_delta": int(op.delta)}
     finish |= {"residual": t.residual, "out": t.out}
     matrix = {"weight": t.weight0, "scale": t.scale0, **decoding(op, tiles.inline_ptx)}
+    few = wide_rows(op, tiles.target)
 
     def one_row() -> None:
         tile = tiles.linear(op, 1)
@@ -113,7 +114,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
             )  # fmt: skip
         arguments = {"x": x, "x_scale": x_scale, "rows": rows, "C": columns, **matrix}
         products = tiles.products(op)
-        for above, limit in itertools.pairwise((1, *products)):
+        for above, limit in itertools.pairwise((few, *products)):
             if limit is None and widens(op):
                 body = partial(widened_product, arguments, above or 0)
             else:
@@ -149,4 +150,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
     r.when(2 - rows, one_row)
-    r.when(rows - 1, many_rows)
+    if few > 1:
+        unrounded = {"x": t.x, "x_scale": None, "rows": rows, "C": columns, **matrix}
+        r.when(within(rows, 1, few), partial(product, unrounded, FEW_ROWS, few))
+    r.when(rows - few, many_rows)

@@ -20,6 +20,19 @@ def widen(x):
 
 
 @triton.jit
+def fp8_as_bf16(x):
+    """On NVIDIA, whose own conversion is slow. A code's bits, moved into a bf16, are 2**-120 of its value."""
+    return tl.inline_asm_elementwise(
+        """{ .reg .b32 a, b, big, nil; mov.b32 big, 0x7B807B80; mov.b32 nil, 0x80008000;
+        prmt.b32 a, $2, 0, 0x9180; shl.b32 a, a, 4; and.b32 a, a, 0x87F087F0;
+        fma.rn.bf16x2 $0, a, big, nil;
+        prmt.b32 b, $2, 0, 0xB3A2; shl.b32 b, b, 4; and.b32 b, b, 0x87F087F0;
+        fma.rn.bf16x2 $1, b, big, nil; }""",
+        "=r,=r,r", [x.to(tl.uint8, bitcast=True)], dtype=tl.bfloat16, is_pure=True, pack=4,
+    )  # fmt: skip
+
+
+@triton.jit
 def round_fp8(x):
     """The nearest E4M3 fn value, as f32. Adding a large power of two drops the bits that fp8 lacks."""
     exponent = tl.maximum(x.to(tl.int32, bitcast=True) & 0x7F800000, 121 << 23)

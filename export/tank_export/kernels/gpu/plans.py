@@ -74,8 +74,10 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None
             **shared, **tile,
         )  # fmt: skip
         merge = {"parts": parts, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
-        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim}
-        r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows * op.heads], **merge))
+        block = shape.padded_dim if shape.padded_dim <= 128 else 64
+        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim, "BLOCK": block}
+        grid = [decode_rows * op.heads, shape.padded_dim // block]
+        r.when(splits - 1, partial(r.launch, "attention.combine", grid, **merge))
 
     if op.kv_parts:
         given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
@@ -165,7 +167,7 @@ def sample(op: ops.Sample, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch(
         "sampling.sample", [rows], ("values", "ids", "tokens", "logprobs"),
         **vars(t), values=r.scratch("f32", rows, op.vocab_size), ids=r.scratch("i32", rows, op.vocab_size),
-        VOCAB=op.vocab_size, BLOCK=block, SHORT=min(block, 2048), WARPS=16,
+        VOCAB=op.vocab_size, BLOCK=block, WARPS=16,
     )  # fmt: skip
 
 

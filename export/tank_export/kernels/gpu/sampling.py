@@ -31,24 +31,30 @@ def _rank(scaled):
 
 
 @triton.jit
-def _total(values, count, limit, MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The number or the mass of the candidates whose rank is at most `limit`."""
-    sums = tl.zeros((BLOCK,), tl.float32)
+def _totals(values, count, limit, step, MASS: tl.constexpr, BLOCK: tl.constexpr):
+    """The number or the mass of the candidates whose rank is at most `limit`, and one and two steps more."""
+    first = tl.zeros((BLOCK,), tl.float32)
+    second, third = first, first
     for base in range(0, count, BLOCK):
         i = base + tl.arange(0, BLOCK)
         scaled = tl.load(values + i, i < count, LOWEST)
-        sums += tl.where((i < count) & (_rank(scaled) <= limit), tl.exp(scaled) if MASS else 1.0, 0.0)
-    return tl.sum(sums)
+        beyond, share = _rank(scaled) - limit, tl.where(i < count, tl.exp(scaled) if MASS else 1.0, 0.0)
+        first += tl.where(beyond <= 0, share, 0.0)
+        second += tl.where(beyond <= step, share, 0.0)
+        third += tl.where(beyond <= 2 * step, share, 0.0)
+    return tl.sum(first), tl.sum(second), tl.sum(third)
 
 
 @triton.jit
 def _threshold(values, count, goal, MASS: tl.constexpr, BLOCK: tl.constexpr):
-    """The smallest rank at which `_total` reaches `goal`."""
-    found, step = 0, LAST_RANK + 1 + 0 * count
-    for _ in range(RANK_BITS):
-        step >>= 1
-        trial = found + step
-        found = tl.where(_total(values, count, trial - 1, MASS, BLOCK) < goal, trial, found)
+    """The smallest rank at which the total reaches `goal`, two bits at a time."""
+    found = 0 * count
+    step = found + (LAST_RANK + 1)
+    for _ in range(RANK_BITS // 2):
+        step >>= 2
+        totals = _totals(values, count, found + step - 1, step, MASS, BLOCK)
+        for i in tl.static_range(3):
+            found += tl.where(totals[i] < goal, step, 0)
     return found
 
 
@@ -74,7 +80,7 @@ def _scan(logits, VOCAB: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def sample(
     logits, temperature_top_p, top_k_seed, values, ids, tokens, logprobs,
-    VOCAB: tl.constexpr, BLOCK: tl.constexpr, SHORT: tl.constexpr,
+    VOCAB: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Lists the few tokens that can pass top-k and top-p in `values` and `ids`, and searches that list."""
     row = tl.program_id(0).to(tl.int64)
@@ -109,17 +115,17 @@ def sample(
         tl.debug_barrier()
         mass = tl.sum(masses)
         if has_k:
-            limit = _threshold(values, count, top_k, False, SHORT)
-            mass = _total(values, count, limit, True, SHORT)
+            limit = _threshold(values, count, top_k, False, BLOCK)
+            mass = _totals(values, count, limit, 0, True, BLOCK)[0]
         if top_p < 1:
-            limit = tl.minimum(limit, _threshold(values, count, top_p * mass, True, SHORT))
+            limit = tl.minimum(limit, _threshold(values, count, top_p * mass, True, BLOCK))
 
         stream = _mix(tl.load(top_k_seed + row * 4 + 1))
         stream = _mix(stream ^ tl.load(top_k_seed + row * 4 + 2).to(tl.uint32))
         stream = _mix(stream ^ tl.load(top_k_seed + row * 4 + 3).to(tl.uint32))
-        best, winners = tl.full((SHORT,), LOWEST, tl.float32), token + tl.zeros((SHORT,), tl.int32)
-        for base in range(0, count, SHORT):
-            j = base + tl.arange(0, SHORT)
+        best, winners = tl.full((BLOCK,), LOWEST, tl.float32), token + tl.zeros((BLOCK,), tl.int32)
+        for base in range(0, count, BLOCK):
+            j = base + tl.arange(0, BLOCK)
             listed, names = tl.load(values + j, j < count, LOWEST), tl.load(ids + j, j < count, 0)
             scores = tl.where(_rank(listed) <= limit, listed + _gumbel(stream, names), LOWEST)
             winners, best = tl.where(scores > best, names, winners), tl.maximum(scores, best)

@@ -1,21 +1,22 @@
 """Tile sizes: from the target's table where it has the shape, and otherwise from rules of thumb.
 
-`benchmarks/tune.py` writes the tables, `<target>.json` in this folder. A tile is the UPPER_CASE constants
-of a kernel, with `WARPS` and `STAGES` for Triton.
+The tables are `<target>.json` in this folder, and the user's own from `tank tune`. A tile is the
+UPPER_CASE constants of a kernel, with `WARPS` and `STAGES` for Triton.
 """
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from pathlib import Path
 
+import msgspec
 from triton import knobs, next_power_of_2
 
 from sharktank_like.ops import Attention, Linear
 from sharktank_like.tensors import DTYPES, FP8
+from tank_runtime.errors import OptionError
 
+from ....cache_folder import tile_table
 from ....targets import Target
 
 Tile = dict[str, int]
@@ -34,6 +35,8 @@ _LADDER = (
 )
 
 
+#: Up to its `BM` rows are multiplied as they are, where rounding them would be a kernel's only job.
+FEW_ROWS = {"BM": 8, "BN": 16, "BK": 512, "SPLITS": 1, "SWAP": True, "WARPS": 2, "STAGES": 4}
 #: For codes in groups, by the most rows: BM, BN, BK, and the most programs that splitting K may give.
 _GROUPED_TILES = {
     16: (16, 64, 128, 512),
@@ -47,10 +50,13 @@ def _power_below(number: int) -> int:
     return 1 << max(0, number.bit_length() - 1)
 
 
-@functools.cache
-def _table(target: str) -> dict[str, Tile]:
-    path = TABLES / f"{target}.json"
-    return json.loads(path.read_text()) if path.exists() else {}
+def read_table(path: Path) -> dict[str, Tile]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, Tile]) if path.exists() else {}
+    except msgspec.DecodeError as error:
+        raise OptionError(
+            f"{path} is not a table of tiles: {error}. Remove it, or run `tank tune`."
+        ) from None
 
 
 def operand_dtype(op: Linear, target: Target) -> str:
@@ -63,6 +69,14 @@ def operand_dtype(op: Linear, target: Target) -> str:
 def has_ladder(op: Linear, target: Target) -> bool:
     """Whether its tiles for several rows follow from its shape, and need no tuning."""
     return bool(target.processors) and operand_dtype(op, target) in FP8 and not op.format.block
+
+
+def wide_rows(op: Linear, target: Target) -> int:
+    """The most rows that it multiplies without rounding them to fp8."""
+    total = sum(op.out_features)
+    gains = total <= 8192 and op.in_features < 4 * total
+    few = gains and has_ladder(op, target) and not op.norm and op.dtype != "f32"
+    return FEW_ROWS["BM"] if few else 1
 
 
 def swaps(op: Linear, target: Target, tile: Tile) -> bool:
@@ -91,7 +105,11 @@ class Tiles:
         self.target = target
         #: Whether kernels may use PTX of their own. Triton's interpreter cannot run it.
         self.inline_ptx = target.driver == "cuda" and not knobs.runtime.interpret
-        self.table = _table(target.name) if table is None else table
+        self.table = (
+            table
+            if table is not None
+            else read_table(TABLES / f"{target.name}.json") | read_table(tile_table(target.name))
+        )
 
     def linear(self, op: Linear, limit: int | None) -> Tile:
         if tile := self.table.get(linear_key(op, self.target, limit)):
@@ -157,10 +175,18 @@ class Tiles:
     def _matvec(self, op: Linear) -> Tile:
         span = op.in_features // op.format.stored.parts
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
+        width, unroll, total = 4, 2, sum(op.out_features)
+        if self.target.processors and op.format.stored.parts == 1:
+            # Few rows need more threads each to fill the chip, and a large matrix gains from longer reads.
+            depth *= (
+                2 if span % (2 * depth) == 0 and (total <= 2048 or (total > 8192 and span >= 4096)) else 1
+            )
+            if op.out_dtype != "f32" or span >= 4096:
+                width, unroll = (4, 2 if op.gate else 1) if op.format.storage in FP8 else (2, 1)
         return {
-            "BN": 4,
+            "BN": width,
             "BK": depth,
-            "UNROLL": 2,
+            "UNROLL": unroll,
             "WARPS": max(1, depth // 8 // self.target.wave_size),
         }
 
