@@ -103,6 +103,7 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
 
 
 def _download_folder(repository: _Repository) -> Path:
+    from .heads import eagle3
     from .sources import encoder, huggingface, quantized
 
     fetch = repository.fetch
@@ -118,11 +119,12 @@ def _download_folder(repository: _Repository) -> Path:
         for name in (pooling.pooling_file(folder), pooling.INPUT, pooling.MODEL):
             fetch(name)
         pooling.from_modules(folder)
-    (encoder if encoder.matches(folder) else huggingface).read_settings(folder)
+    if not (is_head := eagle3.matches(folder)):
+        (encoder if encoder.matches(folder) else huggingface).read_settings(folder)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:
         fetch(name)
-    if not fetch(huggingface.WHOLE):
+    if not fetch(huggingface.WHOLE) and not (is_head and fetch(eagle3.PICKLE)):
         if not fetch(huggingface.INDEX):
             raise SourceError(
                 f"{repository} has neither {huggingface.WHOLE} nor {huggingface.INDEX}. "

@@ -37,19 +37,21 @@ def source(tmp_path_factory):
 def tools(monkeypatch, tmp_path_factory):
     tools = types.SimpleNamespace(compiled=0, fault=None, seconds=0)
 
-    def export_model(model, batch_sizes, path):
-        path.write_text(f"{model.numerics}")
-        return tuple(f"prefill_bs{size}" for size in batch_sizes)
+    def export_program(program, path):
+        path.write_text(f"{program.model.numerics}")
 
     def compile_program(mlir, vmfb, target):
-        vmfb.write_text(f"{mlir.read_text()} for {target.name}")
+        vmfb.write_text(
+            f"{mlir.read_text() if isinstance(mlir, Path) else mlir.model.numerics} for {target.name}"
+        )
         time.sleep(tools.seconds)
         if tools.fault:
             raise tools.fault
         tools.compiled += 1
         return Compiled(target.name, target.driver, tuned=False)
 
-    monkeypatch.setattr("tank_export.tracing.export_model", export_model)
+    monkeypatch.setattr("tank_export.tracing.export_program", export_program)
+    monkeypatch.setattr("tank_export.compiler.compile_directly", compile_program)
     monkeypatch.setattr("tank_export.compiler.compile_program", compile_program)
     monkeypatch.setenv("TANK_CACHE", str(tmp_path_factory.mktemp("cache")))
     return tools

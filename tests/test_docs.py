@@ -81,7 +81,8 @@ def once_for_each_program(function, key, output):
 def stage(tmp_path_factory):
     """A folder with each file that the examples name."""
 
-    def traced(model, batch_sizes, _):
+    def traced(program, _):
+        model, batch_sizes = program.model, list(program.entry_points)
         types = [(name, tensor.type) for name, tensor in sorted(model.checkpoint.tensors.items())]
         return str((types, model.numerics, model.checkpoint.formats, model.config.rope, batch_sizes))
 
@@ -95,7 +96,7 @@ def stage(tmp_path_factory):
         patch.setattr("sharktank_like.hub.snapshot", lambda *_: None)
         small = dict.fromkeys(locate.presets(), folder / "preset.toml")
         patch.setattr(locate, "presets", lambda: small)
-        patch.setattr(tracing, "export_model", once_for_each_program(tracing.export_model, traced, 2))
+        patch.setattr(tracing, "export_program", once_for_each_program(tracing.export_program, traced, 1))
         compiling = once_for_each_program(compiler.compile_program, lambda text, *_: text.read_text(), 1)
         patch.setattr(compiler, "compile_program", compiling)
 

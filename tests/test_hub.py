@@ -173,7 +173,9 @@ def test_a_revision(hub, tank, tmp_path, monkeypatch, revision):
     assert locate_offline(ID, revision) == locate(ID, revision) != locate_offline(ID)
     built = []
     monkeypatch.setenv("TANK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(build_cache, "build", lambda path, _, **options: built.append((path.name, options)))
+    monkeypatch.setattr(
+        build_cache, "build_quickly", lambda path, _, **options: built.append((path.name, options))
+    )
     assert build_cache.cached_bundle(ID, revision=revision) != build_cache.cached_bundle(ID)
     assert built == [("c" * 40, {}), ("a" * 40, {})]
     for source, name, said in (

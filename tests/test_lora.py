@@ -212,7 +212,7 @@ def test_merging_into_quantized_weights_needs_a_format(toy, adapters, tmp_path):
 
 def test_the_build_cache_follows_the_adapters_content(toy, adapters, tmp_path, monkeypatch):
     monkeypatch.setenv("TANK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(build_cache, "build", lambda *args, **options: None)
+    monkeypatch.setattr(build_cache, "build_quickly", lambda *args, **options: None)
     folder = shutil.copytree(adapters["all"].folder, tmp_path / "adapter")
 
     def entry():

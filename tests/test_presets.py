@@ -8,7 +8,10 @@ import transformers
 
 from sharktank_like.config import CODES, WEIGHT
 from sharktank_like.locate import presets
+from sharktank_like.model import Transformer
+from tank_export.describing import describe_model
 from tank_export.plan import make_plan
+from tank_runtime.bundle.sizing import sequence_bytes
 
 KEYS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
@@ -33,6 +36,7 @@ MODELS = {
         published("llama", (128256, 2048, 8192, 16, 32), 8, 5e5, 32.0, tie_word_embeddings=True),
         1_235_814_400,
     ),
+    "glm-4.7-flash": (transformers.Glm4MoeLiteConfig(rope_parameters={"rope_theta": 1e6}), 29_943_390_976),
     "gpt-oss-20b": (transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), 20_914_757_184),
     "qwen3-30b-a3b": (
         published("qwen3_moe", (151936, 2048, 6144, 48, 32), 4, 1e6, head_dim=128),
@@ -53,7 +57,9 @@ def test_parameter_counts_and_rope_are_those_of_transformers(name):
         model = transformers.AutoModelForCausalLM.from_config(config)
     checkpoint = make_plan(name, {}, compiled=False).checkpoint
     checkpoint.check(name)
-    assert sum(map(math.prod, checkpoint.config.plain_shapes().values())) == model.num_parameters() == count
+    biases = sum(x.numel() for key, x in model.named_buffers() if "e_score_correction" in key)
+    assert model.num_parameters() == count
+    assert sum(map(math.prod, checkpoint.config.plain_shapes().values())) == count + biases
     frequencies = torch.tensor(checkpoint.config.rope.table().frequencies)
     torch.testing.assert_close(frequencies, type(model.model.rotary_emb)(config).inv_freq, rtol=1e-6, atol=0)
 
@@ -81,3 +87,29 @@ def test_the_fp6_preset_takes_six_bits_for_a_weight():
     tensors = make_plan("llama-2-7b-fp6", {}, compiled=False).checkpoint.tensors
     assert tensors["blk.31.ffn_down" + CODES].type.nbytes == 4096 * 11008 * 6 // 8
     assert tensors["output" + WEIGHT].type.dtype == "f16"
+
+
+def test_gemma_3_at_32768_tokens_takes_under_a_third_of_a_whole_cache(tmp_path):
+    (tmp_path / "4b.toml").write_text(f"""
+        [model]
+        architecture = "gemma3_text"
+        vocab_size = 262208
+        hidden_size = 2560
+        intermediate_size = 10240
+        layers = 34
+        heads = 8
+        kv_heads = 4
+        head_dim = 256
+        norm_eps = 1e-6
+        max_seq_len = 32768
+        window = 1024
+        windowed_layers = {[layer for layer in range(34) if layer % 6 != 5]}
+        window_rope = {{theta = 1e4, dim = 256}}
+        rope = {{theta = 1e6, dim = 256}}
+        [weights]
+        dtype = "bf16"
+    """)
+    plan = make_plan(tmp_path / "4b.toml", {"target": "sm_90"}, compiled=False)
+    pools = describe_model(Transformer(plan.checkpoint, plan.numerics), ()).pools
+    whole = 32768 * 34 * 2 * 4 * 256 * 2
+    assert whole * 5 / 34 < sum(sequence_bytes(pool, 32768, 2048) for pool in pools) < whole / 3

@@ -16,6 +16,7 @@ import tank_export
 import tank_runtime
 from sharktank_like import ops
 from tank_export import linking, turbine
+from tank_export.api import build_quickly
 from tank_export.compiler import compile_program, parse
 from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.lowering.graph import read_entry_points
@@ -166,6 +167,16 @@ def test_an_op_from_a_later_release_is_named(toy_bundle, tmp_path):
     (tmp_path / "model.mlir").write_text(text)
     with pytest.raises(CompileError, match="version 99"):
         compile_program(tmp_path / "model.mlir", tmp_path / "model.vmfb", TARGETS["sm_90"])
+
+
+def test_a_quick_build_has_the_same_program_and_exports_it_when_asked(toy, toy_bundle, tmp_path, tank):
+    options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1, 3)}
+    quick = build_quickly(toy.folder, tmp_path / "quick", **options)
+    assert not (quick / "model.mlir").exists()
+    assert tank("verify", quick, "--json")["passed"]
+    assert (quick / "model.mlir").read_bytes() == (toy_bundle() / "model.mlir").read_bytes()
+    both = [tank_runtime.load(each).logits([5, 6, 7]) for each in (quick, toy_bundle())]
+    np.testing.assert_array_equal(*both)
 
 
 def test_the_entry_points_share_one_traced_pass(toy_bundle):

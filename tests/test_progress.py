@@ -34,7 +34,7 @@ def test_short_stages_add_up_and_a_stuck_bar_is_drawn(hasty, capsys):
 @pytest.mark.parametrize(
     ("command", "module", "function", "said"),
     [
-        ("export", tracing, "export_model", "Exporting: "),
+        ("export", tracing, "export_program", "Exporting: "),
         ("compile", compiler, "compile_program", "Compiling for cpu: "),
         ("diff", programs, "compare_within", "Comparing: "),
     ],

@@ -77,6 +77,17 @@ def test_min_tokens_and_stop_token_ids(model):
     assert len(forced.token_ids) == 6 and forced.token_ids[-1] == 2
 
 
+def test_min_tokens_holds_back_stop_strings(model):
+    (plain,) = run(model, Request(TOKENS[:9], 40, ignore_eos=True))
+    text = plain.read_text()
+    stopped, held = run(
+        model, *(Request(TOKENS[:9], 40, stop=[text[0]], ignore_eos=True, min_tokens=n) for n in (0, 6))
+    )
+    assert stopped.read_text() == "" and len(held.token_ids) > 6
+    reply = held.read_text()
+    assert reply and text.startswith(reply)
+
+
 def test_overlapping_steps_change_no_reply(toy_bundle):
     settings = [
         {},

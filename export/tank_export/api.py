@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from sharktank_like.locate import downloaded, locate
-
 from .options import WEIGHT_OPTIONS, parse_options
 from .targets import find_target
 
@@ -34,8 +32,10 @@ def export(source: StrPath, bundle: StrPath, **options: Any) -> Path:
 def compile(bundle: StrPath, target: str | None = None) -> Path:
     """Compiles an exported bundle for `target`, or else for the target that it was exported for."""
     chosen = find_target(target) if target else None
+    from .bundling import add_program
     from .finishing import compile_bundle
 
+    add_program(Path(bundle))
     compile_bundle(Path(bundle), chosen)
     return Path(bundle)
 
@@ -45,8 +45,25 @@ def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
     return _write_bundle(source, Path(bundle), parse_options(options), compiled=True)
 
 
-def _write_bundle(source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool) -> Path:
+def build_head(source: StrPath, target_bundle: StrPath, bundle: StrPath) -> Path:
+    """Compiles an EAGLE-3 head for the model in `target_bundle`, to give to `speculate`."""
+    with _opening("Exporting", source, {}) as source:
+        from .heads import write_head_bundle
+
+        write_head_bundle(source, Path(target_bundle), Path(bundle))
+    return Path(bundle)
+
+
+def build_quickly(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """As `build`, but `model.mlir` is exported only when a command first needs it."""
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=True, quick=True)
+
+
+def _write_bundle(
+    source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool, quick: bool = False
+) -> Path:
     with _opening("Exporting", source, options) as source:
+        from sharktank_like.locate import locate
         from sharktank_like.sources import encoder
 
         if encoder.matches(path := locate(source)):
@@ -56,13 +73,14 @@ def _write_bundle(source: StrPath, bundle: Path, options: dict[str, Any], compil
         else:
             from .bundling import write_bundle
 
-            write_bundle(source, bundle, options, compiled)
+            write_bundle(source, bundle, options, compiled, quick)
     return bundle
 
 
 @contextlib.contextmanager
 def _opening(work: str, source: StrPath, options: dict[str, Any]) -> Iterator[StrPath]:
     """Reports progress, and downloads the source. That uses up the option `revision`."""
+    from sharktank_like.locate import downloaded
     from sharktank_like.progress import stage
 
     with stage(work):

@@ -9,7 +9,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,32 +17,48 @@ import xxhash
 
 import sharktank_like
 from sharktank_like.locate import locate, locate_offline
-from tank_runtime.bundle.file_names import MORE_TEMPLATES
+from tank_runtime.bundle.file_names import MANIFEST, MORE_TEMPLATES
 from tank_runtime.bundle.folder import file_sum, read_manifest
 from tank_runtime.errors import BundleError, OptionError, SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 from tank_runtime.machine import hardware
 from tank_runtime.versions import tool_versions
 
-from .api import build
+from .api import build_head, build_quickly
+from .cache_folder import cache_folder, tile_table
 from .options import parse_options
 from .targets import find_target
 
-_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".irpa")
+_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".irpa", "_model.bin")
 #: The checksum of a file this large is remembered until the file's inode, size or times change.
 _REMEMBERED_BYTES = 16 * 2**20
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TANK_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tank"
 
 
 def cached_bundle(source: str, **options: Any) -> Path:
     """The bundle of `source` with these build options, which is built now if it is not in the cache."""
     options = parse_options(options)
     revision = options.pop("revision", None)
+    return _cached(source, revision, options, lambda path, bundle: build_quickly(path, bundle, **options))
+
+
+def cached_draft(source: str, bundle: Path) -> Path:
+    """The same for a model or a head that drafts for `bundle`. A model is quantized as that was."""
+    manifest = read_manifest(bundle)
+    options = {name: manifest.options[name] for name in ("quant", "head_quant")}
+    options |= {"quant": str(options["quant"]).removesuffix("-static"), "target": manifest.options["target"]}
+    options |= {"target": manifest.compiled.target} if manifest.compiled else {}
+
+    def make(path: Path, draft: Path) -> None:
+        from sharktank_like.heads import eagle3
+
+        build_head(path, bundle, draft) if eagle3.matches(path) else build_quickly(path, draft, **options)
+
+    return _cached(source, None, options | {"for": _checksum(bundle / MANIFEST)}, make)
+
+
+def _cached(
+    source: str, revision: str | None, options: Mapping[str, Any], make: Callable[[Path, Path], object]
+) -> Path:
     if (known := locate_offline(source, revision)) and _is_whole(bundle := _entry(source, known, options)):
         with contextlib.suppress(OSError):
             os.utime(bundle)  # `tank cache` gives this as its last use.
@@ -56,7 +72,7 @@ def cached_bundle(source: str, **options: Any) -> Path:
         if not _is_whole(bundle):
             print(f"Building {source} once, into {bundle}", file=sys.stderr)
             shutil.rmtree(bundle, ignore_errors=True)
-            build(path, bundle, **options)
+            make(path, bundle)
     return bundle
 
 
@@ -130,7 +146,7 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
         found = (
             file for pattern in ("*", f"{MORE_TEMPLATES}/*", "*/config.json") for file in path.glob(pattern)
         )
-        files = [file for file in found if file.suffix in _SOURCE_SUFFIXES]
+        files = [file for file in found if file.name.endswith(_SOURCE_SUFFIXES)]
     calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
     adapter = None
     if "merge_lora" in options:
@@ -141,6 +157,7 @@ def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
         "source": sorted((file.name, _checksum(file)) for file in files if file.is_file()),
         "options": {**options, "target": target, "calibration": calibration, "merge_lora": adapter},
         "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
+        "tiles": tile_table(target).exists() and _checksum(tile_table(target)),
         "tools": tool_versions(),
         "code": _code_checksum(),
     }

@@ -3,34 +3,39 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sharktank_like.checkpoint import Checkpoint
-from sharktank_like.config import CODES, SCALE
-from sharktank_like.layers import Experts
-from sharktank_like.model import Transformer
-from sharktank_like.sources import parameter_file
-from sharktank_like.tensors import DTYPES
-from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG
-from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Manifest, Parameter, Pool
+from sharktank_like.model import Numerics, Transformer
+from sharktank_like.progress import stage
+from sharktank_like.sources import open_source, parameter_file
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG, VMFB
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.verify.parameters import stored_checksums
 from tank_runtime.versions import tool_versions
 
 from . import atomic
+from .describing import describe_model, describe_parameters, shortfin_config
 from .finishing import finish, new_bundle
+from .heads import own_head, write_head
 from .kernels import backend_for
-from .plan import Plan, make_plan
+from .plan import make_plan
+from .programs import language_program
 
-#: The pages that shortfin allocates, unless its operator asks for another number.
-_SHORTFIN_PAGES = 512
+_LOG = logging.getLogger(__name__)
 
 
 def write_parameter_file(source: str | os.PathLike[str], path: Path, options: Mapping[str, Any]) -> None:
+    if own_head(source):
+        _LOG.warning("A parameter file leaves out the checkpoint's mtp head. `tank build` keeps it.")
     if path.suffix.lower() == ".gguf":
         from .gguf_output import write_gguf
 
@@ -47,30 +52,43 @@ def write_parameter_file(source: str | os.PathLike[str], path: Path, options: Ma
 
 
 def write_bundle(
-    source: str | os.PathLike[str], path: Path, options: Mapping[str, Any], compiled: bool
+    source: str | os.PathLike[str],
+    path: Path,
+    options: Mapping[str, Any],
+    compiled: bool,
+    quick: bool = False,
 ) -> None:
-    with new_bundle(path) as folder:
+    """A `quick` one is compiled without `model.mlir`, if `add_program` can export that later."""
+    from .compiler import compile_directly
+
+    with new_bundle(path) as folder, ThreadPoolExecutor(1) as aside:
         plan = make_plan(source, options, compiled)
         checkpoint = plan.checkpoint
-        if compiled:
-            backend_for(plan.target)  # What it lacks is reported before the weights are written.
+        # What the backend lacks is reported before the weights are written.
+        tuned = compiled and backend_for(plan.target) is not None
+        config = replace(checkpoint.config, max_seq_len=plan.max_seq_len)
+        model = Transformer(replace(checkpoint, config=config), plan.numerics)
+        program, description = (
+            language_program(model, plan.batch_sizes),
+            describe_model(model, plan.batch_sizes),
+        )
+        early = None
+        if quick and tuned and checkpoint.has_weights:
+            early = aside.submit(compile_directly, program, folder / VMFB, plan.target)
         if checkpoint.has_weights:
             _write_weights(checkpoint, folder / PARAMETERS, path)
         for name, data in checkpoint.assets.items():
             (folder / name).write_bytes(data)
+        if not early:
+            from .tracing import export_program
 
-        from .tracing import export_model
-
-        config = replace(checkpoint.config, max_seq_len=plan.max_seq_len)
-        model = Transformer(replace(checkpoint, config=config), plan.numerics)
-        entry_points = export_model(model, plan.batch_sizes, folder / MLIR)
-        description = _describe(model, plan)
+            export_program(program, folder / MLIR)
         if len(description.tensors) == 1:  # shortfin knows one cache.
             (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
         manifest = Manifest(
             target=plan.target.name,
-            entry_points=tuple(entry_points),
-            parameters=_parameters(checkpoint),
+            entry_points=tuple(program.entry_points),
+            parameters=describe_parameters(checkpoint),
             options=plan.options,
             tools=tool_versions(),
             model=description,
@@ -78,84 +96,25 @@ def write_bundle(
         )
         if checkpoint.has_weights:
             manifest = replace(manifest, parameter_checksums=stored_checksums(folder, manifest))
-        finish(folder, manifest, plan.target if compiled else None)
+        if (tuned or not compiled) and (head := own_head(source)):
+            manifest = replace(manifest, head=write_head(head, checkpoint, manifest, plan.target, folder))
+        finish(folder, manifest, plan.target if compiled else None, early)
 
 
-def _parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
-    shapes = checkpoint.config.matrices()
-    typical = {
-        name + SCALE: form.grouped.typical_runs(shapes[name][1], form.group)
-        for name, form in checkpoint.formats.items()
-        if form.group
-    }
-    words = {name + CODES: form.in_words() for name, form in checkpoint.formats.items()}
-    return {
-        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()), words.get(name, ""))
-        for name, tensor in checkpoint.tensors.items()
-    }
+def add_program(path: Path) -> None:
+    """Exports the `model.mlir` of a bundle that was built without."""
+    manifest = read_manifest(path)
+    if manifest.model and MLIR not in manifest.files and PARAMETERS in manifest.files:
+        from .tracing import export_program
 
-
-def shortfin_config(model: LanguageModel) -> dict[str, Any]:
-    """shortfin refuses a key that it does not know."""
-    cache = model.pools[0]
-    return {
-        "module_name": "module",
-        "module_abi_version": 1,
-        "max_seq_len": model.max_seq_len,
-        "attn_head_dim": cache.head_dim,
-        "prefill_batch_sizes": list(model.batch_sizes),
-        "has_prefill_position": False,
-        "decode_batch_sizes": list(model.batch_sizes),
-        "transformer_block_count": len(model.cached_layers),
-        "logits_normalization": "none",
-        "top_k": None,
-        "paged_kv_cache": {
-            "attention_head_count_kv": cache.kv_heads,
-            "block_seq_stride": cache.page_size,
-            "device_block_count": _SHORTFIN_PAGES,
-            "kv_cache_dtype": str(DTYPES[cache.dtype]).removeprefix("torch."),
-            "paged_kv_block_size_elements_per_device": [model.tensors[0][0]],
-        },
-    }
+        pool, options = manifest.model.pools[0], manifest.options
+        numerics = Numerics(str(options["dtype"]), pool.dtype, pool.page_size, "packed_inputs" in options)
+        with stage("Exporting"), atomic.new_folder(path) as folder:
+            model = Transformer(open_source(path), numerics)
+            export_program(language_program(model, manifest.model.batch_sizes), folder / MLIR)
+            finish(folder, manifest, None)
 
 
 def _write_weights(checkpoint: Checkpoint, file: Path, output: Path) -> None:
     atomic.require_space(file.parent, checkpoint.nbytes, output)
     parameter_file.write(checkpoint, file)
-
-
-def _pools(model: Transformer) -> Iterator[Pool]:
-    layout, size = model.layout, model.numerics.page_size
-    for i, (need, layers) in enumerate(layout.paged.items()):
-        parts = layout.pool_parts[need]
-        yield Pool(
-            f"kv{i or ''}", "latent" if need.latent else "paged_kv", model.numerics.kv_dtype, size,
-            tuple(layers), need.kv_heads, need.head_dim, window=need.window, parts=parts,
-            spare_layers=parts * layout.part_elements // need.elements - len(layers),
-        )  # fmt: skip
-    for i, (state, layers) in enumerate(layout.recurrent.items(), len(layout.paged)):
-        yield Pool(
-            f"state{i}", "recurrent", "f32", size, tuple(layers), state.heads, state.head_dim, state.elements
-        )
-
-
-def _describe(model: Transformer, plan: Plan) -> LanguageModel:
-    config, adaptable = model.config, model.config.adaptable()
-    return LanguageModel(
-        architecture=config.architecture,
-        vocab_size=config.vocab_size,
-        heads=config.heads,
-        max_seq_len=config.max_seq_len,
-        eos_token_ids=config.eos_token_ids,
-        batch_sizes=plan.batch_sizes,
-        pools=tuple(_pools(model)),
-        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
-        rope_switch=config.rope.table().switch_length,
-        windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
-        window=config.window,
-        parameters=config.parameter_counts()[0],
-        active_parameters=config.parameter_counts()[1],
-        width=config.hidden_size,
-        layers=config.layers,
-        chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),
-    )

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from tank_runtime.cli import common
+from tank_runtime.errors import OptionError
 
 from . import api
 from .diff import command as diff
 from .options import OPTIONS, WEIGHT_OPTIONS, add_options, given_options
+from .tuning import command as tune
 
 _SOURCE = (
     "a Hugging Face id (ID:Q4_K_M for one of its GGUF files), a checkpoint folder, a GGUF file, "
@@ -31,6 +33,7 @@ def add_commands(subparsers: Any) -> None:
         parser.add_argument("source", metavar="SOURCE", help=_SOURCE)
         parser.add_argument("-o", "--output", metavar=output, required=True)
         add_options(parser, options)
+    parser.add_argument("--head-for", metavar="BUNDLE", help="SOURCE is an EAGLE-3 head for this model")
 
     parser = command("compile", "compile an exported bundle", _compile)
     parser.add_argument("bundle", metavar="BUNDLE")
@@ -43,10 +46,16 @@ def add_commands(subparsers: Any) -> None:
     )
     removing.add_argument("--clear", action="store_true", help="remove them all")
     diff.add_command(subparsers)
+    tune.add_command(subparsers)
 
 
 def _write(args: argparse.Namespace) -> None:
-    _print_output(args, args.write(args.source, args.output, **given_options(args)))
+    options = given_options(args)
+    if not getattr(args, "head_for", None):
+        return _print_output(args, args.write(args.source, args.output, **options))
+    if options:
+        raise OptionError(f"A head follows the options of its model. Leave out {common.flag(min(options))}.")
+    _print_output(args, api.build_head(args.source, args.head_for, args.output))
 
 
 def _compile(args: argparse.Namespace) -> None:

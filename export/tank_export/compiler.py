@@ -20,9 +20,11 @@ from tank_runtime.machine import hardware
 from .kernels import backend_for
 from .kernels.cpu.features import host_cpu
 from .kernels.recorder import Backend
+from .lowering.direct import entry_points_of
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
 from .lowering.portable import update_in_place
+from .programs import Program
 from .scratch import check_disk_errors, scratch_folder
 from .targets import Target
 
@@ -35,6 +37,14 @@ def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) 
     else:
         _compile_portable(mlir, target, vmfb)
     return describe_build(target, tuned=backend is not None)
+
+
+def compile_directly(program: Program, vmfb: Path, target: Target) -> Compiled:
+    """The same VMFB as from the program's MLIR, for a target that has kernels."""
+    backend = backend_for(target)
+    assert backend
+    compile_entry_points(entry_points_of(program), backend, target, vmfb)
+    return describe_build(target, tuned=True)
 
 
 def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target: Target, vmfb: Path) -> None:

@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "add_build_options",
+    "add_program",
     "build_options",
     "cached_bundle",
+    "cached_draft",
     "describe_file",
     "record_kernels",
     "record_reference",
@@ -33,6 +35,20 @@ def cached_bundle(source: str, **options: Any) -> Path:
     from . import build_cache
 
     return build_cache.cached_bundle(source, **options)
+
+
+def cached_draft(source: str, bundle: Path) -> Path:
+    """The same for a model or a head that drafts for `bundle`."""
+    from . import build_cache
+
+    return build_cache.cached_draft(source, bundle)
+
+
+def add_program(bundle: Path) -> None:
+    """Exports the `model.mlir` that a bundle in the cache lacks."""
+    from . import bundling
+
+    bundling.add_program(bundle)
 
 
 def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:

@@ -17,8 +17,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from . import checks
 from .bundle import sizing
-from .bundle.building import bundle_of
-from .bundle.file_names import MLIR, PARAMETERS, TOKENIZER
+from .bundle.building import bundle_of, draft_of
+from .bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR, PARAMETERS, TOKENIZER
 from .bundle.folder import check_files, unchanged
 from .bundle.manifest import LanguageModel, Manifest
 from .completions import results
@@ -29,7 +29,9 @@ from .completions.stream import Stream
 from .device.batch import ADAPTER, Batch
 from .embedding import Encoder, encode_text, finish_vectors, is_encoder, read_pooling
 from .engine import Engine, Generation, Request
+from .engine.proposers.opening import Opened, open_proposer
 from .engine.rectangular import Ragged, decode_rows, prefill_rows
+from .engine.speculation import MOST_DRAFT_TOKENS, Speculation
 from .errors import BundleError, OptionError, RequestError
 from .lora import pack_adapters
 from .text.loading import load_tokenizer
@@ -64,6 +66,8 @@ def load(
     prefix_cache: bool = True,
     random_weights: int | None = None,
     check: bool = True,
+    speculate: str | os.PathLike[str] | None = None,
+    draft_tokens: int | None = None,
     **build_options: Any,
 ) -> Model | Any:
     """Loads a bundle onto its device. That of an encoder gives an `Encoder`.
@@ -72,23 +76,32 @@ def load(
     `kv_pages` sizes the cache that `generate` and `stream` share; by default it follows the free memory.
     `adapters` gives a name to each LoRA adapter's folder, and a request picks one by that name.
     `random_weights` is a seed that stands in for the weights. `check` compares the files' checksums first.
+    `speculate` is "ngram", "mtp", or a draft model or head. It proposes up to `draft_tokens` a step.
     """
     given = {"kv_pages": (kv_pages, 2), "threads": (threads, 1), "random_weights": (random_weights, 0)}
     for name, (value, least) in given.items():
         if value is not None:
             checks.integer(name, value, least, OptionError)
     checks.integer("max_batch", max_batch, 1, OptionError)
+    if draft_tokens is not None:
+        most = checks.integer("draft_tokens", draft_tokens, 1, OptionError)
+        if speculate is None or most > MOST_DRAFT_TOKENS:
+            raise OptionError(f"draft_tokens needs speculate, and may be at most {MOST_DRAFT_TOKENS}.")
     paths = _adapter_paths(adapters)
     folder = bundle_of(bundle, build_options)
     if is_encoder(folder):
-        if paths or kv_pages or random_weights is not None:
-            raise OptionError(f"{bundle} is an encoder, and takes no adapters, KV pages or random weights.")
+        if paths or kv_pages or speculate or random_weights is not None:
+            raise OptionError(
+                f"{bundle} is an encoder, and takes no adapters, cache, draft or random weights."
+            )
         return Encoder(folder, threads=threads, check=check)
+    draft = None if speculate is None else draft_of(speculate, folder)
     with unchanged(folder) as manifest:
         config = language_model(folder, manifest)
         packed = pack_adapters(paths.values(), config) if paths else None
         if check:
-            unread = {MLIR} if random_weights is None else {MLIR, PARAMETERS}
+            unread = {MLIR, HEAD_MLIR, *[HEAD_PARAMETERS] * (draft != "mtp")}
+            unread |= set() if random_weights is None else {PARAMETERS}
             check_files(folder, manifest, manifest.files.keys() - unread)
 
         from .device.session import Session
@@ -96,7 +109,10 @@ def load(
         session = Session(folder, manifest, threads=threads, random_weights=random_weights)
         if packed is not None:
             session.set_adapters(packed)
-        return Model(folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths))
+        proposer = open_proposer(draft, folder, manifest, session, random_weights, check) if draft else None
+        return Model(
+            folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths), proposer, draft_tokens
+        )
 
 
 def _adapter_paths(adapters: object) -> dict[str, str | os.PathLike[str]]:
@@ -111,6 +127,8 @@ def _adapter_paths(adapters: object) -> dict[str, str | os.PathLike[str]]:
 
 
 def language_model(folder: Path, manifest: Manifest) -> LanguageModel:
+    if manifest.head and not manifest.model:
+        raise BundleError(f"{folder} holds a head that drafts for a model. Give it to --speculate.")
     if manifest.model is None:
         raise BundleError(f"{folder} holds a plain module, not a language model. Use `load_module`.")
     return manifest.model
@@ -128,6 +146,8 @@ class Model:
         max_batch: int = 256,
         prefix_cache: bool = True,
         adapters: Sequence[str] = (),
+        proposer: Opened | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         self.manifest, self._config = manifest, language_model(folder, manifest)
         self.vocab_size, self.max_seq_len = self._config.vocab_size, self._config.max_seq_len
@@ -140,6 +160,7 @@ class Model:
         # Read now: the folder may be rebuilt or moved while the model is in use.
         self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER).exists() else None
         self._kv_pages, self._max_batch, self._prefix_cache = kv_pages, max_batch, prefix_cache
+        self._proposer, self._draft_tokens = proposer, draft_tokens
         self._step_tokens = sizing.step_tokens(manifest)
         self._engine: Engine | None = None
         self._scratch: KVCache | None = None
@@ -150,7 +171,7 @@ class Model:
     def close(self) -> None:
         """Ends its streams. The weights and the cache are freed once other calls in progress have ended."""
         with self._engine_lock:
-            self._open_session = self._engine = self._scratch = None
+            self._open_session = self._engine = self._scratch = self._proposer = None
             for stream in list(self._streams):
                 stream.close()
 
@@ -177,8 +198,10 @@ class Model:
         """The engine behind `generate` and `stream`. Its KV cache is allocated on first use."""
         with self._engine_lock:
             if self._engine is None:
+                proposer, free = self._proposer, self._session.free_bytes()
+                beside, gpu = proposer.page_bytes if proposer else 0, sizing.on_gpu(self.manifest)
                 pages = self._kv_pages or sizing.default_pages(
-                    self._config, sizing.on_gpu(self.manifest), self._session.free_bytes(), self._max_batch
+                    self._config, gpu, free, self._max_batch, beside
                 )
                 self._engine = Engine(
                     self._session,
@@ -189,6 +212,7 @@ class Model:
                     step_tokens=self._step_tokens,
                     prefix_cache=self._prefix_cache,
                     adapter_slots=len(self.adapters),
+                    speculation=Speculation(proposer.start(pages), self._draft_tokens) if proposer else None,
                 )
             return self._engine
 

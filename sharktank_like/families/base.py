@@ -112,6 +112,9 @@ class Family:
     makers_code: str | None = None
     #: Comes before packed modules are read: gives each expert modules of its own.
     separate: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
+    #: If checkpoints may carry a head for further tokens: the settings of a model of its one block, and
+    #: that model's names for the starts of the head's. See `heads/mtp.py`. Names outside "model." are copies.
+    mtp: Callable[[Any], tuple[ModelConfig, dict[str, str]]] | None = None
 
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +16,6 @@ from ..rope import yarn_magnitude
 from . import deepseek_v3_gguf, llama, sparse
 from .base import Family, Tensors, refuse_features
 
-_LOG = logging.getLogger(__name__)
 #: By our field: its key in config.json, and transformers' defaults for DeepSeek and for GLM.
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     "latent_dim": ("kv_lora_rank", 512, 512),
@@ -138,13 +136,18 @@ def read_glm_config(fields: Fields) -> ModelConfig:
 
 
 def separate(config: DeepseekV3, tensors: Tensors) -> Tensors:
-    """A head that predicts further tokens is stored as the layer after the last."""
+    """The layer after the last is a head for further tokens, which is read apart."""
     if (prefix := f"model.layers.{config.layers}.") + "enorm.weight" in tensors:
-        head = {name for name in tensors if name.startswith(prefix)}
-        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(head))
-        tensors = {name: tensor for name, tensor in tensors.items() if name not in head}
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
     tensors = sparse.renamed(tensors, {".e_score_correction_bias": ".e_score_correction.bias"})
     return sparse.by_expert(config, tensors)
+
+
+def _mtp(config: DeepseekV3) -> tuple[ModelConfig, dict[str, str]]:
+    names = {"enorm.": "model.enorm.", "hnorm.": "model.hnorm.", "shared_head.norm.": "model.norm."}
+    names |= {"shared_head.head.": "copy.head.", "embed_tokens.": "copy.embedding.", "": "model.layers.0."}
+    spellings = {f"model.layers.{config.layers}.{theirs}": ours for theirs, ours in names.items()}
+    return replace(config, layers=1, dense_layers=()), spellings
 
 
 _OWN = {
@@ -161,6 +164,6 @@ MODULES = llama.MODULES | sparse.modules("mlp", "gate")
 MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
 FAMILY = Family(
     "DeepseekV3ForCausalLM", DeepseekV3, read_config, MODULES, llama.adapt, deepseek_v3_gguf.STYLE,
-    makers_code="modeling_deepseek.DeepseekV3ForCausalLM", separate=separate,
+    makers_code="modeling_deepseek.DeepseekV3ForCausalLM", separate=separate, mtp=_mtp,
 )  # fmt: skip
 GLM = replace(FAMILY, model_class="Glm4MoeLiteForCausalLM", read_config=read_glm_config, makers_code=None)

@@ -120,7 +120,9 @@ def read_sparse_config(fields: Fields) -> ModelConfig:
 
 
 def separate(config: Qwen35, tensors: Tensors) -> Tensors:
-    tensors = wrappers.language_model(tensors, ("visual", "mtp"))
+    """The head for further tokens is read apart."""
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
+    tensors = wrappers.language_model(tensors, ("visual",))
     return sparse.by_expert(config, tensors) if isinstance(config, Qwen35Moe) else tensors
 
 
@@ -141,6 +143,17 @@ def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
     return {name: adapted(name, tensor) for name, tensor in tensors.items()}
 
 
+def _mtp(config: Qwen35) -> tuple[ModelConfig, dict[str, str]]:
+    names = {
+        "pre_fc_norm_embedding.": "enorm.",
+        "pre_fc_norm_hidden.": "hnorm.",
+        "fc.": "layers.0.eh_proj.",
+        "": "",
+    }
+    spellings = {f"mtp.{theirs}": f"model.{ours}" for theirs, ours in names.items()}
+    return replace(config, layers=1, recurrent_layers=()), spellings
+
+
 _OWN = {
     "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
@@ -158,7 +171,7 @@ _OWN = {
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
 MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
 FAMILY = Family(
-    "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, qwen3_5_gguf.DENSE, separate=separate
+    "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, qwen3_5_gguf.DENSE, separate=separate, mtp=_mtp
 )
 SPARSE = Family(
     "Qwen3_5MoeForCausalLM",
@@ -168,6 +181,7 @@ SPARSE = Family(
     adapt,
     qwen3_5_gguf.SPARSE,
     separate=separate,
+    mtp=_mtp,
 )
 
 

@@ -49,6 +49,8 @@ class Attention(Branch):
     sinks: bool = False
     #: Of its output.
     multiplier: float = 1.0
+    #: Of q, k and v, if that is not `width`.
+    inputs: int = 0
 
     @property
     def kv_parts(self) -> int:
@@ -58,7 +60,7 @@ class Attention(Branch):
     def qkv(self) -> Projection:
         counts = self.heads * (1 + self.gated), *[self.kv_heads] * self.kv_parts
         outputs = {name: count * self.head_dim for name, count in zip(QKV, counts, strict=False)}
-        return Projection.in_block(self.layer, "attn_qkv", self.width, outputs, self.biases)
+        return Projection.in_block(self.layer, "attn_qkv", self.inputs or self.width, outputs, self.biases)
 
     @property
     def output(self) -> Projection:

@@ -59,6 +59,8 @@ class Step:
     pools: list[Tensor]
     decode_rows: int = 0
     adapters: Tensor | None = None
+    #: For a head that drafts: what it knows of each row beside its token.
+    features: Tensor | None = None
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
     layer_inputs: dict[str, Tensor] = field(default_factory=dict)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -27,8 +27,14 @@ class Branch(Layer):
         raise NotImplementedError
 
 
+class Stage(Layer):
+    def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
+        """The residual stream after it."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class Residual(Layer):
+class Residual(Stage):
     """`(x + after(branch(before(x)))) * scale`."""
 
     before: RmsNorm | None
@@ -77,7 +83,7 @@ class Beside(Branch):
         return residual
 
 
-Block = tuple[Residual, ...]
+Block = tuple[Stage, ...]
 
 
 @dataclass(frozen=True)
@@ -88,9 +94,12 @@ class Network(Layer):
     head: Projection
     #: See `ops.SoftCap`. 0 is none.
     logit_cap: float = 0.0
+    #: In a head that drafts, what makes its first features. None takes what the target's own head reads.
+    merge: Any = None
 
     def parts(self) -> tuple[Layer, ...]:
-        return self.embedding, *(part for block in self.blocks for part in block), self.norm, self.head
+        stages = (stage for block in self.blocks for stage in block)
+        return self.embedding, self.merge, *stages, self.norm, self.head
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -18,6 +19,8 @@ from ..tensors import DTYPES, TensorType, bind_dims
 
 #: By name and version.
 OPS: dict[tuple[str, int], type[Op]] = {}
+#: While it is set, it gets each op with its operands in order, and gives the results.
+RECORDER = contextvars.ContextVar[Callable[["Op", list[Any]], Any] | None]("recorder", default=None)
 _LIBRARY = torch.library.Library("tank", "DEF")
 
 
@@ -57,6 +60,8 @@ class Op:
     def __call__(self, **operands: Any) -> Any:
         tensors = [operands[name] for name in self.inputs()]
         scalars = [operands[name] for name in self.scalars]
+        if record := RECORDER.get():
+            return record(self, [*tensors, *scalars])
         if any(isinstance(tensor, FakeTensor) for tensor in tensors):
             return _operator(len(self.outputs()))(tensors, scalars, self.name, self.version, self.to_json())
         return self.reference(**operands)

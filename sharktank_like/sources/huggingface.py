@@ -52,7 +52,7 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
 
 def read(folder: Path) -> Checkpoint:
     fields, family, config = read_settings(folder)
-    scheme, assets = quantized.read_scheme(folder, fields), read_assets(folder)
+    assets = read_assets(folder)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
     config = dataclasses.replace(config, eos_token_ids=eos)
@@ -69,9 +69,22 @@ def read(folder: Path) -> Checkpoint:
             dataclasses.replace(pooling, headless=True),
         )
     assets |= {POOLING: pooling.to_json()} if pooling else {}
-    found = family.separate(config, found)
+    return dataclasses.replace(assemble(folder, fields, family, config, found), assets=assets)
+
+
+def assemble(
+    folder: Path,
+    fields: Fields,
+    family: Family,
+    config: ModelConfig,
+    found: dict[str, LazyTensor],
+    saved_as: ModelConfig | None = None,
+) -> Checkpoint:
+    """The tensors `found` under our names. `saved_as` is the family's settings, if `config` is not."""
+    scheme, found = quantized.read_scheme(folder, fields), family.separate(saved_as or config, found)
     quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
-    found = stack_experts(family.adapt(config, found), max(config.stacks.values(), default=0), str(folder))
+    found = family.adapt(saved_as or config, found)
+    found = stack_experts(found, max(config.stacks.values(), default=0), str(folder))
     if config.tied_embeddings:
         _merge_tied(found, family, folder)
     fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
@@ -86,11 +99,13 @@ def read(folder: Path) -> Checkpoint:
     tensors = {name: found[theirs] for name, theirs in names.items()}
     typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))
     dtype = declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in WIDE)
-    checkpoint = Checkpoint(config, tensors | fp8, assets=assets, dtype=dtype)
+    checkpoint = Checkpoint(config, tensors | fp8, dtype=dtype)
     return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 
 
 def _family(fields: Fields, embeds: bool) -> Family:
+    if "speculators_model_type" in fields or "draft_vocab_size" in fields:
+        raise SourceError(f"{fields.where} is of a head that drafts for a model. Give it to --speculate.")
     model_type = fields.get("model_type", str)
     if model_type == "bert":
         raise fields.error(

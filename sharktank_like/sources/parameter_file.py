@@ -31,7 +31,8 @@ _ERROR_TYPES = (TensorType((1,), "f32"), TensorType((2,), "f32"))
 
 def matches(path: Path) -> bool:
     if path.is_dir():
-        return (path / "manifest.json").exists() and (path / "model.mlir").exists()
+        programs = path / "model.mlir", path / "model.vmfb"
+        return (path / "manifest.json").exists() and any(map(Path.exists, programs))
     return path.suffix.lower() in (".irpa", ".safetensors") or read_start(path, 4) == irpa.MAGIC
 
 

@@ -94,6 +94,10 @@ def _compare_bundles(first: Path, second: Path) -> Parts:
 
     settings, sums = [], []
     for folder in (first, second):
+        if MLIR not in read_manifest(folder).files:
+            from ..bundling import add_program
+
+            add_program(folder)
         fields = dataclasses.asdict(read_manifest(folder))
         sums.append({name: file_sum(folder / name) for name in fields["files"] if (folder / name).is_file()})
         # These repeat what the program and the parameters show.

@@ -43,6 +43,14 @@ class Value:
     dtype: str
     shape: tuple[Size, ...]
     parameter: str | None = None
+    #: The value whose bytes it has, if it is a `view`.
+    viewed: Value | None = None
+
+    def view(self, *shape: Size) -> Value:
+        return Value(self.dtype, shape, viewed=self)
+
+    def copy_(self, updated: Value) -> None:
+        assert updated is self, "Ops update their operands in place."
 
 
 @dataclass(frozen=True)

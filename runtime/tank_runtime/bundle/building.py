@@ -52,3 +52,15 @@ def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path
         if path.exists() or options:
             raise
         raise BundleError(str(error)) from None  # It may as well be a bundle's path, mistyped.
+
+
+def draft_of(speculate: object, bundle: Path) -> str | Path:
+    """A proposer's name, or the bundle of a model or a head that drafts for `bundle`."""
+    if not isinstance(speculate, str | os.PathLike):
+        raise OptionError(f"speculate must be ngram, mtp or the path of a draft, not {speculate!r}.")
+    if speculate in ("ngram", "mtp"):
+        return str(speculate)
+    if is_bundle(path := Path(speculate)):
+        return path.absolute()
+    builder = require_builder(f"{speculate} is not ngram, mtp or a bundle, and building one")
+    return Path(builder.cached_draft(os.fspath(speculate), bundle))

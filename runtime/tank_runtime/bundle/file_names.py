@@ -16,3 +16,5 @@ POOLING = "pooling.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MORE_TEMPLATES = "additional_chat_templates"
+#: Of a head that drafts.
+HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS = "head.mlir", "head.vmfb", "head.irpa"

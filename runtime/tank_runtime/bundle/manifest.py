@@ -147,6 +147,22 @@ class LanguageModel:
 
 
 @dataclass(frozen=True)
+class Head:
+    """A small model that drafts tokens from the residual streams of its target."""
+
+    #: Its `vocab_size` is its own, which may be smaller.
+    model: LanguageModel
+    entry_points: tuple[str, ...]
+    parameters: dict[str, Parameter]
+    #: Those of them that are the target's, and not in `head.irpa`.
+    borrowed: tuple[str, ...]
+    #: The layers whose inputs it reads.
+    taps: tuple[int, ...]
+    #: What it was built for: the target's vocabulary, width, layers and page size, and the streams' dtype.
+    target: tuple[int, int, int, int, str]
+
+
+@dataclass(frozen=True)
 class Compiled:
     """How `model.vmfb` was built."""
 
@@ -190,8 +206,17 @@ class Manifest:
     parameter_checksums: dict[str, str] = field(default_factory=dict)
     #: For a plain module, in place of `model`.
     module: Signature | None = None
+    #: The model's own, or in place of `model` one for another bundle.
+    head: Head | None = None
     #: Of the file that it was read from. It is always written in the present one.
     format_version: int = FORMAT_VERSION
+
+    @property
+    def as_target(self) -> tuple[int, int, int, int, str]:
+        """What a head has to be built for."""
+        model = self.model
+        assert model
+        return model.vocab_size, model.width, model.layers, model.page_size, str(self.options["dtype"])
 
     @property
     def weight_bytes(self) -> int:

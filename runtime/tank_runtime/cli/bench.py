@@ -19,6 +19,7 @@ def add_command(subparsers: Any) -> None:
     add("--repeats", type=count, default=3, metavar="N", help="timed rounds (default: 3)")
     add("--random-weights", action="store_true", help="use seeded weights, so that a preset can be timed")
     add("--seed", type=common.at_least(0), default=0, metavar="N", help="of the prompts and random weights")
+    common.add_speculation_options(parser)
     common.add_model_options(parser)
 
 
@@ -43,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
         max_batch=work.batch,
         prefix_cache=False,
         random_weights=args.seed if args.random_weights else None,
+        **common.speculation(args),
     )
     with common.progress(1 + args.repeats, "Timing", "round") as bar:
         figures = measure_speed(model, work, args.repeats, args.seed, bar.update)

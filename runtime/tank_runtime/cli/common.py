@@ -24,7 +24,7 @@ BUILD_OPTIONS = (
     "calibration", "keep_unquantized", "rope_theta", "merge_lora", "gguf_type", "page_size", "max_seq_len",
     "batch_sizes",
 )  # fmt: skip
-BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff")
+BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff", "tune")
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -69,7 +69,23 @@ class _NeedsBuilder(argparse.Action):
         require_builder(f"{option_string} is a build option, and building")
 
 
+def add_speculation_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("speculation").add_argument
+    add(
+        "--speculate",
+        metavar="ngram|mtp|DRAFT",
+        help="what proposes tokens; DRAFT is a model or an EAGLE-3 head",
+    )
+    add("--draft-tokens", type=at_least(1), metavar="N", help="the most proposals a step (default: 7)")
+
+
+def speculation(args: argparse.Namespace) -> dict[str, Any]:
+    """As keywords of `load`."""
+    return {"speculate": args.speculate, "draft_tokens": args.draft_tokens}
+
+
 def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    add_speculation_options(parser)
     add = parser.add_argument_group("generation").add_argument
     add("--max-tokens", type=at_least(1), default=max_tokens, metavar="N", help="default: %(default)s")
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
@@ -95,7 +111,7 @@ def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     adapters = None if args.lora is None else {args.lora: args.lora}
     if adapters:
         adapter_files(args.lora)
-    model = load_model(args, kv_pages=args.kv_pages, adapters=adapters, max_batch=1)
+    model = load_model(args, kv_pages=args.kv_pages, adapters=adapters, max_batch=1, **speculation(args))
     return model, settings | {"adapter": args.lora}
 
 

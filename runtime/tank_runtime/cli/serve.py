@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..bundle.building import draft_of
 from ..errors import OptionError
 from . import common
 
@@ -46,6 +47,7 @@ def add_command(subparsers: Any) -> None:
     )
     add("--replicas", type=count, metavar="N", help="run N copies of the model on Ray Serve")
     add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: start a local one)")
+    common.add_speculation_options(parser)
     common.add_model_options(parser)
 
 
@@ -80,7 +82,7 @@ def run(args: argparse.Namespace) -> None:
 
     with listening.bind(args.host, args.port) as listener:
         settings = Settings(
-            common.find_bundle(args).absolute(),
+            bundle := common.find_bundle(args).absolute(),
             name,
             adapters,
             args.kv_pages,
@@ -88,6 +90,8 @@ def run(args: argparse.Namespace) -> None:
             args.max_batch,
             args.max_queue,
             not args.no_prefix_cache,
+            None if args.speculate is None else draft_of(args.speculate, bundle),
+            args.draft_tokens,
         )
         backend: Backend
         if args.replicas:

@@ -53,6 +53,9 @@ def run(args: argparse.Namespace) -> int:
     if manifest.module:
         return _run_module(args, manifest)
     language_model(args.bundle, manifest)
+    if MLIR not in manifest.files:
+        common.require_builder(f"{args.bundle} has no {MLIR}, and exporting it").add_program(args.bundle)
+        manifest = read_manifest(args.bundle)
     # The program and the weights may be edited: finding out where is this command's work.
     exempt = {VMFB, PARAMETERS, MLIR} if args.reference else {VMFB, PARAMETERS}
     check_files(args.bundle, manifest, manifest.files.keys() - exempt)

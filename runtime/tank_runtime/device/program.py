@@ -131,8 +131,9 @@ class Program:
         """
         if not vmfb.is_file():
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
-        self.driver = compiled.driver
-        self._parameters = parameters  # The index owns the memory that the program reads.
+        self.driver, self.threads = compiled.driver, threads
+        #: These own the memory that the program reads.
+        self.parameters, self.lenders = parameters, tuple[Any, ...]()
         self._enter = hardware.enter_cuda if self.driver == "cuda" else lambda: None
         self._enter()
         self.device = open_device(compiled.driver, threads, scheduled)

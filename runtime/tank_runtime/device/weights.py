@@ -10,7 +10,7 @@ from typing import Any
 import iree.runtime as rt
 
 from ..bundle import sizing
-from ..bundle.file_names import PARAMETERS, VMFB
+from ..bundle.file_names import HEAD_PARAMETERS, HEAD_VMFB, PARAMETERS, VMFB
 from ..bundle.manifest import Manifest, Parameter
 from ..errors import BundleError
 from ..files.textfiles import refuse_lfs_pointer
@@ -36,6 +36,25 @@ def load_program(
     else:
         index = read_index(folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
+    fill_parameters(program, index)
+    return program
+
+
+def load_head(folder: Path, manifest: Manifest, target: Program, seed: int | None = None) -> Program:
+    """On the device of `target`, whose parameters it may borrow."""
+    head, compiled = manifest.head, manifest.compiled
+    assert head and compiled
+    own = {name: parameter for name, parameter in head.parameters.items() if name not in head.borrowed}
+    need = sum(parameter.nbytes for parameter in head.parameters.values())
+    sizing.require_memory(f"The head in {folder}", need, target.free_bytes(), "Use a larger device.")
+    if seed is None:
+        stored = read_index(folder / HEAD_PARAMETERS, own, in_place=not sizing.on_gpu(manifest))
+    else:
+        stored = index_of(seeded_weights(own, seed))
+    lent = ((name, entry) for name, entry in target.parameters.items() if name in head.borrowed)
+    index = index_of({name: entry.file_view for name, entry in (*stored.items(), *lent)})
+    program = Program(folder / HEAD_VMFB, compiled, index, target.threads)
+    program.lenders = stored, target
     fill_parameters(program, index)
     return program
 

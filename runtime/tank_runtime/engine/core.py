@@ -129,7 +129,9 @@ class Engine:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
         detokenizer = None
         if self._tokenizer:
-            detokenizer = Detokenizer(self._tokenizer, prompt, request.stop, request.markup)
+            detokenizer = Detokenizer(
+                self._tokenizer, prompt, request.stop, request.markup, request.min_tokens
+            )
         return [
             Generation(
                 request if seed is request.seed else dataclasses.replace(request, seed=seed),

@@ -50,15 +50,15 @@ class Pace(Generic[S]):
         self._tally: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         #: Of the model by rows, and of one round of the proposer by sequences.
         self._steps, self._rounds = _Times(), _Times()
-        #: Seconds gained over plain steps. Nothing is proposed while it is negative.
+        #: Seconds gained over plain steps. While that is negative, no run of steps with proposals starts.
         self._saved, self._now = 0.0, 0
+        #: How far below 0 the run that is under way may go: what it cost to start, and a few steps.
+        self._credit = 0.0
 
     def can_pay(self, rows: int) -> bool:
         """Whether any proposal could, in a step that has so many rows without them."""
-        steps = self._steps
-        return (
-            self._saved >= 0 and rows in steps.known and steps.estimate(2 * rows) < 1.6 * steps.estimate(rows)
-        )
+        steps, solvent = self._steps, self._saved + self._credit >= 0
+        return solvent and rows in steps.known and steps.estimate(2 * rows) < 1.6 * steps.estimate(rows)
 
     def choose(self, offers: Mapping[S, Sequence[int]], rows: int) -> dict[S, int]:
         """The counts that promise the most tokens a second. The likeliest proposals go first."""
@@ -88,16 +88,21 @@ class Pace(Generic[S]):
             self._tally[grade][1] += 1
 
     def time(
-        self, sequences: int, rows: int, tokens: int, rounds: int, proposing: float, checking: float
-    ) -> None:
+        self, sequences: int, rows: int, tokens: int, rounds: int,
+        proposing: float, checking: float, caught_up: bool = False,
+    ) -> None:  # fmt: skip
         """Records a step without prompts, and its seconds."""
         self._now += 1
         self._steps.add(rows, checking, self._now)
-        if rounds:
+        if rounds and not caught_up:
             self._rounds.add(sequences, proposing / rounds, self._now)
         plain, spent = self._steps.estimate(sequences), proposing + checking
         self._saved += _ALLOWANCE * spent + (plain * tokens / sequences - spent if rounds else 0)
         self._saved = min(self._saved, _MOST_SAVED * plain)
+        if not rounds:
+            self._credit = 0.0
+        elif caught_up or not self._credit:
+            self._credit = _MOST_SAVED * plain + max(-self._saved, 0) * caught_up
         if self._now % 32 == 0:
             self._steps.expire(self._now)
             self._rounds.expire(self._now)

@@ -12,7 +12,7 @@ from .proposers.base import Proposer
 from .scheduler import Schedule, Scheduler
 
 #: The default, and the limit, of the proposals for one sequence in a step.
-DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 32
+DRAFT_TOKENS, MOST_DRAFT_TOKENS = 7, 15
 
 
 class Speculation:
@@ -72,6 +72,6 @@ class Speculation:
             now = time.perf_counter()
             if all(run.proposals or run.known <= self.most + 1 for run in step.runs):
                 sizes = len(drew), len(step.batch.rows), len(drew) + accepted, rounds
-                self.pace.time(*sizes, self._proposing, now - self._started)
+                self.pace.time(*sizes, self._proposing, now - self._started, self.proposer.caught_up)
             self._started, self._proposing = now, 0.0
             self.active = bool(self.proposer.streams) or self.pace.can_pay(len(drew))

@@ -36,19 +36,26 @@ class Metrics(Collector):
             return
         engine = self._driver.engine
         scheduler, gauge, counter = engine.scheduler, GaugeMetricFamily, CounterMetricFamily
+        pool = scheduler.pool
         yield gauge(
             "tank_tokens_per_second", "New tokens, over the last 10 s.", self._driver.tokens_per_second()
         )
         yield gauge("tank_queue_depth", "Sequences that wait to run.", engine.queued)
         yield gauge("tank_running_sequences", "Sequences that hold pages.", len(scheduler.running))
-        yield gauge("tank_kv_pages_used", "Pages that running sequences hold.", scheduler.pool.used)
-        yield gauge("tank_kv_pages", "Pages that sequences can use.", scheduler.pool.capacity)
+        yield gauge("tank_kv_pages_used", "Pages that running sequences hold.", pool.used / pool.parts)
+        yield gauge("tank_kv_pages", "Pages that sequences can use.", pool.capacity / pool.parts)
         yield counter("tank_generated_tokens", "New tokens.", engine.generated_tokens)
         yield counter("tank_prompt_tokens", "Prompt tokens, cached ones included.", scheduler.prompt_tokens)
         yield counter(
             "tank_prefix_hit_tokens", "Prompt tokens from the prefix cache.", scheduler.cached_tokens
         )
         yield counter("tank_preemptions", "Times that a sequence gave up its pages.", scheduler.preemptions)
+        if each := engine.speculation:
+            yield counter("tank_proposed_tokens", "Tokens that were proposed.", each.proposed)
+            yield counter("tank_accepted_tokens", "Proposals that were accepted.", each.accepted)
+            yield gauge(
+                "tank_accepted_tokens_per_step", "For one sequence, since the start.", each.tokens_a_step - 1
+            )
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(name, meaning, buckets=_SECONDS, registry=self._registry)

@@ -44,6 +44,8 @@ class Service:
             threads=settings.threads,
             max_batch=settings.max_batch,
             prefix_cache=settings.prefix_cache,
+            speculate=settings.speculate,
+            draft_tokens=settings.draft_tokens,
         )
         return cls(model, settings)
 

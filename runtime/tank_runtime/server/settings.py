@@ -18,3 +18,5 @@ class Settings:
     #: How many sequences are accepted beyond `max_batch`.
     max_queue: int = 1024
     prefix_cache: bool = True
+    speculate: str | Path | None = None
+    draft_tokens: int | None = None

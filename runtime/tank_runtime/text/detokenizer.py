@@ -30,7 +30,10 @@ class Detokenizer:
         prompt: Sequence[int],
         stop: Sequence[str] = (),
         markup: Markup | None = None,
+        least: int = 0,
     ) -> None:
+        """Stop strings are looked for only after `least` tokens."""
+        self._least = least
         self._tokenizer, self._markup = tokenizer, markup or Markup({}, False)
         self._starts_text = not any(map(tokenizer.piece, reversed(prompt)))
         marks = tokenizer.channels
@@ -74,7 +77,7 @@ class Detokenizer:
 
     def push(self, token: int) -> str:
         """The text that `token` settles."""
-        markup, channels = self._markup, self.channels
+        markup, channels, self._least = self._markup, self.channels, self._least - 1
         if token in markup.tokens and (markup.throughout or (channels and not channels.answering)):
             piece = markup.tokens[token].encode()
         elif token in self._marks:
@@ -100,6 +103,8 @@ class Detokenizer:
 
     def _until_stop(self, text: str, final: bool) -> str:
         """With marks there are two searches: the second is for a plain string that a mark interrupts."""
+        if self._least >= 0 and self._searches and not final:
+            return text.translate(self._unmarked)
         for search in self._searches:
             text = search.push(text, final or self.stopped)
             self.stopped |= search.stopped

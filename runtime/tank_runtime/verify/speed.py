@@ -75,15 +75,16 @@ def _time_prefill(engine: Engine, prompts: list[list[int]]) -> dict[str, float]:
     return {"prefill_tokens_per_s": sum(map(len, prompts)) / seconds, "prefill_ms": seconds * 1e3}
 
 
-def _time_decode(model: Model, prompts: list[list[int]], steps: int) -> dict[str, float]:
+def _time_decode(model: Model, prompts: list[list[int]], wanted: int) -> dict[str, float]:
     engine = model.engine
     with _started(engine, prompts, max_tokens=None) as generations:
         before = [len(generation.tokens) for generation in generations]
         start = time.perf_counter()
-        for _ in range(steps):
+        steps = tokens = 0
+        while tokens < wanted * len(prompts) and engine.busy:
             engine.step()
+            steps, tokens = steps + 1, sum(len(each.tokens) for each in generations) - sum(before)
         seconds = time.perf_counter() - start
-        tokens = sum(len(generation.tokens) for generation in generations) - sum(before)
     assert model.manifest.model is not None
     read = steps * weight_bytes_per_step(model.manifest, len(prompts))
     read += sum(cache_bytes_read(model.manifest.model, length + i) for length in before for i in range(steps))
@@ -91,7 +92,7 @@ def _time_decode(model: Model, prompts: list[list[int]], steps: int) -> dict[str
         "decode_tokens_per_s": tokens / seconds,
         "decode_step_ms": seconds / steps * 1e3,
         "decode_gb_per_s": read / seconds / 1e9,
-    }
+    } | ({"accepted_tokens_per_step": tokens / len(prompts) / steps - 1} if engine.speculation else {})
 
 
 @contextlib.contextmanager
@@ -104,7 +105,7 @@ def _started(engine: Engine, prompts: list[list[int]], max_tokens: int | None) -
         yield generations
     finally:
         engine.abort(*generations)
-    engine.step()
+    engine.run_until(lambda: not engine.busy)
     for generation in generations:
         if generation.error:
             raise generation.error

@@ -13,6 +13,8 @@ class Proposer:
 
     #: The layers whose input it reads after each step. Then no step is queued ahead.
     streams: tuple[int, ...] = ()
+    #: Whether its last proposals took longer than most, as it first had to read what it had missed.
+    caught_up = False
 
     def offer(self, generation: Generation, most: int) -> Sequence[int]:
         """A grade for each token that it could propose now. Acceptance is measured for each grade."""

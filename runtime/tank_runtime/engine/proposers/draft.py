@@ -53,6 +53,7 @@ class DraftModel(Proposer):
         return range(min(most, self._model.max_seq_len - length))
 
     def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+        self.caught_up = False
         proposed: dict[Generation, list[int]] = {
             each: [] for each in counts if self._catch_up(each, counts[each])
         }
@@ -77,7 +78,7 @@ class DraftModel(Proposer):
             piece = self._readable(tokens[shadow.computed :][: min(unread - 1, self._step_tokens)])
             rows = run_rows(piece, shadow.computed, 0, -1, len(tokens))
             self._session.forward(joined([rows], [shadow.pages], np.zeros(1, np.int32), 0), self._cache)
-            shadow.computed += len(piece)
+            shadow.computed, self.caught_up = shadow.computed + len(piece), True
         return True
 
     def _draw(self, proposed: Mapping[Generation, list[int]]) -> None:

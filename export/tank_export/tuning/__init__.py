@@ -1,0 +1,1 @@
+"""`tank tune`: times tile sizes on this GPU. None of it needs IREE."""

@@ -1,0 +1,107 @@
+"""From the value of `speculate` to a proposer."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...bundle import sizing
+from ...bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, HEAD_VMFB, MLIR, TOKENIZER
+from ...bundle.folder import check_files, unchanged
+from ...bundle.manifest import Manifest
+from ...errors import OptionError
+from ...text.loading import load_tokenizer
+from .base import Proposer
+from .draft import DraftModel
+from .head import DraftHead
+from .ngram import Ngram
+
+if TYPE_CHECKING:
+    from ...device.session import Session
+
+
+class Opened(NamedTuple):
+    """A proposer whose weights are loaded."""
+
+    #: Takes the pages of the target's cache.
+    start: Callable[[int], Proposer]
+    #: What its own cache takes for each of those.
+    page_bytes: int = 0
+
+
+def open_proposer(
+    speculate: str | Path, folder: Path, manifest: Manifest, session: Session, seed: int | None, check: bool
+) -> Opened:
+    """`speculate` is a proposer's name, or a bundle. The rest is the target's."""
+    if session.model.recurrent and not session.is_current:
+        raise OptionError(f"Speculation needs a bundle of this release. Build {folder} again.")
+    if speculate == "ngram":
+        return Opened(lambda pages: Ngram())
+    if speculate == "mtp":
+        if not (manifest.head and HEAD_VMFB in manifest.files):
+            raise OptionError(
+                f"{folder} has no mtp head. It gets one from a Hugging Face checkpoint that has its own, "
+                "such as Qwen3.5's, DeepSeek's or GLM's. Use ngram, a draft model or an EAGLE-3 head."
+            )
+        return _open_head(folder, manifest, manifest, session, seed)
+    with unchanged(draft := Path(speculate)) as own:
+        if not (own.compiled and manifest.compiled and own.compiled.driver == manifest.compiled.driver):
+            raise OptionError(
+                f"{draft} is not compiled for the device of {folder}. Run `tank compile {draft}`."
+            )
+        if check:
+            check_files(
+                draft, own, own.files.keys() - {MLIR, HEAD_MLIR} - ({HEAD_PARAMETERS} if own.model else set())
+            )
+        if own.model:
+            return _open_model(draft, own, folder, session, seed)
+        if own.head:
+            return _open_head(draft, own, manifest, session, seed)
+    raise OptionError(f"{draft} is neither a language model nor a head, so it cannot draft.")
+
+
+def _open_head(folder: Path, own: Manifest, target: Manifest, session: Session, seed: int | None) -> Opened:
+    from ...device.head import HeadSession
+
+    head, windows = own.head, session.model.part_windows
+    assert head
+    if head.target != target.as_target or any(
+        head.parameters[n] != target.parameters.get(n) for n in head.borrowed
+    ):
+        raise OptionError(
+            f"{folder} was built for another model or other options. Its vocabulary, width, layers, page "
+            f"size and dtype are {head.target}, and this one's {target.as_target}. "
+            "Build it with `tank build --head-for`."
+        )
+    start = functools.partial(DraftHead, HeadSession(session, folder, own, seed), windows=windows)
+    return Opened(start, head.model.page_bytes * len(windows))
+
+
+def _open_model(draft: Path, own: Manifest, folder: Path, target: Session, seed: int | None) -> Opened:
+    from ...device.session import Session
+
+    model, size = own.model, target.model.vocab_size
+    assert model
+    if all((each / TOKENIZER).exists() for each in (draft, folder)):
+        ours, theirs = (load_tokenizer(each).backend.get_vocab(False) for each in (draft, folder))
+        if differing := {*ours.items()} ^ {*theirs.items()}:
+            text, token = min(differing, key=lambda pair: pair[::-1])
+            raise OptionError(
+                f"{draft} has another vocabulary than {folder}: only one has {text!r} as token {token}. "
+                "A draft must share the model's tokenizer."
+            )
+    elif model.vocab_size != size:
+        raise OptionError(
+            f"{draft} has a vocabulary of {model.vocab_size:,} tokens, and {folder} one of {size:,}."
+        )
+    session, share = (
+        Session(draft, own, threads=target.program.threads, random_weights=seed),
+        target.model.page_size / model.page_size,
+    )
+
+    def start(pages: int) -> Proposer:
+        return DraftModel(session, 2 + int(pages * share), sizing.step_tokens(own), size)
+
+    return Opened(start, int(model.page_bytes * share))
