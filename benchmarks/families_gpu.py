@@ -1,4 +1,4 @@
-"""Checks and times the Qwen3.5 and Gemma 4 shapes on this GPU, and transformers' prefill of the same shapes.
+"""Checks and times the Qwen3.5, Gemma 4 and GLM shapes on this GPU, and transformers' prefill of each.
 
     python benchmarks/families_gpu.py FOLDER [BUNDLE ...] [--build-only TARGET]
 
@@ -8,6 +8,7 @@ not. Weights are seeded. transformers gets random ones of its own, and computes 
 
 from __future__ import annotations
 
+import gc
 import sys
 from pathlib import Path
 
@@ -34,7 +35,11 @@ PRESETS = {
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
     },
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
 }
+#: The GLM shape is too large to hold in bf16 beside its eager model. In fp8, rounding the rows sends so many
+#: tokens to other experts that a planted fault hides in the noise.
+OPTIONS = {"glm-4.7-flash": {"quant": "int4"}}
 
 
 def check(model: tank_runtime.Model, bundle: Path) -> None:
@@ -60,7 +65,7 @@ def check(model: tank_runtime.Model, bundle: Path) -> None:
 
 @torch.no_grad()
 def transformers_prefill(preset: str) -> str:
-    config = transformers.AutoConfig.for_model(**PRESETS[preset], tie_word_embeddings=True)
+    config = transformers.AutoConfig.for_model(**PRESETS[preset], tie_word_embeddings=preset not in OPTIONS)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         tokens = torch.randint(config.vocab_size, (1, 2048))
@@ -71,13 +76,18 @@ def transformers_prefill(preset: str) -> str:
 def measure(bundle: Path) -> None:
     pages = 200 if "qwen" in bundle.name else 1000
     model = tank_runtime.load(bundle, pages, prefix_cache=False, random_weights=agreement.SEED)
-    check(model, bundle)
+    if model.manifest.model.chosen_share == 1:
+        check(model, bundle)
+    elif not agreement.check(model, *agreement.eager_model(bundle, model.manifest, bundle.name), 1060).passed:
+        sys.exit(f"{bundle} does not agree with the eager model.")
     timed(model, bundle.name)
+    model.close()
+    gc.collect()
     print(f"transformers, prefill: {transformers_prefill(bundle.name)}", flush=True)
 
 
 def main() -> None:
-    for bundle in chosen_bundles(__doc__, {name: (name, {}) for name in PRESETS}):
+    for bundle in chosen_bundles(__doc__, {name: (name, OPTIONS.get(name, {})) for name in PRESETS}):
         measure(bundle)
 
 

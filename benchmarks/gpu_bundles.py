@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ from tank_runtime.verify.speed import Workload, measure_speed
 WORK = {"batch 1": Workload(1, 1024, 128), "batch 64": Workload(64, 256, 32), "prefill": Workload(1, 2048, 1)}
 
 
-def chosen_bundles(description: str, builds: dict[str, tuple[str, dict]]) -> Iterator[Path]:
+def chosen_bundles(
+    description: str, builds: dict[str, tuple[str, dict]], built: Callable[[Path], object] = id
+) -> Iterator[Path]:
     """Those that the command line asks to time. `builds` has the preset and the options of each."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -28,6 +30,7 @@ def chosen_bundles(description: str, builds: dict[str, tuple[str, dict]]) -> Ite
             import tank_export
 
             tank_export.build(preset, bundle, target=args.build_only, **options)
+        built(bundle)
         if not args.build_only:
             yield bundle
             gc.collect()

@@ -18,12 +18,15 @@ from pathlib import Path
 
 import agreement
 import numpy as np
+import tokenizers
 import torch
 
 import tank_runtime
 from tank_runtime.engine import Request
 from tank_runtime.engine.steering import RANKED
 from tank_runtime.model import Model
+from tank_runtime.text.grammars import Grammars, Matcher, json_rule
+from tank_runtime.text.spelling import BYTE_OF
 
 CONTEXT, STEPS, PAGES = 1024, 24, 12000
 #: With the goal in ms, where there is one.
@@ -47,13 +50,14 @@ OPTIONS = {
     "repetition penalty": {"repetition_penalty": 1.1},
     "5 logprobs": {"logprobs": 5},
 }
+SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 RANDOM = np.random.default_rng(0)
 
 
 def start(model: Model, batch: int, length: int, max_tokens: int | None, **options: float) -> list:
     """Returns when each prompt has its first token."""
     engine, prompts = model.engine, RANDOM.integers(model.vocab_size, size=(batch, length)).tolist()
-    generations = [engine.prepare(Request(p, max_tokens, ignore_eos=True, **options)) for p in prompts]
+    generations = [engine.prepare(Request(p, max_tokens, **{"ignore_eos": True} | options)) for p in prompts]
     engine.add(*generations)
     engine.run_until(lambda: all(each.logprobs or each.error for each in generations))
     return generations
@@ -75,8 +79,24 @@ def step_ms(model: Model, batch: int, **options: float) -> float:
     if ended := [each for each in generations if each.finish_reason]:
         sys.exit(f"A request ended: {ended[0].error}")
     model.engine.abort(*generations)
-    model.engine.step()
+    model.engine.run_until(lambda: not model.engine.busy)
     return figure
+
+
+def grammar(model: Model) -> Matcher:
+    """A preset has no tokenizer, so this makes one of its size: bytes, and then words of seeded letters."""
+    letters = RANDOM.choice(list("abcdefghijklmnopqrstuvwxyz"), (2 * model.vocab_size, 8))
+    words = dict.fromkeys(
+        [*BYTE_OF, *("Ġ" * (i % 2) + "".join(row[: 2 + i % 7]) for i, row in enumerate(letters))]
+    )
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(words, range(model.vocab_size), strict=False)), [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = tank_runtime.Tokenizer(backend, {}, {})
+    grammars = Grammars(tokenizer, model.vocab_size, model.manifest.model.eos_token_ids, {})
+    return grammars.compile(f"start: {json_rule(SCHEMA)}")
 
 
 def check_scores(model: Model) -> None:
@@ -116,7 +136,10 @@ def main() -> None:
         report("batch", batch, step_ms(model, batch), goal)
     for length, goal in PROMPTS.items():
         report("prompt", length, median_ms(lambda length=length: start(model, 1, length, 1), 7), goal)
-    for name, options in OPTIONS.items():
+    # The bias keeps a reply inside its string.
+    inside = {"logit_bias": {list(BYTE_OF).index('"'): -100}, "ignore_eos": False}
+    schema = {"JSON schema": {"grammar": grammar(model), **inside}}
+    for name, options in (OPTIONS | schema).items():
         report("batch 64 with", name, step_ms(model, 64, **options), 1.1 * results["batch"][64])
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))

@@ -3,7 +3,7 @@
     python benchmarks/throughput.py BUNDLE [--random-weights] [--requests 256] [--rounds 2]
 
 The time runs from the first request to the last token, prompts included. The first round also records the
-commands of each new step shape. The target, for Llama 3.1 8B in fp8 with an fp8 cache on an H100, is 9,000.
+commands of each new step shape. The target, for Llama 3.1 8B in fp8 with an fp8 cache on an H100, is 15,000.
 
 A small run is checked first, and every timed round afterwards: some replies are scored alone, in one pass
 with a cache of their own. Their tokens must be that pass's best or nearly so, and have its log-probabilities.
@@ -28,18 +28,19 @@ from tank_runtime.model import Model, language_model
 TOLERANCE = 0.25
 
 
+def token_error(model: Model, prompt: list[int], reply: list[int]) -> float:
+    """How far the reply's tokens are from the best of one pass."""
+    logits = model.logits([*prompt, *reply[:-1]])[len(prompt) - 1 :]
+    return float(((logits.max(-1) - logits[np.arange(len(reply)), reply]) / logits.std(-1)).mean())
+
+
 def errors(model: Model, generation: Generation) -> tuple[float, float]:
-    """How far the reply's tokens are from the best, and its log-probabilities from those of one pass."""
+    """That, and how far its log-probabilities are from those of the pass."""
     logits = model.logits(generation.tokens[:-1])[generation.prompt_length - 1 :]
-    chosen, best, spread = (
-        logits[np.arange(len(logits)), generation.token_ids],
-        logits.max(-1),
-        logits.std(-1),
-    )
-    logprobs = chosen - best - np.log(np.exp(logits - best[:, None]).sum(-1))
-    return float(((best - chosen) / spread).mean()), float(
-        (abs(logprobs - generation.logprobs) / spread).mean()
-    )
+    shifted = logits - logits.max(-1, keepdims=True)
+    logprobs = shifted[np.arange(len(logits)), generation.token_ids] - np.log(np.exp(shifted).sum(-1))
+    distance = float((abs(logprobs - generation.logprobs) / logits.std(-1)).mean())
+    return token_error(model, generation.tokens[: generation.prompt_length], generation.token_ids), distance
 
 
 def check(model: Model, generations: list[Generation], output_tokens: int) -> None:
