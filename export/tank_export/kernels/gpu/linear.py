@@ -196,9 +196,9 @@ def _awaited(y):
 def tile_products(
     x, x_scale, weight, scale, read, n, split,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
-    BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
+    BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr, live=None,
 ):  # fmt: skip
-    """The rows `read` of `x` by the matrix's rows `n`, over one of `SPLITS` parts of the inputs."""
+    """The rows `read` of `x`, or those that are `live`, by the matrix's rows `n`, over a part of K."""
     K: tl.constexpr = M.inputs
     SPAN: tl.constexpr = K // D.parts
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
@@ -215,7 +215,8 @@ def tile_products(
         else:
             parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
         for part in tl.static_range(len(parts)):
-            a, b = load_if(inputs + (part * SPAN + step * BK), inside[None, :], EVEN), parts[part]
+            mask = inside[None, :] if live is None else live[:, None] & (inside[None, :] | EVEN)
+            a, b = load_if(inputs + (part * SPAN + step * BK), mask, EVEN and live is None), parts[part]
             if SWAP and D.ptx and b.dtype.is_fp8() and a.dtype == tl.bfloat16:
                 b = fp8_as_bf16(b)
             elif b.dtype != a.dtype:
@@ -244,9 +245,10 @@ def matmul(
 ):  # fmt: skip
     """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
-    # Rows past the end wrap round. If all of them read the last row, that one address would stall the loads.
+    # Many loads of one address stall. So rows past the end wrap round, or where there are few are not read.
     n, read = matrix_rows(tile, C, BN), m % rows
-    y = tile_products(x, x_scale, weight, scale, read, n, split, C, M, LOAD, D, BK, SPLITS, SWAP)
+    live = m < rows if SWAP and BM <= 16 and M.scaling != "group" else None
+    y = tile_products(x, x_scale, weight, scale, read, n, split, C, M, LOAD, D, BK, SPLITS, SWAP, live)
     if SPLITS == 1:
         finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C)
     else:

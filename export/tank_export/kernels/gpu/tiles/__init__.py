@@ -177,18 +177,14 @@ class Tiles:
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
         width, unroll, total = 4, 2, sum(op.out_features)
         if self.target.processors and op.format.stored.parts == 1:
-            # Few rows need more threads each to fill the chip, and a large matrix gains from longer reads.
-            depth *= (
-                2 if span % (2 * depth) == 0 and (total <= 2048 or (total > 8192 and span >= 4096)) else 1
-            )
-            if op.out_dtype != "f32" or span >= 4096:
+            # A short matrix needs more threads a row to fill the chip, and a large one gains from long reads.
+            if span % (2 * depth) == 0 and (total <= 2048 or (total > 8192 and span >= 4096)):
+                depth *= 2
+            # These were faster on an H100, except in a narrow head and where a long row ends within a step.
+            if (op.out_dtype != "f32" or span >= 4096) and (span % depth == 0 or span < 2 * depth):
                 width, unroll = (4, 2 if op.gate else 1) if op.format.storage in FP8 else (2, 1)
-        return {
-            "BN": width,
-            "BK": depth,
-            "UNROLL": unroll,
-            "WARPS": max(1, depth // 8 // self.target.wave_size),
-        }
+        warps = max(1, depth // 8 // self.target.wave_size)
+        return {"BN": width, "BK": depth, "UNROLL": unroll, "WARPS": warps}
 
     def _matmul(self, op: Linear, limit: int | None) -> Tile:
         rows = operand_dtype(op, self.target)
