@@ -48,7 +48,7 @@ def traffic(sweeps: dict, poisson: dict) -> plt.Figure:
         bars = right.bar([shift, 1 + shift, 2 + shift], times["gap"], 0.4, label=name, color=colour)
         right.bar_label(bars, fmt="{:.1f}")
     right.set(
-        title="Gaps between tokens over HTTP, ms",
+        title="Token gaps over HTTP, ms",
         xticks=range(3),
         xticklabels=["p50", "p90", "p99"],
         ymargin=0.15,
