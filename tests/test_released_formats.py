@@ -1,7 +1,7 @@
 """Files that a release wrote must open in every later one. Never write the samples again.
 
 Each folder of samples/ is one format version. Its bundles have no VMFB, as the repository holds no machine
-code; test_released_interface.py holds what the runtime calls in one. `expected.json` is from transformers
+code; test_released_interface.py holds what the runtime calls in one. The JSON files are from transformers
 with the dequantized weights, and from eager torch for the module.
 """
 
@@ -56,6 +56,15 @@ def test_a_language_model(samples, expected, tmp_path):
     tokens, logits = model.tokenizer.encode_chat(expected["chat"]), expected["logits"]["bundle"]
     np.testing.assert_allclose(model.logits(tokens)[-1], logits, atol=1e-4)
     assert model.generate([tokens], 1)[0].token_ids == [np.argmax(logits)]
+
+
+@pytest.mark.parametrize(("name", "speculate"), [("windowed", None), ("latent", None), ("recurrent", "mtp")])
+def test_each_kind_of_state_and_a_head(name, speculate, tmp_path):
+    tokens, logits = json.loads((VERSIONS[1] / "states.json").read_text())[name].values()
+    model = tank_runtime.load(compiled(VERSIONS[1], name, tmp_path), speculate=speculate)
+    np.testing.assert_allclose(model.logits(tokens)[-1], logits, atol=1e-4)
+    reply = model.generate([tokens], 12, ignore_eos=True)[0].token_ids
+    assert reply == model.logits(tokens + reply[:-1])[-12:].argmax(-1).tolist()
 
 
 def test_a_module(samples, expected, tmp_path):
