@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
@@ -15,6 +16,7 @@ from family_toys import seeded_tokens, write_family
 from head_toys import DRAFT_VOCAB, TAPS, add_mtp, write_eagle
 from servers import serving
 from tank_export.api import build_quickly
+from tank_export.heads import own_head
 from tank_runtime.engine import Request
 from tank_runtime.engine.pace import Pace
 from tank_runtime.engine.proposers.ngram import Ngram
@@ -222,6 +224,14 @@ def test_what_cannot_draft_is_refused_with_the_cause(toy_bundle, eagle, tmp_path
     ]:
         with pytest.raises(error, match=cause):
             refused()
+
+
+def test_a_head_that_lacks_a_tensor_is_left_out_with_a_warning(tmp_path, caplog):
+    add_mtp(tmp_path, write_family(tmp_path, "qwen3_5_text"))
+    assert own_head(tmp_path) and not caplog.text
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name: x.clone() for name, x in tensors.items() if name != "mtp.fc.weight"}, file)
+    assert own_head(tmp_path) is None and "no mtp head" in caplog.text and "eh_proj" in caplog.text
 
 
 def test_the_commands(toy_bundle, tank):

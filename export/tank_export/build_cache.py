@@ -98,10 +98,8 @@ def describe(bundle: Path) -> dict[str, Any]:
         manifest = read_manifest(bundle)
     except BundleError:
         return about | {"model": None, "options": {}}
-    return about | {
-        "model": manifest.model.architecture if manifest.model else "bert",
-        "options": manifest.options,
-    }
+    model = manifest.model or (manifest.head and manifest.head.model)
+    return about | {"model": model.architecture if model else "bert", "options": manifest.options}
 
 
 def remove(name: str) -> None:

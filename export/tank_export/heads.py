@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +27,13 @@ from .targets import Target, find_target
 
 
 def own_head(source: str | os.PathLike[str]) -> Checkpoint | None:
+    """The model runs without its head, so one that cannot be read is only a warning."""
     path = locate(source)
-    return mtp.read(path) if huggingface.matches(path) and not parameter_file.matches(path) else None
+    try:
+        return mtp.read(path) if huggingface.matches(path) and not parameter_file.matches(path) else None
+    except SourceError as error:
+        logging.getLogger(__name__).warning("The bundle gets no mtp head. %s", error)
+        return None
 
 
 def write_head_bundle(source: str | os.PathLike[str], bundle: Path, path: Path) -> None:
