@@ -50,5 +50,5 @@ def test_deepseeks_own_layout(tmp_path, caplog):
     config["auto_map"] = {key: f"modeling_deepseek.{name}" for key, name in code.items()}
     (folder / "config.json").write_text(json.dumps(config))
     assert open_source(folder).tensors["blk.0.attn_kv_a_mqa.weight:d"].type.shape == (2, 1)
-    assert "leaves out the 2 tensors of mtp" in caplog.text
     assert_same_when_widened(folder, model)
+    assert "mtp head is left out" in caplog.text

@@ -231,7 +231,7 @@ def test_a_head_that_lacks_a_tensor_is_left_out_with_a_warning(tmp_path, caplog)
     assert own_head(tmp_path) and not caplog.text
     tensors = load_file(file := tmp_path / "model.safetensors")
     save_file({name: x.clone() for name, x in tensors.items() if name != "mtp.fc.weight"}, file)
-    assert own_head(tmp_path) is None and "no mtp head" in caplog.text and "eh_proj" in caplog.text
+    assert own_head(tmp_path) is None and "head is left out" in caplog.text and "eh_proj" in caplog.text
 
 
 def test_the_commands(toy_bundle, tank):

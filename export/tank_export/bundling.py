@@ -96,7 +96,9 @@ def write_bundle(
         )
         if checkpoint.has_weights:
             manifest = replace(manifest, parameter_checksums=stored_checksums(folder, manifest))
-        if (tuned or not compiled) and (head := own_head(source)):
+        if (head := own_head(source)) and compiled and not tuned:
+            _LOG.warning("The checkpoint's mtp head is left out, as it needs tank's kernels.")
+        elif head:
             manifest = replace(manifest, head=write_head(head, checkpoint, manifest, plan.target, folder))
         finish(folder, manifest, plan.target if compiled else None, early)
 

@@ -32,7 +32,7 @@ def own_head(source: str | os.PathLike[str]) -> Checkpoint | None:
     try:
         return mtp.read(path) if huggingface.matches(path) and not parameter_file.matches(path) else None
     except SourceError as error:
-        logging.getLogger(__name__).warning("The bundle gets no mtp head. %s", error)
+        logging.getLogger(__name__).warning("The checkpoint's mtp head is left out. %s", error)
         return None
 
 
