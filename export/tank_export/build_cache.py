@@ -44,9 +44,11 @@ def cached_bundle(source: str, **options: Any) -> Path:
 def cached_draft(source: str, bundle: Path) -> Path:
     """The same for a model or a head that drafts for `bundle`. A model is quantized as that was."""
     manifest = read_manifest(bundle)
-    options = {name: manifest.options[name] for name in ("quant", "head_quant")}
-    options |= {"quant": str(options["quant"]).removesuffix("-static"), "target": manifest.options["target"]}
-    options |= {"target": manifest.compiled.target} if manifest.compiled else {}
+    options = {
+        "quant": str(manifest.options["quant"]).removesuffix("-static"),
+        "head_quant": manifest.options["head_quant"],
+        "target": manifest.compiled.target if manifest.compiled else manifest.options["target"],
+    }
 
     def make(path: Path, draft: Path) -> None:
         from sharktank_like.heads import eagle3

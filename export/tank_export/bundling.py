@@ -59,8 +59,6 @@ def write_bundle(
     quick: bool = False,
 ) -> None:
     """A `quick` one is compiled without `model.mlir`, if `add_program` can export that later."""
-    from .compiler import compile_directly
-
     with new_bundle(path) as folder, ThreadPoolExecutor(1) as aside:
         plan = make_plan(source, options, compiled)
         checkpoint = plan.checkpoint
@@ -74,6 +72,8 @@ def write_bundle(
         )
         early = None
         if quick and tuned and checkpoint.has_weights:
+            from .compiler import compile_directly
+
             early = aside.submit(compile_directly, program, folder / VMFB, plan.target)
         if checkpoint.has_weights:
             _write_weights(checkpoint, folder / PARAMETERS, path)

@@ -71,6 +71,7 @@ def _pools(model: Transformer) -> Iterator[Pool]:
 
 def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> LanguageModel:
     config, adaptable = model.config, model.config.adaptable()
+    parameters, active = config.parameter_counts()
     return LanguageModel(
         architecture=config.architecture,
         vocab_size=config.vocab_size,
@@ -83,8 +84,8 @@ def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> Language
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
         window=config.window,
-        parameters=config.parameter_counts()[0],
-        active_parameters=config.parameter_counts()[1],
+        parameters=parameters,
+        active_parameters=active,
         width=config.hidden_size,
         layers=config.layers,
         chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),

@@ -79,6 +79,8 @@ def _compile(
 
         if manifest.head and backend_for(target):
             compiled = compile_program(source / HEAD_MLIR, folder / HEAD_VMFB, target)
+        elif manifest.head and not manifest.model:
+            raise OptionError("A head needs tank's kernels, and this CPU has none.")
         if manifest.module:
             from .modules.compiling import compile_module
 
@@ -87,8 +89,6 @@ def _compile(
             compiled = early.result()
         elif manifest.model:
             compiled = compile_program(source / MLIR, folder / VMFB, target)
-        elif not backend_for(target):
-            raise OptionError("A head needs tank's kernels, and this CPU has none.")
     tools = manifest.tools | tool_versions(COMPILING)
     return dataclasses.replace(manifest, compiled=compiled, tools=tools)
 

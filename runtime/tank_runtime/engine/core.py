@@ -163,8 +163,7 @@ class Engine:
             if not (step and self._still_wanted(step.packed)) and not (step := self._start()):
                 return None
             packed = step.packed
-            step.steered = {row: each.steering for row, each in packed.drawing.items() if each.steering}
-            self._sample(step, bool(packed.scored))
+            self._sample(step, packed.drawing, bool(packed.scored))
             self._advance(packed)
             if self._session.overlaps and self._can_be_followed(step):
                 self._ahead = self._start(ahead=True)
@@ -227,7 +226,8 @@ class Engine:
         packed.drawing = {i: each for i, each in packed.drawing.items() if each.pages and each not in late}
         return bool(packed.drawing or packed.runs)
 
-    def _sample(self, step: Step, scores_prompts: bool = False) -> None:
+    def _sample(self, step: Step, drawing: dict[int, Generation], scores_prompts: bool = False) -> None:
+        step.steered = {row: each.steering for row, each in drawing.items() if each.steering}
         packed, steered = step.packed, step.steered
         outputs, changes, step.scoring = len(packed.batch.outputs), None, None
         packed.sampling.reach = reach(steered, outputs) if steered else None
@@ -319,8 +319,7 @@ class Engine:
             {run.generation: run for run in packed.runs if run.proposals},
         )
         while drawing := self._take_tokens(step, result, drawing, proposed):
-            step.steered = {row: each.steering for row, each in drawing.items() if each.steering}
-            self._sample(step)
+            self._sample(step, drawing)
             result = step.pending(0)
         if self.speculation:
             self.speculation.observe(packed, changed)
