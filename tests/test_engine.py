@@ -346,6 +346,17 @@ def test_what_the_prefix_cache_supplies(options, adapter, length, cached):
     assert (second.cached_tokens, len(session.batches[-1].rows)) == (cached, length - cached)
 
 
+@pytest.mark.parametrize("pools", [("kv",), ("kv", "window"), ("window",), ("kv", "state")])
+def test_only_requests_with_the_same_salt_share_a_prefix(pools):
+    engine, cached = new_engine(pools=pools)[0], []
+    for salt in (b"a", b"b", b"", b"a\0", b"a", b""):
+        generation = start(engine, list(range(17)), 3, cache_salt=salt)
+        drain(engine)
+        assert generation.token_ids == expected(range(17), 3)
+        cached.append(generation.cached_tokens)
+    assert cached == [0, 0, 0, 0, 16, 16]
+
+
 def test_the_oldest_prefix_is_evicted_from_its_end():
     engine, _ = new_engine(pages=8)
     prompts = [[1] * 13, [2] * 9, [3] * 9, [2] * 9, [1] * 13]

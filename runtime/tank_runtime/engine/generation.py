@@ -39,7 +39,7 @@ class Generation(Sequence):
         eos_token_ids: abc.Iterable[int],
         detokenizer: Detokenizer | None,
     ) -> None:
-        super().__init__(prompt, int(request.adapter))
+        super().__init__(prompt, int(request.adapter), request.cache_salt)
         self.request, self.prompt_length = request, len(prompt)
         self.limit = min(
             context, len(prompt) + (context if request.max_tokens is None else int(request.max_tokens))

@@ -76,6 +76,8 @@ class Request:
     prompt_logprobs: int | None = None
     #: Asks for an embedding of the prompt.
     pooling: Literal["last", "mean", "first"] | None = None
+    #: Requests share cached state only if their salts are equal, so one cannot probe for another's prompt.
+    cache_salt: bytes = b""
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -109,6 +111,8 @@ class Request:
         for name in ("logprobs", "prompt_logprobs"):
             if getattr(self, name) is not None:
                 checks.integer(name, getattr(self, name), 0)
+        if not isinstance(self.cache_salt, bytes):
+            raise RequestError(f"cache_salt must be bytes, not {type(self.cache_salt).__name__}.")
         if self.pooling and (self.max_tokens != 0 or self.prompt_logprobs is not None):
             raise RequestError("An embedding comes with no tokens and no log-probabilities.")
         if self.grammar and self.min_tokens:

@@ -37,11 +37,11 @@ class Sequence:
 
     __slots__ = (
         "adapter", "arrival", "awaited", "behind", "cached_tokens", "computed", "group", "keys", "limit",
-        "pages", "reserved", "scored", "tokens", "unread",
+        "pages", "reserved", "salt", "scored", "tokens", "unread",
     )  # fmt: skip
 
-    def __init__(self, tokens: list[int], adapter: int = -1) -> None:
-        self.tokens, self.adapter = tokens, adapter
+    def __init__(self, tokens: list[int], adapter: int = -1, salt: bytes = b"") -> None:
+        self.tokens, self.adapter, self.salt = tokens, adapter, salt
         self.computed = 0
         #: The length at which it ends.
         self.limit = _ENDLESS
@@ -356,7 +356,9 @@ class Scheduler(Generic[S]):
             content = array(
                 "i", [sequence.adapter, long, *sequence.tokens[index * size : (index + 1) * size]]
             )
-            keys.append(hashlib.sha256((keys[-1] if keys else bytes(32)) + content.tobytes()).digest())
+            # The prefix keeps a salt from spelling what a page hashes, and so from standing for that page.
+            before = keys[-1] if keys else hashlib.sha256(b"salt" + sequence.salt).digest()
+            keys.append(hashlib.sha256(b"page" + before + content.tobytes()).digest())
         return keys[:pages]
 
 
