@@ -25,8 +25,9 @@ import tank_runtime
 from tank_runtime.engine import Request
 from tank_runtime.engine.steering import RANKED
 from tank_runtime.model import Model
-from tank_runtime.text.grammars import Grammars, Matcher, json_rule
-from tank_runtime.text.spelling import BYTE_OF
+from tank_runtime.text.grammars.matcher import Grammars, Matcher
+from tank_runtime.text.grammars.rules import json_rule
+from tank_runtime.text.tokenization.spelling import BYTE_OF
 
 CONTEXT, STEPS, PAGES = 1024, 24, 12000
 #: With the goal in ms, where there is one.

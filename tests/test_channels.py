@@ -19,8 +19,8 @@ from tank_runtime.server import routes
 from tank_runtime.server.planning import Facts, Planner
 from tank_runtime.server.replies import Job
 from tank_runtime.server.routes.completions import Reply
-from tank_runtime.text.channels import TEXTS
 from tank_runtime.text.detokenizer import Detokenizer
+from tank_runtime.text.reply.channels import TEXTS
 
 TEMPLATE = """{% for tool in tools or [] -%}
 <|start|>developer<|message|>{{ tool.function.name }}<|end|>{% endfor %}

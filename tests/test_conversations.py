@@ -11,8 +11,8 @@ from tank_runtime import load_tokenizer
 from tank_runtime.errors import RequestError
 from tank_runtime.text.calls.hermes import HERMES
 from tank_runtime.text.calls.llama3 import LLAMA_3
-from tank_runtime.text.conversation import Conversations, for_template
-from tank_runtime.text.dialect import Dialect
+from tank_runtime.text.chat.conversation import Conversations, for_template
+from tank_runtime.text.chat.dialect import Dialect
 from tank_runtime.text.messages import Message
 from toys import CHAT_TEMPLATE, write_tokenizer
 

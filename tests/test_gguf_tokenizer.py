@@ -13,8 +13,8 @@ from tank_export.gguf_vocabulary import add_tokenizer
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.files.gguf_header import read_metadata
-from tank_runtime.text.gguf_tokenizer import assets_from_gguf
-from tank_runtime.text.gguf_tokenizer.splitting import SPLITTINGS
+from tank_runtime.text.tokenization.gguf import assets_from_gguf
+from tank_runtime.text.tokenization.gguf.splitting import SPLITTINGS
 
 # llama_cpp's logger fails on the half characters in llama.cpp's summary of a vocabulary.
 pytestmark = pytest.mark.filterwarnings("ignore:Exception ignored on calling ctypes callback")

@@ -18,7 +18,7 @@ from sharktank_like import eager
 from sharktank_like.model import Transformer
 from sharktank_like.sources import open_source, parameter_file
 from tank_runtime.bundle import manifest
-from tank_runtime.text.loading import tokenizer_from_files
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 VERSIONS = sorted(Path(__file__).with_name("samples").glob("version-*"))
 

@@ -23,7 +23,7 @@ from tank_runtime.engine.proposers.ngram import Ngram
 from tank_runtime.engine.scheduler import Sequence
 from tank_runtime.engine.steering import RANKED
 from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.text.grammars import Grammars
+from tank_runtime.text.grammars.matcher import Grammars
 from test_lora import write_adapter
 from toys import write_toy
 

@@ -7,8 +7,8 @@ import pytest
 
 import tank_runtime
 from tank_runtime.text.detokenizer import Detokenizer
-from tank_runtime.text.stops import Search, Stops
-from tank_runtime.text.tokenizer import _any_of
+from tank_runtime.text.reply.stops import Search, Stops
+from tank_runtime.text.tokenization.tokenizer import _any_of
 from toys import write_tokenizer
 
 

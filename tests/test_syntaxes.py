@@ -11,13 +11,13 @@ from syntaxes import EOS, SYNTAXES, Syntax, allowed_tokens, cut_up, follow, writ
 from tank_runtime.completions.choices import calls_of, text_of
 from tank_runtime.errors import RequestError
 from tank_runtime.text.calls import FORMATS
-from tank_runtime.text.chat import _compile
+from tank_runtime.text.chat.dialect import Dialect
+from tank_runtime.text.chat.prompting import Prompter
 from tank_runtime.text.detokenizer import Detokenizer
-from tank_runtime.text.dialect import Dialect
-from tank_runtime.text.grammars import structure_rule
+from tank_runtime.text.grammars.rules import structure_rule
 from tank_runtime.text.messages import Chat, Structure, checked
-from tank_runtime.text.prompting import Prompter
-from tank_runtime.text.thoughts import Thoughts, find_tags
+from tank_runtime.text.reply.thoughts import Thoughts, find_tags
+from tank_runtime.text.tokenization.template import _compile
 
 HI = [{"role": "user", "content": "Hi"}]
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "additionalProperties": False}

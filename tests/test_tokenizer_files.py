@@ -8,12 +8,12 @@ import pytest
 import transformers
 
 import tank_export
-import tank_runtime.text.tokenizer
+import tank_runtime.text.tokenization.tokenizer
 from sharktank_like.sources import open_source
 from tank_export import build_cache
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError
-from tank_runtime.text.loading import tokenizer_from_files
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
 from test_text import write_sentencepiece
 from toys import CHAT_TEMPLATE, write_tokenizer, write_toy
 
@@ -155,8 +155,8 @@ def test_odd_settings_are_read_or_named(folder):
 def test_a_long_text_in_pieces_has_the_ids_of_the_whole(tmp_path, monkeypatch, write):
     write(tmp_path)
     tokenizer, generator = load_tokenizer(tmp_path), random.Random(0)
-    monkeypatch.setattr(tank_runtime.text.tokenizer, "_PIECE_CHARACTERS", 200)
-    monkeypatch.setattr(tank_runtime.text.tokenizer, "_OVERLAP", 16)
+    monkeypatch.setattr(tank_runtime.text.tokenization.tokenizer, "_PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(tank_runtime.text.tokenization.tokenizer, "_OVERLAP", 16)
     words = ["Hello", " world", " the", "\n", "🦙", "東京", "</s>", " " * 300, "l" * 301, "é"]
     for count in (0, 1, *range(20, 400, 20)):
         text = "".join(generator.choices(words, k=count))

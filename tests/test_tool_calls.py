@@ -14,9 +14,10 @@ from tank_runtime.errors import RequestError
 from tank_runtime.text.calls.hermes import HERMES
 from tank_runtime.text.calls.llama3 import LLAMA_3
 from tank_runtime.text.calls.reading import CallReader
-from tank_runtime.text.conversation import Conversations
-from tank_runtime.text.dialect import Dialect
-from tank_runtime.text.grammars import Grammars, Rules, json_rule
+from tank_runtime.text.chat.conversation import Conversations
+from tank_runtime.text.chat.dialect import Dialect
+from tank_runtime.text.grammars.matcher import Grammars
+from tank_runtime.text.grammars.rules import Rules, json_rule
 from tank_runtime.text.messages import Function
 from test_text import write_sentencepiece
 from toys import write_tokenizer

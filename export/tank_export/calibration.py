@@ -9,7 +9,7 @@ from sharktank_like.checkpoint import Checkpoint
 from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import OptionError, SourceError, TankError
 from tank_runtime.files.textfiles import read_text
-from tank_runtime.text.loading import tokenizer_from_files
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 #: A sequence's first token has by far the largest activations, so many short ones beat one long one.
 _SEQUENCE_TOKENS = 256

@@ -16,7 +16,7 @@ from tank_runtime.bundle.file_names import POOLING
 from tank_runtime.bundle.pooling import Pooling, from_modules
 from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError, SourceError
-from tank_runtime.text.loading import load_tokenizer
+from tank_runtime.text.tokenization.loading import load_tokenizer
 
 from .modules.exporting import write_module_bundle
 from .targets import find_target

@@ -13,10 +13,10 @@ from gguf import GGUFValueType
 
 from tank_runtime.bundle.file_names import TOKENIZER
 from tank_runtime.errors import OptionError
-from tank_runtime.text.gguf_tokenizer import ggml
-from tank_runtime.text.gguf_tokenizer.splitting import SPLITTINGS
-from tank_runtime.text.loading import tokenizer_from_files
-from tank_runtime.text.tokenizer import Tokenizer
+from tank_runtime.text.tokenization.gguf import ggml
+from tank_runtime.text.tokenization.gguf.splitting import SPLITTINGS
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
+from tank_runtime.text.tokenization.tokenizer import Tokenizer
 
 _LOG = logging.getLogger(__name__)
 #: A text that any two ways of splitting words cut differently.

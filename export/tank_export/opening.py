@@ -12,10 +12,10 @@ from sharktank_like.locate import locate
 from sharktank_like.sources import gguf, huggingface, open_source
 from tank_runtime.bundle.file_names import POOLING, TOKENIZER
 from tank_runtime.errors import SourceError
-from tank_runtime.text.channels import ending_replies, find_marks
-from tank_runtime.text.gguf_tokenizer import assets_from_gguf
-from tank_runtime.text.gguf_tokenizer.ggml import END_OF_TURN
-from tank_runtime.text.loading import tokenizer_from_files
+from tank_runtime.text.reply.channels import ending_replies, find_marks
+from tank_runtime.text.tokenization.gguf import assets_from_gguf
+from tank_runtime.text.tokenization.gguf.ggml import END_OF_TURN
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 
 def open_model(

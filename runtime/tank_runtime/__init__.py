@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from .embedding import Encoder
     from .model import KVCache, Model, load
     from .module import DeviceArray, Module, load_module
-    from .text.loading import load_tokenizer
-    from .text.tokenizer import Tokenizer
+    from .text.tokenization.loading import load_tokenizer
+    from .text.tokenization.tokenizer import Tokenizer
 
 __all__ = [
     "Completion",
@@ -40,10 +40,10 @@ _MODULES = {
     "Module": "module",
     "Score": "completions.results",
     "Stream": "completions.stream",
-    "Tokenizer": "text.tokenizer",
+    "Tokenizer": "text.tokenization.tokenizer",
     "load": "model",
     "load_module": "module",
-    "load_tokenizer": "text.loading",
+    "load_tokenizer": "text.tokenization.loading",
 }
 
 

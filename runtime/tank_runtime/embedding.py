@@ -14,9 +14,9 @@ from .bundle.folder import read_manifest
 from .bundle.pooling import Pooling, read_pooling
 from .errors import BundleError, NumericError, RequestError
 from .module import Module, load_module
-from .text.loading import load_tokenizer
-from .text.spelling import check_text
-from .text.tokenizer import Tokenizer
+from .text.tokenization.loading import load_tokenizer
+from .text.tokenization.spelling import check_text
+from .text.tokenization.tokenizer import Tokenizer
 
 __all__ = ["Encoder", "Pooling", "encode_text", "finish_vectors", "is_encoder", "read_pooling"]
 

@@ -34,12 +34,12 @@ from .engine.rectangular import Ragged, decode_rows, prefill_rows
 from .engine.speculation import MOST_DRAFT_TOKENS, Speculation
 from .errors import BundleError, OptionError, RequestError
 from .lora import pack_adapters
-from .text.loading import load_tokenizer
-from .text.tokenizer import Tokenizer
+from .text.tokenization.loading import load_tokenizer
+from .text.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from .device.session import Cache, Session
-    from .text.prompting import Prompter
+    from .text.chat.prompting import Prompter
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -411,7 +411,7 @@ class Model:
 
     @functools.cached_property
     def _prompter(self) -> Prompter:
-        from .text.prompting import Prompter
+        from .text.chat.prompting import Prompter
 
         return Prompter(self.tokenizer, self.vocab_size, self._config.eos_token_ids)
 

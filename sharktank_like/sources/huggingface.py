@@ -13,9 +13,9 @@ from tank_runtime.bundle.file_names import CHAT_TEMPLATE, POOLING, TOKENIZER, TO
 from tank_runtime.bundle.pooling import MODULES, Pooling, from_modules
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
-from tank_runtime.text.channels import ending_replies
-from tank_runtime.text.loading import load_tokenizer
-from tank_runtime.text.tokenizer_settings import TokenizerSettings
+from tank_runtime.text.reply.channels import ending_replies
+from tank_runtime.text.tokenization.loading import load_tokenizer
+from tank_runtime.text.tokenization.settings import TokenizerSettings
 
 from ..checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
 from ..config import CODES, WEIGHT, ModelConfig

@@ -25,7 +25,7 @@ from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.errors import BundleError, OptionError, SourceError
 from tank_runtime.files.textfiles import read_text
 from tank_runtime.model import language_model
-from tank_runtime.text.loading import load_tokenizer
+from tank_runtime.text.tokenization.loading import load_tokenizer
 from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
 from tank_runtime.verify.reference import Loss, Outline, Probe, Reference, Site
 

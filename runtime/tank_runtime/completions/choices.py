@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from ..engine import Engine, Generation, Request
 from ..engine.steering import RANKED
-from ..text.scanning import Kind, Part
+from ..text.reply.scanning import Kind, Part
 
 if TYPE_CHECKING:
-    from ..text.prompting import Reading
+    from ..text.chat.prompting import Reading
 
 
 def prepare_choices(engine: Engine, request: Request, reading: Reading | None, n: int) -> list[Generation]:

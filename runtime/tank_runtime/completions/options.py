@@ -86,7 +86,7 @@ def answer_rule(options: Mapping[str, Any]) -> str:
     """The rule that the answer must fit, or "" for any text."""
     if not (given := _given(options, Constraint)):
         return ""
-    from ..text.grammars import structure_rule
+    from ..text.grammars.rules import structure_rule
     from ..text.messages import Structure, checked
 
     fields = {name.removesuffix("_schema"): each for name, each in given.items()}

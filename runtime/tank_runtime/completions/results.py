@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..engine import Generation
-from ..text.scanning import Part
+from ..text.reply.scanning import Part
 from .choices import calls_of, ranked, text_of
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Self
 
 from ..engine import Engine, Generation
-from ..text.scanning import Part
+from ..text.reply.scanning import Part
 from .choices import Parts
 from .results import Completion, completion
 

@@ -26,7 +26,7 @@ from .steering import Steering, constraints, reach, score
 if TYPE_CHECKING:
     from ..device.batch import Sampled
     from ..device.session import Cache, PendingStep, Session
-    from ..text.tokenizer import Tokenizer
+    from ..text.tokenization.tokenizer import Tokenizer
     from .speculation import Speculation
 
 #: A step waits this long for each mask that the last one made due, and no longer than the second for all.

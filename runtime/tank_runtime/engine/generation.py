@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ..text.channels import Aside
     from ..text.detokenizer import Detokenizer
+    from ..text.reply.channels import Aside
 
 #: Below this a temperature is greedy: dividing by it would overflow.
 _COLDEST = 1e-6

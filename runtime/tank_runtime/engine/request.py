@@ -9,7 +9,7 @@ from typing import Any, Literal, Protocol
 
 from .. import checks
 from ..errors import RequestError
-from ..text.thoughts import Markup
+from ..text.reply.thoughts import Markup
 
 _HOTTEST = 1e6
 _PENALTY_RANGES = {

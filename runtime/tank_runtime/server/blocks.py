@@ -9,7 +9,7 @@ import msgspec
 
 from ..completions.choices import Parts
 from ..text.messages import Json
-from ..text.scanning import Kind
+from ..text.reply.scanning import Kind
 from .replies import Job, event, new_id
 
 

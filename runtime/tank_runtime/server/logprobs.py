@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..completions.choices import ranked
 from ..engine import Generation
 from ..text.messages import Json
-from ..text.tokenizer import Tokenizer
+from ..text.tokenization.tokenizer import Tokenizer
 
 #: JSON has no infinity, and this is what OpenAI writes for it.
 _IMPOSSIBLE = -9999.0

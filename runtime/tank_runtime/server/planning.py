@@ -12,10 +12,10 @@ import msgspec
 
 from ..bundle.pooling import Pooling
 from ..errors import RequestError, TankError
-from ..text.grammars import structure_rule
+from ..text.chat.prompting import Prompter, Reading
+from ..text.grammars.rules import structure_rule
 from ..text.messages import Chat, unsupported
-from ..text.prompting import Prompter, Reading
-from ..text.tokenizer import Tokenizer
+from ..text.tokenization.tokenizer import Tokenizer
 from .errors import ApiError
 from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody
 

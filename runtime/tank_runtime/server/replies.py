@@ -10,7 +10,7 @@ import msgspec
 
 from ..engine import Generation
 from ..text.messages import Json
-from ..text.tokenizer import Tokenizer
+from ..text.tokenization.tokenizer import Tokenizer
 from .planning import Plan
 
 #: A padded event's length is a multiple of this, so that it says little about the tokens in it.

@@ -29,7 +29,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ..errors import RequestError, TankError
-from ..text.grammars import Matcher
+from ..text.grammars.matcher import Matcher
 from . import routes
 from .errors import ApiError
 from .planning import Facts, Plan, Planner

@@ -6,10 +6,10 @@ import codecs
 import copy
 from collections.abc import Sequence
 
-from .channels import Channels, opens_reply
-from .stops import Search, Stops
-from .thoughts import Markup, Thoughts
-from .tokenizer import Tokenizer
+from .reply.channels import Channels, opens_reply
+from .reply.stops import Search, Stops
+from .reply.thoughts import Markup, Thoughts
+from .tokenization.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 #: Surrogates, which no decoded text has. While stop strings are looked for, each stands for a special token.

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import NumericError, OptionError
-from ..text.tokenizer import Tokenizer
+from ..text.tokenization.tokenizer import Tokenizer
 
 Logits = Callable[[list[int]], NDArray[np.float32]]
 #: Rows widened to f64 at a time.

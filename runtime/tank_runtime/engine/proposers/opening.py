@@ -12,7 +12,7 @@ from ...bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, HEAD_VMFB, MLIR, TO
 from ...bundle.folder import check_files, unchanged
 from ...bundle.manifest import Manifest
 from ...errors import OptionError
-from ...text.loading import load_tokenizer
+from ...text.tokenization.loading import load_tokenizer
 from .base import Proposer
 from .draft import DraftModel
 from .head import DraftHead

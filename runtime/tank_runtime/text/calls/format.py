@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..grammars import Rules, json_rule, literal
+from ..grammars.rules import Rules, json_rule, literal
 from ..messages import Function, Json
-from ..scanning import Scanner, Wait
+from ..reply.scanning import Scanner, Wait
 
 #: The JSON types that each parameter of a function may have. Under None, those of any other.
 Types = Mapping[str | None, frozenset[str]]

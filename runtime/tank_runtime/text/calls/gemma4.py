@@ -6,9 +6,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..grammars import Rules, literal
+from ..grammars.rules import Rules, literal
 from ..messages import Json
-from ..scanning import Scanner, Wait
+from ..reply.scanning import Scanner, Wait
 from .format import CallFormat, pass_json, to_json
 from .pairs import Pairs, pass_string, string_rule
 from .schemas import Member, Parameters, keyword

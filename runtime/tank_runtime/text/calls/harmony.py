@@ -1,12 +1,12 @@
-"""The grammar of a reply in gpt-oss's channels. `text.channels` reads its calls back."""
+"""The grammar of a reply in gpt-oss's channels. `text.reply.channels` reads its calls back."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..channels import Marks
-from ..grammars import Rules, literal
+from ..grammars.rules import Rules, literal
 from ..messages import Function
+from ..reply.channels import Marks
 from .format import Arguments
 
 

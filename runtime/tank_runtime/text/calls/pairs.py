@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from ...errors import RequestError
-from ..grammars import Rules, literal
+from ..grammars.rules import Rules, literal
 from ..messages import Function, Json
-from ..scanning import Scanner, Wait
+from ..reply.scanning import Scanner, Wait
 from .format import PYTHON_WORDS, Arguments, Types, pass_json, to_json
 from .schemas import ALL_TYPES, Member, Parameters, type_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..messages import NAME_CHARACTERS
-from ..scanning import Part, Scanner, Wait
+from ..reply.scanning import Part, Scanner, Wait
 from .format import CallFormat, Types
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...errors import RequestError
-from ..grammars import json_rule, regex
+from ..grammars.rules import json_rule, regex
 from ..messages import Function, Json
 from .format import parameters_of
 

@@ -11,9 +11,9 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from ..bundle.file_names import ADDED_TOKENS, CHAT_TEMPLATE, MORE_TEMPLATES, SPECIAL_TOKENS, TOKENIZER_CONFIG
-from ..errors import SourceError
-from ..files.textfiles import read_text
+from ...bundle.file_names import ADDED_TOKENS, CHAT_TEMPLATE, MORE_TEMPLATES, SPECIAL_TOKENS, TOKENIZER_CONFIG
+from ...errors import SourceError
+from ...files.textfiles import read_text
 
 _LOG = logging.getLogger(__name__)
 #: In the order in which transformers gives ids to those that the vocabulary lacks.

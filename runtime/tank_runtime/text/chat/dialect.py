@@ -6,12 +6,12 @@ import contextlib
 import itertools
 from typing import Any
 
-from ..errors import TankError
-from .calls import FORMATS
-from .calls.format import CallFormat, to_json
-from .calls.hermes import HERMES
-from .thoughts import find_tags
-from .tokenizer import Tokenizer
+from ...errors import TankError
+from ..calls import FORMATS
+from ..calls.format import CallFormat, to_json
+from ..calls.hermes import HERMES
+from ..reply.thoughts import find_tags
+from ..tokenization.tokenizer import Tokenizer
 
 _DESCRIPTION, _ARGUMENTS = "Probes the template.", {"x": 7319}
 

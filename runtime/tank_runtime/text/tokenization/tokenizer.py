@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import tokenizers
 
-from ..errors import RequestError
-from .channels import Marks, find_marks
+from ...errors import RequestError
+from ..reply.channels import Marks, find_marks
 from .spelling import BYTE_OF, check_text
 
 if TYPE_CHECKING:
-    from .chat import ChatTemplate
+    from .template import ChatTemplate
 
 _PIECE_CHARACTERS, _OVERLAP = 2**16, 2**9
 
@@ -138,7 +138,7 @@ class Tokenizer:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        from .chat import ChatTemplate
+        from .template import ChatTemplate
 
         return ChatTemplate(self.backend, self.roles, self.templates, self.special.pattern)
 

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import tokenizers
 
-from ..bundle.file_names import MANIFEST, TOKENIZER
-from ..errors import SourceError
-from ..files.gguf_header import is_gguf, read_metadata
-from ..files.textfiles import read_text
+from ...bundle.file_names import MANIFEST, TOKENIZER
+from ...errors import SourceError
+from ...files.gguf_header import is_gguf, read_metadata
+from ...files.textfiles import read_text
+from .settings import TokenizerSettings
 from .tokenizer import Tokenizer
-from .tokenizer_settings import TokenizerSettings
 
 _MOST_TOKENS = 2**24
 
@@ -25,7 +25,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     if path.is_dir():
         return _from_folder(path)
     if is_gguf(path):
-        from .gguf_tokenizer.ggml import build_tokenizer
+        from .gguf.ggml import build_tokenizer
 
         return build_tokenizer(read_metadata(path), str(path))
     problem = "is not a folder or a GGUF file" if path.exists() else "does not exist"

@@ -10,8 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
-from ...errors import SourceError
-from .. import channels
+from ....errors import SourceError
+from ... import channels
 from ..spelling import byte_level_spelling
 from ..tokenizer import Tokenizer
 from .splitting import SPLITTINGS, Splitting

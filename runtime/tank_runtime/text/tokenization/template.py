@@ -16,7 +16,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import RequestError, SourceError
+from ...errors import RequestError, SourceError
 from .spelling import check_text
 
 

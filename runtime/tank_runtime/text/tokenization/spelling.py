@@ -1,6 +1,6 @@
 """Which strings are text, and how byte-level vocabularies write them."""
 
-from ..errors import RequestError
+from ...errors import RequestError
 
 # Byte-level vocabularies spell a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ..errors import RequestError
-from .calls.format import CallFormat, to_json
-from .calls.hermes import HERMES
-from .chat import ChatTemplate
+from ...errors import RequestError
+from ..calls.format import CallFormat, to_json
+from ..calls.hermes import HERMES
+from ..messages import FieldError, FunctionCall, Json, Message, ToolCall
+from ..tokenization.template import ChatTemplate
 from .dialect import Dialect
-from .messages import FieldError, FunctionCall, Json, Message, ToolCall
 
 Messages = list[Json]
 Edit = Callable[[Messages], Messages]

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 import msgspec
 
-from .calls import harmony
-from .calls.format import CallFormat
-from .calls.reading import CallReader
+from ..calls import harmony
+from ..calls.format import CallFormat
+from ..calls.reading import CallReader
+from ..grammars.matcher import Grammars
+from ..grammars.rules import Rules
+from ..messages import AllowedTools, Chat, FieldError, Function, Json, NamedTool, unsupported
+from ..reply.thoughts import Markup, Tags, thought_rules
+from ..tokenization.tokenizer import Tokenizer
 from .conversation import Conversations, for_template
 from .dialect import Dialect
-from .grammars import Grammars, Rules
-from .messages import AllowedTools, Chat, FieldError, Function, Json, NamedTool, unsupported
-from .thoughts import Markup, Tags, thought_rules
-from .tokenizer import Tokenizer
 
 _TEMPLATE_INPUTS = {"self", "messages", "tools", "add_generation_prompt"}
 

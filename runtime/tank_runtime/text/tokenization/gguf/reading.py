@@ -6,8 +6,8 @@ import json
 import os
 from typing import Any
 
-from ...bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
-from ...files.gguf_header import read_metadata
+from ....bundle.file_names import CHAT_TEMPLATE, TOKENIZER, TOKENIZER_CONFIG
+from ....files.gguf_header import read_metadata
 from .ggml import build_tokenizer, has_tokenizer
 
 

@@ -1,0 +1,1 @@
+"""Constraints on a reply: grammars in llguidance's Lark, and the token masks that enforce them."""

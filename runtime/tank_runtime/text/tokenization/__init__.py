@@ -1,0 +1,1 @@
+"""Text to tokens and back: vocabularies, their files and their chat templates."""
