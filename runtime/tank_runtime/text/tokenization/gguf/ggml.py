@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, processors
 
 from ....errors import SourceError
-from ... import channels
+from ...reply import channels
 from ..spelling import byte_level_spelling
 from ..tokenizer import Tokenizer
 from .splitting import SPLITTINGS, Splitting
