@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.errors import SourceError
 
 from .config import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
@@ -59,6 +60,7 @@ class Checkpoint:
     errors: dict[str, LazyTensor] = field(default_factory=dict)
     #: The source has no RoPE base, and `config` holds the one that its own tool would assume.
     assumed_theta: bool = False
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
 
     @property
     def fp8_dtype(self) -> str | None:

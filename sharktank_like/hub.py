@@ -15,7 +15,7 @@ from tank_runtime.files.gguf_header import gguf_parts
 _LOG = logging.getLogger(__name__)
 _CONFIG = "config.json"
 _OPTIONAL = (
-    "generation_config.json",
+    file_names.GENERATION_CONFIG,
     file_names.TOKENIZER,
     file_names.TOKENIZER_CONFIG,
     file_names.SPECIAL_TOKENS,

@@ -93,6 +93,7 @@ def write_bundle(
             tools=tool_versions(),
             model=description,
             quantization_errors=checkpoint.quantization_errors(),
+            sampling=checkpoint.sampling,
         )
         if checkpoint.has_weights:
             manifest = replace(manifest, parameter_checksums=stored_checksums(folder, manifest))

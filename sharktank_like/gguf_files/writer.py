@@ -19,6 +19,7 @@ from torch import Tensor
 
 from tank_runtime.bundle.file_names import POOLING
 from tank_runtime.bundle.pooling import Pooling
+from tank_runtime.bundle.sampling import GGUF_KEYS
 from tank_runtime.errors import OptionError
 
 from .. import quantize
@@ -49,6 +50,7 @@ class GgufOutput:
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
+        self._sampling = checkpoint.sampling.as_options()
         if feature := self._style.lacks(config):
             raise _cannot_run(self._style, feature)
         rope_settings, rope_tensors = _rope(config.rope, self._style)
@@ -76,6 +78,8 @@ class GgufOutput:
         )
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_array(layout.EOS_IDS, self._eos_ids)
+        for name, value in self._sampling.items():
+            (writer.add_int32 if name == "top_k" else writer.add_float32)(GGUF_KEYS[name], value)
         add_tokenizer(writer)
         settings = {f"{architecture}.{key}": value for key, value in self._settings.items()}
         for key, value in settings.items():

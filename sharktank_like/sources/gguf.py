@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tank_runtime.bundle.file_names import POOLING
 from tank_runtime.bundle.pooling import Pooling
+from tank_runtime.bundle.sampling import from_gguf_metadata
 from tank_runtime.errors import SourceError
 
 from ..checkpoint import Checkpoint
@@ -58,7 +59,8 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     tensors, formats = lay_out(tensors)
     mode = layout.POOLINGS.get(metadata.get(f"{style.architecture}.pooling_type", int, 0))
     assets = {POOLING: Pooling(mode).to_json()} if mode else {}
-    checkpoint = Checkpoint(config, {}, formats, assets, dtype=dtype).with_tensors(tensors)
+    sampling = from_gguf_metadata(metadata.values, str(path))
+    checkpoint = Checkpoint(config, {}, formats, assets, dtype=dtype, sampling=sampling).with_tensors(tensors)
     checkpoint.check(str(path))
     return checkpoint
 

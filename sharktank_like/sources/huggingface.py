@@ -9,8 +9,15 @@ from pathlib import Path
 
 import torch
 
-from tank_runtime.bundle.file_names import CHAT_TEMPLATE, POOLING, TOKENIZER, TOKENIZER_CONFIG
+from tank_runtime.bundle.file_names import (
+    CHAT_TEMPLATE,
+    GENERATION_CONFIG,
+    POOLING,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from tank_runtime.bundle.pooling import MODULES, Pooling, from_modules
+from tank_runtime.bundle.sampling import from_generation_config
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.reply.channels import ending_replies
@@ -52,9 +59,13 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
 
 def read(folder: Path) -> Checkpoint:
     fields, family, config = read_settings(folder)
-    assets = read_assets(folder)
+    assets, path = read_assets(folder), folder / GENERATION_CONFIG
+    generation = Fields.from_file(path) if _present(path) else Fields({}, str(path))
+    sampling = from_generation_config(generation.values, generation.where)
     # Some configs say -1 for "none". The model can never give such an id.
-    eos = tuple(token for token in _eos_ids(folder, fields, assets) if 0 <= token < config.vocab_size)
+    eos = tuple(
+        token for token in _eos_ids(folder, [fields, generation], assets) if 0 <= token < config.vocab_size
+    )
     config = dataclasses.replace(config, eos_token_ids=eos)
 
     found, pooling = read_shards(folder), from_modules(folder)
@@ -69,7 +80,9 @@ def read(folder: Path) -> Checkpoint:
             dataclasses.replace(pooling, headless=True),
         )
     assets |= {POOLING: pooling.to_json()} if pooling else {}
-    return dataclasses.replace(assemble(folder, fields, family, config, found), assets=assets)
+    return dataclasses.replace(
+        assemble(folder, fields, family, config, found), assets=assets, sampling=sampling
+    )
 
 
 def assemble(
@@ -143,10 +156,8 @@ def declared_dtype(fields: Fields) -> str | None:
     return _DTYPES.get(name)
 
 
-def _eos_ids(folder: Path, config: Fields, assets: dict[str, bytes]) -> list[int]:
+def _eos_ids(folder: Path, files: list[Fields], assets: dict[str, bytes]) -> list[int]:
     """Every one that the config, the generation config or the tokenizer names."""
-    generation = folder / "generation_config.json"
-    files = [config, Fields.from_file(generation)] if _present(generation) else [config]
     ids = [token for file in files for token in file.get("eos_token_id", tuple[int, ...], ())]
     if assets:
         tokenizer = load_tokenizer(folder)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import LARGEST_TEXT
 
@@ -75,6 +76,7 @@ def read(path: Path) -> Checkpoint:
         dtype=fields.get("dtype", str),
         kv_fp8=fields.get("kv_fp8", str, None),
         errors=errors,
+        sampling=fields.get("sampling", SamplingDefaults | None, None) or SamplingDefaults(),
     )
     fields.refuse_unread()
     checkpoint.check(str(path))
@@ -101,6 +103,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "kv_fp8": checkpoint.kv_fp8,
         "assets": sorted(checkpoint.assets),
     }
+    if sampling := checkpoint.sampling.as_options():
+        description["sampling"] = sampling
     entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
     entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
     entries |= checkpoint.tensors

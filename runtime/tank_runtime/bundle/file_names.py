@@ -11,6 +11,7 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 #: What sentence-transformers' settings come to.
 POOLING = "pooling.json"
+GENERATION_CONFIG = "generation_config.json"
 
 #: What else transformers keeps of a tokenizer. A build folds these into TOKENIZER_CONFIG.
 SPECIAL_TOKENS = "special_tokens_map.json"

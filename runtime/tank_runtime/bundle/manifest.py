@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from .sampling import SamplingDefaults
 from .signature import Signature
 
 FORMAT_VERSION = 2
@@ -208,6 +209,8 @@ class Manifest:
     module: Signature | None = None
     #: The model's own, or in place of `model` one for another bundle.
     head: Head | None = None
+    #: What `tank serve` and `tank chat` use for the settings that a request leaves out.
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     #: Of the file that it was read from. It is always written in the present one.
     format_version: int = FORMAT_VERSION
 

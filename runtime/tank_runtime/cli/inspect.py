@@ -68,6 +68,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         names: tuple[str, ...] = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
         names += ("parameters", "active_parameters") if model.parameters else ()
         description |= {name: getattr(model, name) for name in names}
+        description["sampling"] = manifest.sampling.as_options()
         pools = [
             dataclasses.asdict(pool)
             | {"page_bytes": pool.page_bytes, "bytes_a_token": pool.page_bytes // pool.page_size}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from ..errors import SourceError, TankError
 
@@ -36,3 +37,18 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise SourceError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no mark. Save it as UTF-8.")
     return re.sub("\r\n?", "\n", text)
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    return parse_json_object(read_text(path), str(path))
+
+
+def parse_json_object(text: str, where: str) -> dict[str, Any]:
+    """Keys whose value is null are left out, as they mean the same as absent ones."""
+    try:
+        settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SourceError(f"{where} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict):
+        raise SourceError(f"{where} does not hold a JSON object.")
+    return {key: value for key, value in settings.items() if value is not None}
