@@ -141,6 +141,7 @@ class ChatBody(Body, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    thinking_budget: Annotated[int, Meta(ge=0)] | None = None
     chat_template_kwargs: Json = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -144,6 +144,8 @@ class Chat(Closed, kw_only=True):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    #: A thought is ended once it has this many tokens.
+    thinking_budget: Annotated[int, Meta(ge=0)] | None = None
     chat_template_kwargs: Json = {}
     #: By default, unless the final message is continued.
     add_generation_prompt: bool | None = None
