@@ -22,8 +22,8 @@ import numpy as np
 import throughput
 
 import tank_runtime
-from tank_runtime.server import listening
-from tank_runtime.server.app import create_app
+from tank_runtime.server.http import listening
+from tank_runtime.server.http.app import create_app
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 

@@ -16,8 +16,8 @@ from tank_export.opening import open_model
 from tank_runtime import load_tokenizer
 from tank_runtime.engine import Generation, Request
 from tank_runtime.server import routes
-from tank_runtime.server.planning import Facts, Planner
-from tank_runtime.server.replies import Job
+from tank_runtime.server.replies.base import Job
+from tank_runtime.server.requests.planning import Facts, Planner
 from tank_runtime.server.routes.completions import Reply
 from tank_runtime.text.detokenizer import Detokenizer
 from tank_runtime.text.reply.channels import TEXTS

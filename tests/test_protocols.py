@@ -16,8 +16,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from servers import KEY, Server, serving, wait_for
 from syntaxes import SYNTAXES
-from tank_runtime.server import listening
-from tank_runtime.server.app import create_app
+from tank_runtime.server.http import listening
+from tank_runtime.server.http.app import create_app
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 from test_replies import scripted_model

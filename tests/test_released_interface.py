@@ -15,7 +15,8 @@ import tank_runtime
 from tank_export.options import OPTIONS
 from tank_runtime import cli, errors
 from tank_runtime.completions.options import ChatOptions
-from tank_runtime.server import app, protocol
+from tank_runtime.server.http import app
+from tank_runtime.server.requests import bodies as protocol
 from tank_runtime.server.routes import embeddings, messages, responses, tokens
 
 RELEASED = Path(__file__).with_name("samples") / "interface.txt"

@@ -18,8 +18,8 @@ from servers import serving, wait_for
 from tank_runtime.bundle.folder import read_manifest, write_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError
-from tank_runtime.server import cluster as ray_cluster
-from tank_runtime.server import replicas
+from tank_runtime.server.cluster import connection as ray_cluster
+from tank_runtime.server.cluster import replicas
 from tank_runtime.server.settings import Settings
 
 pytestmark = [

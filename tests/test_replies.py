@@ -14,9 +14,9 @@ from syntaxes import write_vocabulary
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.device.batch import Sampled
 from tank_runtime.model import Model
-from tank_runtime.server import planning
 from tank_runtime.server.errors import ApiError
-from tank_runtime.server.logprobs import Logprobs
+from tank_runtime.server.replies.logprobs import Logprobs
+from tank_runtime.server.requests import planning
 from tank_runtime.server.routes import completions
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings

@@ -16,7 +16,7 @@ from servers import KEY, serving, wait_for
 from stand_in import expected, stand_in_model
 from tank_runtime.cli import main
 from tank_runtime.server.errors import ApiError
-from tank_runtime.server.replies import StreamStart
+from tank_runtime.server.replies.base import StreamStart
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 

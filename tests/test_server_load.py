@@ -14,10 +14,12 @@ import pytest
 
 from servers import KEY, serving, wait_for
 from tank_runtime import load_tokenizer
-from tank_runtime.server import app, connections, routes, workers
+from tank_runtime.server import routes
 from tank_runtime.server.errors import ApiError
-from tank_runtime.server.lanes import Lane
-from tank_runtime.server.planning import Facts, Planner
+from tank_runtime.server.http import app, connections
+from tank_runtime.server.requests.planning import Facts, Planner
+from tank_runtime.server.workers import pool as workers
+from tank_runtime.server.workers.limiter import Limiter
 
 PATH = "/v1/completions"
 SHORT = {"prompt": [1], "max_tokens": 1}
@@ -196,7 +198,7 @@ def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):
 
 
 def test_small_work_goes_first_and_a_task_that_left_takes_no_turn():
-    lane, order = Lane(1), []
+    lane, order = Limiter(1), []
 
     async def work(size):
         async with lane.turn(size):

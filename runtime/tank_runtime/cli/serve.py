@@ -68,8 +68,8 @@ def run(args: argparse.Namespace) -> None:
             "--replicas needs Ray. Install the extra: `pip install './runtime[ray]'` or `'.[ray]'`."
         )
 
-    from ..server import listening
-    from ..server.app import Backend, create_app
+    from ..server.http import listening
+    from ..server.http.app import Backend, create_app
     from ..server.service import Service
     from ..server.settings import Settings
 
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
         )
         backend: Backend
         if args.replicas:
-            from ..server.replicas import Replicas
+            from ..server.cluster.replicas import Replicas
 
             backend = Replicas(settings, args.replicas, args.ray_address)
         else:

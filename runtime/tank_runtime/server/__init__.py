@@ -1,6 +1,7 @@
 """`tank serve`: OpenAI's and Anthropic's HTTP interfaces to a bundle.
 
-app.py handles HTTP and asks a backend for each reply: service.py in this process, or replicas.py on Ray.
-A service gets its generations from jobs.py and runs them with driver.py. Each file in routes/ reads the
-requests of one protocol, and words its replies.
+http/ handles connections and asks a backend for each reply: service.py in this process, or cluster/ on Ray.
+A service gets its generations from jobs.py, which sends costly requests to workers/, and runs them with
+driver.py. Each protocol in routes/ reads its requests with the help of requests/, and writes its replies
+with that of replies/.
 """

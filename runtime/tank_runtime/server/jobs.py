@@ -16,10 +16,10 @@ from ..engine.request import Grammar
 from ..errors import RequestError
 from ..model import Model
 from . import routes
-from .lanes import Lane
-from .planning import Facts, Plan, Planner
-from .replies import Job
-from .workers import Workers
+from .replies.base import Job
+from .requests.planning import Facts, Plan, Planner
+from .workers.limiter import Limiter
+from .workers.pool import Workers
 
 #: A larger body goes to a worker. So does a smaller one that the planner finds heavy.
 _LIGHT_BYTES = 64 << 10
@@ -43,7 +43,7 @@ class Jobs:
         names, generates = list(self.slots), isinstance(model, Model) and not model.pooling.headless
         self.facts = Facts(tokenizer, names, context, model.vocab_size, eos, model.pooling, generates)
         self._planner, self._workers = Planner(self.facts), Workers(self.facts, max_batch)
-        self._threads, self._encoder = Lane(_THREADS), Lane(1)
+        self._threads, self._encoder = Limiter(_THREADS), Limiter(1)
 
     def close(self) -> None:
         self._workers.close()

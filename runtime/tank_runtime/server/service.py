@@ -16,9 +16,9 @@ from .driver import Driver
 from .errors import ApiError, as_api_error, queue_full
 from .jobs import Jobs
 from .metrics import Metrics
-from .planning import Plan
-from .protocol import MAX_CHOICES
-from .replies import Job, Piece, Reply, StreamStart
+from .replies.base import Job, Piece, Reply, StreamStart
+from .requests.bodies import MAX_CHOICES
+from .requests.planning import Plan
 from .routes import ROUTES, embeddings, tokens
 from .settings import Settings
 

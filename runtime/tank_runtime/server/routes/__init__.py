@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from ...text.messages import Json
 from ..errors import ApiError
-from ..planning import Plan, Planner
-from ..replies import Job, Reply
+from ..replies.base import Job, Reply
+from ..requests.planning import Plan, Planner
 from . import completions, embeddings, messages, responses, tokens
 
 

@@ -11,9 +11,9 @@ import msgspec
 from ...completions.choices import Parts, calls_of, text_of
 from ...text.messages import Json, Named, NamedTool, Tool, checked
 from ..errors import ApiError
-from ..logprobs import Columns, Logprobs
-from ..protocol import ChatBody, CompletionBody, StreamOptions, parse, parse_object
-from ..replies import Job, event, new_id, thought_tokens
+from ..replies.base import Job, event, new_id, thought_tokens
+from ..replies.logprobs import Columns, Logprobs
+from ..requests.bodies import ChatBody, CompletionBody, StreamOptions, parse, parse_object
 
 DONE = b"data: [DONE]\n\n"
 #: Tokens and log-probabilities in one piece of a reply. The event loop is held for about 2 µs by each.

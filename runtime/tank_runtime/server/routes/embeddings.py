@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ...embedding import encode_text, finish_vectors
 from ...text.messages import Closed
 from ..errors import ApiError
-from ..planning import Plan, Planner, as_prompts
-from ..protocol import Body, parse
-from ..replies import Job
+from ..replies.base import Job
+from ..requests.bodies import Body, parse
+from ..requests.planning import Plan, Planner, as_prompts
 
 _MOST_INPUTS = 2048
 #: Numbers in one piece of a reply.

@@ -11,11 +11,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...text.messages import Closed, Effort, FunctionCall, Json, Message, TextPart, ToolCall, checked
-from ..blocks import Block, BlockReply
 from ..errors import ApiError
-from ..planning import Plan, Planner
-from ..protocol import ChatBody, Count, Sampling, Stops, fields_of, parse
-from ..replies import Job, event, new_id
+from ..replies.base import Job, event, new_id
+from ..replies.blocks import Block, BlockReply
+from ..requests.bodies import ChatBody, Count, Sampling, Stops, fields_of, parse
+from ..requests.planning import Plan, Planner
 
 _ERRORS = {
     401: "authentication_error",

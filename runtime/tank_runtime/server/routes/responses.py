@@ -12,10 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ...text.messages import Closed, Effort, FunctionCall, Json, Message, ToolCall, checked, unsupported
-from ..blocks import Block, BlockReply
 from ..errors import ApiError
-from ..protocol import ChatBody, Count, Sampling, fields_of, parse
-from ..replies import Job, event, new_id, thought_tokens
+from ..replies.base import Job, event, new_id, thought_tokens
+from ..replies.blocks import Block, BlockReply
+from ..requests.bodies import ChatBody, Count, Sampling, fields_of, parse
 
 
 class _Part(Struct):

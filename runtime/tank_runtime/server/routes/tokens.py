@@ -7,8 +7,8 @@ import msgspec
 from ... import checks
 from ...text.messages import Chat, Closed, checked
 from ..errors import ApiError
-from ..planning import Facts, Planner
-from ..protocol import parse, parse_object
+from ..requests.bodies import parse, parse_object
+from ..requests.planning import Facts, Planner
 
 
 class TokenizeBody(Closed):

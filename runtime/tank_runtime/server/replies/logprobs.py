@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..completions.choices import ranked
-from ..engine import Generation
-from ..text.messages import Json
-from ..text.tokenization.tokenizer import Tokenizer
+from ...completions.choices import ranked
+from ...engine import Generation
+from ...text.messages import Json
+from ...text.tokenization.tokenizer import Tokenizer
 
 #: JSON has no infinity, and this is what OpenAI writes for it.
 _IMPOSSIBLE = -9999.0

@@ -17,22 +17,22 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from ..bundle import sizing
-from ..bundle.file_names import MANIFEST, MLIR
-from ..bundle.folder import check_files, file_sum, read_manifest
-from ..bundle.manifest import FileSum
-from ..embedding import is_encoder
-from ..errors import BundleError, DeviceError
-from ..lora import pack_adapters
-from ..lora.files import adapter_files
-from ..machine import hardware
-from ..model import language_model
-from . import cluster
-from .errors import ApiError, queue_full
-from .replies import Piece
-from .routes import ROUTES
-from .service import Service
-from .settings import Settings
+from ...bundle import sizing
+from ...bundle.file_names import MANIFEST, MLIR
+from ...bundle.folder import check_files, file_sum, read_manifest
+from ...bundle.manifest import FileSum
+from ...embedding import is_encoder
+from ...errors import BundleError, DeviceError
+from ...lora import pack_adapters
+from ...lora.files import adapter_files
+from ...machine import hardware
+from ...model import language_model
+from ..errors import ApiError, queue_full
+from ..replies.base import Piece
+from ..routes import ROUTES
+from ..service import Service
+from ..settings import Settings
+from . import connection
 
 #: The router may choose a dead replica again until it hears of the death.
 _ATTEMPTS, _RETRY_SECONDS = 4, 0.2
@@ -47,7 +47,7 @@ def identity(settings: Settings) -> list[FileSum]:
 
 class Replica:
     def __init__(self, settings: Settings, wanted: list[FileSum]) -> None:
-        cluster.keep_replica_on_loopback()
+        connection.keep_replica_on_loopback()
         before = identity(settings)
         self._service = Service.load(settings)
         # One that replaces a lost replica must not answer with other weights than the rest.
@@ -90,7 +90,7 @@ class Replicas:
             settings = dataclasses.replace(settings, threads=min(64, max(1, hardware.cpu_count() // count)))
         gpus = int(sizing.on_gpu(manifest))
         cpus = 1 if gpus else settings.threads or 1
-        cluster.connect(address, count * cpus)
+        connection.connect(address, count * cpus)
 
         import ray
         from ray import serve

@@ -28,11 +28,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from ..errors import RequestError, TankError
-from ..text.grammars.matcher import Matcher
-from . import routes
-from .errors import ApiError
-from .planning import Facts, Plan, Planner
+from ...errors import RequestError, TankError
+from ...text.grammars.matcher import Matcher
+from .. import routes
+from ..errors import ApiError
+from ..requests.planning import Facts, Plan, Planner
 
 LENGTH = struct.Struct("=Q")
 #: A sequence's number and its new token.

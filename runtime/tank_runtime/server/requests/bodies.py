@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from ..text.messages import (
+from ...text.messages import (
     Chat,
     Closed,
     Effort,
@@ -24,7 +24,7 @@ from ..text.messages import (
     Tools,
     checked,
 )
-from .errors import ApiError
+from ..errors import ApiError
 
 #: The most sequences that one request may ask for, over all its prompts.
 MAX_CHOICES = 128

@@ -1,4 +1,4 @@
-"""The server's side of worker.py: starting workers, and their grammars as the engine sees them."""
+"""The server's side of process.py: starting workers, and their grammars as the engine sees them."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ import threading
 import time
 from collections.abc import AsyncIterator
 
-from ..errors import RequestError
-from ..machine.hardware import cpu_count
-from .errors import ApiError
-from .lanes import Lane
-from .planning import Facts, Plan
-from .worker import FAILED, FINISHED, LENGTH, MASK_SECONDS, MEMORY_BYTES, MOVE, Answer, Task, message
+from ...errors import RequestError
+from ...machine.hardware import cpu_count
+from ..errors import ApiError
+from ..requests.planning import Facts, Plan
+from .limiter import Limiter
+from .process import FAILED, FINISHED, LENGTH, MASK_SECONDS, MEMORY_BYTES, MOVE, Answer, Task, message
 
-#: CPU time. A request that needs more than the first starts again in a lane where it holds up no quick one.
+#: CPU time. A request that needs more than the first starts again in a queue where it holds up no quick one.
 _QUICK_SECONDS, _SLOW_SECONDS, _SLOW_SECONDS_PER_MIB = 0.25, 5, 2
 _ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
@@ -36,8 +36,8 @@ class Workers:
 
     def __init__(self, facts: Facts, max_batch: int) -> None:
         self._facts = facts
-        self._quick, self._slow = Lane(max(2, cpu_count() // 2)), Lane(max(1, cpu_count() // 4))
-        self._alive = Lane(max_batch + 16)
+        self._quick, self._slow = Limiter(max(2, cpu_count() // 2)), Limiter(max(1, cpu_count() // 4))
+        self._alive = Limiter(max_batch + 16)
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starting: asyncio.Future[None] | None = None
         self._idle: dict[socket.socket, asyncio.TimerHandle] = {}
@@ -59,11 +59,11 @@ class Workers:
     async def plan(self, route: str, raw: bytes) -> AsyncIterator[tuple[Plan | bytes, RemoteGrammar | None]]:
         """The worker is let go at the end of the block, or before it if there is no grammar."""
         most = _SLOW_SECONDS + _SLOW_SECONDS_PER_MIB * (len(raw) >> 20)
-        for lane, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, most)):
+        for limiter, seconds in ((self._quick, _QUICK_SECONDS), (self._slow, most)):
             async with contextlib.AsyncExitStack() as worker:
-                async with lane.turn(len(raw)):
+                async with limiter.turn(len(raw)):
                     await worker.enter_async_context(self._alive.turn())
-                    idle = self._take_idle() if lane is self._quick else None
+                    idle = self._take_idle() if limiter is self._quick else None
                     channel = worker.enter_context(idle or await self._fork())
                     answer = await _ask(channel, Task(route, raw, seconds))
                 if answer is None:
@@ -126,7 +126,7 @@ class Workers:
 
     def _start_parent(self) -> None:
         self._end_parent()
-        command = [sys.executable, "-P", "-c", f"from {__package__}.worker import main; main()"]
+        command = [sys.executable, "-P", "-c", f"from {__package__}.process import main; main()"]
         environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
         control, theirs = socket.socketpair()
         with theirs:

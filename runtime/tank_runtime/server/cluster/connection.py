@@ -9,7 +9,7 @@ import ipaddress
 import logging
 import os
 
-from ..errors import OptionError
+from ...errors import OptionError
 
 _OBJECT_STORE_BYTES = 256 << 20
 

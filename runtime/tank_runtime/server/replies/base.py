@@ -8,10 +8,10 @@ from typing import Protocol
 
 import msgspec
 
-from ..engine import Generation
-from ..text.messages import Json
-from ..text.tokenization.tokenizer import Tokenizer
-from .planning import Plan
+from ...engine import Generation
+from ...text.messages import Json
+from ...text.tokenization.tokenizer import Tokenizer
+from ..requests.planning import Plan
 
 #: A padded event's length is a multiple of this, so that it says little about the tokens in it.
 _PADDED_BYTES = 128

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import msgspec
 
-from ..completions.choices import Parts
-from ..text.messages import Json
-from ..text.reply.scanning import Kind
-from .replies import Job, event, new_id
+from ...completions.choices import Parts
+from ...text.messages import Json
+from ...text.reply.scanning import Kind
+from .base import Job, event, new_id
 
 
 @dataclass

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator
 _SIZE_PER_SECOND = 8 << 10
 
 
-class Lane:
+class Limiter:
     """Lets in `width` tasks at a time, the small ones first."""
 
     def __init__(self, width: int) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import msgspec
 
-from ..bundle.pooling import Pooling
-from ..errors import RequestError, TankError
-from ..text.chat.prompting import Prompter, Reading
-from ..text.grammars.rules import structure_rule
-from ..text.messages import Chat, unsupported
-from ..text.tokenization.tokenizer import Tokenizer
-from .errors import ApiError
-from .protocol import MAX_CHOICES, Body, ChatBody, CompletionBody
+from ...bundle.pooling import Pooling
+from ...errors import RequestError, TankError
+from ...text.chat.prompting import Prompter, Reading
+from ...text.grammars.rules import structure_rule
+from ...text.messages import Chat, unsupported
+from ...text.tokenization.tokenizer import Tokenizer
+from ..errors import ApiError
+from .bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
 
 #: OpenAI's default for /v1/completions. A chat reply may fill the context.
 _COMPLETION_TOKENS = 16

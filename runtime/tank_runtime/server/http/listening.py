@@ -17,9 +17,9 @@ from typing import cast
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..errors import OptionError
+from ...errors import OptionError
+from ..errors import log
 from .connections import IDLE_SECONDS, Connection
-from .errors import log
 
 _BACKLOG = 2048
 _MOST_CONNECTIONS = 8192

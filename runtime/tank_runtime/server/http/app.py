@@ -17,10 +17,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .errors import ApiError, as_api_error, queue_full
-from .replies import Piece, StreamStart
+from ..errors import ApiError, as_api_error, queue_full
+from ..replies.base import Piece, StreamStart
+from ..routes import ROUTES, Route, error_body
 from .request_log import RequestLog
-from .routes import ROUTES, Route, error_body
 
 _BODY_SECONDS = 60
 #: The bodies in memory may add up to this many of the largest. Beyond that, only small ones are taken.

@@ -1,0 +1,1 @@
+"""Several copies of a model on Ray Serve."""

@@ -1,0 +1,1 @@
+"""What the routes share in writing a reply."""

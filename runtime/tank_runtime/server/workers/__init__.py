@@ -1,0 +1,1 @@
+"""The processes that prepare costly requests and compute their grammars' masks."""
