@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+from support.toys import write_toy
 from tank_runtime.cli import main
-from toys import write_toy
 
 # A shell starts a background job with Ctrl-C ignored, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,5 +1,5 @@
 """Turns checkpoints into bundles. Torch and the compiler are imported only once they are needed."""
 
-from .api import build, build_head, build_module, compile, convert, export
+from .building.api import build, build_head, build_module, compile, convert, export
 
 __all__ = ["build", "build_head", "build_module", "compile", "convert", "export"]

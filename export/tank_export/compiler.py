@@ -17,6 +17,7 @@ from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 from tank_runtime.machine import hardware
 
+from .disk.scratch import check_disk_errors, scratch_folder
 from .kernels import backend_for
 from .kernels.cpu.features import host_cpu
 from .kernels.recorder import Backend
@@ -24,9 +25,8 @@ from .lowering.direct import entry_points_of
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
 from .lowering.portable import update_in_place
-from .programs import Program
-from .scratch import check_disk_errors, scratch_folder
 from .targets import Target
+from .trace.programs import Program
 
 
 def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:

@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from .options import add_options as add_build_options
-from .options import given_options as build_options
+from .building.options import add_options as add_build_options
+from .building.options import given_options as build_options
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -32,30 +32,30 @@ __all__ = [
 
 def cached_bundle(source: str, **options: Any) -> Path:
     """The bundle of `source` in the user's cache, built on first use."""
-    from . import build_cache
+    from .building import build_cache
 
     return build_cache.cached_bundle(source, **options)
 
 
 def cached_draft(source: str, bundle: Path) -> Path:
     """The same for a model or a head that drafts for `bundle`."""
-    from . import build_cache
+    from .building import build_cache
 
     return build_cache.cached_draft(source, bundle)
 
 
 def add_program(bundle: Path) -> None:
     """Exports the `model.mlir` that a bundle in the cache lacks."""
-    from . import bundling
+    from .building import bundling
 
     bundling.add_program(bundle)
 
 
 def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     """The eager model of `source`, with f32 activations and cache: token ids to `[tokens, vocab]`."""
-    from sharktank_like import eager
-    from sharktank_like.model import Transformer
-    from sharktank_like.sources import open_source
+    from sharktank_like.model import eager
+    from sharktank_like.model.transformer import Transformer
+    from sharktank_like.sources.opening import open_source
     from tank_runtime.bundle.sizing import require_memory
     from tank_runtime.errors import RequestError, SourceError
     from tank_runtime.machine.hardware import host_free_bytes
@@ -91,8 +91,8 @@ def record_kernels(target: str, only: str | None) -> tuple[Suite, dict[str, Any]
 
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The shape and the tensors of any SOURCE, ready for JSON."""
-    from sharktank_like.describe import describe
+    from sharktank_like.model.describe import describe
 
-    from .opening import open_model
+    from .building.opening import open_model
 
     return describe(open_model(path))

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import LazyTensor
 from ..fields import Fields, read_start
+from ..model.checkpoint import LazyTensor
 from ..tensors import TensorType
 from . import streaming
 

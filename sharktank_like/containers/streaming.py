@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..checkpoint import LazyTensor
+from ..model.checkpoint import LazyTensor
 from ..tensors import TensorType
 
 #: Holds the place of a checksum in an index whose size must be known first.

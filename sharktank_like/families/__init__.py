@@ -2,8 +2,8 @@
 
 import dataclasses
 
-from ..config import ModelConfig
 from ..fields import Fields
+from ..model.config import ModelConfig
 from . import (
     deepseek_v3,
     flagged,

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import LazyTensor
-from ..config import ModelConfig
 from ..fields import Fields
+from ..model.checkpoint import LazyTensor
+from ..model.config import ModelConfig
 
 #: Settings that change the maths, each with the values that do not. A family that reads one says so.
 _FEATURES: dict[str, tuple[Any, ...]] = {

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Block, GatedMlp, LatentAttention, Residual, RmsNorm
 from ..layers.latent_attention import BIASED
 from ..layers.network import Branch
+from ..layers.rope import yarn_magnitude
+from ..model.config import ModelConfig
 from ..ops import Routing
-from ..rope import yarn_magnitude
 from . import deepseek_v3_gguf, llama, sparse
 from .base import Family, Tensors, refuse_features
 

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..checkpoint import LazyTensor
 from ..fields import Fields
-from ..rope import yarn_magnitude
+from ..layers.rope import yarn_magnitude
+from ..model.checkpoint import LazyTensor
 from ..tensors import TensorType
 from . import sparse
 from .base import GgufStyle, Tensors

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, Embedding, Residual, RmsNorm
-from ..rope import RopeConfig
+from ..layers.rope import RopeConfig
+from ..model.config import ModelConfig
 from ..tensors import WIDE
 from . import llama, qwen3, wrappers
 from .base import Family, GgufStyle, Tensors, read_activation, read_window, refuse_features, with_window

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, Embedding, Experts, GatedMlp, Network, Residual, RmsNorm
 from ..layers.layer_inputs import EmbeddingWithLayerInputs, LayerInput
 from ..layers.network import Beside, Branch
-from ..rope import RopeConfig
+from ..layers.rope import RopeConfig
+from ..model.config import ModelConfig
 from . import gemma3, gemma4_gguf, llama, sparse, wrappers
 from .base import Family, Tensors, read_activation, refuse_features, with_window
 from .rope_settings import read_rope_table

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..checkpoint import LazyTensor
 from ..fields import Fields
-from ..rope import RopeConfig
+from ..layers.rope import RopeConfig
+from ..model.checkpoint import LazyTensor
 from ..tensors import TensorType
 from . import sparse
 from .base import GgufStyle, Tensors

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..checkpoint import LazyTensor
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, Experts, Residual
 from ..layers.attention import OUTPUT, QKV
+from ..model.checkpoint import LazyTensor
+from ..model.config import ModelConfig
 from ..tensors import TensorType
 from . import llama, sparse
 from .base import Family, GgufStyle, Tensors, read_window, refuse_features, with_window

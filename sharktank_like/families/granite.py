@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Embedding, GatedMlp, Projection
 from ..layers.mlp import DOWN, GATE_UP
 from ..layers.network import Branch
+from ..model.config import ModelConfig
 from . import llama
 from .base import C, Family, refuse_features
 

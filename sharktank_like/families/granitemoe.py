@@ -6,9 +6,9 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Experts, GatedMlp
+from ..model.config import ModelConfig
 from . import granite, llama, sparse
 from .base import Family, Tensors, split_fused
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ..config import LINEARS, ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, GatedMlp, Residual
 from ..layers.attention import OUTPUT, QKV
 from ..layers.mlp import DOWN, GATE_UP
 from ..layers.network import Branch
-from ..rope import SCALINGS, RopeConfig
+from ..layers.rope import SCALINGS, RopeConfig
+from ..model.config import LINEARS, ModelConfig
 from .base import C, Family, GgufStyle, Tensors, read_activation, refuse_features
 from .rope_settings import read_rope
 

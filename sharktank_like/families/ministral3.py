@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention
+from ..model.config import ModelConfig
 from . import llama, mistral, wrappers
 from .base import Family, read_window, refuse_features, with_window
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..config import ModelConfig
 from ..fields import Fields
+from ..model.config import ModelConfig
 from . import llama
 from .base import Family, read_window, refuse_features, with_window
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import ModelConfig
 from ..fields import Fields
+from ..model.config import ModelConfig
 from . import llama, sparse
 from .base import Family, Tensors, read_window, refuse_features, with_window
 

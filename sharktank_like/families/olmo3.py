@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, Residual
+from ..model.config import ModelConfig
 from . import gemma3, llama
 from .base import Family, GgufStyle, read_window, refuse_features, with_window
 from .rope_settings import read_ropes

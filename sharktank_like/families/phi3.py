@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers.attention import QKV
 from ..layers.mlp import GATE_UP
+from ..model.config import ModelConfig
 from . import llama
 from .base import Family, GgufStyle, Tensors, read_window, refuse_features, split_fused, with_window
 from .rope_settings import read_rope

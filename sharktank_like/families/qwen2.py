@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers.attention import QKV
+from ..model.config import ModelConfig
 from . import llama
 from .base import C, Family, GgufStyle, read_window, refuse_features, with_window
 

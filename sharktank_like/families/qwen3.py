@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention
+from ..model.config import ModelConfig
 from . import llama, qwen2
 from .base import Family, GgufStyle
 

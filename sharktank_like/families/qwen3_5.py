@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from ..checkpoint import LazyTensor
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention, Block, DeltaNet, Experts, GatedMlp, Residual
+from ..model.checkpoint import LazyTensor
+from ..model.config import ModelConfig
 from ..tensors import WIDE, TensorType
 from . import llama, qwen3, qwen3_5_gguf, sparse, wrappers
 from .base import Family, Tensors, refuse_features

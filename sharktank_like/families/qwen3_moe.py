@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers.network import Branch
+from ..model.config import ModelConfig
 from . import llama, qwen3, sparse
 from .base import Family, GgufStyle, read_window, refuse_features, with_window
 

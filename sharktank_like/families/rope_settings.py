@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ..fields import Fields
-from ..rope import RopeConfig, yarn_magnitude
+from ..layers.rope import RopeConfig, yarn_magnitude
 
 _ORIGINAL = "original_max_position_embeddings"
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from ..config import ModelConfig
 from ..fields import Fields
 from ..layers import Attention
 from ..layers.mlp import DOWN, GATE_UP
+from ..model.config import ModelConfig
 from ..ops import RopeTable
 from . import llama
 from .base import Family, read_window, refuse_features, with_window

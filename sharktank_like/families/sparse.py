@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import LazyTensor
 from ..fields import Fields
 from ..layers import Experts
 from ..layers.experts import ROUTER, STACKS
 from ..layers.network import Branch
+from ..model.checkpoint import LazyTensor
 from ..ops import Routing
 from ..tensors import TensorType
 from . import llama

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..rope import RopeConfig
+from ..layers.rope import RopeConfig
 from . import llama
 
 

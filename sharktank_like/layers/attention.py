@@ -14,7 +14,7 @@ from .norms import RmsNorm
 from .projection import Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 QKV, OUTPUT = ("attn_q", "attn_k", "attn_v"), ("attn_output",)
 _SINKS = ".attn_sinks.weight"

@@ -14,7 +14,7 @@ from .norms import RmsNorm
 from .projection import Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 #: The names of its vectors, by operand. The convolution is `[channels, taps]`, flattened.
 VECTORS = {"conv": "ssm_conv1d.weight", "decay": "ssm_a.weight", "step_bias": "ssm_dt.bias"}

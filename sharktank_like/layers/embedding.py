@@ -11,7 +11,7 @@ from .. import ops
 from .base import WEIGHT, Layer, Step
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 
 @dataclass(frozen=True)

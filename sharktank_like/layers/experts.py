@@ -15,8 +15,8 @@ from .norms import RmsNorm
 from .projection import Matrix, Projection, can_follow
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
-    from ..model import Transformer
+    from ..model.checkpoint import Checkpoint
+    from ..model.transformer import Transformer
 
 ROUTER, STACKS = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 

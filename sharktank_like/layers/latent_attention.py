@@ -15,7 +15,7 @@ from .norms import RmsNorm
 from .projection import Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 #: The linears that may have a bias.
 BIASED = ("attn_q_a", "attn_kv_a_mqa", "attn_output")

@@ -15,7 +15,7 @@ from .norms import RmsNorm
 from .projection import Matrix, Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from .norms import RmsNorm
 from .projection import Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 GATE_UP, DOWN = ("ffn_gate", "ffn_up"), ("ffn_down",)
 

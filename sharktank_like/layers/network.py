@@ -16,7 +16,7 @@ from .norms import RmsNorm
 from .projection import Projection
 
 if TYPE_CHECKING:
-    from ..model import Transformer
+    from ..model.transformer import Transformer
 
 
 class Branch(Layer):

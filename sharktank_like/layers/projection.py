@@ -13,8 +13,8 @@ from .base import BIAS, INPUT_SCALE, ORDER, WEIGHT, Layer, Step
 from .norms import RmsNorm
 
 if TYPE_CHECKING:
-    from ..checkpoint import Checkpoint
-    from ..model import Transformer
+    from ..model.checkpoint import Checkpoint
+    from ..model.transformer import Transformer
 
 
 @dataclass(frozen=True)

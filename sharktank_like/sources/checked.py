@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import LazyTensor
+from ..model.checkpoint import LazyTensor
 from ..tensors import WIDE, TensorType
 
 _SCALE_DTYPES = (*WIDE, "F8_E8M0")

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from ..bert import ACTIVATIONS, Bert, BertConfig
-from ..checkpoint import check_tensors
 from ..fields import Fields
+from ..model.bert import ACTIVATIONS, Bert, BertConfig
+from ..model.checkpoint import check_tensors
 from ..tensors import WIDE
 from . import huggingface, parameter_file
 

@@ -24,14 +24,14 @@ from tank_runtime.text.reply.channels import ending_replies
 from tank_runtime.text.tokenization.loading import load_tokenizer
 from tank_runtime.text.tokenization.settings import TokenizerSettings
 
-from ..checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
-from ..config import CODES, WEIGHT, ModelConfig
 from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields
-from ..packed import Packed
+from ..model.checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
+from ..model.config import CODES, WEIGHT, ModelConfig
 from ..tensors import WIDE
 from . import quantized
+from .packed import Packed
 from .stacks import stack_experts
 
 _LOG = logging.getLogger(__name__)

@@ -13,12 +13,12 @@ from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import LARGEST_TEXT
 
-from ..checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
-from ..config import CODES
 from ..containers import irpa, safetensors
 from ..families import read_saved_config
 from ..fields import Fields, read_start
 from ..formats import SCHEMES, WeightFormat
+from ..model.checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
+from ..model.config import CODES
 from ..progress import progress
 from ..tensors import TensorType
 from . import sharktank

@@ -13,10 +13,10 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
 
-from ..checkpoint import Checkpoint, LazyTensor
 from ..families import read_saved_config
 from ..fields import Fields
 from ..formats import GROUPED, HEAD_SCHEMES, SCHEMES, WeightFormat
+from ..model.checkpoint import Checkpoint, LazyTensor
 from ..quantize import quantize_blocks, quantize_head, store
 from ..tensors import WIDE, TensorType
 

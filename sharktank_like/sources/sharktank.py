@@ -11,11 +11,11 @@ import torch
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import LARGEST_TEXT
 
-from ..checkpoint import Checkpoint, LazyTensor, implied_formats
-from ..config import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT, ModelConfig
 from ..families.llama import Llama
 from ..fields import Fields
-from ..rope import RopeConfig
+from ..layers.rope import RopeConfig
+from ..model.checkpoint import Checkpoint, LazyTensor, implied_formats
+from ..model.config import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT, ModelConfig
 from ..tensors import FP8
 from .checked import checked_codes, checked_scale
 from .quantized.scheme import choice, refuse

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..checkpoint import LazyTensor
-from ..packed import Packed
+from ..model.checkpoint import LazyTensor
 from ..tensors import DTYPES, TensorType
+from .packed import Packed
 
 _LOG = logging.getLogger(__name__)
 _MEMBER = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,5})\.(\w+)\.(\w+)")

@@ -95,7 +95,7 @@ def _compare_bundles(first: Path, second: Path) -> Parts:
     settings, sums = [], []
     for folder in (first, second):
         if MLIR not in read_manifest(folder).files:
-            from ..bundling import add_program
+            from ..building.bundling import add_program
 
             add_program(folder)
         fields = dataclasses.asdict(read_manifest(folder))

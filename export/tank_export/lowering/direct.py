@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from sharktank_like import ops
-from sharktank_like.model import Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.base import RECORDER
 
 from ..kernels.index import Index
-from ..programs import Function, Program
+from ..trace.programs import Function, Program
 from .graph import EntryPoint, Value, add_call
 
 

@@ -23,8 +23,8 @@ from tank_runtime.device.program import check_hardware
 from tank_runtime.errors import CompileError, DeviceError
 from tank_runtime.verify.module import Case, Output, picked, run_cases, write_cases
 
-from ..finishing import finish
-from ..scratch import scratch_folder
+from ..building.finishing import finish
+from ..disk.scratch import scratch_folder
 from .noise import Noisy, allowance
 from .sites import named_ops, summary
 from .trials import trials

@@ -8,9 +8,9 @@ from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 
 from ..compiler import describe_build, parse, run_compiler, target_flags
+from ..disk.scratch import scratch_folder
 from ..kernels import backend_for
 from ..lowering.flow import dispatch_ops
-from ..scratch import scratch_folder
 from ..targets import Target
 from .sites import named_ops
 from .views import lower_views

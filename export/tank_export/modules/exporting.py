@@ -26,10 +26,11 @@ from tank_runtime.bundle.signature import ENTRY_POINT
 from tank_runtime.errors import CompileError, OptionError
 from tank_runtime.versions import tool_versions
 
-from .. import atomic, turbine
-from ..finishing import finish, new_bundle
-from ..linking import link
+from ..building.finishing import finish, new_bundle
+from ..disk import atomic
 from ..targets import Target, find_target
+from ..trace import turbine
+from ..trace.linking import link
 from .checking import check_bundle, eager_forward
 from .decomposing import decompositions
 from .repairs import repair_graph

@@ -1,6 +1,6 @@
 """Ops that IREE computes differently from torch, written with ops that it gets right, or else refused.
 
-`benchmarks/module_sweep.py` finds them. Pointwise ops arrive with operands of one type, of 32 bits or more.
+`benchmarks/modules/sweep.py` finds them. Pointwise ops arrive with operands of one type, of 32 bits or more.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ from sharktank_like.formats import WeightFormat
 from sharktank_like.tensors import DTYPE_NAMES, DTYPES, WIDE
 from tank_runtime.errors import CompileError
 
-from .. import turbine
+from ..trace import turbine
 from . import layers
 from .signature import input_nodes, output_nodes
 from .sites import site_of, summary

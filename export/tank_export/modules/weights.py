@@ -8,11 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from sharktank_like import rounding
-from sharktank_like.checkpoint import LazyTensor
-from sharktank_like.config import CODES, INPUT_SCALE, SCALE, WEIGHT
 from sharktank_like.formats import CODED, WeightFormat
-from sharktank_like.quantize import HEADROOM
+from sharktank_like.model.checkpoint import LazyTensor
+from sharktank_like.model.config import CODES, INPUT_SCALE, SCALE, WEIGHT
+from sharktank_like.quantize import HEADROOM, rounding
 from sharktank_like.tensors import DTYPE_NAMES, TensorType
 from tank_runtime.errors import OptionError
 

@@ -14,10 +14,10 @@ from tank_runtime.errors import OptionError
 from tank_runtime.verify.kernels import Case, Operand, Suite
 
 from ..compiler import compile_entry_points, describe_build
+from ..disk.scratch import scratch_folder
 from ..kernels import backend_for
 from ..kernels.index import Index
 from ..lowering.graph import EntryPoint, Value, add_call
-from ..scratch import scratch_folder
 from ..targets import Target, find_target
 from . import cases
 

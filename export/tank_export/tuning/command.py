@@ -29,7 +29,7 @@ def ops_in(bundle: Path) -> list[Op]:
     from tank_runtime.bundle.folder import read_manifest
 
     if MLIR not in read_manifest(bundle).files:
-        from ..bundling import add_program
+        from ..building.bundling import add_program
 
         add_program(bundle)
     found = _OP.findall((bundle / MLIR).read_text(encoding="utf-8"))
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         raise DeviceError(
             "Tuning needs a GPU, and a build of torch that can use it. A CPU has no tiles to tune."
         )
-    from ..cache_folder import tile_table
+    from ..disk.cache_folder import tile_table
     from ..kernels.gpu.tiles import Tiles
     from .candidates import problems
     from .timing import tune

@@ -18,7 +18,7 @@ from sharktank_like.formats import saturate
 from sharktank_like.progress import progress
 from tank_runtime.errors import CompileError
 
-from .. import atomic
+from ..disk import atomic
 from ..kernels.gpu.backend import GpuBackend
 from ..kernels.gpu.direct import DirectRecorder
 from ..kernels.gpu.tiles import Tile, Tiles, read_table

@@ -10,10 +10,10 @@ from tank_runtime.verify.checking import layer_of
 from tank_runtime.verify.reference import Probe
 
 from ..compiler import compile_entry_points
+from ..disk.scratch import scratch_folder
 from ..kernels import backend_for
 from ..kernels.index import Index
 from ..lowering.graph import Call, EntryPoint, Value, add_call
-from ..scratch import scratch_folder
 from ..targets import Target
 
 

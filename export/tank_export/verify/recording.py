@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from sharktank_like import ops
-from sharktank_like.checkpoint import Checkpoint
-from sharktank_like.config import INPUT_SCALE
-from sharktank_like.eager import fresh_step
 from sharktank_like.layers import Experts
-from sharktank_like.model import Numerics, Observer, Transformer
+from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.config import INPUT_SCALE
+from sharktank_like.model.eager import fresh_step
+from sharktank_like.model.transformer import Numerics, Observer, Transformer
 from sharktank_like.progress import progress
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS, TOKENIZER
@@ -190,7 +190,10 @@ def _tokens(
     """The tokens to run, and how many are prefilled. The built-in text follows the prompt."""
     longest, own = min(model.max_seq_len, _MOST_TOKENS), 0
     if (folder / TOKENIZER).exists():
-        tokenizer, text = load_tokenizer(folder), read_text(Path(__file__).parents[1] / "calibration.txt")
+        tokenizer, text = (
+            load_tokenizer(folder),
+            read_text(Path(__file__).parents[1] / "building/calibration.txt"),
+        )
         start, filler = tokenizer.encode(prompt or "", add_special_tokens=True), tokenizer.encode(text)
         own = len(start) if prompt else 0
     elif prompt is not None:

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sharktank_like.checkpoint import Checkpoint, LazyTensor
-from sharktank_like.config import INPUT_SCALE
 from sharktank_like.layers import Projection
-from sharktank_like.sources import open_source
+from sharktank_like.model.checkpoint import Checkpoint, LazyTensor
+from sharktank_like.model.config import INPUT_SCALE
+from sharktank_like.sources.opening import open_source
 from sharktank_like.tensors import DTYPES, TensorType
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.verify.parameters import raw_parameters
 
-from ..options import parse_options
-from ..plan import make_plan
+from ..building.options import parse_options
+from ..building.plan import make_plan
 
 
 def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Checkpoint:

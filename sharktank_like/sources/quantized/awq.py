@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...checkpoint import Expected
 from ...fields import Fields
 from ...formats import integers
-from ...packed import Packed
+from ...model.checkpoint import Expected
 from ...tensors import WIDE
+from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 from .scheme import Scheme, choice, read_group
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ...checkpoint import Expected
 from ...formats import GROUPED
-from ...packed import Packed
+from ...model.checkpoint import Expected
 from ...tensors import WIDE
+from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 
 

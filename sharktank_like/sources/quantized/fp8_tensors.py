@@ -9,13 +9,13 @@ import torch
 
 from tank_runtime.errors import SourceError
 
-from ...checkpoint import Checkpoint, LazyTensor, implied_formats
-from ...config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
 from ...families import Family
 from ...formats import WeightFormat
-from ...packed import lay_out
+from ...model.checkpoint import Checkpoint, LazyTensor, implied_formats
+from ...model.config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
 from ...tensors import FP8, TensorType
 from ..checked import checked_codes, checked_scale
+from ..packed import lay_out
 from .packing import squeezed
 from .scheme import Scheme
 

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ...checkpoint import Expected
 from ...fields import Fields
 from ...formats import integers
-from ...packed import Packed
+from ...model.checkpoint import Expected
 from ...tensors import WIDE
+from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 from .scheme import Scheme, choice, read_group, refuse
 

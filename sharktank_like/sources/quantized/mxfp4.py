@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...checkpoint import Expected
 from ...fields import Fields
 from ...formats.grouped import CHUNK
-from ...packed import Packed
+from ...model.checkpoint import Expected
+from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 from .scheme import Scheme
 

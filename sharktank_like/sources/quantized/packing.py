@@ -12,11 +12,11 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ...checkpoint import Expected, LazyTensor
-from ...config import BIAS, WEIGHT
 from ...formats import WeightFormat
 from ...formats.grouped import CHUNK, WHOLE_ROW, split_bytes
-from ...packed import Packed
+from ...model.checkpoint import Expected, LazyTensor
+from ...model.config import BIAS, WEIGHT
+from ..packed import Packed
 
 _LOG = logging.getLogger(__name__)
 #: A module's tensors, by what follows its name.

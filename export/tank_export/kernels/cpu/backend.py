@@ -15,7 +15,7 @@ from sharktank_like.ops import Op
 from tank_runtime.errors import CompileError
 from tank_runtime.machine.hardware import cpu_count
 
-from ...scratch import check_disk_errors
+from ...disk.scratch import check_disk_errors
 from ...templates import render
 from ..recorder import Backend, Executable, Kernel, Operands, Recorder
 from .features import CpuLevel, host_cpu

@@ -16,7 +16,7 @@ from sharktank_like.ops import Attention, Linear
 from sharktank_like.tensors import DTYPES, FP8
 from tank_runtime.errors import OptionError
 
-from ....cache_folder import tile_table
+from ....disk.cache_folder import tile_table
 from ....targets import Target
 
 Tile = dict[str, int]

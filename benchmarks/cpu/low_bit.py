@@ -1,0 +1,124 @@
+"""Times tank and llama.cpp on the same low-bit GGUF files: the same threads, interleaved in one run.
+
+    pip install llama-cpp-python    # compiles llama.cpp for this CPU
+    python -m benchmarks.cpu.low_bit FOLDER [CASE ...]
+
+The model has a preset's shape and seeded weights, and llama.cpp quantizes it. FOLDER keeps the files and the
+bundles between runs. A figure is the median of the rounds, and a ratio is the median of the rounds' ratios.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common.cpu_runners import (
+    LlamaCpp,
+    Tank,
+    peak_megabytes,
+    quantized_by_llama_cpp,
+    rates,
+    read_bandwidth,
+)
+from tank_runtime.machine.hardware import cpu_count
+from tank_runtime.verify.numbers import centred, overall, row_errors
+from tank_runtime.verify.speed import weight_bytes_per_step
+
+#: llama.cpp's file; the options with which tank quantizes the f16 file, if it does not take that same file;
+#: and the ratios to reach in decode and prefill.
+CASES = {
+    "Q4_K_M": ("Q4_K_M", {}, 1.15, 1.2),
+    "Q8_0": ("Q8_0", {}, 1.0, 1.0),
+    "int8": ("Q8_0", {"quant": "int8", "head_quant": "int8"}, 1.3, 1.0),
+}
+DECODE, PREFILL = (1, 16, 16), (1, 512, 0)
+#: Both round activations to 8 bits, each in its own way.
+TOLERANCE = 0.08
+
+
+def write_seeded(preset: str, path: Path) -> None:
+    import torch
+
+    from sharktank_like.model.checkpoint import LazyTensor
+    from sharktank_like.sources.opening import open_source
+    from sharktank_like.tensors import DTYPES
+    from sharktank_like.writers.gguf import GgufOutput
+    from tank_runtime.bundle.manifest import Parameter
+    from tank_runtime.device.seeded import seeded_weights
+
+    shape = open_source(preset)
+    raw = seeded_weights(
+        {name: Parameter(t.type.shape, t.type.dtype) for name, t in shape.tensors.items()}, 0
+    )
+    tensors = {
+        name: LazyTensor(
+            t.type, torch.from_numpy(raw[name]).view(DTYPES[t.type.dtype]).view(t.type.shape).detach
+        )
+        for name, t in shape.tensors.items()
+    }
+    output = GgufOutput(dataclasses.replace(shape, tensors=tensors, has_weights=True), "f16")
+    output.write(path, lambda writer: writer.add_tokenizer_model("none"))
+
+
+def prepare(folder: Path, preset: str, case: str) -> tuple[Path, Path]:
+    """llama.cpp's file and tank's bundle."""
+    (kind, options, *_), wide = CASES[case], folder / "f16.gguf"
+    if not (folder / f"{kind}.gguf").exists() and not wide.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        write_seeded(preset, wide)
+    file, bundle = quantized_by_llama_cpp(wide, kind), folder / (case + os.environ.get("TANK_CPU", ""))
+    if not bundle.exists():
+        import tank_export
+
+        tank_export.build(wide if options else file, bundle, target="cpu", max_seq_len=2048, **options)
+    return file, bundle
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)} (default: all)")
+    parser.add_argument("--preset", default="llama-3.2-1b")
+    parser.add_argument("--threads", type=int, default=cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    paths = {case: prepare(args.folder, args.preset, case) for case in args.cases or CASES}
+    bandwidth = read_bandwidth(args.threads)
+    print(f"{args.threads} threads read {bandwidth / 1e9:.1f} GB/s")
+    for case, (file, bundle) in paths.items():
+        tank, llama = Tank(bundle, args.threads), LlamaCpp(file, args.threads, 1, 1024)
+        tokens = np.random.default_rng(0).integers(tank.model.vocab_size, size=16).tolist()
+        error = overall(row_errors(centred(tank.model.logits(tokens)), centred(llama.logits(tokens))))
+        features = llama.api.llama_print_system_info().decode()
+        print(f"{case}: logits differ by {error:.3f}; llama.cpp has {features}")
+        if not error < TOLERANCE:
+            sys.exit("The two do not compute the same model.")
+        for work, goal in zip((DECODE, PREFILL), CASES[case][2:], strict=True):
+            found = rates(
+                {"tank": tank, "llama.cpp": llama}, work, args.rounds * (3 if work is DECODE else 1)
+            )
+            ours, theirs = (np.median(found[name]) for name in ("tank", "llama.cpp"))
+            ratio, read = (
+                np.median(np.divide(*found.values())),
+                ours * weight_bytes_per_step(tank.model.manifest),
+            )
+            name = f"decode at {read / 1e9:.1f} GB/s" if work is DECODE else "prefill"
+            print(
+                f"  {name}: {ours:.1f} tokens/s, llama.cpp {theirs:.1f}, ratio {ratio:.2f} (goal {goal})",
+                flush=True,
+            )
+        stored, peak = (bundle / "params.irpa").stat().st_size, peak_megabytes(bundle, args.threads) * 1e6
+        size, theirs = file.stat().st_size, peak_megabytes(file, args.threads) * 1e6
+        shares = (
+            f"params.irpa {stored / size:.2f}, process {peak / size:.2f}, llama.cpp's {theirs / size:.2f}"
+        )
+        print(f"  of the file's {size / 1e6:.0f} MB: {shares}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,96 @@
+"""What a round of speculation costs on this GPU, beside a plain step.
+
+    python -m benchmarks.gpu.speculation FOLDER [--build-only TARGET]
+
+FOLDER holds the Llama-3.1-8B shape in fp8, and an EAGLE-3 head of the shape that is published for it. They
+are built if they are missing, which needs the compiler. Weights are seeded, so they say nothing of how many
+proposals a real head gets accepted: this times rounds, at a context of 1,024. A reply made with proposals
+that are mostly right is first scored alone, as in throughput.py.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import tank_runtime
+from benchmarks.common.gpu_bundles import chosen_bundles
+from benchmarks.gpu import sweeps
+from benchmarks.serving import throughput
+from tank_runtime.engine.proposers.base import Proposer
+from tank_runtime.engine.speculation import Speculation
+
+HEAD = {
+    "model_type": "llama", "vocab_size": 128256, "draft_vocab_size": 32000, "hidden_size": 4096,
+    "intermediate_size": 14336, "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 8,
+}  # fmt: skip
+
+
+class Replay(Proposer):
+    """Proposes what it is told, by position."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.tokens = tokens
+
+    def propose(self, counts: dict) -> dict:
+        return {
+            each: (self.tokens[len(each.tokens) :] + [0] * count)[:count] for each, count in counts.items()
+        }
+
+
+def check(model: tank_runtime.Model) -> None:
+    prompt = sweeps.RANDOM.integers(model.vocab_size, size=200).tolist()
+    plain = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
+    speculation = model.engine.speculation = Speculation(Replay(prompt + plain), 4)
+    speculation.pace = None
+    reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
+    error = throughput.token_error(model, prompt, reply)
+    same = next(
+        (i for i, pair in enumerate(zip(plain, reply, strict=True)) if pair[0] != pair[1]), len(reply)
+    )
+    print(
+        f"{speculation.accepted} accepted, the first {same} tokens as without, a token error of {error:.3f}"
+    )
+    if not (speculation.accepted and error <= throughput.TOLERANCE):
+        sys.exit("The reply is wrong.")
+
+
+def build_head(bundle: Path, head: Path) -> None:
+    import tank_export
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(HEAD))
+        tank_export.build_head(folder, bundle, head)
+
+
+def measure(bundle: Path) -> None:
+    model = tank_runtime.load(bundle, 200, random_weights=0, speculate=bundle.with_name("eagle3"))
+    engine, with_head = model.engine, model.engine.speculation
+    engine.speculation = None
+    plain = sweeps.step_ms(model, 1)
+    print(f"a plain step: {plain:.2f} ms")
+    check(model)
+    for name, speculation, counts, goal in (
+        ("checking", engine.speculation, (1, 4, 7), 1.15),
+        ("EAGLE-3 with", with_head, (2, 3, 4), 1.45),
+    ):
+        for count in counts:
+            engine.speculation, speculation.most, speculation.pace = speculation, count, None
+            took = sweeps.step_ms(model, 1)
+            print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal {goal})")
+
+
+def main() -> None:
+    def add_head(bundle: Path) -> None:
+        if not (head := bundle.with_name("eagle3")).exists():
+            build_head(bundle, head)
+
+    builds = {"fp8": ("llama-3.1-8b", {"quant": "fp8", "kv_dtype": "fp8"})}
+    for bundle in chosen_bundles(__doc__, builds, add_head):
+        measure(bundle)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The speed and the coverage of `build_module`."""

@@ -1,0 +1,1 @@
+"""How far a model's logits are from their reference."""

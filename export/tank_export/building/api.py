@@ -1,0 +1,111 @@
+"""`convert`, `export`, `compile` and `build`. Each checks its options before it imports anything slow."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ..targets import find_target
+from .options import WEIGHT_OPTIONS, parse_options
+
+StrPath = str | os.PathLike[str]
+
+
+def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
+    """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
+    parsed = parse_options(options, WEIGHT_OPTIONS)
+    with _opening("Converting", source, parsed) as source:
+        from .bundling import write_parameter_file
+
+        write_parameter_file(source, Path(file), parsed)
+    return Path(file)
+
+
+def export(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """Writes all of a bundle but its VMFB."""
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=False)
+
+
+def compile(bundle: StrPath, target: str | None = None) -> Path:
+    """Compiles an exported bundle for `target`, or else for the target that it was exported for."""
+    chosen = find_target(target) if target else None
+    from .bundling import add_program
+    from .finishing import compile_bundle
+
+    add_program(Path(bundle))
+    compile_bundle(Path(bundle), chosen)
+    return Path(bundle)
+
+
+def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """Exports and compiles. If either fails, an earlier bundle in that folder stays as it was."""
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=True)
+
+
+def build_head(source: StrPath, target_bundle: StrPath, bundle: StrPath) -> Path:
+    """Compiles an EAGLE-3 head for the model in `target_bundle`, to give to `speculate`."""
+    with _opening("Exporting", source, {}) as source:
+        from .heads import write_head_bundle
+
+        write_head_bundle(source, Path(target_bundle), Path(bundle))
+    return Path(bundle)
+
+
+def build_quickly(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+    """As `build`, but `model.mlir` is exported only when a command first needs it."""
+    return _write_bundle(source, Path(bundle), parse_options(options), compiled=True, quick=True)
+
+
+def _write_bundle(
+    source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool, quick: bool = False
+) -> Path:
+    with _opening("Exporting", source, options) as source:
+        from sharktank_like.sources import encoder
+        from sharktank_like.sources.locate import locate
+
+        if encoder.matches(path := locate(source)):
+            from .encoders import write_encoder_bundle
+
+            write_encoder_bundle(path, bundle, options, compiled)
+        else:
+            from .bundling import write_bundle
+
+            write_bundle(source, bundle, options, compiled, quick)
+    return bundle
+
+
+@contextlib.contextmanager
+def _opening(work: str, source: StrPath, options: dict[str, Any]) -> Iterator[StrPath]:
+    """Reports progress, and downloads the source. That uses up the option `revision`."""
+    from sharktank_like.progress import stage
+    from sharktank_like.sources.locate import downloaded
+
+    with stage(work):
+        yield downloaded(source, options.pop("revision", None))
+
+
+def build_module(
+    module: Any,
+    example_args: Any,
+    bundle: StrPath,
+    dynamic_shapes: Any = None,
+    quant: str = "keep",
+    target: str = "auto",
+    verify: bool = True,
+) -> Path:
+    """Exports and compiles any `torch.export`-able module, for `tank_runtime.load_module`.
+
+    `example_args` is a tuple, or a dict of keyword arguments. `dynamic_shapes` is that of `torch.export`.
+    With `verify`, a compiled module whose results are not eager torch's is an error.
+    """
+    parsed = parse_options({"quant": quant, "target": target})
+    from sharktank_like.progress import stage
+
+    with stage("Exporting"):
+        from ..modules.exporting import write_module_bundle
+
+        write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed, verify)
+    return Path(bundle)

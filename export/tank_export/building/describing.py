@@ -1,0 +1,92 @@
+"""A model as its manifest describes it, and as shortfin's config does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from sharktank_like.layers import Experts
+from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.config import CODES, SCALE
+from sharktank_like.model.transformer import Transformer
+from sharktank_like.tensors import DTYPES
+from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool
+
+#: The pages that shortfin allocates, unless its operator asks for another number.
+_SHORTFIN_PAGES = 512
+
+
+def describe_parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
+    shapes = checkpoint.config.matrices()
+    typical = {
+        name + SCALE: form.grouped.typical_runs(shapes[name][1], form.group)
+        for name, form in checkpoint.formats.items()
+        if form.group
+    }
+    words = {name + CODES: form.in_words() for name, form in checkpoint.formats.items()}
+    return {
+        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()), words.get(name, ""))
+        for name, tensor in checkpoint.tensors.items()
+    }
+
+
+def shortfin_config(model: LanguageModel) -> dict[str, Any]:
+    """shortfin refuses a key that it does not know."""
+    cache = model.pools[0]
+    return {
+        "module_name": "module",
+        "module_abi_version": 1,
+        "max_seq_len": model.max_seq_len,
+        "attn_head_dim": cache.head_dim,
+        "prefill_batch_sizes": list(model.batch_sizes),
+        "has_prefill_position": False,
+        "decode_batch_sizes": list(model.batch_sizes),
+        "transformer_block_count": len(model.cached_layers),
+        "logits_normalization": "none",
+        "top_k": None,
+        "paged_kv_cache": {
+            "attention_head_count_kv": cache.kv_heads,
+            "block_seq_stride": cache.page_size,
+            "device_block_count": _SHORTFIN_PAGES,
+            "kv_cache_dtype": str(DTYPES[cache.dtype]).removeprefix("torch."),
+            "paged_kv_block_size_elements_per_device": [model.tensors[0][0]],
+        },
+    }
+
+
+def _pools(model: Transformer) -> Iterator[Pool]:
+    layout, size = model.layout, model.numerics.page_size
+    for i, (need, layers) in enumerate(layout.paged.items()):
+        parts = layout.pool_parts[need]
+        yield Pool(
+            f"kv{i or ''}", "latent" if need.latent else "paged_kv", model.numerics.kv_dtype, size,
+            tuple(layers), need.kv_heads, need.head_dim, window=need.window, parts=parts,
+            spare_layers=parts * layout.part_elements // need.elements - len(layers),
+        )  # fmt: skip
+    for i, (state, layers) in enumerate(layout.recurrent.items(), len(layout.paged)):
+        yield Pool(
+            f"state{i}", "recurrent", "f32", size, tuple(layers), state.heads, state.head_dim, state.elements
+        )
+
+
+def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> LanguageModel:
+    config, adaptable = model.config, model.config.adaptable()
+    parameters, active = config.parameter_counts()
+    return LanguageModel(
+        architecture=config.architecture,
+        vocab_size=config.vocab_size,
+        heads=config.heads,
+        max_seq_len=config.max_seq_len,
+        eos_token_ids=config.eos_token_ids,
+        batch_sizes=batch_sizes,
+        pools=tuple(_pools(model)),
+        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
+        rope_switch=config.rope.table().switch_length,
+        windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
+        window=config.window,
+        parameters=parameters,
+        active_parameters=active,
+        width=config.hidden_size,
+        layers=config.layers,
+        chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),
+    )

@@ -1,0 +1,110 @@
+"""What every kind of bundle needs: a safe place to be written, its VMFB, and its checksums."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+
+from sharktank_like.progress import stage
+from tank_runtime.bundle.file_names import (
+    CASES,
+    CHAT_TEMPLATE,
+    HEAD_MLIR,
+    HEAD_PARAMETERS,
+    HEAD_VMFB,
+    MANIFEST,
+    MLIR,
+    PARAMETERS,
+    POOLING,
+    SHORTFIN_CONFIG,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    VMFB,
+)
+from tank_runtime.bundle.folder import check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle.manifest import Compiled, Manifest
+from tank_runtime.errors import BundleError, OptionError
+from tank_runtime.versions import COMPILING, tool_versions
+
+from ..disk import atomic
+from ..kernels import backend_for
+from ..targets import Target, find_target
+
+_FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG, CASES, HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS)
+_ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
+
+
+@contextlib.contextmanager
+def new_bundle(path: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes the bundle `path`. Files that the user added to it stay."""
+    with atomic.new_folder(path, superseded=_FILES + _ASSETS) as folder:
+        _require_replaceable(path)
+        yield folder
+        _require_replaceable(path)
+
+
+def finish(
+    folder: Path, manifest: Manifest, target: Target | None, early: Future[Compiled] | None = None
+) -> None:
+    """Compiles for `target`, if any, and writes the manifest. `early` is compiling `model.vmfb` already."""
+    _seal(folder, _compile(folder, folder, manifest, target, early) if target else manifest)
+
+
+def compile_bundle(path: Path, target: Target | None) -> None:
+    manifest = read_manifest(path)
+    if not (sources := {name: manifest.files[name] for name in manifest.files.keys() & {MLIR, HEAD_MLIR}}):
+        raise BundleError(f"{path} has no {MLIR}. Export it again.")
+    check_files(path, manifest, sources)
+    with atomic.new_folder(path) as folder:
+        _seal(folder, _compile(path, folder, manifest, target or find_target(manifest.target)))
+        if not sources.items() <= read_manifest(path).files.items():
+            raise BundleError(f"{path} was exported again while it compiled. Run `tank compile` once more.")
+
+
+def _compile(
+    source: Path, folder: Path, manifest: Manifest, target: Target, early: Future[Compiled] | None = None
+) -> Manifest:
+    for name, parameter in (
+        *manifest.parameters.items(),
+        *(manifest.head.parameters.items() if manifest.head else ()),
+    ):
+        target.require(parameter.dtype, name)
+    for pool in manifest.model.pools if manifest.model else ():
+        target.require(pool.dtype, "The KV cache")
+    with stage(f"Compiling for {target.name}"):
+        from ..compiler import compile_program
+
+        if manifest.head and backend_for(target):
+            compiled = compile_program(source / HEAD_MLIR, folder / HEAD_VMFB, target)
+        elif manifest.head and not manifest.model:
+            raise OptionError("A head needs tank's kernels, and this CPU has none.")
+        if manifest.module:
+            from ..modules.compiling import compile_module
+
+            compiled = compile_module(source / MLIR, folder / VMFB, target)
+        elif early:
+            compiled = early.result()
+        elif manifest.model:
+            compiled = compile_program(source / MLIR, folder / VMFB, target)
+    tools = manifest.tools | tool_versions(COMPILING)
+    return dataclasses.replace(manifest, compiled=compiled, tools=tools)
+
+
+def _seal(folder: Path, manifest: Manifest) -> None:
+    sums = {path.name: file_sum(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    write_manifest(folder, dataclasses.replace(manifest, files=manifest.files | sums))
+
+
+def _require_replaceable(path: Path) -> None:
+    if not path.exists() or (path.is_dir() and not atomic.contents(path)):
+        return
+    # A damaged bundle may be replaced too: building again is how it is repaired.
+    if (path / MANIFEST).is_file() and any((path / name).is_file() for name in (MLIR, VMFB)):
+        return
+    try:
+        read_manifest(path)
+    except BundleError:
+        raise OptionError(f"{path} exists and is not a bundle, so it stays. Choose another output.") from None

@@ -1,0 +1,93 @@
+"""Writes a head that drafts: a checkpoint's own into its bundle, or an EAGLE-3 one into another."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from sharktank_like import quantize
+from sharktank_like.containers import irpa
+from sharktank_like.drafters import base, eagle3, mtp
+from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.sources import huggingface, parameter_file
+from sharktank_like.sources.locate import locate
+from sharktank_like.sources.opening import open_source
+from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, PARAMETERS
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.manifest import Head, Manifest
+from tank_runtime.errors import BundleError, SourceError
+from tank_runtime.versions import tool_versions
+
+from ..targets import Target, find_target
+from ..trace.programs import head_program
+from .describing import describe_model, describe_parameters
+from .finishing import finish, new_bundle
+
+
+def own_head(source: str | os.PathLike[str]) -> Checkpoint | None:
+    """The model runs without its head, so one that cannot be read is only a warning."""
+    path = locate(source)
+    try:
+        return mtp.read(path) if huggingface.matches(path) and not parameter_file.matches(path) else None
+    except SourceError as error:
+        logging.getLogger(__name__).warning("The checkpoint's mtp head is left out. %s", error)
+        return None
+
+
+def write_head_bundle(source: str | os.PathLike[str], bundle: Path, path: Path) -> None:
+    """For the model in `bundle`. If that is a preset's, the head needs only its config.json."""
+    manifest, folder = read_manifest(bundle), locate(source)
+    if not (manifest.model and manifest.model.layers and manifest.compiled and manifest.compiled.tuned):
+        raise BundleError(
+            f"A head needs a language model of this release, with tank's kernels. Build {bundle} again."
+        )
+    if not eagle3.matches(folder):
+        raise SourceError(f"{source} is not an EAGLE-3 head: it has no config.json with a draft_vocab_size.")
+    has_weights, target = PARAMETERS in manifest.files, find_target(manifest.compiled.target)
+    head = eagle3.read(folder, manifest.model.layers, has_weights)
+    assert isinstance(head.config, base.Head)
+    for what, own, theirs in (
+        ("vocabulary", head.config.vocab_size, manifest.model.vocab_size),
+        ("hidden size", head.config.target_width, manifest.model.width),
+    ):
+        if own != theirs:
+            raise SourceError(
+                f"{source} is for a {what} of {own:,}, and {bundle} has {theirs:,}. Use this model's head."
+            )
+    with new_bundle(path) as fresh:
+        written = write_head(head, open_source(bundle) if has_weights else head, manifest, target, fresh)
+        finish(fresh, Manifest(target.name, (), {}, {}, tool_versions(), head=written), target)
+
+
+def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: Target, folder: Path) -> Head:
+    """`model` and `manifest` are the target's. A head is quantized if they are: that changes no reply."""
+    from ..trace.tracing import export_program
+
+    config, options = head.config, manifest.options
+    assert isinstance(config, base.Head) and manifest.model
+    tables = {"token_embd", config.head_name}
+    if isinstance(config, eagle3.Eagle3):
+        tables = {"token_embd"} - {name.split(".")[0] for name in head.tensors}
+    head = quantize.drop_kv_scales(quantize.convert_fp8(head, target.fp8[0]))
+    if any(each.format for each in manifest.parameters.values()) and not any(
+        n.startswith("blk.") for n in head.formats
+    ):
+        head = quantize.quantize_blocks(head, "fp8" if target.fp8_units else "fp8-weight", target.fp8[0])
+        head = quantize.quantize_head(head, target.fp8[0], skip={"token_embd", *tables})
+    borrowed = {name: tensor for name, tensor in model.tensors.items() if name.split(".")[0] in tables}
+    own = {name: tensor for name, tensor in head.tensors.items() if name.split(".")[0] not in tables}
+    formats = {n: form for n, form in head.formats.items() if n not in tables}
+    formats |= {n: form for n, form in model.formats.items() if n in tables}
+    if head.has_weights:
+        irpa.write(folder / HEAD_PARAMETERS, own, lambda size: None)
+    head, dtype = replace(head, tensors=own | borrowed, formats=formats), str(options["dtype"])
+    drafter = Transformer(head, Numerics(dtype, dtype, manifest.model.page_size, "packed_inputs" in options))
+    export_program(program := head_program(drafter), folder / HEAD_MLIR)
+    described = replace(describe_model(drafter, ()), vocab_size=config.draft_vocab_size, lora_sites={})
+    return Head(
+        described, tuple(program.entry_points), describe_parameters(head), tuple(borrowed), config.taps,
+        manifest.as_target,
+    )  # fmt: skip

@@ -1,0 +1,49 @@
+"""`--merge-lora`: adds an adapter to a checkpoint's weights, one matrix at a time as it is loaded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from sharktank_like import quantize
+from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.config import WEIGHT
+from sharktank_like.tensors import DTYPES
+from tank_runtime.errors import OptionError
+from tank_runtime.lora import Base, Factors, read_adapter
+
+
+def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
+    """`source` with the adapter `options["merge_lora"]` in its weights, ready to be quantized."""
+    path, config = options["merge_lora"], source.config
+    if not source.has_weights:
+        raise OptionError("--merge-lora needs weights, and a preset has none.")
+    adapter = read_adapter(path, Base(config.architecture, config.head_dim, config.adaptable()))
+    stored = {name: (config.head_name if name == "output" else name) + WEIGHT for name in adapter}
+    if any(key not in source.tensors for key in stored.values()):
+        if options["quant"] == "keep":
+            raise OptionError(
+                "--merge-lora changes weights that the source has already quantized. Say how to store them "
+                "again with --quant, or keep them as they are and apply the adapter at run time with --lora."
+            )
+        source = quantize.dequantize(source, options.get("dtype", source.dtype))
+    tensors = dict(source.tensors)
+    for name, factors in adapter.items():
+        weight = source.tensors[stored[name]]
+        dtype = options.get("dtype", weight.type.dtype)
+        tensors[name + WEIGHT] = weight.map(functools.partial(_merged, name, factors, dtype), dtype)
+    # An adapted head no longer equals the embedding.
+    config = replace(config, tied_embeddings=config.tied_embeddings and "output" not in adapter)
+    return replace(source, config=config, tensors=tensors)
+
+
+def _merged(name: str, factors: Factors, dtype: str, weight: torch.Tensor) -> torch.Tensor:
+    wide = weight.to(torch.float32, copy=True).addmm_(torch.tensor(factors.b), torch.tensor(factors.a))
+    merged = wide.to(DTYPES[dtype])
+    if merged.isinf().any():
+        raise OptionError(f"With --merge-lora, {name} has values too large for {dtype}. Use --dtype f32.")
+    return merged

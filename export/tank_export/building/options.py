@@ -1,0 +1,190 @@
+"""The build options: their flags, their values and their checks. `plan` fills in the defaults."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import operator
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tank_runtime.cli.common import flag
+from tank_runtime.errors import OptionError
+
+from ..targets import find_target
+
+PAGE_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    metavar: str
+    #: Returns the value in its one spelling, or raises ValueError with what it must be.
+    parse: Callable[[Any], Any]
+    #: The flag may be given several times, and `parse` then gets a list.
+    repeatable: bool = False
+
+
+def _choice(help: str, *choices: str) -> Option:
+    def parse(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"one of {', '.join(choices)}")
+        return value
+
+    return Option(help, "{" + ",".join(choices) + "}", parse)
+
+
+def _count(largest: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        try:
+            number = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            number = 0
+        if isinstance(value, bool) or not 1 <= number <= largest:
+            raise ValueError(f"a whole number from 1 to {largest}")
+        return number
+
+    return parse
+
+
+def _group_size(value: Any) -> int:
+    with contextlib.suppress(ValueError):
+        if (size := _count(2**20)(value)) == 16 or size % 32 == 0:
+            return size
+    raise ValueError(f"16 or a multiple of 32, up to {2**20}")
+
+
+def _batch_sizes(value: Any) -> tuple[int, ...]:
+    items = (
+        value.split(",") if isinstance(value, str) else value if isinstance(value, Collection) else [value]
+    )
+    try:
+        return tuple(sorted({_count(1024)(item) for item in list(items) or [0]}))
+    except ValueError:
+        raise ValueError("whole numbers from 1 to 1024, as in 1,4") from None
+
+
+def _target(value: Any) -> str:
+    if value != "auto":
+        find_target(str(value))
+    return value
+
+
+def _file(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not Path(value).is_file():
+        raise ValueError("a text file that exists")
+    return os.fspath(value)
+
+
+def _patterns(value: Any) -> tuple[str, ...]:
+    items = [value] if isinstance(value, str) or not isinstance(value, Collection) else list(value)
+    parts = [part.strip() for item in items for part in (item.split(",") if isinstance(item, str) else [""])]
+    if not parts or not all(parts):
+        raise ValueError("patterns of layer names, as in blk.0,ffn_down")
+    return tuple(sorted(set(parts)))
+
+
+def _rope_theta(value: Any) -> float:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = 0.0
+    if not 1 < number < math.inf:
+        raise ValueError("a number above 1")
+    return number
+
+
+def _adapter(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.path.exists(value):
+        raise ValueError("an adapter's folder that exists")
+    return os.fspath(value)
+
+
+def _revision(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", value):
+        raise ValueError("the name of a branch, a tag or a commit")
+    return value
+
+
+_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6", "int8", "int4")
+OPTIONS = {
+    "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
+    "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
+    "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
+    "head_quant": _choice(
+        "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
+    ),
+    "group_size": Option("the inputs that share a scale in int4 and int8 (default: 32)", "N", _group_size),
+    "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
+    "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),
+    "kv_dtype": _choice("of the KV cache", "f32", "bf16", "f16", "fp8"),
+    "calibration": Option(
+        "a text for error-compensating rounding, and for static and KV scales", "FILE", _file
+    ),
+    "keep_unquantized": Option("layers to leave wide, as in blk.0,ffn_down", "PATTERN", _patterns, True),
+    "rope_theta": Option(
+        "the RoPE base, for a source that lacks it (default: the source's)", "N", _rope_theta
+    ),
+    "merge_lora": Option("a LoRA adapter to add to the weights before they are quantized", "PATH", _adapter),
+    "gguf_type": _choice("of a .gguf file's matrices (default: the source's)", "f16", "bf16", "q8_0", "f32"),
+    "page_size": Option(
+        f"tokens in a page of the KV cache (default: {PAGE_SIZE}; more with recurrent layers)",
+        "N",
+        _count(4096),
+    ),
+    "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
+    "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
+}
+#: Those that `convert` takes. The target picks the fp8 format, and an fp8 cache needs KV scales.
+WEIGHT_OPTIONS = (
+    "target",
+    "revision",
+    "quant",
+    "head_quant",
+    "group_size",
+    "fp8_format",
+    "dtype",
+    "kv_dtype",
+    "calibration",
+    "keep_unquantized",
+    "rope_theta",
+    "gguf_type",
+    "merge_lora",
+)
+
+
+def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) -> dict[str, Any]:
+    """The options that have a value, checked and in their one spelling."""
+    parsed = {}
+    for name, value in given.items():
+        if name not in names:
+            raise OptionError(f"Unknown option {name!r}. The options are {', '.join(names)}.")
+        if value is not None:
+            try:
+                parsed[name] = OPTIONS[name].parse(value)
+            except OptionError:
+                raise
+            except ValueError as error:
+                raise OptionError(f"{flag(name)} must be {error}, not {value!r}.") from None
+    return parsed
+
+
+def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTIONS) -> None:
+    group = parser.add_argument_group("build options")
+    for name in names:
+        option = OPTIONS[name]
+        action = "append" if option.repeatable else "store"
+        # Only `convert` can use it. The other commands take it in order to say so.
+        shown = argparse.SUPPRESS if name == "gguf_type" and names is not WEIGHT_OPTIONS else option.help
+        group.add_argument(flag(name), action=action, metavar=option.metavar, help=shown)
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The build options on a command line."""
+    return parse_options({name: getattr(args, name, None) for name in OPTIONS})

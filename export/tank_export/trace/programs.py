@@ -1,0 +1,170 @@
+"""The entry points of a language model, and of a head that drafts for one, as functions made of ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from sharktank_like import ops
+from sharktank_like.drafters.base import TARGET_IDS, Head
+from sharktank_like.layers import Step
+from sharktank_like.model.transformer import Transformer
+from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE, ROWS
+from sharktank_like.tensors import Dim, TensorType
+
+
+class Function(NamedTuple):
+    #: Takes the model, its tensors and then its integers.
+    body: Callable[..., Any]
+    types: Mapping[str, TensorType]
+    scalars: Sequence[str] = ()
+    reads_weights: bool = False
+    #: The arguments that it writes to.
+    updates: Sequence[str] = ()
+
+
+class Program(NamedTuple):
+    model: Transformer
+    entry_points: dict[str, Function]
+    #: The bodies of the `Forward` ops that they call.
+    passes: dict[ops.Op, Function]
+
+
+@dataclass(frozen=True)
+class Forward(ops.Op, name="forward", version=2):
+    """The whole model on a ragged batch. It is traced once, and the entry points call it."""
+
+    vocab_size: int
+    #: Of each tensor of the cache.
+    page_elements: tuple[int, ...]
+    pool_dtypes: tuple[str, ...]
+    #: Of the residual stream, which it gives as it enters each layer and as it leaves the last.
+    layers: int
+    width: int
+    dtype: str
+    #: The width of the adapters tensor, or 0 for the pass without adapters.
+    adapter_width: int = 0
+    scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
+
+    def inputs(self) -> dict[str, TensorType]:
+        types = {
+            "rows": ROW_TABLE,
+            "pages": PAGE_LIST,
+            "outputs": TensorType((Dim("outputs"),), "i32"),
+            **self.pools(),
+        }
+        if self.adapter_width:
+            types["adapters"] = TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32")
+        return types
+
+    def outputs(self) -> dict[str, TensorType]:
+        streams = {f"stream{i}": TensorType((ROWS, self.width), self.dtype) for i in range(self.layers + 1)}
+        return {"logits": TensorType((Dim("outputs"), self.vocab_size), "f32"), **self.pools(), **streams}
+
+    def pools(self) -> dict[str, TensorType]:
+        types = enumerate(zip(self.page_elements, self.pool_dtypes, strict=True))
+        return {f"pool{i}": TensorType((Dim(f"pool{i}"), size), dtype) for i, (size, dtype) in types}
+
+
+def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
+    config, parts = model.config, model.layout.parts
+    sizes = config.vocab_size, model.page_elements, model.pool_dtypes, config.layers, config.hidden_size
+    plain, adapted = (Forward(*sizes, model.numerics.dtype, width) for width in (0, model.lora_width))
+    entries = {}
+    for size in batch_sizes:
+        entries[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size, parts), plain, decode_rows=0)
+        entries[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size, parts), plain, decode_rows=size)
+    for suffix, op in (("", plain), ("_lora", adapted)):
+        entries |= {f"step{suffix}": _entry(op, results=1), f"streams{suffix}": _entry(op)}
+    small = [kind(config.vocab_size) for kind in (ops.Sample, ops.Constrain, ops.Score, ops.Trim)]
+    entries |= {op.name: _entry(op) for op in (*small, ops.Feed())}
+    entries["hidden"] = Function(Transformer.hidden, {"x": plain.outputs()["stream0"]}, reads_weights=True)
+    passes: dict[ops.Op, Function] = {
+        op: Function(_forward, op.inputs(), op.scalars, True) for op in (plain, adapted)
+    }
+    return Program(model, entries, passes)
+
+
+def head_program(model: Transformer) -> Program:
+    """`draft` is `step` with features for each row. It also gives each output's, for the next round."""
+    head, dtype = model.config, model.numerics.dtype
+    assert isinstance(head, Head)
+    shape = Forward(head.draft_vocab_size, model.page_elements, model.pool_dtypes, 0, head.hidden_size, dtype)
+    types = shape.inputs() | {"features": shape.outputs()["stream0"]}
+    entries = {
+        "draft": Function(_draft, types, shape.scalars, True, ["pool0"]),
+        "sample": _entry(ops.Sample(head.draft_vocab_size)),
+    }
+    if merge := head.network.merge:
+        streams = {f"stream{i}": TensorType((ROWS, head.target_width), dtype) for i in range(len(head.taps))}
+        entries["merge"] = Function(merge, streams, reads_weights=True)
+    if TARGET_IDS in model.checkpoint.tensors:
+        entries["target_ids"] = Function(
+            _target_ids, {"tokens": TensorType((ROWS,), "i32")}, reads_weights=True
+        )
+    return Program(model, entries, {})
+
+
+def _forward(model: Transformer, rows: Tensor, pages: Tensor, outputs: Tensor, *rest: Any) -> Any:
+    count = len(model.page_elements)
+    step = Step(rows, pages, list(rest[:count]), rest[-1], *rest[count:-1])
+    streams = model.streams(step)
+    return model.head(streams[-1], step, outputs), *step.pools, *streams
+
+
+def _draft(
+    model: Transformer,
+    rows: Tensor,
+    pages: Tensor,
+    outputs: Tensor,
+    pool: Tensor,
+    features: Tensor,
+    singles: int,
+) -> Any:
+    step = Step(rows, pages, [pool], singles, features=features)
+    assert isinstance(model.config, Head)
+    results = model.config.draft(model, step, outputs)
+    pool.copy_(step.pools[0])
+    return results
+
+
+def _target_ids(model: Transformer, tokens: Tensor) -> Tensor:
+    return ops.TakeRows(1, "i32")(x=model.parameter(TARGET_IDS), indices=tokens)
+
+
+def _call_in_place(op: ops.Op, **operands: Any) -> Any:
+    """Calls `op`, writes the outputs that update an input back to it, and returns the others."""
+    results = op(**operands)
+    named = dict(zip(op.outputs(), results if isinstance(results, tuple) else [results], strict=True))
+    for name in [name for name in named if name in operands]:
+        operands[name].copy_(named.pop(name))
+    return tuple(named.values())
+
+
+def _entry(op: ops.Op, results: int | None = None) -> Function:
+    """Gives all of the op's results, or the first few."""
+
+    def call(model: Transformer, *args: Any) -> Any:
+        return _call_in_place(op, **dict(zip([*op.inputs(), *op.scalars], args, strict=True)))[:results]
+
+    return Function(
+        call, op.inputs(), op.scalars, updates=[name for name in op.outputs() if name in op.inputs()]
+    )
+
+
+def _rectangular(to_rows: ops.PrefillRows | ops.DecodeRows, forward: Forward, decode_rows: int) -> Function:
+    """`prefill_bsN` or `decode_bsN`."""
+    types = to_rows.inputs() | forward.pools()
+
+    def call(model: Transformer, *args: Tensor) -> Tensor:
+        given = dict(zip(types, args, strict=True))
+        rows, pages, outputs = to_rows(**{name: given.pop(name) for name in to_rows.inputs()})
+        logits, *_ = _call_in_place(
+            forward, rows=rows, pages=pages, outputs=outputs, decode_rows=decode_rows, **given
+        )
+        return logits.view(*args[0].shape, forward.vocab_size)
+
+    return Function(call, types, updates=list(forward.pools()))

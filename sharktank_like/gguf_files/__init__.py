@@ -1,1 +1,0 @@
-"""GGUF files as llama.cpp reads and writes them. The tokenizer inside one is for the runtime to read."""

@@ -1,0 +1,221 @@
+"""Changes how a checkpoint stores its weights. Each function returns a new checkpoint and loads nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from tank_runtime.errors import OptionError, SourceError
+
+from ..formats import CODED, HEAD_SCHEMES, WeightFormat, scheme_format
+from ..layers import Projection
+from ..model.checkpoint import Checkpoint, LazyTensor
+from ..model.config import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
+from ..tensors import DTYPES, FP8, WIDE, TensorType
+from . import rounding
+from .calibrate import Calibration
+
+#: Calibrated scales leave room for values this many times the largest that was seen.
+HEADROOM = 2.0
+
+
+def quantize_blocks(
+    checkpoint: Checkpoint,
+    scheme: str,
+    fp8: str,
+    calibration: Calibration | None = None,
+    skip: Collection[str] = (),
+    group: int | None = None,
+) -> Checkpoint:
+    """Stores the blocks' linears, except routers and those in `skip`, as `scheme` says.
+
+    Static scales, the KV scale too, come from `calibration`. If it has moments, rounding compensates.
+    """
+    form = scheme_format(scheme, fp8, group)
+    config = checkpoint.config
+    left = {*skip, *config.routers, *config.always_wide}
+    names = [name for name in config.matrices() if name.startswith("blk.") and name not in left]
+    if form.activations != "static":
+        return store(checkpoint, names, form, calibration)
+    # An expert sees too few of the calibration's tokens for a static scale.
+    result = store(
+        checkpoint, [n for n in names if n in config.stacks], scheme_format("fp8", fp8), calibration
+    )
+    result = store(result, [name for name in names if name not in config.stacks], form, calibration)
+    # Matrices that read the same input share its scale.
+    scales = {
+        matrix.name + INPUT_SCALE: _calibrated(calibration, projection.name, fp8)
+        for projection in checkpoint.config.network.each(Projection)
+        for matrix in projection.matrices
+        if matrix.name in names
+    }
+    return add_kv_scales(result.with_tensors(result.tensors | scales), fp8, calibration)
+
+
+def quantize_head(
+    checkpoint: Checkpoint,
+    fp8: str,
+    calibration: Calibration | None = None,
+    skip: Collection[str] = (),
+    scheme: str = "fp8",
+    group: int | None = None,
+) -> Checkpoint:
+    """Stores the embedding and the output head as `scheme`, one of `HEAD_SCHEMES`, says."""
+    form, head = scheme_format(HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.head_name
+    checkpoint = store(
+        checkpoint, [name for name in checkpoint.config.tables if name not in (head, *skip)], form
+    )
+    return checkpoint if head in skip else store(checkpoint, [head], form, calibration)
+
+
+def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | None) -> Checkpoint:
+    blocks = (f"blk.{layer}" for layer in checkpoint.config.network.cached_layers)
+    scales = {blk + KV_SCALE: _calibrated(calibration, blk, fp8) for blk in blocks}
+    return replace(checkpoint, kv_fp8=fp8).with_tensors(checkpoint.tensors | scales)
+
+
+def drop_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
+    tensors = {k: v for k, v in checkpoint.tensors.items() if not k.endswith(KV_SCALE)}
+    return replace(checkpoint, kv_fp8=None).with_tensors(tensors)
+
+
+def dequantize(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Widens every quantized matrix to `dtype`."""
+    return widen(checkpoint, checkpoint.config.matrices(), dtype)
+
+
+def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoint:
+    """Widens those of the matrices `names` that are quantized to `dtype`."""
+    return store(checkpoint, [n for n in names if n in checkpoint.formats], WeightFormat(dtype))
+
+
+def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
+    """Stores unquantized matrices, norms and biases as `dtype`.
+
+    A 16-bit source's f32 norms stay: Gemma's hold 1 + weight, and would lose the bits of the weight.
+    """
+    tensors = dict(checkpoint.tensors)
+    for name in checkpoint.config.plain_shapes().keys() & tensors.keys():
+        stored = tensors[name].type.dtype
+        if stored != dtype and not (name.endswith("norm.weight") and stored == "f32" != checkpoint.dtype):
+            tensors[name] = tensors[name].map(functools.partial(_narrowed, name=name, dtype=dtype), dtype)
+    return replace(checkpoint, tensors=tensors, dtype=dtype)
+
+
+def convert_fp8(checkpoint: Checkpoint, fp8: str) -> Checkpoint:
+    """Brings every fp8 matrix into the format `fp8`.
+
+    A byte means half as much in fnuz as in fn, so fn becomes fnuz without loss, by doubling the scales. The
+    other way the scales stay and the values are cast, which rounds those below 2**-6 to a step of 2**-9.
+    """
+    tensors = dict(checkpoint.tensors)
+    other = {k: replace(v, storage=fp8) for k, v in checkpoint.formats.items() if fp8 != v.storage in FP8}
+    for name in other:
+        tensors[name + CODES] = tensors[name + CODES].map(_to_fnuz if fp8 == "fp8_fnuz" else _to_fn, fp8)
+    if fp8 == "fp8_fnuz":
+        scales = [name + suffix for name in other for suffix in (SCALE, INPUT_SCALE)]
+        if (checkpoint.kv_fp8 or checkpoint.fp8_dtype) == "fp8_fn":
+            scales += [name for name in tensors if name.endswith(KV_SCALE)]
+        for name in tensors.keys() & scales:
+            tensors[name] = tensors[name].map(lambda scale: scale * 2)
+    kv_fp8 = fp8 if checkpoint.has_kv_scales else None
+    return replace(checkpoint, tensors=tensors, formats=checkpoint.formats | other, kv_fp8=kv_fp8)
+
+
+def _to_fnuz(codes: Tensor) -> Tensor:
+    raw = codes.view(torch.uint8)
+    # 0x80 is negative zero in fn and NaN in fnuz. fn's own NaNs must not turn into numbers.
+    return raw.masked_fill(raw == 0x80, 0).masked_fill_((raw & 0x7F) == 0x7F, 0x80).view(DTYPES["fp8_fnuz"])
+
+
+def _to_fn(codes: Tensor) -> Tensor:
+    return codes.to(torch.bfloat16).to(DTYPES["fp8_fn"])
+
+
+def store(
+    checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat, calibration: Calibration | None = None
+) -> Checkpoint:
+    """Stores the matrices `names` in `form`, whatever their present format."""
+    tensors, errors, shapes = dict(checkpoint.tensors), dict(checkpoint.errors), checkpoint.config.matrices()
+    measured: dict[str, Tensor] = {}
+    formats = dict(checkpoint.formats)
+
+    # Codes and their scales are computed together, and asked for one after the other.
+    @functools.lru_cache(maxsize=1)
+    def encode(name: str) -> tuple[Tensor, Tensor]:
+        seen = calibration.moments(name) if calibration and calibration.covers(name) else None
+        chunks = _chunked(checkpoint, name, rounding.COMPENSATED_CHUNK if seen else rounding.CHUNK)
+        codes, scale, measured[name] = rounding.encode(name + WEIGHT, shapes[name], chunks, form, seen)
+        return codes, scale
+
+    def part(name: str, index: int) -> Callable[[], Tensor]:
+        return lambda: encode(name)[index]
+
+    def error(name: str) -> Tensor:
+        if name not in measured:
+            encode(name)
+        return measured[name]
+
+    for name in names:
+        outputs, inputs = shapes[name]
+        rounding.check_shape(name, inputs, form)
+        if not form.can_stack(rows := outputs // checkpoint.config.stacks.get(name, 1)) and rows < outputs:
+            raise OptionError(f"{form.storage} cannot hold the experts of {name}, of {rows} rows. Use fp8.")
+        for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE, ORDER):
+            tensors.pop(name + suffix, None)
+        errors.pop(name, None)
+        formats.pop(name, None)
+        if form.storage in WIDE:
+            load = functools.partial(_widened, checkpoint, name, form.storage)
+            tensors[name + WEIGHT] = LazyTensor(form.codes_type(outputs, inputs), load)
+        else:
+            formats[name] = form
+            tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), part(name, 0))
+            tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), part(name, 1))
+            if checkpoint.has_weights:
+                kind = TensorType((2 if calibration and calibration.covers(name) else 1,), "f32")
+                errors[name] = LazyTensor(kind, functools.partial(error, name))
+    return replace(checkpoint, formats=formats, errors=errors).with_tensors(tensors)
+
+
+def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
+    matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
+    for span, rows in _chunked(checkpoint, name, rounding.CHUNK)():
+        matrix[span] = _narrowed(rows, name + WEIGHT, dtype)
+    return matrix
+
+
+def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
+    form, tensors, shape = (
+        checkpoint.weight_format(name),
+        checkpoint.tensors,
+        checkpoint.config.matrices()[name],
+    )
+    if form.scaling == "none":
+        return rounding.chunked(tensors[name + WEIGHT].load(), None, form, shape, size)
+    chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)
+    if not form.reordered:
+        return chunks
+    columns = tensors[name + ORDER].load().view(-1, shape[1]).argsort()
+    expert = torch.arange(shape[0]) // (shape[0] // len(columns))
+    return lambda: ((span, rows.gather(1, columns[expert[span]])) for span, rows in chunks())
+
+
+def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:
+    result = values.to(DTYPES[dtype])
+    if dtype == "f16" and result.isinf().any():
+        raise OptionError(f"{name} has values too large for f16. Use --dtype bf16 or f32.")
+    return result
+
+
+def _calibrated(calibration: Calibration | None, key: str, fp8: str) -> LazyTensor:
+    def load() -> Tensor:
+        if calibration is None:
+            raise SourceError(f"{key} has no calibrated scale, as its source has no weights.")
+        return CODED[fp8].scale_for(torch.tensor(calibration.range(key) * HEADROOM))
+
+    return LazyTensor(TensorType((), "f32"), load)

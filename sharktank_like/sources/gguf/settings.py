@@ -1,0 +1,201 @@
+"""A model's shape from GGUF metadata. A key of the architecture that is not understood is an error."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ...families import FAMILIES, GgufStyle
+from ...fields import Fields
+from ...layers.rope import RopeConfig, yarn_magnitude
+from ...model.config import BIAS, WEIGHT, ModelConfig
+from . import layout
+from .reader import Stored
+
+_LOG = logging.getLogger(__name__)
+#: Keys that change the maths, each with the value that does not.
+_HARMLESS = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attn_logit_softcapping": 0,
+    "expert_count": 0,
+    "expert_group_count": 1,
+    "expert_group_used_count": 1,
+    "expert_used_count": 0,
+    "final_logit_softcapping": 0,
+    "rope.scaling.yarn_ext_factor": 1,
+    "tensor_data_layout": "Meta AI original pth",
+}
+_ORIGINAL = "rope.scaling.original_context_length"
+
+
+def find_family(top: Fields) -> tuple[str, GgufStyle]:
+    if (kind := top.get("general.type", str, "model")) != "model":
+        raise top.error("general.type", f"is {kind!r:.60}. Give the file of a whole language model")
+    name, styles = top.get("general.architecture", str), {n: f.gguf for n, f in FAMILIES.items() if f.gguf}
+    known = [(family, style) for family, style in styles.items() if style.architecture == name]
+    if not known:
+        supported = ", ".join(sorted({style.architecture for style in styles.values()}))
+        raise top.error("general.architecture", f"is {name!r:.60}. Supported: {supported}")
+    sparse = bool(top.get(f"{name}.expert_count", int, 0))
+    return next((each for each in known if ("expert_count" in each[1].settings) == sparse), known[0])
+
+
+def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, GgufStyle]:
+    """Takes RoPE's tensors out of `tensors`."""
+    family, style = find_family(top)
+    fields = Fields(_own_settings(top.values, style.architecture + "."), top.where, style.architecture + ".")
+    layout.respell(tensors, {theirs: ours for ours, theirs in style.names.items()})
+
+    def size(key: str, *default: int) -> int:
+        if key in style.by_layer and fields.values.get(key):
+            return fields.get(key, tuple[int, ...])[0]
+        return fields.get(key, int, *default)
+
+    hidden, heads = size("embedding_length"), size("attention.head_count")
+    head_dim = size(style.head_key, hidden // max(heads, 1))
+    if (
+        style.head_key == "attention.key_length"
+        and fields.get("attention.value_length", int, head_dim) != head_dim
+    ):
+        raise fields.error("attention.value_length", "differs from key_length, which is not supported")
+    table = tensors.get("token_embd" + WEIGHT)
+    fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
+    cls = FAMILIES[family].config_class
+    own: dict[str, Any] = {
+        name: _decimal(value)
+        if isinstance(value := fields.get(key, type(getattr(cls, name))), float)
+        else value
+        for key, name in style.settings.items()
+        if key in fields or key not in style.optional
+    }
+    config = cls(
+        **own,
+        architecture=family,
+        vocab_size=fields.get("vocab_size", int, table.shape[0] if table else 1),
+        hidden_size=hidden,
+        intermediate_size=size(style.inner_key),
+        layers=_without_nextn(fields, tensors),
+        heads=heads,
+        kv_heads=size("attention.head_count_kv", heads),
+        head_dim=head_dim,
+        norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
+        max_seq_len=fields.get("context_length", int),
+        rope=_rope(fields, head_dim, tensors, style),
+        activation=style.activation,
+        tied_embeddings="output" + WEIGHT not in tensors,
+        biases=tuple(
+            name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
+        ),
+    )
+    size("feed_forward_length", 0)
+    config = style.read(config, fields, tensors)
+    config.check(top.where)
+    keys = [layout.EOS_IDS, *(f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom"))]
+    ids = [token for key in keys for token in top.get(key, tuple[int, ...], ())]
+    eos = tuple(dict.fromkeys(token for token in ids if 0 <= token < config.vocab_size))
+    config = replace(style.complete(_with_window(config, fields, style)), eos_token_ids=eos)
+    if fields.get("pooling_type", int, 0) not in (0, *layout.POOLINGS):
+        raise fields.error("pooling_type", "must be none, mean, cls or last")
+    fields.refuse_unread()
+    config.check(top.where)
+    return config, style
+
+
+def _own_settings(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
+        if isinstance(own.get(key), list) and len(set(own[key])) == 1:  # The same for each layer.
+            own[key] = own[key][0]
+    return {key: value for key, value in own.items() if value != _HARMLESS.get(key)}
+
+
+def _without_nextn(fields: Fields, tensors: dict[str, Stored]) -> int:
+    """The number of layers. The blocks that predict further tokens follow them, and leave `tensors`."""
+    blocks = fields.get("block_count", int)
+    layers = blocks - fields.get("nextn_predict_layers", int, 0)
+    numbers = {name: re.match(r"blk\.([0-9]{1,4})\.", name) for name in tensors}
+    if extra := [name for name, match in numbers.items() if match and layers <= int(match[1]) < blocks]:
+        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(extra))
+    for name in extra:
+        del tensors[name]
+    return layers
+
+
+def _decimal(value: float) -> float:
+    """The number that was meant, before it was rounded to f32."""
+    return float(f"{value:.7g}")
+
+
+def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored], style: GgufStyle) -> RopeConfig:
+    scaling = fields.get("rope.scaling.type", str, "linear")
+    factor = fields.get("rope.scaling.factor", float, fields.get("rope.scale_linear", float, 0.0)) or 1.0
+    original = fields.get(_ORIGINAL, int, fields.get("context_length", int))
+    fields.get("rope.scaling.finetuned", bool, False)
+    rope = RopeConfig(
+        theta=fields.get("rope.freq_base", float, 10000.0),
+        dim=fields.get("rope.dimension_count", int, head_dim),
+        magnitude=fields.get("rope.scaling.attn_factor", float, 1.0),
+    )
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise fields.error("rope.scaling.type", f"is {scaling!r:.60}. Supported: linear, yarn, longrope")
+    if scaling == "yarn":
+        # As in ggml's RoPE, an attention factor multiplies YaRN's own magnitude.
+        own = fields.get("rope.scaling.yarn_attn_factor", float, 1.0)
+        if own != 1:
+            _LOG.warning(
+                "%s has a yarn_attn_factor. tank multiplies YaRN's magnitude by it, as by a config's "
+                "attn_factor. If it came from an attention_factor, which is the whole magnitude, use the "
+                "original checkpoint.",
+                fields.where,
+            )
+        # Ministral's `mscale_all_dim`. llama.cpp takes its `mscale` to be 1.
+        own /= yarn_magnitude(factor, fields.get("rope.scaling.yarn_log_multiplier", float, 0.0))
+        return replace(
+            rope,
+            scaling="yarn",
+            factor=factor,
+            original_max_len=original,
+            magnitude=rope.magnitude * own * yarn_magnitude(factor),
+            beta_fast=fields.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
+            beta_slow=fields.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
+            truncate=fields.get("rope.scaling.yarn_truncate", bool, style.yarn_truncate),
+        )
+    factor = factor if scaling == "linear" else 1.0
+
+    def divisors(name: str) -> tuple[float, ...]:
+        if name not in tensors or tensors[name].shape != (rope.dim // 2,):
+            raise fields.error("rope.dimension_count", f"calls for {name} with {rope.dim // 2} values")
+        return tuple(value * factor for value in tensors.pop(name).lazy("f32").load().tolist())
+
+    if scaling == "longrope" or layout.ROPE_LONG in tensors:
+        short, long = divisors(layout.ROPE_SHORT), divisors(layout.ROPE_LONG)
+        original = fields.get(_ORIGINAL, int)
+        return replace(
+            rope, scaling="longrope", original_max_len=original, divisors=short, long_divisors=long
+        )
+    if layout.ROPE_FREQS in tensors:
+        return replace(rope, scaling="divisors", divisors=divisors(layout.ROPE_FREQS))
+    return rope if factor == 1 else replace(rope, scaling="linear", factor=factor)
+
+
+def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> ModelConfig:
+    key = "attention.sliding_window_pattern"
+    window = fields.get("attention.sliding_window", int, 0)
+    own: dict[str, Any] = {}
+    if isinstance(fields.values.get(key), list):
+        marked = list(fields.get(key, tuple[bool, ...]))
+        if len(marked) != config.layers:
+            raise fields.error(key, "must have a value for each layer")
+    else:
+        period = fields.get(key, int, style.window_period)
+        marked = [not period or (layer + 1) % period != 0 for layer in range(config.layers)]
+    if style.window_period and style.window_rope:
+        theta = fields.get("rope.freq_base_swa", float, style.window_theta or config.rope.theta)
+        own["window_rope"] = RopeConfig(theta, config.rope.dim)
+    layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
+    return replace(config, window=window, windowed_layers=layers, **own) if layers else config

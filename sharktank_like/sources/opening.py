@@ -1,0 +1,56 @@
+"""Opens a SOURCE as a `Checkpoint`. A new kind of source is one file and one line in `_KINDS`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from dataclasses import replace
+
+from tank_runtime.errors import SourceError
+
+from ..fields import read_start
+from ..model.checkpoint import Checkpoint
+from ..quantize import widen
+from . import gguf, huggingface, parameter_file, preset
+from .locate import locate
+
+_LOG = logging.getLogger(__name__)
+#: Each has `matches(path)` and `read(path)`. The first that matches reads the source.
+_KINDS = (preset, gguf, parameter_file, huggingface)
+
+
+def open_source(
+    source: str | os.PathLike[str], rope_theta: float | None = None, widen_to: str | None = None
+) -> Checkpoint:
+    """Reads the shape and checks every tensor's name and type. Values are read when they are asked for.
+
+    `widen_to` is the dtype of the GGUF tensors that have to be widened.
+    """
+    path = locate(source)
+    for kind in _KINDS:
+        if kind.matches(path):
+            checkpoint = gguf.read(path, widen_to) if kind is gguf else kind.read(path)
+            checkpoint = widen(checkpoint, checkpoint.config.always_wide, checkpoint.dtype)
+            return _with_theta(checkpoint, rope_theta, source)
+    read_start(path, 0)
+    raise SourceError(
+        f"{path} is not a file that tank reads. Give a checkpoint's folder (config.json and safetensors "
+        "files), a .gguf file, a file from `tank convert` or sharktank, a bundle or a .toml preset."
+    )
+
+
+def _with_theta(checkpoint: Checkpoint, theta: float | None, source: object) -> Checkpoint:
+    config = checkpoint.config
+    if theta is not None:
+        config = replace(config, rope=replace(config.rope, theta=theta))
+        return replace(checkpoint, config=config, assumed_theta=False)
+    if checkpoint.assumed_theta:
+        _LOG.warning(
+            "%s has no RoPE base, so it gets %g, as in sharktank. Give --rope-theta if that is wrong.",
+            source,
+            config.rope.theta,
+        )
+    return checkpoint
+
+
+__all__ = ["open_source"]

@@ -1,0 +1,1 @@
+"""Writes a checkpoint in the file formats that tank and other tools read."""

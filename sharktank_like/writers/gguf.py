@@ -1,0 +1,269 @@
+"""Writes a checkpoint as a GGUF file that llama.cpp runs, one tensor at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as GgmlType
+from gguf import GGUFValueType as ValueType
+from torch import Tensor
+
+from tank_runtime.bundle.file_names import POOLING
+from tank_runtime.bundle.pooling import Pooling
+from tank_runtime.bundle.sampling import GGUF_KEYS
+from tank_runtime.errors import OptionError
+
+from .. import quantize
+from ..families import FAMILIES, GgufStyle
+from ..fields import Fields
+from ..layers import Attention
+from ..layers.rope import RopeConfig, yarn_magnitude
+from ..model.checkpoint import Checkpoint, LazyTensor
+from ..model.config import WEIGHT, ModelConfig
+from ..progress import progress
+from ..sources.gguf import layout
+from ..tensors import TensorType
+
+_LOG = logging.getLogger(__name__)
+#: The values of `--gguf-type`.
+TYPES = {"f32": GgmlType.F32, "f16": GgmlType.F16, "bf16": GgmlType.BF16, "q8_0": GgmlType.Q8_0}
+_PATTERN = "attention.sliding_window_pattern"
+_VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
+
+
+class GgufOutput:
+    """`checkpoint` with its matrices as `kind`. Whatever llama.cpp could not run is refused at once."""
+
+    def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
+        config, family = checkpoint.config, FAMILIES.get(checkpoint.config.architecture)
+        if family is None or family.gguf is None:
+            raise OptionError(
+                f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
+            )
+        self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
+        self._sampling = checkpoint.sampling.as_options()
+        if feature := self._style.lacks(config):
+            raise _cannot_run(self._style, feature)
+        rope_settings, rope_tensors = _rope(config.rope, self._style)
+        self._settings = (
+            _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
+        )
+        more, self._tensors = self._style.write(config, rope_tensors | _tensors(checkpoint, self._style))
+        self._settings |= more | _pooling(checkpoint)
+        layout.respell(self._tensors, self._style.names)
+        self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
+        self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
+        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.own_shapes(config)
+        if TYPES[kind] != GgmlType.F16 and (odd := [n for n, t in self._types.items() if t == GgmlType.F16]):
+            _LOG.warning("%d matrices, such as %s, are F16: Q8_0 needs rows in 32s.", len(odd), odd[0])
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(self._size, self._tensors))
+
+    def write(self, path: Path, add_tokenizer: Callable[[gguf.GGUFWriter], None]) -> None:
+        architecture = self._style.architecture
+        writer = gguf.GGUFWriter(path, architecture)
+        writer.add_file_type(
+            gguf.LlamaFileType[f"{'ALL' if self._kind == 'f32' else 'MOSTLY'}_{self._kind.upper()}"]
+        )
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_array(layout.EOS_IDS, self._eos_ids)
+        for name, value in self._sampling.items():
+            (writer.add_int32 if name == "top_k" else writer.add_float32)(GGUF_KEYS[name], value)
+        add_tokenizer(writer)
+        settings = {f"{architecture}.{key}": value for key, value in self._settings.items()}
+        for key, value in settings.items():
+            if isinstance(value, list):
+                writer.add_array(key, value)
+            else:
+                writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
+        for name, shape in self._shapes.items():
+            writer.add_tensor_info(name, shape, np.dtype("f4"), self._size(name), self._types[name])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            with progress("Writing weights", self.nbytes, "B") as bar:
+                for name, tensor in self._tensors.items():
+                    writer.write_tensor_data(_encode(name, tensor.load(), self._types[name]))
+                    bar.update(self._size(name))
+        finally:
+            writer.close()
+
+    def _size(self, name: str) -> int:
+        return math.prod(gguf.quant_shape_to_byte_shape(self._tensors[name].type.shape, self._types[name]))
+
+
+def _shape(config: ModelConfig) -> dict[str, Any]:
+    return {
+        "vocab_size": config.vocab_size,
+        "context_length": config.max_seq_len,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "block_count": config.layers,
+        "attention.head_count": config.heads,
+        "attention.head_count_kv": config.kv_heads,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
+        "attention.layer_norm_rms_epsilon": float(config.norm_eps),
+    }
+
+
+def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
+    if POOLING not in checkpoint.assets:
+        return {}
+    pooling = Fields.from_json(checkpoint.assets[POOLING], POOLING).build(Pooling)
+    if pooling != Pooling(pooling.mode):
+        _LOG.warning(
+            "Of the settings for embeddings, GGUF holds only the pooling. Prompts and the rest are left out."
+        )
+    return {"pooling_type": next(number for number, mode in layout.POOLINGS.items() if mode == pooling.mode)}
+
+
+def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
+    """The family's own keys. It refuses a setting that no key holds, unless llama.cpp assumes that value."""
+    kept = {field.name for field in dataclasses.fields(ModelConfig)} | {
+        *style.settings.values(),
+        *style.handled,
+    }
+    others = {f.name: f.default for f in dataclasses.fields(config) if f.name not in kept | {"window_rope"}}
+    assumed = style.complete(dataclasses.replace(config, **others))  # type: ignore[arg-type]
+    for name in others:
+        if getattr(config, name) != getattr(assumed, name):
+            raise _cannot_run(style, f"{name} = {getattr(config, name)}")
+    settings = {
+        key: type(getattr(type(config), name))(getattr(config, name)) for key, name in style.settings.items()
+    }
+    settings[style.inner_key] = config.intermediate_size
+    return settings | {
+        key: config.intermediate_size for key in ["expert_feed_forward_length"] if settings.get(key) == 0
+    }
+
+
+def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
+    if rope.scaling not in style.scalings:
+        raise _cannot_run(style, f"{rope.scaling} RoPE scaling")
+    settings: dict[str, Any] = {"rope.dimension_count": rope.dim, "rope.freq_base": float(rope.theta)}
+    plain, magnitude = RopeConfig(rope.theta, rope.dim), rope.magnitude
+    usual = (rope.beta_fast, rope.beta_slow) == (plain.beta_fast, plain.beta_slow)
+    usual &= rope.truncate or not style.yarn_truncate
+    divisors: dict[str, Any] = {}
+    if rope.scaling == "linear" or (rope.scaling == "yarn" and usual):
+        settings |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": float(rope.factor)}
+        if rope.scaling == "yarn":
+            settings["rope.scaling.original_context_length"] = rope.original_max_len
+            settings |= {} if style.yarn_truncate else {"rope.scaling.yarn_truncate": rope.truncate}
+            magnitude /= yarn_magnitude(rope.factor)
+    elif rope.scaling == "longrope":
+        settings["rope.scaling.original_context_length"] = rope.original_max_len
+        if "divisors" in style.scalings:  # The type tells llama.cpp which of the two to look for.
+            settings["rope.scaling.type"] = "longrope"
+        divisors = {layout.ROPE_SHORT: rope.divisors, layout.ROPE_LONG: rope.long_divisors}
+    elif rope.scaling != "default":
+        if "divisors" not in style.scalings:
+            raise _cannot_run(style, "yarn's beta_fast, beta_slow or truncate")
+        pairs = zip(plain.table().frequencies, rope.table().frequencies, strict=True)
+        divisors = {layout.ROPE_FREQS: [before / after for before, after in pairs]}
+    if magnitude != 1 or rope.scaling == "longrope":
+        settings["rope.scaling.attn_factor"] = float(magnitude)
+    kind = TensorType((rope.dim // 2,), "f32")
+    return settings, {n: LazyTensor(kind, functools.partial(torch.tensor, d)) for n, d in divisors.items()}
+
+
+def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
+    if not config.windowed_layers:
+        if not style.window_rope:
+            raise _cannot_run(style, "no sliding window")
+        # llama.cpp takes a Phi-3 file without the key for an outdated one.
+        return {"attention.sliding_window": 0} if style.fused else {}
+    settings: dict[str, Any] = {"attention.sliding_window": config.window}
+    marked = [layer in config.windowed_layers for layer in range(config.layers)]
+    if _PATTERN in style.by_layer:
+        return settings | {_PATTERN: marked}
+    if not style.window_period:
+        if config.window < config.max_seq_len:
+            _LOG.warning(
+                "llama.cpp applies no sliding window to %s, so it matches this model for %d tokens only.",
+                style.architecture,
+                config.window,
+            )
+        return settings if all(marked) else settings | {_PATTERN: marked}
+    period, rope = [*marked, False].index(False) + 1, config.rope_of(config.windowed_layers[0])
+    if marked != [(layer + 1) % period != 0 for layer in range(config.layers)]:
+        raise _cannot_run(style, "layer_types that follow no period")
+    if not style.window_rope:
+        return settings | {_PATTERN: period}
+    if rope != RopeConfig(rope.theta, rope.dim):
+        raise _cannot_run(style, "RoPE scaling in the layers that have a window")
+    if style.window_theta is None and rope.theta != config.rope.theta:
+        raise _cannot_run(style, "another RoPE theta in the layers that have a window")
+    return settings | {_PATTERN: period, "rope.freq_base_swa": float(rope.theta)}
+
+
+def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
+    config = checkpoint.config
+    if config.activation != style.activation:
+        raise _cannot_run(style, f"activation {config.activation}")
+    if ignored := set(config.biases) - set(style.biases):
+        raise _cannot_run(style, f"a bias on {min(ignored)}")
+    # Where llama.cpp assumes another attention scale, the norm of q makes up for it.
+    ours, theirs = (
+        next((each.scale for each in c.network.each(Attention)), 1.0)
+        for c in (config, style.complete(config))
+    )
+
+    tensors = dict(quantize.dequantize(quantize.drop_kv_scales(checkpoint), "f32").tensors)
+    for name, tensor in tensors.items():
+        if style.interleaved and layout.is_rotated(name):
+            tensors[name] = tensor.map(lambda rows: layout.interleave(rows, config))
+        elif name.endswith("attn_q_norm.weight") and ours != theirs:
+            tensors[name] = tensor.map(lambda weight: weight.float() * (ours / theirs), "f32")
+    for layer in range(config.layers if style.fused else 0):
+        for fused, members in layout.FUSED.items():
+            parts = [tensors.pop(f"blk.{layer}.{member}{WEIGHT}") for member in members]
+            kind = TensorType((sum(part.type.shape[0] for part in parts), config.hidden_size), "f32")
+            tensors[f"blk.{layer}.{fused}{WEIGHT}"] = LazyTensor(kind, functools.partial(_joined, parts))
+    return tensors
+
+
+def _joined(parts: list[LazyTensor]) -> Tensor:
+    return torch.cat([part.load().float() for part in parts])
+
+
+def _stored_type(kind: TensorType, wanted: GgmlType) -> GgmlType:
+    if len(kind.shape) == 1:
+        return GgmlType.F32
+    return GgmlType.F16 if kind.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
+
+
+def _encode(name: str, values: Tensor, kind: GgmlType) -> np.ndarray:
+    """Goes through a matrix some rows at a time, so that it is never whole in f32."""
+    rows = values.reshape(-1, values.shape[-1])
+    out = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    step = max(1, 2**20 // rows.shape[1])
+    largest = {GgmlType.F16: 65504, GgmlType.Q8_0: 65504 * 127}.get(kind, torch.finfo(torch.float32).max)
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step].float().contiguous()
+        if not chunk.abs().max() <= largest:
+            raise OptionError(f"{name} holds NaN or values too large for {kind.name}. Try --gguf-type bf16.")
+        if kind == GgmlType.BF16:
+            out[start : start + step] = chunk.bfloat16().view(torch.uint8).numpy()
+        else:
+            out[start : start + step] = gguf.quantize(chunk.numpy(), kind).view(np.uint8)
+    return out
+
+
+def _cannot_run(style: GgufStyle, feature: str) -> OptionError:
+    return OptionError(
+        f"llama.cpp cannot run {style.architecture} with {feature}. Write an .irpa or .safetensors file."
+    )

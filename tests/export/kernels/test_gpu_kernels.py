@@ -1,0 +1,166 @@
+"""The Triton kernels with no GPU: run in Triton's interpreter, and compiled for each GPU."""
+
+import ast
+import dataclasses
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import tank_export
+import tank_runtime
+from sharktank_like import ops
+from sharktank_like.formats import WeightFormat
+from support.gpu_stand_in.code_objects import read_hsaco
+from tank_export.kernels.gpu.backend import GpuBackend
+from tank_export.kernels.gpu.objects import argument_sizes, code_object
+from tank_export.kernels.gpu.tiles import Tiles
+from tank_export.lowering.hal import kernels_of
+from tank_export.selftest import cases
+from tank_export.targets import TARGETS
+from tank_runtime.errors import CompileError, DeviceError, OptionError
+from tank_runtime.machine import hardware
+
+#: The matrix instruction that fp8 linears must use. Targets without fp8 units widen the codes.
+INSTRUCTIONS = {
+    "sm_80": r"mma\.sync\S*f32\.f16\.f16",
+    "sm_89": r"mma\.sync\S*e4m3\.e4m3",
+    "sm_90": r"wgmma\.mma_async\S*e4m3\.e4m3",
+    "sm_120": r"mma\.sync\S*e4m3\.e4m3",
+    "gfx90a": r"v_mfma_f32_\w+f16",
+    "gfx1100": r"v_wmma_f32_\w+_f16",
+    "gfx1201": r"v_wmma_f32_\w+_fp8_fp8",
+    "gfx942": r"v_mfma_f32_\w+_fp8_fp8",
+    "gfx950": r"v_mfma\w*_f32_\w+(_f8f6f4|_fp8_fp8)",
+}
+PTX_VERSIONS = {"sm_80": "8.0", "sm_89": "8.4"}
+
+
+def test_kernels_match_the_references_in_the_interpreter():
+    checks = Path(__file__).with_name("gpu_kernel_checks.py")
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", checks], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:]
+    assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 90
+
+
+@pytest.mark.parametrize("name", INSTRUCTIONS)
+def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes(name):
+    backend, fp8 = GpuBackend(TARGETS[name]), TARGETS[name].fp8[0]
+    linears = cases.linear_ops(fp8)
+    wanted = [(linears["fp8-pow2"], INSTRUCTIONS[name]), (cases.attention_ops(fp8)["32"], r"mma|v_mfma")]
+    for op, instruction in [*wanted, (linears["fp6"], None), (linears["q4_k"], None)]:
+        kernels = [k for k in kernels_of([op], backend) if instruction or k.source.endswith(".matvec")]
+        for kernel in kernels:
+            compiled = backend.compile_kernel(kernel)
+            code = compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+            # Bindings, then i32 constants, then Triton's unused scratch pointers.
+            given, sizes = [8] * len(kernel.buffers) + [4] * len(kernel.scalars), argument_sizes(compiled)
+            assert sizes[: len(given)] == given and set(sizes[len(given) :]) <= {8}
+            assert len(kernel.buffers) <= 16 and compiled.metadata.shared <= TARGETS[name].shared_memory
+            if name.startswith("gfx"):
+                declared = read_hsaco(code_object(compiled, TARGETS[name]))
+                assert declared.static_shared == compiled.metadata.shared
+                assert declared.metadata[".wavefront_size"] == TARGETS[name].wave_size
+            elif name in PTX_VERSIONS:
+                assert f".version {PTX_VERSIONS[name]}\n" in code
+            if kernel.source == "linear.matmul" and dict(kernel.constants)["BM"] < 64:
+                assert re.search(r"mma|v_mfma", code)
+            elif kernel.source in ("linear.matmul", "attention.decode", "attention.prefill"):
+                assert re.search(instruction, code), kernel.source
+
+
+@pytest.mark.parametrize("name", ["gfx942", "sm_89"])
+def test_delta_nets_and_the_widest_heads_fit_a_small_shared_memory(name):
+    backend = GpuBackend(TARGETS[name])
+    kernels = kernels_of([cases.delta_net_ops()["128"], cases.attention_ops()["512"]], backend)
+    sizes = [backend.compile_kernel(kernel).metadata.shared for kernel in kernels]
+    assert 0 < max(sizes) <= TARGETS[name].shared_memory
+
+
+def test_no_product_runs_on_while_its_registers_are_overwritten():
+    """`wgmma` reads a left operand from registers as it goes. A loop must wait before it decodes more."""
+    backend, linears, experts = GpuBackend(TARGETS["sm_90"]), cases.linear_ops(), cases.expert_ops()
+    chosen = [linears["int4"], linears["fp8-weight"], experts["mixed"], cases.attention_ops()["128"]]
+    kernels = [k for k in kernels_of(chosen, backend) if k.source.endswith(("matmul", "prefill"))]
+    programs = [backend.compile_kernel(kernel).asm["ttgir"] for kernel in kernels]
+    from_registers = [text for text in programs if re.search(r"warp_group_dot %.* : tensor<", text)]
+    assert len(from_registers) >= 6 and not any(
+        re.search("pendings = [1-9]", text) for text in from_registers
+    )
+
+
+def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monkeypatch):
+    inside, crowds, threads, parse = [], [], set(), ast.parse
+
+    def slow_parse(*arguments, **options):
+        inside.append(None)
+        threads.add(threading.get_ident())
+        time.sleep(0.02)
+        crowds.append(len(inside))
+        inside.pop()
+        return parse(*arguments, **options)
+
+    backend = GpuBackend(TARGETS["sm_90"])
+    kernels = kernels_of([ops.TakeRows(width, "f32") for width in (8, 16, 24, 32)], backend)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
+    monkeypatch.setattr("tank_export.kernels.gpu.backend.cpu_count", lambda: 4)
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    backend.build(kernels, tmp_path)
+    assert len(threads) > 1 and max(crowds) == 1
+
+
+def test_a_bundle_compiles_for_a_gpu_and_is_refused_without_it(toy, tmp_path):
+    name = "sm_90"
+    tank_export.build(str(toy.folder), tmp_path / "bundle", target=name, quant="fp8", dtype="bf16")
+    vmfb = (tmp_path / "bundle/model.vmfb").read_bytes()
+    assert vmfb.count(b"\x7fELF") > 20 and b"matvec" in vmfb
+    if hardware.find_gpu() != name:
+        with pytest.raises(DeviceError, match=name):
+            tank_runtime.load(tmp_path / "bundle")
+
+
+def test_a_target_that_cannot_read_the_codes_is_refused_and_the_bundle_stays_whole(toy_bundle, tmp_path):
+    bundle = shutil.copytree(toy_bundle(quant="fp8"), tmp_path / "bundle")
+    with pytest.raises(OptionError, match="fnuz"):
+        tank_export.compile(bundle, target="gfx942")
+    assert tank_runtime.load(bundle).logits([1, 2]).shape == (2, 320)
+
+
+@pytest.mark.parametrize("width", [96, 2048, 4096, 6144, 8448, 28672, 262144])
+def test_hopper_s_fp8_tiles_grow_with_the_rows(width):
+    op = ops.Linear(4096, (width,), WeightFormat("fp8_fn", "row", activations="dynamic"), "bf16", "bf16")
+    products = Tiles(TARGETS["sm_90"]).products(op)
+    *limits, last = products
+    areas = [tile["BM"] * tile["BN"] for tile in products.values()]
+    assert last is None and limits == sorted(limits) and areas == sorted(set(areas))
+    for limit in limits:
+        tile = products[limit]
+        assert limit == tile["BM"] or limit // tile["BM"] * -(-width // tile["BN"]) <= 132
+
+
+def test_a_tile_beyond_the_lds_is_refused():
+    backend = GpuBackend(dataclasses.replace(TARGETS["gfx942"], shared_memory=8))
+    (kernel,) = kernels_of([ops.AddNorm(8192, "f32", cases.NORM)], backend)
+    with pytest.raises(CompileError, match=r"shared memory \(LDS\), and gfx942 has 8"):
+        backend.compile_kernel(kernel)
+
+
+def test_a_gpu_target_without_triton_says_what_to_install(toy, tmp_path, tank, monkeypatch):
+    monkeypatch.delitem(sys.modules, "tank_export.kernels.gpu.backend")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert "pip install triton" in tank(
+        "build", toy.folder, "-o", tmp_path / "b", "--target", "sm_90", status=2
+    )
+
+
+def test_a_level_of_x86_is_refused_on_arm(toy, tmp_path, tank, monkeypatch):
+    monkeypatch.setenv("TANK_CPU", "avx2")
+    monkeypatch.setattr(hardware, "cpu_architecture", lambda: "aarch64")
+    assert "this CPU is aarch64" in tank(
+        "build", toy.folder, "-o", tmp_path / "b", "--target", "cpu", status=2
+    )

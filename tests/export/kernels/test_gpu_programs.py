@@ -1,0 +1,163 @@
+"""Whole GPU programs through IREE's own HIP and CUDA drivers, on the stand-in of `gpu_stand_in`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import tank_export
+import tank_runtime
+from support.gpu_stand_in import StandIn
+from support.toys import write_toy
+from tank_runtime.bundle.folder import read_manifest
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in needs a C compiler.")
+#: The interpreter takes milliseconds for each workgroup.
+SMALL = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+PROMPT, OPTIONS = "The quick brown fox jumps over", {"quant": "fp8", "dtype": "bf16", "page_size": 4}
+
+
+def stand_in(**options):
+    with tempfile.TemporaryDirectory() as folder:
+        made = StandIn(Path(folder), **options)
+        yield made
+        made.close()
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    yield from stand_in()
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    # A GPU keeps a single row wide where the CPU rounds it. With this seed no greedy choice is a near tie.
+    write_toy(folder, seed=11, **SMALL)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def built(gpu, source, tmp_path_factory):
+    """The bundle that `--target auto` gives on a machine with a GPU of that name."""
+    folder = tmp_path_factory.mktemp("bundles")
+
+    def build(target):
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
+        if not (folder / target).exists():
+            succeeded(gpu, gpu.tank(target, ["build", source, "-o", folder / target, *flags]))
+        return folder / target
+
+    return build
+
+
+def succeeded(gpu, results):
+    for result in results:
+        assert result.status == 0, result.out + result.err + gpu.take("refusals")
+    return [json.loads(result.out) if result.out.startswith("{") else result.out for result in results]
+
+
+def python(gpu, gpus, code, **environment):
+    command = [
+        sys.executable,
+        "-c",
+        f"import tank_runtime; from tank_runtime.machine import hardware\n{code}",
+    ]
+    done = subprocess.run(command, env=gpu.environment(gpus, **environment), capture_output=True, text=True)
+    return done.stdout.strip() or done.stderr + gpu.take("refusals")
+
+
+@pytest.mark.parametrize(("target", "fp8_format"), [("gfx942", "fnuz"), ("sm_89", "fn")])
+def test_a_bundle_generates_what_the_cpu_does(gpu, source, built, tmp_path, target, fp8_format):
+    on_cpu = tank_export.build(source, tmp_path / "cpu", target="cpu", fp8_format=fp8_format, **OPTIONS)
+    (expected,) = tank_runtime.load(on_cpu).generate([PROMPT], 3, ignore_eos=True)
+    assert read_manifest(built(target)).compiled.target == target and len(set(expected.token_ids)) > 1
+    generate = ["generate", built(target), "--prompt", PROMPT, "--max-tokens", 3, "--ignore-eos", "--json"]
+    gpu.take("launches")
+    (reply,) = succeeded(gpu, gpu.tank(target, generate))
+    assert reply["token_ids"] == list(expected.token_ids)
+    assert {"linear.matmul", "linear.matvec", "attention.decode"} <= set(gpu.take("launches").split())
+
+
+def test_weights_in_groups_pass_verify_on_amd(gpu, tmp_path):
+    write_toy(tmp_path, **SMALL | {"intermediate_size": 64, "num_hidden_layers": 1}, dtype=torch.bfloat16)
+    build = ["build", tmp_path, "-o", tmp_path / "out", "--quant=int4", "--head-quant=int8", "--page-size=4"]
+    verify = ["verify", tmp_path / "out", "--prompt-tokens", 5, "--decode-tokens", 1, "--json"]
+    gpu.take("launches")
+    assert succeeded(gpu, gpu.tank("gfx942", build, verify))[1]["passed"]
+    assert {"grouped.embedding", "linear.matvec", "linear.matmul"} <= set(gpu.take("launches").split())
+
+
+def test_an_amd_bundle_passes_verify(gpu, built):
+    # 17 rows are padded to 18.
+    verify = ["verify", built("gfx942"), "--prompt-tokens", 17, "--decode-tokens", 1, "--json"]
+    (report,) = succeeded(gpu, gpu.tank("gfx942", verify))
+    assert report["passed"] and report["target"] == "gfx942" and len(report["ops"]) == 12
+
+
+def test_a_kernel_that_declares_no_lds_is_caught(gpu):
+    check = ["doctor", "--kernels", "--only", "linear fp8-pow2, 3 rows", "--json"]
+    (report,) = succeeded(gpu, gpu.tank("gfx942", check))
+    assert [each["passed"] for each in report["kernels"]] == [True]
+    (result,) = gpu.tank("gfx942", check, STAND_IN_WITHOUT_LDS=1)
+    assert result.status == 1 and "3 rows failed" in result.out
+    assert "bytes of shared memory (LDS), and has 0" in gpu.take("refusals")
+
+
+def test_rdna_3_widens_fp8_in_a_recorded_check(gpu, tmp_path):
+    file = tmp_path / "kernels.reference"
+    record = ["doctor", "--kernels", "--target", "gfx1100", "--only", "linear fp8, 3 rows", "--record", file]
+    check = ["doctor", "--kernels", "--reference", file]
+    assert "1 of 1 pass" in succeeded(gpu, gpu.tank("gfx1036+,gfx1100", record, check))[1]
+    assert "linear.sum_splits" in gpu.take("launches")
+    (result,) = gpu.tank("gfx942", check)
+    assert result.status == 2 and "compiled for gfx1100, and this GPU is gfx942" in result.err
+
+
+@pytest.mark.parametrize(
+    ("gpus", "environment", "chosen"),
+    [
+        ("gfx942", {"IREE_HIP_DYLIB_PATH": "/no/rocm"}, "None None"),
+        ("gfx1036+", {}, "None gfx1036"),
+        ("gfx942+", {}, "gfx942 gfx942"),
+        ("gfx1036+,gfx1100,gfx90a", {}, "gfx1100 gfx1100"),
+        ("gfx1100,gfx90a", {"HIP_VISIBLE_DEVICES": "1"}, "gfx90a gfx90a"),
+        ("gfx1100,gfx90a", {"ROCR_VISIBLE_DEVICES": "1,0"}, "gfx90a gfx90a"),
+        ("gfx1100", {"HIP_VISIBLE_DEVICES": "-1"}, "None None"),
+    ],
+)
+def test_the_amd_gpu_that_auto_picks_and_the_one_that_bundles_run_on(gpu, gpus, environment, chosen):
+    assert python(gpu, gpus, "print(hardware.find_gpu(), hardware.hip_gpu())", **environment) == chosen
+
+
+def test_free_memory_on_amd_leaves_out_the_weights(gpu, built):
+    bundle = built("gfx942")
+    code = f"""
+from pathlib import Path
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device import weights
+folder = Path({str(bundle)!r})
+before, program = hardware.free_bytes("hip"), weights.load_program(folder, read_manifest(folder))
+print(before - program.free_bytes())"""
+    assert int(python(gpu, "gfx942", code)) >= read_manifest(bundle).weight_bytes
+
+
+def test_a_driver_that_is_too_old_is_named_with_both_versions(gpu, built):
+    said = python(gpu, "sm_89", f"tank_runtime.load({str(built('sm_89'))!r})", STAND_IN_CUDA=12020)
+    assert "DeviceError" in said and "CUDA 12.4 or later, and this one is for CUDA 12.2" in said
+
+
+@pytest.mark.skipif("TANK_TINYGRAD" not in os.environ, reason="Set TANK_TINYGRAD to a checkout of tinygrad.")
+@pytest.mark.parametrize("only", ["add-norm", "join", "linear fp8, 1 rows"])
+def test_real_machine_code_in_an_emulator(only):
+    for gpu in stand_in(emulated=True):
+        # The emulator has no buffer instructions.
+        command = ["doctor", "--kernels", "--only", only, "--json"]
+        (report,) = succeeded(gpu, gpu.tank("gfx1100", command, AMDGCN_USE_BUFFER_OPS=0))
+        assert report["kernels"]

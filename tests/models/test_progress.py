@@ -1,0 +1,53 @@
+"""Progress on a standard error that is not a terminal."""
+
+import time
+
+import pytest
+
+from sharktank_like import progress
+from tank_export import compiler
+from tank_export.diff import programs
+from tank_export.trace import tracing
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    monkeypatch.setattr(progress, "_QUIET", 0.1)
+
+
+def test_quick_work_is_silent(capsys):
+    with progress.stage("Outer"), progress.progress("Inner", 2, "op") as bar:
+        bar.update(2)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_short_stages_add_up_and_a_stuck_bar_is_drawn(hasty, capsys):
+    with progress.stage("Outer"):
+        for _ in range(12):
+            with progress.stage("Short"):
+                time.sleep(0.05)
+        with progress.progress("Stuck", 2, "op"):
+            time.sleep(1.4)
+    before, _, after = capsys.readouterr().err.partition("Stuck")
+    assert "Short: 0 s\n" in before and "0/2" in after and "Outer" not in after
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "function", "said"),
+    [
+        ("export", tracing, "export_program", "Exporting: "),
+        ("compile", compiler, "compile_program", "Compiling for cpu: "),
+        ("diff", programs, "compare_within", "Comparing: "),
+    ],
+)
+def test_slow_commands_say_what_they_do(
+    toy, toy_bundle, tmp_path, tank, monkeypatch, command, module, function, said
+):
+    def slow(*_):
+        time.sleep(0.5)
+        raise OSError("stopped")
+
+    given = {"export": [toy.folder, "-o", tmp_path], "compile": [toy_bundle()], "diff": [__file__]}
+    monkeypatch.setattr(module, function, slow)
+    monkeypatch.setattr(progress, "_QUIET", 0.1)
+    assert tank(command, *given[command], status=2).count(said) > 1

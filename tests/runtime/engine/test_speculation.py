@@ -1,0 +1,286 @@
+"""Speculation changes no reply, heads propose what their references do, and it backs off from a loss."""
+
+import json
+import random
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from test_lora import write_adapter
+
+import tank_export
+import tank_runtime
+from support.family_toys import seeded_tokens, write_family
+from support.head_toys import DRAFT_VOCAB, TAPS, add_mtp, write_eagle
+from support.servers import serving
+from support.toys import write_toy
+from tank_export.building.api import build_quickly
+from tank_export.building.heads import own_head
+from tank_runtime.engine import Request
+from tank_runtime.engine.pace import Pace
+from tank_runtime.engine.proposers.ngram import Ngram
+from tank_runtime.engine.scheduler import Sequence
+from tank_runtime.engine.steering import RANKED
+from tank_runtime.errors import BundleError, OptionError, SourceError
+from tank_runtime.text.grammars.matcher import Grammars
+
+TOKENS = seeded_tokens(250)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TANK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+def eager(bundle, speculate, pages=40, **options):
+    """A model that takes every proposal it is offered."""
+    model = tank_runtime.load(bundle, pages, speculate=speculate, draft_tokens=speculate and 3, **options)
+    if speculate:
+        model.engine.speculation.pace = None
+    return model
+
+
+def replies(model, adapter=-1):
+    """Every option at once, in a pool that preempts, and again from the prefix cache."""
+    letters = Grammars(model.tokenizer, model.vocab_size, [2], {}).compile("start: /[a-c]{30}/")
+    settings = [
+        {},
+        {"temperature": 0.3, "seed": 1, "top_k": 3},
+        {"temperature": 1.0, "seed": 2, "min_p": 0.3, "logprobs": 2},
+        {"frequency_penalty": 0.05, "repetition_penalty": 1.02, "logprobs": 1},
+        {"logit_bias": {9: 8, 10: 8}, "stop_token_ids": [11], "min_tokens": 9, "max_tokens": 17},
+        {"grammar": letters, "ignore_eos": False},
+        {"stop": ["e", "th"], "temperature": 0.7, "seed": 5},
+        {"adapter": adapter},
+        {"prompt": TOKENS[:245], "max_tokens": None},
+    ]
+    engine, results = model.engine, []
+    for _ in range(2):
+        shared = ({"prompt": 2 * TOKENS[: 3 * i + 2], "max_tokens": 60, "ignore_eos": True} for i in range(9))
+        generations = [
+            engine.prepare(Request(**base | own)) for base, own in zip(shared, settings, strict=True)
+        ]
+        engine.add(*generations)
+        engine.run_until(lambda: not engine.busy)
+        results += generations
+    assert engine.scheduler.preemptions and engine.scheduler.cached_tokens and not engine.scheduler.pool.used
+    return results
+
+
+def assert_same(have, want):
+    for ours, theirs in zip(have, want, strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
+        assert ours.read_text() == theirs.read_text() and not ours.error
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
+        ranked = ([[*RANKED.iter_unpack(top)] for top in each.top_logprobs] for each in (ours, theirs))
+        np.testing.assert_allclose(*ranked, atol=1e-4)
+
+
+def logged(model):
+    """Gets, each time that it proposes for one sequence: the tokens, the proposals and the last logits."""
+    proposer, log = model.engine.speculation.proposer, []
+    propose, size = proposer.propose, proposer._session.head.model.vocab_size
+
+    def logging(counts):
+        proposed = propose(counts)
+        for each, tokens in proposed.items():
+            log.append(
+                (
+                    each.tokens.copy(),
+                    tokens,
+                    model._session.steps.fetch("draft.logits", [0], size, np.float32)[0],
+                )
+            )
+        return proposed
+
+    proposer.propose = logging
+    return log
+
+
+@pytest.fixture(scope="module")
+def eagle(toy_bundle, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eagle") / "head"
+    write_eagle(folder, authors=True)
+    return tank_export.build_head(folder, toy_bundle(), folder.with_name("bundle"))
+
+
+@pytest.mark.parametrize("kind", ["ngram", "itself", "another model", "eagle"])
+def test_replies_are_the_same(toy, toy_bundle, kind, request, tmp_path):
+    adapters = {
+        "a": write_adapter(toy.model, tmp_path / "a", r=4, lora_alpha=2, target_modules=["v_proj"]).folder
+    }
+    speculate = {"ngram": "ngram", "itself": toy_bundle(), "another model": tmp_path / "draft"}.get(kind)
+    if kind == "another model":
+        write_toy(speculate, seed=1, num_hidden_layers=1, max_position_embeddings=100)
+    model = eager(toy_bundle(), speculate or request.getfixturevalue("eagle"), 20, adapters=adapters)
+    assert_same(replies(model, 0), replies(eager(toy_bundle(), None, 20, adapters=adapters), 0))
+    counts = model.engine.speculation
+    assert counts.proposed > 100 and counts.accepted > {"ngram": 30, "itself": 300}.get(kind, -1)
+
+
+def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle):
+    model = eager(toy_bundle(), toy_bundle())
+    model.generate([TOKENS[:5], TOKENS[:70]], 41, temperature=1.0, ignore_eos=True)
+    assert model.engine.speculation.proposed == model.engine.speculation.accepted == 60
+
+
+@pytest.fixture(scope="module", params=["deepseek_v3", "qwen3_5_text"])
+def carrier(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mtp")
+    head = add_mtp(folder, model := write_family(folder, request.param))
+    bundle = build_quickly(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
+    return SimpleNamespace(model=model, head=head, bundle=bundle)
+
+
+@pytest.mark.parametrize("speculate", ["mtp", "ngram", "itself"])
+def test_replies_with_latents_or_recurrent_state_are_the_same(carrier, speculate):
+    model = eager(carrier.bundle, carrier.bundle if speculate == "itself" else speculate, 66)
+    assert_same(replies(model), replies(eager(carrier.bundle, None, 66)))
+    assert model.engine.speculation.accepted > {"mtp": -1, "ngram": 10, "itself": 200}[speculate]
+
+
+@torch.no_grad()
+def test_an_mtp_head_proposes_what_transformers_does(carrier):
+    log = logged(model := eager(carrier.bundle, "mtp"))
+    for _ in range(2):
+        model.generate([TOKENS[:21]], 9, ignore_eos=True)
+    assert len(log) > 10 and model.engine.scheduler.cached_tokens
+    for tokens, proposals, last in log:
+        features = carrier.model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+        for count, proposal in enumerate(proposals):
+            ids = torch.tensor([tokens[1:] + proposals[:count]])
+            hidden = carrier.head.forward_layer(0, features, torch.arange(ids.shape[1])[None], None, ids)[
+                :, -1:
+            ]
+            features, logits = torch.cat([features, hidden], 1), carrier.model.lm_head(hidden)[0, 0]
+            assert proposal == logits.argmax()
+        np.testing.assert_allclose(last, logits, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"authors": True},
+        {"norm_before_residual": True, "norm_before_fc": True},
+        {"family": "qwen3", "fc_norm": True, "norm_output": True},
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_an_eagle_head_has_the_logits_of_speculators(toy, toy_bundle, tmp_path, settings):
+    eagle3 = pytest.importorskip("speculators.models.eagle3")
+    config, tensors = write_eagle(tmp_path / "head", **settings)
+    config = eagle3.Eagle3SpeculatorConfig(**config)
+    config.transformer_layer_config._attn_implementation = "eager"
+    theirs, seen, streams = eagle3.Eagle3DraftModel(config).eval(), [], []
+    theirs.load_state_dict(
+        {"embed_tokens.weight": toy.model.model.embed_tokens.weight} | tensors, strict=False
+    )
+    theirs.lm_head.register_forward_hook(lambda module, given, logits: seen.append(logits[0]))
+    log = logged(model := eager(toy_bundle(), tmp_path / "head"))
+    model.generate([TOKENS[:30]], 8, ignore_eos=True)
+    entered = [*toy.model.model.layers, toy.model.model.norm]
+    hooks = [
+        entered[tap].register_forward_pre_hook(lambda module, given: streams.append(given[0])) for tap in TAPS
+    ]
+    for tokens, proposals, last in log[:4]:
+        seen.clear(), streams.clear()
+        ids = torch.tensor([tokens + proposals])
+        toy.model(ids[:, :-1])
+        theirs(torch.cat(streams, -1), ids[:, 1:], torch.zeros_like(ids[:, 1:]), ttt_steps=len(proposals))
+        best = [logits[len(tokens) - 2].argmax() for logits in seen]
+        assert proposals == [i + tensors["d2t"][i] for i in best] and len(last) == DRAFT_VOCAB
+        np.testing.assert_allclose(last, seen[-1][len(tokens) - 2], atol=1e-4)
+    for hook in hooks:
+        hook.remove()
+    assert len(log) >= 4
+
+
+def test_what_cannot_draft_is_refused_with_the_cause(toy_bundle, eagle, tmp_path):
+    def load(speculate, bundle=None, **options):
+        return tank_runtime.load(bundle or toy_bundle(), speculate=speculate, **options)
+
+    other = shutil.copytree(toy_bundle(), tmp_path / "other")
+    words = json.loads((other / "tokenizer.json").read_text())
+    vocabulary = words["model"]["vocab"]
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    (other / "tokenizer.json").write_text(json.dumps(words))
+    write_eagle(tmp_path / "wide", target_hidden_size=64, eagle_aux_hidden_state_layer_ids=[0, 1, 9])
+    for error, cause, refused in [
+        (OptionError, "another vocabulary.*'[ab]'", lambda: load(other, check=False)),
+        (OptionError, "no mtp head", lambda: load("mtp")),
+        (OptionError, "at most 15", lambda: load("ngram", draft_tokens=16)),
+        (OptionError, "needs speculate", lambda: load(None, draft_tokens=2)),
+        (OptionError, "built for another model", lambda: load(eagle, toy_bundle(dtype="bf16"))),
+        (SourceError, "not a file", lambda: load("n-gram")),
+        (SourceError, "the target has 2 layers", lambda: load(tmp_path / "wide")),
+        (SourceError, "Give it to --speculate", lambda: load(None, tmp_path / "wide")),
+        (BundleError, "Give it to --speculate", lambda: load(None, eagle)),
+    ]:
+        with pytest.raises(error, match=cause):
+            refused()
+
+
+def test_a_head_that_lacks_a_tensor_is_left_out_with_a_warning(tmp_path, caplog):
+    add_mtp(tmp_path, write_family(tmp_path, "qwen3_5_text"))
+    assert own_head(tmp_path) and not caplog.text
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name: x.clone() for name, x in tensors.items() if name != "mtp.fc.weight"}, file)
+    assert own_head(tmp_path) is None and "head is left out" in caplog.text and "eh_proj" in caplog.text
+
+
+def test_the_commands(toy_bundle, tank):
+    asked = ["generate", toy_bundle(), "--prompt", "the the the", "--ignore-eos", "--json"]
+    assert tank(*asked, "--speculate", "ngram", "--draft-tokens", 4) == tank(*asked)
+    assert tank("bench", toy_bundle(), "--speculate", "ngram", "--json")["accepted_tokens_per_step"] >= 0
+    with serving(toy_bundle(), "--speculate", "ngram") as server:
+        reply = server.client.completions.create(
+            model="toy", prompt="a", max_tokens=200, logit_bias={"70": 100}
+        )
+        metrics = server.metrics()
+    assert reply.usage.completion_tokens == 200
+    assert 0 < metrics["tank_accepted_tokens_total"] == metrics["tank_proposed_tokens_total"]
+    assert metrics["tank_accepted_tokens_per_step"] > 0
+
+
+def test_ngram_follows_a_copy_past_a_later_match():
+    proposer, text = Ngram(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 5, 6, 0]
+    sequence = Sequence([*text, 1])
+    assert not proposer.offer(sequence, 3)
+    for count in range(2, 9):
+        sequence.tokens.append(text[count - 1])
+        assert proposer.offer(sequence, 3) == [count, count + 1, count + 2]
+        assert proposer.propose({sequence: 3}) == {sequence: text[count : count + 3]}
+
+
+@pytest.mark.parametrize(
+    ("batch", "accepted", "drafting", "least"),
+    [
+        (1, 0.9, 0.0, 2.5),
+        (1, 0.8, 0.25, 1.2),
+        (1, 0.1, 0.4, 0.97),
+        (1, 0.0, 0.0, 0.97),
+        (200, 0.6, 0.0, 0.97),
+    ],
+)
+def test_the_pace_gains_where_it_can_and_otherwise_costs_little(batch, accepted, drafting, least):
+    """A simulated device: reading the weights takes 1, a row 0.08, and a draft 8 more after a pause."""
+    rng, pace, tokens, seconds, rounds = random.Random(0), Pace(lambda grade: 0.7), 0, 0.0, 0
+    for _ in range(2000):
+        counts = pace.choose(dict.fromkeys(range(batch), range(7)), batch) if pace.can_pay(batch) else {}
+        kept = [
+            next(i for i in range(9) if i == count or rng.random() > accepted) for count in counts.values()
+        ]
+        for count, right in zip(counts.values(), kept, strict=True):
+            pace.tally(range(count), right)
+        late = bool(drafting and counts and not rounds)
+        rounds, rows = max(counts.values(), default=0), batch + sum(counts.values())
+        times = rounds * drafting + 8 * late, (1 + 0.08 * rows) * rng.uniform(0.9, 1.1)
+        pace.time(batch, rows, batch + sum(kept), rounds, *times, late)
+        tokens, seconds = tokens + batch + sum(kept), seconds + sum(times)
+    assert tokens / seconds >= least * batch / (1 + 0.08 * batch)

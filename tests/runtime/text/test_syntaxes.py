@@ -1,0 +1,398 @@
+"""Each family's calls and thoughts: found in its template, held by the grammar, and read back."""
+
+import json
+import random
+from typing import NamedTuple
+
+import jsonschema
+import pytest
+
+from support.syntaxes import EOS, SYNTAXES, Syntax, allowed_tokens, cut_up, follow, write_vocabulary
+from tank_runtime.completions.choices import calls_of, text_of
+from tank_runtime.errors import RequestError
+from tank_runtime.text.calls import FORMATS
+from tank_runtime.text.chat.dialect import Dialect
+from tank_runtime.text.chat.prompting import Prompter
+from tank_runtime.text.detokenizer import Detokenizer
+from tank_runtime.text.grammars.rules import structure_rule
+from tank_runtime.text.messages import Chat, Structure, checked
+from tank_runtime.text.reply.thoughts import Thoughts, find_tags
+from tank_runtime.text.tokenization.template import _compile
+
+HI = [{"role": "user", "content": "Hi"}]
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "additionalProperties": False}
+PROPERTIES = {
+    "text": {"type": "string"},
+    "count": {"type": "integer", "minimum": 1, "maximum": 20},
+    "Unit": {"enum": ["c", "cm", 5, True]},
+    "code": {"type": "string", "pattern": "^[0-9a]+$", "minLength": 2, "maxLength": 3},
+    "flag": {"type": "boolean"},
+    "maybe": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "null"}]},
+    "list": {"type": "array", "items": {"type": ["string", "number"]}, "minItems": 1, "maxItems": 3},
+    "node": {"$ref": "#/$defs/node"},
+    "any": {},
+}
+SCHEMAS = {
+    "say": {"properties": PROPERTIES, "required": ["count"], "$defs": {"node": NODE}},
+    "say_no": None,
+    "a.open": {"properties": {"x": {"const": "1"}}, "additionalProperties": {"type": "integer"}},
+}
+SAY = {
+    "text": ' é } \\" ) <tool_call>\n, 1\n',
+    "count": 12,
+    "Unit": "cm",
+    "code": "12",
+    "flag": False,
+    "maybe": None,
+    "list": ["]", -1.5e3, ""],
+    "node": {"next": {"next": {}}},
+    "any": {"k": [[], {"z": None}]},
+}
+CALLS = [("say", SAY), ("say_no", {}), ("a.open", {"x": "1", "xy": 2, "z": 3}), ("say", {"count": 1})]
+
+
+def tools_of(schemas, **more):
+    functions = ({"name": name, "parameters": schema, **more} for name, schema in schemas.items())
+    return [{"type": "function", "function": function} for function in functions]
+
+
+class Said(NamedTuple):
+    thought: str
+    text: str
+    calls: list
+
+
+class Family:
+    def __init__(self, folder, syntax, template=None, special=()):
+        self.syntax, self.tokenizer = (
+            syntax,
+            write_vocabulary(folder, template or syntax.template(), [*syntax.special, *special]),
+        )
+        self.prompter = Prompter(self.tokenizer, self.tokenizer.backend.get_vocab_size(), [EOS])
+
+    def spell(self, calls):
+        calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
+        return _compile(self.syntax.head + self.syntax.calls).render(calls=calls) if calls else ""
+
+    def prompt(self, **fields):
+        return self.tokenizer.decode(
+            self.tokenizer.template.tokenize(self.prompter.render(checked(fields, Chat))[0])
+        )
+
+    def reading(self, answer=None, **fields):
+        chat, rule = (
+            checked({"messages": HI} | fields, Chat),
+            structure_rule(Structure(**answer)) if answer else "",
+        )
+        return self.prompter.reading(chat, *self.prompter.render(chat), rule, False)
+
+    def said(self, text, **fields):
+        """What a reply of this text comes to, or None if the grammar does not allow it."""
+        reading = self.reading(**fields)
+        tokens = self.tokenizer.encode(text)
+        if reading.lark:
+            tokens = follow(
+                self.prompter.grammars.compile(reading.lark), self.tokenizer, text, reading.markup.tokens
+            )
+        return None if tokens is None else self.read(reading, tokens)
+
+    def read(self, reading, tokens):
+        detokenizer = Detokenizer(self.tokenizer, [5], (), reading.markup)
+        text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
+        thought = text_of(detokenizer.channels.asides, "thought") if detokenizer.channels else ""
+        if not reading.reader:
+            return Said(thought, text, [])
+        answer, calls = read_calls(reading, [text])
+        assert all(read_calls(reading, cut_up(text, random.Random(n))) == (answer, calls) for n in range(5))
+        return Said(thought, answer, [(name, json.loads(arguments)) for name, arguments in calls])
+
+
+def read_calls(reading, pieces):
+    reader = reading.reader()
+    parts = [part for piece in pieces for part in reader.read(piece, None)] + reader.read("", "stop")
+    return text_of(parts, "text"), [tuple(call["function"].values()) for call in calls_of(parts)]
+
+
+@pytest.fixture(scope="module", params=SYNTAXES)
+def family(request, tmp_path_factory):
+    return Family(tmp_path_factory.mktemp("family"), SYNTAXES[request.param])
+
+
+TOOLS = {"tools": tools_of(SCHEMAS)}
+REQUIRED = TOOLS | {"tool_choice": "required"}
+
+
+def test_each_format_has_a_template_here(tmp_path):
+    found = {Dialect(Family(tmp_path, syntax).tokenizer).form for syntax in SYNTAXES.values()}
+    assert found == {form for form in FORMATS if form.tagged}
+
+
+def test_calls_as_the_template_writes_them_are_allowed_and_read_back(family):
+    calls = family.spell(CALLS)
+    assert family.said(calls, **REQUIRED) == ("", "", CALLS)
+    assert family.said(f"So <b [T \n\n{calls}", **TOOLS) == ("", "So <b [T", CALLS)
+    assert family.said("No call <", **TOOLS) == ("", "No call <", [])
+    assert family.said("[true]", answer={"json": {"type": "array"}}, **TOOLS) == ("", "[true]", [])
+    assert family.said(calls, answer={"json": {"type": "array"}}, **TOOLS) == ("", "", CALLS)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ("other", {}),
+        ("sa", {"count": 1}),
+        ("say", {}),
+        ("say", {"count": 21}),
+        ("say", {"count": 1, "Unit": "m"}),
+        ("say", {"count": 1, "code": "1b"}),
+        ("say", {"count": 1, "list": []}),
+        ("say_no", {"text": "a"}),
+        ("a.open", {"y": "b"}),
+    ],
+    ids=str,
+)
+def test_a_call_that_fits_no_tool_is_forbidden(family, call):
+    assert family.said(family.spell([call]), **TOOLS) is None
+
+
+def test_the_choice_of_tools(family):
+    one, two = family.spell(CALLS[1:2]), family.spell(CALLS[1:3])
+    named = {"type": "function", "function": {"name": "say_no"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [named]}}
+    for fields in ({"parallel_tool_calls": False}, {"tool_choice": named}, {"tool_choice": allowed}):
+        assert family.said(one, **TOOLS | fields).calls == CALLS[1:2]
+        assert family.said(two, **TOOLS | fields) is None
+    assert family.said("Text", **REQUIRED) is None
+
+
+def test_any_walk_through_the_grammar_gives_calls_that_fit(family):
+    rng, reading = random.Random(0), family.reading(**REQUIRED)
+    grammar, encode = family.prompter.grammars.compile(reading.lark), family.tokenizer.encode
+    # Free text would never end by chance, so the walk also tries stretches of a real call.
+    real, ended = family.spell(CALLS), 0
+    for _ in range(25):
+        matcher, tokens, wished = grammar.start(), [], []
+        while len(tokens) < 1500 and EOS not in (allowed := allowed_tokens(matcher)):
+            if not wished or wished[0] not in allowed:
+                start = rng.randrange(len(real))
+                wished = encode(real[start : start + rng.choice([1, 30, 30])])
+            tokens.append(wished.pop(0) if wished[0] in allowed else rng.choice(allowed))
+            matcher.accept(tokens[-1])
+        if EOS in allowed_tokens(matcher):
+            ended += 1
+            ((name, arguments), *_) = family.read(reading, tokens).calls
+            jsonschema.validate(arguments, SCHEMAS[name] or {"const": {}})
+    assert ended > 15
+
+
+def test_any_text_is_read_the_same_however_it_is_cut(family):
+    rng, reading, real = random.Random(0), family.reading(**TOOLS), family.spell(CALLS)
+    for _ in range(150):
+        text = "So " + real
+        for _ in range(rng.randint(1, 3)):
+            start, other = rng.randrange(len(text) + 1), rng.randrange(len(real))
+            text = (
+                text[:start]
+                + real[other : other + rng.randint(0, 9)]
+                + text[start + rng.choice([0, 3, 999]) :]
+            )
+        answer, calls = read_calls(reading, [text])
+        assert read_calls(reading, cut_up(text, rng)) == read_calls(reading, text) == (answer, calls), text
+        assert {name for name, _ in calls} <= SCHEMAS.keys()
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "gemma 4"])
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"type": "string", "format": "date"}, "format cannot be enforced"),
+        ({"type": "string", "pattern": "^(?=a)a"}, "pattern .* cannot be enforced"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "oneOf cannot be enforced"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_only_if_strict(tmp_path, name, schema, message):
+    family, schemas = Family(tmp_path, SYNTAXES[name]), {"f": {"properties": {"a": schema}}}
+    assert family.said(family.spell([("f", {"a": "b"})]), tools=tools_of(schemas)).calls
+    with pytest.raises(RequestError, match=message):
+        family.reading(tools=tools_of(schemas, strict=True))
+
+
+def test_any_schema_gives_a_grammar_or_an_error(tmp_path):
+    rng, families = random.Random(0), [Family(tmp_path, SYNTAXES[name]) for name in ("glm", "gemma 4")]
+    words = [
+        "type",
+        "properties",
+        "required",
+        "items",
+        "enum",
+        "const",
+        "anyOf",
+        "allOf",
+        "$ref",
+        "pattern",
+        "a:",
+    ]
+    words += ["minLength", "maxItems", "minItems", "additionalProperties"]
+    leaves = ["string", "object", "array", "#", "#/properties/a", "(", "/\n", "", -1, 2, True, False, None]
+
+    def value(depth):
+        kind = rng.randrange(4) if depth else 0
+        inner = [value(depth - 1) for _ in range(rng.randrange(4) * bool(kind))]
+        return (
+            rng.choice(leaves) if not kind else inner if kind == 1 else {rng.choice(words): v for v in inner}
+        )
+
+    for n in range(400):
+        schema = {"properties": {"a": value(3)}} if n % 4 else {rng.choice(words): value(3)}
+        try:
+            reading = families[n % 2].reading(tools=tools_of({"f": schema}))
+            families[n % 2].prompter.grammars.compile(reading.lark)
+        except RequestError:
+            pass
+
+
+HISTORY = [
+    *HI,
+    {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "function": {"name": "say_no", "arguments": '{"a": 1}'}}],
+    },
+    {"role": "tool", "content": "Done"},
+]
+
+
+def test_a_template_that_lists_no_tools_gets_a_guide_in_its_own_syntax(tmp_path):
+    syntax = SYNTAXES["deepseek v3.1"]
+    wants_text = syntax.template(lists=False).replace("c.arguments | tojson", "c.arguments + ''")
+    family = Family(tmp_path, syntax, wants_text)
+    prompt = family.prompt(messages=HISTORY, **TOOLS)
+    assert '"name": "a.open"' in prompt and family.spell([("FUNCTION", {"PARAMETER": "VALUE"})]) in prompt
+    assert family.spell([("say_no", {"a": 1})]) + "</s>tool: Done" in prompt
+
+
+def test_a_template_that_only_names_its_syntax_gets_calls_as_text(tmp_path):
+    template = Syntax("").template().replace("{{ t.function.description }}", "{{ t }} Use <|tool_call|>.")
+    family = Family(tmp_path, SYNTAXES["granite 3"], template)
+    chat = checked({"messages": [{"role": "user", "content": "<|tool_call|>"}, *HISTORY]}, Chat)
+    tokens = family.tokenizer.template.tokenize(family.prompter.render(chat)[0])
+    assert family.spell([("say_no", {"a": 1})]) + "</s>tool: Done" in family.tokenizer.decode(tokens)
+    assert tokens.count(family.tokenizer.special.ids["<|tool_call|>"]) == 1
+
+
+def test_the_model_s_turn_is_opened_after_a_result(tmp_path):
+    template = SYNTAXES["hermes"].template()
+    for each in (
+        template,
+        template.replace("generation_prompt", "generation_prompt and messages[-1].role != 'tool'"),
+    ):
+        assert (
+            Family(tmp_path, SYNTAXES["hermes"], each)
+            .prompt(messages=[*HI, HISTORY[-1]])
+            .endswith("Done</s>assistant:")
+        )
+
+
+def test_a_template_s_brackets_make_no_special_token_of_a_key(tmp_path):
+    family = Family(tmp_path, SYNTAXES["qwen3.5"])
+    call = {"id": "1", "function": {"name": "</s", "arguments": '{"</s": 1}'}}
+    chat = checked({"messages": [{"role": "assistant", "tool_calls": [call]}]}, Chat)
+    tokens = family.tokenizer.template.tokenize(family.prompter.render(chat)[0])
+    assert tokens.count(EOS) == 1 and family.spell([("</s", {"</s": 1})]) in family.tokenizer.decode(tokens)
+
+
+TAGS = {
+    "plain": ("<think>", "</think>", ()),
+    "ministral": ("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]")),
+    "gemma": ("<|channel>thought\n", "<channel|>", ("<|channel>", "<channel|>")),
+}
+OBJECT = {"answer": {"json_object": True}}
+
+
+@pytest.mark.parametrize("tags", TAGS)
+@pytest.mark.parametrize("opener", ["template", "model"])
+def test_a_constraint_holds_for_what_follows_the_thought(tmp_path, tags, opener):
+    (opening, closing, special), syntax = TAGS[tags], SYNTAXES["hermes"]
+    closed = f"{{% if enable_thinking is false %}}{opening}{closing}\n\n{{% else %}}"
+    family = Family(
+        tmp_path, syntax, syntax.template(closed + opening * (opener == "template") + "{% endif %}"), special
+    )
+    call, inner = family.spell(CALLS[1:2]), "Hm <tool_call>, é"
+    thought = opening * (opener == "model") + f"\n{inner}\n{closing}\n\n"
+    assert family.said(thought + " Two.") == (inner, " Two.", [])
+    assert family.said(thought + '{"a": 1}', **OBJECT) == (inner, '{"a": 1}', [])
+    assert family.said(thought + call, **REQUIRED) == (inner, "", CALLS[1:2])
+    assert family.said(thought + "So\n" + call, **TOOLS) == (inner, "So", CALLS[1:2])
+    for fields in (OBJECT, REQUIRED):
+        assert family.said(thought + "Two.", **fields) is None
+        assert family.said(thought, **fields) is None
+    assert family.said(thought.partition(closing)[0], **TOOLS) is None
+    assert family.said("{}", **OBJECT) == (("", "{}", []) if opener == "model" else None)
+    assert family.said("{}", reasoning_effort="none", **OBJECT) == ("", "{}", [])
+    assert family.said(opening + closing + "{}", reasoning_effort="none", **OBJECT) is None
+    assert family.said(f"{thought}A{closing}B").text == ("AB" if special else f"A{closing}B")
+
+
+def test_granite_s_wrapper_is_left_out(tmp_path):
+    family = Family(tmp_path, Syntax(""), Syntax("").template("{# <think></think> <response></response> #}"))
+    assert family.said("<think>Hm</think><response>Two <b>.</response>") == ("Hm", "Two <b>.", [])
+    assert family.said("<think>Hm</think>Two.") == ("Hm", "Two.", [])
+
+
+def test_any_text_is_sorted_the_same_however_it_is_cut():
+    rng, words = (
+        random.Random(0),
+        ["<think>", "</think>", "<response>", "</response>", "\n", " ", "a", "</", "<"],
+    )
+    tags = find_tags("".join(words))
+
+    def sort(pieces, thinking):
+        thoughts = Thoughts(tags, thinking)
+        answer = "".join(thoughts.push(0, piece) for piece in pieces) + thoughts.push(None, "")
+        return answer, text_of(thoughts.asides, "thought")
+
+    for n in range(2000):
+        text = "".join(rng.choices(words, k=rng.randrange(9)))
+        answer, thought = sort([text], n % 2)
+        assert sort(cut_up(text, rng), n % 2) == (answer, thought), text
+        assert (answer + thought).count("a") == text.count("a")
+
+
+def test_reasoning_effort_reaches_the_template(tmp_path):
+    family = Family(tmp_path, Syntax(""), "{{ reasoning_effort }} {{ enable_thinking }} {{ thinking }}")
+    assert family.prompt(messages=HI, reasoning_effort="low") == "low True True"
+    assert (
+        family.prompt(messages=HI, reasoning_effort="none", chat_template_kwargs={"thinking": 1})
+        == "none False 1"
+    )
+    assert family.prompt(messages=HI) == "  "
+
+
+def test_a_final_message_is_continued(tmp_path):
+    family = Family(
+        tmp_path, Syntax(""), Syntax("").template("<think>").replace("m.content", "m.content | trim")
+    )
+
+    def begun(text):
+        return {"messages": [*HI, {"role": "assistant", "content": text}], "continue_final_message": True}
+
+    assert family.prompt(**begun("Hi ")) == "user: Hi</s>assistant: Hi "
+    assert family.said("a</think>b", **begun("<think>So")) == ("a", "b", [])
+    assert family.said("<think>a", **begun("So")) == ("", "<think>a", [])
+    with pytest.raises(RequestError, match="assistant's message last"):
+        family.prompt(messages=HI, continue_final_message=True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "good", "bad"),
+    [
+        ({"regex": r'\d+/"\n?é'}, '12/"\né', "12/"),
+        ({"choice": ["a", 'a"\x7f🦙', ""]}, 'a"\x7f🦙', "b"),
+        ({"grammar": 'root ::= "(" root ")" | [a-c]+'}, "((ab))", "((ab)"),
+        ({"grammar": 'start: TEXT "!" thoughts\nthoughts: "?"\nTEXT: /[a-c]+/'}, "ab!?", "ad!?"),
+        ({"json": '{"type": "integer"}'}, "12", "1.5"),
+    ],
+)
+def test_other_constraints(tmp_path, answer, good, bad):
+    family = Family(tmp_path, Syntax(""), Syntax("").template("<think>"))
+    assert family.said(f"Hm</think>\n{good}", answer=answer) == ("Hm", good, [])
+    assert family.said(f"Hm</think>\n{bad}", answer=answer) is None

@@ -1,0 +1,127 @@
+"""Small chat templates that write thoughts and calls as each family does, and a vocabulary for them."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from support.toys import write_tokenizer
+from tank_runtime import load_tokenizer
+
+EOS = 2
+_JSON = "{{ c.arguments | tojson }}"
+_OBJECT = '{"name": "{{ c.name }}", "arguments": ' + _JSON
+_BARE = "{{ v if v is string or v is boolean else v | tojson }}"
+_GEMMA = """{% macro put(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}\
+{% for k, x in v | dictsort %}{{ k }}:{{ put(x) }}{{ "," * (not loop.last) }}{% endfor %}{{ "}" }}\
+{% elif v is sequence %}[{% for x in v %}{{ put(x) }}{{ "," * (not loop.last) }}{% endfor %}]\
+{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"""
+_OPEN, _CLOSE, _BEGIN, _SEP, _END = DEEPSEEK = [
+    f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
+]
+
+
+class Syntax(NamedTuple):
+    #: Jinja for the call `c`, and the text before, between and after calls.
+    call: str
+    opening: str = ""
+    separator: str = ""
+    closing: str = ""
+    special: tuple = ()
+    head: str = ""
+
+    @property
+    def calls(self):
+        return (
+            f"{self.opening}{{% for c in calls %}}{self.call}"
+            f"{{{{ {self.separator!r} * (not loop.last) }}}}{{% endfor %}}{self.closing}"
+        )
+
+    def template(self, prompt="", lists=True):
+        return (
+            self.head
+            + "{% for t in tools or [] %}{{ t.function.description }}{% endfor %}" * lists
+            + "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }} {{ m.content }}"
+            + "{% if m.tool_calls %}{% set calls = m.tool_calls | map(attribute='function') %}"
+            + f"{self.calls}{{% endif %}}</s>{{% endfor %}}"
+            + f"{{% if add_generation_prompt %}}assistant:{prompt}{{% endif %}}"
+        )
+
+
+def _each(pair, separator=""):
+    between = f"{{{{ {separator!r} * (not loop.last) }}}}"
+    return "{% for k, v in c.arguments.items() %}" + pair + between + "{% endfor %}"
+
+
+SYNTAXES = {
+    "hermes": Syntax("<tool_call>\n" + _OBJECT + "}\n</tool_call>", separator="\n"),
+    "qwen3.5": Syntax(
+        "<tool_call>\n<function={{ c.name }}>\n"
+        + _each("<parameter={{ k }}>\n" + _BARE + "\n</parameter>\n")
+        + "</function>\n</tool_call>",
+        separator="\n",
+    ),
+    "glm": Syntax(
+        "<tool_call>{{ c.name }}"
+        + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _BARE + "</arg_value>")
+        + "</tool_call>",
+        special=("<tool_call>", "<arg_value>", "</arg_value>"),
+    ),
+    "granite 3": Syntax(_OBJECT + "}", "<|tool_call|>[", ", ", "]", ("<|tool_call|>",)),
+    "nemo": Syntax(_OBJECT + "}", "[TOOL_CALLS][", ", ", "]", ("[TOOL_CALLS]",)),
+    "mistral 7b": Syntax(_OBJECT + "}", "[TOOL_CALLS] [", ", ", "]", ("[TOOL_CALLS]",)),
+    "ministral 3": Syntax("[TOOL_CALLS]{{ c.name }}[ARGS]" + _JSON, special=("[TOOL_CALLS]", "[ARGS]")),
+    "olmo 3": Syntax(
+        "{{ c.name }}(" + _each("{{ k }}={{ v | tojson }}", ", ") + ")",
+        "<function_calls>",
+        "\n",
+        "</function_calls>",
+    ),
+    "gemma 4": Syntax(
+        "<|tool_call>call:{{ c.name }}{{ put(c.arguments) }}<tool_call|>",
+        special=("<|tool_call>", "<tool_call|>", '<|"|>'),
+        head=_GEMMA,
+    ),
+    "deepseek v3.1": Syntax(_BEGIN + "{{ c.name }}" + _SEP + _JSON + _END, _OPEN, "", _CLOSE, DEEPSEEK),
+    "deepseek v3": Syntax(
+        _BEGIN + "function" + _SEP + "{{ c.name }}\n```json\n" + _JSON + "\n```" + _END, _OPEN, "\n", _CLOSE
+    ),
+}
+
+
+def write_vocabulary(folder, template, special=(), plain=()):
+    write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(template)
+    backend = load_tokenizer(folder).backend
+    backend.add_special_tokens(list(special))
+    backend.add_tokens(list(plain))
+    backend.save(str(folder / "tokenizer.json"))
+    return load_tokenizer(folder)
+
+
+def allowed_tokens(matcher):
+    return np.flatnonzero(np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")).tolist()
+
+
+def follow(matcher, tokenizer, text, markup):
+    """The longest tokens of `text` that the masks offer, or None unless they allow it all and then EOS."""
+
+    def piece(token):
+        return markup[token].encode() if token in markup else tokenizer.piece(token)
+
+    rest, tokens = text.encode(), []
+    while rest:
+        fitting = [
+            token for token in allowed_tokens(matcher) if piece(token) and rest.startswith(piece(token))
+        ]
+        if not fitting:
+            return None
+        tokens.append(max(fitting, key=lambda token: len(piece(token))))
+        matcher.accept(tokens[-1])
+        rest = rest[len(piece(tokens[-1])) :]
+    return tokens if EOS in allowed_tokens(matcher) else None
+
+
+def cut_up(text, rng):
+    cuts = [0, *sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text)))), len(text)]
+    return [text[start:end] for start, end in itertools.pairwise(cuts)]
