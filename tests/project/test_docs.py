@@ -9,18 +9,17 @@ import tomllib
 
 import pytest
 import torch
-from test_diff import mlir
-from test_lora import write_adapter
-from test_sharktank_files import tensors_of
-from test_sharktank_files import write as write_sharktank
 
 import tank_export
 import tank_runtime
 from sharktank_like.sources import locate
 from support import ROOT
+from support.adapters import write_adapter
 from support.gguf_toys import write_foreign
+from support.graphs import mlir
+from support.parameter_files import tensors_of, write_sharktank
 from support.servers import serving
-from support.toys import write_toy
+from support.toys import PRESET, write_toy
 from tank_export import compiler
 from tank_export.trace import tracing
 from tank_runtime import cli
@@ -35,23 +34,6 @@ QUOTED = {
     "def read_config": "sharktank_like/families/qwen3.py",
     "all-MiniLM": "tests/export/modules/test_modules.py",
 }
-PRESET = """
-[model]
-architecture = "llama"
-vocab_size = 320
-hidden_size = 96
-intermediate_size = 160
-layers = 2
-heads = 6
-kv_heads = 2
-head_dim = 16
-norm_eps = 1e-5
-max_seq_len = 1024
-rope = {theta = 1e4, dim = 16}
-[weights]
-dtype = "f32"
-quant = "fp8"
-"""
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 

@@ -14,10 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-import test_diff
-import test_sharktank_files
 import torch
-from test_lora import write_adapter
 
 import tank_export
 import tank_runtime
@@ -27,8 +24,11 @@ from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources import parameter_file
 from support import ROOT
+from support.adapters import write_adapter
 from support.family_toys import SCALINGS, TOYS, write_family
+from support.graphs import inductor, mlir
 from support.packed_toys import write_packed
+from support.parameter_files import tensors_of, write_sharktank
 from support.published import LAYOUTS, publish
 from support.toys import write_toy
 from tank_export.building.opening import open_model
@@ -189,7 +189,7 @@ def test_the_description_in_a_parameter_file(toy, tmp_path, entry):
     if entry == "__tank__":
         tank_export.convert(toy.folder, clean, quant="fp8", target="cpu")
     else:
-        test_sharktank_files.write(clean, test_sharktank_files.tensors_of(toy.folder))
+        write_sharktank(clean, tensors_of(toy.folder))
     entries = irpa.read(clean)
     text.write_bytes(entries[entry].load().numpy().tobytes())
 
@@ -228,7 +228,7 @@ def test_what_diff_compares(toy, tmp_path, name):
     if name.startswith("toy"):
         tank_export.convert(toy.folder, clean)
     else:
-        clean.write_text(test_diff.mlir() if name.endswith("mlir") else test_diff.inductor())
+        clean.write_text(mlir() if name.endswith("mlir") else inductor())
     shutil.copy(clean, path)
     fuzz(
         path,

@@ -8,10 +8,10 @@ import openai
 import pytest
 import transformers
 from sentence_transformers import SentenceTransformer
-from test_embedding_checkpoints import TEXTS, write_bert, write_modules
 
 import tank_export
 import tank_runtime
+from support.embedding_toys import TEXTS, write_bert, write_modules
 from support.family_toys import family_config, write_seeded
 from support.servers import serving
 from tank_runtime.errors import RequestError

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import tank_runtime
+from support.references import prompt_of, toy_greedy, toy_logits
 from tank_runtime.errors import BundleError, OptionError, RequestError
 
 PAGE = 16
@@ -21,22 +22,6 @@ def model(toy_bundle):
     return tank_runtime.load(toy_bundle(), kv_pages=64)
 
 
-def prompt_of(length, seed=0):
-    return np.random.default_rng([seed, length]).integers(3, 320, length).tolist()
-
-
-def reference_logits(toy, tokens):
-    with torch.no_grad():
-        return toy.model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
-
-
-def greedy(toy, prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(reference_logits(toy, tokens)[-1].argmax()))
-    return tokens[len(prompt) :]
-
-
 def new_tokens(model, prompts, count, **settings):
     return [done.token_ids for done in model.generate(prompts, count, ignore_eos=True, **settings)]
 
@@ -45,12 +30,12 @@ def new_tokens(model, prompts, count, **settings):
 def test_logits(toy, model, length):
     logits = model.logits(prompt_of(length))
     assert logits.dtype == np.float32
-    np.testing.assert_allclose(logits, reference_logits(toy, prompt_of(length)), **CLOSE)
+    np.testing.assert_allclose(logits, toy_logits(toy, prompt_of(length)), **CLOSE)
 
 
 def test_prompts_around_a_page_give_the_tokens_of_an_uncached_run(toy, model):
     prompts = [prompt_of(length) for length in (1, PAGE - 1, PAGE, PAGE + 1, 3 * PAGE)]
-    wanted = [greedy(toy, prompt, 20) for prompt in prompts]
+    wanted = [toy_greedy(toy, prompt, 20) for prompt in prompts]
     assert [new_tokens(model, [prompt], 20)[0] for prompt in prompts] == wanted
     cached = model.engine.scheduler.cached_tokens
     assert new_tokens(model, prompts, 20) == wanted
@@ -61,7 +46,7 @@ def test_preemption_and_chunked_prefill_change_no_token(toy, toy_bundle):
     model = tank_runtime.load(toy_bundle(), kv_pages=43, prefix_cache=False)
     # Together more than one step's tokens, and in the end more than the pool's.
     prompts = [prompt_of(length) for length in (191, 192, 208)]
-    assert new_tokens(model, prompts, 40) == [greedy(toy, prompt, 40) for prompt in prompts]
+    assert new_tokens(model, prompts, 40) == [toy_greedy(toy, prompt, 40) for prompt in prompts]
     assert model.engine.scheduler.preemptions > 0
 
 
@@ -90,7 +75,7 @@ def test_prefill_and_decode_with_scattered_pages(toy, model):
     assert np.isfinite(prefilled).all() and np.isfinite(decoded).all()
     for row, sequence in enumerate(sequences):
         logits = np.concatenate([prefilled[row, : lengths[row]], decoded[row]])
-        np.testing.assert_allclose(logits, reference_logits(toy, sequence), **CLOSE)
+        np.testing.assert_allclose(logits, toy_logits(toy, sequence), **CLOSE)
 
 
 def test_a_seed_fixes_a_prompt_s_tokens_in_any_batch(model):
@@ -106,9 +91,9 @@ def test_a_seed_fixes_a_prompt_s_tokens_in_any_batch(model):
 def test_top_k_and_top_p_bound_the_choice(toy, model):
     prompt = prompt_of(5)
     for narrow in ({"top_k": 1}, {"top_p": 1e-4}):
-        assert new_tokens(model, [prompt], 8, temperature=2.0, **narrow) == [greedy(toy, prompt, 8)]
+        assert new_tokens(model, [prompt], 8, temperature=2.0, **narrow) == [toy_greedy(toy, prompt, 8)]
     (tokens,) = new_tokens(model, [prompt], 40, temperature=5.0, top_k=3, seed=0)
-    logits = reference_logits(toy, prompt + tokens)[len(prompt) - 1 : -1]
+    logits = toy_logits(toy, prompt + tokens)[len(prompt) - 1 : -1]
     assert {int((row > row[token]).sum()) for row, token in zip(logits, tokens, strict=True)} == {0, 1, 2}
 
 
@@ -142,8 +127,8 @@ def test_two_models_and_four_threads(toy, toy_bundle, model):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(work, range(12)))
     for prompt, (tokens, logits) in zip(prompts, results, strict=True):
-        assert tokens == greedy(toy, prompt, 8)
-        np.testing.assert_allclose(logits, reference_logits(toy, prompt), **CLOSE)
+        assert tokens == toy_greedy(toy, prompt, 8)
+        np.testing.assert_allclose(logits, toy_logits(toy, prompt), **CLOSE)
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's count of resident pages")

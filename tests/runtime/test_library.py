@@ -8,11 +8,10 @@ import weakref
 
 import numpy as np
 import pytest
-from test_generation import greedy, prompt_of, reference_logits
-from test_protocols import ARGUMENTS, CALLS, HI, THOUGHT, TOOLS
-from test_replies import scripted_model
 
 import tank_runtime
+from support.references import prompt_of, toy_greedy, toy_logits
+from support.scripted import ARGUMENTS, CALLS, HI, THOUGHT, TOOLS, scripted_model
 from support.syntaxes import SYNTAXES
 from tank_runtime.bundle import building
 from tank_runtime.cli import common
@@ -27,13 +26,13 @@ def model(toy_bundle):
 
 
 def reference_logprobs(toy, tokens):
-    logits = reference_logits(toy, tokens).astype(np.float64)
+    logits = toy_logits(toy, tokens).astype(np.float64)
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
 def test_chat(toy, model):
     other = [{"role": "system", "content": "Be brief."}, *HI]
-    wanted = [greedy(toy, model.tokenizer.encode_chat(each), 6) for each in (HI, other)]
+    wanted = [toy_greedy(toy, model.tokenizer.encode_chat(each), 6) for each in (HI, other)]
     assert [each.token_ids for each in model.chat([HI, other], max_tokens=6, ignore_eos=True)] == wanted
     (reply,) = model.chat(HI, ignore_eos=True)
     assert len(reply.token_ids) == 256 - len(model.tokenizer.encode_chat(HI))

@@ -222,3 +222,23 @@ def seeded_tokens(count):
 @torch.no_grad()
 def reference_logits(model, tokens):
     return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+
+class Apart(torch.nn.ModuleList):
+    """transformers' stacked experts as the linears that quantizers know."""
+
+    def __init__(self, stacked):
+        super().__init__()
+        for gate_up, down in zip(stacked.gate_up_proj.data, stacked.down_proj.data, strict=True):
+            self.append(torch.nn.ModuleDict())
+            for name, weight in zip(
+                ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True
+            ):
+                self[-1][name] = torch.nn.Linear(*weight.T.shape, bias=False)
+                self[-1][name].weight.data = weight.clone()
+
+    def forward(self, x, chosen, weights):
+        outputs = torch.stack(
+            [e.down_proj(torch.nn.functional.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self], 1
+        )
+        return (outputs[torch.arange(len(x))[:, None], chosen] * weights[..., None]).sum(1)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from support.family_toys import SCALINGS
+
 ARCHITECTURES = {
     "mistral": "llama",
     "gemma3_text": "gemma3",
@@ -21,6 +23,15 @@ UNNAMED = {
     "mlp.experts.gate_up_proj": "ffn_gate_up_exps.weight",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
 }
+
+
+#: GGUF takes `mscale` to equal `mscale_all_dim`.
+DEEPSEEK = {
+    "qk_nope_head_dim": 32,
+    "rope_parameters": SCALINGS["yarn"] | {"mscale": 0.7, "mscale_all_dim": 0.7},
+}
+#: Rows of whole K-quant blocks.
+WIDE_ROWS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Toy checkpoints that expose layout mistakes: unequal head counts, and attention far from uniform."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -28,6 +29,27 @@ _CORPUS = (
     "The quick brown fox jumps over the lazy dog. Hello world, what is the capital of France? "
     "A user asks and the assistant answers; the system listens, then writes another short story."
 )
+
+
+BOS, EOS = 1, 2
+
+PRESET = """
+[model]
+architecture = "llama"
+vocab_size = 320
+hidden_size = 96
+intermediate_size = 160
+layers = 2
+heads = 6
+kv_heads = 2
+head_dim = 16
+norm_eps = 1e-5
+max_seq_len = 1024
+rope = {theta = 1e4, dim = 16}
+[weights]
+dtype = "f32"
+quant = "fp8"
+"""
 
 
 def write_toy(folder, **config_overrides):
@@ -76,3 +98,33 @@ def write_tokenizer(folder, vocab_size=SHAPE["vocab_size"]):
         pad_token="<pad>",
         chat_template=CHAT_TEMPLATE,
     ).save_pretrained(folder)
+
+
+def write_sentencepiece(folder):
+    """As Llama 2's: words start with a space, which the first loses, and other characters become bytes."""
+    names = [
+        "<unk>",
+        "<s>",
+        "</s>",
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁Helowrd",
+        "▁w",
+        "▁H",
+        "ll",
+    ]
+    merges = [("▁", "w"), ("▁", "H"), ("l", "l")]
+    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges, byte_fallback=True))
+    backend.add_special_tokens(names[:3])
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def edit_config(folder, without=(), **changes):
+    config = json.loads((folder / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in without}
+    (folder / "config.json").write_text(json.dumps(kept | changes))

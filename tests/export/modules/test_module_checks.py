@@ -8,13 +8,13 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from test_modules import TWO_AXES, Call
 from torch import nn
 from torch.export import Dim
 
 import tank_export
 import tank_runtime
 from support import ROOT
+from support.modules import TWO_AXES, Call
 from tank_export.modules import compiling
 from tank_export.modules.trials import trials
 from tank_runtime.bundle.folder import read_manifest

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import torch
 import torch.nn.functional as F
-from test_modules import Call, compiled
 from torch.export import Dim
 
 from support import ROOT
+from support.modules import Call, compiled
 
 SWEEP = ROOT / "benchmarks/modules/sweep.py"
 

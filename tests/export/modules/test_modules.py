@@ -17,6 +17,7 @@ from torch.export import Dim
 import tank_export
 import tank_runtime
 from support import ROOT
+from support.modules import TWO_AXES, Call, compiled
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError, OptionError, RequestError
@@ -25,10 +26,6 @@ sys.path.insert(0, str(ROOT / "examples"))
 import attention_block
 import lora_layer
 import mlp_stack
-
-
-def compiled(folder, module, args, **options):
-    return tank_runtime.load_module(tank_export.build_module(module, args, folder, target="cpu", **options))
 
 
 def error(result, wanted):
@@ -228,18 +225,6 @@ def test_minilm(tmp_path):
             assert error(result, wanted) < 1e-4
     with pytest.raises(RequestError, match="input_ids holds 30522"):
         ours(**arrays | {"input_ids": np.full_like(arrays["input_ids"], 30522)})
-
-
-class Call(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
-
-
-TWO_AXES = ({0: Dim("batch"), 1: Dim("tokens")},)
 
 
 def test_torchs_attention_layers_with_two_dynamic_sizes(tmp_path):

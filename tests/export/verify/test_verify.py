@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
@@ -17,6 +16,7 @@ from sharktank_like import ops
 from sharktank_like.sources import parameter_file
 from sharktank_like.sources.opening import open_source
 from sharktank_like.tensors import DTYPES
+from support.parameter_files import multiply
 from tank_export import compiler
 from tank_export.kernels import backend_for
 from tank_export.lowering.graph import Call, read_entry_points
@@ -61,16 +61,6 @@ def recorded(toy_bundle, tmp_path_factory):
     path = tmp_path_factory.mktemp("reference") / "toy.reference"
     assert main(["verify", str(toy_bundle(quant="fp8")), "--record", str(path)]) == 0
     return path
-
-
-def multiply(bundle, name, factor):
-    """Edits an f32 tensor where it lies in the file."""
-    index = rt.ParameterIndex()
-    index.load(str(bundle / "params.irpa"))
-    entry = dict(index.items())[name]
-    values = np.memmap(bundle / "params.irpa", np.float32, "r+", entry.file_storage[1], entry.length // 4)
-    values *= factor
-    values.flush()
 
 
 def messages(report):

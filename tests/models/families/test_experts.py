@@ -6,57 +6,26 @@ import re
 import shutil
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from test_lora import TOKENS, distance, greedy, write_adapter
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import tank_export
 import tank_runtime
 from sharktank_like import ops
 from sharktank_like.formats import SCHEMES
-from sharktank_like.model import eager
-from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
-from support.family_toys import SPARSE, reference_logits, write_family
+from support.adapters import write_adapter
+from support.family_toys import SPARSE, Apart, reference_logits, write_family
 from support.packed_toys import edit, write_packed
 from support.published import LAYOUTS, publish
+from support.references import TOKENS, distance, greedy, ours, typical_distance
 from tank_runtime.errors import OptionError, SourceError
 
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def ours(source):
-    return eager.logits(Transformer(open_source(source)), TOKENS)
-
-
-def typical_distance(logits, expected):
-    """Rounding sends a few tokens to other experts."""
-    return np.quantile([distance(*pair) for pair in zip(logits, expected, strict=True)], 0.75)
-
-
-class Apart(torch.nn.ModuleList):
-    """transformers' stacked experts as the linears that quantizers know."""
-
-    def __init__(self, stacked):
-        super().__init__()
-        for gate_up, down in zip(stacked.gate_up_proj.data, stacked.down_proj.data, strict=True):
-            self.append(torch.nn.ModuleDict())
-            for name, weight in zip(
-                ("gate_proj", "up_proj", "down_proj"), (*gate_up.chunk(2), down), strict=True
-            ):
-                self[-1][name] = torch.nn.Linear(*weight.T.shape, bias=False)
-                self[-1][name].weight.data = weight.clone()
-
-    def forward(self, x, chosen, weights):
-        outputs = torch.stack(
-            [e.down_proj(torch.nn.functional.silu(e.gate_proj(x)) * e.up_proj(x)) for e in self], 1
-        )
-        return (outputs[torch.arange(len(x))[:, None], chosen] * weights[..., None]).sum(1)
 
 
 @pytest.fixture(scope="module")

@@ -26,6 +26,7 @@ from support.family_toys import (
     write_family,
     write_with_images,
 )
+from support.toys import edit_config
 from tank_export.building.plan import make_plan
 from tank_runtime.device.weights import load_program
 from tank_runtime.errors import OptionError, SourceError
@@ -38,12 +39,6 @@ PHI3_LONG = {"rope_parameters": longrope(6), "original_max_position_embeddings":
 
 def ours(folder, tokens=TOKENS):
     return eager.logits(Transformer(open_source(folder)), tokens)
-
-
-def edit_config(folder, without=(), **changes):
-    config = json.loads((folder / "config.json").read_text())
-    kept = {key: value for key, value in config.items() if key not in without}
-    (folder / "config.json").write_text(json.dumps(kept | changes))
 
 
 def test_every_family_has_a_toy():

@@ -3,14 +3,14 @@
 from types import SimpleNamespace
 
 import pytest
-from test_experts import ours, typical_distance
-from test_families import edit_config
-from test_lora import TOKENS, distance, greedy, write_adapter
 
 import tank_export
 import tank_runtime
 from sharktank_like.sources.opening import open_source
+from support.adapters import write_adapter
 from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.references import TOKENS, distance, greedy, ours, typical_distance
+from support.toys import edit_config
 from tank_runtime.errors import SourceError
 
 LONG = seeded_tokens(70)

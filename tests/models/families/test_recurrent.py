@@ -3,11 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
-from test_lora import TOKENS, distance, greedy, write_adapter
 
 import tank_export
 import tank_runtime
+from support.adapters import write_adapter
 from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.references import TOKENS, distance, greedy
 from tank_runtime.bundle import sizing
 from tank_runtime.engine import Request
 from tank_runtime.errors import CompileError, SourceError

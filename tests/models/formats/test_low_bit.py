@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
-from test_gguf_reading import WIDE_ROWS
-from test_lora import BLOCK, TOKENS, distance, write_adapter
 
 import tank_export
 import tank_runtime
@@ -18,9 +16,11 @@ from sharktank_like.formats import ggml
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
+from support.adapters import BLOCK, write_adapter
 from support.family_toys import reference_logits, write_family
-from support.gguf_toys import write_foreign
+from support.gguf_toys import WIDE_ROWS, write_foreign
 from support.packed_toys import write_packed
+from support.references import TOKENS, distance
 from support.toys import write_toy
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.seeded import seeded_weights

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_docs import PRESET
 
 import tank_export
 import tank_runtime
@@ -17,7 +16,7 @@ from sharktank_like.families.gemma3 import Gemma3
 from sharktank_like.formats import SCHEMES, WeightFormat
 from sharktank_like.sources.opening import open_source
 from support.family_toys import reference_logits, seeded_tokens
-from support.toys import write_toy
+from support.toys import PRESET, write_toy
 from tank_export.building.options import OPTIONS
 from tank_export.kernels import backend_for
 from tank_export.kernels.recorder import Operands

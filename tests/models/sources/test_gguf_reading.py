@@ -13,7 +13,7 @@ from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from support.family_toys import ORIGINAL, SCALINGS, longrope, reference_logits, seeded_tokens, write_family
-from support.gguf_toys import write_foreign
+from support.gguf_toys import DEEPSEEK, WIDE_ROWS, write_foreign
 from tank_export.building import build_cache
 from tank_runtime.errors import SourceError
 
@@ -31,11 +31,6 @@ PLAIN_GEMMA_4 = {
     "hidden_size_per_layer_input": 0,
     "tie_word_embeddings": True,
 }
-#: GGUF takes `mscale` to equal `mscale_all_dim`.
-DEEPSEEK = {
-    "qk_nope_head_dim": 32,
-    "rope_parameters": SCALINGS["yarn"] | {"mscale": 0.7, "mscale_all_dim": 0.7},
-}
 CASES = {
     "llama, 6 heads and 2 KV heads": ("llama", {}),
     "llama, tied, with biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True}),
@@ -51,8 +46,6 @@ CASES = {
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
     "glm4_moe_lite": ("glm4_moe_lite", {"q_lora_rank": None, "norm_topk_prob": False}),
 }
-#: Rows of whole K-quant blocks.
-WIDE_ROWS = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8}
 
 
 def assert_same_logits(source, model, tokens=TOKENS):

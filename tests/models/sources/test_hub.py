@@ -8,11 +8,11 @@ import threading
 
 import huggingface_hub
 import pytest
-from test_embedding_checkpoints import write_modules
 
 import tank_export
 from sharktank_like.sources.locate import locate, locate_offline
 from sharktank_like.sources.opening import open_source
+from support.embedding_toys import write_modules
 from support.gguf_toys import write_foreign
 from support.toys import write_toy
 from tank_export.building import build_cache

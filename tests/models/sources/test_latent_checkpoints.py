@@ -5,13 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_experts import Apart
 
 import tank_export
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
-from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.family_toys import Apart, reference_logits, seeded_tokens, write_family
 from support.packed_toys import edit, write_packed
 from support.published import LAYOUTS, publish
 

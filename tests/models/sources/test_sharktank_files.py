@@ -2,7 +2,6 @@
 
 import json
 
-import iree.runtime
 import pytest
 import torch
 
@@ -11,47 +10,18 @@ from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from support import ROOT
+from support.parameter_files import tensors_of, write_sharktank
 from support.toys import write_toy
 from tank_export.building.plan import make_plan
 from tank_runtime.errors import OptionError, SourceError
 
 SAMPLES = ROOT.parent / "shared/sharktank"
 TOKENS = torch.randint(3, 320, (200,), generator=torch.Generator().manual_seed(3)).tolist()
-SETTINGS = {
-    "context_length": 256,
-    "embedding_length": 96,
-    "block_count": 2,
-    "feed_forward_length": 160,
-    "attention.head_count": 6,
-    "attention.head_count_kv": 2,
-    "attention.layer_norm_rms_epsilon": 1e-5,
-    "rope.dimension_count": 16,
-    "rope.freq_base": 10000.0,
-}
 
 
 def logits(source, tokens=TOKENS, **options):
     plan = make_plan(source, {"target": "cpu"} | options, compiled=False)
     return eager.logits(Transformer(plan.checkpoint, plan.numerics), tokens)
-
-
-def tensors_of(source):
-    return {name: tensor.load() for name, tensor in open_source(source).tensors.items()}
-
-
-def write(path, tensors, properties=None, layouts=None, prefix="__AMD_SHARK_", family="llama"):
-    """By IREE's own writer."""
-    index = iree.runtime.ParameterIndex()
-    for name, tensor in tensors.items():
-        about = {"type": "Tensor", "dtype": str(tensor.dtype).removeprefix("torch."), "shape": tensor.shape}
-        raw = tensor.reshape(-1).view(torch.uint8).numpy()
-        index.add_buffer(name, raw, metadata="PYTORCH:" + json.dumps(about))
-    properties = {f"{family}.{key}": value for key, value in SETTINGS.items()} | (properties or {})
-    layouts = {name: {"type_name": "PrimitiveTensor"} for name in tensors} | (layouts or {})
-    index.add_buffer(prefix + "DATASET__", json.dumps(properties).encode())
-    index.add_buffer(prefix + "INFERENCE_TENSORS__", json.dumps(layouts).encode())
-    index.create_archive_file(str(path))
-    return path
 
 
 def interleaved(tensors):
@@ -82,7 +52,7 @@ def test_the_samples_give_sharktanks_logits(name, options):
 )
 def test_rope_rotates_what_the_file_says(toy, tmp_path, properties, pairs):
     tensors = tensors_of(toy.folder)
-    file = write(
+    file = write_sharktank(
         tmp_path / "toy.irpa", interleaved(tensors) if pairs else tensors, properties, prefix="__SHARK_"
     )
     torch.testing.assert_close(logits(file), toy.model(torch.tensor([TOKENS])).logits[0], atol=1e-4, rtol=0)
@@ -90,7 +60,7 @@ def test_rope_rotates_what_the_file_says(toy, tmp_path, properties, pairs):
 
 def test_interleaved_codes_take_their_row_scales_along(toy, tmp_path):
     ours = tank_export.convert(toy.folder, tmp_path / "ours.irpa", quant="fp8-weight")
-    file = write(tmp_path / "toy.irpa", interleaved(tensors_of(ours)), {"schema": "GGUF"})
+    file = write_sharktank(tmp_path / "toy.irpa", interleaved(tensors_of(ours)), {"schema": "GGUF"})
     assert torch.equal(logits(file), logits(ours))
 
 
@@ -98,14 +68,14 @@ def test_the_architecture_llama3_scales_rope(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 10000.0, "factor": 8.0, "low_freq_factor": 1.0}
     rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
     expected = write_toy(tmp_path, rope_parameters=rope)(torch.tensor([TOKENS])).logits[0]
-    file = write(
+    file = write_sharktank(
         tmp_path / "toy.irpa", tensors_of(tmp_path), {"general.architecture": "llama3"}, family="llama3"
     )
     torch.testing.assert_close(logits(file), expected, atol=1e-4, rtol=0)
 
 
 def test_a_missing_rope_base_is_assumed_aloud_unless_it_is_given(toy, tmp_path, caplog):
-    file = write(tmp_path / "toy.irpa", tensors_of(toy.folder), {"llama.rope.freq_base": None})
+    file = write_sharktank(tmp_path / "toy.irpa", tensors_of(toy.folder), {"llama.rope.freq_base": None})
     converted = tank_export.convert(file, tmp_path / "out.irpa", rope_theta="1e4")
     assert torch.equal(logits(converted), logits(toy.folder))
     assert not caplog.text
@@ -135,4 +105,4 @@ def test_what_cannot_be_followed_is_named(toy, tmp_path, tensors, properties, la
         k: torch.tensor(v) for k, v in tensors.items()
     }
     with pytest.raises(SourceError, match=named):
-        open_source(write(tmp_path / "toy.irpa", tensors, properties, layouts))
+        open_source(write_sharktank(tmp_path / "toy.irpa", tensors, properties, layouts))

@@ -4,7 +4,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from test_gguf_reading import DEEPSEEK
 
 import tank_export
 from sharktank_like.families import FAMILIES
@@ -21,6 +20,7 @@ from support.family_toys import (
     seeded_tokens,
     write_family,
 )
+from support.gguf_toys import DEEPSEEK
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError
 

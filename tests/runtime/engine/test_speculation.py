@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from test_lora import write_adapter
 
 import tank_export
 import tank_runtime
+from support.adapters import write_adapter
 from support.family_toys import seeded_tokens, write_family
 from support.head_toys import DRAFT_VOCAB, TAPS, add_mtp, write_eagle
 from support.servers import serving

@@ -1,6 +1,5 @@
 """LoRA adapters at run time and merged, against peft."""
 
-import copy
 import json
 import shutil
 import subprocess
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -20,32 +18,18 @@ import tank_runtime
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
+from support.adapters import BLOCK, CONFIG, WEIGHTS, write_adapter
 from support.family_toys import ORIGINAL, longrope, reference_logits, write_family, write_with_images
 from support.gguf_toys import write_foreign
+from support.references import TOKENS, distance, greedy
 from support.toys import SHAPE, write_toy
 from tank_export.building import build_cache
 from tank_runtime.cli import main
 from tank_runtime.errors import OptionError, RequestError, SourceError
 from tank_runtime.lora import Base, read_adapter
 
-TOKENS = np.random.default_rng(0).integers(3, 320, 40).tolist()
-BLOCK = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def write_adapter(model, folder, dtype=torch.float32, **settings):
-    """A seeded adapter as peft saves it, and peft's model with exactly the saved values."""
-    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**settings)).eval()
-    generator = torch.Generator().manual_seed(settings["r"])
-    for name, parameter in adapted.named_parameters():
-        if "lora_" in name:
-            parameter.data = (0.04 * torch.randn(parameter.shape, generator=generator)).to(dtype).float()
-    adapted.save_pretrained(folder)
-    save_file({name: t.to(dtype) for name, t in load_file(folder / WEIGHTS).items()}, folder / WEIGHTS)
-    with torch.no_grad():
-        return SimpleNamespace(folder=folder, model=adapted, logits=adapted(torch.tensor([TOKENS])).logits[0])
 
 
 def as_torchtune(source, folder):
@@ -87,18 +71,9 @@ def model(toy_bundle, adapters):
     return tank_runtime.load(toy_bundle(), adapters={name: each.folder for name, each in adapters.items()})
 
 
-def distance(ours, theirs):
-    return np.linalg.norm(np.asarray(ours) - np.asarray(theirs)) / np.linalg.norm(theirs)
-
-
 def merged_logits(source, adapter, file, **options):
     tank_export.convert(source, file, merge_lora=adapter, target="cpu", **options)
     return eager.logits(Transformer(open_source(file)), TOKENS)
-
-
-def greedy(model, prompt, count):
-    settings = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
-    return model.generate(input_ids=torch.tensor([prompt]), **settings)[0, len(prompt) :].tolist()
 
 
 @pytest.mark.parametrize("name", ["all", "rslora", "patterns", "half", "torchtune"])

@@ -13,8 +13,8 @@ import pydantic
 import pytest
 import uvicorn
 from openai.types.responses import Response, ResponseStreamEvent
-from test_replies import scripted_model
 
+from support.scripted import ARGUMENTS, CALLS, FUNCTION, HI, SCHEMA, THOUGHT, TOOLS, scripted_model
 from support.servers import KEY, Server, serving, wait_for
 from support.syntaxes import SYNTAXES
 from tank_runtime.server.http import listening
@@ -23,15 +23,6 @@ from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 
 ORIGIN = "http://localhost:3000"
-HI = [{"role": "user", "content": "Hi"}]
-SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
-THOUGHT = "Hm, é.\n</think>\n\n"
-CALLS = "\n".join(
-    f"<tool_call>\n<function=say>\n<parameter=a>\n{a}\n</parameter>\n</function>\n</tool_call>" for a in '1"'
-)
-ARGUMENTS = [{"a": "1"}, {"a": '"'}]
-FUNCTION = {"name": "say", "description": "Says.", "parameters": SCHEMA}
-TOOLS = [{"type": "function", "function": FUNCTION}]
 HISTORY = (
     "system: Be brief.</s>user: Hi</s>assistant:Hm, é. So"
     + CALLS

@@ -1,20 +1,14 @@
 """What a model that follows a script is reported to have said, streamed and whole."""
 
 import asyncio
-import dataclasses
 import json
 import random
 from pathlib import Path
 
-import numpy as np
 import pytest
-from test_conversations import HISTORY, template
 
-from support.stand_in import EOS, StandInSession, stand_in_config
-from support.syntaxes import write_vocabulary
-from tank_runtime.bundle.manifest import Manifest
-from tank_runtime.device.batch import Sampled
-from tank_runtime.model import Model
+from support.chats import HISTORY, template
+from support.scripted import scripted_model
 from tank_runtime.server.errors import ApiError
 from tank_runtime.server.replies.logprobs import Logprobs
 from tank_runtime.server.requests import planning
@@ -24,33 +18,8 @@ from tank_runtime.server.settings import Settings
 from tank_runtime.text.calls.hermes import HERMES
 from tank_runtime.text.calls.llama3 import LLAMA_3
 
-VOCAB = 322
 TOOLS = [{"type": "function", "function": {"name": "say", "parameters": {"type": "object"}}}]
 ONE, TWO = HERMES.spell(("say", {"a": "one"})), HERMES.spell(("say", {"a": "two"}))
-
-
-class Scripted(StandInSession):
-    """Takes the script's tokens, but for those that a bias rules out. A mask must allow them."""
-
-    def forward(self, batch, cache, streams=()):
-        self.batches.append(batch)
-
-    def sample(self, cache, sampling, constraints=None, scoring=None):
-        batch, token = self.batches[-1], 0
-        if batch.rows[-1, 1] + 1 >= batch.rows[-1, 4]:
-            token = next(self.script, EOS)
-            while constraints and token in constraints.tokens[0][constraints.edits[0, :, 1] == -100]:
-                token = next(self.script, EOS)
-            assert not constraints or constraints.mask[0, token // 32] >> token % 32 & 1
-        count, kept = len(batch.outputs), len(scoring.kept) if scoring else 0
-        logits = np.random.default_rng(token).random((kept, VOCAB), np.float32)
-        return lambda nap: Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
-
-
-def scripted_model(folder, chat_template):
-    write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
-    session = Scripted(dataclasses.replace(stand_in_config(16, 1024), vocab_size=VOCAB))
-    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, 200), session
 
 
 class Client:

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 import transformers
 
+from support.chats import HISTORY, template
 from support.toys import CHAT_TEMPLATE, write_tokenizer
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import RequestError
@@ -17,20 +18,6 @@ from tank_runtime.text.chat.dialect import Dialect
 from tank_runtime.text.messages import Message
 
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
-WRITES = {
-    HERMES: "<tool_call>\n{{ c.function | tojson }}\n</tool_call>",
-    LLAMA_3: '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
-}
-
-
-def template(refused="false", form=HERMES, shown="true", calls="m.tool_calls", tool="t | tojson"):
-    return (
-        f"{{% for t in tools or [] %}}{{{{ {tool} }}}}{{% endfor %}}{{% for m in messages %}}"
-        "{% set before = messages[loop.index0 - 1] if loop.index0 else {} %}"
-        f"{{% if {refused} %}}{{{{ raise_exception('no') }}}}{{% endif %}}{{% if {shown} %}}"
-        "{{ m.role }}:{{ m.reasoning_content }} {{ m.content }}"
-        f"{{% for c in {calls} %}}{WRITES[form]}{{% endfor %}}</s>{{% endif %}}{{% endfor %}}"
-    )
 
 
 TURN = "loop.index0 - (messages[0].role == 'system')"
@@ -113,15 +100,6 @@ def test_every_part_of_any_conversation_reaches_the_prompt_once(folder, name):
         text, _ = render(folder, {"default": TEMPLATES[name]}, messages, tools)
         assert [text.count(word) for word in words] == [1] * len(words), (messages, text)
         assert "None" not in text and (not tools or "now" in text)
-
-
-CALLS = [{"id": id_, "type": "function", "function": {"name": "now", "arguments": "{}"}} for id_ in "ab"]
-HISTORY = [
-    {"role": "user", "content": "Hi"},
-    {"role": "assistant", "content": "", "reasoning_content": "Hmm", "tool_calls": CALLS},
-    {"role": "tool", "tool_call_id": "b", "content": "second"},
-    {"role": "tool", "tool_call_id": "a", "content": "first"},
-]
 
 
 @pytest.mark.parametrize("tool_use", [False, True])

@@ -6,41 +6,15 @@ import shutil
 
 import pytest
 import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from support.toys import CHAT_TEMPLATE, write_tokenizer
+from support.toys import BOS, CHAT_TEMPLATE, EOS, write_sentencepiece, write_tokenizer
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import RequestError, SourceError
 from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.detokenizer import Detokenizer
 
-BOS, EOS = 1, 2
 TEXTS = ["Hello world", "  the  fox\n\tjumps ", "naïve 🦙 東京", "a\ufffdb"]
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello wörld"}]
-
-
-def write_sentencepiece(folder):
-    """As Llama 2's: words start with a space, which the first loses, and other characters become bytes."""
-    names = [
-        "<unk>",
-        "<s>",
-        "</s>",
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁Helowrd",
-        "▁w",
-        "▁H",
-        "ll",
-    ]
-    merges = [("▁", "w"), ("▁", "H"), ("l", "l")]
-    backend = Tokenizer(models.BPE({name: i for i, name in enumerate(names)}, merges, byte_fallback=True))
-    backend.add_special_tokens(names[:3])
-    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    backend.decoder = decoders.Sequence(steps)
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
-    ).save_pretrained(folder)
 
 
 @pytest.fixture(scope="module", params=[write_tokenizer, write_sentencepiece])

@@ -6,12 +6,11 @@ import shutil
 
 import pytest
 import transformers
-from test_text import write_sentencepiece
 
 import tank_export
 import tank_runtime.text.tokenization.tokenizer
 from sharktank_like.sources.opening import open_source
-from support.toys import CHAT_TEMPLATE, write_tokenizer, write_toy
+from support.toys import CHAT_TEMPLATE, write_sentencepiece, write_tokenizer, write_toy
 from tank_export.building import build_cache
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError

@@ -4,11 +4,10 @@ import json
 import random
 
 import pytest
-from test_text import write_sentencepiece
 
 from support.stand_in import expected, stand_in_model
 from support.syntaxes import cut_up, follow
-from support.toys import write_tokenizer
+from support.toys import write_sentencepiece, write_tokenizer
 from tank_runtime import load_tokenizer
 from tank_runtime.completions.choices import calls_of, text_of
 from tank_runtime.engine import Request

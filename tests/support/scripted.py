@@ -1,0 +1,48 @@
+"""A model that says what a test has scripted, and chats to go with it."""
+
+import dataclasses
+
+import numpy as np
+
+from support.stand_in import EOS, StandInSession, stand_in_config
+from support.syntaxes import write_vocabulary
+from tank_runtime.bundle.manifest import Manifest
+from tank_runtime.device.batch import Sampled
+from tank_runtime.model import Model
+
+HI = [{"role": "user", "content": "Hi"}]
+SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
+THOUGHT = "Hm, é.\n</think>\n\n"
+CALLS = "\n".join(
+    f"<tool_call>\n<function=say>\n<parameter=a>\n{a}\n</parameter>\n</function>\n</tool_call>" for a in '1"'
+)
+ARGUMENTS = [{"a": "1"}, {"a": '"'}]
+FUNCTION = {"name": "say", "description": "Says.", "parameters": SCHEMA}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+
+
+VOCAB = 322
+
+
+class Scripted(StandInSession):
+    """Takes the script's tokens, but for those that a bias rules out. A mask must allow them."""
+
+    def forward(self, batch, cache, streams=()):
+        self.batches.append(batch)
+
+    def sample(self, cache, sampling, constraints=None, scoring=None):
+        batch, token = self.batches[-1], 0
+        if batch.rows[-1, 1] + 1 >= batch.rows[-1, 4]:
+            token = next(self.script, EOS)
+            while constraints and token in constraints.tokens[0][constraints.edits[0, :, 1] == -100]:
+                token = next(self.script, EOS)
+            assert not constraints or constraints.mask[0, token // 32] >> token % 32 & 1
+        count, kept = len(batch.outputs), len(scoring.kept) if scoring else 0
+        logits = np.random.default_rng(token).random((kept, VOCAB), np.float32)
+        return lambda nap: Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
+
+
+def scripted_model(folder, chat_template):
+    write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
+    session = Scripted(dataclasses.replace(stand_in_config(16, 1024), vocab_size=VOCAB))
+    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, 200), session
