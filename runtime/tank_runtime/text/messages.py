@@ -132,7 +132,7 @@ class Message(Struct):
 
 
 Messages = Annotated[list[Message], Meta(min_length=1)]
-Tools = Annotated[list[Tool], Meta(max_length=128)]
+Tools = Annotated[list[Tool], Meta(max_length=1024)]
 ToolChoice = Literal["none", "auto", "required"] | NamedTool | AllowedTools
 
 
@@ -141,6 +141,8 @@ class Chat(Closed, kw_only=True):
 
     messages: Messages
     tools: Tools = []
+    #: The model may call these too, but the template does not list them: a message has described them.
+    unlisted_tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -155,6 +157,10 @@ class Chat(Closed, kw_only=True):
     def offered(self) -> list[Tool]:
         """The tools that the prompt lists."""
         return [] if self.tool_choice == "none" else self.tools
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else [*self.tools, *self.unlisted_tools]
 
     @property
     def tempted(self) -> bool:

@@ -138,6 +138,7 @@ class ChatBody(Body, kw_only=True):
     #: From here to `continue_final_message`, these are a `Chat`.
     messages: Messages
     tools: Tools = []
+    unlisted_tools: Tools = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -112,8 +112,8 @@ class Prompter:
 
 def _callable(chat: Chat) -> tuple[list[Function], bool]:
     """The functions that the reply may call, and whether it must call one."""
-    functions, choice = {tool.function.name: tool.function for tool in chat.offered}, chat.tool_choice
-    if len(functions) < len(chat.offered):
+    functions, choice = {tool.function.name: tool.function for tool in chat.callable_tools}, chat.tool_choice
+    if len(functions) < len(chat.callable_tools):
         raise FieldError("Two tools have the same name.", "tools")
     if any((each.parameters or {}).get("type", "object") != "object" for each in functions.values()):
         raise FieldError('The parameters of a tool must be a schema of type "object".', "tools")
