@@ -98,8 +98,8 @@ def assemble(
     quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
     found = family.adapt(saved_as or config, found)
     found = stack_experts(found, max(config.stacks.values(), default=0), str(folder))
-    if config.tied_embeddings:
-        _merge_tied(found, family, folder)
+    if config.tied_embeddings and not _merge_tied(found, family):
+        config = dataclasses.replace(config, tied_embeddings=False)
     fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
     shapes = {k: v for k, v in config.plain_shapes().items() if k.removesuffix(WEIGHT) + CODES not in fp8}
     names = {name: family.source_name(name) for name in shapes}
@@ -198,18 +198,20 @@ def read_shards(folder: Path) -> dict[str, LazyTensor]:
     return tensors
 
 
-def _merge_tied(found: dict[str, LazyTensor], family: Family, folder: Path) -> None:
-    """A tied table may be saved under either of its names, or under both."""
+def _merge_tied(found: dict[str, LazyTensor], family: Family) -> bool:
+    """Leaves one copy of a tied table, which may be saved under either of its names or under both.
+
+    Returns False if the two differ. transformers then uses both, whatever the config says.
+    """
     embedding, head = (family.source_name(name + WEIGHT) for name in ("token_embd", "output"))
     if head not in found:
-        return
-    copy = found.pop(head)
+        return True
+    copy = found[head]
     table = found.setdefault(embedding, copy)
     if table is not copy and (table.type != copy.type or not torch.equal(table.load(), copy.load())):
-        raise SourceError(
-            f"{folder}: tie_word_embeddings is true in config.json, but {head} differs from {embedding}. "
-            "Set it to false to use both."
-        )
+        return False
+    del found[head]
+    return True
 
 
 def read_assets(folder: Path) -> dict[str, bytes]:

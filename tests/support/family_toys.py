@@ -170,11 +170,15 @@ def write_family(folder, model_type, **overrides):
     return write_seeded(folder, transformers.AutoModelForCausalLM.from_config(config))
 
 
-def write_with_images(folder, model_type):
+def write_with_images(folder, model_type, **overrides):
     """Saves a toy inside the wrapper that also reads images."""
     text, vision = WRAPPERS[model_type]
     config = transformers.AutoConfig.for_model(
-        model_type, text_config=family_config(text).to_dict(), vision_config=vision, mm_tokens_per_image=4
+        model_type,
+        text_config=family_config(text).to_dict(),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        **overrides,
     )
     return write_seeded(folder, transformers.AutoModelForImageTextToText.from_config(config))
 

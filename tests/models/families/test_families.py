@@ -159,6 +159,16 @@ def test_the_language_model_of_a_model_that_reads_images(tmp_path, caplog, wrapp
     assert "language model only" in caplog.text
 
 
+@pytest.mark.parametrize("family", [*TOYS, *WRAPPERS])
+def test_a_head_of_its_own_is_used_though_the_config_says_tied(tmp_path, family):
+    write = write_with_images if family in WRAPPERS else write_family
+    model = write(tmp_path, family, tie_word_embeddings=False)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    theirs = type(model).from_pretrained(tmp_path)
+    assert not torch.equal(theirs.lm_head.weight, theirs.get_input_embeddings().weight)
+    torch.testing.assert_close(ours(tmp_path, TOKENS[:8]), reference_logits(theirs, TOKENS[:8]), **CLOSE)
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [

@@ -100,7 +100,6 @@ def test_eos_ids_come_from_every_file(folder):
         ({"rope_parameters": longrope(8) | {"original_max_position_embeddings": 2**63}}, "original length"),
         ({"model_type": "mistral", "architectures": None, "sliding_window": 2**32 + 4}, "window must be"),
         ({"num_hidden_layers": 1}, r"model\.layers\.1\..*not use"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_named(folder, changes, named):
