@@ -14,8 +14,8 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..families import llama, qwen3
-from ..families.base import Tensors, read_window, with_window
-from ..families.sparse import renamed
+from ..families.settings import read_window, with_window
+from ..families.tensor_names import Tensors, renamed
 from ..fields import Fields
 from ..layers import Attention, Block, Layer, Matrix, Network, Projection, RmsNorm, Step
 from ..layers.network import Stage
@@ -23,7 +23,7 @@ from ..model.checkpoint import Checkpoint, LazyTensor
 from ..model.config import WEIGHT
 from ..sources import huggingface
 from ..tensors import DTYPE_NAMES, TensorType
-from .base import TARGET_IDS, Head, Pairing, joined
+from .settings import TARGET_IDS, Head, Pairing, joined
 
 if TYPE_CHECKING:
     from ..model.transformer import Transformer

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ..families.sparse import renamed
+from ..families.tensor_names import renamed
 from ..layers import Block, Layer, Matrix, Projection, Step
 from ..layers.network import Stage
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..quantize import widen
 from ..sources import huggingface
-from .base import Head, Pairing
+from .settings import Head, Pairing
 
 if TYPE_CHECKING:
     from ..model.transformer import Transformer

@@ -1,12 +1,7 @@
 """Model families, by the `model_type` of their config.json. A new family is one file and one line here."""
 
-import dataclasses
-
-from ..fields import Fields
-from ..model.config import ModelConfig
 from . import (
     deepseek_v3,
-    flagged,
     gemma3,
     gemma4,
     gpt_oss,
@@ -24,7 +19,8 @@ from . import (
     qwen3_moe,
     smollm3,
 )
-from .base import Family, GgufStyle
+from .family import Family
+from .gguf_style import GgufStyle
 
 FAMILIES: dict[str, Family] = {
     "llama": llama.FAMILY,
@@ -54,20 +50,4 @@ FAMILIES: dict[str, Family] = {
     "glm4_moe_lite": deepseek_v3.GLM,
 }
 
-
-def read_saved_config(table: Fields) -> ModelConfig:
-    """From a parameter file or a preset, which hold the fields of the family's own class."""
-    if (name := table.get("architecture", str)) not in FAMILIES:
-        raise table.error("architecture", f"is {name!r}. Use {', '.join(FAMILIES)}")
-    cls = FAMILIES[name].config_class
-    own = {field.name for field in dataclasses.fields(cls)}
-    config: ModelConfig = table.build(
-        flagged.Flagged if table.values.keys() & set(flagged.FLAGS) - own else cls
-    )
-    config.check(table.where)
-    # Flags that only say what the family is like are dropped.
-    plain = cls(**{key: getattr(config, key) for key in own})
-    return plain if plain.network == config.network else config
-
-
-__all__ = ["FAMILIES", "Family", "GgufStyle", "read_saved_config"]
+__all__ = ["FAMILIES", "Family", "GgufStyle"]

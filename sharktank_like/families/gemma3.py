@@ -11,8 +11,11 @@ from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
 from ..tensors import WIDE
 from . import llama, qwen3, wrappers
-from .base import Family, GgufStyle, Tensors, read_activation, read_window, refuse_features, with_window
+from .family import Family
+from .gguf_style import GgufStyle
 from .rope_settings import read_ropes
+from .settings import read_activation, read_window, refuse_features, with_window
+from .tensor_names import Tensors
 from .windowed import TwoRopes
 
 MODULES = qwen3.MODULES | {
@@ -59,7 +62,7 @@ class Gemma3(TwoRopes, qwen3.Qwen3):
 
     @property
     def longest(self) -> int:
-        """Its length already includes the linear scaling of the full layers."""
+        """Gemma's `max_seq_len` already includes the linear scaling of the full layers."""
         return self.max_seq_len if self.rope.scaling == "linear" else super().longest
 
     def problems(self) -> Iterator[str]:
@@ -109,7 +112,7 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 def read_multimodal_config(fields: Fields) -> ModelConfig:
     config = read_config(fields.table("text_config"))
-    return wrappers.tied_as_wrapper(config, fields, config.tied_embeddings)
+    return wrappers.tied_as_wrapper(config, fields, True)
 
 
 def adapt_multimodal(config: ModelConfig, tensors: Tensors) -> Tensors:

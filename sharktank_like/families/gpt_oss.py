@@ -13,7 +13,10 @@ from ..model.checkpoint import LazyTensor
 from ..model.config import ModelConfig
 from ..tensors import TensorType
 from . import llama, sparse
-from .base import Family, GgufStyle, Tensors, read_window, refuse_features, with_window
+from .family import Family
+from .gguf_style import GgufStyle
+from .settings import read_window, refuse_features, with_window
+from .tensor_names import Tensors, renamed
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -71,7 +74,7 @@ def separate(config: GptOss, tensors: Tensors) -> Tensors:
             TensorType((shape[0], shape[2], shape[1]), tensor.type.dtype), lambda: tensor.load().mT
         )
 
-    tensors = sparse.renamed(tensors, {".sinks": ".sinks.weight"})
+    tensors = renamed(tensors, {".sinks": ".sinks.weight"})
     return sparse.by_expert(config, {name: upright(name, t) for name, t in tensors.items()}, interleaved=True)
 
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention, Embedding, GatedMlp, Projection
-from ..layers.mlp import DOWN, GATE_UP
 from ..layers.network import Branch
 from ..model.config import ModelConfig
 from . import llama
-from .base import C, Family, refuse_features
+from .family import Family
+from .settings import C, refuse_features
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
-#: Each is a key of config.json and a field, by GGUF's key.
+#: Maps GGUF's keys to our fields, which have the names that config.json uses.
 _MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
@@ -62,7 +62,7 @@ def read_shape(fields: Fields, cls: type[C], architecture: str, supported: tuple
 
 def read_config(fields: Fields) -> ModelConfig:
     config = read_shape(fields, Granite, "granite")
-    return replace(config, biases=config.biases + (GATE_UP + DOWN) * fields.get("mlp_bias", bool, False))
+    return replace(config, biases=config.biases + llama.mlp_biases(fields))
 
 
 GGUF = replace(

@@ -10,7 +10,8 @@ from ..fields import Fields
 from ..layers import Experts, GatedMlp
 from ..model.config import ModelConfig
 from . import granite, llama, sparse
-from .base import Family, Tensors, split_fused
+from .family import Family
+from .tensor_names import Tensors, renamed, split_fused
 
 _SPELLINGS = {
     "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
@@ -21,7 +22,7 @@ _SPELLINGS = {
 
 @dataclass(frozen=True)
 class GraniteMoe(sparse.Sparse, granite.Granite):
-    #: The inner size of the shared expert. 0 is none.
+    #: The inner size of the shared expert, or 0 if there is none.
     shared_size: int = 0
 
     def mixture(self, layer: int) -> Experts:
@@ -46,7 +47,7 @@ def read_config(fields: Fields, shared: bool = False) -> ModelConfig:
 
 
 def separate(config: GraniteMoe, tensors: Tensors) -> Tensors:
-    return sparse.by_expert(config, sparse.renamed(tensors, _SPELLINGS))
+    return sparse.by_expert(config, renamed(tensors, _SPELLINGS))
 
 
 def adapt(config: GraniteMoe, tensors: Tensors) -> Tensors:

@@ -13,8 +13,11 @@ from ..layers.mlp import DOWN, GATE_UP
 from ..layers.network import Branch
 from ..layers.rope import SCALINGS, RopeConfig
 from ..model.config import LINEARS, ModelConfig
-from .base import C, Family, GgufStyle, Tensors, read_activation, refuse_features
+from .family import Family
+from .gguf_style import GgufStyle
 from .rope_settings import read_rope
+from .settings import C, read_activation, refuse_features
+from .tensor_names import Tensors
 
 MODULES = {
     "token_embd": "model.embed_tokens",
@@ -60,12 +63,16 @@ class Llama(ModelConfig):
 
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields)
-    biases = attention_biases(fields) + (GATE_UP + DOWN if fields.get("mlp_bias", bool, False) else ())
+    biases = attention_biases(fields) + mlp_biases(fields)
     return replace(read_shape(fields, Llama, "llama", _DEFAULTS), biases=biases)
 
 
 def attention_biases(fields: Fields) -> tuple[str, ...]:
     return QKV + OUTPUT if fields.get("attention_bias", bool, False) else ()
+
+
+def mlp_biases(fields: Fields) -> tuple[str, ...]:
+    return GATE_UP + DOWN if fields.get("mlp_bias", bool, False) else ()
 
 
 def read_shape(

@@ -9,7 +9,8 @@ from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
 from . import llama, mistral, wrappers
-from .base import Family, read_window, refuse_features, with_window
+from .family import Family
+from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-5,
@@ -22,7 +23,7 @@ _GROWTH = "llama_4_scaling_beta"
 
 @dataclass(frozen=True)
 class Ministral3(llama.Llama):
-    #: See `ops.Attention`. Its span is RoPE's original length.
+    #: Queries are multiplied by `1 + query_growth * ln(1 + position // rope.original_max_len)`.
     query_growth: float = 0.0
 
     def attention(self, layer: int) -> Attention:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from ..fields import Fields
 from ..model.config import ModelConfig
 from . import llama
-from .base import Family, read_window, refuse_features, with_window
+from .family import Family
+from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 131072}
 

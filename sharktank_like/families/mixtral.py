@@ -7,9 +7,11 @@ from dataclasses import replace
 from ..fields import Fields
 from ..model.config import ModelConfig
 from . import llama, sparse
-from .base import Family, Tensors, read_window, refuse_features, with_window
+from .family import Family
+from .settings import read_window, refuse_features, with_window
+from .tensor_names import Tensors, renamed
 
-_PARTS = ("w1", "w3", "w2")
+_PROJECTIONS = ("w1", "w3", "w2")
 _DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 131072, "rope_theta": 1e6}
 
 
@@ -22,10 +24,10 @@ def read_config(fields: Fields) -> ModelConfig:
 
 
 def separate(config: sparse.Sparse, tensors: Tensors) -> Tensors:
-    return sparse.by_expert(config, sparse.renamed(tensors, {".mlp.": ".block_sparse_moe."}), _PARTS)
+    return sparse.by_expert(config, renamed(tensors, {".mlp.": ".block_sparse_moe."}), _PROJECTIONS)
 
 
-MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "gate", _PARTS)
+MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "gate", _PROJECTIONS)
 _GGUF = replace(llama.GGUF, settings=sparse.GGUF_KEYS)
 FAMILY = Family(
     "MixtralForCausalLM", sparse.Sparse, read_config, MODULES, llama.adapt, _GGUF, separate=separate

@@ -8,8 +8,10 @@ from ..fields import Fields
 from ..layers import Attention, Block, Residual
 from ..model.config import ModelConfig
 from . import gemma3, llama
-from .base import Family, GgufStyle, read_window, refuse_features, with_window
+from .family import Family
+from .gguf_style import GgufStyle
 from .rope_settings import read_ropes
+from .settings import read_window, refuse_features, with_window
 from .windowed import TwoRopes
 
 _DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 2048}

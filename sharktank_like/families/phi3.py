@@ -9,10 +9,13 @@ from ..layers.attention import QKV
 from ..layers.mlp import GATE_UP
 from ..model.config import ModelConfig
 from . import llama
-from .base import Family, GgufStyle, Tensors, read_window, refuse_features, split_fused, with_window
+from .family import Family
+from .gguf_style import GgufStyle
 from .rope_settings import read_rope
+from .settings import read_window, refuse_features, with_window
+from .tensor_names import Tensors, split_fused
 
-#: Each fused module: our linears, and Llama's names for its parts.
+#: Maps each fused module to the linears in it, under our names and under Llama's.
 _FUSED = {
     "qkv_proj": (QKV, ("q_proj", "k_proj", "v_proj")),
     "gate_up_proj": (GATE_UP, ("gate_proj", "up_proj")),

@@ -8,7 +8,9 @@ from ..fields import Fields
 from ..layers.attention import QKV
 from ..model.config import ModelConfig
 from . import llama
-from .base import C, Family, GgufStyle, read_window, refuse_features, with_window
+from .family import Family
+from .gguf_style import GgufStyle
+from .settings import C, read_window, refuse_features, with_window
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768}
 

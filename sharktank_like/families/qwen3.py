@@ -8,7 +8,8 @@ from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
 from . import llama, qwen2
-from .base import Family, GgufStyle
+from .family import Family
+from .gguf_style import GgufStyle
 
 MODULES = llama.MODULES | {
     "blk.{}.attn_q_norm": "model.layers.{}.self_attn.q_norm",

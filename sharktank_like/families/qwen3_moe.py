@@ -8,7 +8,9 @@ from ..fields import Fields
 from ..layers.network import Branch
 from ..model.config import ModelConfig
 from . import llama, qwen3, sparse
-from .base import Family, GgufStyle, read_window, refuse_features, with_window
+from .family import Family
+from .gguf_style import GgufStyle
+from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "num_key_value_heads": 4}
 

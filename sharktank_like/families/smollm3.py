@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from ..fields import Fields
 from ..layers import Attention
-from ..layers.mlp import DOWN, GATE_UP
 from ..model.config import ModelConfig
 from ..ops import RopeTable
 from . import llama
-from .base import Family, read_window, refuse_features, with_window
+from .family import Family
+from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {
     "rms_norm_eps": 1e-6,
@@ -25,11 +25,11 @@ class SmolLm3(llama.Llama):
     unrotated_layers: tuple[int, ...] = ()
 
     def attention(self, layer: int) -> Attention:
-        attention, still = super().attention(layer), RopeTable((0.0,) * (self.rope.dim // 2))
-        return replace(attention, rope=still) if layer in self.unrotated_layers else attention
+        attention, no_rope = super().attention(layer), RopeTable((0.0,) * (self.rope.dim // 2))
+        return replace(attention, rope=no_rope) if layer in self.unrotated_layers else attention
 
 
-def _every(config: SmolLm3, interval: int = 4) -> SmolLm3:
+def _without_rope_every(config: SmolLm3, interval: int = 4) -> SmolLm3:
     return replace(config, unrotated_layers=tuple(range(interval - 1, config.layers, interval)))
 
 
@@ -45,11 +45,11 @@ def read_config(fields: Fields) -> ModelConfig:
             raise fields.error("no_rope_layers", "must have a value for each layer")
         config = replace(config, unrotated_layers=tuple(i for i in range(config.layers) if not rotates[i]))
     elif (interval := fields.get("no_rope_layer_interval", int, 4)) > 0:
-        config = _every(config, interval)
+        config = _without_rope_every(config, interval)
     else:
         raise fields.error("no_rope_layer_interval", "must be positive")
     window = read_window(fields, 0) if fields.get("use_sliding_window", bool, False) else 0
-    biases = llama.attention_biases(fields) + (GATE_UP + DOWN) * fields.get("mlp_bias", bool, False)
+    biases = llama.attention_biases(fields) + llama.mlp_biases(fields)
     return replace(with_window(config, fields, window, config.unrotated_layers), biases=biases)
 
 
@@ -63,7 +63,7 @@ def _read_gguf(config: SmolLm3, fields: Fields, tensors: object) -> SmolLm3:
 _GGUF = replace(
     llama.GGUF,
     architecture="smollm3",
-    complete=_every,
+    complete=_without_rope_every,
     read=_read_gguf,
     biases=(),
     scalings=("default", "linear", "yarn"),

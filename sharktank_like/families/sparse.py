@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -19,11 +19,11 @@ from ..model.checkpoint import LazyTensor
 from ..ops import Routing
 from ..tensors import TensorType
 from . import llama
-from .base import Tensors
+from .tensor_names import Tensors
 
 S = TypeVar("S", bound="Sparse")
-PARTS = ("gate_proj", "up_proj", "down_proj")
-#: The keys of config.json that `refuse_features` has to let through, and GGUF's for our fields.
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+#: config.json gives the number of experts under either of these keys.
 KEYS = ("num_experts", "num_local_experts")
 GGUF_KEYS = {"expert_count": "experts", "expert_used_count": "chosen_experts"}
 _MOST_EXPERTS, _MOST_CHOSEN = 1024, 64
@@ -34,7 +34,7 @@ _JOINED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(?:[._](\w+))?")
 class Sparse(llama.Llama):
     experts: int = 0
     chosen_experts: int = 0
-    #: The inner size of an expert. 0 is `intermediate_size`.
+    #: The inner size of an expert. With 0 it is `intermediate_size`.
     expert_size: int = 0
 
     def mlp(self, layer: int) -> Branch:
@@ -70,25 +70,18 @@ def with_experts(config: S, fields: Fields, experts: int, chosen: int) -> S:
     )
 
 
-def modules(block: str, router: str, parts: tuple[str, ...] = PARTS) -> dict[str, str]:
-    """An expert's own modules have its number before the last part of these names."""
-    names = {stack: f"experts.{part}" for stack, part in zip(STACKS, parts, strict=True)} | {ROUTER: router}
+def modules(block: str, router: str, projections: tuple[str, ...] = PROJECTIONS) -> dict[str, str]:
+    """Returns the checkpoint's names for the router and for the stacks, without the experts' numbers."""
+    names = {stack: f"experts.{name}" for stack, name in zip(STACKS, projections, strict=True)} | {
+        ROUTER: router
+    }
     return {f"blk.{{}}.{ours}": f"model.layers.{{}}.{block}.{theirs}" for ours, theirs in names.items()}
 
 
-def renamed(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:
-    """A tensor that is there under both spellings keeps the other one, and is reported as unused."""
-    result: Tensors = {}
-    for name, tensor in tensors.items():
-        new = next((name.replace(old, new) for old, new in spellings.items() if old in name), name)
-        result[name if new in tensors or new in result else new] = tensor
-    return result
-
-
 def by_expert(
-    config: Sparse, tensors: Tensors, parts: tuple[str, ...] = PARTS, interleaved: bool = False
+    config: Sparse, tensors: Tensors, projections: tuple[str, ...] = PROJECTIONS, interleaved: bool = False
 ) -> Tensors:
-    """Parts `experts.gate_up_proj` and `experts.down_proj`, with their scales and biases, among the experts.
+    """Splits `experts.gate_up_proj` and `experts.down_proj`, with their scales and biases, among the experts.
 
     Their axes are the experts and then the outputs, of which the gate has the first half or the even ones.
     """
@@ -103,17 +96,17 @@ def by_expert(
             if shape[:1] != (config.experts,) or (match[2] == "gate_up" and rows > 1 and rows % 2):
                 raise SourceError(f"{name} is {tensor.type}, which does not fit {config.experts} experts.")
             if match[2] == "down" or rows == 1:
-                spans = dict.fromkeys(parts[2:] if match[2] == "down" else parts[:2], slice(None))
+                spans = dict.fromkeys(projections[2:] if match[2] == "down" else projections[:2], slice(None))
             elif interleaved:
-                spans = {parts[0]: slice(0, None, 2), parts[1]: slice(1, None, 2)}
+                spans = {projections[0]: slice(0, None, 2), projections[1]: slice(1, None, 2)}
             else:
-                spans = {parts[0]: slice(rows // 2), parts[1]: slice(rows // 2, None)}
+                spans = {projections[0]: slice(rows // 2), projections[1]: slice(rows // 2, None)}
             pieces = {
-                f"{match[1]}.{expert}.{part}.{suffix}": LazyTensor(
+                f"{match[1]}.{expert}.{projection}.{suffix}": LazyTensor(
                     TensorType((len(range(rows)[span]), *shape[2:]), tensor.type.dtype),
                     _piece(tensor, expert, span),
                 )
-                for part, span in spans.items()
+                for projection, span in spans.items()
                 for expert in range(config.experts)
             }
         if repeated := pieces.keys() & result.keys():

@@ -7,19 +7,22 @@ import re
 from dataclasses import replace
 
 from ..fields import Fields
-from .base import C, Tensors
+from .settings import C
+from .tensor_names import Tensors
 
 _LOG = logging.getLogger(__name__)
-#: The language model's place, as releases of transformers have spelled it.
+#: Releases of transformers have saved the language model under each of these prefixes.
 _PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 
 
 def tied_as_wrapper(config: C, wrapper: Fields, default: bool) -> C:
-    return replace(config, tied_embeddings=wrapper.get("tie_word_embeddings", bool, default))
+    """Applies the wrapper's `tie_word_embeddings`. Older configs have that key only in `text_config`."""
+    tied = wrapper.get("tie_word_embeddings", bool, default or config.tied_embeddings)
+    return replace(config, tied_embeddings=tied)
 
 
 def language_model(tensors: Tensors, others: tuple[str, ...]) -> Tensors:
-    """Under the names of a text-only checkpoint. A warning counts the tensors of the modules `others`."""
+    """Returns the tensors under a text-only checkpoint's names. It drops the modules `others`, and warns."""
     text: Tensors = {}
     left_out = {
         name: match[2] for name in tensors if (match := re.match(rf"(model\.)?({'|'.join(others)})\.", name))

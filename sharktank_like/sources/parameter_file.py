@@ -14,7 +14,6 @@ from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import LARGEST_TEXT
 
 from ..containers import irpa, safetensors
-from ..families import read_saved_config
 from ..fields import Fields, read_start
 from ..formats import SCHEMES, WeightFormat
 from ..model.checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
@@ -22,6 +21,7 @@ from ..model.config import CODES
 from ..progress import progress
 from ..tensors import TensorType
 from . import sharktank
+from .saved_config import read_saved_config
 
 FORMAT_VERSION = 2
 #: The containers that `write` can fill, by file suffix.

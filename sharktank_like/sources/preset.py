@@ -13,12 +13,12 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
 
-from ..families import read_saved_config
 from ..fields import Fields
 from ..formats import GROUPED, HEAD_SCHEMES, SCHEMES, WeightFormat
 from ..model.checkpoint import Checkpoint, LazyTensor
 from ..quantize import quantize_blocks, quantize_head, store
 from ..tensors import WIDE, TensorType
+from .saved_config import read_saved_config
 
 
 def matches(path: Path) -> bool:

@@ -1,21 +1,21 @@
-"""Gemma 4: two sizes of head, layers that read another's cache, per-layer embeddings, perhaps experts."""
+"""Gemma 4 as a Hugging Face checkpoint."""
 
 from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from ..fields import Fields
-from ..layers import Attention, Block, Embedding, Experts, GatedMlp, Network, Residual, RmsNorm
-from ..layers.layer_inputs import EmbeddingWithLayerInputs, LayerInput
-from ..layers.network import Beside, Branch
-from ..layers.rope import RopeConfig
-from ..model.config import ModelConfig
-from . import gemma3, gemma4_gguf, llama, sparse, wrappers
-from .base import Family, Tensors, read_activation, refuse_features, with_window
-from .rope_settings import read_rope_table
+from ...fields import Fields
+from ...layers.rope import RopeConfig
+from ...model.config import ModelConfig
+from .. import gemma3, llama, sparse, wrappers
+from ..family import Family
+from ..rope_settings import read_rope_table
+from ..settings import read_activation, refuse_features, with_window
+from ..tensor_names import Tensors, renamed
+from .blocks import Gemma4
+from .gguf import STYLE
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30}
@@ -23,101 +23,6 @@ _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
-
-
-@dataclass(frozen=True)
-class Gemma4(sparse.Sparse):
-    """`head_dim`, `kv_heads` and `rope` are those of the windowed layers. It is dense if `experts` is 0."""
-
-    full_head_dim: int = 0
-    full_kv_heads: int = 0
-    full_rope: RopeConfig = RopeConfig(1.0, 0)  # noqa: RUF009
-    #: How many of its pairs turn. The others stand still.
-    turning_pairs: int = 0
-    #: Whether the full layers have one projection for k and v.
-    keys_are_values: bool = False
-    #: So many layers at the end read the cache of the last earlier one of their kind.
-    sharing_layers: int = 0
-    #: Whether those have an MLP of twice the size.
-    double_mlp: bool = False
-    layer_input_size: int = 0
-    logit_cap: float = 0.0
-
-    def embedding(self) -> Embedding:
-        sizes = "token_embd", self.vocab_size, self.hidden_size, self.hidden_size**0.5
-        if self.layer_input_size:
-            return EmbeddingWithLayerInputs(*sizes, self.layers, self.layer_input_size)
-        return Embedding(*sizes)
-
-    def block(self, layer: int) -> Block:
-        def norm(name: str) -> RmsNorm:
-            return self.norm(f"blk.{layer}.{name}")
-
-        mlp = self.mlp(layer)
-        if self.experts:
-            dense = Residual(norm("ffn_norm"), mlp, norm("post_ffw_norm_1"))
-            mlp = Beside(
-                (dense, Residual(norm("pre_ffw_norm_2"), self.mixture(layer), norm("post_ffw_norm_2")))
-            )
-        block = [
-            Residual(norm("attn_norm"), self.attention(layer), norm("post_attention_norm")),
-            Residual(None if self.experts else norm("ffn_norm"), mlp, norm("post_ffw_norm")),
-        ]
-        if self.layer_input_size:
-            shared = self.norm("token_embd_norm", self.layer_input_size)
-            branch = LayerInput(layer, self.layers, self.hidden_size, shared, self.activation)
-            block.append(Residual(None, branch, norm("post_norm")))
-        return *block[:-1], replace(block[-1], scale=f"blk.{layer}.layer_output_scale.weight")
-
-    def attention(self, layer: int) -> Attention:
-        attention, source = (
-            replace(super().attention(layer), scale=1.0, norms_values=True),
-            self.source(layer),
-        )
-        if layer not in self.windowed_layers:
-            table = self.full_rope.table()
-            turns = tuple(each * (i < self.turning_pairs) for i, each in enumerate(table.frequencies))
-            attention = replace(
-                attention,
-                kv_heads=self.full_kv_heads,
-                head_dim=self.full_head_dim,
-                rope=replace(table, frequencies=turns),
-                keys_are_values=self.keys_are_values,
-            )
-        parts = "qk" if source is None else "q"
-        norms = tuple(self.norm(f"blk.{layer}.attn_{part}_norm", attention.head_dim) for part in parts)
-        return replace(attention, head_norms=norms, source=source)
-
-    def source(self, layer: int) -> int | None:
-        """The other layer whose cache it reads."""
-        first, windowed = self.layers - self.sharing_layers, layer in self.windowed_layers
-        alike = (each for each in reversed(range(first)) if (each in self.windowed_layers) == windowed)
-        return next(alike, None) if layer >= first else None
-
-    def mlp(self, layer: int) -> Branch:
-        inner = self.intermediate_size * (1 + (self.double_mlp and self.source(layer) is not None))
-        return GatedMlp(layer, self.hidden_size, inner, self.activation)
-
-    def mixture(self, layer: int) -> Experts:
-        return replace(
-            super().mixture(layer), router_norm=self.norm(f"blk.{layer}.ffn_gate_norm"), scaled=True
-        )
-
-    def build_network(self) -> Network:
-        return replace(super().build_network(), logit_cap=self.logit_cap)
-
-    def problems(self) -> Iterator[str]:
-        yield from super().problems() if self.experts else ModelConfig.problems(self)
-        full = replace(self, head_dim=self.full_head_dim, kv_heads=self.full_kv_heads, rope=self.full_rope)
-        yield from (f"in full layers, {each}" for each in ModelConfig.problems(full))
-        if self.full_rope.long_divisors or self.rope.long_divisors:
-            yield "RoPE cannot be longrope"
-        if not 0 <= self.sharing_layers < self.layers or any(
-            self.source(layer) is None for layer in range(self.layers - self.sharing_layers, self.layers)
-        ):
-            yield "each layer that shares a cache needs an earlier one of its kind that has its own"
-        if not 0 <= self.layer_input_size <= 4096 or self.logit_cap < 0:
-            yield "the per-layer inputs must have from 0 to 4096 elements, and the logits' cap be positive"
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -165,7 +70,7 @@ def _read_rope(fields: Fields, table: Fields, head_dim: int) -> RopeConfig:
 
 
 def _with_full_layers(config: Gemma4, fields: Fields, rope: Fields) -> Gemma4:
-    """Google's configs name their sizes once. transformers saves them for each layer."""
+    """Reads the sizes of the full layers. Google's configs give them once, and transformers' per layer."""
     head_dim = fields.get("global_head_dim", int, 512)
     kv_heads = fields.get("num_global_key_value_heads", int, config.kv_heads)
     kv_heads = kv_heads if config.keys_are_values else config.kv_heads
@@ -200,7 +105,7 @@ def separate(config: Gemma4, tensors: Tensors) -> Tensors:
         _LOG.warning("Layers that share a cache do not use their %d tensors for k and v.", len(spare))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
     vectors = (".layer_scalar", ".router.scale", ".router.per_expert_scale")
-    tensors = sparse.renamed(tensors, {name: f"{name}.weight" for name in vectors})
+    tensors = renamed(tensors, {name: f"{name}.weight" for name in vectors})
     return sparse.by_expert(config, tensors) if config.experts else tensors
 
 
@@ -229,9 +134,7 @@ MODULES |= {
     "token_embd_proj": "model.per_layer_model_projection",
     "token_embd_norm": "model.per_layer_projection_norm",
 }
-FAMILY = Family(
-    "Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, gemma4_gguf.STYLE, separate=separate
-)
+FAMILY = Family("Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, STYLE, separate=separate)
 MULTIMODAL = replace(
     FAMILY, model_class="Gemma4ForConditionalGeneration", read_config=read_wrapper, gguf=None
 )

@@ -5,19 +5,18 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ..fields import Fields
-from ..layers.rope import RopeConfig
-from ..model.checkpoint import LazyTensor
-from ..tensors import TensorType
-from . import sparse
-from .base import GgufStyle, Tensors
-
-if TYPE_CHECKING:
-    from .gemma4 import Gemma4
+from ...fields import Fields
+from ...layers.rope import RopeConfig
+from ...model.checkpoint import LazyTensor
+from ...tensors import TensorType
+from .. import sparse
+from ..gguf_style import GgufStyle
+from ..tensor_names import Tensors
+from .blocks import Gemma4
 
 _LOG = logging.getLogger(__name__)
 _MARKS, _KV_HEADS, _INNER = (
@@ -31,15 +30,15 @@ _KEYS = sparse.GGUF_KEYS | {
     "embedding_length_per_layer_input": "layer_input_size",
     "final_logit_softcapping": "logit_cap",
 }
-#: Divides the frequency of a pair that does not turn.
+#: llama.cpp stops a pair from rotating by dividing its frequency by this.
 _STILL = 1e30
 
 
 def _by_layer(config: Gemma4, marks: list[bool]) -> dict[str, list[int]]:
-    first = config.layers - config.sharing_layers
+    first_doubled = config.layers - config.sharing_layers if config.double_mlp else config.layers
     return {
         _KV_HEADS: [config.kv_heads if mark else config.full_kv_heads for mark in marks],
-        _INNER: [config.intermediate_size << (config.double_mlp and i >= first) for i in range(len(marks))],
+        _INNER: [config.intermediate_size * (1 if i < first_doubled else 2) for i in range(len(marks))],
     }
 
 

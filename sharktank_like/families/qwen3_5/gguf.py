@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..fields import Fields
-from . import sparse
-from .base import GgufStyle, Tensors
-
-if TYPE_CHECKING:
-    from .qwen3_5 import Qwen35
+from ...fields import Fields
+from .. import sparse
+from ..gguf_style import GgufStyle
+from ..tensor_names import Tensors
+from .blocks import Qwen35
 
 _KEYS = {
     "ssm.conv_kernel": "taps",
@@ -71,7 +70,7 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     }, written
 
 
-DENSE = GgufStyle(
+DENSE_STYLE = GgufStyle(
     "qwen35",
     dtype="bf16",
     settings=_KEYS,
@@ -80,8 +79,8 @@ DENSE = GgufStyle(
     write=_write,
     handled=("recurrent_layers", "value_dim", "tiled"),
 )
-SPARSE = replace(
-    DENSE,
+SPARSE_STYLE = replace(
+    DENSE_STYLE,
     architecture="qwen35moe",
     settings=_KEYS | sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"},
     inner_key="expert_shared_feed_forward_length",

@@ -1,90 +1,35 @@
-"""Qwen3.5: gated delta nets in most layers and gated attention in the rest, dense or with experts."""
+"""Qwen3.5, dense or with experts, as a Hugging Face checkpoint."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
-from ..fields import Fields
-from ..layers import Attention, Block, DeltaNet, Experts, GatedMlp, Residual
-from ..model.checkpoint import LazyTensor
-from ..model.config import ModelConfig
-from ..tensors import WIDE, TensorType
-from . import llama, qwen3, qwen3_5_gguf, sparse, wrappers
-from .base import Family, Tensors, refuse_features
-from .rope_settings import read_rope
+from ...fields import Fields
+from ...model.checkpoint import LazyTensor
+from ...model.config import ModelConfig
+from ...tensors import WIDE, TensorType
+from .. import llama, qwen3, sparse, wrappers
+from ..family import Family
+from ..rope_settings import read_rope
+from ..settings import refuse_features
+from ..tensor_names import Tensors, renamed
+from .blocks import DELTA_NET_SIZES, Qwen35, Qwen35Moe
+from .gguf import DENSE_STYLE, SPARSE_STYLE
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "head_dim": 256}
-#: By our field: its key in config.json, and transformers' default.
-_SIZES = {
-    "key_heads": ("linear_num_key_heads", 16),
-    "value_heads": ("linear_num_value_heads", 32),
-    "key_dim": ("linear_key_head_dim", 128),
-    "value_dim": ("linear_value_head_dim", 128),
-    "taps": ("linear_conv_kernel_dim", 4),
-}
-
-
-@dataclass(frozen=True)
-class Qwen35(qwen3.Qwen3):
-    #: The layers that have a delta net, and its sizes.
-    recurrent_layers: tuple[int, ...] = ()
-    key_heads: int = 0
-    value_heads: int = 0
-    key_dim: int = 0
-    value_dim: int = 0
-    taps: int = 0
-    #: Whether the value heads are in GGUF's order.
-    tiled: bool = False
-
-    def block(self, layer: int) -> Block:
-        mixer = self.delta_net(layer) if layer in self.recurrent_layers else self.attention(layer)
-        return (
-            Residual(self.norm(f"blk.{layer}.attn_norm"), mixer),
-            Residual(self.norm(f"blk.{layer}.post_attention_norm"), self.mlp(layer)),
-        )
-
-    def attention(self, layer: int) -> Attention:
-        return replace(super().attention(layer), gated=True)
-
-    def delta_net(self, layer: int) -> DeltaNet:
-        sizes = self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps
-        return DeltaNet(
-            layer, self.hidden_size, *sizes, self.norm(f"blk.{layer}.ssm_norm", self.value_dim), self.tiled
-        )
-
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
-        for name, (key, _) in _SIZES.items():
-            if not 1 <= getattr(self, name) <= 256:
-                yield f"{key} is {getattr(self, name)}, and must be from 1 to 256"
-        if self.value_heads % self.key_heads:
-            yield f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly"
-        if not set(self.recurrent_layers) < set(range(self.layers)):
-            yield "the delta nets must be in layers of the model, and leave one to attention"
-        if self.activation != "silu":
-            yield "the activation must be silu"
-
-
-@dataclass(frozen=True)
-class Qwen35Moe(sparse.Sparse, Qwen35):
-    def mixture(self, layer: int) -> Experts:
-        shared = GatedMlp(layer, self.hidden_size, self.intermediate_size, self.activation, suffix="_shexp")
-        return replace(super().mixture(layer), shared=shared, gates_shared=True)
 
 
 Q = TypeVar("Q", bound=Qwen35)
 
 
 def _read_shape(fields: Fields, cls: type[Q], architecture: str, kv_heads: int) -> Q:
-    refuse_features(
-        fields, supported=("layer_types", "partial_rotary_factor", *sparse.KEYS * (cls is Qwen35Moe))
-    )
+    expert_keys = sparse.KEYS if cls is Qwen35Moe else ()
+    refuse_features(fields, supported=("layer_types", "partial_rotary_factor", *expert_keys))
     if not fields.get("attn_output_gate", bool, True):
         raise fields.error("attn_output_gate", "is false, which is not supported")
-    # Text has the same position on each of the axes that these share out.
+    # The mrope_ keys share RoPE out among three axes. Text has the same position on all three.
     tables = {key: fields.table(key).values for key in ("rope_parameters", "rope_scaling") if key in fields}
     plain = {
         key: {k: v for k, v in table.items() if not k.startswith("mrope_")} for key, table in tables.items()
@@ -93,7 +38,9 @@ def _read_shape(fields: Fields, cls: type[Q], architecture: str, kv_heads: int) 
     config = llama.read_shape(
         fields.with_values(plain), cls, architecture, defaults, functools.partial(read_rope, partial=True)
     )
-    config = replace(config, **{name: fields.get(key, int, size) for name, (key, size) in _SIZES.items()})
+    config = replace(
+        config, **{name: fields.get(key, int, size) for name, (key, size) in DELTA_NET_SIZES.items()}
+    )
     interval = max(fields.get("full_attention_interval", int, 4), 1)
     usual = [
         "linear_attention" if (i + 1) % interval else "full_attention"
@@ -120,7 +67,7 @@ def read_sparse_config(fields: Fields) -> ModelConfig:
 
 
 def separate(config: Qwen35, tensors: Tensors) -> Tensors:
-    """The head for further tokens is read apart."""
+    """Leaves out the multi-token prediction head, which `_mtp` describes."""
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
     tensors = wrappers.language_model(tensors, ("visual",))
     return sparse.by_expert(config, tensors) if isinstance(config, Qwen35Moe) else tensors
@@ -139,7 +86,7 @@ def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
             return tensor.map(lambda weight: weight.float() + 1, "f32")
         return tensor
 
-    tensors = sparse.renamed(tensors, {".A_log": ".A_log.weight", ".dt_bias": ".dt.bias"})
+    tensors = renamed(tensors, {".A_log": ".A_log.weight", ".dt_bias": ".dt.bias"})
     return {name: adapted(name, tensor) for name, tensor in tensors.items()}
 
 
@@ -171,7 +118,7 @@ _OWN = {
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
 MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
 FAMILY = Family(
-    "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, qwen3_5_gguf.DENSE, separate=separate, mtp=_mtp
+    "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, DENSE_STYLE, separate=separate, mtp=_mtp
 )
 SPARSE = Family(
     "Qwen3_5MoeForCausalLM",
@@ -179,7 +126,7 @@ SPARSE = Family(
     read_sparse_config,
     MODULES,
     adapt,
-    qwen3_5_gguf.SPARSE,
+    SPARSE_STYLE,
     separate=separate,
     mtp=_mtp,
 )

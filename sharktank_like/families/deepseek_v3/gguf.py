@@ -6,20 +6,19 @@ import functools
 import logging
 import math
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..fields import Fields
-from ..layers.rope import yarn_magnitude
-from ..model.checkpoint import LazyTensor
-from ..tensors import TensorType
-from . import sparse
-from .base import GgufStyle, Tensors
-
-if TYPE_CHECKING:
-    from .deepseek_v3 import DeepseekV3
+from ...fields import Fields
+from ...layers.rope import yarn_magnitude
+from ...model.checkpoint import LazyTensor
+from ...tensors import TensorType
+from .. import sparse
+from ..gguf_style import GgufStyle
+from ..tensor_names import Tensors
+from .blocks import DeepseekV3
 
 _LOG = logging.getLogger(__name__)
 _OPTIONAL = {

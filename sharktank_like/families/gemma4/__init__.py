@@ -1,0 +1,5 @@
+"""Gemma 4."""
+
+from .huggingface import FAMILY, MULTIMODAL
+
+__all__ = ["FAMILY", "MULTIMODAL"]

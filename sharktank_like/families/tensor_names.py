@@ -1,0 +1,56 @@
+"""Renames and splits a checkpoint's tensors without loading them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+
+from tank_runtime.errors import SourceError
+
+from ..model.checkpoint import LazyTensor
+
+Tensors = dict[str, LazyTensor]
+
+
+def renamed(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:
+    """Replaces each key of `spellings` in the tensors' names with its value.
+
+    If the new name is taken, the tensor keeps its old one, so that it is reported as unused.
+    """
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        new = next((name.replace(old, new) for old, new in spellings.items() if old in name), name)
+        result[name if new in tensors or new in result else new] = tensor
+    return result
+
+
+def split_fused(tensors: Tensors, fused: Mapping[str, Mapping[str, int]]) -> Tensors:
+    """Splits fused modules and their scales. `fused` maps each module to its linears' names and outputs."""
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        pieces = {name: tensor}
+        if module := next((module for module in fused if f".{module}." in name), None):
+            names = [name.replace(module, part) for part in fused[module]]
+            pieces = dict(zip(names, _split(name, tensor, list(fused[module].values())), strict=True))
+        if repeated := pieces.keys() & result.keys():
+            raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a fused tensor.")
+        result |= pieces
+    return result
+
+
+def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:
+    """A weight has a row for each output. A scale may instead have one in all, per linear or per block."""
+    shape, is_scale = tensor.type.shape, "scale" in name.rpartition(".")[2]
+    if is_scale and shape[:1] in ((), (1,)):
+        return [tensor] * len(rows)
+    if is_scale and shape == (len(rows),):
+        sizes = [1] * len(rows)
+    elif shape and shape[0] == sum(rows):
+        sizes = rows
+    elif is_scale and shape[0] and not any(size * shape[0] % sum(rows) for size in rows):
+        sizes = [size * shape[0] // sum(rows) for size in rows]
+    else:
+        raise SourceError(f"{name} is {tensor.type}, which cannot be split into parts of {rows} outputs.")
+
+    starts = itertools.accumulate(sizes, initial=0)
+    return [tensor.rows(start, size) for start, size in zip(starts, sizes, strict=False)]

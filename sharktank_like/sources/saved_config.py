@@ -1,0 +1,19 @@
+"""The config in a parameter file or a preset, which holds the fields of its family's class."""
+
+from __future__ import annotations
+
+from ..families import FAMILIES
+from ..fields import Fields
+from ..model.config import ModelConfig
+from .migrations import flagged
+
+
+def read_saved_config(table: Fields) -> ModelConfig:
+    if (name := table.get("architecture", str)) not in FAMILIES:
+        raise table.error("architecture", f"is {name!r}. Use {', '.join(FAMILIES)}")
+    cls = FAMILIES[name].config_class
+    if flagged.has_flags(table, cls):
+        return flagged.read_flagged(table, cls)
+    config: ModelConfig = table.build(cls)
+    config.check(table.where)
+    return config
