@@ -23,7 +23,7 @@ from ..model.checkpoint import Checkpoint, LazyTensor
 from ..model.config import WEIGHT
 from ..sources import huggingface
 from ..tensors import DTYPE_NAMES, TensorType
-from .settings import TARGET_IDS, Head, Pairing, joined
+from .base import TARGET_IDS, Head, Pairing, joined
 
 if TYPE_CHECKING:
     from ..model.transformer import Transformer

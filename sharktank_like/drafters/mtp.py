@@ -16,7 +16,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..quantize import widen
 from ..sources import huggingface
-from .settings import Head, Pairing
+from .base import Head, Pairing
 
 if TYPE_CHECKING:
     from ..model.transformer import Transformer
