@@ -87,7 +87,8 @@ def main() -> None:
         ratio, rate = map(statistics.median, zip(*rates, strict=True))
         print(
             f"{name}: {ratio:.2f} times {rate:.1f} tokens/s (goal {goal}), "
-            f"{fast.engine.speculation.tokens_a_step:.2f} tokens a step, {len(differing)} replies differ",
+            f"{1 + fast.engine.speculation.counts.accepted_per_step:.2f} tokens a step, "
+            f"{len(differing)} replies differ",
             flush=True,
         )
 

@@ -19,8 +19,7 @@ import tank_runtime
 from benchmarks.common.gpu_bundles import chosen_bundles
 from benchmarks.gpu import sweeps
 from benchmarks.serving import throughput
-from tank_runtime.engine.proposers.base import Proposer
-from tank_runtime.engine.speculation import Speculation
+from tank_runtime.engine.speculation import Proposer, Speculation, Speculator
 
 HEAD = {
     "model_type": "llama", "vocab_size": 128256, "draft_vocab_size": 32000, "hidden_size": 4096,
@@ -43,17 +42,16 @@ class Replay(Proposer):
 def check(model: tank_runtime.Model) -> None:
     prompt = sweeps.RANDOM.integers(model.vocab_size, size=200).tolist()
     plain = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
-    speculation = model.engine.speculation = Speculation(Replay(prompt + plain), 4)
-    speculation.pace = None
+    speculation = model.engine.speculation = Speculator(Replay(prompt + plain), 4)
+    speculation.draft_budget = None
     reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
+    accepted = speculation.counts.accepted
     error = throughput.token_error(model, prompt, reply)
     same = next(
         (i for i, pair in enumerate(zip(plain, reply, strict=True)) if pair[0] != pair[1]), len(reply)
     )
-    print(
-        f"{speculation.accepted} accepted, the first {same} tokens as without, a token error of {error:.3f}"
-    )
-    if not (speculation.accepted and error <= throughput.TOLERANCE):
+    print(f"{accepted} accepted, the first {same} tokens as without, a token error of {error:.3f}")
+    if not (accepted and error <= throughput.TOLERANCE):
         sys.exit("The reply is wrong.")
 
 
@@ -68,7 +66,7 @@ def build_head(bundle: Path, head: Path) -> None:
 def measure(bundle: Path) -> None:
     model = tank_runtime.load(bundle, 200, random_weights=0, speculate=bundle.with_name("eagle3"))
     engine, with_head = model.engine, model.engine.speculation
-    engine.speculation = None
+    engine.speculation = Speculation()
     plain = sweeps.step_ms(model, 1)
     print(f"a plain step: {plain:.2f} ms")
     check(model)
@@ -77,7 +75,7 @@ def measure(bundle: Path) -> None:
         ("EAGLE-3 with", with_head, (2, 3, 4), 1.45),
     ):
         for count in counts:
-            engine.speculation, speculation.most, speculation.pace = speculation, count, None
+            engine.speculation, speculation.draft_tokens, speculation.draft_budget = speculation, count, None
             took = sweeps.step_ms(model, 1)
             print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal {goal})")
 

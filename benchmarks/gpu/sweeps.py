@@ -22,8 +22,8 @@ import torch
 
 import tank_runtime
 from benchmarks.quality import agreement
+from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.engine import Request
-from tank_runtime.engine.steering import RANKED
 from tank_runtime.model import Model
 from tank_runtime.text.grammars.matcher import Grammars, Matcher
 from tank_runtime.text.grammars.rules import json_rule
@@ -103,7 +103,7 @@ def grammar(model: Model) -> Matcher:
 def check_scores(model: Model) -> None:
     """The likeliest tokens after a prompt, against torch on that prompt's logits."""
     (generation,) = start(model, 1, 64, 1, logprobs=20)
-    ids, scores = np.array(list(RANKED.iter_unpack(generation.top_logprobs[0]))).T
+    ids, scores = np.array(list(TOP_LOGPROB.iter_unpack(generation.top_logprobs[0]))).T
     want = torch.from_numpy(model.logits(generation.tokens[:-1])[-1]).log_softmax(-1)
     error = max(
         abs(scores - want.topk(20).values.numpy()).max(), abs(scores - want[ids.astype(int)].numpy()).max()

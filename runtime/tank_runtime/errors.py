@@ -31,3 +31,10 @@ class RequestError(TankError, ValueError):
 
 class NumericError(TankError):
     """The model produced values that are not finite."""
+
+
+def not_finite(position: int, what: str = "logits") -> NumericError:
+    return NumericError(
+        f"The model's {what} at position {position} are not finite. "
+        "`tank verify BUNDLE` names the first layer at fault."
+    )

@@ -29,9 +29,9 @@ from .completions.stream import Stream
 from .device.batch import ADAPTER, Batch
 from .embedding import Encoder, encode_text, finish_vectors, is_encoder, read_pooling
 from .engine import Engine, Generation, Request
-from .engine.proposers.opening import Opened, open_proposer
 from .engine.rectangular import Ragged, decode_rows, prefill_rows
-from .engine.speculation import MOST_DRAFT_TOKENS, Speculation
+from .engine.speculation import MOST_DRAFT_TOKENS, Speculator
+from .engine.speculation.loader import LoadedProposer, load_proposer
 from .errors import BundleError, OptionError, RequestError
 from .lora import pack_adapters
 from .text.tokenization.loading import load_tokenizer
@@ -109,7 +109,7 @@ def load(
         session = Session(folder, manifest, threads=threads, random_weights=random_weights)
         if packed is not None:
             session.set_adapters(packed)
-        proposer = open_proposer(draft, folder, manifest, session, random_weights, check) if draft else None
+        proposer = load_proposer(draft, folder, manifest, session, random_weights, check) if draft else None
         return Model(
             folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths), proposer, draft_tokens
         )
@@ -146,7 +146,7 @@ class Model:
         max_batch: int = 256,
         prefix_cache: bool = True,
         adapters: Sequence[str] = (),
-        proposer: Opened | None = None,
+        proposer: LoadedProposer | None = None,
         draft_tokens: int | None = None,
     ) -> None:
         self.manifest, self._config = manifest, language_model(folder, manifest)
@@ -206,13 +206,12 @@ class Model:
                 self._engine = Engine(
                     self._session,
                     self.new_cache(pages)._storage,
-                    self._config,
                     self._tokenizer,
                     max_batch=self._max_batch,
                     step_tokens=self._step_tokens,
                     prefix_cache=self._prefix_cache,
                     adapter_slots=len(self.adapters),
-                    speculation=Speculation(proposer.start(pages), self._draft_tokens) if proposer else None,
+                    speculation=Speculator(proposer.start(pages), self._draft_tokens) if proposer else None,
                 )
             return self._engine
 

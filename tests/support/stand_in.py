@@ -33,7 +33,7 @@ def expected(prompt, count, adapter=-1, rope_switch=0):
 
 
 class StandInSession:
-    is_current, overlaps = True, False
+    entry_points, overlaps = frozenset({"feed", "trim", "hidden"}), False
 
     def __init__(self, config, free=None):
         self.model, self.free = config, free
@@ -43,6 +43,9 @@ class StandInSession:
 
     def free_bytes(self):
         return self.free
+
+    def scores_on_device(self, top):
+        return False
 
     def new_cache(self, pages):
         """A slot has its own hash, and the one before it."""
@@ -80,8 +83,7 @@ class StandInSession:
         parts, owners, results = len(windows), batch.rows[:, 2].tolist(), []
         assert batch.rows.dtype == batch.pages.dtype == batch.outputs.dtype == np.int32
         assert len(batch.outputs) and (batch.pages >= 0).all() and (batch.pages < cache.pages * parts).all()
-        if self.model.recurrent or batch.decode_rows == len(owners):
-            assert all(owners.count(owner) == 1 for owner in owners[: batch.decode_rows])
+        assert all(owners.count(owner) == 1 for owner in owners[: batch.decode_rows])
         cache.slots[:parts] = len(self.batches)
         for token, position, first, adapter, extent in batch.rows.tolist():
             assert 0 <= token < VOCAB and position >= 0
@@ -104,6 +106,7 @@ def stand_in_config(page_size=4, max_seq_len=64, rope_switch=0, pools=("kv",)):
     kinds = {
         "kv": Pool("kv", "paged_kv", "f32", page_size, layers=(0,), kv_heads=1, head_dim=8),
         "window": Pool("window", "paged_kv", "f32", page_size, (1, 2), 2, 4, window=5, parts=2),
+        "wide": Pool("wide", "paged_kv", "f32", page_size, (4,), 1, 8, window=11),
         "state": Pool("state", "recurrent", "f16", page_size, (3,), 1, 8, state_elements=192),
     }
     return LanguageModel(

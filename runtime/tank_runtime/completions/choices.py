@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from ..device.batch import TOP_LOGPROB
 from ..engine import Engine, Generation, Request
-from ..engine.steering import RANKED
 from ..text.reply.scanning import Kind, Part
 
 if TYPE_CHECKING:
@@ -77,4 +77,4 @@ def calls_of(parts: Sequence[Part]) -> list[dict[str, Any]]:
 
 def ranked(packed: Sequence[bytes], at: int) -> list[tuple[int, float]]:
     """The likeliest tokens at one place of `top_logprobs` or `prompt_top_logprobs`, which may be empty."""
-    return list(RANKED.iter_unpack(packed[at])) if packed else []
+    return list(TOP_LOGPROB.iter_unpack(packed[at])) if packed else []

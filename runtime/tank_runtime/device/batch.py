@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import struct
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +14,8 @@ TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
 ROW_FIELDS = 5
 #: How many of the likeliest tokens the entry point `score` gives.
 MOST_SCORES = 20
+#: A token and its log-probability. As Python's objects, those of a large reply would take gigabytes.
+TOP_LOGPROB = struct.Struct("=if")
 
 
 @dataclass(slots=True)
@@ -29,9 +33,10 @@ class Batch:
     pages: NDArray[np.int32]
     #: The rows whose logits are wanted. At least one.
     outputs: NDArray[np.int32]
-    #: How many leading rows are alone in their sequence. They get the faster decode attention.
-    #: One more than there are rows gives it to all, alone or not.
-    decode_rows: int
+    #: How many leading rows are each the only one of their sequence. They get the faster decode attention.
+    decode_rows: int = 0
+    #: How many rows after those are in runs of a few tokens, such as proposals. They may get it too.
+    short_run_rows: int = 0
     #: Whether a row has `~i` for its token.
     fed: bool = False
 
@@ -45,7 +50,7 @@ class Sampling:
     #: `[outputs, 4]`: top-k (0 keeps all), the seed's low and high 32 bits, and the position.
     top_k_seed: NDArray[np.int32]
     #: `[outputs]`: for min-p, how far a token's logit may be below the best.
-    reach: NDArray[np.float32] | None = None
+    min_p_gap: NDArray[np.float32] | None = None
 
 
 @dataclass(slots=True)
@@ -75,7 +80,7 @@ class Scoring:
 @dataclass(slots=True)
 class Sampled:
     tokens: NDArray[np.int32]
-    #: Of the chosen tokens, after constraints and before temperature. Not finite if the logits were not.
+    #: These are after constraints and before temperature. One is not finite if its logits were not.
     logprobs: NDArray[np.float32]
     #: The model's own logits for the outputs that `Scoring` kept, in that order.
     logits: NDArray[np.float32] | None = None
@@ -83,3 +88,23 @@ class Sampled:
     best: NDArray[np.int32] | None = None
     #: `[kept, 1 + MOST_SCORES]`: the model's own log-probability of the chosen token, and of each of `best`.
     scores: NDArray[np.float32] | None = None
+
+    def score(self, index: int, token: int, top: int) -> tuple[float, bytes]:
+        """For a kept output: the log-probability of `token`, and the `top` likeliest as `TOP_LOGPROB`s.
+
+        The first is NaN if any of them is not finite.
+        """
+        if self.logits is None:
+            assert self.best is not None and self.scores is not None
+            best = self.best[index, :top].tolist()
+            chosen, *scores = self.scores[index, : 1 + top].tolist()
+        else:
+            with np.errstate(invalid="ignore"):
+                logprobs = self.logits[index] - self.logits[index].max()
+                logprobs -= np.log(np.exp(logprobs).sum())
+            best = np.argpartition(logprobs, -min(top, len(logprobs)))[-top:].tolist() if top else []
+            best.sort(key=lambda id_: (-logprobs[id_], id_))
+            chosen, scores = float(logprobs[token]), logprobs[best].tolist()
+        return chosen if math.isfinite(sum(scores)) else math.nan, b"".join(
+            map(TOP_LOGPROB.pack, best, scores)
+        )

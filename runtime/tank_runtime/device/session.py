@@ -46,10 +46,12 @@ class Session:
         tuned = manifest.compiled is not None and manifest.compiled.tuned
         #: Each has tensors of its own, so that `logits` can come between the stages of a step.
         self.steps, self._aside = ((RecordedSteps if tuned else CalledSteps)(self.program) for _ in range(2))
-        #: Whether it takes proposals, min-p and streams. A bundle of format version 1 does not.
-        self.is_current = "feed" in manifest.entry_points
+        #: A bundle of an earlier release lacks some of today's.
+        self.entry_points = frozenset(manifest.entry_points)
         #: Whether to queue a step before the last is read. A CPU has no core to spare for that.
-        self.overlaps = self.is_current and tuned and self.program.driver == "cuda"
+        self.overlaps = "feed" in self.entry_points and tuned and self.program.driver == "cuda"
+        # The kernels that take a run's rows one at a time came with `feed`.
+        self._splits_runs = "feed" in self.entry_points and not self.model.recurrent
         self._scores = tuned and "score" in manifest.entry_points
         self._adapters: Any = None
 
@@ -109,8 +111,8 @@ class Session:
         if constraints:
             given |= {"edit_tokens": constraints.tokens, "edits": constraints.edits, "mask": constraints.mask}
             edits = self.steps.padded_list(constraints.tokens.shape[1])
-        if sampling.reach is not None:
-            given["reach"] = sampling.reach
+        if sampling.min_p_gap is not None:
+            given["min_p_gap"] = sampling.min_p_gap
         scored = scoring is not None and self.scores_on_device(scoring.top)
         if scoring and scored and scoring.given is not None:
             given["given"] = scoring.given.clip(0)
@@ -136,19 +138,23 @@ class Session:
 
         return wait
 
-    def padded_batch(self, batch: Batch, recurrent: bool) -> tuple[int, int, int, int]:
-        """Its rows, pages, outputs and decode rows. A recurrent state takes no other rows one at a time."""
-        steps, count = self.steps, len(batch.rows)
-        rows = steps.padded(count)
-        if batch.decode_rows >= count:
-            single = rows + batch.decode_rows - count
+    def padded_sizes(self, batch: Batch) -> tuple[int, int, int, int]:
+        """The padded sizes of its rows, pages and outputs, and the entry point's `decode_rows`."""
+        steps, rows = self.steps, self.steps.padded(len(batch.rows))
+        one_by_one = batch.decode_rows + (batch.short_run_rows if self._splits_runs else 0)
+        if batch.decode_rows == len(batch.rows):
+            scalar = rows
+        elif one_by_one == len(batch.rows):
+            # Given the count of all rows, the kernels would assume that no two share a sequence.
+            scalar = rows + 1
         else:
-            single = min(steps.padded(int(batch.decode_rows), down=recurrent), rows - 1)
-        return rows, steps.padded_list(len(batch.pages)), steps.padded(len(batch.outputs)), single
+            # Attention can take any row singly, but a recurrent layer only one that is alone.
+            scalar = min(steps.padded(one_by_one, down=self.model.recurrent), rows - 1)
+        return rows, steps.padded_list(len(batch.pages)), steps.padded(len(batch.outputs)), scalar
 
     def _forward(self, steps: Steps, batch: Batch, cache: Cache, streams: tuple[int, ...]) -> None:
         adapted = self._adapters is not None and bool(batch.rows[:, ADAPTER].max() >= 0)
-        key = (*self.padded_batch(batch, self.model.recurrent), batch.fed, adapted, streams)
+        key = (*self.padded_sizes(batch), batch.fed, adapted, streams)
         given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
         steps.submit(cache, ("forward", *key), functools.partial(self._plan_forward, cache, *key), given)
 
@@ -176,7 +182,7 @@ class Session:
         shapes: Shapes = {name: (outputs, *array.shape[1:]) for name, array in given.items()}
         shapes |= {"logits": (outputs, self.model.vocab_size), "tokens": (outputs,), "logprobs": (outputs,)}
         calls, logits, wanted = [], "logits", {"tokens": np.int32, "logprobs": np.float32}
-        for entry, arguments in (("constrain", ["edit_tokens", "edits", "mask"]), ("trim", ["reach"])):
+        for entry, arguments in (("constrain", ["edit_tokens", "edits", "mask"]), ("trim", ["min_p_gap"])):
             if arguments[0] in given:
                 calls.append(Call(self.program, entry, [logits, *arguments], [logits := f"{entry}ed"]))
                 shapes[logits] = shapes["logits"]

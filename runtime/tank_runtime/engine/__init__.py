@@ -3,6 +3,6 @@
 from .core import Engine
 from .generation import Generation
 from .request import Request
-from .scheduler import Group
+from .state import Group
 
 __all__ = ["Engine", "Generation", "Group", "Request"]

@@ -28,28 +28,42 @@ class Run(NamedTuple):
     """Adjacent rows of one sequence."""
 
     generation: Generation
-    #: Its first position, and its first row in the batch.
+    #: The first position, and the first row in the batch.
     start: int
     row: int
-    #: How many of the sequence's own tokens it has, and the proposals that follow them.
+    #: How many of the sequence's own tokens the run has. The proposals follow them.
     known: int
     proposals: Sequence[int]
+
+    @property
+    def end(self) -> int:
+        """The position after its last known token."""
+        return self.start + self.known
 
 
 @dataclass(slots=True)
 class Packed:
     batch: Batch
     sampling: Sampling
-    #: The leading rows, each the one of its sequence. They are also the leading outputs.
-    singles: list[Generation]
+    #: The generations with one row each. Theirs are the leading rows, and the leading outputs.
+    decodes: list[Generation]
     runs: list[Run]
-    #: By output: the generations that draw a token. For those with proposals, there is one more for each.
+    #: The generation of each output.
+    owners: list[Generation]
+    #: The generations that draw a token, by output. The outputs of a generation's proposals follow its own.
     drawing: dict[int, Generation]
-    #: The first output and the number of them, for each run of a prompt whose tokens are scored.
-    scored: list[tuple[Generation, int, int]]
+
+    def add_outputs(self, rows: Mapping[Generation, range]) -> range:
+        """Asks for the logits of more rows, and returns their places among the outputs."""
+        first = len(self.owners)
+        self.owners += [generation for generation, own in rows.items() for _ in own]
+        self.batch.outputs = np.concatenate([self.batch.outputs[:first], *rows.values()], dtype=_I32)
+        self.sampling = sampling_for(self.batch, self.owners)
+        return range(first, len(self.owners))
 
 
 def run_rows(tokens: Sequence[int], start: int, first_page: int, adapter: int, extent: int) -> bytes:
+    """The rows of consecutive tokens of one sequence."""
     if len(tokens) < 16:
         return b"".join([_pack_row(t, i, first_page, adapter, extent) for i, t in enumerate(tokens, start)])
     table = np.empty((len(tokens), ROW_FIELDS), _I32)
@@ -58,11 +72,15 @@ def run_rows(tokens: Sequence[int], start: int, first_page: int, adapter: int, e
     return table.tobytes()
 
 
-def joined(
-    rows: Sequence[bytes], pages: Sequence[Sequence[int]], outputs: NDArray[np.int32], singles: int
+def batch_of(
+    rows: Sequence[bytes],
+    pages: Sequence[Sequence[int]],
+    outputs: Sequence[int] | NDArray[np.int32],
+    decode_rows: int = 0,
+    short_run_rows: int = 0,
 ) -> Batch:
     table, listed = np.frombuffer(_join(rows), _I32), np.frombuffer(_join(pages), _I32)  # type: ignore[arg-type]
-    return Batch(table.reshape(-1, ROW_FIELDS), listed, outputs, singles)
+    return Batch(table.reshape(-1, ROW_FIELDS), listed, np.array(outputs, _I32), decode_rows, short_run_rows)
 
 
 def sampling_for(batch: Batch, owners: Sequence[Generation]) -> Sampling:
@@ -73,53 +91,41 @@ def sampling_for(batch: Batch, owners: Sequence[Generation]) -> Sampling:
     return Sampling(temperature_top_p, top_k_seed)
 
 
-def pack(
-    schedule: Schedule[Generation], proposed: Mapping[Generation, Sequence[int]], singly: bool
-) -> Packed:
-    """`singly` says whether rows that share a sequence may be taken one at a time."""
-    singles, chunks = schedule
+def pack(schedule: Schedule[Generation], proposed: Mapping[Generation, Sequence[int]]) -> Packed:
+    """Single rows come first, then those of decoding sequences with proposals, and then the prompts."""
+    decodes, chunks = schedule
     if proposed:
-        chunks = [(each, 1) for each in singles if each in proposed] + chunks
-        singles = [each for each in singles if each not in proposed]
-    pages = [single.pages for single in singles]
-    *firsts, first_page = itertools.accumulate(map(len, pages), initial=0)
+        chunks = [(each, 1) for each in decodes if each in proposed] + chunks
+        decodes = [each for each in decodes if each not in proposed]
+    pages = [each.pages for each in decodes]
+    *first_pages, first_page = itertools.accumulate(map(len, pages), initial=0)
     rows = [
-        _pack_row(each.awaited or each.tokens[-1], each.computed, first, each.adapter, each.computed + 1)
-        for each, first in zip(singles, firsts, strict=True)
-    ]
+        _pack_row(
+            each.tokens[-1] if each.pending_row is None else ~each.pending_row,
+            each.computed, first, each.adapter, each.computed + 1,
+        )
+        for each, first in zip(decodes, first_pages, strict=True)
+    ]  # fmt: skip
 
-    row = leading = len(singles)
-    owners, outputs, drawing, runs, scored = (
-        singles.copy(),
-        list(range(row)),
-        dict(enumerate(singles)),
-        [],
-        [],
-    )
+    row = short_end = len(decodes)
+    owners, outputs, drawing = decodes.copy(), list(range(row)), dict(enumerate(decodes))
+    runs = []
     for each, count in chunks:
         start, length, proposals = each.computed, len(each.tokens), proposed.get(each, ())
-        rows.append(
-            run_rows(
-                [*each.tokens[start : start + count], *proposals], start, first_page, each.adapter, length
-            )
-        )
+        tokens = [*each.tokens[start : start + count], *proposals]
+        rows.append(run_rows(tokens, start, first_page, each.adapter, length))
         runs.append(Run(each, start, row, count, proposals))
         pages.append(each.pages)
         first_page += len(each.pages)
-        wanted = (
-            range(max(each.unread, start), min(start + count, each.prompt_length - 1)) if each.scored else ()
-        )
-        if wanted:
-            scored.append((each, len(outputs), len(wanted)))
-            outputs += [row + position - start for position in wanted]
         if start + count == length:
             drawing[len(outputs)] = each
-            outputs += range(row + count - 1, row + count + len(proposals))
-        owners += [each] * (len(outputs) - len(owners))
-        leading += (count + len(proposals)) * (singly and leading == row and bool(proposals))
-        row += count + len(proposals)
+            outputs += range(row + count - 1, row + len(tokens))
+            owners += [each] * (1 + len(proposals))
+        if proposals and short_end == row:
+            short_end += len(tokens)
+        row += len(tokens)
 
     # A step has at least one output. If no prompt ends in it, that is row 0, and it is thrown away.
-    batch = joined(rows, pages, np.array(outputs or [0], _I32), leading + (len(singles) < leading == row))
-    batch.fed = any(single.awaited for single in singles)
-    return Packed(batch, sampling_for(batch, owners or [chunks[0][0]]), singles, runs, drawing, scored)
+    batch = batch_of(rows, pages, outputs or [0], len(decodes), short_end - len(decodes))
+    batch.fed = any(each.pending_row is not None for each in decodes)
+    return Packed(batch, sampling_for(batch, owners or [chunks[0][0]]), decodes, runs, owners, drawing)

@@ -43,12 +43,12 @@ class Grammar(Protocol):
 @dataclass(frozen=True)
 class Request:
     prompt: abc.Sequence[int]
-    #: None runs until the context is full. 0 only reads the prompt.
+    #: With None the reply may fill the context, and with 0 the prompt is only read.
     max_tokens: int | None = 32
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
-    #: None draws one.
+    #: With None, a random seed is used.
     seed: int | None = None
     stop: abc.Sequence[str] = ()
     ignore_eos: bool = False

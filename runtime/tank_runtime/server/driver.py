@@ -17,8 +17,8 @@ _RATE_SECONDS = 10
 #: Over all streams. Beyond this a chunk holds several tokens, as sending each would starve the engine.
 _CHUNKS_PER_SECOND = 5000
 #: A new request waits for the step in progress and then for its own, so steps are kept under this if they can
-#: be. Below the least ration, a step would spend its time on reading weights.
-_STEP_SECONDS, _LEAST_RATION = 0.4, 64
+#: be. Below the least budget, a step would spend its time on reading weights.
+_STEP_SECONDS, _LEAST_PREFILL_BUDGET = 0.4, 64
 
 
 class Driver:
@@ -38,7 +38,7 @@ class Driver:
         #: The generations whose every token is news. For the others, only the first and the end are.
         self._streamed: set[Generation] = set()
         self._unstarted: set[Generation] = set()
-        self._next_chunks, self._ration = 0.0, _LEAST_RATION
+        self._next_chunks, self._prefill_budget = 0.0, _LEAST_PREFILL_BUDGET
         self._work, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
@@ -100,7 +100,7 @@ class Driver:
     def _step(self, meanwhile: Callable[[], None]) -> list[Generation] | None:
         """The generations with news, or None if all have."""
         scheduler, start = self.engine.scheduler, time.monotonic()
-        scheduler.ration = self._ration
+        scheduler.prefill_budget = self._prefill_budget
         try:
             step = self.engine.submit()
             meanwhile()
@@ -111,9 +111,9 @@ class Driver:
             return None
         self.healthy, now = True, time.monotonic()
         if now - start > _STEP_SECONDS:
-            self._ration = max(_LEAST_RATION, self._ration // 2)
-        elif scheduler.rationed and now - start < _STEP_SECONDS / 2:
-            self._ration = min(scheduler.step_tokens, 2 * self._ration)
+            self._prefill_budget = max(_LEAST_PREFILL_BUDGET, self._prefill_budget // 2)
+        elif scheduler.hit_prefill_budget and now - start < _STEP_SECONDS / 2:
+            self._prefill_budget = min(scheduler.step_tokens, 2 * self._prefill_budget)
         urgent = [each for each in changed if each.finish_reason or each in self._unstarted]
         self._unstarted.difference_update(urgent)
         if not self._streamed or now < self._next_chunks:

@@ -50,11 +50,11 @@ class Metrics(Collector):
             "tank_prefix_hit_tokens", "Prompt tokens from the prefix cache.", scheduler.cached_tokens
         )
         yield counter("tank_preemptions", "Times that a sequence gave up its pages.", scheduler.preemptions)
-        if each := engine.speculation:
+        if each := engine.speculation.counts:
             yield counter("tank_proposed_tokens", "Tokens that were proposed.", each.proposed)
             yield counter("tank_accepted_tokens", "Proposals that were accepted.", each.accepted)
             yield gauge(
-                "tank_accepted_tokens_per_step", "For one sequence, since the start.", each.tokens_a_step - 1
+                "tank_accepted_tokens_per_step", "For one sequence, since the start.", each.accepted_per_step
             )
 
     def _histogram(self, name: str, meaning: str) -> Histogram:

@@ -92,7 +92,7 @@ def _time_decode(model: Model, prompts: list[list[int]], wanted: int) -> dict[st
         "decode_tokens_per_s": tokens / seconds,
         "decode_step_ms": seconds / steps * 1e3,
         "decode_gb_per_s": read / seconds / 1e9,
-    } | ({"accepted_tokens_per_step": tokens / len(prompts) / steps - 1} if engine.speculation else {})
+    } | ({"accepted_tokens_per_step": tokens / len(prompts) / steps - 1} if engine.speculation.counts else {})
 
 
 @contextlib.contextmanager

@@ -3,17 +3,19 @@
 import shutil
 import struct
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tank_runtime
+from support.stand_in import stand_in_config
 from tank_runtime.bundle.folder import read_manifest
-from tank_runtime.device.batch import Batch, Sampling, Scoring
+from tank_runtime.device.batch import TOP_LOGPROB, Batch, Sampling, Scoring
+from tank_runtime.device.session import Session
 from tank_runtime.device.weights import load_program
 from tank_runtime.engine import Request
-from tank_runtime.engine.steering import RANKED
 from tank_runtime.errors import DeviceError, OptionError
 from tank_runtime.machine import hardware
 
@@ -62,11 +64,29 @@ def test_pending_steps_keep_their_results_and_share_a_recording(toy_bundle):
     assert len(session.steps._recordings[cache]) == 2
 
 
-def test_only_rows_that_are_alone_are_taken_singly_by_a_recurrent_state(toy_bundle):
-    session = tank_runtime.load(toy_bundle())._session
+@pytest.mark.parametrize(
+    ("pools", "entry_points", "decode_rows", "short_run_rows", "scalar"),
+    [
+        (["kv"], ["feed"], 70, 0, 72),
+        (["kv"], ["feed"], 33, 0, 36),
+        (["kv"], ["feed"], 33, 8, 44),
+        (["kv"], ["feed"], 33, 37, 73),
+        (["kv"], ["feed"], 69, 0, 71),
+        (["kv"], [], 33, 37, 36),
+        (["kv", "state"], ["feed"], 33, 37, 32),
+    ],
+)
+def test_which_of_70_rows_the_kernels_take_one_at_a_time(
+    toy_bundle, pools, entry_points, decode_rows, short_run_rows, scalar
+):
+    """With padding there are 72. A recurrent state and the first release's kernels take no runs that way."""
+    manifest = read_manifest(toy_bundle())
+    session = Session(
+        toy_bundle(), replace(manifest, model=stand_in_config(pools=pools), entry_points=entry_points)
+    )
     session.steps._pads = True
-    batch = Batch(np.zeros((70, 5), np.int32), np.zeros(9, np.int32), np.zeros(34, np.int32), 33)
-    assert [session.padded_batch(batch, recurrent)[3] for recurrent in (False, True)] == [36, 32]
+    arrays = (np.zeros(shape, np.int32) for shape in ((70, 5), 9, 34))
+    assert session.padded_sizes(Batch(*arrays, decode_rows, short_run_rows)) == (72, 64, 36, scalar)
 
 
 def test_scores_from_the_device_equal_those_from_whole_logits(toy_bundle, monkeypatch):
@@ -82,7 +102,10 @@ def test_scores_from_the_device_equal_those_from_whole_logits(toy_bundle, monkey
         engine.add(*generations)
         engine.run_until(lambda: not engine.busy)
         ranked = [
-            pair for g in generations for top in g.top_logprobs for pair in [*RANKED.iter_unpack(top)][:20]
+            pair
+            for g in generations
+            for top in g.top_logprobs
+            for pair in [*TOP_LOGPROB.iter_unpack(top)][:20]
         ]
         return [list(generation.logprobs) for generation in generations], ranked
 

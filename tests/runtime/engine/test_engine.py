@@ -11,9 +11,9 @@ from support.stand_in import EOS, VOCAB, StandInSession, expected, stand_in_conf
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.engine import Engine, Generation, Group, Request
-from tank_runtime.engine.proposers.base import Proposer
-from tank_runtime.engine.scheduler import Scheduler, Sequence
-from tank_runtime.engine.speculation import Speculation
+from tank_runtime.engine.scheduler import Scheduler
+from tank_runtime.engine.speculation import Proposer, Speculator
+from tank_runtime.engine.state import Sequence, StateCache
 from tank_runtime.errors import DeviceError, NumericError, RequestError
 from tank_runtime.verify.numbers import cache_by_token
 
@@ -25,9 +25,9 @@ def new_engine(
     session.overlaps = overlaps
     limits = {"max_batch": max_batch, "step_tokens": step_tokens, "prefix_cache": prefix_cache}
     if proposer:
-        limits["speculation"] = Speculation(proposer)
-        limits["speculation"].pace = None
-    return Engine(session, session.new_cache(pages), session.model, None, adapter_slots=2, **limits), session
+        limits["speculation"] = Speculator(proposer)
+        limits["speculation"].draft_budget = None
+    return Engine(session, session.new_cache(pages), None, adapter_slots=2, **limits), session
 
 
 def start(engine, prompt, max_tokens=4, **settings):
@@ -41,7 +41,7 @@ def drain(engine):
 
 
 def check_accounts(scheduler):
-    pool, size = scheduler.pool, scheduler.page_size
+    pool, size = scheduler.pool, scheduler.state._page_size
     holders = Counter(page for sequence in scheduler.running for page in sequence.pages if page)
     assert holders == pool._holders
     every = range(pool.parts, pool.parts + pool.capacity)
@@ -51,6 +51,7 @@ def check_accounts(scheduler):
     groups = Counter(sequence.group for sequence in scheduler.running)
     assert all(each.group.running == groups[each.group] for each in scheduler.running + scheduler.waiting)
     assert scheduler._extras == len(scheduler.running) - len(groups)
+    assert all(each.capacity == len(each.pages) // pool.parts * size for each in scheduler.running)
     contents = {}
     for sequence in scheduler.running:
         for index, page in enumerate(sequence.pages):
@@ -105,7 +106,7 @@ def random_load(seed, overlaps, speculates):
         page_size=page_size,
         max_seq_len=32,
         rope_switch=switch,
-        pools=rng.choice([("kv",), ("kv", "window"), ("window",), ("kv", "state")]),
+        pools=rng.choice([("kv",), ("kv", "window"), ("window",), ("kv", "state"), ("window", "wide")]),
         overlaps=overlaps,
         proposer=speculates and Oracle(rng, switch),
     )
@@ -121,7 +122,7 @@ def random_load(seed, overlaps, speculates):
         if generations and rng.random() < 0.05:
             aborted.add(victim := rng.choice(generations))
             engine.abort(victim, victim)
-        engine.scheduler.ration = rng.choice([1, 2, 5, 99, 99]) if seed % 2 else 99
+        engine.scheduler.prefill_budget = rng.choice([1, 2, 5, 99, 99]) if seed % 2 else 99
         engine.step()
         check_accounts(engine.scheduler)
         if step >= 40 and not engine.busy:
@@ -141,7 +142,7 @@ def random_load(seed, overlaps, speculates):
         )
     counts = Counter(preemptions=engine.scheduler.preemptions, cached=engine.scheduler.cached_tokens)
     counts["fed"] = sum(batch.fed for batch in session.batches)
-    return counts + Counter(accepted=engine.speculation.accepted if speculates else 0)
+    return counts + Counter(accepted=engine.speculation.counts.accepted if speculates else 0)
 
 
 @pytest.mark.parametrize(("overlaps", "speculates"), [(False, False), (True, False), (True, True)])
@@ -167,7 +168,8 @@ def random_proposals(seed):
     """Drives the scheduler alone. A slot holds the tokens up to its own, as it was when it was computed."""
     rng, slots, counts = random.Random(seed), {}, Counter()
     size, switch = rng.choice([1, 3, 4]), rng.choice([0, 0, 13])
-    scheduler = Scheduler(2 + rng.randint(30, 70) // size, size, rng.randint(1, 5), 16, rope_switch=switch)
+    state = StateCache(stand_in_config(size, rope_switch=switch), 2 + rng.randint(30, 70) // size, 16)
+    scheduler = Scheduler(state, rng.randint(1, 5), 16)
 
     def contents(tokens):
         return [(tokens[: i + 1], 0 < switch < len(tokens)) for i in range(len(tokens))]
@@ -197,14 +199,14 @@ def random_proposals(seed):
             proposals, before = proposed.get(sequence, []), sequence.tokens.copy()
             compute(sequence, before + proposals, sequence.computed + count + len(proposals))
             if sequence.computed + count < len(before):
-                scheduler.advance(sequence, count)
+                state.advance(sequence, sequence.computed + count)
             elif rng.random() < 0.03:
                 scheduler.remove(sequence)
             else:
                 accepted, token = proposals[: rng.randint(0, len(proposals))], rng.randint(0, 1)
-                scheduler.advance(sequence, count)
+                state.advance(sequence, sequence.computed + count)
                 sequence.tokens += [*accepted, token]
-                scheduler.settle(sequence, len(accepted))
+                state.settle(sequence)
                 assert len(sequence.pages) == -(-sequence.computed // size)
                 counts.update(accepted=len(accepted), rejected=len(proposals) - len(accepted))
                 if len(sequence.tokens) > 20:
@@ -266,13 +268,13 @@ def test_one_request_cannot_keep_a_short_one_out(limits, prompt, count):
     assert [each.token_ids for each in many] == [expected(each.request.prompt, 12) for each in many]
 
 
-def test_a_ration_limits_prompts_and_groups_but_not_short_newcomers():
+def test_a_prefill_budget_limits_prompts_and_groups_but_not_short_newcomers():
     engine, session = new_engine(pages=200)
     many, group = [start(engine, [token], 20) for token in range(6)], Group()
     for generation in many:
         generation.group = group
     engine.step()
-    engine.scheduler.ration = 3
+    engine.scheduler.prefill_budget = 3
     long, short = start(engine, [7] * 40), start(engine, [8] * 10, 1)
     engine.step()
     engine.step()

@@ -7,8 +7,8 @@ import torch
 import tank_runtime
 from support.family_toys import reference_logits, seeded_tokens
 from tank_runtime.bundle import sizing
+from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.engine import Request, scheduler
-from tank_runtime.engine.steering import RANKED
 from tank_runtime.errors import RequestError
 
 TOKENS = seeded_tokens(90)
@@ -26,7 +26,7 @@ def run(model, *requests):
 def model(request, toy_bundle, monkeypatch):
     """Prompts go in pieces, and long ones preempt each other."""
     monkeypatch.setattr(sizing, "step_tokens", lambda manifest: 24)
-    monkeypatch.setattr(scheduler, "_SCORED_ROWS", 7)
+    monkeypatch.setattr(scheduler, "_LOGITS_BUDGET", 7)
     model = tank_runtime.load(toy_bundle(), 12, max_batch=4)
     model._session.overlaps = request.param
     return model
@@ -43,7 +43,9 @@ def test_prompt_logprobs_whatever_the_prefix_cache_holds(toy, model, top):
         np.testing.assert_allclose(
             generation.prompt_logprobs, own[range(len(own)), TOKENS[1:length]], atol=1e-4
         )
-        best = [[token for token, _ in RANKED.iter_unpack(each)] for each in generation.prompt_top_logprobs]
+        best = [
+            [token for token, _ in TOP_LOGPROB.iter_unpack(each)] for each in generation.prompt_top_logprobs
+        ]
         assert best == (own.topk(top).indices.tolist() if top else [])
 
 

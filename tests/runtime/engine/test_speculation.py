@@ -19,11 +19,11 @@ from support.servers import serving
 from support.toys import write_toy
 from tank_export.building.api import build_quickly
 from tank_export.building.heads import own_head
+from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.engine import Request
-from tank_runtime.engine.pace import Pace
-from tank_runtime.engine.proposers.ngram import Ngram
-from tank_runtime.engine.scheduler import Sequence
-from tank_runtime.engine.steering import RANKED
+from tank_runtime.engine.speculation.draft_budget import DraftBudget, StepTiming
+from tank_runtime.engine.speculation.ngram import Ngram
+from tank_runtime.engine.state import Sequence
 from tank_runtime.errors import BundleError, OptionError, SourceError
 from tank_runtime.text.grammars.matcher import Grammars
 
@@ -41,7 +41,7 @@ def eager(bundle, speculate, pages=40, **options):
     """A model that takes every proposal it is offered."""
     model = tank_runtime.load(bundle, pages, speculate=speculate, draft_tokens=speculate and 3, **options)
     if speculate:
-        model.engine.speculation.pace = None
+        model.engine.speculation.draft_budget = None
     return model
 
 
@@ -77,7 +77,7 @@ def assert_same(have, want):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
         assert ours.read_text() == theirs.read_text() and not ours.error
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
-        ranked = ([[*RANKED.iter_unpack(top)] for top in each.top_logprobs] for each in (ours, theirs))
+        ranked = ([[*TOP_LOGPROB.iter_unpack(top)] for top in each.top_logprobs] for each in (ours, theirs))
         np.testing.assert_allclose(*ranked, atol=1e-4)
 
 
@@ -119,14 +119,14 @@ def test_replies_are_the_same(toy, toy_bundle, kind, request, tmp_path):
         write_toy(speculate, seed=1, num_hidden_layers=1, max_position_embeddings=100)
     model = eager(toy_bundle(), speculate or request.getfixturevalue("eagle"), 20, adapters=adapters)
     assert_same(replies(model, 0), replies(eager(toy_bundle(), None, 20, adapters=adapters), 0))
-    counts = model.engine.speculation
+    counts = model.engine.speculation.counts
     assert counts.proposed > 100 and counts.accepted > {"ngram": 30, "itself": 300}.get(kind, -1)
 
 
 def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle):
     model = eager(toy_bundle(), toy_bundle())
     model.generate([TOKENS[:5], TOKENS[:70]], 41, temperature=1.0, ignore_eos=True)
-    assert model.engine.speculation.proposed == model.engine.speculation.accepted == 60
+    assert model.engine.speculation.counts.proposed == model.engine.speculation.counts.accepted == 60
 
 
 @pytest.fixture(scope="module", params=["deepseek_v3", "qwen3_5_text"])
@@ -141,7 +141,7 @@ def carrier(request, tmp_path_factory):
 def test_replies_with_latents_or_recurrent_state_are_the_same(carrier, speculate):
     model = eager(carrier.bundle, carrier.bundle if speculate == "itself" else speculate, 66)
     assert_same(replies(model), replies(eager(carrier.bundle, None, 66)))
-    assert model.engine.speculation.accepted > {"mtp": -1, "ngram": 10, "itself": 200}[speculate]
+    assert model.engine.speculation.counts.accepted > {"mtp": -1, "ngram": 10, "itself": 200}[speculate]
 
 
 @torch.no_grad()
@@ -268,19 +268,19 @@ def test_ngram_follows_a_copy_past_a_later_match():
         (200, 0.6, 0.0, 0.97),
     ],
 )
-def test_the_pace_gains_where_it_can_and_otherwise_costs_little(batch, accepted, drafting, least):
+def test_the_draft_budget_gains_where_it_can_and_otherwise_costs_little(batch, accepted, drafting, least):
     """A simulated device: reading the weights takes 1, a row 0.08, and a draft 8 more after a pause."""
-    rng, pace, tokens, seconds, rounds = random.Random(0), Pace(lambda grade: 0.7), 0, 0.0, 0
+    rng, budget, tokens, seconds, rounds = random.Random(0), DraftBudget(lambda grade: 0.7), 0, 0.0, 0
     for _ in range(2000):
-        counts = pace.choose(dict.fromkeys(range(batch), range(7)), batch) if pace.can_pay(batch) else {}
+        counts = budget.choose(dict.fromkeys(range(batch), range(7)), batch) if budget.can_pay(batch) else {}
         kept = [
             next(i for i in range(9) if i == count or rng.random() > accepted) for count in counts.values()
         ]
         for count, right in zip(counts.values(), kept, strict=True):
-            pace.tally(range(count), right)
+            budget.record_acceptance(range(count), right)
         late = bool(drafting and counts and not rounds)
         rounds, rows = max(counts.values(), default=0), batch + sum(counts.values())
         times = rounds * drafting + 8 * late, (1 + 0.08 * rows) * rng.uniform(0.9, 1.1)
-        pace.time(batch, rows, batch + sum(kept), rounds, *times, late)
+        budget.record_step(StepTiming(batch, rows, batch + sum(kept), rounds, *times, late))
         tokens, seconds = tokens + batch + sum(kept), seconds + sum(times)
     assert tokens / seconds >= least * batch / (1 + 0.08 * batch)

@@ -162,7 +162,7 @@ def test_steps_grow_only_while_they_stay_short(monkeypatch, seconds, rows):
     model, session = stand_in_model()
     clock = SimpleNamespace(monotonic=lambda: seconds * sum(len(batch.rows) for batch in session.batches))
     monkeypatch.setattr("tank_runtime.server.driver.time", clock)
-    monkeypatch.setattr("tank_runtime.server.driver._LEAST_RATION", 2)
+    monkeypatch.setattr("tank_runtime.server.driver._LEAST_PREFILL_BUDGET", 2)
     body = {"prompt": [1] * 50, "max_tokens": 1, "return_token_ids": True}
     with contextlib.closing(Service(model, Settings(Path(), "toy"))) as service:
 

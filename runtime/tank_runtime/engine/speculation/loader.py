@@ -1,4 +1,4 @@
-"""From the value of `speculate` to a proposer."""
+"""Loads the proposer that the value of `speculate` names."""
 
 from __future__ import annotations
 
@@ -13,57 +13,56 @@ from ...bundle.folder import check_files, unchanged
 from ...bundle.manifest import Manifest
 from ...errors import OptionError
 from ...text.tokenization.loading import load_tokenizer
-from .base import Proposer
-from .draft import DraftModel
-from .head import DraftHead
+from .draft_head import DraftHead
+from .draft_model import DraftModel
 from .ngram import Ngram
+from .proposer import Proposer
 
 if TYPE_CHECKING:
     from ...device.session import Session
 
 
-class Opened(NamedTuple):
+class LoadedProposer(NamedTuple):
     """A proposer whose weights are loaded."""
 
-    #: Takes the pages of the target's cache.
+    #: Makes the proposer and its cache, given the number of pages in the target's cache.
     start: Callable[[int], Proposer]
-    #: What its own cache takes for each of those.
+    #: The bytes that its own cache takes for each of those pages.
     page_bytes: int = 0
 
 
-def open_proposer(
+def load_proposer(
     speculate: str | Path, folder: Path, manifest: Manifest, session: Session, seed: int | None, check: bool
-) -> Opened:
-    """`speculate` is a proposer's name, or a bundle. The rest is the target's."""
-    if session.model.recurrent and not session.is_current:
-        raise OptionError(f"Speculation needs a bundle of this release. Build {folder} again.")
+) -> LoadedProposer:
+    """`speculate` is a proposer's name, or a bundle. The other arguments are the target's."""
     if speculate == "ngram":
-        return Opened(lambda pages: Ngram())
+        return LoadedProposer(lambda pages: Ngram())
     if speculate == "mtp":
         if not (manifest.head and HEAD_VMFB in manifest.files):
             raise OptionError(
                 f"{folder} has no mtp head. It gets one from a Hugging Face checkpoint that has its own, "
                 "such as Qwen3.5's, DeepSeek's or GLM's. Use ngram, a draft model or an EAGLE-3 head."
             )
-        return _open_head(folder, manifest, manifest, session, seed)
+        return _load_head(folder, manifest, manifest, session, seed)
     with unchanged(draft := Path(speculate)) as own:
         if not (own.compiled and manifest.compiled and own.compiled.driver == manifest.compiled.driver):
             raise OptionError(
                 f"{draft} is not compiled for the device of {folder}. Run `tank compile {draft}`."
             )
         if check:
-            check_files(
-                draft, own, own.files.keys() - {MLIR, HEAD_MLIR} - ({HEAD_PARAMETERS} if own.model else set())
-            )
+            unread = {MLIR, HEAD_MLIR, HEAD_PARAMETERS} if own.model else {MLIR, HEAD_MLIR}
+            check_files(draft, own, own.files.keys() - unread)
         if own.model:
-            return _open_model(draft, own, folder, session, seed)
+            return _load_model(draft, own, folder, session, seed)
         if own.head:
-            return _open_head(draft, own, manifest, session, seed)
+            return _load_head(draft, own, manifest, session, seed)
     raise OptionError(f"{draft} is neither a language model nor a head, so it cannot draft.")
 
 
-def _open_head(folder: Path, own: Manifest, target: Manifest, session: Session, seed: int | None) -> Opened:
-    from ...device.head import HeadSession
+def _load_head(
+    folder: Path, own: Manifest, target: Manifest, session: Session, seed: int | None
+) -> LoadedProposer:
+    from ...device.draft_head import DraftHeadSession
 
     head, windows = own.head, session.model.part_windows
     assert head
@@ -75,11 +74,13 @@ def _open_head(folder: Path, own: Manifest, target: Manifest, session: Session, 
             f"size and dtype are {head.target}, and this one's {target.as_target}. "
             "Build it with `tank build --head-for`."
         )
-    start = functools.partial(DraftHead, HeadSession(session, folder, own, seed), windows=windows)
-    return Opened(start, head.model.page_bytes * len(windows))
+    start = functools.partial(DraftHead, DraftHeadSession(session, folder, own, seed), part_windows=windows)
+    return LoadedProposer(start, head.model.page_bytes * len(windows))
 
 
-def _open_model(draft: Path, own: Manifest, folder: Path, target: Session, seed: int | None) -> Opened:
+def _load_model(
+    draft: Path, own: Manifest, folder: Path, target: Session, seed: int | None
+) -> LoadedProposer:
     from ...device.session import Session
 
     model, size = own.model, target.model.vocab_size
@@ -96,12 +97,10 @@ def _open_model(draft: Path, own: Manifest, folder: Path, target: Session, seed:
         raise OptionError(
             f"{draft} has a vocabulary of {model.vocab_size:,} tokens, and {folder} one of {size:,}."
         )
-    session, share = (
-        Session(draft, own, threads=target.program.threads, random_weights=seed),
-        target.model.page_size / model.page_size,
-    )
+    session = Session(draft, own, threads=target.program.threads, random_weights=seed)
+    share = target.model.page_size / model.page_size
 
     def start(pages: int) -> Proposer:
         return DraftModel(session, 2 + int(pages * share), sizing.step_tokens(own), size)
 
-    return Opened(start, int(model.page_bytes * share))
+    return LoadedProposer(start, int(model.page_bytes * share))

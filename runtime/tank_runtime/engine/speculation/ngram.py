@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..generation import Generation
-from .base import Proposer
+from .proposer import Proposer
 
 #: The lengths that are looked up, and the longest match that has a grade of its own.
 _SIZES, _LONGEST = (5, 3, 2), 12
@@ -18,11 +18,11 @@ class _Index:
         #: For the hash of each run of tokens, the position after its latest occurrence.
         self._after: dict[int, int] = {}
         self._end = min(_SIZES)
-        #: Where the latest match goes on.
+        #: The position from which the latest match would be copied.
         self.source = 0
 
     def match(self, tokens: list[int]) -> int:
-        """Finds the source, and says how many tokens before it equal the last ones."""
+        """Sets `source`, and returns how many tokens before it equal the last ones."""
         after, length = self._after, len(tokens)
         start, self._end = self._end, max(self._end, min(length, self._end + _INDEXED_A_STEP))
         for size in _SIZES:
@@ -56,7 +56,7 @@ class Ngram(Proposer):
         return 1 - 1.4 / grade
 
     def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
-        """A match near the end repeats itself."""
+        # A match near the end runs out of tokens to copy, and so repeats itself.
         return {
             each: (each.tokens[(source := self._indexes[each].source) : source + count] * count)[:count]
             for each, count in counts.items()
@@ -65,5 +65,5 @@ class Ngram(Proposer):
     def forget(self, generation: Generation) -> None:
         self._indexes.pop(generation, None)
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         self._indexes.clear()

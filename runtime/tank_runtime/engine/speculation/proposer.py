@@ -1,0 +1,40 @@
+"""What speculation asks of a proposer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from ..generation import Generation
+from ..packing import Packed
+
+
+class Proposer:
+    """Guesses the next tokens. A wrong guess costs time and changes nothing else."""
+
+    #: The layers whose input it reads after each step.
+    streams: tuple[int, ...] = ()
+    #: The parts of a page under whose ids it keeps a cache of its own.
+    pinned_parts: tuple[int, ...] = ()
+    #: Whether its last proposals took longer than most, because it first had to read what it had missed.
+    caught_up = False
+
+    def offer(self, generation: Generation, most: int) -> Sequence[int]:
+        """Returns a grade for each token that it could propose now. Acceptance is measured by grade."""
+        return range(most)
+
+    def prior(self, grade: int) -> float:
+        """The share of such proposals that it expects to be accepted, if those before them are."""
+        return 0.7
+
+    def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+        """Returns up to so many tokens for each generation, which has the pages for them."""
+        raise NotImplementedError
+
+    def observe(self, step: Packed) -> None:
+        """Is called after each step, once the generations have their new tokens."""
+
+    def forget(self, generation: Generation) -> None:
+        """Frees what it holds for a generation that has ended."""
+
+    def reset(self) -> None:
+        """Forgets all generations."""
