@@ -158,7 +158,7 @@ class Model:
         self._open_session: Session | None = session
         self._streams = weakref.WeakSet[Stream]()
         # Read now: the folder may be rebuilt or moved while the model is in use.
-        self._tokenizer = load_tokenizer(folder) if (folder / TOKENIZER).exists() else None
+        self._tokenizer = load_tokenizer(folder) if TOKENIZER in manifest.files else None
         self._kv_pages, self._max_batch, self._prefix_cache = kv_pages, max_batch, prefix_cache
         self._proposer, self._draft_tokens = proposer, draft_tokens
         self._step_tokens = sizing.step_tokens(manifest)

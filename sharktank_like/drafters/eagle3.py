@@ -22,14 +22,13 @@ from ..layers.network import Stage
 from ..model.checkpoint import Checkpoint, LazyTensor
 from ..model.config import WEIGHT
 from ..sources import huggingface
+from ..sources.source import PICKLED_WEIGHTS, Source
 from ..tensors import DTYPE_NAMES, TensorType
 from .base import TARGET_IDS, Head, Pairing, joined
 
 if TYPE_CHECKING:
     from ..model.transformer import Transformer
 
-#: The authors' only file of weights. torch reads it without running any of it.
-PICKLE = "pytorch_model.bin"
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _MODULES = qwen3.MODULES | {
     "blk.{}.feature_norm": "model.layers.{}.hidden_norm",
@@ -104,11 +103,6 @@ class Eagle3(Head, qwen3.Qwen3):
         return replace(super().build_network(), merge=merge)
 
 
-def matches(folder: Path) -> bool:
-    fields = Fields.from_file(path) if (path := folder / "config.json").is_file() else Fields({}, "")
-    return "speculators_model_type" in fields or "draft_vocab_size" in fields
-
-
 def read_config(fields: Fields, target_layers: int) -> Eagle3:
     if (kind := fields.get("speculators_model_type", str, "eagle3")) != "eagle3":
         raise fields.error("speculators_model_type", f"is {kind!r}. Supported: eagle3")
@@ -148,13 +142,13 @@ def read_config(fields: Fields, target_layers: int) -> Eagle3:
     return config
 
 
-def read(folder: Path, target_layers: int, has_weights: bool = True) -> Checkpoint:
+def read(source: Source, target_layers: int, has_weights: bool = True) -> Checkpoint:
     """It lacks `token_embd` if the head uses the target's. Without weights, only its config is read."""
-    fields = Fields.from_file(folder / "config.json")
+    folder, fields = source.path, source.config
     config = read_config(fields, target_layers)
     if has_weights:
-        pickled = (folder / PICKLE).exists() and not any(folder.glob("*.safetensors"))
-        found = _unpickled(folder / PICKLE) if pickled else huggingface.read_shards(folder)
+        pickled = not source.shards and (folder / PICKLED_WEIGHTS).exists()
+        found = _unpickled(folder / PICKLED_WEIGHTS) if pickled else source.tensors()
     else:
         shapes = config.plain_shapes().items()
         found = {

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -16,6 +15,7 @@ from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..quantize import widen
 from ..sources import huggingface
+from ..sources.source import Source
 from .base import Head, Pairing
 
 if TYPE_CHECKING:
@@ -56,12 +56,12 @@ class Mtp(Head):
         )
 
 
-def read(folder: Path) -> Checkpoint | None:
+def read(source: Source) -> Checkpoint | None:
     """The head in a checkpoint's folder, with the target's embedding and output. None if it has none."""
-    fields, family, config = huggingface.read_settings(folder)
+    fields, family, config = huggingface.read_settings(source)
     if family.mtp is None:
         return None
-    found = huggingface.read_shards(folder)
+    found = source.tensors()
     body, spellings = family.mtp(config)
     own = {name: found[name] for name in found if name.startswith(tuple(spellings))}
     own = {name: t for name, t in renamed(own, spellings).items() if name.startswith("model.")}
@@ -78,5 +78,5 @@ def read(folder: Path) -> Checkpoint | None:
         body=body,
     )
     family = replace(family, modules={**family.modules, **_OWN})
-    checkpoint = huggingface.assemble(folder, fields, family, head, own | tables, body)
+    checkpoint = huggingface.assemble(source.path, fields, family, head, own | tables, body)
     return widen(checkpoint, head.always_wide, checkpoint.dtype)

@@ -17,7 +17,6 @@ from ..layers import Experts
 from ..tensors import FP8, WIDE, TensorType
 from .config import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
 
-ASSETS = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "pooling.json")
 #: The shape and the possible dtypes of each tensor.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
 
@@ -46,7 +45,7 @@ class Checkpoint:
     tensors: dict[str, LazyTensor]
     #: Of each matrix that has codes and scales.
     formats: dict[str, WeightFormat] = field(default_factory=dict)
-    #: The files of the tokenizer and of pooling, by their names in `ASSETS`.
+    #: The files of the tokenizer and of pooling, by their names in a bundle.
     assets: dict[str, bytes] = field(default_factory=dict)
     #: False for a preset, whose tensors have types but cannot be loaded.
     has_weights: bool = True

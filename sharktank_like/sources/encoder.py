@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 import re
-from pathlib import Path
 
 import torch
 
@@ -13,7 +12,8 @@ from ..fields import Fields
 from ..model.bert import ACTIVATIONS, Bert, BertConfig
 from ..model.checkpoint import check_tensors
 from ..tensors import WIDE
-from . import huggingface, parameter_file
+from . import huggingface
+from .source import Source
 
 _LOG = logging.getLogger(__name__)
 _CLASSES = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
@@ -36,16 +36,9 @@ _MODULES = {
 }
 
 
-def matches(path: Path) -> bool:
-    config = path / "config.json"
-    if not config.exists() or parameter_file.matches(path):
-        return False
-    return Fields.from_file(config).values.get("model_type") == "bert"
-
-
-def read_settings(folder: Path) -> tuple[BertConfig, str | None]:
+def read_settings(source: Source) -> tuple[BertConfig, str | None]:
     """The shape, and the dtype if config.json names one. It refuses a model that tank cannot run."""
-    fields = Fields.from_file(folder / "config.json")
+    fields = source.config
     for name in set(fields.get("architectures", tuple[str, ...], ())) - set(_CLASSES):
         raise fields.error("architectures", f"names {name}, but tank runs only BertModel, for embeddings")
     if "AutoModel" in fields.table("auto_map"):
@@ -66,10 +59,10 @@ def read_settings(folder: Path) -> tuple[BertConfig, str | None]:
     return config, huggingface.declared_dtype(fields)
 
 
-def read(folder: Path, config: BertConfig, dtype: torch.dtype) -> Bert:
+def read(source: Source, config: BertConfig, dtype: torch.dtype) -> Bert:
     with torch.device("meta"):
         model = Bert(config)
-    stored = huggingface.read_shards(folder)
+    stored = source.tensors()
     # Early checkpoints say gamma and beta, and saved the positions, which only count up.
     found = {
         name.removeprefix("bert.")
@@ -82,8 +75,12 @@ def read(folder: Path, config: BertConfig, dtype: torch.dtype) -> Bert:
         _LOG.warning("Embeddings do not use BERT's heads, so tank leaves out their %d tensors.", len(heads))
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     expected = {_source_name(name): (shape, WIDE) for name, shape in shapes.items()}
-    check_tensors({name: found[name] for name in found if name not in heads}, dict(expected), str(folder))
-    model.load_state_dict({name: found[_source_name(name)].load().to(dtype) for name in shapes}, assign=True)
+    check_tensors(
+        {name: found[name] for name in found if name not in heads}, dict(expected), str(source.path)
+    )
+    model.load_state_dict(
+        {name: found[_source_name(name)].load().to(dtype, copy=True) for name in shapes}, assign=True
+    )
     return model.eval().requires_grad_(False)
 
 

@@ -12,8 +12,9 @@ from tank_runtime.bundle import file_names, pooling
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
+from .source import CONFIG, INDEX, PICKLED_WEIGHTS, WEIGHTS, Source
+
 _LOG = logging.getLogger(__name__)
-_CONFIG = "config.json"
 _OPTIONAL = (
     file_names.GENERATION_CONFIG,
     file_names.TOKENIZER,
@@ -60,7 +61,7 @@ def download(model_id: str, revision: str | None = None) -> Path:
     repository = _Repository(model_id, revision)
     if known and (tag or _is_complete(known)):
         folder = snapshot(model_id, revision)
-        if not repository.answers(known.relative_to(folder).as_posix() if tag and folder else _CONFIG):
+        if not repository.answers(known.relative_to(folder).as_posix() if tag and folder else CONFIG):
             return known
     return _download_gguf(repository, tag) if tag else _download_folder(repository)
 
@@ -90,7 +91,7 @@ def _download_gguf(repository: _Repository, tag: str) -> Path:
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Without later parts, and without the files that only go with a model."""
+    """Returns the GGUF files, without later parts and without the projectors and heads beside a model."""
     others = r"(^|[-_./])mmproj|(^|/)(mtp|imatrix)[-_.]|-(?!00001)[0-9]{5}-of-[0-9]{5}\.gguf$"
     return sorted(
         name for name in names if name.lower().endswith(".gguf") and not re.search(others, name.lower())
@@ -103,13 +104,12 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
 
 
 def _download_folder(repository: _Repository) -> Path:
-    from ..drafters import eagle3
     from . import encoder, huggingface, quantized
 
     fetch = repository.fetch
-    if (folder := fetch(_CONFIG)) is None:
+    if (folder := fetch(CONFIG)) is None:
         raise SourceError(
-            f"{repository} is neither a path here nor a model with a {_CONFIG} on the Hugging Face hub. "
+            f"{repository} is neither a path here nor a model with a {CONFIG} on the Hugging Face hub. "
             "Check the name; for a private model, run `hf auth login`; for a GGUF file, give "
             f"{repository.name}:Q4_K_M or the like."
         )
@@ -119,30 +119,27 @@ def _download_folder(repository: _Repository) -> Path:
         for name in (pooling.pooling_file(folder), pooling.INPUT, pooling.MODEL):
             fetch(name)
         pooling.from_modules(folder)
-    if not (is_head := eagle3.matches(folder)):
-        (encoder if encoder.matches(folder) else huggingface).read_settings(folder)
+    # A model that tank cannot run is refused before its weights are fetched.
+    if not (source := Source(folder)).is_draft_head:
+        (encoder if source.is_encoder else huggingface).read_settings(source)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:
         fetch(name)
-    if not fetch(huggingface.WHOLE) and not (is_head and fetch(eagle3.PICKLE)):
-        if not fetch(huggingface.INDEX):
+    if not fetch(WEIGHTS) and not (source.is_draft_head and fetch(PICKLED_WEIGHTS)):
+        if not fetch(INDEX):
             raise SourceError(
-                f"{repository} has neither {huggingface.WHOLE} nor {huggingface.INDEX}. "
+                f"{repository} has neither {WEIGHTS} nor {INDEX}. "
                 f"tank does not load pickle files. For a GGUF file, add its type: {repository.name}:Q4_K_M."
             )
-        for shard in huggingface.indexed_shards(folder):
+        for shard in source.shards:
             if not fetch(shard):
-                raise SourceError(f"{repository} lacks {shard}, which its {huggingface.INDEX} names.")
+                raise SourceError(f"{repository} lacks {shard}, which its {INDEX} names.")
     return folder
 
 
 def _is_complete(folder: Path) -> bool:
-    from .huggingface import INDEX, WHOLE, indexed_shards
-
-    sharded = (folder / INDEX).exists() and not (folder / WHOLE).exists()
-    return all(
-        (folder / name).exists() for name in (_CONFIG, *(indexed_shards(folder) if sharded else [WHOLE]))
-    )
+    shards = Source(folder).shards if (folder / INDEX).exists() else [WEIGHTS]
+    return all((folder / name).exists() for name in (CONFIG, *shards))
 
 
 class _Repository:
@@ -169,7 +166,7 @@ class _Repository:
         return True
 
     def files(self) -> list[str] | None:
-        """None if the hub does not list them. If it refuses the repository, `fetch` says why."""
+        """Returns None if the hub does not list them. If it refuses the repository, `fetch` says why."""
         from huggingface_hub import HfApi
 
         try:

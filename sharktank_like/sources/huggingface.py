@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import logging
 from pathlib import Path
 
@@ -19,12 +18,10 @@ from tank_runtime.bundle.file_names import (
 from tank_runtime.bundle.pooling import MODULES, Pooling, from_modules
 from tank_runtime.bundle.sampling import from_generation_config
 from tank_runtime.errors import SourceError
-from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.reply.channels import ending_replies
-from tank_runtime.text.tokenization.loading import load_tokenizer
-from tank_runtime.text.tokenization.settings import TokenizerSettings
+from tank_runtime.text.tokenization.loading import read_checkpoint_tokenizer
+from tank_runtime.text.tokenization.tokenizer import Tokenizer
 
-from ..containers import safetensors
 from ..families import FAMILIES, Family
 from ..fields import Fields
 from ..model.checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
@@ -32,23 +29,19 @@ from ..model.config import CODES, WEIGHT, ModelConfig
 from ..tensors import WIDE
 from . import quantized
 from .packed import Packed
+from .source import Source
 from .stacks import stack_experts
 
 _LOG = logging.getLogger(__name__)
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 OWN_CODE = "asks for the checkpoint's own code, which tank never runs"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
-def matches(path: Path) -> bool:
-    return path.is_dir()
-
-
-def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
-    """All that config.json alone decides. It refuses a model that tank cannot run."""
-    if not (folder / "config.json").exists():
-        raise SourceError(f"{folder} has no config.json, so it is not a checkpoint folder.")
-    fields = Fields.from_file(folder / "config.json")
+def read_settings(source: Source) -> tuple[Fields, Family, ModelConfig]:
+    """Reads all that config.json alone decides. It refuses a model that tank cannot run."""
+    folder, fields = source.path, source.config
+    if source.is_draft_head:
+        raise SourceError(f"{fields.where} is of a head that drafts for a model. Give it to --speculate.")
     family = _family(fields, _present(folder / MODULES))
     quantized.read_scheme(folder, fields)
     config = family.read_config(fields)
@@ -57,20 +50,21 @@ def read_settings(folder: Path) -> tuple[Fields, Family, ModelConfig]:
     return fields, family, config
 
 
-def read(folder: Path) -> Checkpoint:
-    fields, family, config = read_settings(folder)
-    assets, path = read_assets(folder), folder / GENERATION_CONFIG
+def read(source: Source) -> Checkpoint:
+    fields, family, config = read_settings(source)
+    folder, path = source.path, source.path / GENERATION_CONFIG
+    tokenizer, assets = _read_tokenizer(folder)
     generation = Fields.from_file(path) if _present(path) else Fields({}, str(path))
     sampling = from_generation_config(generation.values, generation.where)
     # Some configs say -1 for "none". The model can never give such an id.
     eos = tuple(
-        token for token in _eos_ids(folder, [fields, generation], assets) if 0 <= token < config.vocab_size
+        token for token in _eos_ids([fields, generation], tokenizer) if 0 <= token < config.vocab_size
     )
     config = dataclasses.replace(config, eos_token_ids=eos)
 
-    found, pooling = read_shards(folder), from_modules(folder)
+    found, pooling = source.tensors(), from_modules(folder)
     if "embed_tokens.weight" in found and not any(name.startswith("model.") for name in found):
-        # Saved without the class that adds the head.
+        # The model was saved without the class that adds the output head.
         found = {name if name.startswith("lm_head.") else f"model.{name}": found[name] for name in found}
         pooling = pooling or Pooling()
     if pooling and not config.tied_embeddings and not any("lm_head." in name for name in found):
@@ -79,7 +73,8 @@ def read(folder: Path) -> Checkpoint:
             dataclasses.replace(config, tied_embeddings=True),
             dataclasses.replace(pooling, headless=True),
         )
-    assets |= {POOLING: pooling.to_json()} if pooling else {}
+    if pooling:
+        assets[POOLING] = pooling.to_json()
     return dataclasses.replace(
         assemble(folder, fields, family, config, found), assets=assets, sampling=sampling
     )
@@ -117,8 +112,6 @@ def assemble(
 
 
 def _family(fields: Fields, embeds: bool) -> Family:
-    if "speculators_model_type" in fields or "draft_vocab_size" in fields:
-        raise SourceError(f"{fields.where} is of a head that drafts for a model. Give it to --speculate.")
     model_type = fields.get("model_type", str)
     if model_type == "bert":
         raise fields.error(
@@ -156,46 +149,14 @@ def declared_dtype(fields: Fields) -> str | None:
     return _DTYPES.get(name)
 
 
-def _eos_ids(folder: Path, files: list[Fields], assets: dict[str, bytes]) -> list[int]:
-    """Every one that the config, the generation config or the tokenizer names."""
+def _eos_ids(files: list[Fields], tokenizer: Tokenizer | None) -> list[int]:
+    """Returns every EOS id that the config, the generation config or the tokenizer names."""
     ids = [token for file in files for token in file.get("eos_token_id", tuple[int, ...], ())]
-    if assets:
-        tokenizer = load_tokenizer(folder)
-        if (token := tokenizer.backend.token_to_id(tokenizer.roles.get("eos_token", ""))) is not None:
-            ids.append(token)
-        return list(ending_replies(ids, tokenizer.channels))
-    return list(dict.fromkeys(ids))
-
-
-def indexed_shards(folder: Path) -> list[str]:
-    index = Fields.from_file(folder / INDEX).table("weight_map")
-    shards = sorted({index.get(name, str) for name in index.values})
-    for shard in shards:
-        if Path(shard).name != shard or "\\" in shard or "\0" in shard:
-            raise SourceError(f"{folder / INDEX} names the shard {shard!r}, which is outside its folder.")
-    return shards
-
-
-def read_shards(folder: Path) -> dict[str, LazyTensor]:
-    # As in transformers, a single file comes before an index.
-    if _present(folder / WHOLE):
-        return safetensors.read(folder / WHOLE)
-    if _present(folder / INDEX):
-        shards = indexed_shards(folder)
-    else:
-        shards = sorted(path.name for path in folder.glob("*.safetensors"))
-    if not shards:
-        raise SourceError(
-            f"{folder} has no safetensors weights. tank does not load pickle files (.bin, .pt, .pth); "
-            "save the model again with transformers."
-        )
-    tensors: dict[str, LazyTensor] = {}
-    for shard in shards:
-        more = safetensors.read(folder / shard)
-        if repeated := tensors.keys() & more.keys():
-            raise SourceError(f"{folder / shard} repeats the tensor {min(repeated)} of another file.")
-        tensors |= more
-    return tensors
+    if tokenizer is None:
+        return list(dict.fromkeys(ids))
+    if (token := tokenizer.backend.token_to_id(tokenizer.roles.get("eos_token", ""))) is not None:
+        ids.append(token)
+    return list(ending_replies(ids, tokenizer.channels))
 
 
 def _merge_tied(found: dict[str, LazyTensor], family: Family) -> bool:
@@ -214,19 +175,12 @@ def _merge_tied(found: dict[str, LazyTensor], family: Family) -> bool:
     return True
 
 
-def read_assets(folder: Path) -> dict[str, bytes]:
-    if not _present(folder / TOKENIZER):
-        if any(_present(folder / name) for name in (TOKENIZER_CONFIG, CHAT_TEMPLATE, "tokenizer.model")):
-            _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)
-        return {}
-    settings = TokenizerSettings(folder)
-    texts = {
-        TOKENIZER: read_text(folder / TOKENIZER),
-        TOKENIZER_CONFIG: json.dumps(settings.values, indent=2),
-    }
-    if "default" in settings.templates:
-        texts[CHAT_TEMPLATE] = settings.templates["default"]
-    return {name: text.encode() for name, text in texts.items()}
+def _read_tokenizer(folder: Path) -> tuple[Tokenizer | None, dict[str, bytes]]:
+    if _present(folder / TOKENIZER):
+        return read_checkpoint_tokenizer(folder)
+    if any(_present(folder / name) for name in (TOKENIZER_CONFIG, CHAT_TEMPLATE, "tokenizer.model")):
+        _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)
+    return None, {}
 
 
 def _present(path: Path) -> bool:

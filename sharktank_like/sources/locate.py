@@ -10,6 +10,7 @@ import tank_presets
 from tank_runtime.errors import OptionError, SourceError
 
 from . import hub
+from .source import Source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:.+)?", re.ASCII)
 _FILE_SUFFIXES = (".irpa", ".safetensors", ".gguf", ".toml", ".json", ".bin")
@@ -29,9 +30,13 @@ def locate_offline(source: str | os.PathLike[str], revision: str | None = None) 
     return _local(source, revision) or hub.snapshot(os.fspath(source), revision)
 
 
-def downloaded(source: str | os.PathLike[str], revision: str | None) -> str | os.PathLike[str]:
-    """A Hugging Face id as its path here. Any other source keeps the name by which errors call it."""
-    return source if _local(source, revision) else locate(source, revision)
+def find_source(source: str | os.PathLike[str] | Source, revision: str | None = None) -> Source:
+    """As `locate`, for code that goes on to read the source. A `Source` is returned as it is."""
+    if isinstance(source, Source):
+        return source
+    if path := _local(source, revision):
+        return Source(path, os.fspath(source))
+    return Source(hub.download(os.fspath(source), revision))
 
 
 def _local(source: str | os.PathLike[str], revision: str | None) -> Path | None:
@@ -41,7 +46,7 @@ def _local(source: str | os.PathLike[str], revision: str | None) -> Path | None:
 
 
 def _on_disk(source: str | os.PathLike[str]) -> Path | None:
-    """None for a Hugging Face id."""
+    """Returns None for a Hugging Face id."""
     name = os.fspath(source)
     path, preset = Path(os.path.expanduser(name)), presets().get(name)
     # A bundle is often called after its preset, and building it again must not read it.

@@ -1,4 +1,4 @@
-"""Opens a SOURCE as a `Checkpoint`. A new kind of source is one file and one line in `_KINDS`."""
+"""Opens a SOURCE as a `Checkpoint`. A new kind of source is one file and one branch in `_read`."""
 
 from __future__ import annotations
 
@@ -12,26 +12,34 @@ from ..fields import read_start
 from ..model.checkpoint import Checkpoint
 from ..quantize import widen
 from . import gguf, huggingface, parameter_file, preset
-from .locate import locate
+from .locate import find_source
+from .source import Source
 
 _LOG = logging.getLogger(__name__)
-#: Each has `matches(path)` and `read(path)`. The first that matches reads the source.
-_KINDS = (preset, gguf, parameter_file, huggingface)
 
 
 def open_source(
-    source: str | os.PathLike[str], rope_theta: float | None = None, widen_to: str | None = None
+    source: str | os.PathLike[str] | Source, rope_theta: float | None = None, widen_to: str | None = None
 ) -> Checkpoint:
     """Reads the shape and checks every tensor's name and type. Values are read when they are asked for.
 
     `widen_to` is the dtype of the GGUF tensors that have to be widened.
     """
-    path = locate(source)
-    for kind in _KINDS:
-        if kind.matches(path):
-            checkpoint = gguf.read(path, widen_to) if kind is gguf else kind.read(path)
-            checkpoint = widen(checkpoint, checkpoint.config.always_wide, checkpoint.dtype)
-            return _with_theta(checkpoint, rope_theta, source)
+    source = find_source(source)
+    checkpoint = _read(source, widen_to)
+    checkpoint = widen(checkpoint, checkpoint.config.always_wide, checkpoint.dtype)
+    return _with_theta(checkpoint, rope_theta, source)
+
+
+def _read(source: Source, widen_to: str | None) -> Checkpoint:
+    if source.is_checkpoint_folder:
+        return huggingface.read(source)
+    if preset.matches(path := source.path):
+        return preset.read(path)
+    if gguf.matches(path):
+        return gguf.read(path, widen_to)
+    if parameter_file.matches(path):
+        return parameter_file.read(path)
     read_start(path, 0)
     raise SourceError(
         f"{path} is not a file that tank reads. Give a checkpoint's folder (config.json and safetensors "
@@ -39,7 +47,7 @@ def open_source(
     )
 
 
-def _with_theta(checkpoint: Checkpoint, theta: float | None, source: object) -> Checkpoint:
+def _with_theta(checkpoint: Checkpoint, theta: float | None, source: Source) -> Checkpoint:
     config = checkpoint.config
     if theta is not None:
         config = replace(config, rope=replace(config.rope, theta=theta))
@@ -51,6 +59,3 @@ def _with_theta(checkpoint: Checkpoint, theta: float | None, source: object) -> 
             config.rope.theta,
         )
     return checkpoint
-
-
-__all__ = ["open_source"]

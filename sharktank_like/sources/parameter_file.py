@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from pathlib import Path
@@ -9,18 +10,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from tank_runtime.bundle.file_names import ASSETS, PARAMETERS
+from tank_runtime.bundle.folder import holds_bundle, read_manifest
 from tank_runtime.bundle.sampling import SamplingDefaults
-from tank_runtime.errors import SourceError
+from tank_runtime.errors import BundleError, SourceError
 from tank_runtime.files.textfiles import LARGEST_TEXT
 
 from ..containers import irpa, safetensors
 from ..fields import Fields, read_start
-from ..formats import SCHEMES, WeightFormat
-from ..model.checkpoint import ASSETS, Checkpoint, LazyTensor, implied_formats
-from ..model.config import CODES
+from ..formats import WeightFormat
+from ..model.checkpoint import Checkpoint, LazyTensor
 from ..progress import progress
 from ..tensors import TensorType
 from . import sharktank
+from .migrations import version_1
 from .saved_config import read_saved_config
 
 FORMAT_VERSION = 2
@@ -32,17 +35,14 @@ _ERROR_TYPES = (TensorType((1,), "f32"), TensorType((2,), "f32"))
 
 def matches(path: Path) -> bool:
     if path.is_dir():
-        programs = path / "model.mlir", path / "model.vmfb"
-        return (path / "manifest.json").exists() and any(map(Path.exists, programs))
+        return holds_bundle(path)
     return path.suffix.lower() in (".irpa", ".safetensors") or read_start(path, 4) == irpa.MAGIC
 
 
 def read(path: Path) -> Checkpoint:
     """Reads a parameter file of ours or of sharktank, or that of a bundle."""
     if path.is_dir():
-        if not (path / "params.irpa").exists():
-            raise SourceError(f"The bundle {path} has no params.irpa. Use the source that it was built from.")
-        path = path / "params.irpa"
+        path = _weights_of_bundle(path)
     is_irpa = path.suffix.lower() == ".irpa" or read_start(path, 4) == irpa.MAGIC
     tensors = irpa.read(path) if is_irpa else safetensors.read(path)
     if sharktank.wrote(tensors):
@@ -84,13 +84,11 @@ def read(path: Path) -> Checkpoint:
 
 
 def read_formats(description: Fields, tensors: dict[str, LazyTensor]) -> dict[str, WeightFormat]:
-    if description.get("format_version", int) > 1:
-        table = description.table("formats")
-        return {name: table.get(name, WeightFormat) for name in table.values}
-    # Version 1 had one scheme for the whole file, and bytes were fp6.
-    scheme = description.get("activations", str), description.get("block", tuple[int, int], None)
-    packed = (name for name, tensor in tensors.items() if name.endswith(CODES) and tensor.type.dtype == "u8")
-    return implied_formats(tensors, *scheme) | {name.removesuffix(CODES): SCHEMES["fp6"] for name in packed}
+    """The format of each quantized matrix. `tank diff` reads this without the rest of the description."""
+    if description.get("format_version", int) == 1:
+        return version_1.weight_formats(description, tensors)
+    table = description.table("formats")
+    return {name: table.get(name, WeightFormat) for name in table.values}
 
 
 def write(checkpoint: Checkpoint, path: Path) -> None:
@@ -108,10 +106,20 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
     entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
     entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
     entries |= checkpoint.tensors
-    # Last, as each is measured while its matrix is rounded.
+    # The errors come last, as each is measured while its matrix is rounded.
     entries |= {_ERROR + name: error for name, error in checkpoint.errors.items()}
     with progress("Writing weights", sum(entry.type.nbytes for entry in entries.values()), "B") as bar:
         WRITERS[path.suffix.lower()](path, entries, bar.update)
+
+
+def _weights_of_bundle(bundle: Path) -> Path:
+    present = (bundle / PARAMETERS).exists()
+    # The weights describe themselves, so a bundle whose manifest is damaged can still be built again.
+    with contextlib.suppress(BundleError):
+        present &= PARAMETERS in read_manifest(bundle).files
+    if not present:
+        raise SourceError(f"The bundle {bundle} has no {PARAMETERS}. Use the source that it was built from.")
+    return bundle / PARAMETERS
 
 
 def _as_tensor(data: bytes) -> LazyTensor:

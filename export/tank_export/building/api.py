@@ -6,10 +6,13 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..targets import find_target
-from .options import WEIGHT_OPTIONS, parse_options
+from .options import WEIGHT_OPTIONS, input_files, parse_options
+
+if TYPE_CHECKING:
+    from sharktank_like.sources.source import Source
 
 StrPath = str | os.PathLike[str]
 
@@ -17,10 +20,15 @@ StrPath = str | os.PathLike[str]
 def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
     """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
     parsed = parse_options(options, WEIGHT_OPTIONS)
-    with _opening("Converting", source, parsed) as source:
-        from .bundling import write_parameter_file
+    from tank_runtime.bundle.outputs import check_output
 
-        write_parameter_file(source, Path(file), parsed)
+    # The first check saves a download, and the second knows every input.
+    check_output(Path(file), "parameter file", [source])
+    with _opening("Converting", source, parsed) as opened:
+        check_output(Path(file), "parameter file", opened.inputs)
+        from .parameter_output import write_parameter_file
+
+        write_parameter_file(opened, Path(file), parsed)
     return Path(file)
 
 
@@ -45,46 +53,48 @@ def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
     return _write_bundle(source, Path(bundle), parse_options(options), compiled=True)
 
 
-def build_head(source: StrPath, target_bundle: StrPath, bundle: StrPath) -> Path:
+def build_head(source: StrPath | Source, target_bundle: StrPath, bundle: StrPath) -> Path:
     """Compiles an EAGLE-3 head for the model in `target_bundle`, to give to `speculate`."""
-    with _opening("Exporting", source, {}) as source:
+    with _opening("Exporting", source, {}) as opened:
         from .heads import write_head_bundle
 
-        write_head_bundle(source, Path(target_bundle), Path(bundle))
+        write_head_bundle(opened, Path(target_bundle), Path(bundle))
     return Path(bundle)
 
 
-def build_quickly(source: StrPath, bundle: StrPath, **options: Any) -> Path:
+def build_quickly(source: StrPath | Source, bundle: StrPath, **options: Any) -> Path:
     """As `build`, but `model.mlir` is exported only when a command first needs it."""
     return _write_bundle(source, Path(bundle), parse_options(options), compiled=True, quick=True)
 
 
 def _write_bundle(
-    source: StrPath, bundle: Path, options: dict[str, Any], compiled: bool, quick: bool = False
+    source: StrPath | Source, bundle: Path, options: dict[str, Any], compiled: bool, quick: bool = False
 ) -> Path:
-    with _opening("Exporting", source, options) as source:
-        from sharktank_like.sources import encoder
-        from sharktank_like.sources.locate import locate
+    from ..disk.bundle_folder import own_files
 
-        if encoder.matches(path := locate(source)):
+    own_files(bundle)  # A folder that is not a bundle is refused before any download.
+    with _opening("Exporting", source, options) as opened:
+        if opened.is_encoder:
             from .encoders import write_encoder_bundle
 
-            write_encoder_bundle(path, bundle, options, compiled)
+            write_encoder_bundle(opened, bundle, options, compiled)
         else:
             from .bundling import write_bundle
 
-            write_bundle(source, bundle, options, compiled, quick)
+            write_bundle(opened, bundle, options, compiled, quick)
     return bundle
 
 
 @contextlib.contextmanager
-def _opening(work: str, source: StrPath, options: dict[str, Any]) -> Iterator[StrPath]:
-    """Reports progress, and downloads the source. That uses up the option `revision`."""
+def _opening(work: str, source: StrPath | Source, options: dict[str, Any]) -> Iterator[Source]:
+    """Downloads the source, which uses up the option `revision`, and starts to watch the inputs."""
     from sharktank_like.progress import stage
-    from sharktank_like.sources.locate import downloaded
+    from sharktank_like.sources.locate import find_source
 
     with stage(work):
-        yield downloaded(source, options.pop("revision", None))
+        opened = find_source(source, options.pop("revision", None))
+        opened.watch(input_files(options))
+        yield opened
 
 
 def build_module(

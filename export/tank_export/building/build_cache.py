@@ -3,46 +3,34 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import re
-import shutil
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
+from sharktank_like.sources.locate import find_source, locate_offline
+from sharktank_like.sources.source import Source
+from tank_runtime.bundle.file_names import MANIFEST, PARAMETERS, PROGRAMS
+from tank_runtime.bundle.folder import check_files, read_manifest
+from tank_runtime.errors import BundleError, OptionError
 
-import sharktank_like
-from sharktank_like.sources.locate import locate, locate_offline
-from tank_runtime.bundle.file_names import MANIFEST, MORE_TEMPLATES
-from tank_runtime.bundle.folder import file_sum, read_manifest
-from tank_runtime.errors import BundleError, OptionError, SourceError
-from tank_runtime.files.gguf_header import gguf_parts
-from tank_runtime.machine import hardware
-from tank_runtime.versions import tool_versions
-
-from ..disk.cache_folder import cache_folder, tile_table
-from ..targets import find_target
+from ..disk.cache_folder import cache_folder, is_cache_entry
 from .api import build_head, build_quickly
+from .cache_key import checksum, entry_path, memo_files
 from .options import parse_options
-
-_SOURCE_SUFFIXES = (".json", ".jinja", ".safetensors", ".irpa", "_model.bin")
-#: The checksum of a file this large is remembered until the file's inode, size or times change.
-_REMEMBERED_BYTES = 16 * 2**20
 
 
 def cached_bundle(source: str, **options: Any) -> Path:
     """The bundle of `source` with these build options, which is built now if it is not in the cache."""
     options = parse_options(options)
     revision = options.pop("revision", None)
-    return _cached(source, revision, options, lambda path, bundle: build_quickly(path, bundle, **options))
+    return _cached(source, revision, options, lambda found, entry: build_quickly(found, entry, **options))
 
 
 def cached_draft(source: str, bundle: Path) -> Path:
-    """The same for a model or a head that drafts for `bundle`. A model is quantized as that was."""
+    """As `cached_bundle`, for a head or a model that drafts for `bundle`. A model gets its quantization."""
     manifest = read_manifest(bundle)
     options = {
         "quant": str(manifest.options["quant"]).removesuffix("-static"),
@@ -50,42 +38,49 @@ def cached_draft(source: str, bundle: Path) -> Path:
         "target": manifest.compiled.target if manifest.compiled else manifest.options["target"],
     }
 
-    def make(path: Path, draft: Path) -> None:
-        from sharktank_like.drafters import eagle3
+    def build(found: Source, entry: Path) -> None:
+        if found.is_draft_head:
+            build_head(found, bundle, entry)
+        else:
+            build_quickly(found, entry, **options)
 
-        build_head(path, bundle, draft) if eagle3.matches(path) else build_quickly(path, draft, **options)
-
-    return _cached(source, None, options | {"for": _checksum(bundle / MANIFEST)}, make)
+    return _cached(source, None, options | {"for": checksum(bundle / MANIFEST)}, build)
 
 
 def _cached(
-    source: str, revision: str | None, options: Mapping[str, Any], make: Callable[[Path, Path], object]
+    name: str, revision: str | None, options: Mapping[str, Any], build: Callable[[Source, Path], object]
 ) -> Path:
-    if (known := locate_offline(source, revision)) and _is_whole(bundle := _entry(source, known, options)):
+    if (known := locate_offline(name, revision)) and _is_intact(
+        entry := entry_path(name, Source(known), options)
+    ):
         with contextlib.suppress(OSError):
-            os.utime(bundle)  # `tank cache` gives this as its last use.
-        return bundle
+            os.utime(entry)  # `tank cache` gives this as its last use.
+        return entry
     from sharktank_like.progress import stage
 
-    with stage(f"Opening {source}"):
-        path = locate(source, revision)
-    bundle = _entry(source, path, options)
-    with _only_builder(bundle):
-        if not _is_whole(bundle):
-            print(f"Building {source} once, into {bundle}", file=sys.stderr)
-            shutil.rmtree(bundle, ignore_errors=True)
-            make(path, bundle)
-    return bundle
+    with stage(f"Opening {name}"):
+        source = find_source(name, revision)
+    entry = entry_path(name, source, options)
+    with _build_lock(entry):
+        if not _is_intact(entry):
+            print(f"Building {name} {'again' if entry.exists() else 'once'}, into {entry}", file=sys.stderr)
+            build(source, entry)
+    return entry
 
 
 def cached_bundles() -> list[Path]:
-    """A name that starts with a dot is that of a build in progress."""
+    """Lists the finished entries. A folder that holds nothing of tank's is not one."""
     try:
-        return sorted(path for path in (cache_folder() / "bundles").iterdir() if path.name[0] != ".")
+        folders = sorted(filter(is_cache_entry, (cache_folder() / "bundles").iterdir()))
     except FileNotFoundError:
         return []
     except OSError as error:
         raise OptionError(f"Cannot read the cache {cache_folder()}: {error.strerror}.") from None
+    return [
+        path
+        for path in folders
+        if any(os.path.lexists(path / name) for name in (MANIFEST, PARAMETERS, *PROGRAMS))
+    ]
 
 
 def describe(bundle: Path) -> dict[str, Any]:
@@ -114,7 +109,7 @@ def remove(name: str) -> None:
     if len(found) > 1:
         names = ", ".join(path.name for path in found)
         raise OptionError(f"{name!r} fits {len(found)} bundles: {names}. Give more of the name.")
-    _remove(found)
+    _remove(found, [])
 
 
 def clear() -> None:
@@ -122,95 +117,48 @@ def clear() -> None:
     from ..disk.atomic import sweep
 
     sweep(cache_folder() / "bundles")
-    _remove([*cached_bundles(), cache_folder() / "checksums"])
+    _remove(cached_bundles(), memo_files())
 
 
-def _remove(folders: list[Path]) -> None:
+def _remove(entries: list[Path], memos: list[Path]) -> None:
     failures = []
-    for folder in folders:
+    for path in (*entries, *memos):
         try:
-            shutil.rmtree(folder) if folder.is_dir() and not folder.is_symlink() else folder.unlink()
+            if path in entries:
+                _remove_entry(path)
+            else:
+                path.unlink()
         except FileNotFoundError:
             pass
         except OSError as error:
-            failures.append(f"{folder}: {error.strerror}")
+            failures.append(f"{path}: {error.strerror}")
     if failures:
         more = f", nor {len(failures) - 1} more" if len(failures) > 1 else ""
         raise OptionError(f"Cannot remove {failures[0]}{more}. Check who owns the cache folder.")
 
 
-def _entry(source: str, path: Path, options: Mapping[str, Any]) -> Path:
-    target = find_target(options.get("target", "auto")).name
-    files = gguf_parts(path)
-    if path.is_dir():
-        found = (
-            file for pattern in ("*", f"{MORE_TEMPLATES}/*", "*/config.json") for file in path.glob(pattern)
-        )
-        files = [file for file in found if file.name.endswith(_SOURCE_SUFFIXES)]
-    calibration = _checksum(Path(options["calibration"])) if "calibration" in options else None
-    adapter = None
-    if "merge_lora" in options:
-        from tank_runtime.lora import adapter_files
+def _remove_entry(entry: Path) -> None:
+    """Files that the user added to an entry stay, and then its folder does too."""
+    from ..disk.bundle_folder import own_files
 
-        adapter = list(map(_checksum, adapter_files(options["merge_lora"])))
-    key = {
-        "source": sorted((file.name, _checksum(file)) for file in files if file.is_file()),
-        "options": {**options, "target": target, "calibration": calibration, "merge_lora": adapter},
-        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
-        "tiles": tile_table(target).exists() and _checksum(tile_table(target)),
-        "tools": tool_versions(),
-        "code": _code_checksum(),
-    }
-    label = re.sub(r"[^\w.-]", "_", Path(os.path.abspath(source)).name, flags=re.ASCII).lstrip(".")[:60]
-    digest = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
-    return cache_folder() / "bundles" / f"{label}-{digest[:20]}"
+    # The manifest goes last, because it says which files are tank's.
+    for name in sorted(own_files(entry), key=lambda name: name == MANIFEST):
+        (entry / name).unlink(missing_ok=True)
+    if not any(entry.iterdir()):
+        entry.rmdir()
 
 
-def _checksum(file: Path) -> str:
+def _is_intact(entry: Path) -> bool:
+    """`load` compares the checksums again, but a process hashes a large file only once."""
     try:
-        status = file.stat()
-        if status.st_size < _REMEMBERED_BYTES:
-            return xxhash.xxh3_128_hexdigest(file.read_bytes())
-        identity = (
-            f"{file.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        )
-        memo = cache_folder() / "checksums" / xxhash.xxh3_128_hexdigest(os.fsencode(identity))
-        with contextlib.suppress(OSError, ValueError):
-            return json.loads(memo.read_bytes())
-        from sharktank_like.progress import stage
-
-        with stage(f"Reading {file.name}"):
-            checksum = file_sum(file).checksum
-    except OSError as error:
-        raise SourceError(f"Cannot read {file}: {error.strerror}.") from error
-    # A memo that is only half written is not JSON, and is passed over.
-    with contextlib.suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(json.dumps(checksum))
-    return checksum
-
-
-def _code_checksum() -> str:
-    """Our own code, which changes under one version number in an install from a checkout."""
-    digest = xxhash.xxh3_128()
-    for package in (Path(sharktank_like.__file__).parent, Path(__file__).parents[1]):
-        for file in sorted(package.rglob("*.*")):
-            if "__pycache__" not in file.parts and file.is_file():
-                digest.update(file.read_bytes())
-    return digest.hexdigest()
-
-
-def _is_whole(bundle: Path) -> bool:
-    """Sizes only: loading the bundle compares the checksums."""
-    try:
-        manifest = read_manifest(bundle)
-        return all((bundle / name).stat().st_size == file.size for name, file in manifest.files.items())
-    except (BundleError, OSError):
+        check_files(entry, read_manifest(entry))
+    except BundleError:
         return False
+    return True
 
 
 @contextlib.contextmanager
-def _only_builder(bundle: Path) -> Iterator[None]:
+def _build_lock(bundle: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     lock = FileLock(cache_folder() / "locks" / bundle.name)

@@ -1,29 +1,13 @@
-"""What every kind of bundle needs: a safe place to be written, its VMFB, and its checksums."""
+"""The last steps of every kind of bundle: compiling its VMFB, and writing its manifest with the checksums."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
 
 from sharktank_like.progress import stage
-from tank_runtime.bundle.file_names import (
-    CASES,
-    CHAT_TEMPLATE,
-    HEAD_MLIR,
-    HEAD_PARAMETERS,
-    HEAD_VMFB,
-    MANIFEST,
-    MLIR,
-    PARAMETERS,
-    POOLING,
-    SHORTFIN_CONFIG,
-    TOKENIZER,
-    TOKENIZER_CONFIG,
-    VMFB,
-)
+from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_VMFB, MLIR, VMFB
 from tank_runtime.bundle.folder import check_files, file_sum, read_manifest, write_manifest
 from tank_runtime.bundle.manifest import Compiled, Manifest
 from tank_runtime.errors import BundleError, OptionError
@@ -33,23 +17,11 @@ from ..disk import atomic
 from ..kernels import backend_for
 from ..targets import Target, find_target
 
-_FILES = (MANIFEST, MLIR, VMFB, PARAMETERS, SHORTFIN_CONFIG, CASES, HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS)
-_ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
-
-
-@contextlib.contextmanager
-def new_bundle(path: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes the bundle `path`. Files that the user added to it stay."""
-    with atomic.new_folder(path, superseded=_FILES + _ASSETS) as folder:
-        _require_replaceable(path)
-        yield folder
-        _require_replaceable(path)
-
 
 def finish(
     folder: Path, manifest: Manifest, target: Target | None, early: Future[Compiled] | None = None
 ) -> None:
-    """Compiles for `target`, if any, and writes the manifest. `early` is compiling `model.vmfb` already."""
+    """Compiles for `target`, if any, and writes the manifest. `early` is a compilation already under way."""
     _seal(folder, _compile(folder, folder, manifest, target, early) if target else manifest)
 
 
@@ -96,15 +68,3 @@ def _compile(
 def _seal(folder: Path, manifest: Manifest) -> None:
     sums = {path.name: file_sum(path) for path in sorted(folder.iterdir()) if path.is_file()}
     write_manifest(folder, dataclasses.replace(manifest, files=manifest.files | sums))
-
-
-def _require_replaceable(path: Path) -> None:
-    if not path.exists() or (path.is_dir() and not atomic.contents(path)):
-        return
-    # A damaged bundle may be replaced too: building again is how it is repaired.
-    if (path / MANIFEST).is_file() and any((path / name).is_file() for name in (MLIR, VMFB)):
-        return
-    try:
-        read_manifest(path)
-    except BundleError:
-        raise OptionError(f"{path} exists and is not a bundle, so it stays. Choose another output.") from None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,42 +13,66 @@ from sharktank_like.containers import irpa
 from sharktank_like.drafters import base, eagle3, mtp
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.transformer import Numerics, Transformer
-from sharktank_like.sources import huggingface, parameter_file
-from sharktank_like.sources.locate import locate
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Source
 from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, PARAMETERS
-from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle.folder import check_files, read_manifest
 from tank_runtime.bundle.manifest import Head, Manifest
 from tank_runtime.errors import BundleError, SourceError
 from tank_runtime.versions import tool_versions
 
+from ..disk.bundle_folder import new_bundle, refuse_replacing
 from ..targets import Target, find_target
 from ..trace.programs import head_program
 from .describing import describe_model, describe_parameters
-from .finishing import finish, new_bundle
+from .finishing import finish
 
 
-def own_head(source: str | os.PathLike[str]) -> Checkpoint | None:
-    """The model runs without its head, so one that cannot be read is only a warning."""
-    path = locate(source)
+def own_head(source: Source) -> Checkpoint | None:
+    """The model runs without its mtp head, so one that cannot be read is only a warning."""
     try:
-        return mtp.read(path) if huggingface.matches(path) and not parameter_file.matches(path) else None
+        return mtp.read(source) if source.is_checkpoint_folder else None
     except SourceError as error:
         logging.getLogger(__name__).warning("The checkpoint's mtp head is left out. %s", error)
         return None
 
 
-def write_head_bundle(source: str | os.PathLike[str], bundle: Path, path: Path) -> None:
-    """For the model in `bundle`. If that is a preset's, the head needs only its config.json."""
-    manifest, folder = read_manifest(bundle), locate(source)
+def stored_head(source: Source) -> Manifest | None:
+    """Returns the manifest of a source that is a bundle with a compiled or exported head."""
+    with contextlib.suppress(BundleError):
+        if source.is_bundle and (manifest := read_manifest(source.path)).head:
+            check_files(source.path, manifest, (HEAD_MLIR, HEAD_PARAMETERS))
+            return manifest
+    return None
+
+
+def head_fits(old: Manifest, new: Manifest) -> bool:
+    """A bundle keeps a head's program and not its description, so the head can only be copied as it is."""
+    assert old.head
+    return (
+        old.head.target == new.as_target
+        and all(old.options.get(name) == new.options.get(name) for name in ("packed_inputs", "fp8_format"))
+        and all(old.head.parameters[name] == new.parameters.get(name) for name in old.head.borrowed)
+    )
+
+
+def copy_head(bundle: Path, folder: Path) -> None:
+    for name in (HEAD_MLIR, HEAD_PARAMETERS):
+        shutil.copyfile(bundle / name, folder / name)
+
+
+def write_head_bundle(source: Source, bundle: Path, path: Path) -> None:
+    """Builds a head for the model in `bundle`. For a preset's bundle, the head needs only its config.json."""
+    manifest, model = read_manifest(bundle), Source(bundle)
+    refuse_replacing(path, [*source.inputs, *model.files()])
     if not (manifest.model and manifest.model.layers and manifest.compiled and manifest.compiled.tuned):
         raise BundleError(
             f"A head needs a language model of this release, with tank's kernels. Build {bundle} again."
         )
-    if not eagle3.matches(folder):
+    if not source.is_draft_head:
         raise SourceError(f"{source} is not an EAGLE-3 head: it has no config.json with a draft_vocab_size.")
     has_weights, target = PARAMETERS in manifest.files, find_target(manifest.compiled.target)
-    head = eagle3.read(folder, manifest.model.layers, has_weights)
+    head = eagle3.read(source, manifest.model.layers, has_weights)
     assert isinstance(head.config, base.Head)
     for what, own, theirs in (
         ("vocabulary", head.config.vocab_size, manifest.model.vocab_size),
@@ -58,8 +83,9 @@ def write_head_bundle(source: str | os.PathLike[str], bundle: Path, path: Path) 
                 f"{source} is for a {what} of {own:,}, and {bundle} has {theirs:,}. Use this model's head."
             )
     with new_bundle(path) as fresh:
-        written = write_head(head, open_source(bundle) if has_weights else head, manifest, target, fresh)
+        written = write_head(head, open_source(model) if has_weights else head, manifest, target, fresh)
         finish(fresh, Manifest(target.name, (), {}, {}, tool_versions(), head=written), target)
+        source.check_unchanged()
 
 
 def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: Target, folder: Path) -> Head:

@@ -141,7 +141,7 @@ OPTIONS = {
     "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
     "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
 }
-#: Those that `convert` takes. The target picks the fp8 format, and an fp8 cache needs KV scales.
+#: `convert` takes these options. The target picks the fp8 format, and an fp8 cache needs KV scales.
 WEIGHT_OPTIONS = (
     "target",
     "revision",
@@ -173,6 +173,16 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
             except ValueError as error:
                 raise OptionError(f"{flag(name)} must be {error}, not {value!r}.") from None
     return parsed
+
+
+def input_files(options: Mapping[str, Any]) -> list[Path]:
+    """The files that these options make a build read, besides its source."""
+    files = [Path(options["calibration"])] if "calibration" in options else []
+    if "merge_lora" in options:
+        from tank_runtime.lora import adapter_files
+
+        files += adapter_files(options["merge_lora"])
+    return files
 
 
 def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTIONS) -> None:

@@ -14,6 +14,7 @@ from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
 from sharktank_like.model.transformer import Numerics
 from sharktank_like.quantize.calibrate import Calibration
+from sharktank_like.sources.source import Source
 from tank_runtime.errors import OptionError
 
 from ..targets import Target, find_target
@@ -25,21 +26,22 @@ from .options import OPTIONS, PAGE_SIZE, parse_options
 
 @dataclass(frozen=True)
 class Plan:
-    #: The source with its weights converted, lazily.
+    original: Checkpoint
+    #: Its weights are converted when they are loaded.
     checkpoint: Checkpoint
     numerics: Numerics
     target: Target
     max_seq_len: int
     batch_sizes: tuple[int, ...]
-    #: For the manifest: the options with their defaults filled in.
+    #: The manifest records these options, which have their defaults filled in.
     options: dict[str, str | int]
 
 
-def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled: bool) -> Plan:
+def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any], compiled: bool) -> Plan:
     """Opens the source. Nothing is converted yet. `compiled` says that a VMFB is to follow."""
     if "gguf_type" in given:
         raise OptionError("--gguf-type applies only to `tank convert -o FILE.gguf`. Use --quant or --dtype.")
-    checkpoint = open_model(source, given.get("rope_theta"), given.get("dtype"))
+    checkpoint = original = open_model(source, given.get("rope_theta"), given.get("dtype"))
     try:
         options = parse_options(
             checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta", "merge_lora", "gguf_type"}
@@ -51,8 +53,8 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
         checkpoint = merge_lora(checkpoint, options)
     target = find_target(options["target"])
     # Without a named target, an export may be meant for another machine.
-    binding = compiled or options["target"] != "auto"
-    fp8 = _fp8_dtype(checkpoint, options.get("fp8_format"), target, binding)
+    target_is_fixed = compiled or options["target"] != "auto"
+    fp8 = _fp8_dtype(checkpoint, options.get("fp8_format"), target, target_is_fixed)
 
     on_cpu, wide = target.name == "cpu", options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
@@ -83,7 +85,7 @@ def make_plan(source: str | os.PathLike[str], given: Mapping[str, Any], compiled
         filled["keep_unquantized"] = ",".join(options["keep_unquantized"])
     if "merge_lora" in options:
         filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
-    return Plan(converted, numerics, target, max_seq_len, batch_sizes, filled)
+    return Plan(original, converted, numerics, target, max_seq_len, batch_sizes, filled)
 
 
 def _page_size(config: ModelConfig) -> int:
@@ -93,14 +95,14 @@ def _page_size(config: ModelConfig) -> int:
     return min(max(PAGE_SIZE, 1 << (state // token).bit_length() >> 1), 2048)
 
 
-def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, binding: bool) -> str:
-    """What was asked for; else the source's format, unless it must suit a target that cannot read it."""
+def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, target_is_fixed: bool) -> str:
+    """Without --fp8-format, keeps the source's format unless a target that cannot read it is fixed."""
     if asked:
-        if binding and f"fp8_{asked}" not in target.fp8:
+        if target_is_fixed and f"fp8_{asked}" not in target.fp8:
             raise OptionError(f"{target.name} cannot use --fp8-format {asked}. Leave that option out.")
         return f"fp8_{asked}"
     own = checkpoint.fp8_dtype or checkpoint.kv_fp8
-    return own if own and (own in target.fp8 or not binding) else target.fp8[0]
+    return own if own and (own in target.fp8 or not target_is_fixed) else target.fp8[0]
 
 
 def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkpoint:

@@ -31,12 +31,12 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 @contextlib.contextmanager
 def new_file(path: Path) -> Iterator[Path]:
     """Yields a path to write, which becomes `path` if the block succeeds."""
-    with _reporting(path):
+    with reporting_errors(path):
         target = Path(os.path.realpath(path))
-        if target.exists() and not target.is_file():
-            raise OptionError(f"{path} is not a file. Choose another output.")
         with _workspace(target.parent) as fresh:
             yield fresh / path.name
+            if target.exists():
+                shutil.copymode(target, fresh / path.name)
             (fresh / path.name).replace(target)
 
 
@@ -46,7 +46,7 @@ def new_folder(path: Path, superseded: Collection[str] = ()) -> Iterator[Path]:
 
     What else `path` holds stays, except for the names in `superseded`.
     """
-    with _reporting(path):
+    with reporting_errors(path):
         target = Path(os.path.realpath(path))
         in_place = target.is_dir() and not _movable(target)
         with _workspace(target if in_place else target.parent) as fresh:
@@ -58,7 +58,7 @@ def new_folder(path: Path, superseded: Collection[str] = ()) -> Iterator[Path]:
 
 
 def contents(folder: Path) -> list[Path]:
-    """What a folder holds, without our unfinished work."""
+    """Lists what a folder holds, without tank's unfinished work."""
     return [path for path in folder.iterdir() if not path.name.startswith(_PREFIX)]
 
 
@@ -87,7 +87,8 @@ def _workspace(parent: Path) -> Iterator[Path]:
 
 def _movable(folder: Path) -> bool:
     """A mount point cannot be renamed, and replacing the working directory would strand the user's shell."""
-    stuck = os.path.ismount(folder) or Path.cwd().is_relative_to(folder)
+    has_mount = any(os.path.ismount(below) for below, _, _ in os.walk(folder))
+    stuck = has_mount or Path.cwd().is_relative_to(folder)
     return not stuck and os.access(folder.parent, os.W_OK)
 
 
@@ -138,7 +139,7 @@ def _link(source: str | Path, destination: str | Path) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(path: Path) -> Iterator[None]:
+def reporting_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -7,14 +7,21 @@ import errno
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 #: A scratch folder that holds this name has the only copy of something, and stays.
 PRECIOUS = "precious"
-_JANITOR = Path(__file__).with_name("janitor.py")
+#: A shell waits until its input closes, which happens even if tank is killed for lack of memory, and then
+#: removes the folder. It tries again because a compiler that outlived tank may still be writing there.
+_CLEAN_UP = f"""
+read _
+for attempt in 1 2 3 4 5; do
+    [ -e "$1/{PRECIOUS}" ] || rm -rf -- "$1"
+    [ -e "$1" ] && sleep 1
+done
+"""
 
 
 def check_disk_errors(log: bytes) -> None:
@@ -27,10 +34,11 @@ def check_disk_errors(log: bytes) -> None:
 @contextlib.contextmanager
 def scratch_folder(prefix: str = "tank-", parent: Path | None = None) -> Iterator[Path]:
     """A new folder, by default among the system's temporary files."""
-    folder, janitor = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), None
+    folder, cleaner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), None
     try:
-        janitor = subprocess.Popen(
-            [sys.executable, "-I", "-S", _JANITOR, folder, PRECIOUS],
+        cleaner = subprocess.Popen(
+            ["/bin/sh", "-c", _CLEAN_UP, "tank-clean-up", folder],
+            env={"PATH": os.defpath},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -40,6 +48,6 @@ def scratch_folder(prefix: str = "tank-", parent: Path | None = None) -> Iterato
     finally:
         if not (folder / PRECIOUS).exists():
             shutil.rmtree(folder, ignore_errors=True)
-        if janitor:
-            janitor.kill()
-            janitor.communicate()
+        if cleaner:
+            cleaner.kill()
+            cleaner.communicate()

@@ -26,8 +26,9 @@ from tank_runtime.bundle.signature import ENTRY_POINT
 from tank_runtime.errors import CompileError, OptionError
 from tank_runtime.versions import tool_versions
 
-from ..building.finishing import finish, new_bundle
+from ..building.finishing import finish
 from ..disk import atomic
+from ..disk.bundle_folder import new_bundle
 from ..targets import Target, find_target
 from ..trace import turbine
 from ..trace.linking import link
@@ -60,7 +61,7 @@ def write_module_bundle(
         options.get("quant", "keep"),
         type(module),
     )
-    with new_bundle(path) as folder:
+    with new_bundle(path, [PARAMETERS, *(assets or ())]) as folder:
         args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
         args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _fresh, (args, kwargs))
         program = _capture(module, args, kwargs, dynamic_shapes)

@@ -189,7 +189,7 @@ def _tokens(
 ) -> tuple[list[int], int]:
     """The tokens to run, and how many are prefilled. The built-in text follows the prompt."""
     longest, own = min(model.max_seq_len, _MOST_TOKENS), 0
-    if (folder / TOKENIZER).exists():
+    if TOKENIZER in read_manifest(folder).files:
         tokenizer, text = (
             load_tokenizer(folder),
             read_text(Path(__file__).parents[1] / "building/calibration.txt"),

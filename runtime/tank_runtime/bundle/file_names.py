@@ -1,4 +1,4 @@
-"""The names of a bundle's files."""
+"""The names of a bundle's files, and of the files in a checkpoint that a build folds into them."""
 
 MANIFEST = "manifest.json"
 MLIR = "model.mlir"
@@ -9,13 +9,18 @@ SHORTFIN_CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
-#: What sentence-transformers' settings come to.
+#: A build sums up sentence-transformers' settings in this file.
 POOLING = "pooling.json"
-GENERATION_CONFIG = "generation_config.json"
+#: A draft head has a program and weights of its own.
+HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS = "head.mlir", "head.vmfb", "head.irpa"
 
-#: What else transformers keeps of a tokenizer. A build folds these into TOKENIZER_CONFIG.
+PROGRAMS = (MLIR, VMFB, HEAD_MLIR, HEAD_VMFB)
+#: A parameter file carries these too.
+ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
+BUNDLE_FILES = (MANIFEST, *PROGRAMS, PARAMETERS, HEAD_PARAMETERS, CASES, SHORTFIN_CONFIG, *ASSETS)
+
+#: A build folds this file of a checkpoint into the manifest, and the next three into TOKENIZER_CONFIG.
+GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MORE_TEMPLATES = "additional_chat_templates"
-#: Of a head that drafts.
-HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS = "head.mlir", "head.vmfb", "head.irpa"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -16,16 +17,23 @@ import xxhash
 from ..errors import BundleError
 from ..files.textfiles import refuse_lfs_pointer
 from ..machine.hardware import cpu_count
-from .file_names import MANIFEST
+from .file_names import MANIFEST, PROGRAMS
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
+from .migrations import migrate
 
 MAX_MANIFEST_BYTES = 64 << 20
 #: Part of the format: a file's checksum is the hash of the hashes of its chunks.
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 512 << 10
 _MAX_THREADS = 32
-_MOST_LAYERS = 1024
+#: A process hashes a file of this size only once, unless the file changes.
+LARGE_FILE_BYTES = 16 << 20
 _REBUILD = "Copy the bundle again, or rebuild it with `tank build`."
+
+
+def holds_bundle(folder: Path) -> bool:
+    """The manifest may be damaged. It needs a program beside it, as other tools write a manifest.json too."""
+    return os.path.exists(folder / MANIFEST) and any(os.path.exists(folder / name) for name in PROGRAMS)
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
@@ -42,7 +50,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
         )
     checksum = fields.pop("checksum", None)
     try:
-        manifest = msgspec.convert(_from_version_1(fields) if version == 1 else fields, Manifest)
+        manifest = msgspec.convert(migrate(fields, version), Manifest)
     except msgspec.ValidationError as error:
         raise BundleError(f"{path} is damaged: {error}. {_REBUILD}") from None
     if fault := next(_faults(manifest), None):
@@ -61,6 +69,17 @@ def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
 
 def file_sum(path: str | os.PathLike[str]) -> FileSum:
     """The size and checksum of a file. Several threads read it, each through a small buffer."""
+    if os.stat(path).st_size < LARGE_FILE_BYTES:
+        return _hash_file(path)
+    return _hash_file_once(os.path.realpath(path), change_stamp(Path(path)))
+
+
+@functools.lru_cache(maxsize=16)
+def _hash_file_once(path: str, _stamp: tuple[int, ...]) -> FileSum:
+    return _hash_file(path)
+
+
+def _hash_file(path: str | os.PathLike[str]) -> FileSum:
     size = os.stat(path).st_size
     starts = range(0, size, _CHUNK_BYTES)
     with ThreadPoolExecutor(min(cpu_count(), _MAX_THREADS)) as pool:
@@ -96,6 +115,14 @@ def stamp(file: Path | int) -> tuple[int, ...]:
     except (OSError, ValueError):
         return ()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def change_stamp(path: Path) -> tuple[int, ...]:
+    """As `stamp`, but it also changes when the file, or the link to it, is moved away and put back."""
+    try:
+        return *stamp(path), os.stat(path).st_ctime_ns, os.lstat(path).st_ctime_ns
+    except (OSError, ValueError):
+        return ()
 
 
 @contextlib.contextmanager
@@ -144,17 +171,8 @@ def _read_object(path: Path) -> dict[str, Any]:
     return fields
 
 
-def _from_version_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """It had one cache, with a count of layers. Anything else is left for validation to refuse."""
-    match fields:
-        case {"model": {"cache": {"layers": int(count)} as cache} as model} if count <= _MOST_LAYERS:
-            pool = cache | {"name": "kv", "kind": "paged_kv", "layers": list(range(count))}
-            return fields | {"model": model | {"pools": [pool]}}
-    return fields
-
-
 def _faults(manifest: Manifest) -> Iterator[str]:
-    """What the field types alone let through."""
+    """Yields what is wrong with a manifest whose fields have the right types."""
     for name in manifest.files:
         if any(part in ("", ".", "..") for part in name.split("/")) or set(name) & set("\\:\0"):
             yield f"the file name {name!r} leaves the folder"
@@ -174,7 +192,8 @@ def _faults(manifest: Manifest) -> Iterator[str]:
             yield f"the pool {pool.name} has the layers {list(pool.layers)}"
         sizes += [(name, getattr(pool, name)) for name in ("page_size", "kv_heads", "head_dim", "parts")]
         sizes += [(name, getattr(pool, name)) for name in ("window", "spare_layers") if getattr(pool, name)]
-        sizes += [("state_elements", pool.state_elements)] if pool.kind == "recurrent" else []
+        if pool.kind == "recurrent":
+            sizes.append(("state_elements", pool.state_elements))
     if model.pools and model.pools[0].kind == "recurrent":
         yield "the first of the pools does not hold keys and values"
     if len(set(layers := model.cached_layers)) < len(layers):

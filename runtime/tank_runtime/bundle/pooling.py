@@ -13,11 +13,12 @@ import msgspec
 from ..errors import SourceError
 from ..files.textfiles import read_text
 from .file_names import POOLING, TOKENIZER_CONFIG
+from .folder import holds_bundle, read_manifest
 
 MODULES, INPUT, MODEL = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
 _Length = Annotated[int, msgspec.Meta(gt=0)]
 _MODES: dict[str, Any] = {"lasttoken": "last", "mean": "mean", "cls": "first"}
-#: How earlier releases name them, after `pooling_mode_`.
+#: Older versions of sentence-transformers set a flag named `pooling_mode_` and one of these keys.
 _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
 #: Settings that change the vector, each with the one value that tank follows.
 _FOLLOWED = {
@@ -61,8 +62,10 @@ class _Module:
 
 def read_pooling(folder: str | os.PathLike[str]) -> Pooling:
     """The settings of a bundle or a checkpoint folder."""
-    path = Path(folder) / POOLING
-    return _read(path, Pooling) if os.path.lexists(path) else from_modules(Path(folder)) or Pooling()
+    path = Path(folder)
+    if not holds_bundle(path):
+        return from_modules(path) or Pooling()
+    return _read(path / POOLING, Pooling) if POOLING in read_manifest(path).files else Pooling()
 
 
 def pooling_file(folder: Path) -> str:

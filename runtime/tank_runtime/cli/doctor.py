@@ -94,8 +94,10 @@ def _check_options(args: argparse.Namespace) -> None:
             raise OptionError(f"--{name} has no effect without --kernels.")
         if getattr(args, name) is not None and args.reference and name != "reference":
             raise OptionError(f"--{name} concerns making the cases, so it cannot go with --reference.")
-    if args.record and (args.record.is_dir() or not args.record.parent.is_dir()):
-        raise OptionError(f"Cannot write {args.record}. Give a file in a folder that exists.")
+    if args.record:
+        from ..bundle.outputs import check_report
+
+        check_report(args.record, "recording")
 
 
 def _suite(args: argparse.Namespace) -> tuple[Suite, dict[str, Any]]:

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..bundle.file_names import MLIR, PARAMETERS, VMFB
+from ..bundle.file_names import BUNDLE_FILES, MLIR, PARAMETERS, VMFB
 from ..errors import BundleError, OptionError
 from . import common
 from .common import flag
@@ -104,6 +104,8 @@ def _run_module(args: argparse.Namespace, manifest: Manifest) -> int:
 
 
 def _check_options(args: argparse.Namespace) -> None:
+    from ..bundle.outputs import check_report
+
     for name in (name for name in _RECORDING if getattr(args, name) is not None):
         if args.reference:
             raise OptionError(f"{flag(name)} concerns making a reference, so it cannot go with --reference.")
@@ -111,9 +113,12 @@ def _check_options(args: argparse.Namespace) -> None:
             raise OptionError(f"{flag(name)} has no effect without --against.")
     if args.record and args.html:
         raise OptionError("--record checks nothing, so there is no report for --html.")
-    for path in filter(None, (args.record, args.html)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise OptionError(f"Cannot write {path}. Give a file in a folder that exists.")
+    inputs = [args.reference, args.against, args.calibration, args.merge_lora]
+    inputs += [args.bundle / name for name in BUNDLE_FILES]
+    if args.record:
+        check_report(args.record, "recording", inputs)
+    if args.html:
+        check_report(args.html, "page", inputs)
 
 
 def _print(report: Report) -> None:

@@ -33,6 +33,8 @@ def load_program(
     sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)
     if seed is not None or not manifest.parameters:
         index = index_of({} if seed is None else seeded_weights(manifest.parameters, seed))
+    elif PARAMETERS not in manifest.files and (folder / PARAMETERS).exists():
+        raise BundleError(f"The manifest does not list {folder / PARAMETERS}. Build a bundle from that file.")
     else:
         index = read_index(folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)

@@ -30,6 +30,10 @@ def read_text(path: Path) -> str:
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > LARGEST_TEXT:
         raise SourceError(f"{path} is larger than {LARGEST_TEXT >> 20} MiB, the limit for a text file.")
+    return decode_text(data, path)
+
+
+def decode_text(data: bytes, path: Path) -> str:
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:

@@ -19,7 +19,7 @@ import tank_export
 from sharktank_like.sources.opening import open_source
 from support import ROOT
 from support.toys import write_toy
-from tank_export.building import build_cache
+from tank_export.building import build_cache, cache_key
 from tank_export.disk import atomic
 from tank_runtime.bundle.folder import check_files, read_manifest
 from tank_runtime.bundle.manifest import Compiled
@@ -125,7 +125,7 @@ def test_a_kill_leaves_the_earlier_bundle_and_the_next_build_tidies_up(source, t
     bundle = tank_export.build(source, tmp_path / "b", target="cpu")
     before = snapshot(bundle)
     script = (
-        "import pathlib, sys, time; from tank_export.building.finishing import new_bundle\n"
+        "import pathlib, sys, time; from tank_export.disk.bundle_folder import new_bundle\n"
         "with new_bundle(pathlib.Path(sys.argv[1])) as folder:\n"
         "    (folder / 'model.mlir').write_text('half'); print(flush=True); time.sleep(60)"
     )
@@ -173,7 +173,7 @@ def test_what_is_not_a_bundle_is_never_replaced(source, tmp_path):
 
 
 def test_the_cache_key_covers_content_options_and_tools(source, tmp_path, tools, monkeypatch):
-    monkeypatch.setattr(build_cache, "_REMEMBERED_BYTES", 100_000)
+    monkeypatch.setattr(cache_key, "LARGE_FILE_BYTES", 100_000)
     folder, text = shutil.copytree(source, tmp_path / "toy"), tmp_path / "text.txt"
 
     def builds(**options):
@@ -190,7 +190,7 @@ def test_the_cache_key_covers_content_options_and_tools(source, tmp_path, tools,
     for words in ("one text", "another"):
         text.write_text(words)
         assert builds(quant="fp8-static", calibration=text)
-    monkeypatch.setattr(build_cache, "tool_versions", lambda: {"iree-base-compiler": "99"})
+    monkeypatch.setattr(cache_key, "tool_versions", lambda: {"iree-base-compiler": "99"})
     assert builds()
     (build_cache.cached_bundle(str(folder), target="cpu") / "params.irpa").write_bytes(b"cut short")
     assert builds()
@@ -201,16 +201,15 @@ def test_the_cache_key_covers_content_options_and_tools(source, tmp_path, tools,
 
 def test_clearing_the_cache_says_what_it_could_not_remove(source, tools, tank, monkeypatch):
     stuck, _ = (build_cache.cached_bundle(str(source), target="cpu", page_size=size) for size in (8, 16))
-    remove = shutil.rmtree
+    remove = Path.unlink
 
     def failing(path, **options):
-        if path == stuck:
-            (stuck / "manifest.json").unlink()
+        if path == stuck / "params.irpa":
             raise PermissionError(13, "Permission denied")
         remove(path, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(shutil, "rmtree", failing)
+        patch.setattr(Path, "unlink", failing)
         assert f"Cannot remove {stuck}: Permission denied" in tank("cache", "--clear", status=2)
     assert build_cache.cached_bundles() == [stuck]
     assert tank("cache", "--clear", "--json")["bundles"] == []

@@ -17,6 +17,7 @@ from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources import encoder as bert_source
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Source
 from support.embedding_toys import PROMPTS, TEXTS, write_bert, write_modules
 from support.family_toys import family_config, seeded_tokens, write_seeded
 from tank_export.building import build_cache
@@ -61,7 +62,7 @@ def test_each_pooling(bert, bundle, tmp_path, flag, count):
 
 
 def test_names_from_pretraining(bert, tmp_path):
-    folder, config = shutil.copytree(bert, tmp_path / "source"), bert_source.read_settings(bert)[0]
+    folder, config = shutil.copytree(bert, tmp_path / "source"), bert_source.read_settings(Source(bert))[0]
     tensors = {"cls.predictions.bias": torch.zeros(320)}
     for name, tensor in load_file(bert / "model.safetensors").items():
         tensors["bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")] = (
@@ -69,7 +70,7 @@ def test_names_from_pretraining(bert, tmp_path):
         )
     save_file(tensors, folder / "model.safetensors")
     torch.testing.assert_close(
-        *(bert_source.read(each, config, torch.float32).state_dict() for each in (folder, bert))
+        *(bert_source.read(Source(each), config, torch.float32).state_dict() for each in (folder, bert))
     )
 
 
@@ -125,8 +126,7 @@ def test_a_decoder_without_its_head(tmp_path, tied, named):
     settings = json.loads((folder / "config.json").read_text()) | {"architectures": [named]}
     (folder / "config.json").write_text(json.dumps(settings))
     checkpoint = open_source(tank_export.convert(folder, tmp_path / "model.irpa"))
-    (tmp_path / "pooling.json").write_bytes(checkpoint.assets["pooling.json"])
-    pooling = read_pooling(tmp_path)
+    pooling = Pooling(**json.loads(checkpoint.assets["pooling.json"]))
     assert pooling == Pooling("last", True, PROMPTS, "query", 24, lowercase=True, headless=not tied)
 
     # The table stands in for the head, so logits are the hidden state times it.

@@ -12,9 +12,10 @@ import tank_export
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Source
 from support.family_toys import ORIGINAL, SCALINGS, longrope, reference_logits, seeded_tokens, write_family
 from support.gguf_toys import DEEPSEEK, WIDE_ROWS, write_foreign
-from tank_export.building import build_cache
+from tank_export.building.cache_key import entry_path
 from tank_runtime.errors import SourceError
 
 TOKENS = seeded_tokens(80)
@@ -157,9 +158,9 @@ def test_split_files(tmp_path, llama):
     assert_same_logits(first, llama)
     with pytest.raises(SourceError, match="Give the first part"):
         open_source(second)
-    entry = build_cache._entry("toy", first, {"target": "cpu"})
+    entry = entry_path("toy", Source(first), {"target": "cpu"})
     third.write_bytes(second.read_bytes())
-    assert build_cache._entry("toy", first, {"target": "cpu"}) != entry
+    assert entry_path("toy", Source(first), {"target": "cpu"}) != entry
     with pytest.raises(SourceError, match="is not part 3 of 4"):
         open_source(first)
     second.unlink()

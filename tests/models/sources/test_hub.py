@@ -174,7 +174,7 @@ def test_a_revision(hub, tank, tmp_path, monkeypatch, revision):
     built = []
     monkeypatch.setenv("TANK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(
-        build_cache, "build_quickly", lambda path, _, **options: built.append((path.name, options))
+        build_cache, "build_quickly", lambda found, _, **options: built.append((found.path.name, options))
     )
     assert build_cache.cached_bundle(ID, revision=revision) != build_cache.cached_bundle(ID)
     assert built == [("c" * 40, {}), ("a" * 40, {})]

@@ -88,3 +88,23 @@ def test_damage_to_the_index_of_the_weights_never_crashes_without_checksums(bund
 def test_an_edited_vmfb_takes_only_its_own_process_down(seconds, call, said):
     with pytest.raises(BundleError, match=rf"model\.vmfb was changed .*{said}"):
         run_apart("model.vmfb", seconds, *call)
+
+
+def test_files_that_the_manifest_does_not_list_change_nothing(toy_bundle, tmp_path):
+    bundle, chat = shutil.copytree(toy_bundle(), tmp_path / "bundle"), [{"role": "user", "content": "zq"}]
+    (bundle / "additional_chat_templates").mkdir()
+    for name, text in {
+        "special_tokens_map.json": '{"bos_token": "<pad>"}',
+        "added_tokens.json": '{"zq": 320}',
+        "additional_chat_templates/default.jinja": "another",
+        "additional_chat_templates/tool_use.jinja": "another",
+        "generation_config.json": '{"temperature": 0.1}',
+        "pooling.json": '{"mode": "mean"}',
+        "modules.json": "[]",
+    }.items():
+        (bundle / name).write_text(text)
+    model, clean = tank_runtime.load(bundle), tank_runtime.load(toy_bundle())
+    for tokenizer in (model.tokenizer, tank_runtime.load_tokenizer(bundle)):
+        assert tokenizer.encode_chat(chat) == clean.tokenizer.encode_chat(chat)
+        assert tokenizer.templates == clean.tokenizer.templates
+    assert (model.pooling, model.manifest.sampling) == (clean.pooling, clean.manifest.sampling)

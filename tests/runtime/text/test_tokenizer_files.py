@@ -10,8 +10,9 @@ import transformers
 import tank_export
 import tank_runtime.text.tokenization.tokenizer
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Source
 from support.toys import CHAT_TEMPLATE, write_sentencepiece, write_tokenizer, write_toy
-from tank_export.building import build_cache
+from tank_export.building.cache_key import entry_path
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
@@ -121,10 +122,10 @@ def test_templates_by_name_in_one_object(folder):
 
 
 def test_a_new_template_is_a_new_entry_in_the_build_cache(folder):
-    before = build_cache._entry("model", folder, {"target": "cpu"})
+    before = entry_path("model", Source(folder), {"target": "cpu"})
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates/tool_use.jinja").write_text(WITH_TOOLS)
-    assert build_cache._entry("model", folder, {"target": "cpu"}) != before
+    assert entry_path("model", Source(folder), {"target": "cpu"}) != before
 
 
 def test_odd_settings_are_read_or_named(folder):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...bundle import sizing
 from ...bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, HEAD_VMFB, MLIR, TOKENIZER
-from ...bundle.folder import check_files, unchanged
+from ...bundle.folder import check_files, read_manifest, unchanged
 from ...bundle.manifest import Manifest
 from ...errors import OptionError
 from ...text.tokenization.loading import load_tokenizer
@@ -85,7 +85,7 @@ def _load_model(
 
     model, size = own.model, target.model.vocab_size
     assert model
-    if all((each / TOKENIZER).exists() for each in (draft, folder)):
+    if TOKENIZER in own.files and TOKENIZER in read_manifest(folder).files:
         ours, theirs = (load_tokenizer(each).backend.get_vocab(False) for each in (draft, folder))
         if differing := {*ours.items()} ^ {*theirs.items()}:
             text, token = min(differing, key=lambda pair: pair[::-1])

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import fnmatch
 import logging
-import os
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import tokenizers
 
 from ...bundle.file_names import ADDED_TOKENS, CHAT_TEMPLATE, MORE_TEMPLATES, SPECIAL_TOKENS, TOKENIZER_CONFIG
 from ...errors import SourceError
-from ...files.textfiles import read_text
+from ...files.textfiles import parse_json_object
 
 _LOG = logging.getLogger(__name__)
 #: In the order in which transformers gives ids to those that the vocabulary lacks.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-#: The keys of the added tokens by id, and of those of added_tokens.json by text. The second is our own.
+#: transformers lists added tokens by id under the first key. tank keeps added_tokens.json under the second.
 _LISTED, _LEGACY = "added_tokens_decoder", "legacy_added_tokens"
+
+
+class TokenizerFiles(NamedTuple):
+    folder: Path
+    #: Only these files may be read. Their names are relative to the folder.
+    names: Collection[str]
+    read: Callable[[str], str]
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return parse_json_object(self.read(name), str(self.folder / name)) if name in self.names else {}
 
 
 class _Token(msgspec.Struct, frozen=True):
@@ -43,15 +53,15 @@ class _Template(msgspec.Struct):
 
 
 class TokenizerSettings:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / TOKENIZER_CONFIG
-        #: All of it, as one tokenizer_config.json that reads back to the same.
-        self.values = _read_object(self._path)
+    def __init__(self, files: TokenizerFiles) -> None:
+        self._path = files.folder / TOKENIZER_CONFIG
+        #: The settings of all files, merged so that one tokenizer_config.json can hold them.
+        self.values = files.read_json(TOKENIZER_CONFIG)
         if _LISTED not in self.values:  # The older files count only without this list.
-            self.values |= _read_object(folder / SPECIAL_TOKENS)
-            if legacy := _read_object(folder / ADDED_TOKENS):
+            self.values |= files.read_json(SPECIAL_TOKENS)
+            if legacy := files.read_json(ADDED_TOKENS):
                 self.values[_LEGACY] = legacy
-        self.templates = self._read_templates(folder)
+        self.templates = self._read_templates(files)
         if self.templates.keys() - {"default"}:
             self.values["chat_template"] = [{"name": n, "template": t} for n, t in self.templates.items()]
 
@@ -95,15 +105,16 @@ class TokenizerSettings:
                 break
         backend.encode_special_tokens = self._get("split_special_tokens", bool, False)
 
-    def _read_templates(self, folder: Path) -> dict[str, str]:
+    def _read_templates(self, files: TokenizerFiles) -> dict[str, str]:
         given = self._get("chat_template", str | list[_Template] | dict[str, str], {})
         if isinstance(given, list):
             given = {entry.name: entry.template for entry in given}
-        files = {path.stem: path for path in sorted(folder.glob(f"{MORE_TEMPLATES}/*.jinja"))}
-        if os.path.lexists(folder / CHAT_TEMPLATE):
-            files = {"default": folder / CHAT_TEMPLATE} | files
         templates = {"default": given} if isinstance(given, str) else given
-        return templates | {name: read_text(path) for name, path in files.items()}
+        if CHAT_TEMPLATE in files.names:
+            templates["default"] = files.read(CHAT_TEMPLATE)
+        for name in sorted(fnmatch.filter(files.names, f"{MORE_TEMPLATES}/*.jinja")):
+            templates[Path(name).stem] = files.read(name)
+        return templates
 
     def _get(self, key: str, kind: Any, default: Any) -> Any:
         try:
@@ -116,15 +127,3 @@ class TokenizerSettings:
 
 def _text(token: str | _Token) -> str:
     return token if isinstance(token, str) else token.content
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    if not os.path.lexists(path):
-        return {}
-    try:
-        settings = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise SourceError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(settings, dict):
-        raise SourceError(f"{path} does not hold a JSON object.")
-    return {key: value for key, value in settings.items() if value is not None}

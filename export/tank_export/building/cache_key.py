@@ -1,0 +1,91 @@
+"""Names a bundle in the build cache after everything that it depends on."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+import sharktank_like
+import tank_runtime
+from sharktank_like.sources.source import Source
+from tank_runtime.bundle.folder import LARGE_FILE_BYTES, change_stamp, file_sum
+from tank_runtime.errors import SourceError
+from tank_runtime.machine import hardware
+from tank_runtime.versions import tool_versions
+
+from ..disk.cache_folder import cache_folder, tile_table
+from ..targets import find_target
+from .options import input_files
+
+
+def entry_path(name: str, source: Source, options: Mapping[str, Any]) -> Path:
+    """Also starts to watch the inputs, so that a build refuses any that are no longer what the key says."""
+    source.watch(others := input_files(options))
+    target = find_target(options.get("target", "auto")).name
+    root = source.path if source.path.is_dir() else source.path.parent
+    key = {
+        "source": [
+            (str(file.relative_to(root)), checksum(file)) for file in source.files() if file.is_file()
+        ],
+        "other inputs": list(map(checksum, others)),
+        "options": {**options, "target": target, "calibration": None, "merge_lora": None},
+        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
+        "tiles": tile_table(target).exists() and checksum(tile_table(target)),
+        "tools": tool_versions(),
+        "code": _code_checksum(),
+    }
+    label = re.sub(r"[^\w.-]", "_", Path(os.path.abspath(name)).name, flags=re.ASCII).lstrip(".")[:60]
+    digest = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
+    return cache_folder() / "bundles" / f"{label}-{digest[:20]}"
+
+
+def checksum(file: Path) -> str:
+    """The checksum of a large file is kept on disk until the file's inode, size or times change."""
+    try:
+        if file.stat().st_size < LARGE_FILE_BYTES:
+            return xxhash.xxh3_128_hexdigest(file.read_bytes())
+        stamp = change_stamp(file)
+        identity = os.fsencode(f"{file.resolve()} {stamp}")
+        memo = cache_folder() / "checksums" / xxhash.xxh3_128_hexdigest(identity)
+        if remembered := _read_memo(memo):
+            return remembered
+        from sharktank_like.progress import stage
+
+        with stage(f"Reading {file.name}"):
+            computed = file_sum(file).checksum
+    except OSError as error:
+        raise SourceError(f"Cannot read {file}: {error.strerror}.") from error
+    if change_stamp(file) == stamp:
+        with contextlib.suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(json.dumps(computed))
+    return computed
+
+
+def memo_files() -> list[Path]:
+    """Lists the files in which `checksum` has kept its results, and no others."""
+    return [path for path in (cache_folder() / "checksums").glob("[0-9a-f]" * 32) if _read_memo(path)]
+
+
+def _read_memo(path: Path) -> str | None:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if match := re.fullmatch(rb'"(xxh3:[0-9a-f]{32})"', file.read(64)):
+            return match[1].decode()
+    return None
+
+
+def _code_checksum() -> str:
+    """In an install from a checkout, tank's code changes while its version number stays the same."""
+    digest = xxhash.xxh3_128()
+    for package in (*sharktank_like.__path__, Path(__file__).parents[1], *tank_runtime.__path__):
+        for file in sorted(Path(package).rglob("*.*")):
+            if "__pycache__" not in file.parts and file.is_file():
+                digest.update(file.read_bytes())
+    return digest.hexdigest()

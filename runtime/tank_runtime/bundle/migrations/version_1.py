@@ -1,0 +1,16 @@
+"""Format version 1 had one cache with a count of layers, where version 2 has a list of pools."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_MOST_LAYERS = 1024
+
+
+def upgrade(fields: dict[str, Any]) -> dict[str, Any]:
+    """A damaged manifest passes through, for its validation to refuse."""
+    match fields:
+        case {"model": {"cache": {"layers": int(count)} as cache} as model} if count <= _MOST_LAYERS:
+            pool = cache | {"name": "kv", "kind": "paged_kv", "layers": list(range(count))}
+            return fields | {"model": model | {"pools": [pool]}}
+    return fields
