@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
-#: The seconds before a stage is first shown, and between two reports in a log.
+#: A stage is first shown after this many seconds, and a log gets a line this often.
 _QUIET = 5.0
 #: Only the innermost piece of work reports.
 _open: list[threading.Event] = []
-#: When anything was last shown, or else when the outermost work began.
+#: This is when anything was last shown, or else when the outermost work began.
 _shown = 0.0
 
 

@@ -1,9 +1,9 @@
-"""Element types by name, and tensor types whose sizes may be symbolic."""
+"""Element types by name, tensor types whose sizes may be symbolic, and tensors that load on demand."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ DTYPES: dict[str, torch.dtype] = {
     "i64": torch.int64,
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-WIDE = ("f32", "bf16", "f16")
+UNQUANTIZED = ("f32", "bf16", "f16")
 FP8 = ("fp8_fn", "fp8_fnuz")
 
 
@@ -55,6 +55,23 @@ class TensorType:
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(s.name if isinstance(s, Dim) else str(s) for s in self.shape)}]"
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """A tensor whose type is known at once, and whose values are read or computed on each `load()`."""
+
+    type: TensorType
+    load: Callable[[], torch.Tensor]
+
+    def map(self, function: Callable[[torch.Tensor], torch.Tensor], dtype: str | None = None) -> LazyTensor:
+        """Returns the tensor after `function`, which must keep its shape."""
+        kind = TensorType(self.type.shape, dtype or self.type.dtype)
+        return LazyTensor(kind, lambda: function(self.load()))
+
+    def rows(self, start: int, count: int) -> LazyTensor:
+        kind = TensorType((count, *self.type.shape[1:]), self.type.dtype)
+        return LazyTensor(kind, lambda: self.load()[start : start + count])
 
 
 def bind_dims(types: Mapping[str, TensorType], shapes: Mapping[str, Any]) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def generate(folder: Path, size: float, sparse: bool) -> None:
         settings |= SPARSE | {"num_hidden_layers": max(1, round(size / SPARSE_LAYER_BYTES) - 1)}
     (folder / "config.json").write_text(json.dumps(settings))
     family, header, end = FAMILIES[settings["model_type"]], {}, 0
-    for name, shape in family.read_config(Fields(settings, "the benchmark")).plain_shapes().items():
+    for name, shape in family.read_config(Fields(settings, "the benchmark")).tensor_shapes().items():
         count = SPARSE["num_experts"] if "_exps." in name else 1
         for expert in range(count):
             own = (shape[0] // count, *shape[1:])

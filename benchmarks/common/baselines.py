@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sharktank_like.families import FAMILIES
-from sharktank_like.layers.attention import OUTPUT, QKV
-from sharktank_like.layers.mlp import DOWN, GATE_UP
 from sharktank_like.model.transformer import Transformer
+from sharktank_like.tensor_names import DOWN, GATE_UP, OUTPUT, QKV
 
 Step = Callable[[], object]
 
@@ -123,7 +122,7 @@ class Transformers:
                 return get(name)
             return (get(f"{name}:qs").float() * get(f"{name}:d")).bfloat16()
 
-        state = {FAMILIES["llama"].source_name(name): values(name) for name in c.plain_shapes()}
+        state = {FAMILIES["llama"].source_name(name): values(name) for name in c.tensor_shapes()}
         self.model.load_state_dict(state, assign=True)
 
     @torch.no_grad()

@@ -44,9 +44,8 @@ TOLERANCE = 0.08
 def write_seeded(preset: str, path: Path) -> None:
     import torch
 
-    from sharktank_like.model.checkpoint import LazyTensor
     from sharktank_like.sources.opening import open_source
-    from sharktank_like.tensors import DTYPES
+    from sharktank_like.tensors import DTYPES, LazyTensor
     from sharktank_like.writers.gguf import GgufOutput
     from tank_runtime.bundle.manifest import Parameter
     from tank_runtime.device.seeded import seeded_weights

@@ -19,8 +19,9 @@ import numpy as np
 import torch
 
 import tank_runtime
+from sharktank_like.layers import Numerics
 from sharktank_like.model.eager import sequence_step
-from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from sharktank_like.tensors import DTYPES
 from tank_export.building.options import WEIGHT_OPTIONS

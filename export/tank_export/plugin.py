@@ -67,7 +67,7 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
     require_memory(f"The eager model of {source}", need, host_free_bytes(), "Leave out --against.")
 
     def logits(tokens: list[int]) -> np.ndarray:
-        vocab, longest = model.config.vocab_size, model.config.longest
+        vocab, longest = model.config.vocab_size, model.config.max_positions
         if not 0 < len(tokens) <= longest or not all(0 <= token < vocab for token in tokens):
             raise RequestError(f"{source} takes 1 to {longest} tokens, with ids below {vocab}.")
         return eager.logits(model, [int(token) for token in tokens]).numpy()

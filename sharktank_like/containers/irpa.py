@@ -19,8 +19,7 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..fields import Fields, read_start
-from ..model.checkpoint import LazyTensor
-from ..tensors import DTYPES, TensorType
+from ..tensors import DTYPES, LazyTensor, TensorType
 from . import streaming
 
 MAGIC = b"IRPA"

@@ -20,8 +20,7 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 
 from ..fields import Fields, read_start
-from ..model.checkpoint import LazyTensor
-from ..tensors import TensorType
+from ..tensors import LazyTensor, TensorType
 from . import streaming
 
 _DTYPES = {

@@ -10,8 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..model.checkpoint import LazyTensor
-from ..tensors import TensorType
+from ..tensors import LazyTensor, TensorType
 
 #: Holds the place of a checksum in an index whose size must be known first.
 NO_CHECKSUM = "0" * 16

@@ -1,4 +1,4 @@
-"""EAGLE-3 heads, as the speculators package saves them or as their authors do."""
+"""EAGLE-3 drafters, as the speculators package saves them or as their authors do."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import pickle
 import zipfile
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -17,17 +16,14 @@ from ..families import llama, qwen3
 from ..families.settings import read_window, with_window
 from ..families.tensor_names import Tensors, renamed
 from ..fields import Fields
-from ..layers import Attention, Block, Layer, Matrix, Network, Projection, RmsNorm, Step
-from ..layers.network import Stage
-from ..model.checkpoint import Checkpoint, LazyTensor
-from ..model.config import WEIGHT
+from ..layers import Attention, Block, Layer, Matrix, ModelContext, Network, Projection, RmsNorm, Step
+from ..layers.network import Sublayer
+from ..model.checkpoint import Checkpoint
 from ..sources import huggingface
 from ..sources.source import PICKLED_WEIGHTS, Source
-from ..tensors import DTYPE_NAMES, TensorType
-from .base import TARGET_IDS, Head, Pairing, joined
-
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
+from ..tensor_names import WEIGHT
+from ..tensors import DTYPE_NAMES, LazyTensor, TensorType
+from .base import TARGET_IDS, Drafter, Pairing, joined
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _MODULES = qwen3.MODULES | {
@@ -40,15 +36,17 @@ _MODULES = qwen3.MODULES | {
 
 @dataclass(frozen=True)
 class _Merge(Layer):
-    #: For each stream, or for all as one.
+    """Projects several of the target's residual streams to one vector of features."""
+
+    #: There may be a norm for each stream, and one for all of them side by side.
     norms: tuple[RmsNorm, ...]
     whole_norm: RmsNorm | None
     projection: Projection
 
-    def parts(self) -> tuple[Layer | None, ...]:
+    def children(self) -> tuple[Layer | None, ...]:
         return *self.norms, self.whole_norm, self.projection
 
-    def __call__(self, model: Transformer, *streams: Tensor) -> Tensor:
+    def __call__(self, model: ModelContext, *streams: Tensor) -> Tensor:
         normed = [norm(model, x) for norm, x in zip(self.norms, streams, strict=False)] or streams
         return self.projection(
             model, Step(streams[0], streams[0], []), joined(model, *normed), self.whole_norm
@@ -56,27 +54,28 @@ class _Merge(Layer):
 
 
 @dataclass(frozen=True)
-class _Opening(Stage):
-    """Attention over tokens and features, which is added to the features."""
+class _FirstSublayer(Sublayer):
+    """Attends over tokens and features, and adds the result to the features."""
 
     pairing: Pairing
     attention: Attention
     norms_residual: bool
 
-    def parts(self) -> tuple[Layer, ...]:
+    def children(self) -> tuple[Layer, ...]:
         return self.pairing, self.attention
 
-    def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         both, normed = self.pairing(model, step, x)
-        return self.attention(model, step, both, None, normed if self.norms_residual else step.features)
+        residual = normed if self.norms_residual else step.extras["features"]
+        return self.attention(model, step, both, None, residual)
 
 
 @dataclass(frozen=True)
-class Eagle3(Head, qwen3.Qwen3):
-    #: Whether it has Qwen3's norms on q and k.
+class Eagle3(Drafter, qwen3.Qwen3):
+    #: A drafter for Qwen3 has that family's norms on q and k.
     head_norms: bool = False
     norms_residual: bool = False
-    #: Whether there is a norm on each stream before they are merged, or one on all.
+    #: There may be a norm on each stream before they are merged, or one on all of them together.
     norms_streams: bool = False
     norms_merged: bool = False
 
@@ -87,16 +86,16 @@ class Eagle3(Head, qwen3.Qwen3):
         if layer:
             return llama.Llama.block(self, layer)
         pairing = Pairing(self.norm("blk.0.attn_norm"), self.norm("blk.0.feature_norm"))
-        attention = replace(self.attention(0), inputs=2 * self.hidden_size)
-        return _Opening(pairing, attention, self.norms_residual), llama.Llama.block(self, 0)[1]
+        attention = replace(self.attention(0), input_size=2 * self.hidden_size)
+        return _FirstSublayer(pairing, attention, self.norms_residual), llama.Llama.block(self, 0)[1]
 
-    def head(self) -> Projection:
-        return replace(super().head(), matrices=(Matrix("output", self.draft_vocab_size),))
+    def lm_head(self) -> Projection:
+        return replace(super().lm_head(), matrices=(Matrix("output", self.draft_vocab_size),))
 
     def build_network(self) -> Network:
         count, width, matrix = len(self.taps), self.target_width, Matrix("blk.0.merge", self.hidden_size)
         merge = _Merge(
-            tuple(self.norm(f"stream_norm.{i}", width) for i in range(count * self.norms_streams)),
+            tuple(self.norm(f"stream_norm.{i}", width) for i in range(count)) if self.norms_streams else (),
             self.norm("blk.0.merge_norm", count * width) if self.norms_merged else None,
             Projection(matrix.name, count * width, (matrix,)),
         )
@@ -114,7 +113,7 @@ def read_config(fields: Fields, target_layers: int) -> Eagle3:
     )
     config = llama.read_shape(layer, Eagle3, "eagle3", defaults)
     config = with_window(config, layer, read_window(layer, 0), ())
-    # Those in `eagle_config` count the layers whose output is taken.
+    # `eagle_config` names the layers whose output is taken, and a tap is a layer's input.
     outputs = tuple(i + 1 for i in fields.table("eagle_config").get(_TAPS, tuple[int, ...], ()))
     taps = fields.get(_TAPS, tuple[int, ...], outputs) or (2, target_layers // 2, target_layers - 3)
     if not all(0 <= tap <= target_layers for tap in taps) or len(taps) > 16:
@@ -143,20 +142,20 @@ def read_config(fields: Fields, target_layers: int) -> Eagle3:
 
 
 def read(source: Source, target_layers: int, has_weights: bool = True) -> Checkpoint:
-    """It lacks `token_embd` if the head uses the target's. Without weights, only its config is read."""
+    """The result lacks `token_embd` if the drafter uses the target's. A preset needs only the config."""
     folder, fields = source.path, source.config
     config = read_config(fields, target_layers)
     if has_weights:
         pickled = not source.shards and (folder / PICKLED_WEIGHTS).exists()
         found = _unpickled(folder / PICKLED_WEIGHTS) if pickled else source.tensors()
     else:
-        shapes = config.plain_shapes().items()
+        shapes = config.tensor_shapes().items()
         found = {
             _FAMILY.source_name(n): LazyTensor(TensorType(shape, "bf16"), torch.Tensor) for n, shape in shapes
         }
         found = {name.removeprefix("model."): tensor for name, tensor in found.items()}
         found["d2t"] = LazyTensor(TensorType((config.draft_vocab_size,), "i64"), torch.Tensor)
-    found.pop("t2d", None)  # The inverse of d2t, for training.
+    found.pop("t2d", None)  # Only training needs this inverse of d2t.
     offsets, found = found.pop("d2t", None), renamed(found, {"midlayer.": "layers.0."})
     found = {name if name.startswith("lm_head.") else f"model.{name}": t for name, t in found.items()}
     table = TensorType((config.vocab_size, config.hidden_size), "f32")

@@ -1,25 +1,21 @@
-"""The head for further tokens that a checkpoint carries: one more block of its own kind."""
+"""Multi-token prediction: a drafter that comes with a checkpoint, as one more block of the model's kind."""
 
 from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from ..families.tensor_names import renamed
-from ..layers import Block, Layer, Matrix, Projection, Step
-from ..layers.network import Stage
+from ..layers import Block, Layer, Matrix, ModelContext, Projection, Step
+from ..layers.network import Sublayer
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
-from ..quantize import widen
+from ..quantize import dequantize
 from ..sources import huggingface
 from ..sources.source import Source
-from .base import Head, Pairing
-
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
+from .base import Drafter, Pairing
 
 _OWN = {
     "token_norm": "model.enorm",
@@ -29,35 +25,32 @@ _OWN = {
 
 
 @dataclass(frozen=True)
-class _Opening(Stage):
+class _FirstSublayer(Sublayer):
     pairing: Pairing
     projection: Projection
 
-    def parts(self) -> tuple[Layer, ...]:
+    def children(self) -> tuple[Layer, ...]:
         return self.pairing, self.projection
 
-    def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         return self.projection(model, step, self.pairing(model, step, x)[0])
 
 
 @dataclass(frozen=True)
-class Mtp(Head):
-    #: The target's settings, with one layer.
+class Mtp(Drafter):
+    #: These are the target's settings, cut down to one block.
     body: ModelConfig | None = None
 
     def block(self, layer: int) -> Block:
         assert self.body
-        matrix, pairing = (
-            Matrix("blk.0.pair_proj", self.hidden_size),
-            Pairing(*map(self.norm, list(_OWN)[:2])),
-        )
-        return _Opening(pairing, Projection(matrix.name, 2 * self.hidden_size, (matrix,))), *self.body.block(
-            0
-        )
+        pairing = Pairing(self.norm("token_norm"), self.norm("feature_norm"))
+        matrix = Matrix("blk.0.pair_proj", self.hidden_size)
+        projection = Projection(matrix.name, 2 * self.hidden_size, (matrix,))
+        return _FirstSublayer(pairing, projection), *self.body.block(0)
 
 
 def read(source: Source) -> Checkpoint | None:
-    """The head in a checkpoint's folder, with the target's embedding and output. None if it has none."""
+    """Reads the drafter in a checkpoint's folder, if it has one, with the target's embedding and LM head."""
     fields, family, config = huggingface.read_settings(source)
     if family.mtp is None:
         return None
@@ -70,7 +63,7 @@ def read(source: Source) -> Checkpoint | None:
     tables = {name: found[name] for name in found if name.startswith("lm_head.") or ".embed_tokens." in name}
     tables = {name: tensor for name, tensor in tables.items() if not name.startswith(tuple(spellings))}
     shared = {field.name: getattr(body, field.name) for field in dataclasses.fields(ModelConfig)}
-    head = Mtp(
+    drafter = Mtp(
         **shared,
         taps=(config.layers,),
         target_width=body.hidden_size,
@@ -78,5 +71,5 @@ def read(source: Source) -> Checkpoint | None:
         body=body,
     )
     family = replace(family, modules={**family.modules, **_OWN})
-    checkpoint = huggingface.assemble(source.path, fields, family, head, own | tables, body)
-    return widen(checkpoint, head.always_wide, checkpoint.dtype)
+    checkpoint = huggingface.assemble(source.path, fields, family, drafter, own | tables, body)
+    return dequantize(checkpoint, checkpoint.dtype, drafter.unquantized_matrices)

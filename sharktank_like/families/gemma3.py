@@ -9,7 +9,7 @@ from ..fields import Fields
 from ..layers import Attention, Block, Embedding, Residual, RmsNorm
 from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
-from ..tensors import WIDE
+from ..tensors import UNQUANTIZED
 from . import llama, qwen3, wrappers
 from .family import Family
 from .gguf_style import GgufStyle
@@ -61,9 +61,9 @@ class Gemma3(TwoRopes, qwen3.Qwen3):
         return replace(super().attention(layer), scale=self.attention_scale or self.head_dim**-0.5)
 
     @property
-    def longest(self) -> int:
+    def max_positions(self) -> int:
         """Gemma's `max_seq_len` already includes the linear scaling of the full layers."""
-        return self.max_seq_len if self.rope.scaling == "linear" else super().longest
+        return self.max_seq_len if self.rope.scaling == "linear" else super().max_positions
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
@@ -104,7 +104,7 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     """Gemma's norms multiply by one plus their weight. The sum is kept in f32, where it loses least."""
     return {
         name: tensor.map(lambda weight: weight.float() + 1, "f32")
-        if name.endswith("norm.weight") and tensor.type.dtype in WIDE
+        if name.endswith("norm.weight") and tensor.type.dtype in UNQUANTIZED
         else tensor
         for name, tensor in llama.adapt(config, tensors).items()
     }

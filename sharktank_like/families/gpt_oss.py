@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 
 from ..fields import Fields
 from ..layers import Attention, Block, Experts, Residual
-from ..layers.attention import OUTPUT, QKV
-from ..model.checkpoint import LazyTensor
 from ..model.config import ModelConfig
-from ..tensors import TensorType
+from ..tensor_names import OUTPUT, QKV
+from ..tensors import LazyTensor, TensorType
 from . import llama, sparse
 from .family import Family
 from .gguf_style import GgufStyle

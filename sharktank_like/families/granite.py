@@ -38,15 +38,19 @@ class Granite(llama.Llama):
 
     def attention(self, layer: int) -> Attention:
         return replace(
-            super().attention(layer), scale=self.attention_multiplier, multiplier=self.residual_multiplier
+            super().attention(layer),
+            scale=self.attention_multiplier,
+            output_multiplier=self.residual_multiplier,
         )
 
     def mlp(self, layer: int) -> Branch:
         sizes = self.hidden_size, self.intermediate_size
-        return GatedMlp(layer, *sizes, self.activation, self.biases, multiplier=self.residual_multiplier)
+        return GatedMlp(
+            layer, *sizes, self.activation, self.biases, output_multiplier=self.residual_multiplier
+        )
 
-    def head(self) -> Projection:
-        return replace(super().head(), multiplier=1 / self.logits_scaling)
+    def lm_head(self) -> Projection:
+        return replace(super().lm_head(), multiplier=1 / self.logits_scaling)
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()

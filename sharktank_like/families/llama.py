@@ -8,11 +8,10 @@ from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention, Block, GatedMlp, Residual
-from ..layers.attention import OUTPUT, QKV
-from ..layers.mlp import DOWN, GATE_UP
 from ..layers.network import Branch
 from ..layers.rope import SCALINGS, RopeConfig
-from ..model.config import LINEARS, ModelConfig
+from ..model.config import ModelConfig
+from ..tensor_names import DOWN, GATE_UP, LINEARS, OUTPUT, QKV
 from .family import Family
 from .gguf_style import GgufStyle
 from .rope_settings import read_rope

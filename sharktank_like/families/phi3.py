@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 
 from ..fields import Fields
-from ..layers.attention import QKV
-from ..layers.mlp import GATE_UP
 from ..model.config import ModelConfig
+from ..tensor_names import GATE_UP, QKV
 from . import llama
 from .family import Family
 from .gguf_style import GgufStyle
@@ -32,7 +31,7 @@ def read_config(fields: Fields) -> ModelConfig:
 
 def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     fused = {
-        module: dict(zip(parts, config.outputs(linears), strict=True))
+        module: dict(zip(parts, config.output_sizes(linears), strict=True))
         for module, (linears, parts) in _FUSED.items()
     }
     return split_fused(llama.adapt(config, tensors), fused)

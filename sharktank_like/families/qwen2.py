@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..fields import Fields
-from ..layers.attention import QKV
 from ..model.config import ModelConfig
+from ..tensor_names import QKV
 from . import llama
 from .family import Family
 from .gguf_style import GgufStyle

@@ -15,9 +15,8 @@ from ..fields import Fields
 from ..layers import Experts
 from ..layers.experts import ROUTER, STACKS
 from ..layers.network import Branch
-from ..model.checkpoint import LazyTensor
 from ..ops import Routing
-from ..tensors import TensorType
+from ..tensors import LazyTensor, TensorType
 from . import llama
 from .tensor_names import Tensors
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tank_runtime.errors import SourceError
 
-from ..model.checkpoint import LazyTensor
+from ..tensors import LazyTensor
 
 Tensors = dict[str, LazyTensor]
 

@@ -1,4 +1,7 @@
-"""Weight formats. A new one is a file here and a line below; unless `Grouped`, a decoder a backend."""
+"""Weight formats.
+
+A new format is a file here and a line below. Unless it is `Grouped`, each backend also needs a decoder.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +9,19 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ..tensors import DTYPES, WIDE, TensorType
+from ..tensors import DTYPES, UNQUANTIZED, TensorType
 from . import fp4, fp6, fp8, ggml, integers
 from .base import SmallFloat, Storage
 from .grouped import CHUNK, TILE, WHOLE_ROW, Grouped
 
-#: The formats whose codes are small floats.
+#: The codes of these formats are small floats.
 CODED: dict[str, SmallFloat] = {storage.name: storage for storage in (fp8.FN, fp8.FNUZ, fp6.FP6)}
 _GROUPED = (*integers.STORAGES, *(block.storage for block in ggml.BLOCKS.values()), fp4.NVFP4)
 GROUPED: dict[str, Grouped] = {storage.name: storage for storage in _GROUPED}
-STORAGES: dict[str, Storage] = {name: Storage(name, name) for name in WIDE} | CODED | GROUPED
-#: The dtypes that activations are clamped to, and their largest values.
+STORAGES: dict[str, Storage] = {name: Storage(name, name) for name in UNQUANTIZED} | CODED | GROUPED
+#: Activations are clamped to these values when they are cast to these types.
 LARGEST = {fp8.FN.name: fp8.FN.largest, fp8.FNUZ.name: fp8.FNUZ.largest, "f16": 65504.0}
-#: The most rows or columns that one scale of a block covers.
+#: One scale of a block covers at most this many rows or columns.
 _LARGEST_BLOCK = 4096
 
 
@@ -26,18 +29,19 @@ _LARGEST_BLOCK = 4096
 class WeightFormat:
     """How a linear stores its `[outputs, inputs]` matrix, and how it rounds its input."""
 
-    #: A key of `STORAGES`.
+    #: The storage is a key of `STORAGES`.
     storage: str
-    #: What one scale covers: "none" (wide storage), "tensor", "row", "block" or "group".
+    #: One scale covers a "tensor", a "row", a "block" or a "group". An unquantized matrix has "none".
     scaling: str = "none"
-    #: Rows and columns of a block.
+    #: A block has this many rows and columns.
     block: tuple[int, int] | None = None
-    #: "wide"; fp8 with a scale that is "static", or per token and "dynamic" or "pow2"; or "int8" with a
-    #: scale for each 32, which only CPU kernels do.
+    #: Parameter files store this value. "wide" leaves the input unquantized. "static" rounds it to fp8 with a
+    #: stored scale, and "dynamic" and "pow2" with a scale for each token. "int8" has a scale for each 32
+    #: inputs, and only CPU kernels do that.
     activations: str = "wide"
-    #: The inputs in a group. A row's last group may be shorter.
+    #: A group has this many inputs. A row's last group may be shorter.
     group: int = 0
-    #: Whether the columns are stored in another order, which the matrix's `ORDER` tensor gives.
+    #: The columns of a reordered matrix are stored in the order that its `ORDER` tensor gives.
     reordered: bool = False
 
     @staticmethod
@@ -54,12 +58,12 @@ class WeightFormat:
 
     @property
     def input_multiple(self) -> int:
-        """What the number of inputs must be a multiple of."""
-        return CHUNK if self.group else self.stored.parts
+        """The number of inputs must be a multiple of this."""
+        return CHUNK if self.group else self.stored.segments
 
     @property
     def output_multiple(self) -> int:
-        """How many rows share their scales or a tile."""
+        """This many rows share their scales or a tile, so fused matrices must meet at a multiple of it."""
         return TILE if self.group else self.block[0] if self.block else 1
 
     @property
@@ -74,7 +78,7 @@ class WeightFormat:
         return fits and self.scaling in self.stored.scalings and self.activations in self.stored.activations
 
     def can_stack(self, outputs: int) -> bool:
-        """Whether one matrix in this format can hold those of several experts, each of `outputs` rows."""
+        """Returns whether one matrix in this format can stack several experts, each of `outputs` rows."""
         return (
             self.scaling != "tensor" and self.activations != "static" and not outputs % self.output_multiple
         )
@@ -82,7 +86,7 @@ class WeightFormat:
     def in_words(self) -> str:
         if self.group:
             group = "a scale per row" if self.group == WHOLE_ROW else f"groups of {self.group}"
-            return f"{self.storage}, {group}{', reordered' * self.reordered}"
+            return f"{self.storage}, {group}{', reordered' if self.reordered else ''}"
         return f"{self.storage}, {self.scaling} scales, {self.activations} activations"
 
     def codes_type(self, outputs: int, inputs: int) -> TensorType:
@@ -98,7 +102,7 @@ class WeightFormat:
         return TensorType((outputs, 1) if self.scaling == "row" else (), dtype)
 
     def dequantize(self, codes: Tensor, scale: Tensor | None) -> Tensor:
-        """The matrix in f32, with its columns as they are stored and the rows that pad its last tile."""
+        """Returns the matrix in f32, with its columns in stored order and the rows that pad its last tile."""
         if self.group:
             assert scale is not None
             return self.grouped.dequantize(codes, scale, self.group)
@@ -116,7 +120,7 @@ def is_group(size: int) -> bool:
     return size == CHUNK // 2 or (0 < size <= WHOLE_ROW and size % CHUNK == 0)
 
 
-#: The values of `--quant`. The storage "fp8" stands for fn or fnuz.
+#: These are the values of `--quant`. The storage "fp8" stands for fn or fnuz.
 SCHEMES = {
     "fp8": WeightFormat("fp8", "row", activations="dynamic"),
     "fp8-static": WeightFormat("fp8", "tensor", activations="static"),
@@ -126,8 +130,8 @@ SCHEMES = {
     "int8": WeightFormat.in_groups("int8", 32),
     "int4": WeightFormat.in_groups("int4", 32),
 }
-#: Those of `--head-quant`, and the scheme that each stands for.
-HEAD_SCHEMES = {"fp8": "fp8-weight", "int8": "int8", "int4": "int4"}
+#: Each value of `--head-quant` stands for one of the schemes above.
+LM_HEAD_SCHEMES = {"fp8": "fp8-weight", "int8": "int8", "int4": "int4"}
 
 
 def scheme_format(scheme: str, fp8: str, group: int | None = None) -> WeightFormat:

@@ -14,30 +14,30 @@ from ..tensors import DTYPES, TensorType
 class Storage:
     """How the codes of a matrix lie in memory. The value of a code is the code times its scale.
 
-    A stored row is `planes` equal runs of elements. Side by side, they give `parts` equal runs of inputs.
+    A stored row is `planes` equal runs of elements. Side by side, they give `segments` equal runs of inputs.
     """
 
     name: str
-    #: Of the stored elements, and of the scales if there are any.
+    #: These are the types of the stored elements, and of the scales if there are any.
     dtype: str
     scale_dtype: str | None = None
-    #: The file in each backend's `decoders` folder that reads it.
+    #: The file of this name in each backend's `decoders` folder reads the format.
     decoder: str = "wide"
     planes: int = 1
-    parts: int = 1
-    #: What one scale may cover, and how a linear may round its input.
+    segments: int = 1
+    #: A `WeightFormat` with this storage may have these values of `scaling` and `activations`.
     scalings: tuple[str, ...] = ("none",)
     activations: tuple[str, ...] = ("wide",)
 
     def codes_type(self, outputs: int, inputs: int) -> TensorType:
-        return TensorType((outputs, inputs // self.parts * self.planes), self.dtype)
+        return TensorType((outputs, inputs // self.segments * self.planes), self.dtype)
 
     def pack(self, values: Tensor) -> Tensor:
         """Stores values that the format holds exactly."""
         return values.to(DTYPES[self.dtype])
 
     def unpack(self, codes: Tensor) -> Tensor:
-        """The stored values in f32, before scaling."""
+        """Returns the stored values in f32, before scaling."""
         return codes.float()
 
 
@@ -50,7 +50,7 @@ class SmallFloat(Storage):
     mantissa_bits: int
 
     def nearest(self, values: Tensor) -> Tensor:
-        """The nearest values, in f32: ties go to even, and what is too large is clamped.
+        """Rounds to the format's values, in f32. Ties go to even, and what is too large is clamped.
 
         Adding a large number drops a value's low bits. That is several times faster than a cast and one back.
         """
@@ -60,6 +60,6 @@ class SmallFloat(Storage):
         return clamped.add_(large).sub_(large).copysign_(values)
 
     def scale_for(self, amax: Tensor, pow2: bool = False) -> Tensor:
-        """The scale that brings magnitudes up to `amax` into range. That of zeros is still positive."""
+        """Returns the scale that brings magnitudes up to `amax` into range. It is positive even for zeros."""
         amax = amax.float().clamp(min=1e-12)
         return torch.pow(2.0, -torch.log2(self.largest / amax).floor()) if pow2 else amax / self.largest

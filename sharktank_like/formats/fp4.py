@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .grouped import WHOLE_ROW, Factor, Grouped
 
-#: Twice the values, which makes them integers. Bit 3 of a code is its sign.
+#: The values are doubled, which makes them integers. Bit 3 of a code is its sign.
 _DOUBLED, _ZERO = (0, 1, 2, 3, 4, 6, 8, 12), 12
 _TABLE = tuple(_ZERO + sign * value for sign in (1, -1) for value in _DOUBLED)
 

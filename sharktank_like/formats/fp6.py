@@ -42,7 +42,7 @@ FP6 = _Fp6(
     "f16",
     decoder="fp6",
     planes=3,
-    parts=4,
+    segments=4,
     scalings=("row",),
     largest=28.0,
     smallest_normal=0.25,

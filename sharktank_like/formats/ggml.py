@@ -11,7 +11,7 @@ from torch import Tensor
 from .fp4 import MXFP4
 from .grouped import Factor, Grouped, split_bytes
 
-#: A block's fields by name, each as `[rows, blocks, bytes]`.
+#: These are a block's fields by name, each as `[rows, blocks, bytes]`.
 Fields = dict[str, Tensor]
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _TABLE = tuple(value + 128 for value in _NONLINEAR)
@@ -25,14 +25,14 @@ _NIBBLES = (Factor("scale", "low4"), Factor("minimum", "high4"), _OUTER, _OUTER_
 @dataclass(frozen=True)
 class Block:
     storage: Grouped
-    #: The bytes of each field, in their order. "d" and "m" are f16, and "s" holds the small scales.
+    #: The fields take this many bytes, in this order. "d" and "m" are f16, and "s" holds the small scales.
     sizes: dict[str, int]
-    #: For each plane of the codes, how many bytes its fields run over: see `split_bytes`.
+    #: Each plane of the codes has its `run` for `split_bytes`.
     runs: tuple[int, ...]
     small_scales: Callable[[Tensor], Fields] | None = None
 
     def codes(self, rows: Tensor) -> Tensor:
-        """Of rows of a file's bytes."""
+        """Returns the codes, a byte each, in `rows` of a GGUF file's bytes."""
         fields, bits, low = self._fields(rows), self.storage.bits, self.storage.low_bits
         if bits == 8:
             return (fields["low"] ^ 0x80).flatten(1)
@@ -45,7 +45,7 @@ class Block:
         fields = self._fields(rows)
         halves = {name: fields[name].flatten(1).clone().view(torch.float16) for name in fields.keys() & "dm"}
         if self.small_scales is None:
-            # Here "m" is added.
+            # These types add "m", and `Grouped` subtracts its minimum.
             return {"scale": halves["d"]} | ({"minimum": -halves["m"]} if "m" in halves else {})
         small = {role: values.flatten(1) for role, values in self.small_scales(fields["s"]).items()}
         return small | {{"d": "outer_scale", "m": "outer_minimum"}[name]: halves[name] for name in halves}
@@ -105,5 +105,5 @@ _BLOCKS = (
     Block(_type("iq4_xs", 4, 32, 128, *_SIGNED), {"d": 2, "s": 6, "low": 128}, (16,), _iq4_xs),
     Block(MXFP4, {"s": 1, "low": 16}, (16,), _plain),
 )
-#: By the type's name in lower case.
+#: The keys are llama.cpp's names of the types, in lower case.
 BLOCKS = {block.storage.name: block for block in _BLOCKS}

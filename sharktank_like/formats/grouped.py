@@ -8,7 +8,7 @@ A *tile* is 16 rows, and a matrix is padded to whole tiles. Both of its tensors 
 the same element of the 16 rows lies side by side:
 
 - Codes are `[inputs / 32, bits, 16]` words. The 32 inputs of a *chunk* form 8 *quads* of 4 codes, one in each
-  byte of a word. Quad `4h + t` has the inputs `16h + 2t + (0, 1, 8, 9)`, as a lane of a GPU's matrix unit
+  byte of a word. Quad `4h + t` has the inputs `16h + 2t + (0, 1, 8, 9)`, as a thread of a GPU's matrix unit
   does. A plane of `b` bits takes `b` words, and has quad `j` in word `j % b`, from bit `j // b * b` of each
   byte. Codes of 3, 5 and 6 bits have a low plane and then a high one.
 - Scales are bytes: each factor in turn, as `[groups, 16]`.
@@ -24,21 +24,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import DTYPES, WIDE, TensorType
+from ..tensors import DTYPES, UNQUANTIZED, TensorType
 from .base import Storage
 
 TILE, CHUNK, WHOLE_ROW = 16, 32, 2**30
 ROLES = ("scale", "outer_scale", "zero", "minimum", "outer_minimum")
-#: Besides floats. "e8m0" is a power of two. "low4" and "high4" are the halves of one byte, in that order.
+#: A factor is a float, or one of these. "e8m0" is a power of two.
+#: "low4" and "high4" are the halves of one byte, in that order.
 _BYTES = ("u8", "i8", "e8m0", "low4", "high4")
-#: A middling value of each kind of small scale, and its byte.
+#: Random weights get this middling value for each kind of small scale. The second number is its byte.
 _TYPICAL = {"u8": (32, 32), "i8": (32, 32), "low4": (8, 0x88), "fp8_fn": (1, 0x38)}
 
 
 class Factor(NamedTuple):
     role: str
     dtype: str
-    #: The inputs that one value covers. 0 is the matrix's group.
+    #: One value covers this many inputs, or the matrix's group if it is 0.
     span: int = 0
 
 
@@ -60,11 +61,11 @@ class Grouped(Storage):
     activations: tuple[str, ...] = ("wide", "int8")
     bits: int
     factors: tuple[Factor, ...]
-    #: 0 leaves it to each matrix.
+    #: If this is 0, each matrix chooses its own group size.
     group: int = 0
-    #: If it is not a factor.
+    #: A format that stores no zero points uses this one.
     zero: int = 0
-    #: Of unsigned bytes, for 4 bits. Without one, a code stands for itself.
+    #: A 4-bit format may look its codes up in a table of unsigned bytes. Otherwise a code stands for itself.
     table: tuple[int, ...] = ()
     unit: float = 1.0
 
@@ -92,13 +93,13 @@ class Grouped(Storage):
         return max(run.end for run in self.runs(inputs, group).values())
 
     def typical_runs(self, inputs: int, group: int) -> tuple[tuple[str, int, float], ...]:
-        """As `Parameter.typical` of a manifest. Small scales are given as their bytes."""
+        """Returns plausible factors for random weights. Small scales are given as their bytes."""
         codes = torch.tensor(self.table or range(2**self.bits)).float()
         small, byte = _TYPICAL.get(self.factors[0].dtype, (1, 0))
         scale = 1 / (codes.std().item() * self.unit * small * inputs**0.5)
         runs = []
         for role, run in self.runs(inputs, group).items():
-            if run.dtype in (*WIDE, "e8m0"):
+            if run.dtype in (*UNQUANTIZED, "e8m0"):
                 value = scale * codes.mean().item() if role.endswith("minimum") else scale
                 runs.append((run.dtype, -(-inputs // run.span) * TILE, value))
             elif run.dtype != "high4":
@@ -106,7 +107,7 @@ class Grouped(Storage):
         return tuple(runs)
 
     def pack(self, values: Tensor) -> Tensor:
-        """Of codes, as bytes."""
+        """Packs codes, given as a byte each, into tiles of words."""
         pairs = values.contiguous().view(torch.int16).view(len(values), -1, 2, 2, 4)
         quads = pairs.transpose(3, 4).flatten(2).view(torch.int32)
         words = []
@@ -118,7 +119,7 @@ class Grouped(Storage):
         return _tiled(torch.cat(words, 2).flatten(1))
 
     def pack_factors(self, factors: Mapping[str, Tensor]) -> Tensor:
-        """Each is `[outputs, groups]`, in its own type."""
+        """Packs the factors into bytes. Each is given as `[outputs, groups]`, in its own type."""
         runs: list[Tensor] = []
         for role, dtype, _ in self.factors:
             raw = factors[role].view(torch.uint8) if factors[role].itemsize == 1 else factors[role]
@@ -128,7 +129,7 @@ class Grouped(Storage):
         return torch.cat(runs, 1)
 
     def unpack(self, codes: Tensor) -> Tensor:
-        """`table[code]`, for whole tiles."""
+        """Returns `table[code]` in f32, with the rows that pad the last tile."""
         words = codes.unflatten(1, (-1, self.bits, TILE)).permute(0, 3, 1, 2).flatten(0, 1)
         quads, start = [], 0
         for shift, bits in self._planes():
@@ -143,7 +144,7 @@ class Grouped(Storage):
         return values.float()
 
     def unpack_factors(self, scales: Tensor, inputs: int, group: int) -> dict[str, Tensor]:
-        """Each in f32, as `[rows, its groups]`."""
+        """Returns each factor in f32, as `[rows, its groups]`."""
         return {
             role: _values(scales[:, run.start : run.end], run.dtype)
             .unflatten(1, (-1, TILE))
@@ -168,19 +169,19 @@ class Grouped(Storage):
         return values.flatten(1)
 
     def _planes(self) -> list[tuple[int, int]]:
-        """The lowest bit of each, and its bits."""
+        """Returns the lowest bit and the number of bits of each plane."""
         planes = [(0, self.low_bits), (self.low_bits, self.bits - self.low_bits)]
         return [plane for plane in planes if plane[1]]
 
 
 def split_bytes(raw: Tensor, bits: int, run: int = 1) -> Tensor:
-    """The fields of bytes, along the last axis. Each `run` bytes give their lowest fields, then the next."""
+    """Splits bytes into fields of `bits`. Each `run` bytes give their lowest fields, and then the next."""
     runs = raw.unflatten(-1, (-1, run))
     return torch.cat([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
 def _mask(bits: int) -> int:
-    """The low bits of each byte of a signed word."""
+    """Returns a mask for the low bits of each byte of a signed word."""
     return -1 if bits == 8 else (2**bits - 1) * 0x01010101
 
 

@@ -8,24 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..tensors import WIDE
+from ..tensors import UNQUANTIZED
 from .grouped import Factor, Grouped
 
-#: Where a group's largest weight may land, in steps from the lowest code. Beyond that code it is clamped.
+#: A group's largest weight is tried this many steps from the lowest code. Beyond that code it is clamped.
 _REACHES = {4: (0.0, -1.0, -0.7, -0.35, 0.3, 0.6, 0.9, 1.3), 8: (1.0, 0.0, 2.0, 3.0, 4.0, 5.0)}
 
 
 def name_of(bits: int, scale_dtype: str = "f16", zero_points: bool = False) -> str:
-    return f"int{bits}{'_zeros' * zero_points}{f'_{scale_dtype}' * (scale_dtype != 'f16')}"
+    name = f"int{bits}_zeros" if zero_points else f"int{bits}"
+    return name if scale_dtype == "f16" else f"{name}_{scale_dtype}"
 
 
 def _storage(bits: int, scale_dtype: str, zero_points: bool) -> Grouped:
-    factors = (Factor("scale", scale_dtype), Factor("zero", "u8"))[: 1 + zero_points]
+    scale = Factor("scale", scale_dtype)
+    factors = (scale, Factor("zero", "u8")) if zero_points else (scale,)
     zero = 0 if zero_points else 2 ** (bits - 1)
     return Grouped(name_of(bits, scale_dtype, zero_points), bits=bits, factors=factors, zero=zero)
 
 
-STORAGES = [_storage(*choice) for choice in itertools.product((4, 8), WIDE, (False, True))]
+STORAGES = [_storage(*choice) for choice in itertools.product((4, 8), UNQUANTIZED, (False, True))]
 
 
 def nearest(steps: Tensor, bits: int) -> Tensor:
@@ -34,7 +36,7 @@ def nearest(steps: Tensor, bits: int) -> Tensor:
 
 
 def best_scales(rows: Tensor, bits: int, group: int, costs: Tensor | None = None) -> Tensor:
-    """For each group, the f16 scale with the least squared error.
+    """Returns each group's f16 scale with the least squared error.
 
     `costs` weighs the inputs. Without it large weights count for more, as they tend to meet large inputs.
     There is one more code below zero than above, so the sign of a scale puts the largest weight there.

@@ -2,6 +2,7 @@
 
 from .attention import Attention
 from .base import Layer, Step
+from .context import ModelContext, Numerics, Observer
 from .delta_net import DeltaNet
 from .embedding import Embedding
 from .experts import Experts
@@ -13,5 +14,5 @@ from .projection import Matrix, Projection
 
 __all__ = [
     "Attention", "Block", "DeltaNet", "Embedding", "Experts", "GatedMlp", "LatentAttention", "Layer",
-    "Matrix", "Network", "Projection", "Residual", "RmsNorm", "Step",
+    "Matrix", "ModelContext", "Network", "Numerics", "Observer", "Projection", "Residual", "RmsNorm", "Step",
 ]  # fmt: skip

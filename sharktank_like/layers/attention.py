@@ -3,82 +3,86 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import KV_SCALE, Layer, PagedKv, Step
+from ..tensor_names import KV_SCALE, QKV
+from .base import Layer, PagedKv, Step
+from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
 from .projection import Projection
 
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
-
-QKV, OUTPUT = ("attn_q", "attn_k", "attn_v"), ("attn_output",)
 _SINKS = ".attn_sinks.weight"
 
 
 @dataclass(frozen=True)
 class Attention(Branch):
     layer: int
-    width: int
+    hidden_size: int
     heads: int
     kv_heads: int
     head_dim: int
     rope: ops.RopeTable
-    #: Multiplies the scores.
+    #: The scores are multiplied by this before the softmax.
     scale: float
-    #: How many positions, its own included, a token sees. 0 is all.
+    #: A token sees this many positions, its own included, or all of them if it is 0.
     window: int = 0
-    #: The linears that have a bias, such as "attn_q".
+    #: These linears have a bias. They are named like "attn_q".
     biases: tuple[str, ...] = ()
-    #: For each head of q and of k, before RoPE.
+    #: Before RoPE, q and k may each have a norm over every head alone, or one over all heads together.
     head_norms: tuple[RmsNorm, ...] = ()
-    #: The same over all heads at once.
     whole_norms: tuple[RmsNorm, ...] = ()
-    #: See `ops.Attention`.
+    #: `ops.Attention` explains these four.
     gated: bool = False
     query_growth: tuple[float, int] | None = None
     norms_values: bool = False
     keys_are_values: bool = False
-    #: The earlier block whose cache it reads, if it has no k and v of its own.
+    #: A layer without k and v of its own reads the cache of this earlier block.
     source: int | None = None
-    #: Whether each head has a learned score that takes a share of its softmax.
+    #: With sinks, each head has a learned score that takes a share of its softmax.
     sinks: bool = False
-    #: Of its output.
-    multiplier: float = 1.0
-    #: Of q, k and v, if that is not `width`.
-    inputs: int = 0
+    output_multiplier: float = 1.0
+    #: q, k and v read this many inputs, or `hidden_size` if it is 0.
+    input_size: int = 0
 
     @property
-    def kv_parts(self) -> int:
-        return 0 if self.source is not None else 2 - self.keys_are_values
+    def kv_matrices(self) -> int:
+        """How many of the matrices k and v this layer has."""
+        if self.borrows_state():
+            return 0
+        return 1 if self.keys_are_values else 2
 
     @property
     def qkv(self) -> Projection:
-        counts = self.heads * (1 + self.gated), *[self.kv_heads] * self.kv_parts
+        # A gated layer's q also gives a gate for each head.
+        counts = 2 * self.heads if self.gated else self.heads, *[self.kv_heads] * self.kv_matrices
         outputs = {name: count * self.head_dim for name, count in zip(QKV, counts, strict=False)}
-        return Projection.in_block(self.layer, "attn_qkv", self.inputs or self.width, outputs, self.biases)
+        return Projection.in_block(
+            self.layer, "attn_qkv", self.input_size or self.hidden_size, outputs, self.biases
+        )
 
     @property
     def output(self) -> Projection:
-        inputs, outputs = self.heads * self.head_dim, {"attn_output": self.width}
+        inputs, outputs = self.heads * self.head_dim, {"attn_output": self.hidden_size}
         projection = Projection.in_block(self.layer, "attn_output", inputs, outputs, self.biases)
-        return replace(projection, multiplier=self.multiplier)
+        return replace(projection, multiplier=self.output_multiplier)
 
-    def parts(self) -> tuple[Layer, ...]:
+    def children(self) -> tuple[Layer, ...]:
         return self.qkv, *self.head_norms, *self.whole_norms, self.output
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
 
     def state(self) -> tuple[int, PagedKv] | None:
-        return (self.layer, PagedKv(self.kv_heads, self.head_dim, self.window)) if self.kv_parts else None
+        return (self.layer, PagedKv(self.kv_heads, self.head_dim, self.window)) if self.kv_matrices else None
+
+    def borrows_state(self) -> bool:
+        return self.source is not None
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         qkv = self.qkv(model, step, x, norm)
         if self.whole_norms:
@@ -89,7 +93,7 @@ class Attention(Branch):
             )
         return self.output(model, step, self._attend(model, step, qkv), residual=residual)
 
-    def _attend(self, model: Transformer, step: Step, qkv: Tensor) -> Tensor:
+    def _attend(self, model: ModelContext, step: Step, qkv: Tensor) -> Tensor:
         blk, numerics = f"blk.{self.layer}", model.numerics
         owner = self.layer if self.source is None else self.source
         op = ops.Attention(
@@ -105,10 +109,10 @@ class Attention(Branch):
             window=self.window,
             qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
             kv_scales=kv_scales(model, owner),
-            sinks=model.checkpoint.tensors[blk + _SINKS].type.dtype if self.sinks else None,
+            sinks=model.dtype_of(blk + _SINKS) if self.sinks else None,
             gated=self.gated,
             query_growth=self.query_growth,
-            kv_parts=self.kv_parts,
+            kv_parts=self.kv_matrices,
             norms_values=self.norms_values,
             parts=model.layout.parts,
         )
@@ -119,13 +123,14 @@ class Attention(Branch):
         return attend(model, step, f"{blk}.attention", op, owner, self.rope, operands)
 
 
-def kv_scales(model: Transformer, layer: int) -> int:
-    scale = model.checkpoint.tensors.get(f"blk.{layer}{KV_SCALE}")
+def kv_scales(model: ModelContext, layer: int) -> int:
+    """Returns how many scales a block's cache has: none, one for keys and values together, or two."""
+    scale = model.tensors.get(f"blk.{layer}{KV_SCALE}")
     return 0 if scale is None else 1 + len(scale.type.shape)
 
 
 def attend(
-    model: Transformer,
+    model: ModelContext,
     step: Step,
     site: str,
     op: ops.PagedAttention,

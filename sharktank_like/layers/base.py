@@ -1,40 +1,34 @@
-"""What a layer declares: its parts, its weights and its state."""
+"""What a layer declares: its children, its weights and the state that it keeps between steps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from torch import Tensor
 
 from .. import ops
-
-#: What follows a linear's name in the names of its tensors.
-WEIGHT, CODES, SCALE, INPUT_SCALE, BIAS = ".weight", ".weight:qs", ".weight:d", ".q_input:rscale", ".bias"
-#: Of a `reordered` matrix: the input that each of its columns multiplies.
-ORDER = ".weight:order"
-#: What follows `blk.N` in the name of the KV scale: one value, or one for keys and one for values.
-KV_SCALE = ".kv_cache.quantizer:rscale"
+from ..tensors import LazyTensor
 
 L = TypeVar("L", bound="Layer")
 
 
 @dataclass(frozen=True)
 class PagedKv:
-    """Keys and values for every token. Layers whose needs are equal share a pool."""
+    """Keys and values for every token. Layers that ask for equal states share a pool."""
 
     kv_heads: int
     head_dim: int
-    #: How many positions it reads, the newest included. 0 is all.
+    #: The layer reads this many positions, the newest included, or all of them if it is 0.
     window: int = 0
-    #: Whether one vector stands for both the key and the value.
+    #: A latent cache keeps one vector that stands for both the key and the value.
     latent: bool = False
 
     @property
     def elements(self) -> int:
-        """For one token."""
-        return (2 - self.latent) * self.kv_heads * self.head_dim
+        """The number of elements that one token takes."""
+        return (1 if self.latent else 2) * self.kv_heads * self.head_dim
 
 
 @dataclass(frozen=True)
@@ -49,40 +43,71 @@ class Recurrent:
 State = PagedKv | Recurrent
 
 
+@dataclass(frozen=True)
+class MatrixTraits:
+    """How a matrix differs from a plain linear's, so that other code need not know the layer that has it."""
+
+    #: The matrix stacks this many experts, one below the other, and a token uses `active_experts` of them.
+    experts: int = 0
+    active_experts: int = 0
+    is_embedding: bool = False
+    is_router: bool = False
+    #: Its kernels cannot read it in any quantized format.
+    unquantized: bool = False
+    #: A LoRA adapter may change it.
+    adaptable: bool = True
+    #: It reads the same input as the projection of this name, so calibration data for that one fit it too.
+    same_input_as: str | None = None
+
+
 @dataclass
 class Step:
     """What the layers of one forward pass share. `ops.batching` describes rows and pages."""
 
     rows: Tensor
     pages: Tensor
-    #: The tensors of `Layout`. A layer replaces the one that it updates.
+    #: These are the tensors that `Layout` describes. A layer replaces the one that it updates.
     pools: list[Tensor]
     decode_rows: int = 0
     adapters: Tensor | None = None
-    #: For a head that drafts: what it knows of each row beside its token.
-    features: Tensor | None = None
+    #: The caller or an early layer leaves tensors here for later layers, by names that they agree on.
+    extras: dict[str, Tensor] = field(default_factory=dict)
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
-    layer_inputs: dict[str, Tensor] = field(default_factory=dict)
 
 
 class Layer:
-    """A frozen dataclass that names its weights and holds none. It is called with the model and the step."""
+    """A frozen dataclass that names its weights and holds none. It is called with the model and the step.
 
-    def parts(self) -> tuple[Layer | None, ...]:
-        """The layers within it, in their order of use."""
+    A layer computes only by calling ops. Kernels replace ops, so a plain torch call would not compile.
+    """
+
+    def children(self) -> tuple[Layer | None, ...]:
+        """Returns the layers within this one, in their order of use. A None is passed over."""
         return ()
 
     def weights(self) -> dict[str, tuple[int, ...]]:
-        """The shapes of its own unquantized tensors, without those of its parts."""
+        """Returns the unquantized shapes of this layer's own tensors, without those of its children."""
+        return {}
+
+    def matrix_traits(self) -> dict[str, MatrixTraits]:
+        """Describes each of its matrices that is not a plain linear's, by its name without a suffix."""
         return {}
 
     def state(self) -> tuple[int, State] | None:
-        """If it keeps something between steps: the number of its block, and what it needs."""
+        """If the layer keeps something between steps, returns the number of its block and what it keeps."""
         return None
 
+    def borrows_state(self) -> bool:
+        """Returns whether the layer reads the state that an earlier block keeps."""
+        return False
+
+    def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        """Yields what its ops cannot accept in a checkpoint's tensors, beyond wrong names and shapes."""
+        return iter(())
+
     def each(self, kind: type[L]) -> Iterator[L]:
-        """It and all that is within it, as far as they are of that kind."""
+        """Yields every layer of that kind, from this one down through its children."""
         if isinstance(self, kind):
             yield self
-        for part in filter(None, self.parts()):
-            yield from part.each(kind)
+        for child in filter(None, self.children()):
+            yield from child.each(kind)

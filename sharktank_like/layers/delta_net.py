@@ -3,35 +3,32 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, Recurrent, Step
+from .base import Layer, MatrixTraits, Recurrent, Step
+from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
 from .projection import Projection
 
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
-
-#: The names of its vectors, by operand. The convolution is `[channels, taps]`, flattened.
+#: These name the tensor of each operand that is a vector. The convolution is `[channels, taps]`, flattened.
 VECTORS = {"conv": "ssm_conv1d.weight", "decay": "ssm_a.weight", "step_bias": "ssm_dt.bias"}
 
 
 @dataclass(frozen=True)
 class DeltaNet(Branch):
     layer: int
-    width: int
+    hidden_size: int
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     taps: int
-    #: For each value head's result.
+    #: Each value head's result passes through this norm.
     norm: RmsNorm
-    #: See `ops.DeltaNet`.
+    #: GGUF files keep the value heads in another order, which `ops.DeltaNet` describes.
     tiled: bool = False
 
     @property
@@ -40,19 +37,17 @@ class DeltaNet(Branch):
 
     @property
     def projections(self) -> tuple[Projection, Projection, Projection]:
-        inner, rates = (
-            self.value_heads * self.value_dim,
-            dict.fromkeys(("ssm_beta", "ssm_alpha"), self.value_heads),
-        )
+        inner = self.value_heads * self.value_dim
+        rates = dict.fromkeys(("ssm_beta", "ssm_alpha"), self.value_heads)
         return (
             Projection.in_block(
-                self.layer, "ssm_in", self.width, {"attn_qkv": self.channels, "attn_gate": inner}, ()
+                self.layer, "ssm_in", self.hidden_size, {"attn_qkv": self.channels, "attn_gate": inner}, ()
             ),
-            Projection.in_block(self.layer, "ssm_rates", self.width, rates, ()),
-            Projection.in_block(self.layer, "ssm_out", inner, {"ssm_out": self.width}, ()),
+            Projection.in_block(self.layer, "ssm_rates", self.hidden_size, rates, ()),
+            Projection.in_block(self.layer, "ssm_out", inner, {"ssm_out": self.hidden_size}, ()),
         )
 
-    def parts(self) -> tuple[Layer, ...]:
+    def children(self) -> tuple[Layer, ...]:
         return *self.projections, self.norm
 
     def weights(self) -> dict[str, tuple[int, ...]]:
@@ -61,16 +56,21 @@ class DeltaNet(Branch):
         )
         return {f"blk.{self.layer}.{name}": (size,) for name, size in sizes}
 
+    def matrix_traits(self) -> dict[str, MatrixTraits]:
+        # An adapter has its heads in the order of Hugging Face.
+        traits = MatrixTraits(adaptable=not self.tiled)
+        return {matrix.name: traits for each in self.projections for matrix in each.matrices}
+
     def state(self) -> tuple[int, Recurrent]:
         matrices = self.value_heads * self.key_dim * self.value_dim
         return self.layer, Recurrent(self.value_heads, self.value_dim, matrices + self.taps * self.channels)
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        first, rates, last = self.projections
+        in_proj, rates, out_proj = self.projections
         names = {operand: f"blk.{self.layer}.{name}" for operand, name in VECTORS.items()}
-        conv, decay, step_bias = (model.checkpoint.tensors[name].type.dtype for name in names.values())
+        conv, decay, step_bias = (model.dtype_of(name) for name in names.values())
         op = ops.DeltaNet(
             self.key_heads, self.value_heads, self.key_dim, self.value_dim, self.taps,
             model.layout.places[self.layer].layers, model.numerics.page_size, model.numerics.dtype,
@@ -78,7 +78,7 @@ class DeltaNet(Branch):
         )  # fmt: skip
         out = model.apply_with_state(
             f"blk.{self.layer}.delta_net", op, step, self.layer,
-            qkvz=first(model, step, x, norm), ba=rates(model, step, x, norm), norm=self.norm.weight(model),
+            qkvz=in_proj(model, step, x, norm), ba=rates(model, step, x, norm), norm=self.norm.weight(model),
             **{operand: model.parameter(name) for operand, name in names.items()},
         )  # fmt: skip
-        return last(model, step, out, residual=residual)
+        return out_proj(model, step, out, residual=residual)

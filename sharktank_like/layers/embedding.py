@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import WEIGHT, Layer, Step
-
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
+from ..tensor_names import WEIGHT
+from .base import Layer, MatrixTraits, Step
+from .context import ModelContext
 
 
 @dataclass(frozen=True)
 class Embedding(Layer):
     name: str
     vocab_size: int
-    width: int
+    hidden_size: int
     multiplier: float = 1.0
 
     def weights(self) -> dict[str, tuple[int, ...]]:
-        return {self.name + WEIGHT: (self.vocab_size, self.width)}
+        return {self.name + WEIGHT: (self.vocab_size, self.hidden_size)}
 
-    def __call__(self, model: Transformer, step: Step) -> Tensor:
-        form = model.checkpoint.weight_format(self.name)
-        op = ops.Embedding(self.vocab_size, self.width, form, model.numerics.dtype, self.multiplier)
+    def matrix_traits(self) -> dict[str, MatrixTraits]:
+        return {self.name: MatrixTraits(is_embedding=True)}
+
+    def __call__(self, model: ModelContext, step: Step) -> Tensor:
+        form = model.weight_format(self.name)
+        op = ops.Embedding(self.vocab_size, self.hidden_size, form, model.numerics.dtype, self.multiplier)
         return model.apply(self.name, op, rows=step.rows, **model.matrix(self.name))

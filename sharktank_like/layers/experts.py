@@ -2,91 +2,106 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from .. import ops
-from .base import BIAS, ORDER, WEIGHT, Layer, Step
+from ..tensor_names import BIAS, ORDER, WEIGHT
+from ..tensors import LazyTensor
+from .base import Layer, MatrixTraits, Step
+from .context import ModelContext
 from .mlp import GatedMlp
 from .network import Branch
 from .norms import RmsNorm
-from .projection import Matrix, Projection, can_follow
-
-if TYPE_CHECKING:
-    from ..model.checkpoint import Checkpoint
-    from ..model.transformer import Transformer
+from .projection import Matrix, Projection, can_fuse
 
 ROUTER, STACKS = "ffn_gate_inp", ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")
 
 
 @dataclass(frozen=True)
 class Experts(Branch):
-    """Each of its three matrices holds that of every expert, one below the other."""
+    """Its gate, up and down matrices each stack those of all experts, one below the other."""
 
     layer: int
-    width: int
-    inner: int
+    hidden_size: int
+    intermediate_size: int
     routing: ops.Routing
     activation: str
-    #: See `ops.Experts`.
+    #: `ops.Experts` explains these two.
     limit: float = 0.0
     slope: float = 1.0
-    #: Whether the router and the experts have biases.
+    #: The router and the experts all have biases, or none of them has.
     biased: bool = False
-    #: Whether the router has a vector that sways its choice, and not the weights.
+    #: A preference is added to the router's scores when it chooses experts, but not when it weighs them.
     has_preference: bool = False
-    #: Every token passes through it too.
+    #: Every token also passes through the shared expert.
     shared: GatedMlp | None = None
-    #: Whether a sigmoid of the input multiplies what that gives.
+    #: If this is set, a sigmoid gate on the input multiplies the shared expert's result.
     gates_shared: bool = False
-    #: If the router has a norm of its own. Its logits are then divided by the root of the width.
+    #: A router with a norm of its own also divides its logits by the root of the hidden size.
     router_norm: RmsNorm | None = None
-    #: Whether each expert has a factor on its weight.
+    #: If this is set, each expert has a learned factor on its routing weight.
     scaled: bool = False
 
     @property
     def router(self) -> Projection:
         matrix = Matrix(f"blk.{self.layer}.{ROUTER}", self.routing.experts, self.biased)
-        multiplier = self.width**-0.5 if self.router_norm else 1.0
-        return Projection(matrix.name, self.width, (matrix,), out_dtype="f32", multiplier=multiplier)
+        multiplier = self.hidden_size**-0.5 if self.router_norm else 1.0
+        return Projection(matrix.name, self.hidden_size, (matrix,), out_dtype="f32", multiplier=multiplier)
 
     @property
     def shared_gate(self) -> Projection | None:
         name = f"blk.{self.layer}.{ROUTER}_shexp"
         return (
-            Projection(name, self.width, (Matrix(name, 1),), out_dtype="f32") if self.gates_shared else None
+            Projection(name, self.hidden_size, (Matrix(name, 1),), out_dtype="f32")
+            if self.gates_shared
+            else None
         )
 
     @property
     def stacks(self) -> tuple[Matrix, ...]:
-        sizes = zip(STACKS, (self.inner, self.inner, self.width), strict=True)
+        sizes = zip(STACKS, (self.intermediate_size, self.intermediate_size, self.hidden_size), strict=True)
         return tuple(
             Matrix(f"blk.{self.layer}.{name}", self.routing.experts * n, self.biased) for name, n in sizes
         )
 
     @property
     def _vectors(self) -> dict[str, str]:
-        """The names of those with a number for each expert, by operand."""
+        """The tensors that hold one number for each expert, by the name of their operand."""
         names = {"preference": f"blk.{self.layer}.exp_probs_b{BIAS}"} if self.has_preference else {}
         return names | ({"factors": f"blk.{self.layer}.ffn_exps_scale{WEIGHT}"} if self.scaled else {})
 
-    def parts(self) -> tuple[Layer | None, ...]:
+    def children(self) -> tuple[Layer | None, ...]:
         return self.shared, self.shared_gate, self.router_norm, self.router
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._vectors.values(), (self.routing.experts,))
-        for stack, inputs in zip(self.stacks, (self.width, self.width, self.inner), strict=True):
+        for stack, inputs in zip(
+            self.stacks, (self.hidden_size, self.hidden_size, self.intermediate_size), strict=True
+        ):
             shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
             shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}
         return shapes
 
-    def is_joint(self, checkpoint: Checkpoint) -> bool:
-        return can_follow(checkpoint, *self.stacks[:2])
+    def matrix_traits(self) -> dict[str, MatrixTraits]:
+        gate, up, down = self.stacks
+        stacked = MatrixTraits(self.routing.experts, self.routing.chosen)
+        # What reaches `down` differs for each expert, so no projection sees it.
+        first = stacked if self.router_norm else replace(stacked, same_input_as=self.router.name)
+        routers = {
+            each.name: MatrixTraits(is_router=True) for each in (self.router, self.shared_gate) if each
+        }
+        return {gate.name: first, up.name: first, down.name: stacked} | routers
+
+    def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        biases = (tensors.get(stack.name + BIAS) for stack in self.stacks)
+        if len({bias.type.dtype for bias in biases if bias}) > 1:
+            yield f"the biases of the experts in blk.{self.layer} differ in dtype"
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         assert norm is not None
         if self.shared and self.shared_gate:
@@ -94,20 +109,17 @@ class Experts(Branch):
                 "x": self.shared(model, step, x, norm, None),
                 "gate": self.shared_gate(model, step, x, norm),
             }
-            adding = ops.AddGated(self.width, model.numerics.dtype)
+            adding = ops.AddGated(self.hidden_size, model.numerics.dtype)
             residual = model.apply(f"blk.{self.layer}.ffn_shexp", adding, **given, residual=residual)
         elif self.shared:
             residual = self.shared(model, step, x, norm, residual)
         operands = {"x": x, "norm": norm.weight(model)} | ({} if residual is None else {"residual": residual})
-        operands["logits"], tensors = (
-            self.router(model, step, x, self.router_norm or norm),
-            model.checkpoint.tensors,
-        )
-        vectors = {operand: tensors[name].type.dtype for operand, name in self._vectors.items()}
+        operands["logits"] = self.router(model, step, x, self.router_norm or norm)
+        vectors = {operand: model.dtype_of(name) for operand, name in self._vectors.items()}
         gate, up, down = (model.input_format(stack.name) for stack in self.stacks)
         op = ops.Experts(
-            self.width,
-            self.inner,
+            self.hidden_size,
+            self.intermediate_size,
             self.routing,
             (gate, up, down),
             model.numerics.dtype,
@@ -115,9 +127,9 @@ class Experts(Branch):
             self.activation,
             self.limit,
             self.slope,
-            bias=tensors[self.stacks[0].name + BIAS].type.dtype if self.biased else None,
+            bias=model.dtype_of(self.stacks[0].name + BIAS) if self.biased else None,
             preference=vectors.get("preference"),
-            joint=model.joint[self.layer],
+            joint=can_fuse(model, *self.stacks[:2]),
             has_residual=residual is not None,
             factors=vectors.get("factors"),
         )

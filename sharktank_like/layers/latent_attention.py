@@ -3,33 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
+from ..tensor_names import WEIGHT
 from .attention import attend, kv_scales
-from .base import WEIGHT, Layer, PagedKv, Step
+from .base import Layer, MatrixTraits, PagedKv, Step
+from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
 from .projection import Projection
-
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
-
-#: The linears that may have a bias.
-BIASED = ("attn_q_a", "attn_kv_a_mqa", "attn_output")
 
 
 @dataclass(frozen=True)
 class LatentAttention(Branch):
     layer: int
-    width: int
+    hidden_size: int
     heads: int
-    #: Of a head's key without its rotated part, and of its value.
+    #: A head's key has `key_dim` elements beside those that RoPE rotates.
     key_dim: int
     value_dim: int
-    #: Each has the size of its latent. Without the first, one matrix makes the queries.
+    #: Each norm has the size of its latent. Without `query_norm`, a single matrix makes the queries.
     query_norm: RmsNorm | None
     latent_norm: RmsNorm
     rope: ops.RopeTable
@@ -43,27 +38,27 @@ class LatentAttention(Branch):
 
     @property
     def expansion(self) -> str:
-        """The matrix that makes keys and values. It is also read transposed, so it is never quantized."""
+        """The name of the matrix that expands the latent to keys and values."""
         return f"blk.{self.layer}.attn_kv_b"
 
     @property
     def projections(self) -> list[Projection]:
-        """To the latent, to the output, and the one or two that make the queries."""
+        """The projection to the latent, that to the output, and the one or two that make the queries."""
         queries = self.heads * (self.key_dim + self.rope_dim)
         shapes = {
-            "attn_kv_a_mqa": (self.width, self.latent_norm.size + self.rope_dim),
-            "attn_output": (self.heads * self.value_dim, self.width),
+            "attn_kv_a_mqa": (self.hidden_size, self.latent_norm.size + self.rope_dim),
+            "attn_output": (self.heads * self.value_dim, self.hidden_size),
         }
         if norm := self.query_norm:
-            shapes |= {"attn_q_a": (self.width, norm.size), "attn_q_b": (norm.size, queries)}
+            shapes |= {"attn_q_a": (self.hidden_size, norm.size), "attn_q_b": (norm.size, queries)}
         else:
-            shapes["attn_q"] = (self.width, queries)
+            shapes["attn_q"] = (self.hidden_size, queries)
         return [
             Projection.in_block(self.layer, name, inputs, {name: outputs}, self.biases)
             for name, (inputs, outputs) in shapes.items()
         ]
 
-    def parts(self) -> tuple[Layer | None, ...]:
+    def children(self) -> tuple[Layer | None, ...]:
         latent, output, *queries = self.projections
         return *queries, self.query_norm, latent, self.latent_norm, output
 
@@ -72,19 +67,24 @@ class LatentAttention(Branch):
             self.expansion + WEIGHT: (self.heads * (self.key_dim + self.value_dim), self.latent_norm.size)
         }
 
+    def matrix_traits(self) -> dict[str, MatrixTraits]:
+        # Kernels also read the expansion transposed, which no quantized format allows.
+        return {self.expansion: MatrixTraits(unquantized=True)}
+
     def state(self) -> tuple[int, PagedKv]:
         return self.layer, PagedKv(1, self.latent_norm.size + self.rope_dim, latent=True)
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        (latent, output, *queries), numerics, q = self.projections, model.numerics, x
+        latent, output, *queries = self.projections
+        numerics, q = model.numerics, x
         for projection, before in zip(queries, (norm, self.query_norm), strict=False):
             q = projection(model, step, q, before)
         op = ops.LatentAttention(
             self.heads, self.latent_norm.size, self.key_dim, self.rope_dim, self.value_dim,
             model.layout.places[self.layer].layers, numerics.page_size, numerics.dtype, numerics.kv_dtype,
-            model.checkpoint.weight_format(self.expansion).storage, self.scale,
+            model.weight_format(self.expansion).storage, self.scale,
             self.latent_norm.setting(model), self.interleaved, kv_scales(model, self.layer),
         )  # fmt: skip
         operands = {"q": q, "kv": latent(model, step, x, norm), "norm": self.latent_norm.weight(model)}

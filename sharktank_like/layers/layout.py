@@ -1,4 +1,4 @@
-"""Where each layer's state is."""
+"""Places each layer's state in the tensors of the cache."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from .base import PagedKv, Recurrent, State
 
 class Place(NamedTuple):
     tensor: int
-    #: How many layers like it a part of a page has room for, and its number among those of a whole page.
+    #: One part of a page has room for this many layers like this one.
     layers: int
+    #: This is the layer's index in a whole page, counted in layers of its own size.
     layer: int
 
 
@@ -31,9 +32,9 @@ class Layout:
         self.recurrent = {need: blocks for need, blocks in pools.items() if isinstance(need, Recurrent)}
         unit = math.lcm(*(need.elements for need in self.paged))
         units = {need: -(-len(blocks) * need.elements // unit) for need, blocks in self.paged.items()}
-        #: For one token, in one part.
+        #: One token takes this many elements of a part.
         self.part_elements = unit * math.gcd(*units.values())
-        #: Of each pool of keys and values, in the order in which a page has them.
+        #: Each pool of keys and values takes this many parts of a page. A page has the pools in this order.
         self.pool_parts = {need: count * unit // self.part_elements for need, count in units.items()}
         self.parts = sum(self.pool_parts.values())
         assert self.parts == 1 or not self.recurrent, "A recurrent state goes by whole pages."
@@ -47,6 +48,6 @@ class Layout:
             self.places |= {block: Place(tensor, len(blocks), i) for i, block in enumerate(blocks)}
 
     def page_elements(self, page_size: int) -> tuple[int, ...]:
-        """Of each tensor."""
+        """Returns the number of elements in a page, for each tensor."""
         states = (len(blocks) * need.elements for need, blocks in self.recurrent.items())
         return self.parts * self.part_elements * page_size, *states

@@ -4,78 +4,79 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, Step
+from .base import Layer, MatrixTraits, Step
+from .context import ModelContext
 from .embedding import Embedding
 from .layout import Layout
 from .norms import RmsNorm
 from .projection import Projection
 
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
-
 
 class Branch(Layer):
+    """A function such as attention or an MLP, whose result is added to the residual stream."""
+
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
-        """`residual + f(norm(x))`. It is given the norm and the sum so that its ops can fuse them."""
+        """Returns `residual + f(norm(x))`. It gets the norm and the residual so its ops can fuse them."""
         raise NotImplementedError
 
 
-class Stage(Layer):
-    def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
-        """The residual stream after it."""
+class Sublayer(Layer):
+    """One step of a block, from the residual stream to the residual stream."""
+
+    def __call__(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
-class Residual(Stage):
-    """`(x + after(branch(before(x)))) * scale`."""
+class Residual(Sublayer):
+    """Computes `(x + after(branch(before(x)))) * scale`."""
 
     before: RmsNorm | None
     branch: Branch
     after: RmsNorm | None = None
-    #: The name of one number. It needs `after`.
+    #: This names a tensor of one number. Only a sublayer with an `after` norm can have it.
     scale: str | None = None
 
-    def parts(self) -> tuple[Layer | None, ...]:
+    def children(self) -> tuple[Layer | None, ...]:
         return self.before, self.branch, self.after
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {self.scale: (1,)} if self.scale else {}
 
-    def __call__(self, model: Transformer, step: Step, x: Tensor) -> Tensor:
+    def __call__(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         return self.added(model, step, x, x)
 
-    def added(self, model: Transformer, step: Step, x: Tensor, residual: Tensor | None) -> Tensor:
-        """The same, with another first term or none."""
+    def added(self, model: ModelContext, step: Step, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Adds the branch's result to `residual`, which need not be its input `x`, and may be None."""
         if self.after is None:
             return self.branch(model, step, x, self.before, residual)
         operands = {"x": self.branch(model, step, x, self.before, None), "norm": self.after.weight(model)}
         operands |= {} if residual is None else {"residual": residual}
         operands |= {"scale": model.parameter(self.scale)} if self.scale else {}
-        scale = model.checkpoint.tensors[self.scale].type.dtype if self.scale else None
+        scale = model.dtype_of(self.scale) if self.scale else None
         norm = self.after.setting(model)
         op = ops.AddNorm(self.after.size, model.numerics.dtype, norm, residual is not None, scale)
         return model.apply(self.after.name, op, **operands)
 
 
 @dataclass(frozen=True)
-class Beside(Branch):
+class Parallel(Branch):
     """The sum of branches that read the same input, each between its own norms."""
 
     terms: tuple[Residual, ...]
 
-    def parts(self) -> tuple[Layer, ...]:
+    def children(self) -> tuple[Layer, ...]:
         return self.terms
 
     def __call__(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         for term in self.terms:
             residual = term.added(model, step, x, residual)
@@ -83,7 +84,7 @@ class Beside(Branch):
         return residual
 
 
-Block = tuple[Stage, ...]
+Block = tuple[Sublayer, ...]
 
 
 @dataclass(frozen=True)
@@ -91,20 +92,35 @@ class Network(Layer):
     embedding: Embedding
     blocks: tuple[Block, ...]
     norm: RmsNorm
-    head: Projection
-    #: See `ops.SoftCap`. 0 is none.
+    lm_head: Projection
+    #: `ops.SoftCap` limits the logits to this, unless it is 0.
     logit_cap: float = 0.0
-    #: In a head that drafts, what makes its first features. None takes what the target's own head reads.
+    #: A drafter may have a layer that makes its first features from several of the target's streams.
     merge: Any = None
 
-    def parts(self) -> tuple[Layer, ...]:
-        stages = (stage for block in self.blocks for stage in block)
-        return self.embedding, self.merge, *stages, self.norm, self.head
+    def children(self) -> tuple[Layer, ...]:
+        sublayers = (sublayer for block in self.blocks for sublayer in block)
+        return self.embedding, self.merge, *sublayers, self.norm, self.lm_head
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of every tensor of an unquantized checkpoint, in the order of use."""
+        """The shape of every tensor of an unquantized checkpoint, in the order of use."""
         return {name: shape for layer in self.each(Layer) for name, shape in layer.weights().items()}
+
+    @functools.cached_property
+    def traits(self) -> dict[str, MatrixTraits]:
+        """What the layers declare about their matrices. A plain linear's matrix need not be listed."""
+        return {name: each for layer in self.each(Layer) for name, each in layer.matrix_traits().items()}
+
+    @functools.cached_property
+    def lora_sites(self) -> dict[str, tuple[int, int, int]]:
+        """For each linear: its first column in the adapters tensor, its inputs and its outputs."""
+        sites, column = {}, 0
+        for projection in self.each(Projection):
+            for matrix in projection.matrices:
+                sites[matrix.name] = (column, projection.inputs, matrix.outputs)
+                column += projection.inputs + matrix.outputs
+        return sites
 
     @functools.cached_property
     def layout(self) -> Layout:

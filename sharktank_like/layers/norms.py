@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import WEIGHT, Layer
-
-if TYPE_CHECKING:
-    from ..model.transformer import Transformer
+from ..tensor_names import WEIGHT
+from .base import Layer
+from .context import ModelContext
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,13 @@ class RmsNorm(Layer):
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {self.name + WEIGHT: (self.size,)}
 
-    def setting(self, model: Transformer) -> ops.Norm:
-        return ops.Norm(self.eps, model.checkpoint.tensors[self.name + WEIGHT].type.dtype)
+    def setting(self, model: ModelContext) -> ops.Norm:
+        """Describes this norm to an op that fuses it."""
+        return ops.Norm(self.eps, model.dtype_of(self.name + WEIGHT))
 
-    def weight(self, model: Transformer) -> Tensor:
+    def weight(self, model: ModelContext) -> Tensor:
         return model.parameter(self.name + WEIGHT)
 
-    def __call__(self, model: Transformer, x: Tensor) -> Tensor:
+    def __call__(self, model: ModelContext, x: Tensor) -> Tensor:
         op = ops.AddNorm(self.size, model.numerics.dtype, self.setting(model), has_residual=False)
         return op(x=x, norm=self.weight(model))

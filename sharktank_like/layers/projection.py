@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .. import ops
-from .base import BIAS, INPUT_SCALE, ORDER, WEIGHT, Layer, Step
+from ..tensor_names import BIAS, INPUT_SCALE, ORDER, WEIGHT
+from .base import Layer, Step
+from .context import ModelContext
 from .norms import RmsNorm
-
-if TYPE_CHECKING:
-    from ..model.checkpoint import Checkpoint
-    from ..model.transformer import Transformer
 
 
 @dataclass(frozen=True)
@@ -22,23 +19,24 @@ class Matrix:
     name: str
     outputs: int
     bias: bool = False
-    #: The name of other weights that it uses in place of its own.
+    #: A tied matrix uses the weights of this other one.
     tied_to: str | None = None
 
     @property
     def stored(self) -> str:
+        """The name under which a checkpoint has its weights."""
         return self.tied_to or self.name
 
 
 @dataclass(frozen=True)
 class Projection(Layer):
-    """The products are concatenated, or with a `gate` the first gates the second."""
+    """Its matrices' products are concatenated. With the activation `gate`, the first gates the second."""
 
     name: str
     inputs: int
     matrices: tuple[Matrix, ...]
     gate: str | None = None
-    #: None is that of the activations.
+    #: Without this, the result has the type of the activations.
     out_dtype: str | None = None
     multiplier: float = 1.0
 
@@ -57,11 +55,11 @@ class Projection(Layer):
         biases: dict[str, tuple[int, ...]] = {m.name + BIAS: (m.outputs,) for m in self.matrices if m.bias}
         return biases | {m.stored + WEIGHT: (m.outputs, self.inputs) for m in self.matrices}
 
-    def sharing(self, checkpoint: Checkpoint) -> list[tuple[Matrix, ...]]:
-        """Its matrices, in runs that can each be one op."""
+    def _fused_runs(self, model: ModelContext) -> list[tuple[Matrix, ...]]:
+        """Splits its matrices into runs that can each be one op."""
         runs = [self.matrices[:1]]
         for matrix in self.matrices[1:]:
-            if len(runs[-1]) < ops.MOST_MATRICES and can_follow(checkpoint, runs[-1][-1], matrix):
+            if len(runs[-1]) < ops.MOST_MATRICES and can_fuse(model, runs[-1][-1], matrix):
                 runs[-1] += (matrix,)
             else:
                 runs.append((matrix,))
@@ -69,14 +67,14 @@ class Projection(Layer):
 
     def __call__(
         self,
-        model: Transformer,
+        model: ModelContext,
         step: Step,
         x: Tensor,
         norm: RmsNorm | None = None,
         residual: Tensor | None = None,
     ) -> Tensor:
-        """As one op, or as several whose results are joined."""
-        if len(runs := model.sharing[self.name]) == 1:
+        """Calls one op if its matrices can be fused, or else several, whose results it joins."""
+        if len(runs := self._fused_runs(model)) == 1:
             return self._linear(model, step, x, norm, residual)
         assert residual is None and self.multiplier == 1
         out, *others = (
@@ -88,7 +86,7 @@ class Projection(Layer):
         return out
 
     def _linear(
-        self, model: Transformer, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None = None
     ) -> Tensor:
         first, dtype = self.matrices[0], model.numerics.dtype
         form = model.input_format(first.stored)
@@ -99,7 +97,7 @@ class Projection(Layer):
             dtype=dtype,
             out_dtype=self.out_dtype or dtype,
             norm=norm.setting(model) if norm else None,
-            bias=_bias_dtype(model.checkpoint, first),
+            bias=_bias_dtype(model, first),
             gate=self.gate,
             residual=residual is not None,
             delta=step.adapters is not None,
@@ -123,22 +121,16 @@ class Projection(Layer):
         return model.apply(self.name, op, **operands)
 
 
-def can_follow(checkpoint: Checkpoint, first: Matrix, second: Matrix) -> bool:
-    """Whether one op can have `second` after `first`."""
-    (form, bias), other = (
-        (checkpoint.weight_format(m.stored), _bias_dtype(checkpoint, m)) for m in (first, second)
-    )
-    if (form, bias) != other or first.outputs % form.output_multiple:
-        return False
-    # What is done to the input is done once.
-    shared = [INPUT_SCALE] * (form.activations == "static") + [ORDER] * form.reordered
-    return not checkpoint.has_weights or all(
-        checkpoint.tensors[first.stored + suffix]
-        .load()
-        .equal(checkpoint.tensors[second.stored + suffix].load())
-        for suffix in shared
-    )
+def can_fuse(model: ModelContext, first: Matrix, second: Matrix) -> bool:
+    """Returns whether one op can multiply by `first` and then by `second`."""
+
+    def treatment(matrix: Matrix) -> tuple[object, ...]:
+        name = matrix.stored
+        return model.weight_format(name), _bias_dtype(model, matrix), model.input_transforms.get(name)
+
+    whole_tiles = first.outputs % model.weight_format(first.stored).output_multiple == 0
+    return whole_tiles and treatment(first) == treatment(second)
 
 
-def _bias_dtype(checkpoint: Checkpoint, matrix: Matrix) -> str | None:
-    return checkpoint.tensors[matrix.name + BIAS].type.dtype if matrix.bias else None
+def _bias_dtype(model: ModelContext, matrix: Matrix) -> str | None:
+    return model.dtype_of(matrix.name + BIAS) if matrix.bias else None

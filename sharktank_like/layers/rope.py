@@ -18,22 +18,22 @@ class RopeConfig:
     """Pair `i` of a head is its elements `i` and `i + dim / 2`, as in Hugging Face checkpoints."""
 
     theta: float
-    #: How many of a head's elements rotate.
+    #: This many of a head's elements rotate.
     dim: int
-    #: A key of `SCALINGS`.
+    #: The scaling is a key of `SCALINGS`.
     scaling: str = "default"
     factor: float = 1.0
     original_max_len: int = 0
     low_freq_factor: float = 0.0
     high_freq_factor: float = 0.0
-    #: Multiplies the cosines and sines.
+    #: The cosines and sines are multiplied by this.
     magnitude: float = 1.0
     #: yarn keeps the pairs that turn `beta_fast` times in the original length, and slows those that turn
     #: fewer than `beta_slow` times. `truncate` rounds those bounds to whole pairs.
     beta_fast: float = 32.0
     beta_slow: float = 1.0
     truncate: bool = True
-    #: What each frequency is divided by. longrope takes `long_divisors` beyond the original length.
+    #: Each frequency is divided by its divisor. longrope takes `long_divisors` beyond the original length.
     divisors: tuple[float, ...] = ()
     long_divisors: tuple[float, ...] = ()
 
@@ -41,6 +41,10 @@ class RopeConfig:
     def table(self) -> RopeTable:
         exponents = torch.arange(0, self.dim, 2, dtype=torch.float32) / self.dim
         return SCALINGS[self.scaling](self, 1.0 / self.theta**exponents)
+
+    def scaled_length(self, max_seq_len: int) -> float:
+        """Returns how many positions the scaling stretches the trained length to, or 0 if it does not say."""
+        return {"yarn": self.original_max_len, "linear": max_seq_len}.get(self.scaling, 0) * self.factor
 
     def problems(self, head_dim: int) -> Iterator[str]:
         if self.scaling not in SCALINGS:

@@ -24,7 +24,7 @@ class BertConfig:
     hidden_act: str = "gelu"
 
 
-#: The values of `hidden_act`, each with its approximation of GELU.
+#: Each value of `hidden_act` stands for one approximation of GELU.
 ACTIVATIONS = {"gelu": "none", "gelu_new": "tanh", "gelu_pytorch_tanh": "tanh"}
 
 
@@ -60,7 +60,7 @@ class Bert(nn.Module):
         self.blk = nn.ModuleList(_Block(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, ids: Tensor, mask: Tensor, shares: Tensor) -> Tensor:
-        """All are `[batch, tokens]`. `mask` is false on padding, and `shares` weighs each token's state."""
+        """Pools the tokens' states with the weights `shares`. Arguments are `[batch, tokens]`."""
         positions = self.position_embd(torch.arange(ids.shape[1]))
         x = self.embd_norm(self.token_embd(ids) + self.type_embd.weight[0] + positions)
         for block in self.blk:

@@ -2,60 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.errors import SourceError
 
 from ..formats import WeightFormat
-from ..layers import Experts
-from ..tensors import FP8, WIDE, TensorType
-from .config import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT, ModelConfig
+from ..layers import Layer
+from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
+from ..tensors import FP8, UNQUANTIZED, LazyTensor, TensorType
+from .config import ModelConfig
 
-#: The shape and the possible dtypes of each tensor.
+#: This maps each tensor's name to its shape and the dtypes that it may have.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
-
-
-@dataclass(frozen=True)
-class LazyTensor:
-    """A tensor whose type is known at once, and whose values are read or computed on each `load()`."""
-
-    type: TensorType
-    load: Callable[[], Tensor]
-
-    def map(self, function: Callable[[Tensor], Tensor], dtype: str | None = None) -> LazyTensor:
-        """The tensor after `function`, which keeps its shape."""
-        return LazyTensor(
-            TensorType(self.type.shape, dtype or self.type.dtype), lambda: function(self.load())
-        )
-
-    def rows(self, start: int, count: int) -> LazyTensor:
-        kind = TensorType((count, *self.type.shape[1:]), self.type.dtype)
-        return LazyTensor(kind, lambda: self.load()[start : start + count])
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     config: ModelConfig
     tensors: dict[str, LazyTensor]
-    #: Of each matrix that has codes and scales.
+    #: Only quantized matrices, which have codes and scales, are listed here.
     formats: dict[str, WeightFormat] = field(default_factory=dict)
-    #: The files of the tokenizer and of pooling, by their names in a bundle.
+    #: These are the files of the tokenizer and of pooling, by their names in a bundle.
     assets: dict[str, bytes] = field(default_factory=dict)
-    #: False for a preset, whose tensors have types but cannot be loaded.
+    #: A preset has no weights. Its tensors have types, but cannot be loaded.
     has_weights: bool = True
-    #: The wide dtype that the model is meant to run in.
+    #: The model is meant to run in this unquantized type.
     dtype: str = "f32"
-    #: A preset's build options, which the user's override.
+    #: A preset brings build options, which the user's own override.
     options: dict[str, Any] = field(default_factory=dict)
-    #: The fp8 format whose range the KV scales were made for. None: that of the weights.
+    #: The KV scales were made for the range of this fp8 format. If it is None, that is the weights' format.
     kv_fp8: str | None = None
-    #: For each matrix that we rounded, the relative error of its weights and, if calibrated, its outputs.
+    #: Each matrix that tank rounded has the relative error of its weights and, if calibrated, of its outputs.
     errors: dict[str, LazyTensor] = field(default_factory=dict)
     #: The source has no RoPE base, and `config` holds the one that its own tool would assume.
     assumed_theta: bool = False
@@ -85,7 +67,7 @@ class Checkpoint:
         return replace(self, tensors={name: tensors[name] for name in sorted(tensors, key=place)})
 
     def quantization_errors(self) -> dict[str, dict[str, float]]:
-        """`errors` as numbers. A matrix that has not been rounded yet is rounded now."""
+        """Returns `errors` as numbers. A matrix that has not been rounded yet is rounded now."""
         return {
             name: dict(zip(("weight_error", "output_error"), error.load().tolist(), strict=False))
             for name, error in self.errors.items()
@@ -97,35 +79,32 @@ class Checkpoint:
     def check(self, where: str) -> None:
         """Refuses a checkpoint whose tensors are not exactly those that the model reads."""
         self.config.check(where)
-        if self.dtype not in WIDE:
+        if self.dtype not in UNQUANTIZED:
             raise SourceError(f"{where}: the dtype {self.dtype!r} is unknown.")
         if self.kv_fp8 not in (None, *FP8):
             raise SourceError(f"{where}: the KV scales are for the unknown format {self.kv_fp8!r}.")
         for name, form in self.formats.items():
             shape = self.config.matrices().get(name)
             stored = form.is_valid and form.scaling != "none" and form.activations != "int8"
-            stored = stored and not (form.reordered and name in self.config.tables)
+            stored = stored and not (form.reordered and name in self.config.embedding_tables)
             if not (shape and stored) or shape[1] % form.input_multiple:
                 raise SourceError(f"{where}: {name} cannot be stored as {form}.")
             if (experts := self.config.stacks.get(name)) and not form.can_stack(shape[0] // experts):
                 raise SourceError(
                     f"{where}: {name} cannot hold experts of {shape[0] // experts} rows as {form}."
                 )
-        for sparse in self.config.network.each(Experts):
-            biases = (self.tensors.get(stack.name + BIAS) for stack in sparse.stacks)
-            if len({bias.type.dtype for bias in biases if bias}) > 1:
-                raise SourceError(
-                    f"{where}: the biases of the experts in blk.{sparse.layer} differ in dtype."
-                )
+        for layer in self.config.network.each(Layer):
+            if problem := next(layer.problems(self.tensors), None):
+                raise SourceError(f"{where}: {problem}.")
         expected: Expected = {
-            n: (shape, WIDE) for n, shape in self.config.plain_shapes().items() if len(shape) == 1
+            n: (shape, UNQUANTIZED) for n, shape in self.config.tensor_shapes().items() if len(shape) == 1
         }
         for name, shape in self.config.matrices().items():
             expected |= self._expected_matrix(name, shape)
         if self.has_kv_scales:
             pair = any(t.type.shape == (2,) for name, t in self.tensors.items() if name.endswith(KV_SCALE))
-            for layer in self.config.network.cached_layers:
-                expected[f"blk.{layer}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
+            for block in self.config.network.cached_layers:
+                expected[f"blk.{block}{KV_SCALE}"] = ((2,) if pair else (), ("f32",))
         check_tensors(self.tensors, expected, where)
         for name in (name for name in expected if name.endswith(ORDER)):
             order = self.tensors[name].load().view(self.config.stacks.get(name.removesuffix(ORDER), 1), -1)
@@ -134,8 +113,8 @@ class Checkpoint:
 
     def _expected_matrix(self, name: str, shape: tuple[int, int]) -> Expected:
         if (form := self.formats.get(name)) is None:
-            return {name + WEIGHT: (shape, WIDE)}
-        if name in self.config.tables and not form.group:
+            return {name + WEIGHT: (shape, UNQUANTIZED)}
+        if name in self.config.embedding_tables and not form.group:
             form = WeightFormat(self.fp8_dtype or FP8[0], "row")
         types = {name + CODES: form.codes_type(*shape), name + SCALE: form.scale_type(*shape)}
         if form.activations == "static":
@@ -148,7 +127,10 @@ class Checkpoint:
 def implied_formats(
     tensors: Mapping[str, LazyTensor], activations: str = "wide", block: tuple[int, int] | None = None
 ) -> dict[str, WeightFormat]:
-    """Of the fp8 matrices of a source that does not list them. `activations` is for those of the blocks."""
+    """Infers the formats of fp8 matrices from their scales, for a source that does not state them.
+
+    `activations` says how the blocks' linears round their inputs, unless they have a static scale.
+    """
     formats = {}
     for name in (key.removesuffix(CODES) for key in tensors if key.endswith(CODES)):
         codes, scale = tensors[name + CODES].type, tensors.get(name + SCALE)

@@ -9,16 +9,12 @@ from dataclasses import dataclass
 
 from tank_runtime.errors import SourceError
 
-from ..layers import Block, DeltaNet, Embedding, Experts, Matrix, Network, Projection, RmsNorm, attention, mlp
-from ..layers.base import BIAS, CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
-from ..layers.latent_attention import BIASED, LatentAttention
+from ..layers import Block, Embedding, Matrix, Network, Projection, RmsNorm
+from ..layers.base import MatrixTraits
 from ..layers.rope import RopeConfig
+from ..tensor_names import LATENT_BIASES, LINEARS, WEIGHT
 
-__all__ = ["BIAS", "CODES", "INPUT_SCALE", "KV_SCALE", "LINEARS", "ORDER", "SCALE", "WEIGHT", "ModelConfig"]
-
-#: Those of a block that may have a bias.
-LINEARS = attention.QKV + attention.OUTPUT + mlp.GATE_UP + mlp.DOWN
-#: The largest value of each size. They are far above any real model's, and bound the work on a damaged file.
+#: These limits are far above any real model's, and bound the work on a damaged file.
 _LIMITS = {
     "vocab_size": 2**24,
     "hidden_size": 2**20,
@@ -48,11 +44,11 @@ class ModelConfig:
     rope: RopeConfig
     tied_embeddings: bool = False
     eos_token_ids: tuple[int, ...] = ()
-    #: The gate of the feed-forward block: "silu" or "gelu_tanh".
+    #: The MLP's activation is "silu" or "gelu_tanh".
     activation: str = "silu"
-    #: The linears of a block that have a bias, such as "attn_q".
+    #: These linears of each block have a bias. They are named like "attn_q".
     biases: tuple[str, ...] = ()
-    #: How many positions, its own included, a token sees in `windowed_layers`.
+    #: In `windowed_layers`, a token sees this many positions, its own included.
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
 
@@ -68,8 +64,8 @@ class ModelConfig:
     def rope_of(self, layer: int) -> RopeConfig:
         return self.rope
 
-    def head(self) -> Projection:
-        table = Matrix("output", self.vocab_size, tied_to=self.head_name)
+    def lm_head(self) -> Projection:
+        table = Matrix("output", self.vocab_size, tied_to=self.lm_head_name)
         return Projection("output", self.hidden_size, (table,), out_dtype="f32")
 
     @functools.cached_property
@@ -78,58 +74,57 @@ class ModelConfig:
 
     def build_network(self) -> Network:
         blocks = tuple(map(self.block, range(self.layers)))
-        return Network(self.embedding(), blocks, self.norm("output_norm"), self.head())
+        return Network(self.embedding(), blocks, self.norm("output_norm"), self.lm_head())
 
     @functools.cached_property
     def stacks(self) -> dict[str, int]:
-        """The matrices that hold one of each expert, and how many experts that is."""
-        return {
-            stack.name: each.routing.experts for each in self.network.each(Experts) for stack in each.stacks
-        }
+        """The matrices that stack experts, and how many each holds."""
+        return {name: traits.experts for name, traits in self.network.traits.items() if traits.experts}
 
     @functools.cached_property
-    def tables(self) -> list[str]:
-        """The matrices in which tokens are looked up."""
-        return [each.name for each in self.network.each(Embedding)]
+    def embedding_tables(self) -> list[str]:
+        return [name for name, traits in self.network.traits.items() if traits.is_embedding]
 
     @functools.cached_property
     def routers(self) -> set[str]:
         """The small matrices that weigh experts."""
-        layers = self.network.each(Experts)
-        return {router.name for each in layers for router in (each.router, each.shared_gate) if router}
+        return {name for name, traits in self.network.traits.items() if traits.is_router}
 
     @functools.cached_property
-    def always_wide(self) -> set[str]:
+    def unquantized_matrices(self) -> set[str]:
         """The matrices that kernels read only unquantized."""
-        return {each.expansion for each in self.network.each(LatentAttention)}
+        return {name for name, traits in self.network.traits.items() if traits.unquantized}
 
     def adaptable(self) -> dict[str, tuple[int, int]]:
-        """The linears that an adapter may change. A delta net from GGUF has its heads in another order."""
-        nets = (net for net in self.network.each(DeltaNet) if net.tiled)
-        tiled = {matrix.name for net in nets for each in net.projections for matrix in each.matrices}
-        projections = self.network.each(Projection)
-        return {m.name: (m.outputs, p.inputs) for p in projections for m in p.matrices if m.name not in tiled}
+        """Returns the shape of each linear that a LoRA adapter may change."""
+        return {
+            name: (outputs, inputs)
+            for name, (_, inputs, outputs) in self.network.lora_sites.items()
+            if self.network.traits.get(name, MatrixTraits()).adaptable
+        }
 
     def parameter_counts(self) -> tuple[int, int]:
-        """All of them, and those that one token uses."""
-        total, unused = sum(map(math.prod, self.network.shapes.values())), 0
-        for each in self.network.each(Experts):
-            held = sum(math.prod(shape) for name, shape in each.weights().items() if "_exps." in name)
-            unused += held // each.routing.experts * (each.routing.experts - each.routing.chosen)
-        return total, total - unused
+        """Returns the number of all parameters, and of those that one token uses."""
+        total = active = 0
+        for name, shape in self.tensor_shapes().items():
+            size, traits = math.prod(shape), self.network.traits.get(name.rpartition(".")[0], MatrixTraits())
+            total += size
+            active += size // traits.experts * traits.active_experts if traits.experts else size
+        return total, active
 
     @property
-    def head_name(self) -> str:
+    def lm_head_name(self) -> str:
+        """The name of the matrix that makes the logits."""
         return "token_embd" if self.tied_embeddings else "output"
 
     @property
-    def longest(self) -> int:
+    def max_positions(self) -> int:
         """The most positions that RoPE allows. A config may gain a scaling and keep its length."""
-        trained = {"yarn": self.rope.original_max_len, "linear": self.max_seq_len}.get(self.rope.scaling, 0)
-        return max(self.max_seq_len, int(min(trained * self.rope.factor, _LIMITS["max_seq_len"])))
+        scaled = min(self.rope.scaled_length(self.max_seq_len), _LIMITS["max_seq_len"])
+        return max(self.max_seq_len, int(scaled))
 
     def matrices(self) -> dict[str, tuple[int, int]]:
-        """The shape of every matrix, by its name without a suffix, in the order of use."""
+        """Returns the shape of every matrix, by its name without a suffix, in the order of use."""
         return self._matrices
 
     @functools.cached_property
@@ -137,12 +132,11 @@ class ModelConfig:
         shapes = self.network.shapes.items()
         return {name.removesuffix(WEIGHT): (shape[0], shape[1]) for name, shape in shapes if len(shape) == 2}
 
-    def plain_shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape of every tensor of an unquantized checkpoint."""
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the shape of every tensor of an unquantized checkpoint."""
         return self.network.shapes
 
-    def outputs(self, linears: tuple[str, ...], layer: int = 0) -> list[int]:
-        """Of those linears of a block."""
+    def output_sizes(self, linears: tuple[str, ...], layer: int = 0) -> list[int]:
         return [self.matrices()[f"blk.{layer}.{name}"][0] for name in linears]
 
     def check(self, where: str) -> None:
@@ -160,13 +154,13 @@ class ModelConfig:
             yield f"the norms' epsilon is {self.norm_eps}, and must be positive"
         if self.activation not in ("silu", "gelu_tanh"):
             yield f"the activation {self.activation!r} is unknown"
-        for name in set(self.biases) - {*LINEARS, *BIASED}:
+        for name in set(self.biases) - {*LINEARS, *LATENT_BIASES}:
             yield f"biases names {name!r}, which is not a linear"
         for token in self.eos_token_ids:
             if not 0 <= token < self.vocab_size:
                 yield f"the EOS id {token} is outside the vocabulary of {self.vocab_size}"
         if set(self.windowed_layers) - set(range(self.layers)):
             yield "windowed_layers must name layers of the model"
-        if not bool(self.windowed_layers) <= self.window <= _LIMITS["max_seq_len"]:
+        if not (1 if self.windowed_layers else 0) <= self.window <= _LIMITS["max_seq_len"]:
             yield f"the window must be from 1 to {_LIMITS['max_seq_len']}"
         yield from self.rope.problems(self.head_dim)

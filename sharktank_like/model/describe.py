@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, SCALE
 from .checkpoint import Checkpoint
-from .config import CODES, INPUT_SCALE, KV_SCALE, SCALE
 
 
 def describe(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _scales(checkpoint: Checkpoint, name: str) -> Tensor:
-    """Of a format with two levels, the outer ones."""
+    """Loads a tensor of scales. Where a format has two levels of scales, returns the outer ones."""
     values, matrix = checkpoint.tensors[name].load(), name.removesuffix(SCALE)
     if matrix == name or not (form := checkpoint.formats[matrix]).group:
         return values

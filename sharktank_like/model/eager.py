@@ -14,7 +14,10 @@ from .transformer import Transformer
 def sequence_step(
     tokens: Sequence[int], pages: Sequence[int], pools: list[Tensor], start: int = 0, parts: int = 1
 ) -> Step:
-    """The step that feeds one sequence's `tokens`, the first at position `start`. A page has `parts`."""
+    """Returns the step that feeds one sequence's `tokens`, the first at position `start`.
+
+    `parts` is the number of parts in a page, as the model's layout gives it.
+    """
     rows = [(token, start + i, 0, -1, start + len(tokens)) for i, token in enumerate(tokens)]
     listed = [page * parts + part for page in pages for part in range(parts)]
     table, page_list = (
@@ -24,7 +27,7 @@ def sequence_step(
 
 
 def fresh_step(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Step:
-    """The step that feeds a whole sequence into pools of its own."""
+    """Returns the step that feeds a whole sequence into pools of its own."""
     pages = -(-len(tokens) // model.numerics.page_size)
     return sequence_step(
         tokens, range(1, pages + 1), model.new_pools(pages + 1, device), 0, model.layout.parts
@@ -33,5 +36,5 @@ def fresh_step(model: Transformer, tokens: Sequence[int], device: torch.device |
 
 @torch.no_grad()
 def logits(model: Transformer, tokens: Sequence[int], device: torch.device | str = "cpu") -> Tensor:
-    """`[len(tokens), vocab]` in f32."""
+    """Returns the logits of every position, as `[len(tokens), vocab]` in f32."""
     return model.forward(fresh_step(model, tokens, device))

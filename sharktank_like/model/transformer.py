@@ -1,40 +1,23 @@
-"""A checkpoint's layers as ops over a ragged batch. It runs eagerly, and the export traces it."""
+"""The forward pass over a ragged batch. It runs eagerly, and the exporter traces the same code."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from .. import ops
-from ..formats import WeightFormat
-from ..layers import Experts, Projection, Step
+from ..layers import ModelContext, Numerics, Observer, Step
 from ..ops.batching import ROW_FIELDS
+from ..tensor_names import INPUT_SCALE, ORDER
 from ..tensors import DTYPES
 from .checkpoint import Checkpoint
-from .config import CODES, SCALE, WEIGHT
-
-#: Called after each op with its site (such as "blk.3.ffn_down"), the op, its operands and its result.
-Observer = Callable[[str, ops.Op, dict[str, Any], Any], None]
 
 
-@dataclass(frozen=True)
-class Numerics:
-    """The choices that a checkpoint leaves open."""
-
-    #: Of the activations between ops.
-    dtype: str = "f32"
-    kv_dtype: str = "f32"
-    page_size: int = 32
-    #: Whether matrices in groups get their input rounded to int8, for a CPU's integer products.
-    int8_inputs: bool = False
-
-
-class Transformer:
+class Transformer(ModelContext):
     """A checkpoint as a model.
 
     `parameter` gives a tensor by name. By default each is loaded on first use and kept; pass another
@@ -44,29 +27,25 @@ class Transformer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        numerics: Numerics = Numerics(),
+        numerics: Numerics | None = None,
         parameter: Callable[[str], Tensor] | None = None,
         observer: Observer | None = None,
     ) -> None:
-        self.checkpoint, self.config, self.numerics = checkpoint, checkpoint.config, numerics
-        self.parameter = parameter or functools.cache(lambda name: checkpoint.tensors[name].load())
-        self.observer, self.network, self.layout = observer, self.config.network, self.config.network.layout
-        projections = list(self.network.each(Projection))
-        #: For each projection, the runs of its matrices that can share an op.
-        self.sharing = {each.name: each.sharing(checkpoint) for each in projections}
-        #: For each layer of experts, whether one kernel can take its gate and up.
-        self.joint = {each.layer: each.is_joint(checkpoint) for each in self.network.each(Experts)}
-        #: For each linear: its first column in the adapters tensor, its inputs and its outputs.
-        self.lora_sites: dict[str, tuple[int, int, int]] = {}
-        self.lora_width = 0
-        for projection in projections:
-            for matrix in projection.matrices:
-                self.lora_sites[matrix.name] = (self.lora_width, projection.inputs, matrix.outputs)
-                self.lora_width += projection.inputs + matrix.outputs
+        self.checkpoint, self.config, self.network = checkpoint, checkpoint.config, checkpoint.config.network
+        super().__init__(
+            tensors=checkpoint.tensors,
+            formats=checkpoint.formats,
+            parameter=parameter or functools.cache(lambda name: checkpoint.tensors[name].load()),
+            numerics=numerics or Numerics(),
+            layout=self.network.layout,
+            lora_sites=self.network.lora_sites,
+            input_transforms=_input_transforms(checkpoint),
+            observer=observer,
+        )
 
     @property
     def page_elements(self) -> tuple[int, ...]:
-        """Of each tensor of the cache."""
+        """The number of elements in a page, for each tensor of the cache."""
         return self.layout.page_elements(self.numerics.page_size)
 
     @property
@@ -78,59 +57,50 @@ class Transformer:
         return [torch.zeros(pages, size, dtype=DTYPES[dtype], device=device) for size, dtype in types]
 
     def forward(self, step: Step, outputs: Tensor | None = None) -> Tensor:
-        """The logits of the rows `outputs`, or of all. `step.pools` are the updated pools afterwards."""
+        """Returns the logits of the rows `outputs`, or of all rows, and updates `step.pools`."""
         x = self.embed(step)
         for layer in range(self.config.layers):
             x = self.block(layer, x, step)
-        return self.head(x, step, outputs)
+        return self.lm_head(x, step, outputs)
 
     def streams(self, step: Step) -> list[Tensor]:
-        """The residual stream as it enters each layer, and as it leaves the last."""
+        """Returns the residual stream as it enters each block, and as it leaves the last."""
         streams = [self.embed(step)]
         for layer in range(self.config.layers):
             streams.append(self.block(layer, streams[-1], step))
         return streams
 
-    def hidden(self, x: Tensor) -> Tensor:
-        """The last stream as the head reads it."""
-        return self.network.norm(self, x)
-
     def embed(self, step: Step) -> Tensor:
         return self.network.embedding(self, step)
 
     def block(self, layer: int, x: Tensor, step: Step) -> Tensor:
-        for residual in self.network.blocks[layer]:
-            x = residual(self, step, x)
+        for sublayer in self.network.blocks[layer]:
+            x = sublayer(self, step, x)
         return x
 
-    def head(self, x: Tensor, step: Step, outputs: Tensor | None = None) -> Tensor:
+    def final_norm(self, x: Tensor) -> Tensor:
+        return self.network.norm(self, x)
+
+    def lm_head(self, x: Tensor, step: Step, outputs: Tensor | None = None) -> Tensor:
+        """Turns the last residual stream into the logits of the rows `outputs`, or of all rows."""
         if outputs is not None:
             x = ops.TakeRows(self.config.hidden_size, self.numerics.dtype)(x=x, indices=outputs)
             if step.adapters is not None:
                 step = replace(step, rows=ops.TakeRows(ROW_FIELDS, "i32")(x=step.rows, indices=outputs))
-        logits, cap = self.network.head(self, step, x, self.network.norm), self.network.logit_cap
+        logits, cap = self.network.lm_head(self, step, x, self.network.norm), self.network.logit_cap
         return self.apply("output_cap", ops.SoftCap(self.config.vocab_size, cap), x=logits) if cap else logits
 
-    def input_format(self, name: str) -> WeightFormat:
-        """A matrix's format, with the rounding that its input gets here."""
-        form = self.checkpoint.weight_format(name)
-        return replace(form, activations="int8") if form.group and self.numerics.int8_inputs else form
 
-    def matrix(self, name: str) -> dict[str, Tensor]:
-        """As operands."""
-        if name not in self.checkpoint.formats:
-            return {"weight": self.parameter(name + WEIGHT)}
-        return {"weight": self.parameter(name + CODES), "scale": self.parameter(name + SCALE)}
-
-    def apply_with_state(self, site: str, op: ops.Op, step: Step, owner: int, **operands: Any) -> Tensor:
-        """For an op that reads the step's pages, and updates the state of the block `owner`."""
-        tensor, _, layer = self.layout.places[owner]
-        operands |= {"rows": step.rows, "pages": step.pages, "decode_rows": step.decode_rows}
-        out, step.pools[tensor] = self.apply(site, op, cache=step.pools[tensor], layer=layer, **operands)
-        return out
-
-    def apply(self, site: str, op: ops.Op, **operands: Any) -> Any:
-        result = op(**operands)
-        if self.observer:
-            self.observer(site, op, operands, result)
-        return result
+def _input_transforms(checkpoint: Checkpoint) -> dict[str, object]:
+    """Reads each matrix's static input scale and column order now, as a trace cannot read values."""
+    if not checkpoint.has_weights:
+        return {}
+    tensors = checkpoint.tensors
+    return {
+        name: [
+            tensors[key].load().numpy().tobytes()
+            for key in (name + INPUT_SCALE, name + ORDER)
+            if key in tensors
+        ]
+        for name in checkpoint.formats
+    }

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from tank_runtime.errors import OptionError, SourceError
 
-from ..formats import CODED, HEAD_SCHEMES, WeightFormat, scheme_format
+from ..formats import CODED, LM_HEAD_SCHEMES, WeightFormat, scheme_format
 from ..layers import Projection
-from ..model.checkpoint import Checkpoint, LazyTensor
-from ..model.config import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
-from ..tensors import DTYPES, FP8, WIDE, TensorType
+from ..model.checkpoint import Checkpoint
+from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
+from ..tensors import DTYPES, FP8, UNQUANTIZED, LazyTensor, TensorType
 from . import rounding
 from .calibrate import Calibration
 
@@ -37,8 +37,8 @@ def quantize_blocks(
     """
     form = scheme_format(scheme, fp8, group)
     config = checkpoint.config
-    left = {*skip, *config.routers, *config.always_wide}
-    names = [name for name in config.matrices() if name.startswith("blk.") and name not in left]
+    unquantized = {*skip, *config.routers, *config.unquantized_matrices}
+    names = [name for name in config.matrices() if name.startswith("blk.") and name not in unquantized]
     if form.activations != "static":
         return store(checkpoint, names, form, calibration)
     # An expert sees too few of the calibration's tokens for a static scale.
@@ -56,7 +56,7 @@ def quantize_blocks(
     return add_kv_scales(result.with_tensors(result.tensors | scales), fp8, calibration)
 
 
-def quantize_head(
+def quantize_lm_head(
     checkpoint: Checkpoint,
     fp8: str,
     calibration: Calibration | None = None,
@@ -64,10 +64,10 @@ def quantize_head(
     scheme: str = "fp8",
     group: int | None = None,
 ) -> Checkpoint:
-    """Stores the embedding and the output head as `scheme`, one of `HEAD_SCHEMES`, says."""
-    form, head = scheme_format(HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.head_name
+    """Stores the embedding and the LM head as `scheme`, one of `LM_HEAD_SCHEMES`, says."""
+    form, head = scheme_format(LM_HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.lm_head_name
     checkpoint = store(
-        checkpoint, [name for name in checkpoint.config.tables if name not in (head, *skip)], form
+        checkpoint, [name for name in checkpoint.config.embedding_tables if name not in (head, *skip)], form
     )
     return checkpoint if head in skip else store(checkpoint, [head], form, calibration)
 
@@ -83,14 +83,10 @@ def drop_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, kv_fp8=None).with_tensors(tensors)
 
 
-def dequantize(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
-    """Widens every quantized matrix to `dtype`."""
-    return widen(checkpoint, checkpoint.config.matrices(), dtype)
-
-
-def widen(checkpoint: Checkpoint, names: Iterable[str], dtype: str) -> Checkpoint:
-    """Widens those of the matrices `names` that are quantized to `dtype`."""
-    return store(checkpoint, [n for n in names if n in checkpoint.formats], WeightFormat(dtype))
+def dequantize(checkpoint: Checkpoint, dtype: str, names: Iterable[str] | None = None) -> Checkpoint:
+    """Stores every quantized matrix, or only those among `names`, unquantized in `dtype`."""
+    chosen = checkpoint.config.matrices() if names is None else names
+    return store(checkpoint, [name for name in chosen if name in checkpoint.formats], WeightFormat(dtype))
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -99,7 +95,7 @@ def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     A 16-bit source's f32 norms stay: Gemma's hold 1 + weight, and would lose the bits of the weight.
     """
     tensors = dict(checkpoint.tensors)
-    for name in checkpoint.config.plain_shapes().keys() & tensors.keys():
+    for name in checkpoint.config.tensor_shapes().keys() & tensors.keys():
         stored = tensors[name].type.dtype
         if stored != dtype and not (name.endswith("norm.weight") and stored == "f32" != checkpoint.dtype):
             tensors[name] = tensors[name].map(functools.partial(_narrowed, name=name, dtype=dtype), dtype)
@@ -152,7 +148,7 @@ def store(
         codes, scale, measured[name] = rounding.encode(name + WEIGHT, shapes[name], chunks, form, seen)
         return codes, scale
 
-    def part(name: str, index: int) -> Callable[[], Tensor]:
+    def encoded(name: str, index: int) -> Callable[[], Tensor]:
         return lambda: encode(name)[index]
 
     def error(name: str) -> Tensor:
@@ -169,20 +165,20 @@ def store(
             tensors.pop(name + suffix, None)
         errors.pop(name, None)
         formats.pop(name, None)
-        if form.storage in WIDE:
-            load = functools.partial(_widened, checkpoint, name, form.storage)
+        if form.storage in UNQUANTIZED:
+            load = functools.partial(_dequantized, checkpoint, name, form.storage)
             tensors[name + WEIGHT] = LazyTensor(form.codes_type(outputs, inputs), load)
         else:
             formats[name] = form
-            tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), part(name, 0))
-            tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), part(name, 1))
+            tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), encoded(name, 0))
+            tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), encoded(name, 1))
             if checkpoint.has_weights:
                 kind = TensorType((2 if calibration and calibration.covers(name) else 1,), "f32")
                 errors[name] = LazyTensor(kind, functools.partial(error, name))
     return replace(checkpoint, formats=formats, errors=errors).with_tensors(tensors)
 
 
-def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
+def _dequantized(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
     matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
     for span, rows in _chunked(checkpoint, name, rounding.CHUNK)():
         matrix[span] = _narrowed(rows, name + WEIGHT, dtype)
@@ -190,11 +186,8 @@ def _widened(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
 
 
 def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
-    form, tensors, shape = (
-        checkpoint.weight_format(name),
-        checkpoint.tensors,
-        checkpoint.config.matrices()[name],
-    )
+    form, tensors = checkpoint.weight_format(name), checkpoint.tensors
+    shape = checkpoint.config.matrices()[name]
     if form.scaling == "none":
         return rounding.chunked(tensors[name + WEIGHT].load(), None, form, shape, size)
     chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-#: Columns whose errors reach later ones in one matrix product.
+#: The errors of this many columns are passed to later columns in one matrix product.
 _BLOCK = 128
 _LEAST_DAMPING, _DAMPING = 0.01, 1.5
-#: How often each weight is rounded again, once the errors of all the others are known.
+#: Each weight is rounded again this many times, once the errors of all the others are known.
 _SWEEPS = 2
-#: How many scales are tried for each row.
+#: This many scales are tried for each row.
 _SCALES = 8
 
 
@@ -29,7 +29,7 @@ class Moments:
     tokens: int
 
     def output_energy(self, rows: Tensor) -> float:
-        """The sum of the squares of what `rows` give on those inputs."""
+        """Returns the sum of the squares of what `rows` give on those inputs."""
         return max(0.0, ((rows @ self.products) * rows).sum().item())
 
 
@@ -38,7 +38,7 @@ class Compensator:
 
     def __init__(self, moments: Moments) -> None:
         energy = moments.products.diagonal()
-        # The loudest inputs go first, as they have the most to gain.
+        # The largest inputs go first, as they have the most to gain.
         self._order = energy.argsort(descending=True, stable=True)
         backwards = self._order.flip(0)
         damped = moments.products[backwards][:, backwards]
@@ -46,21 +46,21 @@ class Compensator:
         damping = _LEAST_DAMPING + _DAMPING * len(energy) / moments.tokens
         damped.diagonal().mul_(1 + damping).add_(1e-6 * energy.mean() + 1e-20)
         factor = torch.linalg.cholesky(damped)
-        #: What an error in each column costs after later columns have made up for it.
+        #: This is what an error in each column costs after later columns have made up for it.
         self.costs = factor.diagonal().square()[backwards.argsort()]
-        #: `[k, j]`: how far column k should move for each unit of error in column j.
+        #: Element `[k, j]` says how far column k should move for each unit of error in column j.
         self._pull = damped.div_(damped.diagonal().clone()[:, None]).flip(0, 1)
-        #: `[k, j]`: how much of the error of column j is added to the later column k.
+        #: Element `[k, j]` says how much of the error of column j is added to the later column k.
         self._feedback = factor.div_(factor.diagonal().clone()).flip(0, 1).T.contiguous()
 
     def best_scales(self, rows: Tensor, least: Tensor, nearest: Callable[[Tensor], Tensor]) -> Tensor:
-        """For each row, a scale from `least` to twice that, whose grid lies near the weights that matter."""
+        """Chooses each row's scale, from `least` to twice that, so its grid suits the weights that matter."""
         candidates = (least.float() * 2 ** (torch.arange(_SCALES) / _SCALES)).to(least.dtype)
         costs = [(nearest(rows / s).mul_(s) - rows).square_() @ self.costs for s in candidates.split(1, 1)]
         return candidates.gather(1, torch.stack(costs, 1).nan_to_num(torch.inf).argmin(1, keepdim=True))
 
     def round(self, rows: Tensor, nearest: Callable[[Tensor], Tensor], steps: Tensor | None = None) -> Tensor:
-        """`rows` on the grid that `nearest` rounds to, or on that grid times each weight's `steps`."""
+        """Rounds `rows` to the grid of `nearest`, or to that grid times each weight's `steps`."""
         columns = rows.T[self._order].contiguous()
         by_column = None if steps is None else steps.T[self._order].contiguous()
 

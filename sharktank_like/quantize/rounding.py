@@ -16,25 +16,25 @@ from ..formats.grouped import TILE
 from ..tensors import DTYPES
 from .compensate import Compensator, Moments
 
-#: Goes through a matrix in f32, each time that it is called: which rows, and their values.
+#: Each call goes through a matrix once, and yields slices of its rows with their values in f32.
 Chunks = Callable[[], Iterator[tuple[slice, Tensor]]]
-#: Matrices are widened to f32 about this many elements at a time, which a CPU's cache holds.
+#: Matrices are converted to f32 about this many elements at a time, which a CPU's cache holds.
 CHUNK = 2**18
 #: Error-compensating rounding takes a step for each column, so it wants many more rows at a time.
 COMPENSATED_CHUNK = 2**26
 
 
 def check_shape(name: str, inputs: int, form: WeightFormat) -> None:
-    if inputs % (parts := form.input_multiple):
+    if inputs % (multiple := form.input_multiple):
         raise OptionError(
-            f"{form.storage} packs {parts} inputs at a time, and {name} has {inputs}. Use fp8-weight."
+            f"{form.storage} packs {multiple} inputs at a time, and {name} has {inputs}. Use fp8-weight."
         )
 
 
 def chunked(
     codes: Tensor, scale: Tensor | None, form: WeightFormat, shape: tuple[int, ...], size: int
 ) -> Chunks:
-    """The values of a matrix that is stored in `form`, about `size` at a time and in whole tiles."""
+    """Reads a matrix that is stored in `form`, about `size` values at a time and in whole tiles."""
     (outputs, inputs), height = shape, form.output_multiple
     unit = math.lcm(height, TILE)
     step = max(1, size // (inputs * unit)) * unit
@@ -51,11 +51,13 @@ def chunked(
 def encode(
     name: str, shape: tuple[int, int], chunks: Chunks, form: WeightFormat, moments: Moments | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The codes, scales and errors of one matrix. Without `moments`, each weight goes to the nearest code."""
+    """Returns a matrix's codes, scales and errors. Without `moments`, each weight takes the nearest code."""
     kinds = form.codes_type(*shape), form.scale_type(*shape)
     codes, scale = (torch.empty(kind.shape, dtype=DTYPES[kind.dtype]) for kind in kinds)
     compensator = Compensator(moments) if moments else None
-    measures = [lambda rows: rows.square().sum().item(), *([moments.output_energy] if moments else [])]
+    measures: list[Callable[[Tensor], float]] = [lambda rows: rows.square().sum().item()]
+    if moments:
+        measures.append(moments.output_energy)
     energies = torch.zeros(len(measures), 2, dtype=torch.float64)
     fill = _fill_groups if form.group else _fill_floats
     for rows, rounded in fill(name, chunks, form, compensator, codes, scale):
@@ -99,8 +101,8 @@ def _fill_groups(
     nearest = functools.partial(integers.nearest, bits=storage.bits)
     for span, rows in chunks():
         _finite(name, rows.abs().amax())
-        group, parts = min(form.group, rows.shape[1]), rows.split(max(1, CHUNK // rows.shape[1]))
-        scales = torch.cat([integers.best_scales(part, storage.bits, group, costs) for part in parts])
+        group, pieces = min(form.group, rows.shape[1]), rows.split(max(1, CHUNK // rows.shape[1]))
+        scales = torch.cat([integers.best_scales(piece, storage.bits, group, costs) for piece in pieces])
         steps = _in_range(name, scales, form).repeat_interleave(group, 1)[:, : rows.shape[1]]
         rounded = nearest((compensator.round(rows, nearest, steps) if compensator else rows) / steps)
         tiles = slice(span.start // TILE, span.stop // TILE)

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..model.checkpoint import LazyTensor
-from ..tensors import WIDE, TensorType
+from ..tensors import UNQUANTIZED, LazyTensor, TensorType
 
-_SCALE_DTYPES = (*WIDE, "F8_E8M0")
+_SCALE_DTYPES = (*UNQUANTIZED, "F8_E8M0")
 
 
 def checked_codes(codes: LazyTensor, what: str) -> LazyTensor:

@@ -11,7 +11,7 @@ import torch
 from ..fields import Fields
 from ..model.bert import ACTIVATIONS, Bert, BertConfig
 from ..model.checkpoint import check_tensors
-from ..tensors import WIDE
+from ..tensors import UNQUANTIZED
 from . import huggingface
 from .source import Source
 
@@ -74,7 +74,7 @@ def read(source: Source, config: BertConfig, dtype: torch.dtype) -> Bert:
     if heads := [name for name in found if name.startswith(("pooler.", "cls."))]:
         _LOG.warning("Embeddings do not use BERT's heads, so tank leaves out their %d tensors.", len(heads))
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    expected = {_source_name(name): (shape, WIDE) for name, shape in shapes.items()}
+    expected = {_source_name(name): (shape, UNQUANTIZED) for name, shape in shapes.items()}
     check_tensors(
         {name: found[name] for name in found if name not in heads}, dict(expected), str(source.path)
     )

@@ -24,9 +24,10 @@ from tank_runtime.text.tokenization.tokenizer import Tokenizer
 
 from ..families import FAMILIES, Family
 from ..fields import Fields
-from ..model.checkpoint import Checkpoint, Expected, LazyTensor, check_tensors
-from ..model.config import CODES, WEIGHT, ModelConfig
-from ..tensors import WIDE
+from ..model.checkpoint import Checkpoint, Expected, check_tensors
+from ..model.config import ModelConfig
+from ..tensor_names import CODES, WEIGHT
+from ..tensors import UNQUANTIZED, LazyTensor
 from . import quantized
 from .packed import Packed
 from .source import Source
@@ -96,17 +97,17 @@ def assemble(
     if config.tied_embeddings and not _merge_tied(found, family):
         config = dataclasses.replace(config, tied_embeddings=False)
     fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
-    shapes = {k: v for k, v in config.plain_shapes().items() if k.removesuffix(WEIGHT) + CODES not in fp8}
+    shapes = {k: v for k, v in config.tensor_shapes().items() if k.removesuffix(WEIGHT) + CODES not in fp8}
     names = {name: family.source_name(name) for name in shapes}
     quantized.drop_empty_biases(found, set(names.values()))
     dtypes = {name: (tensor.type.dtype,) for name, tensor in found.items() if isinstance(tensor, Packed)}
     expected: Expected = {
-        names[name]: (shape, dtypes.get(names[name], WIDE)) for name, shape in shapes.items()
+        names[name]: (shape, dtypes.get(names[name], UNQUANTIZED)) for name, shape in shapes.items()
     }
     check_tensors(found, expected, str(folder))
     tensors = {name: found[theirs] for name, theirs in names.items()}
     typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))
-    dtype = declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in WIDE)
+    dtype = declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in UNQUANTIZED)
     checkpoint = Checkpoint(config, tensors | fp8, dtype=dtype)
     return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 

@@ -10,7 +10,7 @@ from tank_runtime.errors import SourceError
 
 from ..fields import read_start
 from ..model.checkpoint import Checkpoint
-from ..quantize import widen
+from ..quantize import dequantize
 from . import gguf, huggingface, parameter_file, preset
 from .locate import find_source
 from .source import Source
@@ -27,7 +27,7 @@ def open_source(
     """
     source = find_source(source)
     checkpoint = _read(source, widen_to)
-    checkpoint = widen(checkpoint, checkpoint.config.always_wide, checkpoint.dtype)
+    checkpoint = dequantize(checkpoint, checkpoint.dtype, checkpoint.config.unquantized_matrices)
     return _with_theta(checkpoint, rope_theta, source)
 
 

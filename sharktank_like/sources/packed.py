@@ -13,9 +13,8 @@ from tank_runtime.errors import SourceError
 
 from ..formats import WeightFormat
 from ..formats.grouped import TILE
-from ..model.checkpoint import LazyTensor
-from ..model.config import CODES, ORDER, SCALE, WEIGHT
-from ..tensors import DTYPES, TensorType
+from ..tensor_names import CODES, ORDER, SCALE, WEIGHT
+from ..tensors import DTYPES, LazyTensor, TensorType
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from tank_runtime.files.textfiles import LARGEST_TEXT
 from ..containers import irpa, safetensors
 from ..fields import Fields, read_start
 from ..formats import WeightFormat
-from ..model.checkpoint import Checkpoint, LazyTensor
+from ..model.checkpoint import Checkpoint
 from ..progress import progress
-from ..tensors import TensorType
+from ..tensors import LazyTensor, TensorType
 from . import sharktank
 from .migrations import version_1
 from .saved_config import read_saved_config

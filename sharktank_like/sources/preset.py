@@ -14,10 +14,10 @@ from tank_runtime.errors import SourceError
 from tank_runtime.files.textfiles import read_text
 
 from ..fields import Fields
-from ..formats import GROUPED, HEAD_SCHEMES, SCHEMES, WeightFormat
-from ..model.checkpoint import Checkpoint, LazyTensor
-from ..quantize import quantize_blocks, quantize_head, store
-from ..tensors import WIDE, TensorType
+from ..formats import GROUPED, LM_HEAD_SCHEMES, SCHEMES, WeightFormat
+from ..model.checkpoint import Checkpoint
+from ..quantize import quantize_blocks, quantize_lm_head, store
+from ..tensors import UNQUANTIZED, LazyTensor, TensorType
 from .saved_config import read_saved_config
 
 
@@ -33,9 +33,9 @@ def read(path: Path) -> Checkpoint:
         raise SourceError(f"{path} is not valid TOML: {error}.") from error
     config = read_saved_config(fields.table("model"))
     weights, options = fields.table("weights"), fields.table("options")
-    dtype = _choice(weights, "dtype", WIDE)
+    dtype = _choice(weights, "dtype", UNQUANTIZED)
     quant = _choice(weights, "quant", ("none", *SCHEMES), "none")
-    head_quant = _choice(weights, "head_quant", ("none", *HEAD_SCHEMES), "none")
+    head_quant = _choice(weights, "head_quant", ("none", *LM_HEAD_SCHEMES), "none")
     fp8 = "fp8_" + _choice(weights, "fp8_format", ("fn", "fnuz"), "fn")
     types = weights.table("types")
     weights.refuse_unread()
@@ -43,13 +43,13 @@ def read(path: Path) -> Checkpoint:
 
     tensors = {
         name: LazyTensor(TensorType(shape, dtype), functools.partial(_no_values, path))
-        for name, shape in config.plain_shapes().items()
+        for name, shape in config.tensor_shapes().items()
     }
     checkpoint = Checkpoint(config, tensors, has_weights=False, dtype=dtype)
     if quant != "none":
         checkpoint = quantize_blocks(checkpoint, quant, fp8)
     if head_quant != "none":
-        checkpoint = quantize_head(checkpoint, fp8, scheme=head_quant)
+        checkpoint = quantize_lm_head(checkpoint, fp8, scheme=head_quant)
     for pattern in types.values:
         storage = _choice(types, pattern, tuple(name for name in GROUPED if GROUPED[name].group))
         if not (names := fnmatch.filter(config.matrices(), pattern)):

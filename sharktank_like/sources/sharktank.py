@@ -14,9 +14,10 @@ from tank_runtime.files.textfiles import LARGEST_TEXT
 from ..families.llama import Llama
 from ..fields import Fields
 from ..layers.rope import RopeConfig
-from ..model.checkpoint import Checkpoint, LazyTensor, implied_formats
-from ..model.config import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT, ModelConfig
-from ..tensors import FP8
+from ..model.checkpoint import Checkpoint, implied_formats
+from ..model.config import ModelConfig
+from ..tensor_names import BIAS, CODES, INPUT_SCALE, KV_SCALE, LINEARS, SCALE, WEIGHT
+from ..tensors import FP8, LazyTensor
 from .checked import checked_codes, checked_scale
 from .quantized.scheme import choice, refuse
 

@@ -19,7 +19,7 @@ from tank_runtime.files.gguf_header import gguf_parts
 from ..fields import Fields
 
 if TYPE_CHECKING:
-    from ..model.checkpoint import LazyTensor
+    from ..tensors import LazyTensor
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: The authors of EAGLE-3 publish their heads as this file.

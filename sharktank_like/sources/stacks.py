@@ -12,8 +12,7 @@ from torch import Tensor
 
 from tank_runtime.errors import SourceError
 
-from ..model.checkpoint import LazyTensor
-from ..tensors import DTYPES, TensorType
+from ..tensors import DTYPES, LazyTensor, TensorType
 from .packed import Packed
 
 _LOG = logging.getLogger(__name__)

@@ -27,11 +27,12 @@ from ..families import FAMILIES, GgufStyle
 from ..fields import Fields
 from ..layers import Attention
 from ..layers.rope import RopeConfig, yarn_magnitude
-from ..model.checkpoint import Checkpoint, LazyTensor
-from ..model.config import WEIGHT, ModelConfig
+from ..model.checkpoint import Checkpoint
+from ..model.config import ModelConfig
 from ..progress import progress
 from ..sources.gguf import layout
-from ..tensors import TensorType
+from ..tensor_names import WEIGHT
+from ..tensors import LazyTensor, TensorType
 
 _LOG = logging.getLogger(__name__)
 #: The values of `--gguf-type`.

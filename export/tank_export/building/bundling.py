@@ -10,8 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sharktank_like.layers import Numerics
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.progress import stage
 from sharktank_like.sources import parameter_file
 from sharktank_like.sources.opening import open_source

@@ -7,8 +7,8 @@ from typing import Any
 
 from sharktank_like.layers import Experts
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.config import CODES, SCALE
 from sharktank_like.model.transformer import Transformer
+from sharktank_like.tensor_names import CODES, SCALE
 from sharktank_like.tensors import DTYPES
 from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool
 

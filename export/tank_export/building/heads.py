@@ -11,8 +11,9 @@ from pathlib import Path
 from sharktank_like import quantize
 from sharktank_like.containers import irpa
 from sharktank_like.drafters import base, eagle3, mtp
+from sharktank_like.layers import Numerics
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
 from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, PARAMETERS
@@ -23,7 +24,7 @@ from tank_runtime.versions import tool_versions
 
 from ..disk.bundle_folder import new_bundle, refuse_replacing
 from ..targets import Target, find_target
-from ..trace.programs import head_program
+from ..trace.programs import drafter_program
 from .describing import describe_model, describe_parameters
 from .finishing import finish
 
@@ -73,7 +74,7 @@ def write_head_bundle(source: Source, bundle: Path, path: Path) -> None:
         raise SourceError(f"{source} is not an EAGLE-3 head: it has no config.json with a draft_vocab_size.")
     has_weights, target = PARAMETERS in manifest.files, find_target(manifest.compiled.target)
     head = eagle3.read(source, manifest.model.layers, has_weights)
-    assert isinstance(head.config, base.Head)
+    assert isinstance(head.config, base.Drafter)
     for what, own, theirs in (
         ("vocabulary", head.config.vocab_size, manifest.model.vocab_size),
         ("hidden size", head.config.target_width, manifest.model.width),
@@ -93,8 +94,8 @@ def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: 
     from ..trace.tracing import export_program
 
     config, options = head.config, manifest.options
-    assert isinstance(config, base.Head) and manifest.model
-    tables = {"token_embd", config.head_name}
+    assert isinstance(config, base.Drafter) and manifest.model
+    tables = {"token_embd", config.lm_head_name}
     if isinstance(config, eagle3.Eagle3):
         tables = {"token_embd"} - {name.split(".")[0] for name in head.tensors}
     head = quantize.drop_kv_scales(quantize.convert_fp8(head, target.fp8[0]))
@@ -102,7 +103,7 @@ def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: 
         n.startswith("blk.") for n in head.formats
     ):
         head = quantize.quantize_blocks(head, "fp8" if target.fp8_units else "fp8-weight", target.fp8[0])
-        head = quantize.quantize_head(head, target.fp8[0], skip={"token_embd", *tables})
+        head = quantize.quantize_lm_head(head, target.fp8[0], skip={"token_embd", *tables})
     borrowed = {name: tensor for name, tensor in model.tensors.items() if name.split(".")[0] in tables}
     own = {name: tensor for name, tensor in head.tensors.items() if name.split(".")[0] not in tables}
     formats = {n: form for n, form in head.formats.items() if n not in tables}
@@ -111,7 +112,7 @@ def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: 
         irpa.write(folder / HEAD_PARAMETERS, own, lambda size: None)
     head, dtype = replace(head, tensors=own | borrowed, formats=formats), str(options["dtype"])
     drafter = Transformer(head, Numerics(dtype, dtype, manifest.model.page_size, "packed_inputs" in options))
-    export_program(program := head_program(drafter), folder / HEAD_MLIR)
+    export_program(program := drafter_program(drafter), folder / HEAD_MLIR)
     described = replace(describe_model(drafter, ()), vocab_size=config.draft_vocab_size, lora_sites={})
     return Head(
         described, tuple(program.entry_points), describe_parameters(head), tuple(borrowed), config.taps,

@@ -9,8 +9,8 @@ import torch
 
 from sharktank_like import quantize
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.config import INPUT_SCALE, KV_SCALE
 from sharktank_like.sources.source import Source
+from sharktank_like.tensor_names import INPUT_SCALE, KV_SCALE
 from tank_runtime.bundle.file_names import PARAMETERS
 from tank_runtime.bundle.outputs import is_same_file
 from tank_runtime.errors import OptionError
@@ -34,7 +34,7 @@ def refuse_lost_weights(output: Path, before: Checkpoint, after: Checkpoint) -> 
     if all(after.tensors.get(name) is tensor for name, tensor in before.tensors.items()):
         return
     old, new = (quantize.dequantize(checkpoint, "f32").tensors for checkpoint in (before, after))
-    for name in before.config.plain_shapes():
+    for name in before.config.tensor_shapes():
         if old[name] is not new[name] and not torch.equal(old[name].load().float(), new[name].load().float()):
             raise loss_error(output, f"the present values of {name}")
 

@@ -11,7 +11,7 @@ import torch
 
 from sharktank_like import quantize
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.config import WEIGHT
+from sharktank_like.tensor_names import WEIGHT
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import OptionError
 from tank_runtime.lora import Base, Factors, read_adapter
@@ -23,7 +23,7 @@ def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
     if not source.has_weights:
         raise OptionError("--merge-lora needs weights, and a preset has none.")
     adapter = read_adapter(path, Base(config.architecture, config.head_dim, config.adaptable()))
-    stored = {name: (config.head_name if name == "output" else name) + WEIGHT for name in adapter}
+    stored = {name: (config.lm_head_name if name == "output" else name) + WEIGHT for name in adapter}
     if any(key not in source.tensors for key in stored.values()):
         if options["quant"] == "keep":
             raise OptionError(

@@ -9,11 +9,12 @@ from dataclasses import replace
 import tokenizers
 from torch import Tensor
 
-from sharktank_like.model.checkpoint import Checkpoint, LazyTensor
+from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.sources import gguf
 from sharktank_like.sources.locate import find_source
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
+from sharktank_like.tensors import LazyTensor
 from tank_runtime.bundle.file_names import POOLING, TOKENIZER
 from tank_runtime.errors import SourceError
 from tank_runtime.text.reply.channels import ending_replies, find_marks

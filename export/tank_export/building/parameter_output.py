@@ -10,7 +10,7 @@ from typing import Any
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.sources import parameter_file
 from sharktank_like.sources.source import Source
-from sharktank_like.tensors import WIDE
+from sharktank_like.tensors import UNQUANTIZED
 from sharktank_like.writers.gguf import GgufOutput
 from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError, SourceError
@@ -57,7 +57,7 @@ def _write_gguf(source: Source, path: Path, options: Mapping[str, Any]) -> None:
     kind = options.get("gguf_type", options.get("dtype"))
     if options.get("dtype", kind) != kind:
         raise OptionError("--dtype and --gguf-type both set the type of a GGUF file. Give one of them.")
-    checkpoint = open_model(source, options.get("rope_theta"), kind if kind in WIDE else None)
+    checkpoint = open_model(source, options.get("rope_theta"), kind if kind in UNQUANTIZED else None)
     _require_weights(checkpoint, source)
     if "merge_lora" in options:
         checkpoint = merge_lora(checkpoint, {**options, "quant": "none", "dtype": "f32"})

@@ -10,9 +10,9 @@ from typing import Any
 
 from sharktank_like import quantize
 from sharktank_like.formats import SCHEMES
+from sharktank_like.layers import Numerics
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
-from sharktank_like.model.transformer import Numerics
 from sharktank_like.quantize.calibrate import Calibration
 from sharktank_like.sources.source import Source
 from tank_runtime.errors import OptionError
@@ -63,7 +63,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
     int8_inputs = on_cpu and "dtype" not in options and any(form.group for form in converted.formats.values())
     page_size = options.get("page_size") or _page_size(checkpoint.config)
     numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, page_size, int8_inputs)
-    longest, batch_sizes = checkpoint.config.longest, options.get("batch_sizes", (1,))
+    longest, batch_sizes = checkpoint.config.max_positions, options.get("batch_sizes", (1,))
     max_seq_len = options.get("max_seq_len", checkpoint.config.max_seq_len)
     if max_seq_len > longest:
         raise OptionError(f"--max-seq-len {max_seq_len} is more than the model's {longest} positions.")
@@ -113,7 +113,7 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
     if group and not {quant, options["head_quant"]} & {"int4", "int8"}:
         raise OptionError("--group-size has no effect without int4 or int8 as --quant or --head-quant.")
 
-    checkpoint = quantize.convert_fp8(quantize.widen(source, skip, wide) if skip else source, fp8)
+    checkpoint = quantize.convert_fp8(quantize.dequantize(source, wide, skip) if skip else source, fp8)
     if quant != "keep" and not fp8_cache:
         checkpoint = quantize.drop_kv_scales(checkpoint)
     if quant == "none":
@@ -121,7 +121,9 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
     elif quant != "keep":
         checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, calibration, skip, group)
     if options["head_quant"] != "keep":
-        checkpoint = quantize.quantize_head(checkpoint, fp8, calibration, skip, options["head_quant"], group)
+        checkpoint = quantize.quantize_lm_head(
+            checkpoint, fp8, calibration, skip, options["head_quant"], group
+        )
     if new_kv_scales:
         checkpoint = quantize.add_kv_scales(checkpoint, fp8, calibration)
     if "dtype" in options:
@@ -150,7 +152,7 @@ def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
         chosen &= name not in source.config.routers
         return chosen or (options["quant"] != "none" and name in source.formats)
 
-    labels = {name: name for name in source.config.matrices()} | {"output": source.config.head_name}
+    labels = {name: name for name in source.config.matrices()} | {"output": source.config.lm_head_name}
     labels = {label: name for label, name in labels.items() if would_be_quantized(name)}
     names: set[str] = set()
     for pattern in options.get("keep_unquantized", ()):

@@ -16,13 +16,12 @@ from sharktank_like.containers import irpa, safetensors
 from sharktank_like.fields import Fields, read_start
 from sharktank_like.formats import WeightFormat
 from sharktank_like.formats.grouped import CHUNK, TILE
-from sharktank_like.model.checkpoint import LazyTensor
-from sharktank_like.model.config import CODES, SCALE, WEIGHT
 from sharktank_like.progress import progress
 from sharktank_like.quantize import rounding
 from sharktank_like.sources.gguf.reader import read_part
 from sharktank_like.sources.parameter_file import read_formats
-from sharktank_like.tensors import TensorType
+from sharktank_like.tensor_names import CODES, SCALE, WEIGHT
+from sharktank_like.tensors import LazyTensor, TensorType
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import read_metadata
 

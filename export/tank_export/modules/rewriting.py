@@ -14,7 +14,7 @@ from torch.fx import Node, map_arg
 from torch.fx.traceback import annotate, preserve_node_meta
 
 from sharktank_like.formats import WeightFormat
-from sharktank_like.tensors import DTYPE_NAMES, DTYPES, WIDE
+from sharktank_like.tensors import DTYPE_NAMES, DTYPES, UNQUANTIZED
 from tank_runtime.errors import CompileError
 
 from ..trace import turbine
@@ -201,7 +201,9 @@ def _fits_kernel(node: Node) -> bool:
     _, weight, bias = (operand and operand.meta["val"] for operand in linear_operands(node))
     static = weight.ndim == 2 and all(isinstance(size, int) and size > 0 for size in weight.shape)
     return (
-        static and DTYPE_NAMES.get(weight.dtype) in WIDE and (bias is None or bias.shape == weight.shape[:1])
+        static
+        and DTYPE_NAMES.get(weight.dtype) in UNQUANTIZED
+        and (bias is None or bias.shape == weight.shape[:1])
     )
 
 

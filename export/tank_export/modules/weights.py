@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from sharktank_like.formats import CODED, WeightFormat
-from sharktank_like.model.checkpoint import LazyTensor
-from sharktank_like.model.config import CODES, INPUT_SCALE, SCALE, WEIGHT
 from sharktank_like.quantize import HEADROOM, rounding
-from sharktank_like.tensors import DTYPE_NAMES, TensorType
+from sharktank_like.tensor_names import CODES, INPUT_SCALE, SCALE, WEIGHT
+from sharktank_like.tensors import DTYPE_NAMES, LazyTensor, TensorType
 from tank_runtime.errors import OptionError
 
 from .signature import dtype_name

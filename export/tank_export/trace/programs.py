@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 from sharktank_like import ops
-from sharktank_like.drafters.base import TARGET_IDS, Head
+from sharktank_like.drafters.base import TARGET_IDS, Drafter
 from sharktank_like.layers import Step
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE, ROWS
@@ -81,17 +81,19 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
         entries |= {f"step{suffix}": _entry(op, results=1), f"streams{suffix}": _entry(op)}
     small = [kind(config.vocab_size) for kind in (ops.Sample, ops.Constrain, ops.Score, ops.Trim)]
     entries |= {op.name: _entry(op) for op in (*small, ops.Feed())}
-    entries["hidden"] = Function(Transformer.hidden, {"x": plain.outputs()["stream0"]}, reads_weights=True)
+    entries["hidden"] = Function(
+        Transformer.final_norm, {"x": plain.outputs()["stream0"]}, reads_weights=True
+    )
     passes: dict[ops.Op, Function] = {
         op: Function(_forward, op.inputs(), op.scalars, True) for op in (plain, adapted)
     }
     return Program(model, entries, passes)
 
 
-def head_program(model: Transformer) -> Program:
+def drafter_program(model: Transformer) -> Program:
     """`draft` is `step` with features for each row. It also gives each output's, for the next round."""
     head, dtype = model.config, model.numerics.dtype
-    assert isinstance(head, Head)
+    assert isinstance(head, Drafter)
     shape = Forward(head.draft_vocab_size, model.page_elements, model.pool_dtypes, 0, head.hidden_size, dtype)
     types = shape.inputs() | {"features": shape.outputs()["stream0"]}
     entries = {
@@ -112,7 +114,7 @@ def _forward(model: Transformer, rows: Tensor, pages: Tensor, outputs: Tensor, *
     count = len(model.page_elements)
     step = Step(rows, pages, list(rest[:count]), rest[-1], *rest[count:-1])
     streams = model.streams(step)
-    return model.head(streams[-1], step, outputs), *step.pools, *streams
+    return model.lm_head(streams[-1], step, outputs), *step.pools, *streams
 
 
 def _draft(
@@ -124,8 +126,8 @@ def _draft(
     features: Tensor,
     singles: int,
 ) -> Any:
-    step = Step(rows, pages, [pool], singles, features=features)
-    assert isinstance(model.config, Head)
+    step = Step(rows, pages, [pool], singles, extras={"features": features})
+    assert isinstance(model.config, Drafter)
     results = model.config.draft(model, step, outputs)
     pool.copy_(step.pools[0])
     return results

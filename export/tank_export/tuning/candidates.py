@@ -66,9 +66,9 @@ def linear_candidates(op: ops.Linear, target: Target, limit: int | None) -> list
     if limit == 1:
         tiles = grid(BN=[2, 4, 8, 16], WARPS=[1, 2, 4, 8], UNROLL=[1, 2, 3, 4])
         tiles = [tile | {"BK": 8 * tile["WARPS"] * target.wave_size} for tile in tiles]
-        span = op.in_features // op.format.stored.parts
+        span = op.in_features // op.format.stored.segments
         return [tile for tile in tiles if -(-span // tile["BK"]) % tile["UNROLL"] == 0 and tile["BK"] <= span]
-    scale = stored.parts if stored.parts > 1 else DTYPES[operand_dtype(op, target)].itemsize
+    scale = stored.segments if stored.segments > 1 else DTYPES[operand_dtype(op, target)].itemsize
     if limit is None:
         shapes = [(128, 128, 4), (128, 128, 8), (128, 256, 8), (256, 128, 8)]
         rest = grid(BK=[128 // scale], STAGES=[3, 4], SPLITS=[1])

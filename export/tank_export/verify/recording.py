@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from sharktank_like import ops
-from sharktank_like.layers import Experts
+from sharktank_like.layers import Experts, Numerics, Observer
 from sharktank_like.model.checkpoint import Checkpoint
-from sharktank_like.model.config import INPUT_SCALE
 from sharktank_like.model.eager import fresh_step
-from sharktank_like.model.transformer import Numerics, Observer, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.progress import progress
+from sharktank_like.tensor_names import INPUT_SCALE
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS, TOKENIZER
 from tank_runtime.bundle.folder import read_manifest

@@ -13,10 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from sharktank_like.layers import Projection
-from sharktank_like.model.checkpoint import Checkpoint, LazyTensor
-from sharktank_like.model.config import INPUT_SCALE
+from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.sources.opening import open_source
-from sharktank_like.tensors import DTYPES, TensorType
+from sharktank_like.tensor_names import INPUT_SCALE
+from sharktank_like.tensors import DTYPES, LazyTensor, TensorType
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.verify.parameters import raw_parameters

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ...fields import Fields
 from ...layers.rope import yarn_magnitude
-from ...model.checkpoint import LazyTensor
-from ...tensors import TensorType
+from ...tensors import LazyTensor, TensorType
 from .. import sparse
 from ..gguf_style import GgufStyle
 from ..tensor_names import Tensors
@@ -93,7 +92,7 @@ def _join(config: DeepseekV3, tensors: Tensors) -> Tensors:
         if name not in tensors and all(n in tensors and tensors[n].type.shape == s for n, s in parts.items()):
             keys, values = map(tensors.pop, parts)
             dtype = keys.type.dtype if keys.type.dtype == values.type.dtype else "f32"
-            kind = TensorType(config.plain_shapes()[name], dtype)
+            kind = TensorType(config.tensor_shapes()[name], dtype)
             tensors[name] = LazyTensor(kind, functools.partial(joined, keys, values))
     return tensors
 

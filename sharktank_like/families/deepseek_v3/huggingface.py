@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...fields import Fields
-from ...layers.latent_attention import BIASED
 from ...layers.rope import yarn_magnitude
 from ...model.config import ModelConfig
+from ...tensor_names import LATENT_BIASES
 from .. import llama, sparse
 from ..family import Family
 from ..settings import refuse_features
@@ -50,7 +50,7 @@ def _read_shape(fields: Fields, architecture: str, column: int, defaults: Mappin
     if config.rope.scaling != "default":
         table = fields.table("rope_parameters" if "rope_parameters" in fields else "rope_scaling")
         own["sharpness"] = yarn_magnitude(config.rope.factor, table.get("mscale_all_dim", float, 0.0)) ** 2
-    config = replace(config, **own, biases=BIASED if fields.get("attention_bias", bool, False) else ())
+    config = replace(config, **own, biases=LATENT_BIASES if fields.get("attention_bias", bool, False) else ())
     config.check(fields.where)
     return config
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from ...layers import Attention, Block, Embedding, Experts, GatedMlp, Network, Residual, RmsNorm
 from ...layers.layer_inputs import EmbeddingWithLayerInputs, LayerInput
-from ...layers.network import Beside, Branch
+from ...layers.network import Branch, Parallel
 from ...layers.rope import RopeConfig
 from ...model.config import ModelConfig
 from .. import sparse
@@ -44,7 +44,7 @@ class Gemma4(sparse.Sparse):
         mlp = self.mlp(layer)
         if self.experts:
             dense = Residual(norm("ffn_norm"), mlp, norm("post_ffw_norm_1"))
-            mlp = Beside(
+            mlp = Parallel(
                 (dense, Residual(norm("pre_ffw_norm_2"), self.mixture(layer), norm("post_ffw_norm_2")))
             )
         block = [

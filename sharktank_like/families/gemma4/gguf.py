@@ -11,8 +11,7 @@ import torch
 
 from ...fields import Fields
 from ...layers.rope import RopeConfig
-from ...model.checkpoint import LazyTensor
-from ...tensors import TensorType
+from ...tensors import LazyTensor, TensorType
 from .. import sparse
 from ..gguf_style import GgufStyle
 from ..tensor_names import Tensors

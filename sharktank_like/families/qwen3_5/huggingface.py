@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ...fields import Fields
-from ...model.checkpoint import LazyTensor
 from ...model.config import ModelConfig
-from ...tensors import WIDE, TensorType
+from ...tensors import UNQUANTIZED, LazyTensor, TensorType
 from .. import llama, qwen3, sparse, wrappers
 from ..family import Family
 from ..rope_settings import read_rope
@@ -80,9 +79,9 @@ def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
         shape, dtype = tensor.type.shape, tensor.type.dtype
         if name.endswith("conv1d.weight") and shape[1:] == (1, config.taps):
             return LazyTensor(TensorType((shape[0] * config.taps,), dtype), lambda: tensor.load().flatten())
-        if dtype in WIDE and name.endswith("A_log.weight"):
+        if dtype in UNQUANTIZED and name.endswith("A_log.weight"):
             return tensor.map(lambda values: -values.float().exp(), "f32")
-        if dtype in WIDE and name.endswith("norm.weight") and ".linear_attn." not in name:
+        if dtype in UNQUANTIZED and name.endswith("norm.weight") and ".linear_attn." not in name:
             return tensor.map(lambda weight: weight.float() + 1, "f32")
         return tensor
 

@@ -17,7 +17,8 @@ from tank_runtime.errors import SourceError
 
 from ...fields import read_start
 from ...model.checkpoint import Checkpoint
-from ...model.config import BIAS, WEIGHT, ModelConfig
+from ...model.config import ModelConfig
+from ...tensor_names import BIAS, WEIGHT
 from ..packed import Packed, lay_out
 from . import layout, reader, settings
 
@@ -40,7 +41,7 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
     dtype = dtype or style.dtype
     tensors = style.join(config, {name: tensor.lazy(dtype) for name, tensor in stored.items()})
     Checkpoint(config, tensors).check(str(path))
-    if stray := tensors.keys() - config.plain_shapes().keys():
+    if stray := tensors.keys() - config.tensor_shapes().keys():
         raise SourceError(f"{path} has {min(stray)}, which the model would not use.")
     if rare := [name for name, t in stored.items() if name in tensors and t.is_packed and not t.stays_packed]:
         _LOG.warning(
@@ -73,7 +74,7 @@ def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
             stored[name], stored[up] = stored.pop(fused).halves()
         elif (tensor := stored.get(name)) and not tensor.run:
             _require_shape(tensor, shape, (1, *shape))
-            stored[name] = dataclasses.replace(tensor, shape=config.plain_shapes()[name])
+            stored[name] = dataclasses.replace(tensor, shape=config.tensor_shapes()[name])
 
 
 def _require_shape(tensor: reader.Stored, *shapes: tuple[int, ...]) -> None:
@@ -90,11 +91,11 @@ def _unfuse(
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
         if (
             name not in stored
-            or set(parts) - config.plain_shapes().keys()
+            or set(parts) - config.tensor_shapes().keys()
             or stored.keys() & set(parts) - {name}
         ):
             continue
-        whole, rows = stored.pop(name), config.outputs(members, layer)
+        whole, rows = stored.pop(name), config.output_sizes(members, layer)
         shape = (sum(rows), config.hidden_size) if suffix == WEIGHT else (sum(rows),)
         if whole.shape != shape or (suffix == BIAS and whole.is_packed):
             raise SourceError(

@@ -8,10 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...layers.attention import QKV
 from ...layers.delta_net import VECTORS, DeltaNet
-from ...layers.mlp import GATE_UP
 from ...model.config import ModelConfig
+from ...tensor_names import GATE_UP, QKV
 
 #: The name of each fused tensor, and the linears whose rows it holds.
 FUSED = {"attn_qkv": QKV, "ffn_up": GATE_UP}
@@ -35,7 +34,7 @@ EOS_IDS = "tank.eos_token_ids"
 def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Where GGUF's differ: experts and a convolution's taps are axes, and a matrix of one row is a vector."""
     shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in config.plain_shapes().items():
+    for name, shape in config.tensor_shapes().items():
         if experts := config.stacks.get(name.rpartition(".")[0]):
             shapes[name] = (experts, shape[0] // experts, *shape[1:])
         elif name.endswith("_inp_shexp.weight"):

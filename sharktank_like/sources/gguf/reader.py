@@ -20,8 +20,7 @@ from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, gguf_par
 from ...fields import Fields, read_start
 from ...formats import WeightFormat, ggml
 from ...formats.grouped import TILE
-from ...model.checkpoint import LazyTensor
-from ...tensors import DTYPES, TensorType
+from ...tensors import DTYPES, LazyTensor, TensorType
 from ..packed import Packed
 
 _WIDE = {GgmlType.F32: "f32", GgmlType.F16: "f16", GgmlType.BF16: "bf16"}

@@ -11,7 +11,8 @@ from typing import Any
 from ...families import FAMILIES, GgufStyle
 from ...fields import Fields
 from ...layers.rope import RopeConfig, yarn_magnitude
-from ...model.config import BIAS, WEIGHT, ModelConfig
+from ...model.config import ModelConfig
+from ...tensor_names import BIAS, WEIGHT
 from . import layout
 from .reader import Stored
 

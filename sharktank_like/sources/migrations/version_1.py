@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from ...fields import Fields
 from ...formats import SCHEMES, WeightFormat
-from ...model.checkpoint import LazyTensor, implied_formats
-from ...model.config import CODES
+from ...model.checkpoint import implied_formats
+from ...tensor_names import CODES
+from ...tensors import LazyTensor
 
 
 def weight_formats(description: Fields, tensors: dict[str, LazyTensor]) -> dict[str, WeightFormat]:

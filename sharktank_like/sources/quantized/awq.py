@@ -9,7 +9,7 @@ from torch import Tensor
 from ...fields import Fields
 from ...formats import integers
 from ...model.checkpoint import Expected
-from ...tensors import WIDE
+from ...tensors import UNQUANTIZED
 from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 from .scheme import Scheme, choice, read_group
@@ -25,7 +25,7 @@ class _Awq(Packing):
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
         groups = -(-inputs // self.group)
-        return {"qzeros": ((groups, outputs // 8), ("i32",)), "scales": ((groups, outputs), WIDE)}
+        return {"qzeros": ((groups, outputs // 8), ("i32",)), "scales": ((groups, outputs), UNQUANTIZED)}
 
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
         def by_output(name: str) -> Tensor:

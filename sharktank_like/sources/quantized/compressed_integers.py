@@ -11,7 +11,7 @@ from tank_runtime.errors import SourceError
 
 from ...formats import integers
 from ...model.checkpoint import Expected
-from ...tensors import WIDE
+from ...tensors import UNQUANTIZED
 from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 
@@ -34,7 +34,7 @@ class Integers(Packing):
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
         rows, groups = 1 if self.per_tensor else outputs, -(-inputs // self.group)
-        expected: Expected = {"weight_scale": ((rows, groups), WIDE)}
+        expected: Expected = {"weight_scale": ((rows, groups), UNQUANTIZED)}
         zeros = module.get("weight_zero_point")
         # Early releases kept zero points as bytes, also when they were all zero.
         if zeros and zeros.type.dtype == "I8":

@@ -10,7 +10,7 @@ from tank_runtime.errors import SourceError
 
 from ...formats import GROUPED
 from ...model.checkpoint import Expected
-from ...tensors import WIDE
+from ...tensors import UNQUANTIZED
 from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 
@@ -34,7 +34,7 @@ class Fp4(Packing):
         shape = (outputs, inputs // GROUPED[self.storage].group)
         if not self.outer_name:
             return {"weight_scale": (shape, ("u8",))}
-        return {"weight_scale": (shape, ("fp8_fn",)), self.outer_name: ((), WIDE)}
+        return {"weight_scale": (shape, ("fp8_fn",)), self.outer_name: ((), UNQUANTIZED)}
 
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
         def factors() -> dict[str, Tensor]:

@@ -11,9 +11,10 @@ from tank_runtime.errors import SourceError
 
 from ...families import Family
 from ...formats import WeightFormat
-from ...model.checkpoint import Checkpoint, LazyTensor, implied_formats
-from ...model.config import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT, ModelConfig
-from ...tensors import FP8, TensorType
+from ...model.checkpoint import Checkpoint, implied_formats
+from ...model.config import ModelConfig
+from ...tensor_names import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
+from ...tensors import FP8, LazyTensor, TensorType
 from ..checked import checked_codes, checked_scale
 from ..packed import lay_out
 from .packing import squeezed

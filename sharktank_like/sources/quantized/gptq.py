@@ -11,7 +11,7 @@ from tank_runtime.errors import SourceError
 from ...fields import Fields
 from ...formats import integers
 from ...model.checkpoint import Expected
-from ...tensors import WIDE
+from ...tensors import UNQUANTIZED
 from ..packed import Packed
 from .packing import Module, Packing, fields_of, whole_matrix
 from .scheme import Scheme, choice, read_group, refuse
@@ -32,7 +32,10 @@ class _Gptq(Packing):
 
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
         groups, words = -(-inputs // self.group), -(-outputs * self.bits // 32)
-        expected: Expected = {"qzeros": ((groups, words), ("i32",)), "scales": ((groups, outputs), WIDE)}
+        expected: Expected = {
+            "qzeros": ((groups, words), ("i32",)),
+            "scales": ((groups, outputs), UNQUANTIZED),
+        }
         if "g_idx" in module or (self.shuffles and groups > 1):
             expected["g_idx"] = ((inputs,), ("i32",))
         return expected

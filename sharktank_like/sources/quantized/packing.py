@@ -14,8 +14,9 @@ from tank_runtime.errors import SourceError
 
 from ...formats import WeightFormat
 from ...formats.grouped import CHUNK, WHOLE_ROW, split_bytes
-from ...model.checkpoint import Expected, LazyTensor
-from ...model.config import BIAS, WEIGHT
+from ...model.checkpoint import Expected
+from ...tensor_names import BIAS, WEIGHT
+from ...tensors import LazyTensor
 from ..packed import Packed
 
 _LOG = logging.getLogger(__name__)

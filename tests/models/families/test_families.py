@@ -231,7 +231,7 @@ def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
     )
     config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
     assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
-    assert config.kv_heads == (1 if config.always_wide else theirs.to_dict()["num_key_value_heads"])
+    assert config.kv_heads == (1 if config.unquantized_matrices else theirs.to_dict()["num_key_value_heads"])
 
 
 def test_attn_factor_multiplies_the_magnitude_of_yarn(tmp_path):

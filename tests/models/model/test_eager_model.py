@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
+from sharktank_like.layers import Numerics
 from sharktank_like.model import eager
-from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from support.toys import write_toy
 

@@ -11,12 +11,12 @@ import torch
 
 from sharktank_like import ops, quantize
 from sharktank_like.formats import SCHEMES
+from sharktank_like.layers import Numerics
 from sharktank_like.model import eager
-from sharktank_like.model.checkpoint import LazyTensor
-from sharktank_like.model.transformer import Numerics, Transformer
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.quantize.calibrate import Calibration
 from sharktank_like.sources.opening import open_source
-from sharktank_like.tensors import TensorType
+from sharktank_like.tensors import LazyTensor, TensorType
 from support.toys import write_toy
 from tank_export.building.plan import make_plan
 from tank_runtime.errors import OptionError, SourceError

@@ -6,9 +6,9 @@ import pytest
 import torch
 import transformers
 
-from sharktank_like.model.config import CODES, WEIGHT
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.locate import presets
+from sharktank_like.tensor_names import CODES, WEIGHT
 from tank_export.building.describing import describe_model
 from tank_export.building.plan import make_plan
 from tank_runtime.bundle.sizing import sequence_bytes
@@ -59,7 +59,7 @@ def test_parameter_counts_and_rope_are_those_of_transformers(name):
     checkpoint.check(name)
     biases = sum(x.numel() for key, x in model.named_buffers() if "e_score_correction" in key)
     assert model.num_parameters() == count
-    assert sum(map(math.prod, checkpoint.config.plain_shapes().values())) == count + biases
+    assert sum(map(math.prod, checkpoint.config.tensor_shapes().values())) == count + biases
     frequencies = torch.tensor(checkpoint.config.rope.table().frequencies)
     torch.testing.assert_close(frequencies, type(model.model.rotary_emb)(config).inv_freq, rtol=1e-6, atol=0)
 

@@ -59,10 +59,10 @@ def linear_constants(op: ops.Linear, lanes: int) -> dict[str, Any]:
         return constants | groups(form, op.in_features) | own
     block, panel = form.block or (1, 1), 2 * lanes
     return constants | {
-        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.parts,
+        "DECODER": PurePosixPath(f"decoders/{stored.decoder}.h"), "PARTS": stored.segments,
         "PLANES": stored.planes, "STORAGE": stored.dtype, "BLOCK_ROWS": block[0], "BLOCK_COLUMNS": block[1],
         "PANELS": height(form) // panel, "MOST_FEW": panel * 3 // 4,
-        "ROW_FLOATS": stored.parts * round_up(op.in_features // stored.parts, 4 * lanes),
+        "ROW_FLOATS": stored.segments * round_up(op.in_features // stored.segments, 4 * lanes),
     }  # fmt: skip
 
 

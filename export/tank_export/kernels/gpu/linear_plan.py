@@ -57,7 +57,7 @@ def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
         "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
         "D": groups(form, op.in_features, ptx)
         if form.group
-        else Decoding(stored.planes, stored.parts, factor, ptx),
+        else Decoding(stored.planes, stored.segments, factor, ptx),
         "M": Matrix(op.in_features, form.scaling, *form.block or (0, 0)),
     }
 
@@ -125,7 +125,7 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
         # It takes no memory in a step that has too few rows for it.
         wide = r.scratch(op.dtype, smaller(1, rows // (above + 1)), total, op.in_features)
         grid = [
-            ceil_div(op.in_features // form.stored.parts, _WIDENING_TILE["BK"]),
+            ceil_div(op.in_features // form.stored.segments, _WIDENING_TILE["BK"]),
             ceil_div(total, _WIDENING_TILE["BN"]),
         ]
         r.launch("linear.widen_matrix", grid, **matrix, out=wide, N=total, **_WIDENING_TILE)

@@ -86,7 +86,7 @@ def swaps(op: Linear, target: Target, tile: Tile) -> bool:
 
 def widens(op: Linear) -> bool:
     """Whether a product with any number of rows first decodes the matrix into scratch memory."""
-    packed = op.format.group or op.format.stored.parts > 1
+    packed = op.format.group or op.format.stored.segments > 1
     return bool(packed) and sum(op.out_features) * op.in_features * DTYPES[op.dtype].itemsize <= _MOST_WIDENED
 
 
@@ -173,10 +173,10 @@ class Tiles:
         return tile | {"WARPS": width // 16, "STAGES": 3}
 
     def _matvec(self, op: Linear) -> Tile:
-        span = op.in_features // op.format.stored.parts
+        span = op.in_features // op.format.stored.segments
         depth = min(8 * 4 * self.target.wave_size, max(256, next_power_of_2(span)))
         width, unroll, total = 4, 2, sum(op.out_features)
-        if self.target.processors and op.format.stored.parts == 1:
+        if self.target.processors and op.format.stored.segments == 1:
             # A short matrix needs more threads a row to fill the chip, and a large one gains from long reads.
             if span % (2 * depth) == 0 and (total <= 2048 or (total > 8192 and span >= 4096)):
                 depth *= 2
@@ -202,9 +202,9 @@ class Tiles:
         ]
         depth = self.depth(op, (256 if limit in (16, 64) else 128) // (1 if rows in FP8 else 2))
         stored = op.format.stored
-        depth = 32 if stored.parts > 1 else depth
+        depth = 32 if stored.segments > 1 else depth
         weights = stored.planes * width * DTYPES[stored.dtype].itemsize
-        stage = depth * (stored.parts * height * DTYPES[rows].itemsize + weights)
+        stage = depth * (stored.segments * height * DTYPES[rows].itemsize + weights)
         stages = max(2, min(4, self.target.shared_memory // stage - 1))
         warps = 8 if height * width > 64 * 128 else 4
         return {"BM": height, "BN": width, "BK": depth, "SPLITS": 1, "WARPS": warps, "STAGES": stages}

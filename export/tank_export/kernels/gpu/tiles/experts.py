@@ -24,7 +24,7 @@ def heights(op: ops.Experts) -> dict[int | None, int]:
 
 
 def matvec_tile(tiles: Tiles, linear: ops.Linear) -> Tile:
-    inputs, wave = linear.in_features // linear.format.stored.parts, tiles.target.wave_size
+    inputs, wave = linear.in_features // linear.format.stored.segments, tiles.target.wave_size
     if linear.format.group:
         width, depth = 32 if linear.gate else 16, max(8 * wave, min(1024, next_power_of_2(inputs)))
         warps = width * depth // 128 // wave
@@ -44,7 +44,7 @@ def matmul_tile(tiles: Tiles, linear: ops.Linear, height: int) -> Tile:
         width, stages = 256, 4
     else:
         width, stages = 64 if height == 16 else 128, 3
-    depth = 32 if form.stored.parts > 1 else tiles.depth(linear, 128 // size)
+    depth = 32 if form.stored.segments > 1 else tiles.depth(linear, 128 // size)
     swap = bool(form.group) or (height < 64 and not form.block)
     return {
         "BM": height,
