@@ -23,6 +23,7 @@ import numpy as np
 import tank_runtime
 from benchmarks.serving import throughput
 from tank_runtime.server.http import listening
+from tank_runtime.server.http.access import Access
 from tank_runtime.server.http.app import create_app
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
@@ -40,7 +41,7 @@ def serve(args: argparse.Namespace, overlaps: bool, ready: multiprocessing.Queue
     model = load(args, PAGES)
     model._session.overlaps &= overlaps
     with contextlib.closing(Service(model, Settings(args.bundle, "model"))) as service:
-        listening.serve(create_app(service, None, 1 << 20), listening.bind("127.0.0.1", 0), ready.put)
+        listening.serve(create_app(service, Access(), 1 << 20), listening.bind("127.0.0.1", 0), ready.put)
 
 
 async def ask(port: int, delay: float, body: bytes) -> tuple[float, list[float], list[int]]:

@@ -19,8 +19,11 @@ from tank_export.building.options import OPTIONS
 from tank_runtime import cli, errors
 from tank_runtime.completions.options import ChatOptions
 from tank_runtime.server.http import app
+from tank_runtime.server.http.access import Access
 from tank_runtime.server.requests import bodies as protocol
-from tank_runtime.server.routes import embeddings, messages, responses, tokens
+from tank_runtime.server.routes import chat, embeddings, tokens
+from tank_runtime.server.routes.messages import request as messages
+from tank_runtime.server.routes.responses import request as responses
 
 RELEASED = ROOT / "tests/samples/interface.txt"
 #: These serve tank's own modules.
@@ -84,8 +87,10 @@ def flags():
 
 
 def routes():
-    yield from (f"route {min(route.methods)} {route.path}" for route in app.create_app(None, None, 1).routes)
-    bodies = [protocol.CompletionBody, protocol.ChatBody, responses.ResponsesBody, messages.MessagesBody]
+    yield from (
+        f"route {min(route.methods)} {route.path}" for route in app.create_app(None, Access(), 1).routes
+    )
+    bodies = [protocol.CompletionBody, chat.ChatBody, responses.ResponsesBody, messages.MessagesBody]
     bodies += [embeddings.EmbeddingsBody, tokens.TokenizeBody, tokens.TokenizeChatBody, tokens.DetokenizeBody]
     for body in bodies:
         yield from (f"request {body.__name__} {field}" for field in body.__struct_fields__)

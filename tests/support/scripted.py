@@ -42,7 +42,7 @@ class Scripted(StandInSession):
         return lambda nap: Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
 
 
-def scripted_model(folder, chat_template):
+def scripted_model(folder, chat_template, context=1024):
     write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
-    session = Scripted(dataclasses.replace(stand_in_config(16, 1024), vocab_size=VOCAB))
-    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, 200), session
+    session = Scripted(dataclasses.replace(stand_in_config(16, context), vocab_size=VOCAB))
+    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, context // 5), session

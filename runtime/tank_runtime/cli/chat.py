@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from ..errors import RequestError
-from . import common
+from . import common, generation_config
 
 if TYPE_CHECKING:
     from ..completions.stream import Stream
@@ -18,14 +18,20 @@ if TYPE_CHECKING:
 def add_command(subparsers: Any) -> None:
     parser = common.new_command(subparsers, "chat", "hold a conversation, one message a line", run)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    common.add_sampling_options(parser, max_tokens=1024)
+    common.add_sampling_options(parser, max_tokens=1024, temperature="the model's own, or else 0")
+    generation_config.add_option(parser)
     common.add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    model, settings = common.load_for_sampling(args)
+    chosen = generation_config.chosen(args)
+    model, given = common.load_for_sampling(args)
+    defaults = (chosen or model.manifest.sampling).as_options()
+    if defaults.keys() & {"top_k", "top_p", "min_p"}:
+        defaults.setdefault("temperature", 1.0)  # A model that cuts its distribution means to be sampled.
+    settings = defaults | given
     opening = [{"role": "system", "content": args.system}] if args.system else []
-    # Finds a missing or broken template before anybody has typed.
+    # This finds a missing or broken template before anybody has typed.
     model.stream_chat([*opening, {"role": "user", "content": "Hello"}]).close()
     messages, terminal = opening, sys.stdin.isatty()
     for line in _typed_lines() if terminal else sys.stdin:

@@ -84,13 +84,15 @@ def speculation(args: argparse.Namespace) -> dict[str, Any]:
     return {"speculate": args.speculate, "draft_tokens": args.draft_tokens}
 
 
-def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+def add_sampling_options(
+    parser: argparse.ArgumentParser, max_tokens: int, temperature: str = "0, the likeliest token"
+) -> None:
     add_speculation_options(parser)
     add = parser.add_argument_group("generation").add_argument
     add("--max-tokens", type=at_least(1), default=max_tokens, metavar="N", help="default: %(default)s")
-    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
-    add("--top-k", type=at_least(0), default=0, metavar="K", help="keep the K likeliest tokens")
-    add("--top-p", type=float, default=1.0, metavar="P", help="keep the likeliest tokens that add up to P")
+    add("--temperature", type=float, metavar="T", help=f"default: {temperature}")
+    add("--top-k", type=at_least(0), metavar="K", help="keep the K likeliest tokens")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--stop", action="append", default=[], metavar="TEXT", help="end before this text (repeatable)")
     add("--ignore-eos", action="store_true", help="go on past end-of-sequence tokens")
@@ -106,7 +108,7 @@ def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
     from ..lora import adapter_files
 
     names = ("max_tokens", "temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
-    settings = {name: getattr(args, name) for name in names}
+    settings = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     Request((), **settings)
     adapters = None if args.lora is None else {args.lora: args.lora}
     if adapters:

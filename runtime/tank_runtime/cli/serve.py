@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..bundle.building import draft_of
 from ..errors import OptionError
-from . import common
+from . import common, generation_config
+
+if TYPE_CHECKING:
+    from ..server.backend import Sizes
 
 
 def add_command(subparsers: Any) -> None:
@@ -21,29 +25,39 @@ def add_command(subparsers: Any) -> None:
     add, count = parser.add_argument, common.at_least(1)
     add("--host", default="127.0.0.1", help="default: %(default)s, this machine only")
     add("--port", type=common.at_least(0), default=8000, help="default: %(default)s; 0 takes a free one")
-    add("--api-key", metavar="KEY", help="guards every route but /health (default: $TANK_API_KEY)")
-    add("--served-model-name", metavar="NAME", help="what requests call the model (default: as given here)")
-    add(
-        "--lora", action="append", default=[], metavar="NAME=PATH", help="an adapter, as a model (repeatable)"
+    repeated = functools.partial(add, action="append", default=[])
+    repeated(
+        "--api-key", metavar="KEY", help="guards every route but /health (repeatable; default: $TANK_API_KEY)"
     )
+    repeated("--cors-origin", metavar="ORIGIN", help="lets that site's pages call the server (repeatable)")
+    repeated(
+        "--allowed-host", metavar="NAME", help="a name besides localhost that clients may use (repeatable)"
+    )
+    add("--served-model-name", metavar="NAME", help="what requests call the model (default: as given here)")
+    repeated("--lora", metavar="NAME=PATH", help="an adapter, as a model (repeatable)")
+    generation_config.add_option(parser)
     add("--kv-pages", type=common.at_least(2), metavar="N", help="the KV cache (default: by free memory)")
     add(
         "--max-batch", type=count, default=256, metavar="N", help="sequences in a step (default: %(default)s)"
     )
     add(
-        "--max-queue", type=common.at_least(0), default=1024, metavar="N", help="more that wait (%(default)s)"
+        "--max-queue",
+        type=common.at_least(0),
+        default=1024,
+        metavar="N",
+        help="sequences that wait (default: %(default)s)",
     )
-    add("--max-body-bytes", type=count, default=4 << 20, metavar="N", help="of a request (default: 4 MiB)")
+    add(
+        "--max-body-bytes",
+        type=count,
+        default=4 << 20,
+        metavar="N",
+        help="the largest request (default: 4 MiB)",
+    )
     add("--no-prefix-cache", action="store_true", help="compute every prompt from its start")
+    add("--share-prefix-cache", action="store_true", help="share cached prompts between keys and end users")
     add(
-        "--cors-origin",
-        action="append",
-        default=[],
-        metavar="ORIGIN",
-        help="lets its pages call (repeatable)",
-    )
-    add(
-        "--log-requests", "--enable-log-requests", action="store_true", help="a line for each, with no prompt"
+        "--log-requests", "--enable-log-requests", action="store_true", help="log each request, but no prompt"
     )
     add("--replicas", type=count, metavar="N", help="run N copies of the model on Ray Serve")
     add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: start a local one)")
@@ -52,7 +66,8 @@ def add_command(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    name, key = args.served_model_name or args.model, _api_key(args)
+    name, keys = args.served_model_name or args.model, _api_keys(args)
+    sampling = generation_config.chosen(args)
     adapters = _adapters(args.lora, name)
     if args.port > 65535:
         raise OptionError(f"--port must be at most 65535, not {args.port}.")
@@ -61,6 +76,9 @@ def run(args: argparse.Namespace) -> None:
             raise OptionError(
                 f"--cors-origin takes * or an origin, as in http://localhost:3000, not {origin!r}."
             )
+    for host in args.allowed_host:
+        if not re.fullmatch(r"\*|[\w.:\[\]-]+", host):
+            raise OptionError(f"--allowed-host takes * or a host's name, as in llm.example, not {host!r}.")
     if args.ray_address and not args.replicas:
         raise OptionError("--ray-address needs --replicas.")
     if args.replicas and importlib.util.find_spec("ray") is None:
@@ -68,17 +86,12 @@ def run(args: argparse.Namespace) -> None:
             "--replicas needs Ray. Install the extra: `pip install './runtime[ray]'` or `'.[ray]'`."
         )
 
+    from ..server.backend import Backend
     from ..server.http import listening
-    from ..server.http.app import Backend, create_app
+    from ..server.http.access import Access, is_loopback
+    from ..server.http.app import create_app
     from ..server.service import Service
     from ..server.settings import Settings
-
-    def ready(url: str) -> None:
-        if args.json:
-            common.print_json({"url": url, "models": [name, *adapters]})
-        else:
-            print(f"Serving {', '.join([name, *adapters])} at {url}/v1")
-        sys.stdout.flush()
 
     with listening.bind(args.host, args.port) as listener:
         settings = Settings(
@@ -92,6 +105,8 @@ def run(args: argparse.Namespace) -> None:
             not args.no_prefix_cache,
             None if args.speculate is None else draft_of(args.speculate, bundle),
             args.draft_tokens,
+            args.share_prefix_cache,
+            sampling,
         )
         backend: Backend
         if args.replicas:
@@ -100,19 +115,41 @@ def run(args: argparse.Namespace) -> None:
             backend = Replicas(settings, args.replicas, args.ray_address)
         else:
             backend = Service.load(settings)
+        # A server that is open to the network goes by names that only its owner knows.
+        any_host = not (args.allowed_host or is_loopback(listener.getsockname()[0]))
+        access = Access(keys, args.cors_origin, ["*"] if any_host else [args.host, *args.allowed_host])
         with contextlib.closing(backend):
-            app = create_app(backend, key, args.max_body_bytes, args.cors_origin, args.log_requests)
-            listening.serve(app, listener, ready)
+            app = create_app(backend, access, args.max_body_bytes, args.log_requests)
+            listening.serve(
+                app, listener, functools.partial(_announce, args, [name, *adapters], backend.sizes())
+            )
 
 
-def _api_key(args: argparse.Namespace) -> str | None:
-    key = os.environ.get("TANK_API_KEY") if args.api_key is None else args.api_key
+def _announce(args: argparse.Namespace, models: list[str], sizes: Sizes, url: str) -> None:
+    from ..bundle.sizing import format_bytes
+
+    if args.json:
+        common.print_json({"url": url, "models": models, **sizes._asdict()})
+    else:
+        facts = [f"context {sizes.context_tokens:,} tokens"]
+        if sizes.kv_cache_tokens:
+            facts.append(f"KV cache {sizes.kv_cache_tokens:,} tokens in {format_bytes(sizes.kv_cache_bytes)}")
+        facts.append(f"memory {format_bytes(sizes.memory_bytes)} with the weights")
+        each = "each replica: " if args.replicas else ""
+        print(f"Serving {', '.join(models)} at {url}/v1 ({each}{'; '.join(facts)})")
+    sys.stdout.flush()
+
+
+def _api_keys(args: argparse.Namespace) -> list[str]:
+    keys: list[str] = args.api_key
+    if not keys and "TANK_API_KEY" in os.environ:
+        keys = [os.environ["TANK_API_KEY"]]
     # An empty key is most likely a shell variable that was not set. It must not open the server.
-    if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+    if not all(key and key.isascii() and key.isprintable() and key == key.strip() for key in keys):
         raise OptionError(
             "--api-key (or TANK_API_KEY) must be printable ASCII, not empty or padded with spaces."
         )
-    return key
+    return keys
 
 
 def _adapters(given: list[str], base: str) -> dict[str, Path]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import hashlib
 from collections.abc import AsyncIterator
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +21,7 @@ from ..model import Model
 from . import routes
 from .replies.base import Job
 from .requests.planning import Facts, Plan, Planner
+from .settings import Settings
 from .workers.limiter import Limiter
 from .workers.pool import Workers
 
@@ -30,8 +34,10 @@ _ENCODED_INPUTS = 32
 class Jobs:
     """Work that is sure to be short runs on a thread, and the rest in a process that can be ended."""
 
-    def __init__(self, model: Model | Encoder, name: str, max_batch: int) -> None:
-        self._model, self.slots, tokenizer = model, {name: -1}, None
+    def __init__(self, model: Model | Encoder, settings: Settings) -> None:
+        self._model, self._shares_cache, tokenizer = model, settings.share_prefix_cache, None
+        #: By the name that requests use, each adapter's slot. The model alone has -1.
+        self.slots = {settings.name: -1}
         with contextlib.suppress(RequestError):
             tokenizer = model.tokenizer
         if isinstance(model, Model):
@@ -41,15 +47,20 @@ class Jobs:
         else:
             context, eos = model.max_seq_len, ()
         names, generates = list(self.slots), isinstance(model, Model) and not model.pooling.headless
-        self.facts = Facts(tokenizer, names, context, model.vocab_size, eos, model.pooling, generates)
-        self._planner, self._workers = Planner(self.facts), Workers(self.facts, max_batch)
+        sampling = settings.sampling or model.manifest.sampling
+        self.facts = Facts(
+            tokenizer, names, context, model.vocab_size, eos, model.pooling, generates, sampling
+        )
+        self._planner, self._workers = Planner(self.facts), Workers(self.facts, settings.max_batch)
         self._threads, self._encoder = Limiter(_THREADS), Limiter(1)
 
     def close(self) -> None:
         self._workers.close()
 
     @contextlib.asynccontextmanager
-    async def plan(self, route: str, raw: bytes) -> AsyncIterator[tuple[Plan | bytes, Grammar | None]]:
+    async def plan(
+        self, route: str, raw: bytes, credential: bytes
+    ) -> AsyncIterator[tuple[Plan | bytes, Grammar | None]]:
         """The grammar lasts as long as the block."""
         plan = None
         if len(raw) <= _LIGHT_BYTES:
@@ -58,16 +69,16 @@ class Jobs:
         if plan:
             yield plan, None
         else:
-            async with self._workers.plan(route, raw) as planned:
+            async with self._workers.plan(route, raw, credential) as planned:
                 yield planned
 
-    async def job(self, plan: Plan, grammar: Grammar | None) -> Job:
+    async def job(self, plan: Plan, grammar: Grammar | None, credential: bytes) -> Job:
         listed = len(plan.body.logit_bias) + len(plan.body.stop_token_ids)
         size = plan.body.n * sum(len(prompt) + 8 * listed + 64 for prompt in plan.prompts)
-        if size < 4096 and not plan.body.stop:  # Quicker than the way to a thread and back.
-            return self._job(plan, grammar)
+        if size < 4096 and not plan.body.stop:  # This is quicker than the way to a thread and back.
+            return self._job(plan, grammar, credential)
         async with self._threads.turn(size // 32):
-            return await asyncio.to_thread(self._job, plan, grammar)
+            return await asyncio.to_thread(self._job, plan, grammar, credential)
 
     async def encode(self, plan: Plan) -> list[NDArray[np.float32]]:
         """An encoder's vectors. A few are made at a time, so that requests take turns and can be left."""
@@ -79,34 +90,44 @@ class Jobs:
                 vectors.extend(await asyncio.to_thread(self._model.embed_ids, some))
         return vectors
 
-    def _job(self, plan: Plan, grammar: Grammar | None) -> Job:
+    def _job(self, plan: Plan, grammar: Grammar | None, credential: bytes) -> Job:
         assert isinstance(self._model, Model)
-        body, generations, group = plan.body, [], Group()
+        body, engine, sampling = plan.body, self._model.engine, dict(plan.sampling)
+        if sampling.get("top_k") == -1:
+            sampling["top_k"] = 0
+        if sampling.get("top_p") == 0:  # The smallest share of the likeliest tokens is the likeliest alone.
+            sampling |= {"top_k": 1, "top_p": 1.0}
+        generations, group = [], Group()
         for prompt in plan.prompts:
             request = Request(
                 prompt,
                 plan.max_tokens,
-                body.temperature,
-                # The least share of the likeliest tokens is the likeliest alone.
-                max(body.top_k, 0) if body.top_p else 1,
-                body.top_p or 1.0,
-                body.seed,
-                body.stops,
-                body.ignore_eos,
-                self.slots[plan.model],
-                presence_penalty=body.presence_penalty,
-                frequency_penalty=body.frequency_penalty,
-                repetition_penalty=body.repetition_penalty,
+                seed=body.seed,
+                stop=body.stops,
+                ignore_eos=body.ignore_eos,
+                adapter=self.slots[plan.model],
                 logit_bias=body.logit_bias,
                 logprobs=plan.logprobs,
                 grammar=grammar,
-                min_p=body.min_p,
                 min_tokens=body.min_tokens,
                 stop_token_ids=body.stop_token_ids,
                 prompt_logprobs=plan.prompt_logprobs,
                 pooling=plan.pooling.mode if plan.pooling else None,
+                cache_salt=self._cache_salt(plan, credential),
+                **sampling,
             )
-            generations += prepare_choices(self._model.engine, request, plan.reading, body.n)
+            generations += prepare_choices(engine, request, plan.reading, body.n)
         for generation in generations:
             generation.group = group
-        return Job(plan, generations, self.facts.tokenizer)
+        twins = []
+        if plan.logprobs is not None:
+            for first in generations[:: body.n]:
+                twins += engine.prepare_choices(
+                    dataclasses.replace(first.request, grammar=None), range(body.n)
+                )
+        return Job(plan, generations, self.facts.tokenizer, twins)
+
+    def _cache_salt(self, plan: Plan, credential: bytes) -> bytes:
+        """Without this, `cached_tokens` and timing would let one client confirm another's prompt."""
+        owner = [] if self._shares_cache else [credential, plan.end_user]
+        return hashlib.sha256(msgspec.json.encode([plan.body.cache_salt, *owner])).digest()

@@ -9,14 +9,16 @@ from collections.abc import AsyncGenerator, Iterator
 
 import msgspec
 
+from ..bundle.file_names import PARAMETERS
 from ..embedding import Encoder
 from ..engine.request import Grammar
 from ..model import Model, load
+from .backend import Piece, Sizes, Usage
 from .driver import Driver
 from .errors import ApiError, as_api_error, queue_full
 from .jobs import Jobs
 from .metrics import Metrics
-from .replies.base import Job, Piece, Reply, StreamStart
+from .replies.base import BaseReply, Job
 from .requests.bodies import MAX_CHOICES
 from .requests.planning import Plan
 from .routes import ROUTES, embeddings, tokens
@@ -28,8 +30,8 @@ _PAUSE_SECONDS = 0.002
 
 class Service:
     def __init__(self, model: Model | Encoder, settings: Settings) -> None:
-        self._name, self._created = settings.name, int(time.time())
-        self._jobs = Jobs(model, settings.name, settings.max_batch)
+        self._model, self._name, self._created = model, settings.name, int(time.time())
+        self._jobs = Jobs(model, settings)
         #: An encoder has no engine to drive.
         self._driver = Driver(model.engine) if isinstance(model, Model) else None
         self._metrics = Metrics(self._driver)
@@ -53,25 +55,38 @@ class Service:
     def healthy(self) -> bool:
         return self._driver is None or self._driver.healthy
 
+    def sizes(self) -> Sizes:
+        model = self._model
+        weights = file.size if (file := model.manifest.files.get(PARAMETERS)) else 0
+        if not (isinstance(model, Model) and model.manifest.model):
+            return Sizes(self._jobs.facts.context, 0, 0, weights)
+        config, pool = model.manifest.model, model.engine.scheduler.pool
+        pages = pool.capacity // pool.parts
+        cache = (pages + 1) * config.page_bytes
+        return Sizes(self._jobs.facts.context, pages * config.page_size, cache, weights + cache)
+
     def close(self) -> None:
         if self._driver:
             self._driver.close()
         self._jobs.close()
+        # IREE reports as leaked whatever still exists when the interpreter ends.
+        self._model.close()
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
-        """As `app.Backend.reply`."""
+    async def reply(
+        self, route: str, body: bytes = b"", credential: bytes = b""
+    ) -> AsyncGenerator[Piece, None]:
         if route == "health":
             if not self.healthy:
                 raise ApiError(503, "The latest step of the model failed. The server's log has the cause.")
-            yield b'{"status":"ok"}'
+            yield Piece(b'{"status":"ok"}')
         elif route == "metrics":
-            yield self._metrics.render()
+            yield Piece(self._metrics.render())
         elif route == "models":
-            yield self._models()
+            yield Piece(self._models())
         elif route == "tokenizer":
-            yield tokens.describe(self._jobs.facts)
+            yield Piece(tokens.describe(self._jobs.facts))
         else:
-            async with contextlib.aclosing(self._generate(route, body)) as pieces:
+            async with contextlib.aclosing(self._generate(route, body, credential)) as pieces:
                 async for piece in pieces:
                     yield piece
 
@@ -84,18 +99,18 @@ class Service:
         ]
         return msgspec.json.encode({"object": "list", "data": models})
 
-    async def _generate(self, route: str, raw: bytes) -> AsyncGenerator[Piece, None]:
+    async def _generate(self, route: str, raw: bytes, credential: bytes) -> AsyncGenerator[Piece, None]:
         arrival, outcome = time.perf_counter(), "disconnected"
         try:
             async with contextlib.AsyncExitStack() as stack:
                 with self._room(1):
-                    plan, grammar = await stack.enter_async_context(self._jobs.plan(route, raw))
+                    plan, grammar = await stack.enter_async_context(self._jobs.plan(route, raw, credential))
                 if isinstance(plan, bytes):
                     outcome = "completed"
-                    yield plan
+                    yield Piece(plan)
                     return
-                reply, news = await self._start(route, plan, grammar, stack)
-                starts_stream = plan.body.stream
+                job, reply, news = await self._start(route, plan, grammar, credential, stack)
+                usage: Usage | None = job.usage
                 self._metrics.first_token.observe(time.perf_counter() - arrival)
                 while True:
                     news.clear()
@@ -103,12 +118,12 @@ class Service:
                     if reply.finished:
                         break
                     if last:
-                        yield StreamStart(last) if starts_stream else last
-                        starts_stream = False
+                        yield Piece(last, plan.body.stream, usage)
+                        usage = None
                     await (asyncio.sleep(_PAUSE_SECONDS) if reply.behind else news.wait())
             outcome = "completed"
             self._metrics.duration.observe(time.perf_counter() - arrival)
-            yield StreamStart(last) if starts_stream else last
+            yield Piece(last, plan.body.stream, job.usage, reply.to_store)
         except Exception as error:
             refusal = as_api_error(error)
             outcome = "failed" if refusal.status >= 500 else "refused"
@@ -117,17 +132,23 @@ class Service:
             self._metrics.requests.labels(outcome).inc()
 
     async def _start(
-        self, route: str, plan: Plan, grammar: Grammar | None, stack: contextlib.AsyncExitStack
-    ) -> tuple[Reply, asyncio.Event]:
-        """Returns at the first news. The work lasts as long as `stack`, and sets the event at each."""
+        self,
+        route: str,
+        plan: Plan,
+        grammar: Grammar | None,
+        credential: bytes,
+        stack: contextlib.AsyncExitStack,
+    ) -> tuple[Job, BaseReply, asyncio.Event]:
+        """Returns at the first token. The work lasts as long as `stack`, and sets the event at each news."""
         most = min(MAX_CHOICES, self._capacity) if plan.pooling else plan.sequences
         stack.enter_context(self._room(min(plan.sequences, most)))
         if self._driver is None:
-            return embeddings.Reply(Job(plan, [], None), await self._jobs.encode(plan)), asyncio.Event()
-        job = await self._jobs.job(plan, grammar)
+            job = Job(plan, [], None)
+            return job, embeddings.Reply(job, await self._jobs.encode(plan)), asyncio.Event()
+        job = await self._jobs.job(plan, grammar, credential)
         news = stack.enter_context(self._driver.running(job.generations, plan.body.stream))
         await news.wait()
-        return ROUTES[route].reply(job), news
+        return job, ROUTES[route].reply(job), news
 
     @contextlib.contextmanager
     def _room(self, sequences: int) -> Iterator[None]:

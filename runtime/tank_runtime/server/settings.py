@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..bundle.sampling import SamplingDefaults
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -20,3 +22,7 @@ class Settings:
     prefix_cache: bool = True
     speculate: str | Path | None = None
     draft_tokens: int | None = None
+    #: Whether clients with different keys and end users share the prefix cache.
+    share_prefix_cache: bool = False
+    #: The defaults for what a request leaves out. None takes the model's own.
+    sampling: SamplingDefaults | None = None

@@ -1,28 +1,18 @@
 """Each protocol through its official client, over HTTP, with a model that follows a script."""
 
-import contextlib
-import http.client
 import json
-import subprocess
-import threading
-from types import SimpleNamespace
 
 import anthropic
 import openai
 import pydantic
 import pytest
-import uvicorn
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import ResponseStreamEvent
 
-from support.scripted import ARGUMENTS, CALLS, FUNCTION, HI, SCHEMA, THOUGHT, TOOLS, scripted_model
-from support.servers import KEY, Server, serving, wait_for
+from support.scripted import ARGUMENTS, CALLS, FUNCTION, HI, SCHEMA, THOUGHT, TOOLS
+from support.served import OPENS_THOUGHT, both_ways, chat, events_of, message, respond, scripted_server
+from support.servers import KEY, wait_for
 from support.syntaxes import SYNTAXES
-from tank_runtime.server.http import listening
-from tank_runtime.server.http.app import create_app
-from tank_runtime.server.service import Service
-from tank_runtime.server.settings import Settings
 
-ORIGIN = "http://localhost:3000"
 HISTORY = (
     "system: Be brief.</s>user: Hi</s>assistant:Hm, é. So"
     + CALLS
@@ -36,74 +26,9 @@ class Answer(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    template = SYNTAXES["qwen3.5"].template("{{ '' if enable_thinking is false else '<think>' }}")
-    model, session = scripted_model(folder := tmp_path_factory.mktemp("bundle"), template)
-    service, prompts, prepare = Service(model, Settings(folder, "toy")), [], model.engine.prepare_choices
-    model.engine.prepare_choices = lambda request, seeds: (
-        prompts.append(request.prompt) or prepare(request, seeds)
-    )
-    app = create_app(service, KEY, 1 << 20)
-    running = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", ws="none"))
-
-    def script(text):
-        session.script = iter(model.tokenizer.encode(text))
-
-    with listening.bind("127.0.0.1", 0) as listener:
-        (thread := threading.Thread(target=running.run, args=([listener],))).start()
-        wait_for(lambda: running.started)
-        server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        client = anthropic.DefaultHttpxClient(trust_env=False)
-        with (
-            server.client,
-            anthropic.Anthropic(
-                base_url=server.url, api_key=KEY, max_retries=0, timeout=60, http_client=client
-            ) as claude,
-        ):
-            yield SimpleNamespace(
-                server=server, openai=server.client, claude=claude, script=script, session=session,
-                model=model, prompt=lambda: model.tokenizer.decode(prompts[-1]),
-            )  # fmt: skip
-        running.should_exit = True
-        thread.join()
-    service.close()
-
-
-def chat(served, text, stream=False, **fields):
-    served.script(text)
-    completions, fields = served.openai.chat.completions, {"model": "toy", "messages": HI} | fields
-    if not stream:
-        return completions.create(**fields)
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
-    for chunk in completions.create(stream=True, stream_options={"include_usage": True}, **fields):
-        state.handle_chunk(chunk)
-    return state.current_completion_snapshot
-
-
-def respond(served, text, stream=False, **fields):
-    served.script(text)
-    fields = {"model": "toy", "input": "Hi"} | fields
-    if not stream:
-        return Response.model_validate(served.openai.responses.create(**fields).to_dict())
-    with served.openai.responses.stream(**fields) as events:
-        return list(events)[-1].response
-
-
-def message(served, text, stream=False, **fields):
-    served.script(text)
-    fields = {"model": "toy", "messages": HI, "max_tokens": 10_000} | fields
-    if not stream:
-        return anthropic.types.Message.model_validate(served.claude.messages.create(**fields).to_dict())
-    with served.claude.messages.stream(**fields) as events:
-        return events.get_final_message()
-
-
-def events_of(text):
-    events = [dict(line.split(": ", 1) for line in each.splitlines()) for each in text.split("\n\n")[:-1]]
-    assert all(each["event"] == json.loads(each["data"])["type"] for each in events)
-    return [json.loads(each["data"]) for each in events]
-
-
-both_ways = pytest.mark.parametrize("stream", [False, True])
+    template = SYNTAXES["qwen3.5"].template(OPENS_THOUGHT)
+    with scripted_server(tmp_path_factory.mktemp("bundle"), template, context=1024) as served:
+        yield served
 
 
 @both_ways
@@ -248,14 +173,14 @@ def test_messages_structured_output(served):
 @pytest.mark.parametrize(
     ("ask", "fields", "named"),
     [
-        (respond, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        (respond, {"conversation": "conv_1"}, "conversation is not supported"),
         (respond, {"background": True}, "background"),
-        (respond, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (respond, {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         (respond, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
-        (respond, {"input": [{"type": "function_call", "name": "say"}]}, "needs call_id"),
+        (respond, {"input": [{"type": "function_call", "name": "say"}]}, "field `call_id`"),
         (respond, {"tool_choice": {"type": "function", "name": "say"}}, "not in tools"),
         (message, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
-        (message, {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        (message, {"tools": [{"type": "browser_toolset_20260801"}]}, "browser_toolset"),
         (message, {"tool_choice": {"type": "any"}}, "not in tools"),
         (message, {"container": "a"}, "container is not supported"),
         (message, {"messages": [{"role": "user", "content": "a" * 2000}]}, "maximum context length"),
@@ -327,29 +252,3 @@ def test_padded_chunks_and_running_usage(served):
     for chunk in (json.loads(line.removeprefix("data: ")) for line in lines):
         count += sum(len(choice["token_ids"]) for choice in chunk["choices"])
         assert chunk["usage"]["completion_tokens"] == count
-
-
-def let_in(server, method, origin):
-    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
-        connection.request(method, "/v1/models", headers={"Origin": origin, **asked})
-        response = connection.getresponse()
-        return response.status, response.getheader("access-control-allow-origin")
-
-
-def test_listed_origins_are_let_in_and_the_log_holds_nothing_that_a_client_wrote(served, toy_bundle):
-    assert let_in(served.server, "OPTIONS", ORIGIN) == (401, None)
-    with serving(toy_bundle(), "--cors-origin", ORIGIN, "--log-requests", stderr=subprocess.PIPE) as server:
-        assert let_in(server, "OPTIONS", ORIGIN) == (200, ORIGIN)
-        assert let_in(server, "GET", ORIGIN) == (401, ORIGIN)
-        assert let_in(server, "OPTIONS", "http://localhost:1") == (400, None)
-        server.ask("/v1/completions", {"prompt": "private", "user": "private", "echo": True})
-        server.ask("/private")
-        server.ask("/v1/models/private?private")
-        lines = [server.process.stderr.readline() for _ in range(6)]
-    assert not any(word in str(lines) for word in ("private", "localhost", KEY))
-    assert [line.split()[1:5] for line in lines[3:]] == [
-        ["127.0.0.1", "POST", "/v1/completions", "200"],
-        ["127.0.0.1", "GET", "-", "404"],
-        ["127.0.0.1", "GET", "/v1/models/{name:path}", "404"],
-    ]

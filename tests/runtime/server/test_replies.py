@@ -34,7 +34,7 @@ class Client:
         body = body if "prompt" in body else {"messages": [{"role": "user", "content": "Hi"}]} | body
 
         async def ask():
-            return [bytes(piece) async for piece in self.service.reply(route, json.dumps(body).encode())]
+            return [piece.data async for piece in self.service.reply(route, json.dumps(body).encode())]
 
         return self.runner.run(asyncio.wait_for(ask(), 60))
 
@@ -132,9 +132,10 @@ def test_a_large_reply_is_made_in_small_pieces_that_add_up(client, monkeypatch, 
     (one,) = client.pieces(script, **ask)
     monkeypatch.setattr(completions, "_PIECE", 20)
     scored, score = [], Logprobs._rows
-    monkeypatch.setattr(Logprobs, "_rows", lambda *a: scored.append(a[2] - a[1]) or score(*a))
+    monkeypatch.setattr(Logprobs, "_rows", lambda *a: scored.append(len(a[1])) or score(*a))
     pieces, wanted = client.pieces(script, stream=stream, **ask), json.loads(one)["choices"]
-    assert len(pieces) > 3 and max(scored) <= 20 // 4
+    # The first byte of an é waits for the next piece, which then says whether it is in the text.
+    assert len(pieces) > 3 and max(scored) <= 20 // 4 + stream
     if not stream:
         assert json.loads(b"".join(pieces))["choices"] == wanted
         return

@@ -16,7 +16,6 @@ from support.servers import KEY, serving, wait_for
 from support.stand_in import expected, stand_in_model
 from tank_runtime.cli import main
 from tank_runtime.server.errors import ApiError
-from tank_runtime.server.replies.base import StreamStart
 from tank_runtime.server.service import Service
 from tank_runtime.server.settings import Settings
 
@@ -112,7 +111,7 @@ def test_nan_and_a_failed_step_end_only_their_own_requests(monkeypatch):
         body = {"prompt": prompt, "max_tokens": 4, "ignore_eos": True, "return_token_ids": True}
         try:
             return json.loads(
-                b"".join([piece async for piece in service.reply(route, json.dumps(body).encode())])
+                b"".join([piece.data async for piece in service.reply(route, json.dumps(body).encode())])
             )
         except ApiError as error:
             return error.status
@@ -146,8 +145,8 @@ def test_chunks_are_sent_while_the_device_works_and_merge_when_there_are_too_man
     async def listen():
         body = {"prompt": [1], "max_tokens": 6, "ignore_eos": True, "return_token_ids": True, "stream": True}
         async for piece in service.reply("completion", json.dumps(body).encode()):
-            assert isinstance(piece, bytes if chunks else StreamStart)
-            line = bytes(piece).split(b"\n")[0]
+            assert piece.streamed
+            line = piece.data.split(b"\n")[0]
             chunks.append(json.loads(line.removeprefix(b"data:"))["choices"][0]["token_ids"])
 
     monkeypatch.setattr(session, "sample", slow_sample)
@@ -167,7 +166,9 @@ def test_steps_grow_only_while_they_stay_short(monkeypatch, seconds, rows):
     with contextlib.closing(Service(model, Settings(Path(), "toy"))) as service:
 
         async def ask():
-            return b"".join([piece async for piece in service.reply("completion", json.dumps(body).encode())])
+            return b"".join(
+                [piece.data async for piece in service.reply("completion", json.dumps(body).encode())]
+            )
 
         assert json.loads(asyncio.run(ask()))["choices"][0]["token_ids"] == expected([1] * 50, 1)
     assert [len(batch.rows) for batch in session.batches] == rows

@@ -16,7 +16,7 @@ from support.servers import KEY, serving, wait_for
 from tank_runtime import load_tokenizer
 from tank_runtime.server import routes
 from tank_runtime.server.errors import ApiError
-from tank_runtime.server.http import app, connections
+from tank_runtime.server.http import body_limits, connections
 from tank_runtime.server.requests.planning import Facts, Planner
 from tank_runtime.server.workers import pool as workers
 from tank_runtime.server.workers.limiter import Limiter
@@ -120,7 +120,7 @@ def test_a_worker_that_hangs_or_dies_affects_only_its_request(server):
         worker.suspend()
         assert server.ask(PATH, SHORT | {"max_tokens": 50})[0] == 200
         worker.kill()
-        assert b"The schema cannot be enforced" in response.read()[-400:]
+        assert b'"code":"worker_lost"' in response.read()[-400:]
     server.wait_until_idle()
     (parent,) = psutil.Process(server.process.pid).children()
     parent.kill()
@@ -216,8 +216,8 @@ def test_small_work_goes_first_and_a_task_that_left_takes_no_turn():
 
 
 def test_bodies_in_memory_are_limited_but_a_small_one_is_always_taken(monkeypatch):
-    monkeypatch.setattr(app, "_HELD_BODIES", 1)
-    bodies = app._Bodies(10**6)
+    monkeypatch.setattr(body_limits, "_HELD_BODIES", 1)
+    bodies = body_limits.BodyLimits(10**6)
 
     async def size_read(size, then=None):
         async def stream():

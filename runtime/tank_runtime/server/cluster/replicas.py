@@ -27,8 +27,8 @@ from ...lora import pack_adapters
 from ...lora.files import adapter_files
 from ...machine import hardware
 from ...model import language_model
+from ..backend import Piece, Sizes
 from ..errors import ApiError, queue_full
-from ..replies.base import Piece
 from ..routes import ROUTES
 from ..service import Service
 from ..settings import Settings
@@ -56,10 +56,12 @@ class Replica:
                 f"{settings.bundle} or an adapter changed after the server started. Restart it."
             )
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece | ApiError, None]:
+    async def reply(
+        self, route: str, body: bytes, credential: bytes
+    ) -> AsyncGenerator[Piece | ApiError, None]:
         """A refusal travels as a value. Raised, Ray would log it as a fault of the replica."""
         try:
-            async with contextlib.aclosing(self._service.reply(route, body)) as pieces:
+            async with contextlib.aclosing(self._service.reply(route, body, credential)) as pieces:
                 async for piece in pieces:
                     yield piece
         except ApiError as error:
@@ -68,8 +70,11 @@ class Replica:
     async def metrics(self) -> tuple[str, str]:
         import ray
 
-        text = b"".join([bytes(piece) async for piece in self._service.reply("metrics", b"")]).decode()
+        text = b"".join([piece.data async for piece in self._service.reply("metrics")]).decode()
         return f"{ray.util.get_node_ip_address()}/{os.getpid()}", text
+
+    async def sizes(self) -> Sizes:
+        return self._service.sizes()
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a replica that raises."""
@@ -129,23 +134,30 @@ class Replicas:
             serve.delete(self._name)
         ray.shutdown()
 
-    async def reply(self, route: str, body: bytes) -> AsyncGenerator[Piece, None]:
-        """As `app.Backend.reply`."""
+    def sizes(self) -> Sizes:
+        """Returns those of one replica."""
+        sizes: Sizes = self._handle.sizes.remote().result()
+        return sizes
+
+    async def reply(
+        self, route: str, body: bytes = b"", credential: bytes = b""
+    ) -> AsyncGenerator[Piece, None]:
         if route in ROUTES:
-            async with contextlib.aclosing(self._forward(route, body)) as pieces:
+            async with contextlib.aclosing(self._forward(route, body, credential)) as pieces:
                 async for piece in pieces:
                     yield piece
             return
         try:
             async with asyncio.timeout(_STATUS_SECONDS):
-                whole = (
-                    [await self._metrics()] if route == "metrics" else [p async for p in self._forward(route)]
-                )
+                if route == "metrics":
+                    whole = await self._metrics()
+                else:
+                    whole = b"".join([piece.data async for piece in self._forward(route, b"", b"")])
         except TimeoutError:
             raise ApiError(503, "No replica answers.") from None
-        yield b"".join(map(bytes, whole))
+        yield Piece(whole)
 
-    async def _forward(self, route: str, body: bytes = b"") -> AsyncGenerator[Piece, None]:
+    async def _forward(self, route: str, body: bytes, credential: bytes) -> AsyncGenerator[Piece, None]:
         """If the replica dies before the client has heard from it, another starts the request again."""
         from ray.exceptions import RayActorError
         from ray.serve.exceptions import BackPressureError
@@ -153,7 +165,7 @@ class Replicas:
         started = False
         for attempt in range(_ATTEMPTS):
             await asyncio.sleep(attempt * _RETRY_SECONDS)
-            response = self._streaming.reply.remote(route, body)
+            response = self._streaming.reply.remote(route, body, credential)
             try:
                 async for piece in response:
                     if isinstance(piece, ApiError):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import msgspec
 
 from ...engine import Generation
 from ...text.messages import Json
 from ...text.tokenization.tokenizer import Tokenizer
+from ..backend import Usage
 from ..requests.planning import Plan
 
 #: A padded event's length is a multiple of this, so that it says little about the tokens in it.
@@ -23,26 +25,23 @@ class Job:
     #: `plan.body.n` for each prompt, one prompt after another.
     generations: list[Generation]
     tokenizer: Tokenizer | None
+    #: If log-probabilities are asked for, an unstarted copy of each generation for its `Alignment`.
+    twins: Sequence[Generation] = ()
+
+    @property
+    def usage(self) -> Usage:
+        cached = sum(each.cached_tokens or 0 for each in self.generations[:: self.plan.body.n])
+        new = sum(len(each.tokens) - each.prompt_length for each in self.generations)
+        return Usage(sum(map(len, self.plan.prompts)), cached, new)
 
 
-@dataclass(frozen=True)
-class StreamStart:
-    """The first piece of a reply that is server-sent events."""
-
-    events: bytes
-
-    def __bytes__(self) -> bytes:
-        return self.events
-
-
-Piece = bytes | StreamStart
-
-
-class Reply(Protocol):
+class BaseReply(abc.ABC):
     #: Whether `read` has given everything, and whether it has more to give at once.
-    finished: bool
-    behind: bool
+    finished = behind = False
+    #: Once it has finished, the whole reply as JSON if the client asked to have it stored.
+    to_store = b""
 
+    @abc.abstractmethod
     def read(self) -> bytes:
         """The next piece, which may be empty: a stream's new events, or else some of a finished reply."""
 

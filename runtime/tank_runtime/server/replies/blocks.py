@@ -10,16 +10,19 @@ import msgspec
 from ...completions.choices import Parts
 from ...text.messages import Json
 from ...text.reply.scanning import Kind
-from .base import Job, event, new_id
+from ..requests.bodies import ChatRequest
+from ..requests.tools import Origin
+from .base import BaseReply, Job, event, new_id
+from .custom_input import CustomInput
 
 
 @dataclass
 class Block:
-    #: Never "arguments": those are a call's text.
+    #: This is never "arguments". Those are the text of a "call".
     kind: Kind
     index: int
-    #: Of the function that it calls.
-    name: str
+    #: The tool, if the block is a call.
+    origin: Origin
     pieces: list[str]
     id: str
 
@@ -28,16 +31,16 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply(abc.ABC):
+class BlockReply(BaseReply):
     """A protocol gives the events of each stage, and the whole reply."""
-
-    behind = finished = False
 
     def __init__(self, job: Job) -> None:
         self.plan, (self.generation,) = job.plan, job.generations
         self.blocks: list[Block] = []
         self.reason: str | None = None
         self._parts, self._events, self._started = Parts(self.generation, job.plan.reading), 0, False
+        assert isinstance(job.plan.body, ChatRequest)
+        self._origins, self._custom_input = job.plan.body.origins, CustomInput()
 
     def read(self) -> bytes:
         reason, blocks, body = self.generation.finish_reason, self.blocks, self.plan.body
@@ -47,13 +50,7 @@ class BlockReply(abc.ABC):
             return b""
         events, self._started = [] if self._started else self.begin(), True
         for kind, text in self._parts.read(reason):
-            if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
-                events += self.close(blocks[-1]) if blocks else []
-                blocks.append(Block(kind, len(blocks), text if kind == "call" else "", [], new_id("")))
-                events += self.open(blocks[-1])
-            if kind != "call":
-                blocks[-1].pieces.append(text)
-                events += self.add(blocks[-1], text)
+            events += self._take(kind, text)
         if reason:
             self.finished, self.reason = True, self._parts.reason(reason)
             if not body.stream:
@@ -63,6 +60,23 @@ class BlockReply(abc.ABC):
         return b"".join(
             [event(self.numbered(each, at), body.pads_events) for at, each in enumerate(events, first)]
         )
+
+    def _take(self, kind: Kind, text: str) -> list[Json]:
+        blocks, events = self.blocks, []
+        if kind == "call" or (kind != "arguments" and not (blocks and blocks[-1].kind == kind)):
+            if blocks:
+                events += self.close(blocks[-1])
+            name = text if kind == "call" else ""
+            origin = self._origins.get(name) or Origin("function", name)
+            blocks.append(Block(kind, len(blocks), origin, [], new_id("")))
+            self._custom_input = CustomInput()
+            events += self.open(blocks[-1])
+        if kind == "arguments" and blocks[-1].origin.type == "custom":
+            text = self._custom_input.push(text)
+        if kind != "call" and text:
+            blocks[-1].pieces.append(text)
+            events += self.add(blocks[-1], text)
+        return events
 
     def numbered(self, value: Json, number: int) -> Json:
         return value

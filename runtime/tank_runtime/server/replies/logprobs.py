@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...completions.choices import ranked
 from ...engine import Generation
 from ...text.messages import Json
 from ...text.tokenization.tokenizer import Tokenizer
+from .alignment import Span, Spelling
 
 #: JSON has no infinity, and this is what OpenAI writes for it.
 _IMPOSSIBLE = -9999.0
@@ -15,6 +17,7 @@ Columns = dict[str, list[Any]]
 
 
 class _Row(NamedTuple):
+    place: int
     token: int
     #: None for a prompt's first token.
     logprob: float | None
@@ -22,27 +25,38 @@ class _Row(NamedTuple):
 
 
 class Logprobs:
-    """Places count from the first new token, so the prompt's are negative. Columns can be joined."""
+    """Places count from the first new token, so the prompt's are negative. Columns can be joined.
 
-    def __init__(self, generation: Generation, tokenizer: Tokenizer, with_eos: bool) -> None:
-        self._generation, self._tokenizer, self._offset = generation, tokenizer, 0
-        self._unlisted = frozenset() if with_eos else generation.end_tokens
+    `spans` says, for each new token, what it added to the reply's text. `echoed` is the prompt's text if the
+    reply starts with it.
+    """
+
+    def __init__(
+        self, generation: Generation, tokenizer: Tokenizer, spans: Sequence[Span], echoed: str | None
+    ) -> None:
+        self._generation, self._tokenizer, self._spans, self._echoed = generation, tokenizer, spans, echoed
+        self._prompt_spelling, self._prompt_begun = Spelling(), False
 
     def chat(self, start: int, end: int, top: int) -> Columns:
-        def entry(token: int, logprob: float | None) -> Json:
-            piece = self._spell(token)
+        """Lists the tokens of `content`. One that is only partly in it is cut to that part."""
+
+        def entry(piece: bytes, logprob: float | None) -> Json:
             return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
 
-        rows = self._rows(start, end, top)
+        places = [at for at in range(start, end) if self._spans[at].kept]
         return {
             "content": [
-                entry(*row[:2]) | {"top_logprobs": [entry(*each) for each in row.top]} for row in rows
+                entry(self._spans[row.place].kept, row.logprob)
+                | {"top_logprobs": [entry(self._spell(token), logprob) for token, logprob in row.top]}
+                for row in self._rows(places, top)
             ]
         }
 
     def completion(self, start: int, end: int, top: int) -> Columns:
         result: Columns = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, logprob, others in self._rows(start, end, top):
+        for place, token, logprob, others in self._rows(
+            list(filter(self._is_listed, range(start, end))), top
+        ):
             result["tokens"].append(self._label(token))
             result["token_logprobs"].append(logprob)
             # Of two tokens with one label, the likelier is kept.
@@ -50,9 +64,7 @@ class Logprobs:
             for id_, value in [*others, (token, logprob)]:
                 labels.setdefault(self._label(id_), logprob if id_ == token else value)
             result["top_logprobs"].append(None if logprob is None else labels)
-            result["text_offset"].append(self._offset)
-            # A character is counted at its first byte.
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.piece(token))
+            result["text_offset"].append(self._offset(place, token))
         return result
 
     def prompt(self, start: int, end: int, top: int) -> Columns:
@@ -66,34 +78,48 @@ class Logprobs:
                     "rank": ranks.get(token),
                     "decoded_token": self._label(token),
                 }
-                for token, logprob in [row[:2], *row.top]
+                for token, logprob in [(row.token, row.logprob), *row.top]
             }
 
         return {
             "prompt_logprobs": [
-                None if r.logprob is None else entries(r) for r in self._rows(start, end, top)
+                None if r.logprob is None else entries(r) for r in self._rows(range(start, end), top)
             ]
         }
 
-    def _rows(self, start: int, end: int, top: int) -> list[_Row]:
+    def _is_listed(self, place: int) -> bool:
+        # Those who score a prompt drop the last entry as the one new token's, so with an echo all are listed.
+        if self._echoed is not None or self._spans[place].kept:
+            return True
+        token = self._generation.tokens[self._generation.prompt_length + place]
+        is_markup = token in self._generation.end_tokens or token in (self._tokenizer.channels or ())
+        return not (is_markup or self._spans[place].piece)
+
+    def _offset(self, place: int, token: int) -> int:
+        """The prompt's tokens must come in order."""
+        if place >= 0:
+            return len(self._echoed or "") + self._spans[place].offset
+        piece = self._tokenizer.piece(token)
+        if piece and not self._prompt_begun:
+            self._prompt_begun = True
+            # SentencePiece drops the space that it put before a text.
+            piece = piece if self._tokenizer.decode([token]).startswith(" ") else piece.removeprefix(b" ")
+        return self._prompt_spelling.push(piece)[0].start
+
+    def _rows(self, places: Sequence[int], top: int) -> list[_Row]:
         generation, rows = self._generation, []
-        for at in range(start, end):
-            token = generation.tokens[place := generation.prompt_length + at]
-            if not place:
-                rows.append(_Row(token, None, []))
+        for place in places:
+            token = generation.tokens[index := generation.prompt_length + place]
+            if index == 0:
+                rows.append(_Row(place, token, None, []))
                 continue
-            if at < 0:
-                own, others = (
-                    generation.prompt_logprobs[place - 1],
-                    ranked(generation.prompt_top_logprobs, place - 1),
-                )
-            elif token in self._unlisted:
-                continue
+            if place < 0:
+                own = generation.prompt_logprobs[index - 1]
+                others = ranked(generation.prompt_top_logprobs, index - 1)
             else:
-                own, others = generation.logprobs[at], ranked(generation.top_logprobs, at)
-            rows.append(
-                _Row(token, max(own, _IMPOSSIBLE), [(i, max(v, _IMPOSSIBLE)) for i, v in others[:top]])
-            )
+                own, others = generation.logprobs[place], ranked(generation.top_logprobs, place)
+            likeliest = [(id_, max(value, _IMPOSSIBLE)) for id_, value in others[:top]]
+            rows.append(_Row(place, token, max(own, _IMPOSSIBLE), likeliest))
         return rows
 
     def _spell(self, token: int) -> bytes:

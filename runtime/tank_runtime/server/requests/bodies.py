@@ -1,40 +1,52 @@
-"""The bodies of OpenAI's completions, into which other protocols are put. Other fields are refused."""
+"""The fields that the protocols share, and the one form into which each puts a chat."""
 
 # msgspec gives each struct its own empty default.
 # ruff: noqa: RUF012
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import hashlib
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Meta
 
-from ...text.messages import (
-    Chat,
-    Closed,
-    Effort,
-    Function,
-    Json,
-    Messages,
-    Named,
-    S,
-    Structure,
-    ToolChoice,
-    Tools,
-    checked,
-)
+from ...text.messages import Chat, Closed, Json, Structure, checked
 from ..errors import ApiError
+from .tools import Origin, Toolbox
 
 #: The most sequences that one request may ask for, over all its prompts.
 MAX_CHOICES = 128
 
 Count = Annotated[int, Meta(ge=0)]
 #: -1 is the rest of the context.
-_Length = Annotated[int, Meta(ge=-1)]
-_Top = Annotated[int, Meta(ge=0, le=20)]
+Length = Annotated[int, Meta(ge=-1)]
+Top = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=1000)]
 Stops = Annotated[list[_Stop], Meta(max_length=32)]
+
+#: These would change the answer. Each is given with the value that asks for nothing. A route refuses those
+#: that it has no field for.
+_UNSUPPORTED: Json = {
+    **dict.fromkeys(
+        [
+            # Fields of tank's other routes.
+            "max_tokens", "max_completion_tokens", "max_output_tokens", "response_format", "text",
+            "stop_sequences", "system", "instructions", "prompt", "suffix", "tools", "reasoning_effort",
+            "previous_response_id", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+            # OpenAI's and Anthropic's.
+            "audio", "web_search_options", "moderation", "conversation", "container", "compaction", "thread",
+            # vLLM's and llama.cpp's.
+            "bad_words", "allowed_token_ids", "logits_processors", "truncate_prompt_tokens", "chat_template",
+            "documents", "prompt_embeds", "grammar", "json_schema", "lora",
+        ]
+    ),
+    **dict.fromkeys(["logprobs", "echo", "use_beam_search", "include_stop_str_in_output"], False),
+    **dict.fromkeys(["top_a", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range"], 0),
+    **dict.fromkeys(["n", "best_of", "length_penalty", "repeat_penalty", "typical_p", "tfs_z"], 1),
+    **dict.fromkeys(["n_predict", "top_n_sigma"], -1),
+    "skip_special_tokens": True,
+}  # fmt: skip
 
 
 class StreamOptions(Closed):
@@ -51,35 +63,52 @@ class NamedSchema(Closed):
 
 
 class ResponseFormat(Closed):
+    unsupported: ClassVar[Json] = {"schema": None}
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
-class Sampling(Closed, kw_only=True):
+class Owned(Closed, kw_only=True):
+    """The fields that keep one client's pages in the prefix cache from another's."""
+
+    cache_salt: str | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    metadata: Json | None = None
+
+    @property
+    def end_user(self) -> bytes:
+        ids = [self.user, self.safety_identifier, (self.metadata or {}).get("user_id")]
+        return hashlib.sha256(msgspec.json.encode(ids)).digest()
+
+
+class Sampling(Owned, kw_only=True):
     """What every protocol takes."""
 
+    unsupported: ClassVar[Json] = _UNSUPPORTED
+
     model: str | None = None
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
-    min_p: float = 0.0
+    #: Where one of these seven is None, the model's own default applies.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
     seed: int | None = None
     stop: _Stop | Stops = []
     stop_token_ids: Annotated[list[int], Meta(max_length=1024)] = []
     min_tokens: Count = 0
     ignore_eos: bool = False
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
     logit_bias: Annotated[dict[int, float], Meta(max_length=1024)] = {}
     stream: bool = False
     stream_options: StreamOptions | None = None
     structured_outputs: Structure | None = None
-    #: Labels, and wishes about storage and speed. They ask nothing of the reply.
-    user: str | None = None
-    safety_identifier: str | None = None
-    metadata: dict[str, str | None] | None = None
-    store: bool = False
+    #: Only /v1/responses stores anything.
+    store: bool = True
+    #: These ask nothing of the reply.
     service_tier: str | None = None
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
@@ -95,10 +124,10 @@ class Sampling(Closed, kw_only=True):
 
 
 class Body(Sampling, kw_only=True):
-    max_tokens: _Length | None = None
+    max_tokens: Length | None = None
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] = 1
     response_format: ResponseFormat | None = None
-    prompt_logprobs: _Top | None = None
+    prompt_logprobs: Top | None = None
     return_token_ids: bool = False
     #: vLLM's earlier names for the fields of `structured_outputs`.
     guided_json: Json | str | None = None
@@ -128,51 +157,26 @@ class Body(Sampling, kw_only=True):
 class CompletionBody(Body, kw_only=True):
     prompt: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     add_special_tokens: bool = True
-    logprobs: _Top | None = None
+    logprobs: Top | None = None
     echo: bool = False
     best_of: Count | None = None
     suffix: str = ""
 
 
-class ChatBody(Body, kw_only=True):
-    #: From here to `continue_final_message`, these are a `Chat`.
-    messages: Messages
-    tools: Tools = []
-    unlisted_tools: Tools = []
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    reasoning_effort: Effort | None = None
-    thinking_budget: Annotated[int, Meta(ge=0)] | None = None
-    chat_template_kwargs: Json = {}
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    max_completion_tokens: _Length | None = None
-    logprobs: bool = False
-    top_logprobs: _Top = 0
-    #: What `tools` and `tool_choice` were once called.
-    functions: Annotated[list[Function], Meta(max_length=128)] = []
-    function_call: Literal["none", "auto"] | Named | None = None
-    modalities: list[Literal["text"]] = []
-    verbosity: Literal["medium"] = "medium"
-    #: It could only make the same reply quicker.
-    prediction: Json | None = None
+class ChatRequest(Body, kw_only=True):
+    """A chat from any protocol."""
 
-    @property
-    def chat(self) -> Chat:
-        return Chat(**fields_of(self, Chat))
+    chat: Chat
+    #: How many of the likeliest tokens to give with each token's log-probability. None asks for neither.
+    logprobs: int | None = None
+    origins: dict[str, Origin] = {}
 
 
-def fields_of(body: msgspec.Struct, kind: type[msgspec.Struct]) -> dict[str, Any]:
+def chat_fields(body: Sampling, toolbox: Toolbox, **chat: Any) -> Json:
+    """Returns the fields of a `ChatRequest` that every protocol makes alike. `chat` has those of a `Chat`."""
+    shared = fields_of(body, Body if isinstance(body, Body) else Sampling)
+    return shared | {"chat": checked(chat | toolbox.chat_fields(), Chat), "origins": toolbox.origins}
+
+
+def fields_of(body: msgspec.Struct, kind: type[msgspec.Struct]) -> Json:
     return {name: getattr(body, name) for name in kind.__struct_fields__}
-
-
-def parse_object(raw: bytes) -> Json:
-    try:
-        return msgspec.json.decode(raw, type=dict[str, Any])
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
-        raise ApiError(400, f"The body must be a JSON object: {error}.") from None
-
-
-def parse(raw: bytes, kind: type[S]) -> S:
-    """A field that is null counts as absent."""
-    return checked(parse_object(raw), kind)

@@ -11,13 +11,14 @@ from typing import Any
 import msgspec
 
 from ...bundle.pooling import Pooling
+from ...bundle.sampling import SamplingDefaults
 from ...errors import RequestError, TankError
 from ...text.chat.prompting import Prompter, Reading
 from ...text.grammars.rules import structure_rule
-from ...text.messages import Chat, unsupported
+from ...text.messages import Chat, Json, unsupported
 from ...text.tokenization.tokenizer import Tokenizer
 from ..errors import ApiError
-from .bodies import MAX_CHOICES, Body, ChatBody, CompletionBody
+from .bodies import MAX_CHOICES, Body, ChatRequest, CompletionBody
 
 #: OpenAI's default for /v1/completions. A chat reply may fill the context.
 _COMPLETION_TOKENS = 16
@@ -26,29 +27,40 @@ _MOST_LOGPROBS = 1 << 26
 #: Messages and calls in a light request. Some templates take time with the square of their number.
 _LIGHT_MESSAGES = 128
 _LARGE_FIELDS = {
-    "prompt", "messages", "tools", "functions", "chat_template_kwargs", "metadata", "prediction",
-    "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar",
+    "prompt", "chat", "metadata", "response_format", "structured_outputs", "guided_json",
+    "guided_regex", "guided_choice", "guided_grammar",
 }  # fmt: skip
+#: OpenAI's defaults, for what neither the request nor the model sets.
+_SAMPLING = SamplingDefaults(
+    temperature=1.0,
+    top_k=0,
+    top_p=1.0,
+    min_p=0.0,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+).as_options()
 
 
 @dataclass(frozen=True)
 class Facts:
-    """What a request is checked against."""
+    """What a planner needs to know about the model."""
 
     tokenizer: Tokenizer | None
-    #: The model's, and then its adapters'.
+    #: The model's name, and then those of its adapters.
     names: list[str]
     context: int
     vocab_size: int
     eos_token_ids: tuple[int, ...]
     pooling: Pooling = field(default_factory=Pooling)
-    #: False of a model that only embeds.
+    #: This is False for a model that only embeds.
     generates: bool = True
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
 
 
 @dataclass
 class Plan:
-    #: Without its large fields.
+    #: Its large fields are set to None, as the plan may have to travel from a worker.
     body: Body
     model: str
     prompts: list[array[int]]
@@ -59,8 +71,12 @@ class Plan:
     reading: Reading = field(default_factory=Reading)
     #: The parameter that asked for the grammar, if there is one.
     param: str = "response_format"
-    #: Set if each prompt is to be embedded.
+    #: This is set if each prompt is to be embedded.
     pooling: Pooling | None = None
+    #: The temperature, the cuts and the penalties, with their defaults filled in.
+    sampling: Json = field(default_factory=dict)
+    #: A digest of the ids that the request gives for its end user.
+    end_user: bytes = b""
 
     @property
     def sequences(self) -> int:
@@ -94,10 +110,11 @@ class Planner:
         """Whether a request may take long although its body is small."""
         if isinstance(body, Body) and body.structures:
             return True
-        if not isinstance(chat := body.chat if isinstance(body, ChatBody) else body, Chat):
+        if not isinstance(chat := body.chat if isinstance(body, ChatRequest) else body, Chat):
             return False
         return (
-            bool(chat.offered)
+            bool(chat.callable_tools)
+            or chat.thinking_budget is not None
             or (self.tokenizer.channels is not None and chat.tempted)
             or sum(1 + len(message.tool_calls or ()) for message in chat.messages) > _LIGHT_MESSAGES
             # Special-token text takes a second tokenizer, and making that holds Python's lock.
@@ -126,23 +143,19 @@ class Planner:
                 self._check_text(prompt, "prompt")
                 prompt = self.tokenizer.encode(prompt, add_special_tokens=body.add_special_tokens)
                 prompt = prompt or self.facts.eos_token_ids[:1]  # After nothing, a new document starts.
-            plan.prompts.append(self.token_array(prompt, asked, "prompt"))
+            plan.prompts.append(self.token_array(prompt, "prompt", asked != 0))
         return self._finished(plan)
 
-    def chat(self, body: ChatBody, cuts_reply: bool = False) -> Plan:
-        """With `cuts_reply`, `max_tokens` may be more than the context has room for."""
+    def chat(self, body: ChatRequest) -> Plan:
         name, chat = self._generating(body), body.chat
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         self._check_characters(sum(len(message.text) for message in chat.messages), "messages")
         (text, form), template = self.prompter.render(chat), self.tokenizer.template
         self._check_text(template.readable(text), "messages")
-        asked = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        asked = None if asked == -1 else asked
-        prompt = self.token_array(template.tokenize(text), None if cuts_reply else asked, "messages")
-        plan = Plan(body, name, [prompt], asked, body.top_logprobs if body.logprobs else None)
+        asked = None if body.max_tokens == -1 else body.max_tokens
+        prompt = self.token_array(template.tokenize(text), "messages", asked != 0)
+        plan = Plan(body, name, [prompt], asked, body.logprobs)
         plan.reading = self.prompter.reading(chat, text, form, self._answer(plan), bool(body.stops))
-        plan.param = "tools" if chat.offered else plan.param
+        plan.param = "tools" if chat.callable_tools else plan.param
         return self._finished(plan)
 
     def chat_tokens(self, chat: Chat) -> list[int]:
@@ -156,13 +169,12 @@ class Planner:
             raise ApiError(404, message, "model", "model_not_found")
         return given or names[0]
 
-    def token_array(self, tokens: Any, max_tokens: int | None, param: str) -> array[int]:
-        """Refuses a prompt that leaves no room for its reply."""
+    def token_array(self, tokens: Any, param: str, has_reply: bool) -> array[int]:
+        """Refuses a prompt that does not fit, or that leaves no room for one token of its reply."""
         if isinstance(tokens, int):
             raise ApiError(400, f"{param} mixes token ids with other prompts.", param)
-        if len(tokens) + (1 if max_tokens is None else max_tokens) > self._context:
-            reply = f", and the reply may have {max_tokens:,}" if max_tokens else ""
-            raise self._too_long(f"The prompt has {len(tokens):,} tokens{reply}", param)
+        if len(tokens) + has_reply > self._context:
+            raise self._too_long(f"The prompt has {len(tokens):,} tokens", param)
         try:
             return array("q", tokens)
         except (TypeError, OverflowError):
@@ -196,6 +208,9 @@ class Planner:
             plan.prompt_logprobs = max(body.prompt_logprobs, plan.prompt_logprobs or 0)
         if plan.logprobs is not None or plan.prompt_logprobs is not None:
             self._limit_logprobs(plan)
+        given = {name: value for name in _SAMPLING if (value := getattr(body, name)) is not None}
+        plan.sampling = _SAMPLING | self.facts.sampling.as_options() | given
+        plan.end_user = body.end_user
         plan.body = msgspec.structs.replace(
             body, **dict.fromkeys(_LARGE_FIELDS & set(body.__struct_fields__))
         )
@@ -210,11 +225,13 @@ class Planner:
             raise ApiError(400, f"{limit} Score fewer prompts, or fewer tokens at each place.", "prompt")
         if plan.logprobs is not None:
             most = room // (plan.sequences * (1 + plan.logprobs))
-            if (plan.max_tokens or 0) > most:
+            rest_of_context = self._context - min(map(len, plan.prompts))
+            if plan.max_tokens is None or plan.max_tokens > rest_of_context:
+                plan.max_tokens = most if most < rest_of_context else None
+            elif plan.max_tokens > most:
                 raise ApiError(
                     400, f"{limit} Ask for at most {most:,} tokens, or fewer choices.", "max_tokens"
                 )
-            plan.max_tokens = most if plan.max_tokens is None else plan.max_tokens
 
     def _check_characters(self, characters: int, param: str) -> None:
         """Refuses a text that cannot fit however it is split."""
@@ -233,7 +250,7 @@ class Planner:
 
     def _too_long(self, fact: str, param: str) -> ApiError:
         limit = f"This model's maximum context length is {self._context} tokens, the reply included."
-        return ApiError(400, f"{limit} {fact}. Ask for less.", param, "context_length_exceeded")
+        return ApiError(400, f"{limit} {fact}. Send a shorter one.", param, "context_length_exceeded")
 
     @functools.cached_property
     def _longest_token(self) -> int:

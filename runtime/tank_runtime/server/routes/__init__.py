@@ -1,4 +1,4 @@
-"""The routes that take a body. A protocol is a file here, and its lines in `ROUTES`."""
+"""The routes that take a body. A protocol is a file or a folder here, and a line in `ROUTES`."""
 
 from __future__ import annotations
 
@@ -7,26 +7,34 @@ from typing import Any, NamedTuple
 
 from ...text.messages import Json
 from ..errors import ApiError
-from ..replies.base import Job, Reply
+from ..replies.base import BaseReply, Job
 from ..requests.planning import Plan, Planner
-from . import completions, embeddings, messages, responses, tokens
+from . import chat, completions, embeddings, tokens
+from .messages import reply as messages_reply
+from .messages import request as messages
+from .responses import reply as responses_reply
+from .responses import request as responses
 
 
 class Route(NamedTuple):
     path: str
     read: Callable[[bytes], Any]
-    #: From what `read` gave: the work for the model, or the whole reply if that needs none.
+    #: Turns what `read` gave into work for the model, or into the whole reply if that needs no model.
     plan: Callable[[Planner, Any], Plan | bytes]
-    reply: Callable[[Job], Reply] = completions.Reply
-    #: The end of a stream that fails after this many events.
+    reply: Callable[[Job], BaseReply] = completions.Reply
+    #: Writes the end of a stream that fails after so many events.
     error_event: Callable[[ApiError, int], bytes] = completions.error_event
 
 
 ROUTES = {
     "completion": Route("/v1/completions", completions.read_completion, Planner.completion),
-    "chat": Route("/v1/chat/completions", completions.read_chat, Planner.chat),
-    "responses": Route("/v1/responses", responses.read, Planner.chat, responses.Reply, responses.error_event),
-    "messages": Route("/v1/messages", messages.read, messages.plan, messages.Reply, messages.error_event),
+    "chat": Route("/v1/chat/completions", chat.read, Planner.chat),
+    "responses": Route(
+        "/v1/responses", responses.read, Planner.chat, responses_reply.Reply, responses_reply.error_event
+    ),
+    "messages": Route(
+        "/v1/messages", messages.read, Planner.chat, messages_reply.Reply, messages_reply.error_event
+    ),
     "count": Route("/v1/messages/count_tokens", messages.read, messages.count),
     "embeddings": Route("/v1/embeddings", embeddings.read, embeddings.plan, embeddings.Reply),
     "tokenize": Route("/tokenize", tokens.read_text, tokens.tokenize),
@@ -44,4 +52,4 @@ def plan(planner: Planner, route: str, raw: bytes, only_light: bool = False) -> 
 
 
 def error_body(path: str, error: ApiError) -> Json:
-    return messages.error_body(error) if path.startswith(ROUTES["messages"].path) else error.body()
+    return messages_reply.error_body(error) if path.startswith(ROUTES["messages"].path) else error.body()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 import numpy as np
@@ -12,10 +12,11 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ...embedding import encode_text, finish_vectors
-from ...text.messages import Closed
+from ...text.messages import Json
 from ..errors import ApiError
-from ..replies.base import Job
-from ..requests.bodies import Body, parse
+from ..replies.base import BaseReply, Job
+from ..requests.bodies import Body, Owned
+from ..requests.fields import parse
 from ..requests.planning import Plan, Planner, as_prompts
 
 _MOST_INPUTS = 2048
@@ -25,14 +26,15 @@ _Format = Literal["float", "base64"]
 _Size = Annotated[int, Meta(ge=1)]
 
 
-class EmbeddingsBody(Closed):
+class EmbeddingsBody(Owned, kw_only=True):
+    unsupported: ClassVar[Json] = {"truncate_prompt_tokens": None, "add_special_tokens": True}
+
     input: str | Annotated[list[str | int | list[int]], Meta(min_length=1)]
     model: str | None = None
     dimensions: _Size | None = None
     encoding_format: _Format = "float"
-    #: Of one of the model's own prompts, such as "query".
+    #: This names one of the model's own prompts, such as "query".
     prompt_name: str | None = None
-    user: str | None = None
 
 
 class _Wanted(Body, kw_only=True):
@@ -46,21 +48,21 @@ def read(raw: bytes) -> EmbeddingsBody:
 
 def plan(planner: Planner, body: EmbeddingsBody) -> Plan:
     pooling, inputs = planner.facts.pooling, as_prompts(body.input)
-    wanted = _Wanted(dimensions=body.dimensions, encoding_format=body.encoding_format)
-    plan = Plan(wanted, planner.model_name(body.model), [], 0, pooling=pooling)
+    wanted = _Wanted(
+        cache_salt=body.cache_salt, dimensions=body.dimensions, encoding_format=body.encoding_format
+    )
+    plan = Plan(wanted, planner.model_name(body.model), [], 0, pooling=pooling, end_user=body.end_user)
     if len(inputs) > _MOST_INPUTS:
         raise ApiError(400, f"A request may have at most {_MOST_INPUTS:,} inputs.", "input")
     for given in inputs:
         if isinstance(given, str):
             given = encode_text(planner.tokenizer, pooling, given, body.prompt_name, pooling.max_seq_len)
-        plan.prompts.append(planner.token_array(given, 0, "input"))
+        plan.prompts.append(planner.token_array(given, "input", has_reply=False))
     return plan
 
 
-class Reply:
+class Reply(BaseReply):
     """`vectors` are an encoder's. Without them it waits for those of the job's generations."""
-
-    behind = finished = False
 
     def __init__(self, job: Job, vectors: Sequence[NDArray[np.float32]] = ()) -> None:
         self._job, self._vectors, self._sent = job, vectors, 0
@@ -91,7 +93,8 @@ class Reply:
         head = (
             msgspec.json.encode({"object": "list", "model": plan.model, "usage": usage})[:-1] + b',"data":['
         )
-        return (b"," if start else head) + msgspec.json.encode(data)[1:-1] + b"]}" * self.finished
+        tail = b"]}" if self.finished else b""
+        return (b"," if start else head) + msgspec.json.encode(data)[1:-1] + tail
 
 
 def _written(vector: NDArray[np.float32], form: _Format) -> object:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import msgspec
 
 from ... import checks
-from ...text.messages import Chat, Closed, checked
+from ...text.messages import Chat, Closed
 from ..errors import ApiError
-from ..requests.bodies import parse, parse_object
+from ..requests.fields import parse, parse_object, read_object
 from ..requests.planning import Facts, Planner
 
 
@@ -40,9 +40,9 @@ def describe(facts: Facts) -> bytes:
 
 def read_text(raw: bytes) -> TokenizeBody | TokenizeChatBody:
     fields = parse_object(raw)
-    return (
-        checked(fields, TokenizeBody) if fields.get("messages") is None else checked(fields, TokenizeChatBody)
-    )
+    if fields.get("messages") is None:
+        return read_object(fields, TokenizeBody)
+    return read_object(fields, TokenizeChatBody)
 
 
 def read_tokens(raw: bytes) -> DetokenizeBody:

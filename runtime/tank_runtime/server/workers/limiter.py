@@ -1,4 +1,4 @@
-"""Turns at something scarce."""
+"""A semaphore that lets small work go first."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ class Limiter:
             await mine
             yield
         finally:
-            self._free += not mine.cancelled()
+            if not mine.cancelled():
+                self._free += 1
             self._let_in()
 
     def _let_in(self) -> None:

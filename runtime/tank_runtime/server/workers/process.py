@@ -6,7 +6,8 @@ forked from one that has only loaded and indexed the vocabulary, which takes mil
 
 A worker reads a `Task` and answers with an `Answer`, each as a `message`. It then answers each `MOVE` with
 the same header and the next mask, or with a header of `FAILED` and the length of the text that follows.
-After a `MOVE` of `FINISHED`, or a plan with no grammar, it may take another task.
+After a `MOVE` of `FINISHED`, or a plan with no grammar, it may take another task. When it dies, its parent
+sends its `EXIT_CODE` on a second socket.
 """
 
 from __future__ import annotations
@@ -32,11 +33,14 @@ from ...errors import RequestError, TankError
 from ...text.grammars.matcher import Matcher
 from .. import routes
 from ..errors import ApiError
+from ..requests import fields
 from ..requests.planning import Facts, Plan, Planner
 
 LENGTH = struct.Struct("=Q")
 #: A sequence's number and its new token.
 MOVE, FAILED, FINISHED = struct.Struct("=ii"), -1, -2
+#: It is negative for a signal.
+EXIT_CODE = struct.Struct("=i")
 MEMORY_BYTES, MASK_SECONDS = 2 << 30, 1
 _STACK_BYTES = 256 << 20
 #: A worker that has grown by this much takes no other task.
@@ -48,12 +52,17 @@ _NICENESS, _SLOW_MASK_SECONDS = 5, 0.05
 class Task(NamedTuple):
     route: str
     raw: bytes
-    #: Of CPU time, after which the worker dies.
+    #: The worker dies after this much CPU time.
     seconds: float
 
 
-#: A plan with its grammar's first mask, or with none. Or else why there is no plan.
-Answer = tuple[Plan | bytes, bytes] | Exception
+class Answer(NamedTuple):
+    #: The plan, or a whole reply that needs no model, or why there is neither.
+    result: Plan | bytes | Exception
+    #: The grammar's first mask, if there is a grammar.
+    mask: bytes
+    #: What the worker has ignored in requests, for the server's log.
+    ignored: set[str]
 
 
 def message(value: Any) -> bytes:
@@ -61,12 +70,16 @@ def message(value: Any) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
+def _answer(result: Plan | bytes | Exception, mask: bytes = b"") -> bytes:
+    return message(Answer(result, mask, fields.ignored))
+
+
 def _read_message(file: BinaryIO) -> Any:
     return pickle.loads(file.read(*LENGTH.unpack(file.read(LENGTH.size))))
 
 
-class _Template:
-    """What every worker starts as."""
+class _Worker:
+    """The parent makes one, and each fork has a copy."""
 
     def __init__(self, facts: Facts) -> None:
         self._planner = Planner(facts)
@@ -84,12 +97,12 @@ class _Template:
             assert plan
             grammar = self._compile(plan) if isinstance(plan, Plan) and plan.reading.lark else None
         except TankError as error:
-            return channel.sendall(message(error))
+            return channel.sendall(_answer(error))
         except MemoryError:
             raise
         except Exception:
-            return channel.sendall(message(RuntimeError(traceback.format_exc())))
-        channel.sendall(message((plan, grammar.mask if grammar else b"")))
+            return channel.sendall(_answer(RuntimeError(traceback.format_exc())))
+        channel.sendall(_answer(plan, grammar.mask if grammar else b""))
         if grammar:
             _answer_moves(channel, file, grammar)
 
@@ -119,14 +132,14 @@ def _answer_moves(channel: socket.socket, file: BinaryIO, grammar: Matcher) -> N
 
 
 def _size(kind: Literal["virtual", "resident"]) -> int:
-    """Of this process, in bytes. 0 where the system does not say."""
+    """Returns the size of this process in bytes, or 0 where the system does not say."""
     try:
         return int(Path("/proc/self/statm").read_text().split()[kind == "resident"]) * resource.getpagesize()
     except OSError:
         return 0
 
 
-def _be_worker(template: _Template, channel: socket.socket) -> None:
+def _be_worker(worker: _Worker, channel: socket.socket) -> None:
     """Returns when the work is done, or as soon as the server hangs up."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     os.nice(_NICENESS)
@@ -139,7 +152,7 @@ def _be_worker(template: _Template, channel: socket.socket) -> None:
 
     def work() -> None:
         try:
-            template.work(channel)
+            worker.work(channel)
         finally:
             os._exit(0)
 
@@ -150,20 +163,59 @@ def _be_worker(template: _Template, channel: socket.socket) -> None:
     hang_up.poll()
 
 
+class _Parent:
+    """Forks workers, and reports how each ends."""
+
+    def __init__(self, control: socket.socket, worker: _Worker) -> None:
+        self._control, self._worker = control, worker
+        #: By process id, where to send each worker's exit code.
+        self._exits: dict[int, socket.socket] = {}
+
+    def run(self) -> None:
+        """Returns when the server hangs up."""
+        signals, signalled = socket.socketpair()
+        signalled.setblocking(False)
+        signal.set_wakeup_fd(signalled.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while True:
+            if signals in select.select([self._control, signals], [], [])[0]:
+                signals.recv(4096)
+                self._report_exits()
+            elif descriptors := socket.recv_fds(self._control, 1, 2)[1]:
+                self._fork([socket.socket(fileno=each) for each in descriptors])
+            else:
+                return
+
+    def _fork(self, sockets: list[socket.socket]) -> None:
+        try:
+            channel, exit_socket = sockets
+            pid = os.fork()
+        except (OSError, ValueError):  # There are too few processes or descriptors, and the server sees that.
+            for each in sockets:
+                each.close()
+            return
+        if pid == 0:
+            try:
+                for each in [self._control, exit_socket, *self._exits.values()]:
+                    os.close(each.detach())
+                _be_worker(self._worker, channel)
+            finally:
+                os._exit(0)
+        channel.close()
+        self._exits[pid] = exit_socket
+
+    def _report_exits(self) -> None:
+        while self._exits and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            with self._exits.pop(ended[0]) as exit_socket, contextlib.suppress(OSError):
+                exit_socket.send(EXIT_CODE.pack(os.waitstatus_to_exitcode(ended[1])))
+
+
 def main() -> None:
-    """Standard input is a socket. It gives the `Facts`, and then a channel for each worker to start."""
+    """Standard input is a socket. It gives the `Facts`, and then two sockets for each worker to start."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The server may have requests to finish.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     with socket.socket(fileno=0) as control, contextlib.suppress(ConnectionError):
-        template = _Template(_read_message(control.makefile("rb")))
+        worker = _Worker(_read_message(control.makefile("rb")))
         gc.freeze()  # A collection would copy every page.
         control.sendall(b".")
-        while descriptors := socket.recv_fds(control, 1, 1)[1]:
-            with socket.socket(fileno=descriptors[0]) as channel, contextlib.suppress(OSError):
-                if os.fork() == 0:
-                    try:
-                        os.close(0)
-                        _be_worker(template, channel)
-                    finally:
-                        os._exit(0)
+        _Parent(control, worker).run()

@@ -1,0 +1,1 @@
+"""Anthropic's /v1/messages, and its count of tokens."""

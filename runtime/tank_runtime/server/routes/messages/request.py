@@ -1,0 +1,268 @@
+"""Reads a request to /v1/messages."""
+
+# msgspec gives each struct its own empty default.
+# ruff: noqa: RUF012
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from ....text.messages import Effort, Json, Message, TextPart, ToolCall, checked, unsupported
+from ...requests.bodies import ChatRequest, Count, Sampling, Stops, chat_fields
+from ...requests.content import decode_thought, unreadable
+from ...requests.fields import Other, parse
+from ...requests.planning import Planner
+from ...requests.tools import Origin, Toolbox, call_with, hosted_choice, named_choice
+from .tools import Tool, definition_of, is_deferred, name_of
+
+#: This line differs from request to request, so in the prompt it would spoil the prefix cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+
+
+class _Source(Struct):
+    type: str
+    data: str = ""
+    content: str | list[TextPart | Other] = ""
+
+
+class _Document(Struct, tag="document"):
+    source: _Source
+    title: str = ""
+    context: str = ""
+
+
+class _SearchResult(Struct, tag="search_result"):
+    source: str
+    title: str
+    content: list[TextPart]
+
+
+class _ToolReference(Struct, tag="tool_reference"):
+    tool_name: str
+
+
+class _ToolChanged(Struct):
+    type: str
+    name: str = ""
+    definition: Tool | None = None
+
+
+class _ToolAddition(Struct, tag="tool_addition"):
+    tool: _ToolChanged
+
+
+class _ToolRemoval(Struct, tag="tool_removal"):
+    tool: _ToolChanged
+
+
+_Content = TextPart | _Document | _SearchResult | _ToolReference | _ToolAddition | _ToolRemoval | Other
+
+
+class _Thinking(Struct, tag="thinking"):
+    thinking: str = ""
+    signature: str = ""
+
+
+class _ToolUse(Struct, tag="tool_use"):
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(Struct, tag="tool_result"):
+    tool_use_id: str
+    content: str | list[_Content] = ""
+    is_error: bool = False
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: Json
+
+
+class _Output(Struct):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class _Message(Struct):
+    role: Literal["system", "user", "assistant"]
+    content: str | list[_Content | _Thinking | _ToolUse | _ToolResult] = []
+    #: A system message may be for one turn only, and may change the effort from there on.
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: _Output | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _ThinkingConfig(Struct):
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"] = "disabled"
+    budget_tokens: Count | None = None
+    display: str = "summarized"
+
+
+class MessagesBody(Sampling, kw_only=True):
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    system: str | list[TextPart] = ""
+    max_tokens: Count | None = None
+    stop_sequences: Stops = []
+    tools: list[Tool] = []
+    tool_choice: _ToolChoice = msgspec.field(default_factory=_ToolChoice)
+    thinking: _ThinkingConfig = msgspec.field(default_factory=_ThinkingConfig)
+    output_config: _Output = msgspec.field(default_factory=_Output)
+    #: The earlier name of `output_config.format`.
+    output_format: _Format | None = None
+    chat_template_kwargs: Json = {}
+    #: These say where and how fast to run, and ask nothing of the reply.
+    cache_control: Json | None = None
+    inference_geo: str | None = None
+    speed: str | None = None
+
+
+class MessagesRequest(ChatRequest, kw_only=True):
+    omits_thoughts: bool = False
+
+
+def read(raw: bytes) -> MessagesRequest:
+    body = parse(raw, MessagesBody)
+    conversation, thinks = _Conversation(body), body.thinking.type != "disabled"
+    last, wanted = conversation.messages[-1], body.output_config.format or body.output_format
+    efforts = [each.output_config.effort for each in body.messages if each.output_config]
+    fields = chat_fields(
+        body,
+        conversation.toolbox,
+        messages=conversation.messages,
+        tool_choice=_tool_choice(body),
+        parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
+        reasoning_effort=next(filter(None, reversed(efforts)), body.output_config.effort),
+        thinking_budget=body.thinking.budget_tokens if thinks else None,
+        chat_template_kwargs={"enable_thinking": thinks, "thinking": thinks} | body.chat_template_kwargs,
+        continue_final_message=last.role == "assistant" and not last.tool_calls,
+    )
+    fields |= {
+        "max_tokens": body.max_tokens,
+        "stop": [*body.stop_sequences, *body.stops],
+        "response_format": wanted and {"type": "json_schema", "json_schema": {"schema": wanted.schema}},
+        "omits_thoughts": body.thinking.display == "omitted",
+    }
+    return checked(fields, MessagesRequest)
+
+
+def count(planner: Planner, body: ChatRequest) -> bytes:
+    planner.model_name(body.model)
+    return msgspec.json.encode({"input_tokens": len(planner.chat_tokens(body.chat))})
+
+
+def _tool_choice(body: MessagesBody) -> str | Json:
+    choice = body.tool_choice
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if any(name_of(tool) == choice.name and definition_of(tool) is None for tool in body.tools):
+        raise hosted_choice(choice.name)
+    return named_choice(choice.name)
+
+
+class _Conversation:
+    """Turns a body's system prompt, messages and tools into those of a `Chat`."""
+
+    def __init__(self, body: MessagesBody) -> None:
+        self.toolbox, self._declared = Toolbox(), {name_of(tool): tool for tool in body.tools}
+        self._loaded: set[str] = set()
+        self._removed: set[str] = set()
+        system = _BILLING_HEADER.sub("", self._text(body.system, "system"))
+        self.messages = [Message("system", system)] if system else []
+        last_user = max((at for at, each in enumerate(body.messages) if each.role == "user"), default=0)
+        for at, message in enumerate(body.messages):
+            if message.clear_at == "never" or at > last_user:
+                self._add_message(message)
+        if not self.messages:
+            raise unsupported("messages", "A conversation with no content")
+        for tool in body.tools:
+            # A deferred tool that nothing has loaded is listed, as the search for it may be a hosted one.
+            if not (is_deferred(tool) and name_of(tool) in self._loaded):
+                self._add_tool(tool, listed=True)
+        for name in self._removed:
+            self.toolbox.remove(name)
+
+    def _add_message(self, given: _Message) -> None:
+        """Each result of a tool becomes a message of its own, before the rest."""
+        blocks = [TextPart(given.content)] if isinstance(given.content, str) else given.content
+        texts, thoughts, calls, has_results = [], "", [], False
+        for block in blocks:
+            if isinstance(block, _ToolResult):
+                text = self._text(block.content, "tool")
+                text = f"Error: {text}" if block.is_error else text
+                self.messages.append(Message("tool", text, tool_call_id=block.tool_use_id))
+                has_results = True
+            elif isinstance(block, _ToolUse):
+                calls.append(ToolCall(block.id, call_with(block.name, block.input)))
+            elif isinstance(block, _Thinking):
+                thoughts += block.thinking or decode_thought(block.signature)
+            elif not (isinstance(block, Other) and _is_another_server_s(block.type)):
+                texts.append(block)
+        if texts or calls or not (has_results or given.role == "system"):
+            text = self._text(texts, given.role)
+            self.messages.append(Message(given.role, text, tool_calls=calls, reasoning_content=thoughts))
+
+    def _text(self, given: str | Sequence[_Content], role: str) -> str:
+        return given if isinstance(given, str) else "\n".join(self._block_text(each, role) for each in given)
+
+    def _block_text(self, block: _Content, role: str) -> str:
+        match block:
+            case TextPart():
+                return block.text
+            case _Document(source=_Source(type="text" | "content") as source):
+                text = source.data or self._text(source.content, role)
+                return "\n".join(filter(None, [block.title, block.context, text]))
+            case _Document():
+                return unreadable("document", role, "messages")
+            case _SearchResult():
+                return "\n".join([block.title, block.source, self._text(block.content, role)])
+            case _ToolReference():
+                return self._load(block.tool_name)
+            case _ToolAddition(tool=changed):
+                if changed.definition is not None:
+                    self._declared[name_of(changed.definition)] = changed.definition
+                return self._load(name_of(changed.definition) if changed.definition else changed.name)
+            case _ToolRemoval(tool=changed):
+                self._removed.add(changed.name)
+                return f"The tool {changed.name} can no longer be called."
+        assert isinstance(block, Other)
+        if block.type == "compaction":
+            return str(block.fields.get("content") or "")
+        return unreadable(block.type, role, "messages")
+
+    def _load(self, name: str) -> str:
+        """Returns what tells the model of a tool that was found or added. A schema is written only once."""
+        self._removed.discard(name)
+        if name not in self._declared:
+            return f"The tool {name} is not available."
+        if name in self._loaded:
+            return f"The tool {name} can be called."
+        self._loaded.add(name)
+        function = self._add_tool(self._declared[name], listed=False)
+        return (
+            f"This tool can now be called: {function}" if function else f"The tool {name} is not available."
+        )
+
+    def _add_tool(self, tool: Tool, listed: bool) -> str:
+        if (definition := definition_of(tool)) is None:
+            self.toolbox.leave_out(name_of(tool))
+            return ""
+        return self.toolbox.add(Origin("function", name_of(tool)), definition, listed)
+
+
+def _is_another_server_s(block_type: str) -> bool:
+    """Whether a block is a hosted tool's call or result, or a thought that only Anthropic can read."""
+    return block_type.endswith(
+        ("_tool_use", "_tool_result", "_tool_listing", "redacted_thinking", "fallback")
+    )
