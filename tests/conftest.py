@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+from support.skips import pytest_make_collect_report, pytest_runtest_makereport  # noqa: F401
 from support.toys import write_toy
 from tank_runtime.cli import main
 
