@@ -22,6 +22,11 @@ _MULTIPLIERS = {
     "attention.scale": "attention_multiplier",
     "logit_scale": "logits_scaling",
 }
+_USES_ROPE = "rope.scaling.finetuned"
+_LEFT_OVER = (
+    "expert_shared_feed_forward_length",
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size", "ssm.time_step_rank"),
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,20 @@ def read_config(fields: Fields) -> ModelConfig:
     return replace(config, biases=config.biases + llama.mlp_biases(fields))
 
 
+def _read_gguf(config: Granite, fields: Fields, tensors: object) -> Granite:
+    """A Granite 4.0 without Mamba layers is saved as a Granite 3, with keys left over from its class."""
+    for key in _LEFT_OVER:
+        fields.get(key, int, 0)
+    if not fields.get(_USES_ROPE, bool, True):
+        raise fields.error(_USES_ROPE, "is false, which turns RoPE off in a Granite and is not supported")
+    return config
+
+
 GGUF = replace(
-    llama.GGUF, architecture="granite", settings=_MULTIPLIERS, optional=("embedding_scale", "residual_scale")
+    llama.GGUF,
+    architecture="granite",
+    settings=_MULTIPLIERS,
+    optional=("embedding_scale", "residual_scale"),
+    read=_read_gguf,
 )
 FAMILY = Family("GraniteForCausalLM", Granite, read_config, llama.MODULES, llama.adapt, GGUF)

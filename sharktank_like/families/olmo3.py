@@ -30,9 +30,19 @@ class Olmo3(TwoRopes):
         return replace(super().attention(layer), whole_norms=norms)
 
 
+def _with_rope_by_layer_type(fields: Fields) -> Fields:
+    """transformers 5.3 saves one flat table. Its base is for all layers, but its scaling is not."""
+    flat = fields.table("rope_parameters").values
+    if not flat or flat.keys() & {"full_attention", "sliding_attention"}:
+        return fields
+    tables = {"full_attention": flat, "sliding_attention": {"rope_theta": flat.get("rope_theta")}}
+    return fields.with_values({"rope_parameters": tables})
+
+
 def read_config(fields: Fields) -> ModelConfig:
     refuse_features(fields, supported=("sliding_window", "layer_types"))
-    theta, fields = fields.get("rope_theta", float, 5e5), fields.with_defaults(_DEFAULTS)
+    fields = _with_rope_by_layer_type(fields.with_defaults(_DEFAULTS))
+    theta = fields.get("rope_theta", float, 5e5)
     config = llama.read_shape(
         fields, Olmo3, "olmo3", {}, lambda fields, head_dim: read_ropes(fields, head_dim, theta, theta)[0]
     )

@@ -52,6 +52,7 @@ class GgufOutput:
             )
         self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
         self._sampling = checkpoint.sampling.as_options()
+        self._max_seq_len, self._pooling_json = config.max_seq_len, checkpoint.assets.get(POOLING)
         if feature := self._style.lacks(config):
             raise _cannot_run(self._style, feature)
         rope_settings, rope_tensors = _rope(config.rope, self._style)
@@ -81,6 +82,10 @@ class GgufOutput:
         writer.add_array(layout.EOS_IDS, self._eos_ids)
         for name, value in self._sampling.items():
             (writer.add_int32 if name == "top_k" else writer.add_float32)(GGUF_KEYS[name], value)
+        if self._settings["context_length"] != self._max_seq_len:
+            writer.add_uint32(layout.CONTEXT_LENGTH, self._max_seq_len)
+        if self._pooling_json:
+            writer.add_string(layout.POOLING_JSON, self._pooling_json.decode())
         add_tokenizer(writer)
         settings = {f"{architecture}.{key}": value for key, value in self._settings.items()}
         for key, value in settings.items():
@@ -124,10 +129,6 @@ def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
     if POOLING not in checkpoint.assets:
         return {}
     pooling = Fields.from_json(checkpoint.assets[POOLING], POOLING).build(Pooling)
-    if pooling != Pooling(pooling.mode):
-        _LOG.warning(
-            "Of the settings for embeddings, GGUF holds only the pooling. Prompts and the rest are left out."
-        )
     return {"pooling_type": next(number for number, mode in layout.POOLINGS.items() if mode == pooling.mode)}
 
 
@@ -192,12 +193,8 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     if _PATTERN in style.by_layer:
         return settings | {_PATTERN: marked}
     if not style.window_period:
-        if config.window < config.max_seq_len:
-            _LOG.warning(
-                "llama.cpp applies no sliding window to %s, so it matches this model for %d tokens only.",
-                style.architecture,
-                config.window,
-            )
+        # llama.cpp ignores the window in this family, so it is right only for as long as the window is.
+        settings["context_length"] = min(config.window, config.max_seq_len)
         return settings if all(marked) else settings | {_PATTERN: marked}
     period, rope = [*marked, False].index(False) + 1, config.rope_of(config.windowed_layers[0])
     if marked != [(layer + 1) % period != 0 for layer in range(config.layers)]:

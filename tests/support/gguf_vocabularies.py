@@ -1,4 +1,4 @@
-"""Small GGUF files that hold only a tokenizer, and llama.cpp's reading of them."""
+"""Small GGUF files that hold only a tokenizer, and llama.cpp's reading of a GGUF file."""
 
 import contextlib
 import ctypes
@@ -38,3 +38,11 @@ def llama_encoder(path):
         yield encode
     finally:
         llama.llama_model_free(model)
+
+
+def llama_logits(path, tokens):
+    llama = pytest.importorskip("llama_cpp")
+    runner = llama.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    with contextlib.closing(runner):
+        runner.eval(tokens)
+        return runner.scores[: len(tokens)].copy()

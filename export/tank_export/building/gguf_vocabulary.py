@@ -121,7 +121,13 @@ def _splitting_name(tokenizer: Tokenizer, whole_words: bool) -> str:
         return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
     own = words(tokenizer.backend.pre_tokenizer)
-    for name, splitting in sorted(SPLITTINGS.items(), key=lambda item: item[1].whole_words != whole_words):
+    normalizer = tokenizer.backend.normalizer
+    composes = normalizer is not None and normalizer.normalize_str("e\u0301") == "\u00e9"
+    alike_first = sorted(
+        SPLITTINGS.items(),
+        key=lambda item: (item[1].whole_words != whole_words, item[1].composes != composes),
+    )
+    for name, splitting in alike_first:
         if words(splitting.pre_tokenizer()) == own:
             return name
     raise _unsupported("splits words in a way that has no name in GGUF")

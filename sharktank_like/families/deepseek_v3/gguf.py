@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 import math
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,6 @@ from ..gguf_style import GgufStyle
 from ..tensor_names import Tensors
 from .blocks import DeepseekV3
 
-_LOG = logging.getLogger(__name__)
 _OPTIONAL = {
     "attention.q_lora_rank": "query_latent_dim",
     "expert_group_count": "expert_groups",
@@ -32,10 +30,10 @@ _KEYS = {
     "expert_shared_count": "shared_experts",
 }
 _GATING, _SIGMOID = "expert_gating_func", 2
-#: A tenth of the config's `mscale_all_dim`.
+#: This key holds a tenth of the config's `mscale_all_dim`.
 _MULTIPLIER = "rope.scaling.yarn_log_multiplier"
-#: DeepSeek V3's layers and experts. Its first files do not say that those come in groups.
-_GROUPED = (61, 256)
+#: The layers and experts of DeepSeek V3 and R1, whose first files do not say that experts come in groups.
+_V3_SHAPE = (61, 256)
 
 
 def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> DeepseekV3:
@@ -45,10 +43,8 @@ def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> Deepse
         raise fields.error(
             _GATING, f"must be {_SIGMOID}, for sigmoid. DeepSeek V2's softmax is not supported"
         )
-    if (config.layers, config.experts) == _GROUPED and config.expert_groups == 1:
-        _LOG.warning(
-            "%s names no groups of experts. If it is DeepSeek V3 or R1, convert it again.", fields.where
-        )
+    if (config.layers, config.experts) == _V3_SHAPE and "expert_group_count" not in fields:
+        config = replace(config, expert_groups=8, chosen_groups=4)
     # Where a file has the `_mla` lengths, the plain ones are those of the cache.
     key, value = (
         fields.get(f"attention.{part}_length_mla", int, fields.get(f"attention.{part}_length", int))
@@ -73,8 +69,8 @@ def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> Deepse
     )
 
 
-def _parts(config: DeepseekV3, layer: int) -> tuple[str, dict[str, tuple[int, ...]]]:
-    """The whole matrix's name, and the shapes of its parts. That for k is transposed."""
+def _halves(config: DeepseekV3, layer: int) -> tuple[str, dict[str, tuple[int, ...]]]:
+    """Returns the whole matrix's name, and the shapes of its two halves. The keys' half is transposed."""
     return f"blk.{layer}.attn_kv_b.weight", {
         f"blk.{layer}.attn_k_b.weight": (config.heads, config.latent_dim, config.key_dim),
         f"blk.{layer}.attn_v_b.weight": (config.heads, config.value_dim, config.latent_dim),
@@ -82,13 +78,13 @@ def _parts(config: DeepseekV3, layer: int) -> tuple[str, dict[str, tuple[int, ..
 
 
 def _join(config: DeepseekV3, tensors: Tensors) -> Tensors:
-    """Parts that do not fit stay, and the check of the tensors names them."""
+    """Joins each `attn_k_b` and `attn_v_b`. Those of a wrong shape stay, so that an error can name them."""
 
     def joined(keys: LazyTensor, values: LazyTensor) -> Tensor:
         return torch.cat([keys.load().mT, values.load()], 1).flatten(0, 1)
 
     tensors = dict(tensors)
-    for name, parts in (_parts(config, layer) for layer in range(config.layers)):
+    for name, parts in (_halves(config, layer) for layer in range(config.layers)):
         if name not in tensors and all(n in tensors and tensors[n].type.shape == s for n, s in parts.items()):
             keys, values = map(tensors.pop, parts)
             dtype = keys.type.dtype if keys.type.dtype == values.type.dtype else "f32"
@@ -103,7 +99,7 @@ def _write(config: DeepseekV3, tensors: Tensors) -> tuple[dict[str, Any], Tensor
         return heads[:, config.key_dim :] if is_values else heads[:, : config.key_dim].mT
 
     tensors = dict(tensors)
-    for name, parts in (_parts(config, layer) for layer in range(config.layers)):
+    for name, parts in (_halves(config, layer) for layer in range(config.layers)):
         whole = tensors.pop(name)
         for i, (own, shape) in enumerate(parts.items()):
             tensors[own] = LazyTensor(TensorType(shape, whole.type.dtype), functools.partial(part, whole, i))

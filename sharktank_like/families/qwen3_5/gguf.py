@@ -37,6 +37,11 @@ def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
     )
 
 
+def _interval(config: Qwen35) -> int:
+    """Older builds of llama.cpp know only this, and not `_MARKS`. They refuse a file that has no period."""
+    return 1 + min(set(range(config.layers)) - set(config.recurrent_layers))
+
+
 def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     heads, size = config.value_heads, config.value_dim
     order = (
@@ -44,7 +49,7 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
     )
 
     def reordered(values: Tensor, axis: int, each: int) -> Tensor:
-        """The value heads end that axis."""
+        """Reorders the value heads, which are at the end of `axis` and have `each` elements."""
         rest, own = values.split([values.shape[axis] - heads * each, heads * each], axis)
         return torch.cat(
             [rest, own.unflatten(axis, (heads, -1)).index_select(axis, order).flatten(axis, axis + 1)], axis
@@ -64,6 +69,7 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
         written[name] = tensor
     pairs = config.rope.dim // 2
     return {
+        _INTERVAL: _interval(config),
         "ssm.inner_size": heads * size,
         "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
         _MARKS: [layer in config.recurrent_layers for layer in range(config.layers)],

@@ -15,7 +15,7 @@ from tank_runtime.bundle.pooling import Pooling
 from tank_runtime.bundle.sampling import from_gguf_metadata
 from tank_runtime.errors import SourceError
 
-from ...fields import read_start
+from ...fields import Fields, read_start
 from ...model.checkpoint import Checkpoint
 from ...model.config import ModelConfig
 from ...tensor_names import BIAS, WEIGHT
@@ -58,12 +58,22 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
         tensor = tensors[name]
         tensors[name] = tensor.shuffled(shuffle) if isinstance(tensor, Packed) else tensor.map(shuffle)
     tensors, formats = lay_out(tensors)
-    mode = layout.POOLINGS.get(metadata.get(f"{style.architecture}.pooling_type", int, 0))
-    assets = {POOLING: Pooling(mode).to_json()} if mode else {}
+    pooling = _pooling(metadata, style.architecture)
+    assets = {POOLING: pooling.to_json()} if pooling else {}
     sampling = from_gguf_metadata(metadata.values, str(path))
     checkpoint = Checkpoint(config, {}, formats, assets, dtype=dtype, sampling=sampling).with_tensors(tensors)
     checkpoint.check(str(path))
     return checkpoint
+
+
+def _pooling(metadata: Fields, architecture: str) -> Pooling | None:
+    if layout.POOLING_JSON in metadata:
+        saved = Fields.from_json(
+            metadata.get(layout.POOLING_JSON, str), f"{metadata.where}: {layout.POOLING_JSON}"
+        )
+        return saved.build(Pooling)
+    mode = layout.POOLINGS.get(metadata.get(f"{architecture}.pooling_type", int, 0))
+    return Pooling(mode) if mode else None
 
 
 def _reshape(stored: dict[str, reader.Stored], config: ModelConfig) -> None:
@@ -86,7 +96,7 @@ def _require_shape(tensor: reader.Stored, *shapes: tuple[int, ...]) -> None:
 def _unfuse(
     stored: dict[str, reader.Stored], config: ModelConfig, fused: str, members: tuple[str, ...]
 ) -> None:
-    """A fused tensor beside its own parts stays as it is, and the check of the tensors then names it."""
+    """Splits `fused` into `members`. If the file has both, it stays whole, so that an error can name it."""
     for layer, suffix in itertools.product(range(config.layers), (WEIGHT, BIAS)):
         name, parts = f"blk.{layer}.{fused}{suffix}", [f"blk.{layer}.{member}{suffix}" for member in members]
         if (

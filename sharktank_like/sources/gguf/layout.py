@@ -14,7 +14,7 @@ from ...tensor_names import GATE_UP, QKV
 
 #: The name of each fused tensor, and the linears whose rows it holds.
 FUSED = {"attn_qkv": QKV, "ffn_up": GATE_UP}
-#: Those that llama.cpp takes in every family that has their parts.
+#: llama.cpp accepts these fused tensors in any family that has their linears.
 OPTIONAL = {
     "attn_qkv": QKV,
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -25,14 +25,15 @@ ROPE_FREQS, ROPE_SHORT, ROPE_LONG = (
     "rope_factors_short.weight",
     "rope_factors_long.weight",
 )
-#: By the value of `pooling_type`.
+#: Maps the values of `pooling_type` to our modes.
 POOLINGS: dict[int, Any] = {1: "mean", 2: "first", 3: "last"}
-#: Our own key. GGUF has keys for three EOS ids at most.
-EOS_IDS = "tank.eos_token_ids"
+#: tank's own keys, for what llama.cpp's cannot hold: more than three EOS ids, a length that needs a window
+#: which llama.cpp ignores, and the settings of an embedding model other than its pooling type.
+EOS_IDS, CONTEXT_LENGTH, POOLING_JSON = "tank.eos_token_ids", "tank.context_length", "tank.pooling"
 
 
 def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Where GGUF's differ: experts and a convolution's taps are axes, and a matrix of one row is a vector."""
+    """Returns the shapes that differ in GGUF: experts and taps are axes there, and one row is a vector."""
     shapes: dict[str, tuple[int, ...]] = {}
     for name, shape in config.tensor_shapes().items():
         if experts := config.stacks.get(name.rpartition(".")[0]):
@@ -44,7 +45,7 @@ def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def respell(tensors: dict[str, Any], endings: Mapping[str, str]) -> None:
-    """A tensor that is there under both spellings keeps the other one, and is reported as unused."""
+    """Replaces the endings of names. If the new name is taken the old stays, and is reported as unused."""
     for name, (old, new) in itertools.product(list(tensors), endings.items()):
         if name.endswith(old) and (other := name.removesuffix(old) + new) not in tensors:
             tensors[other] = tensors.pop(name)
@@ -56,7 +57,7 @@ def is_rotated(name: str) -> bool:
 
 
 def interleave(rows: Tensor, config: ModelConfig) -> Tensor:
-    """From RoPE's pairs half a head apart to neighbouring pairs."""
+    """Reorders rows so that RoPE's pairs are neighbours, and not half a head apart."""
     return _regroup(rows, config, (2, -1))
 
 

@@ -35,7 +35,8 @@ class Stored:
     kind: GgmlType
     shape: tuple[int, ...]
     offset: int
-    #: If not 0, the file has so many rows of it and of another tensor in turns, and `first` is its first row.
+    #: If `run` is not 0, the file holds that many rows of this tensor and of another in turns, as it does for
+    #: the gate and up of experts. `first` is then the number of the row at which this slice starts.
     run: int = 0
     first: int = 0
 
@@ -71,13 +72,13 @@ class Stored:
         return replace(self, shape=(count, *self.shape[1:]), offset=offset)
 
     def halves(self) -> list[Stored]:
-        """The first and the second half of each expert's rows, as two matrices."""
+        """Returns the first and the second half of each expert's rows as two matrices."""
         experts, rows, inputs = self.shape
         first = replace(self, shape=(experts * rows // 2, inputs), run=rows // 2)
         return [first, replace(first, offset=self.offset + first.nbytes // experts)]
 
     def lazy(self, dtype: str) -> LazyTensor:
-        """In its own type if that is wide, and else unpacked to `dtype`."""
+        """Returns the tensor in its own type if that is unquantized, and otherwise unpacked to `dtype`."""
         dtype = _WIDE.get(self.kind, dtype)
         return LazyTensor(TensorType(self.shape, dtype), functools.partial(self._load, dtype))
 
@@ -114,7 +115,7 @@ class Stored:
 
 
 def read(path: Path) -> tuple[Fields, dict[str, Stored]]:
-    """The metadata, without its lists of strings, and the tensors of every part."""
+    """Returns the metadata, without its lists of strings, and the tensors of every part."""
     metadata, tensors = read_part(path)
     count = metadata.get("split.count", int, 0) or 1
     if metadata.get("split.no", int, 0):
@@ -135,7 +136,7 @@ def read(path: Path) -> tuple[Fields, dict[str, Stored]]:
 
 
 def read_part(path: Path) -> tuple[Fields, dict[str, Stored]]:
-    """As `read`, for one file alone."""
+    """Like `read`, but for one file of a split model."""
     if read_start(path, 4) != MAGIC:
         raise SourceError(f"{path} is not a GGUF file. Copy or download it again.")
     values, listed, end = read_header(path)

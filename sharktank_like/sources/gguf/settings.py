@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,7 +18,8 @@ from . import layout
 from .reader import Stored
 
 _LOG = logging.getLogger(__name__)
-#: Keys that change the maths, each with the value that does not.
+_EXTRAPOLATION = "rope.scaling.yarn_ext_factor"
+#: These keys change the maths, except when they have the listed value.
 _HARMLESS = {
     "attention.causal": True,
     "attention.clamp_kqv": 0,
@@ -28,7 +30,7 @@ _HARMLESS = {
     "expert_group_used_count": 1,
     "expert_used_count": 0,
     "final_logit_softcapping": 0,
-    "rope.scaling.yarn_ext_factor": 1,
+    _EXTRAPOLATION: 1,
     "tensor_data_layout": "Meta AI original pth",
 }
 _ORIGINAL = "rope.scaling.original_context_length"
@@ -47,9 +49,12 @@ def find_family(top: Fields) -> tuple[str, GgufStyle]:
 
 
 def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, GgufStyle]:
-    """Takes RoPE's tensors out of `tensors`."""
+    """Returns the config and the family's style. It removes from `tensors` those that became settings."""
     family, style = find_family(top)
     fields = Fields(_own_settings(top.values, style.architecture + "."), top.where, style.architecture + ".")
+    for key, harmless in _HARMLESS.items():
+        if fields.values.get(key) == harmless:
+            fields.get(key, type(harmless))
     layout.respell(tensors, {theirs: ours for ours, theirs in style.names.items()})
 
     def size(key: str, *default: int) -> int:
@@ -85,7 +90,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         kv_heads=size("attention.head_count_kv", heads),
         head_dim=head_dim,
         norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
-        max_seq_len=fields.get("context_length", int),
+        max_seq_len=top.get(layout.CONTEXT_LENGTH, int, fields.get("context_length", int)),
         rope=_rope(fields, head_dim, tensors, style),
         activation=style.activation,
         tied_embeddings="output" + WEIGHT not in tensors,
@@ -110,13 +115,13 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
 def _own_settings(metadata: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
-        if isinstance(own.get(key), list) and len(set(own[key])) == 1:  # The same for each layer.
+        if isinstance(own.get(key), list) and len(set(own[key])) == 1:
             own[key] = own[key][0]
-    return {key: value for key, value in own.items() if value != _HARMLESS.get(key)}
+    return own
 
 
 def _without_nextn(fields: Fields, tensors: dict[str, Stored]) -> int:
-    """The number of layers. The blocks that predict further tokens follow them, and leave `tensors`."""
+    """Returns the number of layers, and drops the multi-token prediction blocks that follow them."""
     blocks = fields.get("block_count", int)
     layers = blocks - fields.get("nextn_predict_layers", int, 0)
     numbers = {name: re.match(r"blk\.([0-9]{1,4})\.", name) for name in tensors}
@@ -128,7 +133,7 @@ def _without_nextn(fields: Fields, tensors: dict[str, Stored]) -> int:
 
 
 def _decimal(value: float) -> float:
-    """The number that was meant, before it was rounded to f32."""
+    """Returns the decimal number that the config had before it was rounded to f32."""
     return float(f"{value:.7g}")
 
 
@@ -145,23 +150,14 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored], style: Gguf
     if scaling not in ("none", "linear", "yarn", "longrope"):
         raise fields.error("rope.scaling.type", f"is {scaling!r:.60}. Supported: linear, yarn, longrope")
     if scaling == "yarn":
-        # As in ggml's RoPE, an attention factor multiplies YaRN's own magnitude.
-        own = fields.get("rope.scaling.yarn_attn_factor", float, 1.0)
-        if own != 1:
-            _LOG.warning(
-                "%s has a yarn_attn_factor. tank multiplies YaRN's magnitude by it, as by a config's "
-                "attn_factor. If it came from an attention_factor, which is the whole magnitude, use the "
-                "original checkpoint.",
-                fields.where,
-            )
-        # Ministral's `mscale_all_dim`. llama.cpp takes its `mscale` to be 1.
-        own /= yarn_magnitude(factor, fields.get("rope.scaling.yarn_log_multiplier", float, 0.0))
+        # Ministral's files hold `mscale_all_dim` here. llama.cpp takes `mscale` to be 1.
+        divisor = yarn_magnitude(factor, fields.get("rope.scaling.yarn_log_multiplier", float, 0.0))
         return replace(
             rope,
             scaling="yarn",
             factor=factor,
             original_max_len=original,
-            magnitude=rope.magnitude * own * yarn_magnitude(factor),
+            magnitude=rope.magnitude * _yarn_magnitude(fields, factor) / divisor,
             beta_fast=fields.get("rope.scaling.yarn_beta_fast", float, rope.beta_fast),
             beta_slow=fields.get("rope.scaling.yarn_beta_slow", float, rope.beta_slow),
             truncate=fields.get("rope.scaling.yarn_truncate", bool, style.yarn_truncate),
@@ -182,6 +178,28 @@ def _rope(fields: Fields, head_dim: int, tensors: dict[str, Stored], style: Gguf
     if layout.ROPE_FREQS in tensors:
         return replace(rope, scaling="divisors", divisors=divisors(layout.ROPE_FREQS))
     return rope if factor == 1 else replace(rope, scaling="linear", factor=factor)
+
+
+def _yarn_magnitude(fields: Fields, factor: float) -> float:
+    """llama.cpp's converter saves two settings under one key, so this has to tell them apart.
+
+    transformers' `attention_factor` is the whole magnitude. The `attn_factor` of YaRN's authors multiplies
+    the usual one. Published models use the first to repeat the usual one, and the second to cancel it.
+    """
+    key, usual = "rope.scaling.yarn_attn_factor", yarn_magnitude(factor)
+    if key not in fields:
+        return usual
+    value = fields.get(key, float)
+    # Only the authors' spelling has an `extrapolation_factor`.
+    if _EXTRAPOLATION in fields or math.isclose(value * usual, 1, rel_tol=1e-3):
+        return value * usual
+    if math.isclose(value, usual, rel_tol=1e-3):
+        return value
+    raise fields.error(
+        key,
+        f"is {value:.6g}, and the file does not say whether that is YaRN's whole magnitude (a config's "
+        "attention_factor) or multiplies it (attn_factor). Use the original checkpoint",
+    )
 
 
 def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> ModelConfig:

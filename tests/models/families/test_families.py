@@ -26,6 +26,7 @@ from support.family_toys import (
     write_family,
     write_with_images,
 )
+from support.published_toys import OLMO_3, write_published
 from support.toys import edit_config
 from tank_export.building.plan import make_plan
 from tank_runtime.device.weights import load_program
@@ -150,6 +151,17 @@ def test_older_spellings(tmp_path, family):
     (tmp_path / "modeling_phi3.py").write_text("raise AssertionError('A checkpoint was run.')")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, trust_remote_code=False)
     torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+
+
+def test_olmo_3_with_one_flat_table_of_rope_settings(tmp_path):
+    """transformers 5.3 saves it so. The scaling is for the full layers alone, as in the published config."""
+    model = write_published(tmp_path, "Olmo 3")
+    flat = OLMO_3["rope_scaling"] | {"rope_theta": OLMO_3["rope_theta"]}
+    edit_config(tmp_path, ["rope_scaling", "rope_theta"], rope_parameters=flat)
+    torch.testing.assert_close(ours(tmp_path), reference_logits(model, TOKENS), **CLOSE)
+    edit_config(tmp_path, rope_parameters=flat | {"rope_theta": 1e3})
+    config = open_source(tmp_path).config
+    assert (config.rope.theta, config.window_rope.theta, config.window_rope.scaling) == (1e3, 1e3, "default")
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

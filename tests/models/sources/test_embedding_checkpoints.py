@@ -137,10 +137,9 @@ def test_a_decoder_without_its_head(tmp_path, tied, named):
     np.testing.assert_allclose(hidden / hidden.norm(), wanted, atol=1e-5)
 
 
-def test_gguf_keeps_the_pooling(toy, tmp_path, caplog):
+def test_gguf_keeps_the_pooling(toy, tmp_path):
     folder = write_modules(shutil.copytree(toy.folder, tmp_path / "source"))
     file = tank_export.convert(folder, tmp_path / "model.gguf")
     assert gguf.GGUFReader(file).fields["llama.pooling_type"].contents() == gguf.PoolingType.MEAN
-    assert "Prompts and the rest are left out" in caplog.text
     assets = open_source(tank_export.convert(file, tmp_path / "model.irpa")).assets
     assert json.loads(assets["pooling.json"])["mode"] == "mean" and "tokenizer.json" in assets

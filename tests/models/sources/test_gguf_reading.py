@@ -257,11 +257,19 @@ def test_a_fused_qkv_in_any_family(case, tmp_path):
     assert_same_logits(write_foreign(tmp_path / "fused.gguf", model, tensors=changes), model)
 
 
-def test_yarn_attn_factor_multiplies_the_magnitude(tmp_path, caplog):
-    magnitude = 0.7 * (1 + 0.1 * np.log(SCALINGS["yarn"]["factor"]))
-    model = write_family(
-        tmp_path, "qwen3", rope_parameters=SCALINGS["yarn"] | {"attention_factor": magnitude}
-    )
-    settings = {"qwen3.rope.scaling.yarn_attn_factor": 0.7, "qwen3.rope.scaling.yarn_ext_factor": 1.0}
-    assert_same_logits(write_foreign(tmp_path / "toy.gguf", model, settings=settings), model)
-    assert "yarn_attn_factor" in caplog.text
+def test_deepseek_v3_has_groups_though_its_first_files_do_not_say_so(tmp_path):
+    sizes = {"num_hidden_layers": 61, "first_k_dense_replace": 60, "n_routed_experts": 256}
+    sizes |= {"hidden_size": 8, "intermediate_size": 8, "moe_intermediate_size": 8, "num_experts_per_tok": 8}
+    model = write_family(tmp_path, "deepseek_v3", **sizes, n_group=8, topk_group=4, rope_parameters=None)
+    settings = dict.fromkeys(("deepseek2.expert_group_count", "deepseek2.expert_group_used_count"))
+    settings["deepseek2.leading_dense_block_count"] = 60
+    assert_same_logits(write_foreign(tmp_path / "toy.gguf", model, settings=settings), model, TOKENS[:16])
+
+
+def test_a_granite_without_rope_is_refused(tmp_path):
+    settings = {"granite.attention.scale": 0.2, "granite.logit_scale": 1.5}
+    settings["granite.rope.scaling.finetuned"] = False
+    with pytest.raises(SourceError, match="turns RoPE off"):
+        open_source(
+            write_foreign(tmp_path / "toy.gguf", write_family(tmp_path, "granite"), settings=settings)
+        )

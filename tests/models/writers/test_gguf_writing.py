@@ -1,9 +1,12 @@
 """GGUF files from `tank convert`, run by llama.cpp and read back, against transformers."""
 
+import json
+
 import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import tank_export
 from sharktank_like.families import FAMILIES
@@ -15,12 +18,15 @@ from support.family_toys import (
     SCALINGS,
     TOYS,
     WINDOW,
+    family_config,
     longrope,
     reference_logits,
     seeded_tokens,
     write_family,
+    write_seeded,
 )
 from support.gguf_toys import DEEPSEEK
+from support.gguf_vocabularies import llama_logits
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import OptionError
 
@@ -63,24 +69,17 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", BOUNDS)
 def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
-    llama_cpp = pytest.importorskip("llama_cpp")
     folder, model = family
-    if kind != "f32" and "linear_attention" in getattr(model.config, "layer_types", ()):
-        pytest.skip("A toy's recurrent state carries one token's rounding to all later ones.")
     file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type=kind)
     matrices = (t for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1 and t.name.endswith("weight"))
-    assert {t.tensor_type.name for t in matrices if "gate_inp" not in t.name} == {kind.upper()}
+    in_f32 = ("ffn_gate_inp", "ssm_conv1d")
+    assert {t.tensor_type.name for t in matrices if not any(n in t.name for n in in_f32)} == {kind.upper()}
     # llama.cpp applies no window to these two.
     tokens = TOKENS[:WINDOW] if model.config.model_type in ("mistral", "mixtral") else TOKENS
-    runner = llama_cpp.Llama(
-        str(file), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False
-    )
-    runner.eval(tokens)
+    if kind != "f32" and "linear_attention" in getattr(model.config, "layer_types", ()):
+        tokens = TOKENS[:3]  # A toy's recurrent state carries one token's rounding to all later ones.
     expected = reference_logits(model, tokens).numpy()
-    errors = np.linalg.norm(runner.scores[: len(tokens)] - expected, axis=1) / np.linalg.norm(
-        expected, axis=1
-    )
-    runner.close()
+    errors = np.linalg.norm(llama_logits(file, tokens) - expected, axis=1) / np.linalg.norm(expected, axis=1)
     # Rounding sends a few tokens to other experts.
     error = (
         np.median(errors)
@@ -95,6 +94,20 @@ def test_a_written_file_is_a_source(family, tmp_path):
     checkpoint = open_source(tank_export.convert(folder, tmp_path / "toy.gguf"))
     ours = eager.logits(Transformer(checkpoint), TOKENS)
     torch.testing.assert_close(ours, reference_logits(model, TOKENS), atol=1e-4, rtol=0)
+
+
+def test_a_window_that_llama_cpp_ignores_limits_its_context_and_not_ours(tmp_path):
+    write_family(tmp_path, "mistral")
+    file = tank_export.convert(tmp_path, tmp_path / "toy.gguf")
+    assert gguf.GGUFReader(file).fields["llama.context_length"].contents() == WINDOW
+    assert open_source(file).config.max_seq_len == open_source(tmp_path).config.max_seq_len > WINDOW
+
+
+def test_the_settings_of_an_embedding_model_come_back(tmp_path):
+    write_seeded(tmp_path, transformers.AutoModel.from_config(family_config("qwen3")))
+    before = open_source(tmp_path).assets["pooling.json"]
+    after = open_source(tank_export.convert(tmp_path, tmp_path / "toy.gguf")).assets["pooling.json"]
+    assert after == before and json.loads(after)["headless"]
 
 
 @pytest.mark.parametrize("model_type", ["smollm3", "qwen3_5_moe_text"])

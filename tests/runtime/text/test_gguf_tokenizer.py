@@ -2,10 +2,15 @@
 
 import json
 import random
+import unicodedata
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import pytest
+import transformers
+from huggingface_hub import hf_hub_download
+from packaging.version import Version
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from support import ROOT
@@ -77,7 +82,8 @@ def with_pre():
 
     def fill(writer, name):
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(name)
+        if name:
+            writer.add_tokenizer_pre(name)
         writer.add_token_list(tokens)
         writer.add_token_types([3] * 3 + [1] * (len(tokens) - 3))
         writer.add_token_merges([" ".join(merge) for merge in model["merges"]])
@@ -90,23 +96,42 @@ def with_pre():
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "starcoder", "deepseek-coder"])
 def test_published_vocabularies_give_the_recorded_ids(name):
     path, cases = sample(name)
-    tokenizer = load_tokenizer(path)
+    tokenizer, prefix = load_tokenizer(path), " " if name == "llama-spm" else ""
     for text, ids in cases:
         assert tokenizer.encode(text) == ids, text
         assert tokenizer.decode(ids) == text
-        assert b"".join(map(tokenizer.piece, ids)).decode().removeprefix(" " * (name == "llama-spm")) == text
+        assert b"".join(map(tokenizer.piece, ids)).decode().removeprefix(prefix) == text
+
+
+def without_older_faults(name, texts):
+    """CI's build of llama.cpp is older than these fixes, which llama-cpp-python 0.3.38 has."""
+    if name in ("glm5", "minicpm5", "mellum2", "pixtral"):  # It takes "pixtral" to mean Llama 3.
+        pytest.skip("This llama.cpp is older than that pre-tokenizer.")
+    if name == "glm4":  # It does not look whole words up.
+        return [text for text in texts if text != "xq"]
+    if SPLITTINGS[name] in (
+        SPLITTINGS["tekken"],
+        SPLITTINGS["gpt-4o"],
+    ):  # It ends a word at a combining mark.
+        return ["".join(c for c in text if unicodedata.category(c)[0] != "M") for text in texts]
+    if SPLITTINGS[name] == SPLITTINGS["deepseek-v3"]:  # It does not count the tilde as a symbol.
+        return [text.replace("~", "^") for text in texts]
+    return texts
 
 
 @pytest.mark.parametrize("name", SPLITTINGS)
 def test_each_pre_tokenizer_gives_the_ids_of_llama_cpp(name, with_pre, tmp_path):
-    path = with_pre(tmp_path, name)
-    tokenizer = load_tokenizer(path)
+    # llama.cpp compiles its patterns for each text, so a pattern's other names get few, long texts.
+    first = next(other for other, splitting in SPLITTINGS.items() if splitting == SPLITTINGS[name])
+    texts = [*(TEXTS if name == first else []), "".join(TEXTS), "xq", "a </s> b"]
+    if name in ("deepseek-coder", "deepseek-llm"):  # The next test has this difference.
+        texts = [text.replace("\u3000", "\u00a0") for text in texts]
+    if SPLITTINGS[name].composes:  # llama.cpp leaves that step out.
+        texts = [unicodedata.normalize("NFC", text) for text in texts]
+    if Version(pytest.importorskip("llama_cpp").__version__) < Version("0.3.38"):
+        texts = without_older_faults(name, texts)
+    tokenizer = load_tokenizer(path := with_pre(tmp_path, name))
     with llama_encoder(path) as encode:
-        # llama.cpp compiles its patterns for each text, so a pattern's other names get few, long texts.
-        first = next(other for other, splitting in SPLITTINGS.items() if splitting == SPLITTINGS[name])
-        texts = [*(TEXTS if name == first else []), "".join(TEXTS), "xq", "a </s> b"]
-        if name in ("deepseek-coder", "deepseek-llm"):  # The next test has this difference.
-            texts = [text.replace("\u3000", "\u00a0") for text in texts]
         assert [text for text in texts if tokenizer.encode(text, True) != encode(text, True)] == []
 
 
@@ -121,11 +146,23 @@ def test_each_pre_tokenizer_is_recognised_when_written(tmp_path):
     for splitting in dict.fromkeys(SPLITTINGS.values()):
         tokenizer.pre_tokenizer = splitting.pre_tokenizer()
         tokenizer.model.ignore_merges = splitting.whole_words
+        tokenizer.normalizer = normalizers.NFC() if splitting.composes else normalizers.Sequence([])
         found = SPLITTINGS[read_metadata(convert(tmp_path, assets_of(tokenizer), 270))["tokenizer.ggml.pre"]]
-        assert (found.patterns, found.whole_words) == (splitting.patterns, splitting.whole_words)
+        assert replace(found, add_bos=False) == replace(splitting, add_bos=False)
 
 
-def test_an_unknown_pre_tokenizer_is_an_error(with_pre, tmp_path):
+@pytest.mark.parametrize("name, cls", [("qwen2", "Qwen2Tokenizer"), ("qwen35", "Qwen3_5Tokenizer")])
+def test_qwen_composes_accents_as_its_own_tokenizer_does(name, cls, with_pre, tmp_path):
+    tokenizer = load_tokenizer(with_pre(tmp_path, name))
+    model = json.loads(tokenizer.backend.to_str())["model"]
+    theirs = getattr(transformers, cls)(vocab=model["vocab"], merges=list(map(tuple, model["merges"])))
+    assert tokenizer.encode("cafe\u0301") == tokenizer.encode("caf\u00e9")
+    assert [tokenizer.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+
+
+def test_an_unknown_or_missing_pre_tokenizer_is_an_error(with_pre, tmp_path):
+    with pytest.raises(SourceError, match=r"pre is missing.*gguf-new-metadata"):
+        load_tokenizer(with_pre(tmp_path, None))
     with pytest.raises(SourceError, match="unknown pre-tokenizer 'newer'"):
         load_tokenizer(with_pre(tmp_path, "newer"))
 
@@ -217,11 +254,11 @@ def test_a_file_may_have_no_tokenizer(tmp_path):
 
 
 def test_smollm2_keeps_its_ids_in_llama_cpp(tmp_path):
-    hub = pytest.importorskip("huggingface_hub")
     names = ("tokenizer.json", "tokenizer_config.json")
-    files = {name: hub.try_to_load_from_cache("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names}
-    if not all(isinstance(file, str) for file in files.values()):
-        pytest.skip("needs SmolLM2 in the Hugging Face cache")
+    try:
+        files = {name: hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name) for name in names}
+    except OSError:
+        pytest.skip("SmolLM2 cannot be downloaded.")
     original = Tokenizer.from_file(files["tokenizer.json"])
     path = convert(tmp_path, {name: Path(file).read_bytes() for name, file in files.items()}, 49152)
     assert read_metadata(path)["tokenizer.ggml.pre"] == "smollm"

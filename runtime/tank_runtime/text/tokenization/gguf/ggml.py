@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +15,6 @@ from ..spelling import byte_level_spelling
 from ..tokenizer import Tokenizer
 from .splitting import SPLITTINGS, Splitting
 
-_LOG = logging.getLogger(__name__)
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 #: The values of `token_type`.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -153,22 +151,24 @@ def _sentencepiece(
     backend = tokenizers.Tokenizer(
         models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     )
-    escape = [normalizers.Prepend(SPACE)] * prefix + [normalizers.Replace(" ", SPACE)]
-    backend.normalizer = normalizers.Sequence(escape)
+    escape: list[normalizers.Normalizer] = [normalizers.Replace(" ", SPACE)]
     unescape = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    backend.decoder = decoders.Sequence(unescape + [decoders.Strip(" ", 1, 0)] * prefix)
+    if prefix:
+        escape.insert(0, normalizers.Prepend(SPACE))
+        unescape.append(decoders.Strip(" ", 1, 0))
+    backend.normalizer, backend.decoder = normalizers.Sequence(escape), decoders.Sequence(unescape)
     return backend
 
 
 def _splitting(settings: _Settings) -> Splitting:
     name = settings.get("pre", str, None)
     if name is None:
-        _LOG.warning(
-            "%s does not name its pre-tokenizer. llama.cpp's default is used, which may not be the model's. "
-            "Convert it again with a recent llama.cpp.",
-            settings.where,
+        raise settings.error(
+            "pre",
+            "is missing, so the file does not say how to split a text into words. Convert the model again, "
+            "or add the name with `gguf-new-metadata IN OUT --pre-tokenizer NAME`: llama-bpe for Llama 3, "
+            "qwen2 for Qwen",
         )
-        name = "default"
     if name not in SPLITTINGS:
         raise settings.error("pre", f"is the unknown pre-tokenizer {name!r:.60}. Use the model's checkpoint")
     return SPLITTINGS[name]
@@ -190,6 +190,8 @@ def _byte_level(
     merges = _merges(settings, vocabulary)
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=splitting.whole_words))
     backend.pre_tokenizer, backend.decoder = splitting.pre_tokenizer(), decoders.ByteLevel()
+    if splitting.composes:
+        backend.normalizer = normalizers.NFC()
     return backend
 
 

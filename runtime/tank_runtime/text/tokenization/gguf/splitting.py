@@ -9,12 +9,14 @@ from tokenizers import Regex, pre_tokenizers
 
 @dataclass(frozen=True)
 class Splitting:
-    #: Each in turn cuts its matches out of the pieces that the one before it left.
+    #: Each pattern in turn cuts its matches out of the pieces that the previous one left.
     patterns: tuple[str, ...]
-    #: A word that is in the vocabulary is one token, whatever the merges would make of it.
+    #: Whether a word that is in the vocabulary is one token, whatever the merges would make of it.
     whole_words: bool = False
     #: Whether a text starts with BOS, if the file does not say.
     add_bos: bool = False
+    #: Whether the model's own tokenizer composes accents (NFC) first. GGUF has no key for that.
+    composes: bool = False
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -49,10 +51,11 @@ _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": Splitting((_words(_DIGITS),), True, True),
     "dbrx smaug-bpe chatglm-bpe": Splitting((_words(_DIGITS),)),
     "glm4 glm5": Splitting((_words(_DIGITS),), True),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez hunyuan kormo solar-open grok-2": Splitting((_words(_DIGIT),)),
+    "qwen2 deepseek-r1-qwen": Splitting((_words(_DIGIT),), composes=True),
+    "hunyuan stablelm2 megrez kormo solar-open grok-2": Splitting((_words(_DIGIT),)),
     "bailingmoe bailingmoe2 llada-moe f2llmv2": Splitting((_words(_DIGIT),)),
     "minicpm5": Splitting((_DIGITS, _words(r"\p{N}+")), True),
-    "qwen35": Splitting((_words(_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),)),
+    "qwen35": Splitting((_words(_DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", r"[\p{L}\p{M}]"),), composes=True),
     "seed-coder": Splitting((_words(_DIGIT, _SIGNS),)),
     "gpt-2 phi-2 mpt olmo jais gigachat mellum a.x-4.0 exaone4 trillion granite-docling": Splitting((_GPT2,)),
     "roberta-bpe modern-bert jina-es jina-de jina-v2-es jina-v2-de jina-v2-code": Splitting((_GPT2,)),
@@ -83,5 +86,5 @@ _BY_NAMES = {
     ),
     "default": Splitting((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
 }
-#: By the value of `tokenizer.ggml.pre`.
+#: The keys are the values of `tokenizer.ggml.pre`.
 SPLITTINGS = {name: splitting for names, splitting in _BY_NAMES.items() for name in names.split()}
