@@ -41,11 +41,11 @@ CASES = {
 
 def python_share(tank: Tank) -> float:
     """Of a decode step, the time outside IREE's submission and wait."""
-    program, inside = tank.model._session.program, []
+    device, inside = tank.model._session.program.device, []
 
     def timed(name: str) -> object:
-        call = getattr(program, name)
-        return mock.patch.object(program, name, lambda *args: inside.append(seconds(lambda: call(*args))))
+        call = getattr(device, name)
+        return mock.patch.object(device, name, lambda *args: inside.append(seconds(lambda: call(*args))))
 
     with tank.started([[1, 2, 3]]) as step:
         step()

@@ -30,7 +30,7 @@ from benchmarks.quality import agreement
 from sharktank_like.model.transformer import Transformer
 from tank_runtime.bundle.folder import file_sum, read_manifest, write_manifest
 from tank_runtime.device.seeded import seeded_weights
-from tank_runtime.machine import hardware
+from tank_runtime.machine.cuda import Cuda
 from tank_runtime.model import Model
 from tank_runtime.verify.speed import Workload, measure_speed
 
@@ -149,7 +149,7 @@ def main() -> None:
     for name in reversed(BUILDS):
         gc.collect()
         torch.cuda.empty_cache()
-        free = hardware.cuda_free_bytes()
+        free = Cuda().free_bytes()
         model = tank_runtime.load(
             args.folder / name, PAGES, prefix_cache=False, random_weights=agreement.SEED
         )
@@ -158,7 +158,7 @@ def main() -> None:
             sum(p.nbytes for p in model.manifest.parameters.values())
             + PAGES * model.manifest.model.page_bytes
         )
-        others[f"{name}: GB beyond weights and pool"] = (free - hardware.cuda_free_bytes() - held) / 1e9
+        others[f"{name}: GB beyond weights and pool"] = (free - Cuda().free_bytes() - held) / 1e9
         eager, tensors = agreement.eager_model(args.folder / name, model.manifest, PRESET)
         print(f"\n{name}")
         if not agreement.check(model, eager, tensors).passed:

@@ -60,7 +60,7 @@ def main():
 
             tank_export.build_module(module, args, bundle)
         ours = tank_runtime.load_module(bundle)
-    on_gpu = ours.manifest.compiled.driver != "local-task"
+    on_gpu = ours.manifest.compiled.runs_on.is_gpu
     device, wait = ("cuda", torch.cuda.synchronize) if on_gpu else ("cpu", lambda: None)
     print(torch.cuda.get_device_name() if on_gpu else "CPU", "with torch", torch.__version__)
 

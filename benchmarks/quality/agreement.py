@@ -156,12 +156,14 @@ def check_entry_points(
     """`prefill_bs1` and `decode_bs1`, as another IREE host calls them."""
     program, model = load_program(bundle, manifest, seed=seed), manifest.model
     tokens = np.random.default_rng(SEED).integers(model.vocab_size, size=2 * model.page_size)
-    pools = [program.empty((3, elements), dtype) for elements, dtype in model.tensors]
+    pools = [program.device.empty((3, elements), dtype) for elements, dtype in model.tensors]
     want, count = eager_logits(eager, tokens), len(tokens) - 5
 
     def call(name: str, *arrays: list) -> np.ndarray:
-        (logits,) = program.run(name, *(program.upload(np.array(a, np.int64), "i64") for a in arrays), *pools)
-        return program.download(logits, np.float32)[0]
+        (logits,) = program.run(
+            name, *(program.device.upload(np.array(a, np.int64), "i64") for a in arrays), *pools
+        )
+        return program.device.download(logits, np.float32)[0]
 
     report.add("prefill_bs1", error(call("prefill_bs1", [tokens], [count], [[2, 1]])[:count], want[:count]))
     report.add(

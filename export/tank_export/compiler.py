@@ -71,13 +71,13 @@ def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
 
 
 def describe_build(target: Target, tuned: bool) -> Compiled:
-    if target.driver == "cuda" and tuned:
-        from .kernels.gpu.objects import oldest_cuda
-
-        return Compiled(target.name, target.driver, tuned, cuda_version=oldest_cuda(target))
-    if target.driver != "local-task":
+    if not target.runs_on.is_gpu:
+        return Compiled(target.name, target.driver, tuned, hardware.cpu_architecture(), host_cpu().features)
+    if not tuned:
         return Compiled(target.name, target.driver, tuned)
-    return Compiled(target.name, target.driver, tuned, hardware.cpu_architecture(), host_cpu().features)
+    from .kernels.gpu.objects import oldest_cuda
+
+    return Compiled(target.name, target.driver, tuned, cuda_version=oldest_cuda(target))
 
 
 def parse(mlir: Path) -> ir.Module:
@@ -90,13 +90,8 @@ def parse(mlir: Path) -> ir.Module:
 def target_flags(target: Target) -> list[str]:
     # Hoisting would keep a widened copy of every weight beside the original.
     flags = ["--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false"]
-    if target.driver == "hip":
-        return [*flags, "--iree-hal-target-device=hip", f"--iree-rocm-target={target.name}"]
-    if target.driver == "cuda":
-        # IREE's own code is PTX that any later GPU runs. It knows no sm_90.
-        return [*flags, "--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"]
-    device = ["--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu"]
-    return [*flags, *device, f"--iree-llvmcpu-target-cpu={host_cpu().llvm_name}"]
+    name = target.name if target.runs_on.is_gpu else host_cpu().llvm_name
+    return [*flags, *(flag.format(target=name) for flag in target.runs_on.compiler_flags)]
 
 
 def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:

@@ -6,7 +6,8 @@ import re
 from dataclasses import dataclass
 
 from tank_runtime.errors import OptionError
-from tank_runtime.machine.hardware import find_gpu
+from tank_runtime.machine.driver import Driver
+from tank_runtime.machine.drivers import DRIVERS, find_gpu
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Target:
     cuda_version: tuple[int, int] = (12, 0)
     #: Its multiprocessors, if the tiles that follow from their number were measured on it.
     processors: int = 0
+
+    @property
+    def runs_on(self) -> Driver:
+        return DRIVERS[self.driver]
 
     def require(self, dtype: str, what: str) -> None:
         """Refuses an fp8 dtype that this target cannot read."""

@@ -56,7 +56,9 @@ def finish_vectors(pooled: NDArray[np.float32], pooling: Pooling) -> NDArray[np.
         raise NumericError("An embedding is not finite. Build the model with --dtype f32 or bf16.")
     if not pooling.normalize:
         return pooled
-    return pooled / np.maximum(np.linalg.norm(pooled, axis=-1, keepdims=True), np.float32(1e-12))
+    # In float32 the squares of large values would overflow, and the vector would become zeros.
+    lengths = np.linalg.norm(pooled.astype(np.float64), axis=-1, keepdims=True)
+    return (pooled / np.maximum(lengths, 1e-12)).astype(np.float32)
 
 
 class Encoder:

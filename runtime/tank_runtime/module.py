@@ -62,7 +62,7 @@ class DeviceArray:
         """A copy on the host."""
         stored = np.uint16 if self.dtype == "bf16" else _NUMPY_TYPES[self.dtype]
         with self._module._lock:
-            array = self._module._program.download(self._view, stored)
+            array = self._module._program.device.download(self._view, stored)
         if self.dtype == "bf16":
             return (array.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(array.shape)
         return array
@@ -137,7 +137,7 @@ class Module:
             return array
         raw = _round_to_bf16(array) if argument.dtype == "bf16" else array
         with self._lock:
-            view = self._program.upload(raw, "u8" if argument.dtype == "bool" else argument.dtype)
+            view = self._program.device.upload(raw, "u8" if argument.dtype == "bool" else argument.dtype)
         return DeviceArray(self, view, argument.dtype)
 
 

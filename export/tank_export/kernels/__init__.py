@@ -10,7 +10,7 @@ from .recorder import Backend
 
 def backend_for(target: Target) -> Backend | None:
     """The target's kernels, or None if it has only the portable bodies."""
-    if target.driver == "local-task":
+    if not target.runs_on.is_gpu:
         from .cpu.backend import host_backend
 
         return host_backend()

@@ -19,7 +19,7 @@ from .views import lower_views
 def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:
     """With `tuned` off, IREE compiles the portable bodies."""
     backend, module, flags = backend_for(target) if tuned else None, parse(mlir), target_flags(target)
-    if target.driver != "local-task":
+    if target.runs_on.is_gpu:
         # Otherwise results are host-visible, which on CUDA is managed memory.
         flags.append("--iree-stream-resource-memory-model=discrete")
     with scratch_folder() as folder:

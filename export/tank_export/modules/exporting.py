@@ -95,7 +95,7 @@ def write_module_bundle(
 
 def _least_tolerance(form: WeightFormat | None, target: Target, examples: Sequence[Tensor]) -> float:
     """An fp8 input may fall on either side of a tie. A GPU's matrix units may keep as few bits as f16 has."""
-    on_gpu = target.driver != "local-task" or not all(x.is_cpu for x in examples)
+    on_gpu = target.runs_on.is_gpu or not all(x.is_cpu for x in examples)
     return 3e-2 if form and form.activations != "wide" else 5e-3 if on_gpu else 0
 
 

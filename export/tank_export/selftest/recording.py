@@ -35,7 +35,7 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
     chosen = [case for case in _cases(target) if (only or "") in case[0]]
     if not chosen:
         raise OptionError(f"No case has {only!r} in its name. They are named like 'linear fp8, 3 rows'.")
-    if target.driver != "local-task":
+    if target.runs_on.is_gpu:
         from ..kernels.gpu.backend import GpuBackend
         from ..kernels.gpu.tiles import Tiles, linear_key
 
@@ -53,9 +53,7 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
             arrays |= {f"parameter.{entries[op].name}.{key}": _bytes(operands[key]) for key in shared}
         given = {key: TensorType.of(operands[key]) for key in op.inputs() if key not in shared}
         arrays |= {f"{i}.{key}": _bytes(operands[key]) for key in given}
-        results = cases.expected(
-            op if target.driver == "local-task" else _on_gpu(op, operands, target), operands
-        )
+        results = cases.expected(op if not target.runs_on.is_gpu else _on_gpu(op, operands, target), operands)
         for key, result in results.items():
             arrays[f"{i}.expected.{key}"] = (result.float() if result.is_floating_point() else result).numpy()
         listed.append(
@@ -103,7 +101,7 @@ def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> Entr
 
 def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     fp8 = target.fp8[0]
-    linears, on_cpu = cases.linear_ops(fp8), target.driver == "local-task"
+    linears, on_cpu = cases.linear_ops(fp8), not target.runs_on.is_gpu
     for name, linear in (cases.with_int8_inputs(linears) if on_cpu else linears).items():
         yield from _by_rows(f"linear {name}", linear, cases.operands_for(linear, max(_ROWS)))
     for name, experts in cases.expert_ops(fp8, int8_inputs=on_cpu).items():

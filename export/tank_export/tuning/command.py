@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     from ..targets import find_target
 
     used, target = ops_in(args.bundle), find_target("auto")
-    if target.driver == "local-task" or not torch.cuda.is_available():
+    if not target.runs_on.is_gpu or not torch.cuda.is_available():
         raise DeviceError(
             "Tuning needs a GPU, and a build of torch that can use it. A CPU has no tiles to tune."
         )

@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..machine.driver import Driver
+from ..machine.drivers import driver_named
 from .sampling import SamplingDefaults
 from .signature import Signature
 
@@ -175,8 +177,12 @@ class Compiled:
     cpu_architecture: str = ""
     #: As /proc/cpuinfo spells them.
     cpu_features: tuple[str, ...] = ()
-    #: The oldest CUDA whose driver loads the kernels. The first release did not record it.
+    #: The oldest CUDA whose driver loads the kernels.
     cuda_version: tuple[int, int] | None = None
+
+    @property
+    def runs_on(self) -> Driver:
+        return driver_named(self.driver)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _CPU_POOL, _CPU_SHARE = 2 * _GIB, 0.5
 
 
 def on_gpu(manifest: Manifest) -> bool:
-    return manifest.compiled is not None and manifest.compiled.driver != "local-task"
+    return manifest.compiled is not None and manifest.compiled.runs_on.is_gpu
 
 
 def step_tokens(manifest: Manifest) -> int:

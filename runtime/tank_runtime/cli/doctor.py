@@ -14,12 +14,10 @@ from ..errors import OptionError
 from . import common
 
 if TYPE_CHECKING:
+    from ..machine.driver import Driver
     from ..verify.kernels import Outcome, Suite
 
 _ALSO_LISTED = (versions.SERVING, "numpy", "tokenizers", "gguf", "ray")
-_VECTOR_FEATURES = ("avx2", "f16c", "fma", "avx512f", "avx512bw", "asimd")
-#: For each GPU driver of IREE: a file that shows the hardware, and what its runtime is called.
-_GPUS = {"cuda": ("/dev/nvidiactl", "NVIDIA's libcuda.so"), "hip": ("/dev/kfd", "ROCm's libamdhip64.so")}
 
 
 def add_command(subparsers: Any) -> None:
@@ -36,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     import msgspec
 
     from ..bundle.sizing import format_bytes
-    from ..machine import hardware
+    from ..machine.drivers import DRIVERS, find_gpu
 
     _check_options(args)
     if args.record:
@@ -47,18 +45,23 @@ def run(args: argparse.Namespace) -> int:
         common.print_result(args, {"reference": args.record})
         return 0
     installed = versions.tool_versions([*versions.BUILDING, *_ALSO_LISTED])
-    devices, drivers = _devices(), {}
-    for driver in ("local-task", *_GPUS):
-        present = any(device["driver"] == driver for device in devices)
-        drivers[driver] = _try_driver(driver) if present else "no device"
-    problems = [*_install_problems(installed), *_driver_problems(drivers)]
-    notes = list(_notes(devices, drivers))
+    drivers, devices = dict.fromkeys(DRIVERS, "no device"), list[dict[str, Any]]()
+    problems, notes = list(_install_problems(installed)), list[str]()
+    for name, driver in DRIVERS.items():
+        if target := driver.present_target():
+            about = {"name": driver.description(), "free_bytes": driver.free_bytes()}
+            devices.append({"target": target, "driver": name} | about)
+            drivers[name] = _try_driver(driver, problems)
+            notes += driver.notes()
+        elif driver.device_file and Path(driver.device_file).exists():
+            advice = f"Check {driver.library}, and which devices are visible."
+            notes.append(f"{driver.device_file} exists, but no GPU answers. {advice}")
     report = {
         "tank": versions.own_version(),
         "install": "full" if versions.FULL in installed else "serving only",
         "python": platform.python_version(),
         "system": platform.platform(),
-        "auto_target": hardware.find_gpu() or "cpu",
+        "auto_target": find_gpu() or "cpu",
     }
     outcomes: list[Outcome] = []
     if args.kernels and not problems:
@@ -128,29 +131,17 @@ def _check_kernels(args: argparse.Namespace, problems: list[str]) -> tuple[str, 
     return suite.compiled.target, outcomes
 
 
-def _devices() -> list[dict[str, Any]]:
-    """The CPU, and the GPU of each maker that a bundle would run on."""
-    from ..machine import hardware, hip
-
-    features = [feature for feature in _VECTOR_FEATURES if feature in hardware.cpu_features()]
-    cpu = f"{hardware.cpu_architecture()}, {hardware.cpu_count()} cores, {' '.join(features) or 'no SIMD'}"
-    found = [("cpu", "local-task", cpu)]
-    if target := hardware.cuda_gpu():
-        found.append((target, "cuda", hardware.cuda_description()))
-    if target := hardware.hip_gpu():
-        found.append((target, "hip", hip.description()))
-    return [
-        {"target": target, "driver": driver, "name": name, "free_bytes": hardware.free_bytes(driver)}
-        for target, driver, name in found
-    ]
-
-
-def _try_driver(driver: str) -> str:
+def _try_driver(driver: Driver, problems: list[str]) -> str:
+    """Returns its state in words. A failure is also added to `problems`."""
     try:
-        from ..device.program import open_device
+        from ..device.hal import open_device
 
         open_device(driver, None, False)
     except Exception as error:  # A broken install can raise anything, and reporting that is the point.
+        cause = str(error).rstrip(".")
+        problems.append(
+            f"IREE's {driver.name} driver fails: {cause}. Check that {driver.library} is installed."
+        )
         return f"fails: {error}"
     return "works"
 
@@ -164,27 +155,3 @@ def _install_problems(installed: dict[str, str]) -> Iterator[str]:
     runtime, compiler = installed.get(versions.IREE_RUNTIME), installed.get(versions.IREE_COMPILER)
     if runtime and compiler and runtime.split(".")[:2] != compiler.split(".")[:2]:
         yield f"IREE's runtime is {runtime} and its compiler {compiler}. Install tank again to match them."
-
-
-def _driver_problems(drivers: dict[str, str]) -> Iterator[str]:
-    for name, state in drivers.items():
-        if state.startswith("fails"):
-            advice = f"Check that {_GPUS[name][1]} is installed" if name in _GPUS else "Install tank again"
-            yield f"IREE's {name} driver {state.rstrip('.')}. {advice}."
-
-
-def _notes(devices: list[dict[str, Any]], drivers: dict[str, str]) -> Iterator[str]:
-    from ..machine import hardware, hip
-
-    if (gpu := hip.gpu()) and gpu.minor:
-        yield f"{gpu.target} is an integrated GPU, so tank uses it only with --target {gpu.target}."
-    if "avx2" not in hardware.cpu_features():
-        yield "This CPU has no AVX2, so it gets IREE's own code, which is far slower than tank's kernels."
-    for name, (node, library) in _GPUS.items():
-        if drivers[name] == "no device" and Path(node).exists():
-            yield f"{node} exists, but no GPU answers. Check {library}, and which devices are visible."
-    for device in devices:
-        if device["driver"] == "cuda" and int(device["target"][3:]) < 80:
-            yield f"{device['target']} is older than sm_80, so tank does not use it."
-        elif device["driver"] == "cuda" and hardware.cuda_version() < (12, 0):
-            yield "tank's kernels need a driver for CUDA 12.0 or later."

@@ -105,6 +105,6 @@ class Sampled:
             best = np.argpartition(logprobs, -min(top, len(logprobs)))[-top:].tolist() if top else []
             best.sort(key=lambda id_: (-logprobs[id_], id_))
             chosen, scores = float(logprobs[token]), logprobs[best].tolist()
-        return chosen if math.isfinite(sum(scores)) else math.nan, b"".join(
-            map(TOP_LOGPROB.pack, best, scores)
-        )
+        if not math.isfinite(sum(scores)):
+            chosen = math.nan
+        return chosen, b"".join(map(TOP_LOGPROB.pack, best, scores))

@@ -13,7 +13,7 @@ from ..bundle.manifest import Manifest
 from .batch import ROW_FIELDS, Batch, Sampling
 from .session import Session
 from .steps import Arrays, Cache, Call, Plan, Shapes
-from .weights import load_head
+from .weights import load_draft_head
 
 
 class DraftHeadSession:
@@ -22,7 +22,7 @@ class DraftHeadSession:
         self.head, self._target = manifest.head, target
         self.has_own_vocabulary = "target_ids" in self.head.entry_points
         with target.lock:
-            self._program = load_head(folder, manifest, target.program, seed)
+            self._program = load_draft_head(folder, manifest, target.program, seed)
 
     def new_cache(self, pages: int) -> Cache:
         with self._target.lock:

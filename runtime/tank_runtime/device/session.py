@@ -49,14 +49,14 @@ class Session:
         #: A bundle of an earlier release lacks some of today's.
         self.entry_points = frozenset(manifest.entry_points)
         #: Whether to queue a step before the last is read. A CPU has no core to spare for that.
-        self.overlaps = "feed" in self.entry_points and tuned and self.program.driver == "cuda"
+        self.overlaps = "feed" in self.entry_points and tuned and self.program.device.driver.runs_in_order
         # The kernels that take a run's rows one at a time came with `feed`.
         self._splits_runs = "feed" in self.entry_points and not self.model.recurrent
         self._scores = tuned and "score" in manifest.entry_points
         self._adapters: Any = None
 
     def free_bytes(self) -> int | None:
-        return self.program.free_bytes()
+        return self.program.device.driver.free_bytes()
 
     def new_cache(self, pages: int) -> Cache:
         with self.lock:
@@ -73,7 +73,7 @@ class Session:
         with self.lock:
             self.steps.forget()
             self._aside.forget()
-            self._adapters = self.program.upload(adapters, "f32")
+            self._adapters = self.program.device.upload(adapters, "f32")
 
     def logits(self, batch: Batch, cache: Cache) -> NDArray[np.float32]:
         """`[outputs, vocab]`."""
@@ -121,8 +121,8 @@ class Session:
         with self.lock:
             collect = self.steps.submit(cache, ("sample", padded, edits, scored, *given), plan, given)
 
-        def wait(nap: float) -> Sampled:
-            got = collect(nap)
+        def wait(poll_seconds: float) -> Sampled:
+            got = collect(poll_seconds)
             result = Sampled(got["tokens"][:outputs].copy(), got["logprobs"][:outputs].copy())
             if scoring and scored:
                 result.best, result.scores = got["best"][scoring.kept], got["scores"][scoring.kept]

@@ -36,7 +36,7 @@ class Cache:
 
     def __init__(self, program: Program, model: LanguageModel, pages: int) -> None:
         self.pages = pages
-        self.views = [program.empty((pages, elements), dtype) for elements, dtype in model.tensors]
+        self.views = [program.device.empty((pages, elements), dtype) for elements, dtype in model.tensors]
 
 
 class Call(NamedTuple):
@@ -79,16 +79,19 @@ class CalledSteps:
         """As `RecordedSteps.submit`, but it blocks."""
         plan, views = make(), self._views
         views |= {
-            n: self._program.upload(a, "f32" if a.dtype.kind == "f" else "i32") for n, a in given.items()
+            n: self._program.device.upload(a, "f32" if a.dtype.kind == "f" else "i32")
+            for n, a in given.items()
         }
         for program, entry, arguments, results, scalars in plan.calls:
             operands = (plan.held[name] if name in plan.held else views[name] for name in arguments)
             views |= zip(results, program.run(entry, *operands, *scalars), strict=True)
-        wanted = {name: self._program.download(views[name], kind) for name, kind in plan.wanted.items()}
-        return lambda nap: wanted
+        wanted = {
+            name: self._program.device.download(views[name], kind) for name, kind in plan.wanted.items()
+        }
+        return lambda poll_seconds: wanted
 
     def fetch(self, name: str, rows: Sequence[int], width: int, kind: Any) -> NDArray[Any]:
-        return self._program.download(self._views[name], kind)[list(rows)]
+        return self._program.device.download(self._views[name], kind)[list(rows)]
 
     def forget(self) -> None:
         pass
@@ -111,8 +114,8 @@ class RecordedSteps:
     def __init__(self, program: Program) -> None:
         self._program = program
         # Making a graph takes milliseconds and spare rows cost a GPU little, so there shapes are rounded up.
-        self._pads = program.driver != "local-task"
-        self._polls = program.driver == "cuda" and hasattr(os, "sched_yield")
+        self._pads = program.device.driver.is_gpu
+        self._polls = program.device.driver.runs_in_order and hasattr(os, "sched_yield")
         self._recordings: weakref.WeakKeyDictionary[Cache, collections.OrderedDict[Any, _Recording]]
         self._recordings = weakref.WeakKeyDictionary()
         self._buffers: dict[str, Any] = {}
@@ -159,10 +162,12 @@ class RecordedSteps:
                 staged[tuple(map(slice, array.shape))] = array
         host["ticket"][0], host["receipt"][0] = 1, 0
         arrived = host["receipt"].item if self._polls else None
-        wait = functools.partial(self._program.wait, self._program.submit(recording.commands), arrived)
+        wait = functools.partial(
+            self._program.device.wait, self._program.device.submit(recording.commands), arrived
+        )
 
-        def collect(nap: float) -> Arrays:
-            wait(nap)
+        def collect(poll_seconds: float) -> Arrays:
+            wait(poll_seconds)
             return {name: recording.host[name] for name in recording.wanted}
 
         self._latest[key[0]] = collect
@@ -174,7 +179,7 @@ class RecordedSteps:
         staging, raw = self._staged("fetch", len(rows) * size)
         if self._fetch[0] != (key := (name, size, *rows)):
             self._fetch = key, self._record_fetch(self._buffers[name], staging, rows, size)
-        self._program.wait(self._program.submit(self._fetch[1]))
+        self._program.device.wait(self._program.device.submit(self._fetch[1]))
         return raw[: len(rows) * size].view(kind).reshape(len(rows), width).copy()
 
     def _record_fetch(self, source: Any, staging: Any, rows: Sequence[int], size: int) -> Any:
@@ -190,7 +195,7 @@ class RecordedSteps:
 
     def forget(self) -> None:
         """Drops every recording, and with them their hold on buffers."""
-        self._program.wait()
+        self._program.device.wait()
         self._recordings.clear()
         self._latest.clear()
         self._fetch = (None, None)
@@ -245,14 +250,14 @@ class RecordedSteps:
         if name not in self._buffers or self._buffers[name].byte_length() < size:
             if self._buffers.pop(name, None) is not None:
                 self.forget()
-            self._buffers[name] = self._program.allocate(max(size + size // 4, LEAST_BYTES))
+            self._buffers[name] = self._program.device.allocate(max(size + size // 4, LEAST_BYTES))
         return self._buffers[name]
 
     def _staged(self, stage: Hashable, size: int) -> tuple[Any, NDArray[np.uint8]]:
         if stage not in self._staging or len(self._staging[stage][1]) < size:
             if self._staging.pop(stage, None) is not None:
                 self.forget()
-            self._staging[stage] = self._program.allocate_staging(max(size + size // 4, LEAST_BYTES))
+            self._staging[stage] = self._program.device.allocate_staging(max(size + size // 4, LEAST_BYTES))
         return self._staging[stage]
 
 

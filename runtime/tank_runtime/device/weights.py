@@ -14,7 +14,7 @@ from ..bundle.file_names import HEAD_PARAMETERS, HEAD_VMFB, PARAMETERS, VMFB
 from ..bundle.manifest import Manifest, Parameter
 from ..errors import BundleError
 from ..files.textfiles import refuse_lfs_pointer
-from ..machine import hardware
+from .hal import Guard
 from .program import Program, check_hardware
 from .seeded import seeded_weights
 from .snapshot import snapshot
@@ -30,32 +30,40 @@ def load_program(
     need = manifest.weight_bytes
     # A CPU maps the file, but weights that do not stay in memory would be read again for every token.
     advice = "Use a larger device, or build with --quant fp8 or int4."
-    sizing.require_memory(f"The model in {folder}", need, hardware.free_bytes(compiled.driver), advice)
+    sizing.require_memory(f"The model in {folder}", need, compiled.runs_on.free_bytes(), advice)
+    guards: list[Guard] = []
     if seed is not None or not manifest.parameters:
         index = index_of({} if seed is None else seeded_weights(manifest.parameters, seed))
     elif PARAMETERS not in manifest.files and (folder / PARAMETERS).exists():
         raise BundleError(f"The manifest does not list {folder / PARAMETERS}. Build a bundle from that file.")
     else:
-        index = read_index(folder / PARAMETERS, manifest.parameters, in_place=not sizing.on_gpu(manifest))
+        index = read_index(
+            folder / PARAMETERS, manifest.parameters, None if compiled.runs_on.is_gpu else guards
+        )
     program = Program(folder / VMFB, compiled, index, threads, scheduled=manifest.module is not None)
+    program.device.guards += guards
     fill_parameters(program, index)
     return program
 
 
-def load_head(folder: Path, manifest: Manifest, target: Program, seed: int | None = None) -> Program:
-    """On the device of `target`, whose parameters it may borrow."""
+def load_draft_head(folder: Path, manifest: Manifest, target: Program, seed: int | None = None) -> Program:
+    """Loads a draft head onto the device of `target`, whose parameters it may borrow."""
     head, compiled = manifest.head, manifest.compiled
     assert head and compiled
     own = {name: parameter for name, parameter in head.parameters.items() if name not in head.borrowed}
     need = sum(parameter.nbytes for parameter in head.parameters.values())
-    sizing.require_memory(f"The head in {folder}", need, target.free_bytes(), "Use a larger device.")
+    sizing.require_memory(
+        f"The head in {folder}", need, compiled.runs_on.free_bytes(), "Use a larger device."
+    )
     if seed is None:
-        stored = read_index(folder / HEAD_PARAMETERS, own, in_place=not sizing.on_gpu(manifest))
+        stored = read_index(
+            folder / HEAD_PARAMETERS, own, None if compiled.runs_on.is_gpu else target.device.guards
+        )
     else:
         stored = index_of(seeded_weights(own, seed))
     lent = ((name, entry) for name, entry in target.parameters.items() if name in head.borrowed)
     index = index_of({name: entry.file_view for name, entry in (*stored.items(), *lent)})
-    program = Program(folder / HEAD_VMFB, compiled, index, target.threads)
+    program = Program(folder / HEAD_VMFB, compiled, index, target.device.threads)
     program.lenders = stored, target
     fill_parameters(program, index)
     return program
@@ -69,7 +77,7 @@ def fill_parameters(program: Program, index: Any) -> None:
     if reflection := program.reflection("tank.parameters"):
         entries = dict(index.items())
         pieces = [(at, entries[name].file_view) for name, at in json.loads(reflection["offsets"]).items()]
-        program.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
+        program.device.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
 
 
 def index_of(buffers: Mapping[str, Any]) -> Any:
@@ -79,8 +87,8 @@ def index_of(buffers: Mapping[str, Any]) -> Any:
     return index
 
 
-def read_index(path: Path, parameters: Mapping[str, Parameter], in_place: bool = False) -> Any:
-    """`in_place` is for a program that goes on reading them there, and must not see the file change."""
+def read_index(path: Path, parameters: Mapping[str, Parameter], guards: list[Guard] | None = None) -> Any:
+    """A program that goes on reading them in place gives `guards`, and gets a snapshot with its check."""
     if not path.exists():
         raise BundleError(
             f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."
@@ -88,8 +96,9 @@ def read_index(path: Path, parameters: Mapping[str, Parameter], in_place: bool =
     refuse_lfs_pointer(path, BundleError)
     index = rt.ParameterIndex()
     try:
-        if in_place and path.stat().st_size:
-            index.load_from_file_handle(rt.FileHandle.wrap_memory(snapshot(path)), "irpa")
+        if guards is not None and path.stat().st_size:
+            guards.append((memory := snapshot(path)).check)
+            index.load_from_file_handle(rt.FileHandle.wrap_memory(memory), "irpa")
         else:
             with path.open("rb") as file:
                 # IREE takes only UTF-8, and a name that was written in another encoding is not printable.

@@ -1,1 +1,1 @@
-"""What this machine has: its CPU, its GPU and their memory."""
+"""What this machine has: its CPU, its GPUs and their memory. Each IREE driver has one record here."""

@@ -6,7 +6,10 @@ import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+
+from .driver import Driver
 
 LIBRARY = "amdhip64.dll" if os.name == "nt" else "libamdhip64.so"
 #: The size of hipDeviceProp_tR0600, which ROCm 6 fixed, and the offsets of `integrated` and `gcnArchName`.
@@ -17,12 +20,12 @@ _STRONG_INTEGRATED = ("gfx942", "gfx1151")
 
 @dataclass(frozen=True)
 class Gpu:
-    #: Among the visible GPUs.
+    #: Its number among the visible GPUs.
     index: int
-    #: Such as "gfx942".
+    #: A name such as "gfx942".
     target: str
     name: str
-    #: The small GPU of a desktop or laptop processor.
+    #: Whether it is the small GPU of a desktop or laptop processor.
     minor: bool
 
 
@@ -59,16 +62,33 @@ def gpu() -> Gpu | None:
     return min(found, key=lambda each: each.minor, default=None)
 
 
-def description() -> str:
-    """The GPU's name, and the version of HIP."""
-    runtime, chosen, version = _runtime(), gpu(), ctypes.c_int()
-    assert runtime is not None and chosen is not None
-    runtime.hipRuntimeGetVersion(ctypes.byref(version))
-    return f"{chosen.name}, HIP {version.value // 10**7}.{version.value // 10**5 % 100}"
+class Hip(Driver):
+    name, library, device_file = "hip", "ROCm's libamdhip64.so", "/dev/kfd"
+    compiler_flags = ("--iree-hal-target-device=hip", "--iree-rocm-target={target}")
+    executable_target, object_kind = ("rocm", "rocm-hsaco-fb"), "hsaco"
+    dynamic_shared_memory = False
 
+    def present_target(self) -> str | None:
+        return chosen.target if (chosen := gpu()) else None
 
-def free_bytes() -> int | None:
-    runtime, chosen, free, total = _runtime(), gpu(), ctypes.c_size_t(), ctypes.c_size_t()
-    if runtime is None or chosen is None or runtime.hipSetDevice(chosen.index):
-        return None
-    return None if runtime.hipMemGetInfo(ctypes.byref(free), ctypes.byref(total)) else free.value
+    def auto_target(self) -> str | None:
+        return chosen.target if (chosen := gpu()) and not chosen.minor else None
+
+    def description(self) -> str:
+        runtime, chosen, version = _runtime(), gpu(), ctypes.c_int()
+        assert runtime is not None and chosen is not None
+        runtime.hipRuntimeGetVersion(ctypes.byref(version))
+        return f"{chosen.name}, HIP {version.value // 10**7}.{version.value // 10**5 % 100}"
+
+    def free_bytes(self) -> int | None:
+        runtime, chosen, free, total = _runtime(), gpu(), ctypes.c_size_t(), ctypes.c_size_t()
+        if runtime is None or chosen is None or runtime.hipSetDevice(chosen.index):
+            return None
+        return None if runtime.hipMemGetInfo(ctypes.byref(free), ctypes.byref(total)) else free.value
+
+    def iree_flags(self, threads: int | None, scheduled: bool) -> dict[str, tuple[object, object]]:
+        return {"hip_default_index": (chosen.index, 0)} if (chosen := gpu()) else {}
+
+    def notes(self) -> Iterator[str]:
+        if (chosen := gpu()) and chosen.minor:
+            yield f"{chosen.target} is an integrated GPU, so tank uses it only with --target {chosen.target}."

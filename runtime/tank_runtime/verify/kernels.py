@@ -86,14 +86,16 @@ def run_suite(suite: Suite, arrays: dict[str, NDArray[Any]]) -> Iterator[Outcome
 
 def _run(program: Program, case: Case, inputs: dict[str, NDArray[np.uint8]]) -> dict[str, NDArray[Any]]:
     views = {
-        name: program.upload(inputs[name].view(f"u{ITEM_BYTES[each.dtype]}").reshape(each.shape), each.dtype)
+        name: program.device.upload(
+            inputs[name].view(f"u{ITEM_BYTES[each.dtype]}").reshape(each.shape), each.dtype
+        )
         for name, each in case.inputs.items()
     }
     fresh = [name for name in case.outputs if name not in views]
     views |= zip(fresh, program.run(case.entry_point, *views.values(), *case.scalars), strict=True)
     return {
-        name: widened(program.download(views[name], STORAGE[dtype]), dtype)
+        name: widened(program.device.download(views[name], STORAGE[dtype]), dtype)
         if dtype in STORAGE
-        else program.download(views[name], np.int32)
+        else program.device.download(views[name], np.int32)
         for name, dtype in case.outputs.items()
     }

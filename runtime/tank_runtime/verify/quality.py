@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,7 @@ from ..errors import NumericError, OptionError
 from ..text.tokenization.tokenizer import Tokenizer
 
 Logits = Callable[[list[int]], NDArray[np.float32]]
-#: Rows widened to f64 at a time.
+#: So many rows are widened to f64 at a time.
 _BLOCK = 64
 
 
@@ -58,12 +59,22 @@ def measure_quality(
                 agreements += int((p.argmax(1) == q.argmax(1)).sum())
         advance(len(window))
     count = sum(len(window) - 1 for window in windows)
-    result = {"perplexity": float(np.exp(loss / count)), "tokens": count}
+    result = {"perplexity": _perplexity(loss / count, "bundle"), "tokens": count}
     if reference:
-        result["reference_perplexity"] = float(np.exp(reference_loss / count))
+        result["reference_perplexity"] = _perplexity(reference_loss / count, "--against model")
         result["kl_divergence"] = float(divergence / count)
         result["top1_agreement"] = agreements / count
     return result
+
+
+def _perplexity(loss: float, whose: str) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        raise NumericError(
+            f"The {whose} loses {loss:.3g} nats a token, so its perplexity is beyond any float. "
+            "`tank verify BUNDLE` names the layer at fault."
+        ) from None
 
 
 def _log_softmax(logits: NDArray[np.float32], whose: str) -> NDArray[np.float64]:

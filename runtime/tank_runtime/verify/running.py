@@ -15,7 +15,7 @@ from ..bundle.manifest import LanguageModel, Manifest
 from ..device.batch import Batch, Sampling, Scoring
 from ..device.session import Cache, Session
 from ..device.weights import load_program
-from ..engine.rectangular import parts_of
+from ..model.rectangular import parts_of
 from .numbers import STORAGE, cache_by_token, narrowed, widened
 from .reference import Outline, Reference
 
@@ -34,7 +34,7 @@ def run_whole(
         session.forward(batch, cache)
         results.append(session.sample(cache, greedy, None, Scoring(list(range(count)), None))(0))
     dtype = model.pools[0].dtype
-    held = widened(session.program.download(cache.views[0], STORAGE[dtype])[pages], dtype)
+    held = widened(session.program.device.download(cache.views[0], STORAGE[dtype])[pages], dtype)
     logits, tokens = (
         np.concatenate([getattr(each, key) for each in results]) for key in ("logits", "tokens")
     )
@@ -52,13 +52,15 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
     cache = Cache(program, model, len(pages) + 1)
     parts: list[list[Values]] = [[] for _ in sites]
     for span, batch in _steps(outline, parts_of(model, pages)):
-        arrays = (program.upload(array, "i32") for array in (batch.rows, batch.pages, batch.outputs))
+        arrays = (program.device.upload(array, "i32") for array in (batch.rows, batch.pages, batch.outputs))
         shared = [*arrays, *cache.views, batch.decode_rows]
         for probe in outline.probes:
             given = ((reference.arrays[f"{i}.out"][span], sites[i].dtype) for i in probe.inputs)
-            inputs = [program.upload(narrowed(values, dtype), dtype) for values, dtype in given]
+            inputs = [program.device.upload(narrowed(values, dtype), dtype) for values, dtype in given]
             for i, view in zip(probe.results, program.run(probe.name, *shared, *inputs), strict=True):
-                parts[i].append(widened(program.download(view, STORAGE[sites[i].dtype]), sites[i].dtype))
+                parts[i].append(
+                    widened(program.device.download(view, STORAGE[sites[i].dtype]), sites[i].dtype)
+                )
     return [np.concatenate(part) for part in parts]
 
 

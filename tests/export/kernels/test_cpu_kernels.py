@@ -47,7 +47,7 @@ def run(request, tmp_path_factory):
 
     def upload(tensor):
         raw = tensor.contiguous().flatten().view(torch.uint8).numpy().view(f"u{tensor.itemsize}")
-        return program.upload(raw.reshape(tensor.shape), TensorType.of(tensor).dtype)
+        return program.device.upload(raw.reshape(tensor.shape), TensorType.of(tensor).dtype)
 
     def call(op, operands):
         views = {name: upload(operands[name]) for name in op.inputs()}
@@ -56,7 +56,7 @@ def run(request, tmp_path_factory):
         )
         views |= dict(zip([name for name in op.outputs() if name not in views], results, strict=True))
         raw = {
-            name: program.download(views[name], np.dtype(f"i{t.itemsize}"))
+            name: program.device.download(views[name], np.dtype(f"i{t.itemsize}"))
             for name, t in op.outputs().items()
         }
         return {name: torch.from_numpy(raw[name]).view(DTYPES[t.dtype]) for name, t in op.outputs().items()}

@@ -24,7 +24,7 @@ from tank_export.lowering.hal import kernels_of
 from tank_export.selftest import cases
 from tank_export.targets import TARGETS
 from tank_runtime.errors import CompileError, DeviceError, OptionError
-from tank_runtime.machine import hardware
+from tank_runtime.machine import drivers, hardware
 
 #: The matrix instruction that fp8 linears must use. Targets without fp8 units widen the codes.
 INSTRUCTIONS = {
@@ -119,7 +119,7 @@ def test_a_bundle_compiles_for_a_gpu_and_is_refused_without_it(toy, tmp_path):
     tank_export.build(str(toy.folder), tmp_path / "bundle", target=name, quant="fp8", dtype="bf16")
     vmfb = (tmp_path / "bundle/model.vmfb").read_bytes()
     assert vmfb.count(b"\x7fELF") > 20 and b"matvec" in vmfb
-    if hardware.find_gpu() != name:
+    if drivers.find_gpu() != name:
         with pytest.raises(DeviceError, match=name):
             tank_runtime.load(tmp_path / "bundle")
 

@@ -67,7 +67,7 @@ def python(gpu, gpus, code, **environment):
     command = [
         sys.executable,
         "-c",
-        f"import tank_runtime; from tank_runtime.machine import hardware\n{code}",
+        f"import tank_runtime; from tank_runtime.machine import drivers, hip\n{code}",
     ]
     done = subprocess.run(command, env=gpu.environment(gpus, **environment), capture_output=True, text=True)
     return done.stdout.strip() or done.stderr + gpu.take("refusals")
@@ -133,7 +133,7 @@ def test_rdna_3_widens_fp8_in_a_recorded_check(gpu, tmp_path):
     ],
 )
 def test_the_amd_gpu_that_auto_picks_and_the_one_that_bundles_run_on(gpu, gpus, environment, chosen):
-    assert python(gpu, gpus, "print(hardware.find_gpu(), hardware.hip_gpu())", **environment) == chosen
+    assert python(gpu, gpus, "print(drivers.find_gpu(), hip.Hip().present_target())", **environment) == chosen
 
 
 def test_free_memory_on_amd_leaves_out_the_weights(gpu, built):
@@ -143,8 +143,8 @@ from pathlib import Path
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device import weights
 folder = Path({str(bundle)!r})
-before, program = hardware.free_bytes("hip"), weights.load_program(folder, read_manifest(folder))
-print(before - program.free_bytes())"""
+before, program = hip.Hip().free_bytes(), weights.load_program(folder, read_manifest(folder))
+print(before - hip.Hip().free_bytes())"""
     assert int(python(gpu, "gfx942", code)) >= read_manifest(bundle).weight_bytes
 
 

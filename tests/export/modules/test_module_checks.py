@@ -20,7 +20,7 @@ from tank_export.modules.trials import trials
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.bundle.signature import Argument, Signature, Size
 from tank_runtime.errors import CompileError
-from tank_runtime.machine import hardware
+from tank_runtime.machine import hip
 from tank_runtime.verify.parameters import raw_parameters
 
 
@@ -101,11 +101,11 @@ def test_the_sizes_that_are_tried():
 
 
 def test_a_target_that_is_absent_is_checked_later(tmp_path, capsys, tank):
-    if hardware.hip_gpu():
+    if hip.gpu():
         pytest.skip("This machine has an AMD GPU.")
     build(tmp_path, nn.Tanh(), torch.ones(4), target="gfx942")
     assert "not checked. Run `tank verify` on gfx942" in capsys.readouterr().err
-    assert "needs an AMD GPU" in tank("verify", tmp_path, status=2)
+    assert "needs such a GPU and ROCm" in tank("verify", tmp_path, status=2)
     tank_export.compile(tmp_path, "cpu")
     assert "Passed" in tank("verify", tmp_path)
 

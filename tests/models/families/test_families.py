@@ -221,10 +221,12 @@ def test_a_compiled_gemma_past_its_window(tmp_path):
     # Other hosts pass one cache, and whole pages.
     program = load_program(tmp_path / "bundle", model.manifest)
     ((elements, _),), arrays = model.manifest.model.tensors, ([TOKENS[:20]], [20], [[5, 1, 4, 2, 3]])
-    given = [program.upload(np.array(array, np.int64), "i64") for array in arrays]
-    (logits,) = program.run("prefill_bs1", *given, program.empty((6, elements), "f32"))
+    given = [program.device.upload(np.array(array, np.int64), "i64") for array in arrays]
+    (logits,) = program.run("prefill_bs1", *given, program.device.empty((6, elements), "f32"))
     assert elements == 3 * 2 * 2 * 4 * 32
-    np.testing.assert_allclose(program.download(logits, np.float32)[0], model.logits(TOKENS[:20]), **CLOSE)
+    np.testing.assert_allclose(
+        program.device.download(logits, np.float32)[0], model.logits(TOKENS[:20]), **CLOSE
+    )
 
 
 def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):

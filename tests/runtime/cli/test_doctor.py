@@ -7,7 +7,7 @@ import pytest
 from tank_export.kernels.cpu.features import host_cpu
 from tank_runtime import versions
 from tank_runtime.errors import DeviceError
-from tank_runtime.machine import hardware, hip
+from tank_runtime.machine import cuda, hip
 from tank_runtime.verify.kernels import KEY, Suite
 from tank_runtime.verify.reference import read_recording, write_recording
 
@@ -15,9 +15,9 @@ from tank_runtime.verify.reference import read_recording, write_recording
 @pytest.fixture
 def amd(monkeypatch):
     monkeypatch.setattr(hip, "gpu", lambda: hip.Gpu(0, "gfx942", "MI300X", minor=False))
-    monkeypatch.setattr(hip, "description", lambda: "MI300X, HIP 6.4")
-    monkeypatch.setattr(hip, "free_bytes", lambda: 206141652992)
-    monkeypatch.setattr(hardware, "cuda_gpu", lambda: None)
+    monkeypatch.setattr(hip.Hip, "description", lambda _: "MI300X, HIP 6.4")
+    monkeypatch.setattr(hip.Hip, "free_bytes", lambda _: 206141652992)
+    monkeypatch.setattr(cuda.Cuda, "present_target", lambda _: None)
 
 
 def test_a_healthy_install(tank, capsys):
@@ -33,10 +33,10 @@ def test_a_healthy_install(tank, capsys):
 
 def test_a_gpu_whose_driver_does_not_open(tank, amd, monkeypatch):
     def open_device(driver, *_):
-        if driver == "hip":
+        if driver.name == "hip":
             raise DeviceError("no library")
 
-    monkeypatch.setattr("tank_runtime.device.program.open_device", open_device)
+    monkeypatch.setattr("tank_runtime.device.hal.open_device", open_device)
     report = tank("doctor", "--json", status=1)
     assert (report["auto_target"], report["devices"][1]["free_bytes"]) == ("gfx942", 206141652992)
     (problem,) = report["problems"]

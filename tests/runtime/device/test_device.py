@@ -120,7 +120,7 @@ def test_scores_from_the_device_equal_those_from_whole_logits(toy_bundle, monkey
 def test_weights_are_mapped_and_not_copied(toy_bundle):
     bundle = toy_bundle(quant="fp8")
     manifest = read_manifest(bundle)
-    allocator = load_program(bundle, manifest).device.allocator
+    allocator = load_program(bundle, manifest).device.hal.allocator
 
     def allocated():
         return allocator.statistics["device_bytes_allocated"] + allocator.statistics["host_bytes_allocated"]

@@ -10,9 +10,9 @@ import pytest
 
 import tank_runtime
 from support.servers import wait_for
-from tank_runtime import model as model_module
 from tank_runtime.device import snapshot
 from tank_runtime.errors import BundleError
+from tank_runtime.model import loader
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="leases are Linux's")
 
@@ -66,25 +66,27 @@ def test_the_file_is_mapped_until_somebody_writes_and_let_go_with_its_memory(tmp
 
 
 @linux_only
-def test_a_copy_that_comes_too_late_ends_the_process_with_a_message(tmp_path):
-    (path := tmp_path / "file").write_bytes(b"a" * 5000)
+def test_a_copy_that_comes_too_late_fails_every_later_call(bundle):
     script = """
-import itertools, pathlib, sys, time
+import itertools, pathlib, sys, pytest, tank_runtime
 from tank_runtime.device import snapshot
 snapshot.stamp = lambda file, count=itertools.count(): next(count)
-memory = snapshot.snapshot(path := pathlib.Path(sys.argv[1]))
-path.write_bytes(b"b")
+model = tank_runtime.load(bundle := pathlib.Path(sys.argv[1]))
+model.logits([1, 2])
+(bundle / "params.irpa").write_bytes(b"")
+for call in (model.logits, model.generate, model.score, model.generate):
+    with pytest.raises(tank_runtime.TankError, match="params.irpa was overwritten while it was in use"):
+        call([1, 2])
 """
-    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert done.returncode == 2 and f"{path} is being overwritten" in done.stderr
+    assert subprocess.run([sys.executable, "-c", script, bundle]).returncode == 0
 
 
 @pytest.mark.parametrize("name", ["params.irpa", "tokenizer.json", "model.vmfb", "manifest.json"])
 def test_a_file_that_is_replaced_after_its_check_is_refused(bundle, monkeypatch, name):
-    def check_and_replace(*arguments, check=model_module.check_files):
+    def check_and_replace(*arguments, check=loader.check_files):
         check(*arguments)
         Path(shutil.copy(bundle / name, bundle / "new")).replace(bundle / name)
 
-    monkeypatch.setattr(model_module, "check_files", check_and_replace)
+    monkeypatch.setattr(loader, "check_files", check_and_replace)
     with pytest.raises(BundleError, match=f"{name} changed while the bundle was loading"):
         tank_runtime.load(bundle)

@@ -73,7 +73,7 @@ class GpuBackend(Backend):
     def __init__(self, target: Target, tiles: Tiles | None = None) -> None:
         self.target, self.tiles = target, tiles or Tiles(target)
         self.compile_kernel = functools.cache(self._compile_kernel)
-        kind = '"cuda", "cuda-nvptx-fb"' if target.driver == "cuda" else '"rocm", "rocm-hsaco-fb"'
+        kind = '"{}", "{}"'.format(*target.runs_on.executable_target)
         self.hal_target = f"#hal.executable.target<{kind}>"
 
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from tank_runtime.errors import CompileError
-from tank_runtime.machine.hardware import MACHINE_CODE_TARGETS
+from tank_runtime.machine.cuda import MACHINE_CODE_TARGETS
 
 from ...targets import TARGETS, Target
 
@@ -18,14 +18,12 @@ _LDS_FIELDS = re.compile(r"(\.amdhsa_group_segment_fixed_size |\.group_segment_f
 
 def triton_target(target: Target) -> GPUTarget:
     name = target.name
-    architecture = name if target.driver == "hip" else int(name[3:]) if name in TARGETS else 80
+    architecture = name if object_kind(target) == "hsaco" else int(name[3:]) if name in TARGETS else 80
     return GPUTarget(target.driver, architecture, target.wave_size)
 
 
 def object_kind(target: Target) -> str:
-    if target.driver == "hip":
-        return "hsaco"
-    return "cubin" if target.name in MACHINE_CODE_TARGETS else "ptx"
+    return "cubin" if target.name in MACHINE_CODE_TARGETS else target.runs_on.object_kind
 
 
 def triton_options(target: Target) -> dict[str, Any]:
@@ -33,10 +31,10 @@ def triton_options(target: Target) -> dict[str, Any]:
     return {"ptx_version": 80 + target.cuda_version[1]} if object_kind(target) == "ptx" else {}
 
 
-def oldest_cuda(target: Target) -> tuple[int, int]:
+def oldest_cuda(target: Target) -> tuple[int, int] | None:
     """Machine code needs a driver of its assembler's major version."""
-    if object_kind(target) == "ptx":
-        return target.cuda_version
+    if (kind := object_kind(target)) != "cubin":
+        return target.cuda_version if kind == "ptx" else None
     from triton.backends.nvidia.compiler import get_ptxas
 
     assembler = get_ptxas(triton_target(target).arch).version
@@ -44,7 +42,7 @@ def oldest_cuda(target: Target) -> tuple[int, int]:
 
 
 def code_object(compiled: CompiledKernel, target: Target) -> bytes:
-    if target.driver == "hip" and compiled.metadata.shared:
+    if compiled.metadata.shared and not target.runs_on.dynamic_shared_memory:
         return _with_static_lds(compiled)
     code = compiled.asm[object_kind(target)]
     return code.encode() if isinstance(code, str) else code

@@ -43,7 +43,7 @@ def load_proposer(
                 f"{folder} has no mtp head. It gets one from a Hugging Face checkpoint that has its own, "
                 "such as Qwen3.5's, DeepSeek's or GLM's. Use ngram, a draft model or an EAGLE-3 head."
             )
-        return _load_head(folder, manifest, manifest, session, seed)
+        return _load_draft_head(folder, manifest, manifest, session, seed)
     with unchanged(draft := Path(speculate)) as own:
         if not (own.compiled and manifest.compiled and own.compiled.driver == manifest.compiled.driver):
             raise OptionError(
@@ -53,13 +53,13 @@ def load_proposer(
             unread = {MLIR, HEAD_MLIR, HEAD_PARAMETERS} if own.model else {MLIR, HEAD_MLIR}
             check_files(draft, own, own.files.keys() - unread)
         if own.model:
-            return _load_model(draft, own, folder, session, seed)
+            return _load_draft_model(draft, own, folder, session, seed)
         if own.head:
-            return _load_head(draft, own, manifest, session, seed)
+            return _load_draft_head(draft, own, manifest, session, seed)
     raise OptionError(f"{draft} is neither a language model nor a head, so it cannot draft.")
 
 
-def _load_head(
+def _load_draft_head(
     folder: Path, own: Manifest, target: Manifest, session: Session, seed: int | None
 ) -> LoadedProposer:
     from ...device.draft_head import DraftHeadSession
@@ -78,7 +78,7 @@ def _load_head(
     return LoadedProposer(start, head.model.page_bytes * len(windows))
 
 
-def _load_model(
+def _load_draft_model(
     draft: Path, own: Manifest, folder: Path, target: Session, seed: int | None
 ) -> LoadedProposer:
     from ...device.session import Session
@@ -97,7 +97,7 @@ def _load_model(
         raise OptionError(
             f"{draft} has a vocabulary of {model.vocab_size:,} tokens, and {folder} one of {size:,}."
         )
-    session = Session(draft, own, threads=target.program.threads, random_weights=seed)
+    session = Session(draft, own, threads=target.program.device.threads, random_weights=seed)
     share = target.model.page_size / model.page_size
 
     def start(pages: int) -> Proposer:

@@ -104,7 +104,7 @@ class Tiles:
     def __init__(self, target: Target, table: dict[str, Tile] | None = None) -> None:
         self.target = target
         #: Whether kernels may use PTX of their own. Triton's interpreter cannot run it.
-        self.inline_ptx = target.driver == "cuda" and not knobs.runtime.interpret
+        self.inline_ptx = target.runs_on.object_kind == "ptx" and not knobs.runtime.interpret
         self.table = (
             table
             if table is not None

@@ -1,45 +1,41 @@
-"""A loaded bundle: the Python interface to a language model."""
+"""A loaded language model: generating, chatting, scoring and embedding."""
 
 from __future__ import annotations
 
 import functools
 import numbers
-import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import checks
-from .bundle import sizing
-from .bundle.building import bundle_of, draft_of
-from .bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR, PARAMETERS, TOKENIZER
-from .bundle.folder import check_files, unchanged
-from .bundle.manifest import LanguageModel, Manifest
-from .completions import results
-from .completions.choices import Parts, prepare_choices
-from .completions.options import ChatOptions, Options, Sampling, answer_rule, as_chat, request_settings
-from .completions.results import Completion, Score
-from .completions.stream import Stream
-from .device.batch import ADAPTER, Batch
-from .embedding import Encoder, encode_text, finish_vectors, is_encoder, read_pooling
-from .engine import Engine, Generation, Request
-from .engine.rectangular import Ragged, decode_rows, prefill_rows
-from .engine.speculation import MOST_DRAFT_TOKENS, Speculator
-from .engine.speculation.loader import LoadedProposer, load_proposer
-from .errors import BundleError, OptionError, RequestError
-from .lora import pack_adapters
-from .text.tokenization.loading import load_tokenizer
-from .text.tokenization.tokenizer import Tokenizer
+from .. import checks
+from ..bundle import sizing
+from ..bundle.file_names import TOKENIZER
+from ..bundle.manifest import LanguageModel, Manifest
+from ..completions import results
+from ..completions.choices import Parts, prepare_choices
+from ..completions.options import ChatOptions, Options, Sampling, answer_rule, as_chat, request_settings
+from ..completions.results import Completion, Score
+from ..completions.stream import Stream
+from ..embedding import encode_text, finish_vectors, read_pooling
+from ..engine import Engine, Generation, Request
+from ..engine.speculation import Speculator
+from ..engine.speculation.loader import LoadedProposer
+from ..errors import BundleError, RequestError
+from ..text.tokenization.loading import load_tokenizer
+from ..text.tokenization.tokenizer import Tokenizer
+from .forward import ForwardPasses, KVCache
+from .rectangular import decode_rows, prefill_rows
 
 if TYPE_CHECKING:
-    from .device.session import Cache, Session
-    from .text.chat.prompting import Prompter
+    from ..device.session import Session
+    from ..text.chat.prompting import Prompter
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -47,88 +43,9 @@ Messages = Sequence[Mapping[str, Any]]
 Adapters = str | Sequence[str | None] | None
 
 
-@dataclass(frozen=True, eq=False)
-class KVCache:
-    """Pages on the device, for `Model.prefill` and `Model.decode`."""
-
-    pages: int
-    _storage: Cache = field(repr=False)
-    _session: Session = field(repr=False)
-
-
-def load(
-    bundle: str | os.PathLike[str],
-    kv_pages: int | None = None,
-    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
-    *,
-    threads: int | None = None,
-    max_batch: int = 256,
-    prefix_cache: bool = True,
-    random_weights: int | None = None,
-    check: bool = True,
-    speculate: str | os.PathLike[str] | None = None,
-    draft_tokens: int | None = None,
-    **build_options: Any,
-) -> Model | Any:
-    """Loads a bundle onto its device. That of an encoder gives an `Encoder`.
-
-    A source is first built into the user's cache, with `build_options`, if the full install is there.
-    `kv_pages` sizes the cache that `generate` and `stream` share; by default it follows the free memory.
-    `adapters` gives a name to each LoRA adapter's folder, and a request picks one by that name.
-    `random_weights` is a seed that stands in for the weights. `check` compares the files' checksums first.
-    `speculate` is "ngram", "mtp", or a draft model or head. It proposes up to `draft_tokens` a step.
-    """
-    given = {"kv_pages": (kv_pages, 2), "threads": (threads, 1), "random_weights": (random_weights, 0)}
-    for name, (value, least) in given.items():
-        if value is not None:
-            checks.integer(name, value, least, OptionError)
-    checks.integer("max_batch", max_batch, 1, OptionError)
-    if draft_tokens is not None:
-        most = checks.integer("draft_tokens", draft_tokens, 1, OptionError)
-        if speculate is None or most > MOST_DRAFT_TOKENS:
-            raise OptionError(f"draft_tokens needs speculate, and may be at most {MOST_DRAFT_TOKENS}.")
-    paths = _adapter_paths(adapters)
-    folder = bundle_of(bundle, build_options)
-    if is_encoder(folder):
-        if paths or kv_pages or speculate or random_weights is not None:
-            raise OptionError(
-                f"{bundle} is an encoder, and takes no adapters, cache, draft or random weights."
-            )
-        return Encoder(folder, threads=threads, check=check)
-    draft = None if speculate is None else draft_of(speculate, folder)
-    with unchanged(folder) as manifest:
-        config = language_model(folder, manifest)
-        packed = pack_adapters(paths.values(), config) if paths else None
-        if check:
-            unread = {MLIR, HEAD_MLIR, *[HEAD_PARAMETERS] * (draft != "mtp")}
-            unread |= set() if random_weights is None else {PARAMETERS}
-            check_files(folder, manifest, manifest.files.keys() - unread)
-
-        from .device.session import Session
-
-        session = Session(folder, manifest, threads=threads, random_weights=random_weights)
-        if packed is not None:
-            session.set_adapters(packed)
-        proposer = load_proposer(draft, folder, manifest, session, random_weights, check) if draft else None
-        return Model(
-            folder, manifest, session, kv_pages, max_batch, prefix_cache, list(paths), proposer, draft_tokens
-        )
-
-
-def _adapter_paths(adapters: object) -> dict[str, str | os.PathLike[str]]:
-    if adapters is None:
-        return {}
-    if isinstance(adapters, Mapping) and all(
-        isinstance(name, str) and name and isinstance(path, str | os.PathLike)
-        for name, path in adapters.items()
-    ):
-        return dict(adapters)
-    raise OptionError('adapters must map names to paths, as in {"sql": "path/to/adapter"}.')
-
-
 def language_model(folder: Path, manifest: Manifest) -> LanguageModel:
     if manifest.head and not manifest.model:
-        raise BundleError(f"{folder} holds a head that drafts for a model. Give it to --speculate.")
+        raise BundleError(f"{folder} holds a draft head for another model. Give it to --speculate.")
     if manifest.model is None:
         raise BundleError(f"{folder} holds a plain module, not a language model. Use `load_module`.")
     return manifest.model
@@ -155,23 +72,22 @@ class Model:
         #: The slot of each loaded adapter, by its name.
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self.pooling = folder, read_pooling(folder)
-        self._open_session: Session | None = session
+        self._step_tokens = sizing.step_tokens(manifest)
+        self._open: ForwardPasses | None = ForwardPasses(session, self._step_tokens)
         self._streams = weakref.WeakSet[Stream]()
-        # Read now: the folder may be rebuilt or moved while the model is in use.
+        # It is read now, since the folder may be rebuilt or moved while the model is in use.
         self._tokenizer = load_tokenizer(folder) if TOKENIZER in manifest.files else None
         self._kv_pages, self._max_batch, self._prefix_cache = kv_pages, max_batch, prefix_cache
         self._proposer, self._draft_tokens = proposer, draft_tokens
-        self._step_tokens = sizing.step_tokens(manifest)
         self._engine: Engine | None = None
-        self._scratch: KVCache | None = None
-        self._engine_lock, self._scratch_lock = threading.Lock(), threading.Lock()
+        self._engine_lock = threading.Lock()
         if kv_pages is not None:
             sizing.check_fits(self._config, kv_pages, session.free_bytes())
 
     def close(self) -> None:
         """Ends its streams. The weights and the cache are freed once other calls in progress have ended."""
         with self._engine_lock:
-            self._open_session = self._engine = self._scratch = self._proposer = None
+            self._open = self._engine = self._proposer = None
             for stream in list(self._streams):
                 stream.close()
 
@@ -182,10 +98,14 @@ class Model:
         self.close()
 
     @property
-    def _session(self) -> Session:
-        if (session := self._open_session) is None:
+    def _forward(self) -> ForwardPasses:
+        if (forward := self._open) is None:
             raise RequestError("The model is closed. Load it again.")
-        return session
+        return forward
+
+    @property
+    def _session(self) -> Session:
+        return self._forward.session
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -293,35 +213,18 @@ class Model:
 
     def logits(self, tokens: Prompt, adapter: str | None = None) -> NDArray[np.float32]:
         """`[len(tokens), vocab]`: after each token, the logits of the next."""
-        slot = self._adapter_slot(adapter)
-        ids = checks.token_ids("tokens", self._encode(tokens), self.vocab_size)
-        if len(ids) > self.max_seq_len:
-            raise RequestError(
-                f"The prompt is too long: it has {len(ids):,} tokens, and this bundle's context holds "
-                f"{self.max_seq_len:,}. Shorten it, or build with a larger --max-seq-len."
-            )
-        pages = self._config.pages_for(len(ids))
-        with self._scratch_lock:
-            if self._scratch is None or self._scratch.pages <= pages:
-                self._scratch = None
-                self._scratch = self.new_cache(1 + 2 ** (pages - 1).bit_length())
-            table = np.arange(1, pages + 1)[None]
-            ragged = prefill_rows(self._config, self._scratch.pages, ids[None], [len(ids)], table)
-            ragged.rows[:, ADAPTER] = slot
-            return self._run(ragged, self._scratch, decode_rows=False)[0]
+        return self._forward.logits(self._encode(tokens), self._adapter_slot(adapter))
 
     def new_cache(self, pages: int) -> KVCache:
         """An uninitialized cache. Page 0 takes the writes of padding, so sequences use 1 to `pages - 1`."""
-        pages = checks.integer("pages", pages, 1)
-        sizing.check_fits(self._config, pages, self._session.free_bytes())
-        return KVCache(pages, self._session.new_cache(pages), self._session)
+        return self._forward.new_cache(checks.integer("pages", pages, 1))
 
     def prefill(
         self, tokens: ArrayLike, seq_lens: ArrayLike, seq_block_ids: ArrayLike, cache: KVCache
     ) -> NDArray[np.float32]:
         """As `prefill_bsN`, for any N: `[N, length, vocab]`. The logits of padding are zero."""
-        ragged = prefill_rows(self._config, self._pages(cache), tokens, seq_lens, seq_block_ids)
-        return self._run(ragged, cache, decode_rows=False)
+        pool = self._forward.pages_of(cache)
+        return self._forward.run(prefill_rows(self._config, pool, tokens, seq_lens, seq_block_ids), cache)
 
     def decode(
         self,
@@ -332,24 +235,9 @@ class Model:
         cache: KVCache,
     ) -> NDArray[np.float32]:
         """As `decode_bsN`, for any N: `[N, 1, vocab]`. A sequence of length 0 is padding."""
-        pool = self._pages(cache)
+        pool = self._forward.pages_of(cache)
         ragged = decode_rows(self._config, pool, tokens, seq_lens, start_positions, seq_block_ids)
-        return self._run(ragged, cache, decode_rows=True)
-
-    def _run(self, ragged: Ragged, cache: KVCache, decode_rows: bool) -> NDArray[np.float32]:
-        logits = np.zeros((ragged.live.size, self.vocab_size), np.float32)
-        places = np.flatnonzero(ragged.live)
-        for start in range(0, len(places), self._step_tokens):
-            part = slice(start, start + self._step_tokens)
-            rows = ragged.rows[part]
-            batch = Batch(rows, ragged.pages, np.arange(len(rows), dtype=np.int32), len(rows) * decode_rows)
-            logits[places[part]] = self._session.logits(batch, cache._storage)
-        return logits.reshape(*ragged.live.shape, self.vocab_size)
-
-    def _pages(self, cache: object) -> int:
-        if not isinstance(cache, KVCache) or cache._session is not self._session:
-            raise RequestError("cache must come from this model's `new_cache`.")
-        return cache.pages
+        return self._forward.run(ragged, cache)
 
     def _complete(
         self, prompts: list[Any], chat: bool, adapter: Adapters, n: int, options: Mapping[str, Any]
@@ -363,15 +251,15 @@ class Model:
         ]
 
     def _stream(self, prompt: Any, chat: bool, adapter: str | None, options: Mapping[str, Any]) -> Stream:
-        _ = self.tokenizer
+        _ = self.tokenizer  # This raises if there is none.
         stream = Stream(self.engine, *self._prepare(prompt, chat, adapter, 1, options)[0])
         with self._engine_lock:
-            _ = self._session
+            _ = self._session  # This raises if the model was closed meanwhile.
             self._streams.add(stream)
         return stream
 
     def _read(self, prompts: list[Prompt], adapter: Adapters, **wanted: Any) -> list[Generation]:
-        """Runs the prompts, and adds nothing to them."""
+        """Runs the prompts for their scores or embeddings, and draws no token."""
         generations = [
             self.engine.prepare(Request(self._encode(prompt), 0, adapter=self._adapter_slot(name), **wanted))
             for prompt, name in _with_adapters(prompts, adapter)
@@ -410,7 +298,7 @@ class Model:
 
     @functools.cached_property
     def _prompter(self) -> Prompter:
-        from .text.chat.prompting import Prompter
+        from ..text.chat.prompting import Prompter
 
         return Prompter(self.tokenizer, self.vocab_size, self._config.eos_token_ids)
 

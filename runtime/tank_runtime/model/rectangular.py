@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Ragged:
     pages: NDArray[np.int32]
     #: `[batch, length]`: which tokens have a row.
     live: NDArray[np.bool_]
+    #: Whether each sequence has one row, which follows its cached tokens.
+    decodes: bool = False
 
 
 def prefill_rows(model: LanguageModel, pool: int, tokens: Any, seq_lens: Any, seq_block_ids: Any) -> Ragged:
@@ -40,7 +42,8 @@ def decode_rows(
     starts = checks.integer_array("start_positions", start_positions, (len(tokens),))
     if ((starts != lengths - 1) & (lengths > 0)).any():
         raise RequestError("seq_lens counts the new token, so start_positions must be seq_lens - 1.")
-    return _ragged(model, pool, tokens, np.maximum(lengths - 1, 0)[:, None], lengths, seq_block_ids)
+    ragged = _ragged(model, pool, tokens, np.maximum(lengths - 1, 0)[:, None], lengths, seq_block_ids)
+    return replace(ragged, decodes=True)
 
 
 def _lengths(model: LanguageModel, seq_lens: Any, batch: int) -> NDArray[np.int64]:
@@ -85,7 +88,7 @@ def _ragged(
 
 
 def parts_of(model: LanguageModel, pages: NDArray[Any]) -> NDArray[np.int32]:
-    """The list that names these whole pages."""
+    """The page list that names every part of these pages."""
     parts = len(model.part_windows)
     return (pages[:, None] * parts + np.arange(parts)).ravel().astype(np.int32)
 
