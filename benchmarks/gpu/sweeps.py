@@ -26,7 +26,7 @@ from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.engine import Request
 from tank_runtime.model import Model
 from tank_runtime.text.grammars.matcher import Grammars, Matcher
-from tank_runtime.text.grammars.rules import json_rule
+from tank_runtime.text.grammars.structures import json_rule
 from tank_runtime.text.tokenization.spelling import BYTE_OF
 
 CONTEXT, STEPS, PAGES = 1024, 24, 12000

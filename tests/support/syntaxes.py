@@ -1,5 +1,6 @@
 """Small chat templates that write thoughts and calls as each family does, and a vocabulary for them."""
 
+import collections
 import itertools
 from typing import NamedTuple
 
@@ -71,6 +72,10 @@ SYNTAXES = {
     "nemo": Syntax(_OBJECT + "}", "[TOOL_CALLS][", ", ", "]", ("[TOOL_CALLS]",)),
     "mistral 7b": Syntax(_OBJECT + "}", "[TOOL_CALLS] [", ", ", "]", ("[TOOL_CALLS]",)),
     "ministral 3": Syntax("[TOOL_CALLS]{{ c.name }}[ARGS]" + _JSON, special=("[TOOL_CALLS]", "[ARGS]")),
+    "mistral small 3.2": Syntax(
+        "[TOOL_CALLS]{{ c.name }}[CALL_ID]123456789[ARGS]" + _JSON,
+        special=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    ),
     "olmo 3": Syntax(
         "{{ c.name }}(" + _each("{{ k }}={{ v | tojson }}", ", ") + ")",
         "<function_calls>",
@@ -106,19 +111,20 @@ def allowed_tokens(matcher):
 def follow(matcher, tokenizer, text, markup):
     """The longest tokens of `text` that the masks offer, or None unless they allow it all and then EOS."""
 
-    def piece(token):
-        return markup[token].encode() if token in markup else tokenizer.piece(token)
-
-    rest, tokens = text.encode(), []
+    by_piece = collections.defaultdict(list)
+    for token in range(tokenizer.backend.get_vocab_size()):
+        by_piece[markup[token].encode() if token in markup else tokenizer.piece(token)].append(token)
+    rest, tokens, longest = text.encode(), [], max(map(len, by_piece))
     while rest:
-        fitting = [
-            token for token in allowed_tokens(matcher) if piece(token) and rest.startswith(piece(token))
-        ]
-        if not fitting:
+        candidates = (
+            (size, token) for size in range(longest, 0, -1) for token in by_piece.get(rest[:size], ())
+        )
+        size, token = next(((s, t) for s, t in candidates if matcher.mask[t // 8] >> t % 8 & 1), (0, None))
+        if token is None:
             return None
-        tokens.append(max(fitting, key=lambda token: len(piece(token))))
-        matcher.accept(tokens[-1])
-        rest = rest[len(piece(tokens[-1])) :]
+        tokens.append(token)
+        matcher.accept(token)
+        rest = rest[size:]
     return tokens if EOS in allowed_tokens(matcher) else None
 
 

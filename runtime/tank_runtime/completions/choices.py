@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ..device.batch import TOP_LOGPROB
 from ..engine import Engine, Generation, Request
 from ..text.reply.scanning import Kind, Part
+from ..text.reply.thoughts import Thoughts
 
 if TYPE_CHECKING:
     from ..text.chat.prompting import Reading
@@ -29,18 +30,16 @@ def prepare_choices(engine: Engine, request: Request, reading: Reading | None, n
 
 
 class Parts:
-    """Reads one generation."""
+    """Reads one generation as its text, thoughts and calls."""
 
     def __init__(self, generation: Generation, reading: Reading | None) -> None:
-        self._generation, self._called = generation, False
+        self._generation, self._called, self._answered = generation, False, False
         self._reader = reading.reader() if reading and reading.reader else None
 
     def read(self, reason: str | None) -> list[Part]:
-        """What is new. `reason` is the generation's `finish_reason`, as it was before this call."""
+        """Returns the new parts. `reason` is the generation's `finish_reason`, as it was before this call."""
         text, parts = self._generation.read_text(), self._generation.read_asides()
-        answer: list[Part] = (
-            self._reader.read(text, reason) if self._reader else [("text", text)] * bool(text)
-        )
+        answer = self._read_answer(text, reason)
         if not parts and len(answer) < 2:
             return answer
         place = next((at for at, (kind, _) in enumerate(parts) if kind == "call"), len(parts))
@@ -52,9 +51,19 @@ class Parts:
             joined += [(kind, each) for each in (texts if kind == "call" else ["".join(texts)])]
         return joined
 
+    def _read_answer(self, text: str, reason: str | None) -> list[Part]:
+        detokenizer = self._generation.detokenizer
+        if not (self._reader and detokenizer):
+            return [("text", text)] if text else []
+        if text and not self._answered:
+            self._answered, thoughts = True, detokenizer.channels
+            if isinstance(thoughts, Thoughts):
+                self._reader.awaited_tag = thoughts.awaited_tag
+        return self._reader.read(text, reason, detokenizer.cut_off)
+
     def reason(self, reason: str | None) -> str | None:
-        """Once all is read, with "tool_calls" for a reply that stops after whole calls."""
-        called = self._reader.ends_in_call if self._reader else self._called
+        """Call it once all is read. It gives "tool_calls" for a reply that stopped with whole calls."""
+        called = self._reader.has_whole_calls if self._reader else self._called
         return "tool_calls" if reason == "stop" and called else reason
 
 

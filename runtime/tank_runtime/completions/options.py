@@ -44,6 +44,7 @@ class Conversation(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
     reasoning_effort: str
+    thinking_budget: int
     chat_template_kwargs: Mapping[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
@@ -86,7 +87,7 @@ def answer_rule(options: Mapping[str, Any]) -> str:
     """The rule that the answer must fit, or "" for any text."""
     if not (given := _given(options, Constraint)):
         return ""
-    from ..text.grammars.rules import structure_rule
+    from ..text.grammars.structures import structure_rule
     from ..text.messages import Structure, checked
 
     fields = {name.removesuffix("_schema"): each for name, each in given.items()}

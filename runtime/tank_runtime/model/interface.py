@@ -291,7 +291,7 @@ class Model:
         else:
             tokens, reading = self._encode(prompt), self._prompter.plain(answer) if answer else None
         if reading and reading.lark:
-            grammar = self._prompter.grammars.compile(reading.lark, request.stop)
+            grammar = self._prompter.grammars.compile(reading.lark, request.stop, reading.budget)
         request = replace(request, prompt=tokens, grammar=grammar)
         generations = prepare_choices(self.engine, request, reading, checks.integer("n", n, 1))
         return [(generation, Parts(generation, reading)) for generation in generations]

@@ -56,18 +56,23 @@ class Detokenizer:
         if self._channel_marks:
             self.channels = Channels(self._channel_marks)
         elif self._markup.tags:
-            self.channels = Thoughts(self._markup.tags, self._markup.thinking)
+            self.channels = Thoughts(self._markup)
         #: Whether a stop string has appeared. Nothing follows it.
         self.stopped = False
         self.thought_tokens = 0
 
     @property
     def stop_string(self) -> str:
-        """The one that has appeared, or ""."""
+        """The stop string that has appeared, or ""."""
         found = next((search.found for search in self._searches if search.stopped), "")
         return found.translate(
             {ord(mark): self._tokenizer.decode([id_]) for id_, mark in self._marks.items()}
         )
+
+    @property
+    def cut_off(self) -> str:
+        """What the model wrote from the stop string on, or ""."""
+        return next((search.cut_off for search in self._searches if search.stopped), "")
 
     def twin(self) -> Detokenizer:
         """Another for the same prompt and stop strings. Call it before `push`."""

@@ -83,6 +83,8 @@ A, B = '{"a": "one"}', '{"a": "two"}'
         ({"stop": "two"}, ("Well.", [A], "stop")),
         ({"stop": "</tool_call>"}, ("Well.", [A], "tool_calls")),
         ({"stop": "<tool_call>"}, ("Well.\n", [], "stop")),
+        ({"stop": "_call"}, ("Well.", [], "stop")),
+        ({"stop": ">\n"}, ("Well.", [], "stop")),
     ],
 )
 def test_a_call_that_a_stop_string_cuts_is_no_call(client, settings, wanted):
@@ -90,6 +92,8 @@ def test_a_call_that_a_stop_string_cuts_is_no_call(client, settings, wanted):
 
 
 def test_calls_that_are_cut_elsewhere(client):
+    assert client.chat("A <tool", " b", tools=TOOLS, stop="b") == ("A <tool ", [], "stop")
+    assert client.chat("A <t", "x", tools=TOOLS, stop="x") == ("A <t", [], "stop")
     assert client.chat(ONE, tools=TOOLS, tool_choice="required", stop="_call") == ("", [], "stop")
     count = len(client.model.tokenizer.encode(ONE[: ONE.index("one")]))
     for stop in ([], ["never"]):
@@ -121,7 +125,7 @@ def test_any_stop_string_leaves_whole_calls_and_no_markup(client):
     for start in rng.sample(range(len(text)), 25):
         stop = text[start : start + rng.randint(1, 6)]
         content, calls, reason = client.chat(text, tools=TOOLS, stop=stop)
-        assert calls == [A, B][: len(calls)] and "<tool_call>" not in content, stop
+        assert calls == [A, B][: len(calls)] and "<t" not in content, stop
         assert reason == "stop" or calls, stop
 
 

@@ -35,8 +35,11 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "description": "Sky.", "parameters": SCHEMA}},
-    {"type": "function", "function": {"name": "now", "description": "Time."}},
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "Sky.", "parameters": SCHEMA, "strict": True},
+    },
+    {"type": "function", "function": {"name": "now", "description": "Time.", "strict": True}},
 ]
 
 

@@ -35,9 +35,12 @@ THINK, ANSWER = "<|channel|>analysis<|message|>Hm, é.<|end|><|start|>assistant"
 CALLS = [
     '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}<|call|>',
     ' to=functions.add<|channel|>commentary json<|message|>{"a": 1}<|call|>',
+    '<|channel|>analysis to=functions.add<|constrain|>json<|message|>{"a": 1}<|call|>',
 ]
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}}}
-TOOLS = {"tools": [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]}
+TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS, "strict": True}}]
+}
 JSON = {"response_format": {"type": "json_object"}}
 
 
@@ -61,7 +64,7 @@ def planned(model, messages=({"role": "user", "content": "Hi"},), **fields):
 
 
 def allowed(model, plan, text):
-    matcher = model.grammars.compile(plan.reading.lark).start()
+    matcher = model.grammars.compile(plan.reading.lark, (), plan.reading.budget).start()
     for token in model.tokenizer.encode(text):
         if not np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")[token]:
             return False
@@ -128,6 +131,16 @@ def test_thoughts_answers_and_calls_reach_a_client_apart(model, stream):
 )
 def test_a_grammar_leaves_the_thoughts_free_and_holds_what_follows(model, fields, ending, accepted):
     assert allowed(model, planned(model, **fields), THINK + ending) == accepted
+
+
+def test_a_budget_ends_the_thought_and_allows_no_second(model):
+    def thought(text):
+        return THINK.replace("Hm, é.", text)
+
+    plan, answer = planned(model, thinking_budget=3), f"{ANSWER}12345<|return|>"
+    assert allowed(model, plan, thought("123") + answer) and allowed(model, plan, thought("1") + answer)
+    assert not allowed(model, plan, thought("1234") + answer)
+    assert not allowed(model, plan, thought("123") + thought("") + answer)
 
 
 def test_earlier_thoughts_and_calls_go_back_in_their_channels(model):

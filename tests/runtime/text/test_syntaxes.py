@@ -1,25 +1,19 @@
 """Each family's calls and thoughts: found in its template, held by the grammar, and read back."""
 
-import json
 import random
-from typing import NamedTuple
 
 import jsonschema
 import pytest
 
-from support.syntaxes import EOS, SYNTAXES, Syntax, allowed_tokens, cut_up, follow, write_vocabulary
-from tank_runtime.completions.choices import calls_of, text_of
+from support.calls import HI, Family, read_calls, tools_of
+from support.syntaxes import EOS, SYNTAXES, Syntax, allowed_tokens, cut_up
+from tank_runtime.completions.choices import text_of
 from tank_runtime.errors import RequestError
 from tank_runtime.text.calls import FORMATS
 from tank_runtime.text.chat.dialect import Dialect
-from tank_runtime.text.chat.prompting import Prompter
-from tank_runtime.text.detokenizer import Detokenizer
-from tank_runtime.text.grammars.rules import structure_rule
-from tank_runtime.text.messages import Chat, Structure, checked
-from tank_runtime.text.reply.thoughts import Thoughts, find_tags
-from tank_runtime.text.tokenization.template import _compile
+from tank_runtime.text.messages import Chat, checked
+from tank_runtime.text.reply.thoughts import Markup, Thoughts, find_tags
 
-HI = [{"role": "user", "content": "Hi"}]
 NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}, "additionalProperties": False}
 PROPERTIES = {
     "text": {"type": "string"},
@@ -51,74 +45,12 @@ SAY = {
 CALLS = [("say", SAY), ("say_no", {}), ("a.open", {"x": "1", "xy": 2, "z": 3}), ("say", {"count": 1})]
 
 
-def tools_of(schemas, **more):
-    functions = ({"name": name, "parameters": schema, **more} for name, schema in schemas.items())
-    return [{"type": "function", "function": function} for function in functions]
-
-
-class Said(NamedTuple):
-    thought: str
-    text: str
-    calls: list
-
-
-class Family:
-    def __init__(self, folder, syntax, template=None, special=()):
-        self.syntax, self.tokenizer = (
-            syntax,
-            write_vocabulary(folder, template or syntax.template(), [*syntax.special, *special]),
-        )
-        self.prompter = Prompter(self.tokenizer, self.tokenizer.backend.get_vocab_size(), [EOS])
-
-    def spell(self, calls):
-        calls = [{"name": name, "arguments": arguments} for name, arguments in calls]
-        return _compile(self.syntax.head + self.syntax.calls).render(calls=calls) if calls else ""
-
-    def prompt(self, **fields):
-        return self.tokenizer.decode(
-            self.tokenizer.template.tokenize(self.prompter.render(checked(fields, Chat))[0])
-        )
-
-    def reading(self, answer=None, **fields):
-        chat, rule = (
-            checked({"messages": HI} | fields, Chat),
-            structure_rule(Structure(**answer)) if answer else "",
-        )
-        return self.prompter.reading(chat, *self.prompter.render(chat), rule, False)
-
-    def said(self, text, **fields):
-        """What a reply of this text comes to, or None if the grammar does not allow it."""
-        reading = self.reading(**fields)
-        tokens = self.tokenizer.encode(text)
-        if reading.lark:
-            tokens = follow(
-                self.prompter.grammars.compile(reading.lark), self.tokenizer, text, reading.markup.tokens
-            )
-        return None if tokens is None else self.read(reading, tokens)
-
-    def read(self, reading, tokens):
-        detokenizer = Detokenizer(self.tokenizer, [5], (), reading.markup)
-        text = "".join(map(detokenizer.push, tokens)) + detokenizer.flush()
-        thought = text_of(detokenizer.channels.asides, "thought") if detokenizer.channels else ""
-        if not reading.reader:
-            return Said(thought, text, [])
-        answer, calls = read_calls(reading, [text])
-        assert all(read_calls(reading, cut_up(text, random.Random(n))) == (answer, calls) for n in range(5))
-        return Said(thought, answer, [(name, json.loads(arguments)) for name, arguments in calls])
-
-
-def read_calls(reading, pieces):
-    reader = reading.reader()
-    parts = [part for piece in pieces for part in reader.read(piece, None)] + reader.read("", "stop")
-    return text_of(parts, "text"), [tuple(call["function"].values()) for call in calls_of(parts)]
-
-
 @pytest.fixture(scope="module", params=SYNTAXES)
 def family(request, tmp_path_factory):
     return Family(tmp_path_factory.mktemp("family"), SYNTAXES[request.param])
 
 
-TOOLS = {"tools": tools_of(SCHEMAS)}
+TOOLS = {"tools": tools_of(SCHEMAS, strict=True)}
 REQUIRED = TOOLS | {"tool_choice": "required"}
 
 
@@ -151,7 +83,9 @@ def test_calls_as_the_template_writes_them_are_allowed_and_read_back(family):
     ],
     ids=str,
 )
-def test_a_call_that_fits_no_tool_is_forbidden(family, call):
+def test_a_call_that_does_not_fit_is_forbidden_only_if_its_tool_is_strict_or_unknown(family, call):
+    said = family.said(family.spell([call]), tools=tools_of(SCHEMAS))
+    assert said == (("", "", [call]) if call[0] in SCHEMAS else None)
     assert family.said(family.spell([call]), **TOOLS) is None
 
 
@@ -207,7 +141,8 @@ def test_any_text_is_read_the_same_however_it_is_cut(family):
     [
         ({"type": "string", "format": "date"}, "format cannot be enforced"),
         ({"type": "string", "pattern": "^(?=a)a"}, "pattern .* cannot be enforced"),
-        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "oneOf cannot be enforced"),
+        ({"oneOf": [{"type": "string"}, {"minLength": 3}]}, "oneOf whose options overlap cannot be enforced"),
+        ({"not": {"type": "null"}}, "not cannot be enforced"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused_only_if_strict(tmp_path, name, schema, message):
@@ -245,10 +180,13 @@ def test_any_schema_gives_a_grammar_or_an_error(tmp_path):
     for n in range(400):
         schema = {"properties": {"a": value(3)}} if n % 4 else {rng.choice(words): value(3)}
         try:
-            reading = families[n % 2].reading(tools=tools_of({"f": schema}))
+            reading = families[n % 2].reading(tools=tools_of({"f": schema}, strict=True))
             families[n % 2].prompter.grammars.compile(reading.lark)
         except RequestError:
             pass
+        if schema.get("type", "object") == "object":
+            call = families[n % 2].spell([("f", {"a": "1", "b": 2})])
+            assert families[n % 2].said(call, tools=tools_of({"f": schema})).calls
 
 
 HISTORY = [
@@ -325,11 +263,66 @@ def test_a_constraint_holds_for_what_follows_the_thought(tmp_path, tags, opener)
     for fields in (OBJECT, REQUIRED):
         assert family.said(thought + "Two.", **fields) is None
         assert family.said(thought, **fields) is None
-    assert family.said(thought.partition(closing)[0], **TOOLS) is None
+    assert family.said(thought.partition(closing)[0].rstrip(), **TOOLS) == (inner, "", [])
+    assert family.said(thought.partition(closing)[0], **REQUIRED) is None
     assert family.said("{}", **OBJECT) == (("", "{}", []) if opener == "model" else None)
     assert family.said("{}", reasoning_effort="none", **OBJECT) == ("", "{}", [])
     assert family.said(opening + closing + "{}", reasoning_effort="none", **OBJECT) is None
     assert family.said(f"{thought}A{closing}B").text == ("AB" if special else f"A{closing}B")
+
+
+@pytest.mark.parametrize("opener", ["template", "model"])
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_call_is_a_call_inside_a_thought_too(tmp_path, name, opener):
+    syntax = SYNTAXES[name]
+    family = Family(tmp_path, syntax, syntax.template("<think>" if opener == "template" else "{# <think> #}"))
+    thought, tricky = (
+        "Hm\n" if opener == "template" else "<think>Hm\n",
+        ("say", {"count": 1, "text": "</think>"}),
+    )
+    for call in (CALLS[1], tricky):
+        for fields in (TOOLS, {"tools": tools_of(SCHEMAS)}, REQUIRED, TOOLS | OBJECT):
+            for ending in ("", "\n", "\n</think>\n\n"):
+                assert family.said(thought + family.spell([call]) + ending, **fields) == ("Hm", "", [call])
+    one, two = family.spell(CALLS[1:2]), family.spell(CALLS[2:3])
+    said = family.said(f"{thought}{one} and so</think>\n\nNow:\n{two}", **TOOLS)
+    assert said == ("Hm and so", "Now:", CALLS[1:3])
+    talk = f"I write {one.partition('say_no')[0]}somehow"
+    assert family.said(f"{thought}{talk}</think>Hi", **TOOLS) == (f"Hm\n{talk}", "Hi", [])
+
+
+def test_a_reply_may_end_or_go_on_after_a_call(family):
+    one, two = family.spell(CALLS[1:2]), family.spell(CALLS[2:3])
+    for fields in (TOOLS, REQUIRED):
+        assert family.said(f"{one}\n", **fields) == ("", "", CALLS[1:2])
+        assert family.said(f"{one}\n\n{two}", **fields) == ("", "", CALLS[1:3])
+    assert family.said(f"First{one}\nThen\n{two} done.", **TOOLS) == ("", "First\nThen done.", CALLS[1:3])
+
+
+def test_mistral_small_may_write_any_id_or_none(tmp_path):
+    family = Family(tmp_path, SYNTAXES["mistral small 3.2"])
+    text = "[TOOL_CALLS]say_no[CALL_ID]aB3dE6gH9[ARGS]{}[TOOL_CALLS]say_no[ARGS]{}"
+    assert family.said(text, **TOOLS) == ("", "", [CALLS[1]] * 2)
+
+
+@pytest.mark.parametrize("tags", TAGS)
+@pytest.mark.parametrize("opener", ["template", "model"])
+@pytest.mark.parametrize("fields", [{}, TOOLS, OBJECT], ids=["text", "tools", "json"])
+def test_a_budget_ends_the_thought(tmp_path, tags, opener, fields):
+    (opening, closing, special), syntax = TAGS[tags], SYNTAXES["hermes"]
+    opening = opening.strip()
+    family = Family(
+        tmp_path, syntax, syntax.template(opening if opener == "template" else f"{{# {opening} #}}"), special
+    )
+    opening = "" if opener == "template" else opening
+
+    def said(thought, budget):
+        return family.said(f"{opening}{thought}{closing}{{}}", thinking_budget=budget, **fields)
+
+    # Each digit is a token, and so is each of the two bytes of the letter.
+    assert said("12345", 5) == ("12345", "{}", []) and said("123", 5) == ("123", "{}", [])
+    assert said("1234é", 5) == ("1234é", "{}", []) and said("", 0) == ("", "{}", [])
+    assert said("123456", 5) is None and said("1", 0) is None
 
 
 def test_granite_s_wrapper_is_left_out(tmp_path):
@@ -346,7 +339,7 @@ def test_any_text_is_sorted_the_same_however_it_is_cut():
     tags = find_tags("".join(words))
 
     def sort(pieces, thinking):
-        thoughts = Thoughts(tags, thinking)
+        thoughts = Thoughts(Markup({}, False, tags, thinking))
         answer = "".join(thoughts.push(0, piece) for piece in pieces) + thoughts.push(None, "")
         return answer, text_of(thoughts.asides, "thought")
 

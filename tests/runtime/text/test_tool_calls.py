@@ -12,17 +12,22 @@ from tank_runtime import load_tokenizer
 from tank_runtime.completions.choices import calls_of, text_of
 from tank_runtime.engine import Request
 from tank_runtime.errors import RequestError
+from tank_runtime.text.calls.grammar import AllowedCalls, CallRules
 from tank_runtime.text.calls.hermes import HERMES
 from tank_runtime.text.calls.llama3 import LLAMA_3
 from tank_runtime.text.calls.reading import CallReader
 from tank_runtime.text.chat.conversation import Conversations
 from tank_runtime.text.chat.dialect import Dialect
 from tank_runtime.text.grammars.matcher import Grammars
-from tank_runtime.text.grammars.rules import Rules, json_rule
+from tank_runtime.text.grammars.rules import Rules
+from tank_runtime.text.grammars.structures import json_rule
 from tank_runtime.text.messages import Function
 
 PAD, EOS = 0, 2
-FUNCTIONS = [Function("say", parameters={"properties": {"text": {"type": "string"}}}), Function("say_no")]
+FUNCTIONS = [
+    Function("say", parameters={"properties": {"text": {"type": "string"}}}, strict=True),
+    Function("say_no", strict=True),
+]
 SAY = ("say", {"text": 'é } \\" <tool_call> {', "more": {"a": []}})
 NO = ("say_no", {})
 BOOLEAN = json_rule({"type": "boolean"})
@@ -38,9 +43,10 @@ def tokenizer(request, tmp_path_factory):
 
 
 def accepts(tokenizer, form, otherwise, several, text):
-    lark = (rules := Rules()).lark(
-        form.rule(rules, FUNCTIONS, otherwise, several, PAD if form.lead else None)
-    )
+    """`otherwise` is the rule for a reply without calls: "" for any text, and None if there must be one."""
+    rules, allowed = Rules(), AllowedCalls(FUNCTIONS, otherwise is None, several)
+    calls = CallRules(rules, form, allowed, rules.add(otherwise) if otherwise else "")
+    lark = rules.lark(calls.reply(PAD if form.leading_token else None))
     grammar = Grammars(tokenizer, tokenizer.backend.get_vocab_size() + 5, [EOS], {}).compile(lark)
     return follow(grammar, tokenizer, text, {}) is not None
 
@@ -65,7 +71,7 @@ def test_what_the_grammar_allows_is_read_back_however_it_is_cut(tokenizer, form,
     text, rng = content + form.spell(*calls), random.Random(0)
     assert accepts(tokenizer, form, otherwise, True, text)
     for _ in range(20):
-        reader = CallReader(form, {"say": {}, "say_no": {}}, otherwise)
+        reader = CallReader(form, FUNCTIONS, otherwise == "")
         parts = [part for piece in cut_up(text, rng) for part in reader.read(piece, None)] + reader.read(
             "", "stop"
         )

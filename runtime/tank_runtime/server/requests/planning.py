@@ -14,7 +14,7 @@ from ...bundle.pooling import Pooling
 from ...bundle.sampling import SamplingDefaults
 from ...errors import RequestError, TankError
 from ...text.chat.prompting import Prompter, Reading
-from ...text.grammars.rules import structure_rule
+from ...text.grammars.structures import structure_rule
 from ...text.messages import Chat, Json, unsupported
 from ...text.tokenization.tokenizer import Tokenizer
 from ..errors import ApiError

@@ -109,7 +109,7 @@ class _Worker:
     def _compile(self, plan: Plan) -> Matcher:
         lark, plan.reading.lark = plan.reading.lark, ""
         try:
-            return self._planner.prompter.grammars.compile(lark, plan.body.stops)
+            return self._planner.prompter.grammars.compile(lark, plan.body.stops, plan.reading.budget)
         except RequestError as error:
             raise ApiError(400, str(error), plan.param) from None
 

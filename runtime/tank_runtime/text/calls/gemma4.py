@@ -1,23 +1,37 @@
-"""Gemma 4: like JSON, but with bare and sorted keys, and a token for the quotes of a string."""
+"""Gemma 4: like JSON, but with bare keys, and a token for the quotes of a string."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from ..grammars.rules import Rules, literal
-from ..messages import Json
+from ..grammars.branches import Branch
+from ..grammars.json_rules import JsonRules
+from ..grammars.rules import literal
+from ..grammars.schemas import to_json
+from ..messages import Function
 from ..reply.scanning import Scanner, Wait
-from .format import CallFormat, pass_json, to_json
-from .pairs import Pairs, pass_string, string_rule
-from .schemas import Member, Parameters, keyword
+from .arguments import pass_json
+from .format import CallFormat
+from .pairs import PairRules, Pairs
+from .raw_strings import pass_raw_string, raw_string_terminal
 
 _QUOTE = '<|"|>'
 
 
+class _GemmaRules(PairRules):
+    def branch(self, branch: Branch) -> str | None:
+        if branch.type != "string":
+            return JsonRules.branch(self, branch)  # Nested values have the same notation as the outermost.
+        text = raw_string_terminal(branch, _QUOTE)
+        return text and f"{literal(_QUOTE)} {self.rules.lazy(f'{text} {literal(_QUOTE)}')}"
+
+    def punctuation(self, character: str) -> str:
+        return literal(character)
+
+
 @dataclass(frozen=True)
-class _Pairs(Pairs):
+class _GemmaPairs(Pairs):
     def spell(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
             arguments = {key: arguments[key] for key in sorted(arguments, key=str.lower)}
@@ -30,59 +44,43 @@ class _Pairs(Pairs):
             return f"{{{self.spell(value)}}}"
         return _QUOTE + value + _QUOTE if isinstance(value, str) else to_json(value)
 
-    def members(self, parameters: Parameters, branch: Json) -> list[Member]:
-        return sorted(
-            parameters.members(branch), key=lambda each: (each.name is None, str(each.name).lower())
-        )
+    def rules_class(self) -> type[PairRules]:
+        return _GemmaRules
 
-    def value_rule(self, parameters: Parameters, branches: list[Json], rules: Rules) -> str:
-        def body() -> str:
-            strings = [each for each in branches if each["type"] == "string"]
-            nested = [each for each in branches if each["type"] in ("object", "array")]
-            values = [self._nested_rule(parameters, each, rules) for each in nested]
-            if strings:
-                values.append(f"{literal(_QUOTE)} {string_rule(parameters, strings, _QUOTE, rules)}")
-            if others := [each for each in branches if each["type"] not in ("string", "object", "array")]:
-                values.append(Pairs.value_rule(self, parameters, others, rules))
-            return self.one_of(parameters, values, rules)
-
-        return rules.shared((parameters.name, json.dumps(branches)), body)
-
-    def _nested_rule(self, parameters: Parameters, branch: Json, rules: Rules) -> str:
-        if "const" in branch:
-            # In pieces, so that its bracket is the same lexeme as another branch's.
-            return " ".join(map(literal, self.spell_value(branch["const"])))
-        if branch["type"] == "object":
-            return f'"{{" {self.object_rule(parameters, branch, rules)} "}}"'
-        parameters.check(branch)
-        least, most = keyword(branch, "minItems", int, 0), keyword(branch, "maxItems", int)
-        if most == 0 or not (items := parameters.branches(branch.get("items"))):
-            return '"[" "]"'
-        item = self.value_rule(parameters, items, rules)
-        more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}'
-        return f'"[" ({item} {more}){"?" * (not least)} "]"'
-
-    def read_value(self, scan: Scanner, types: frozenset[str]) -> Wait[None]:
-        closers: list[str] = []  # A stack, as a model may nest deeper than Python can recurse.
+    def read_value(self, scan: Scanner, key: str, function: Function, odd_keys: list[str]) -> Wait[None]:
+        # The open brackets are on a stack, as a model may nest deeper than Python can recurse.
+        brackets: list[str] = []
         while True:
-            comma = ", "
-            if (yield from scan.takes(_QUOTE)):
-                yield from pass_string(scan, _QUOTE)
-            elif scan.held[0] in "{[":
-                closers.append("}" if scan.held[0] == "{" else "]")
+            opened = yield from scan.sees_any("{[")
+            if opened:
+                brackets.append(opened)
                 scan.emit("arguments", scan.take(1))
-                comma = ""
+            elif (yield from scan.takes(_QUOTE)):
+                yield from pass_raw_string(scan, _QUOTE)
             else:
                 yield from pass_json(scan)
-            while closers and (yield from scan.takes(closers[-1])):
-                scan.emit("arguments", closers.pop())
-                comma = ", "
-            if not closers:
+            first = bool(opened)
+            while brackets and not (yield from self._enter_member(scan, brackets[-1], odd_keys, first)):
+                scan.emit("arguments", scan.take(1))
+                brackets.pop()
+                first = False
+            if not brackets:
                 return
-            yield from scan.takes(comma[:1])
-            key = to_json((yield from scan.until(":"))) + ": " if closers[-1] == "}" else ""
-            scan.emit("arguments", comma + key)
+
+    def _enter_member(self, scan: Scanner, bracket: str, odd_keys: list[str], first: bool) -> Wait[bool]:
+        """Moves up to the next value in an array or an object. Returns False before the closing bracket."""
+        comma = "" if first else ", "
+        if bracket == "{":
+            if (key := (yield from self.read_key(scan, odd_keys, first))) is None:
+                return False
+            scan.emit("arguments", f"{comma}{to_json(key)}: ")
+        else:
+            if (yield from scan.sees("]")):
+                return False
+            yield from scan.takes(comma.strip())
+            scan.emit("arguments", comma)
+        return True
 
 
-_PAIRS = _Pairs("", ":", "", separator=",", end="}")
+_PAIRS = _GemmaPairs("", ":", "", separator=",", end="}")
 GEMMA_4 = CallFormat("<|tool_call>", "<|tool_call>call:", "{", "}<tool_call|>", arguments=_PAIRS)

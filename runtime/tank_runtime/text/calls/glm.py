@@ -1,7 +1,7 @@
 """GLM-4.7: the name, then an element for each key and each value."""
 
+from .elements import Elements
 from .format import CallFormat
-from .pairs import BarePairs
 
-_PAIRS = BarePairs("<arg_key>", "</arg_key><arg_value>", "</arg_value>", separator="", end="</")
+_PAIRS = Elements("<arg_key>", "</arg_key><arg_value>", "</arg_value>", separator="", end="</")
 GLM = CallFormat("<tool_call>", "<tool_call>", "", "</tool_call>", arguments=_PAIRS)

@@ -1,26 +1,28 @@
-"""The grammar of a reply in gpt-oss's channels. `text.reply.channels` reads its calls back."""
+"""The grammar of a reply in gpt-oss's channels. `reply/channels.py` reads its calls back."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from ..grammars.rules import Rules, literal
-from ..messages import Function
+from ..grammars.rules import Rules, either, literal
 from ..reply.channels import Marks
-from .format import Arguments
+from .arguments import JSON_ARGUMENTS
+from .grammar import AllowedCalls
 
 
-def reply_rule(rules: Rules, marks: Marks, functions: Sequence[Function], otherwise: str | None) -> str:
-    """Any thoughts, then one call or an answer. `otherwise` is as for `CallFormat.rule`."""
+def reply_rule(rules: Rules, marks: Marks, allowed: AllowedCalls, answer: str, one_thought: bool) -> str:
+    """Thoughts, then one call or an answer. `answer` is as for `CallRules`."""
     start, channel, constrain, message, end = (f"<[{token}]>" for token in marks[:5])
-    body, typed = f'{message} TEXT {end} {start} "assistant"', rules.add(f'" " {constrain}? "json"')
+    body = f'{message} TEXT {end} {start} "assistant"'
+    content_type = rules.add(f'" "? {constrain} "json" | " " ("json" | "code")')
     endings = []
-    if otherwise is not None:
-        endings.append(f'{channel} "final" {typed}? {message} {rules.add(otherwise or "TEXT")}')
-    for function in functions:
+    if not allowed.required:
+        endings.append(f'{channel} "final" {content_type}? {message} {answer or "TEXT"}')
+    # The model also makes calls in the channel of its thoughts.
+    call_channel = rules.add(f'{channel} ("commentary" | "analysis")')
+    for function, rule in zip(allowed.functions, JSON_ARGUMENTS.rules(allowed.functions, rules), strict=True):
         recipient = literal(f" to=functions.{function.name}")
-        header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'
-        endings.append(f"{header} {typed}? {message} {Arguments().rule(function, rules)}")
-    # What it says before a call is part of the answer, so that has to be free text.
-    preamble = f'({channel} "commentary" {body})?' if functions and otherwise == "" else ""
-    return f'({channel} "analysis" {body})* {preamble} ({" | ".join(endings)})'
+        header = f"({call_channel} {recipient} | {recipient} {call_channel})"
+        endings.append(f"{header} {content_type}? {message} {rule}")
+    # What it says before a call is part of the answer, so that is allowed only if the answer is free text.
+    free_text = allowed.functions and not (answer or allowed.required)
+    preamble = f'({channel} "commentary" {body})?' if free_text else ""
+    return f'({channel} "analysis" {body}){"?" if one_thought else "*"} {preamble} {either(endings)}'

@@ -3,5 +3,5 @@
 from .format import CallFormat
 
 LLAMA_3 = CallFormat(
-    '{"name": "', '{"name": "', '", "parameters": ', "}", "\n", tagged=False, lead="<|python_tag|>"
+    '{"name": "', '{"name": "', '", "parameters": ', "}", "\n", tagged=False, leading_token="<|python_tag|>"
 )

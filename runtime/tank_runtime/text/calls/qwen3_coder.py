@@ -1,7 +1,7 @@
 """Qwen3-Coder and Qwen3.5: an element for the function, and one for each parameter."""
 
+from .elements import Elements
 from .format import CallFormat
-from .pairs import BarePairs
 
 QWEN3_CODER = CallFormat(
     "<tool_call>",
@@ -9,5 +9,5 @@ QWEN3_CODER = CallFormat(
     ">\n",
     "</function>\n</tool_call>",
     "\n",
-    arguments=BarePairs("<parameter=", ">\n", "\n</parameter>\n", separator="", end="</"),
+    arguments=Elements("<parameter=", ">\n", "\n</parameter>\n", separator="", end="</"),
 )

@@ -1,54 +1,92 @@
-"""Tool calls, read back from a reply."""
+"""Reads tool calls back from a reply."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-from ..messages import NAME_CHARACTERS
+from ..messages import NAME_CHARACTERS, Function
 from ..reply.scanning import Part, Scanner, Wait
-from .format import CallFormat, Types
+from .format import CallFormat
 
 
 class CallReader:
-    """Splits a reply that follows `CallFormat.rule` into text and calls, as it arrives.
+    """Splits a reply that follows `CallRules` into text and calls, as it arrives.
 
-    The blanks between a text and a call belong to neither. With `only_whole`, a call is kept back until its
-    arguments have ended.
+    `free_text` says whether text may come around the calls. The blanks before a call are dropped.
+    With `only_whole`, a call is kept back until its arguments have ended.
     """
 
     def __init__(
-        self, form: CallFormat, types: Mapping[str, Types], otherwise: str | None, only_whole: bool = False
+        self, form: CallFormat, functions: Sequence[Function], free_text: bool, only_whole: bool = False
     ) -> None:
-        self._form, self._types, self._otherwise, self._only_whole = form, types, otherwise, only_whole
+        self._form, self._only_whole = form, only_whole
+        self._functions = {function.name: function for function in functions}
+        self._free_text = free_text and form.tagged
         self._scanner, self._in_arguments = Scanner(self._parse), False
         self._unsent: list[Part] = []
         #: Whether the text has calls, and none that was broken off.
-        self.ends_in_call = False
+        self.has_whole_calls = False
+        #: If the first call came inside a thought, the caller sets this to the tag that would close it.
+        self.awaited_tag = ""
 
-    def read(self, text: str, reason: str | None) -> list[Part]:
-        """`reason` is why the reply has ended, if it has. At "length", a call is given as far as it got."""
-        parts, self._unsent = self._unsent + self._scanner.push(text, reason is not None), []
+    def read(self, text: str, reason: str | None, cut_off: str = "") -> list[Part]:
+        """`reason` is why the reply has ended, if it has. At "length", a call is given as far as it got.
+
+        `cut_off` is what the model wrote after the end of the text, from a stop string on.
+        """
+        scan, trigger = self._scanner, self._form.trigger
+        parts, self._unsent = self._unsent + scan.push(text, False), []
+        if reason is not None:
+            fragment = scan.held.lstrip()
+            if fragment and cut_off and trigger.startswith((fragment + cut_off)[: len(trigger)]):
+                scan.kind_at_end = None
+            parts += scan.push("", True)
         if self._only_whole and self._in_arguments and reason != "length":
             last = max(at for at, (kind, _) in enumerate(parts) if kind == "call")
             parts, self._unsent = parts[:last], parts[last:]
         return parts
 
     def _parse(self, scan: Scanner) -> Wait[None]:
-        form = self._form
-        scan.rest = None if self._otherwise is None else "text"
-        if self._otherwise == "" and form.tagged:
-            yield from scan.pass_until(form.trigger, "text", trim=True)
-        elif not (yield from scan.takes(form.trigger)):
+        if self._free_text:
+            yield from scan.pass_until(self._form.trigger, "text", trim=True)
+        elif not (yield from scan.takes(self._form.trigger)):
             yield from scan.pass_all()
-        scan.rest = None
+        while (yield from self._pass_run(scan)):
+            yield from self._pass_to_trigger(scan)
+
+    def _pass_run(self, scan: Scanner) -> Wait[bool]:
+        """Emits the calls that follow one trigger. Returns False if they are not well formed."""
+        form = self._form
+        scan.kind_at_end = None
         more = yield from scan.takes(form.after_trigger)
         while more:
-            self.ends_in_call = False
+            self.has_whole_calls = False
             name = yield from scan.span(NAME_CHARACTERS)
-            if name not in self._types or not (yield from scan.takes(form.middle)):
-                return
+            if form.id_marker and (yield from scan.takes(form.id_marker)):
+                yield from scan.span(r"\w-")
+            if name not in self._functions or not (yield from scan.takes(form.middle)):
+                return False
             scan.emit("call", name)
             self._in_arguments = True
-            yield from form.arguments.read(scan, self._types[name])
-            self._in_arguments, self.ends_in_call = False, True
-            more = yield from scan.takes(form.tail + form.separator + form.head)
+            yield from form.arguments.read(scan, self._functions[name])
+            self._in_arguments, self.has_whole_calls = False, True
+            if not (yield from scan.takes(form.tail)):
+                return False
+            more = bool(form.opening) and (yield from scan.takes(form.separator + form.head))
+        return self.has_whole_calls and (yield from scan.takes(form.closing))
+
+    def _pass_to_trigger(self, scan: Scanner) -> Wait[None]:
+        """Emits what follows a run of calls, unless that is only blanks."""
+        trigger = self._form.trigger
+        blanks = yield from scan.span(r"\s")
+        scan.held = blanks + scan.held
+        if self.awaited_tag:
+            scan.kind_at_end = "thought" if self._free_text else None
+            end = yield from scan.pass_before([trigger, self.awaited_tag], "thought", trim=True)
+            yield from scan.until(end)
+            if end == trigger:
+                return
+            self.awaited_tag, scan.kind_at_end = "", None
+            yield from scan.span(r"\s")
+        scan.kind_at_end = "text" if self._free_text else None
+        yield from scan.pass_until(trigger, "text", trim=True)

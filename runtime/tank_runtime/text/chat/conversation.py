@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...errors import RequestError
-from ..calls.format import CallFormat, to_json
+from ..calls.format import CallFormat
 from ..calls.hermes import HERMES
+from ..grammars.schemas import to_json
 from ..messages import FieldError, FunctionCall, Json, Message, ToolCall
 from ..tokenization.template import ChatTemplate
 from .dialect import Dialect

@@ -8,8 +8,9 @@ from typing import Any
 
 from ...errors import TankError
 from ..calls import FORMATS
-from ..calls.format import CallFormat, to_json
+from ..calls.format import EXAMPLE_ID, CallFormat
 from ..calls.hermes import HERMES
+from ..grammars.schemas import to_json
 from ..reply.thoughts import find_tags
 from ..tokenization.tokenizer import Tokenizer
 
@@ -21,7 +22,7 @@ class Dialect:
         self.tags = None if tokenizer.channels else find_tags(tokenizer.templates.get("default", ""))
         text = _probe(tokenizer)
         lists_tools = _DESCRIPTION in text
-        #: None if it is not one of ours.
+        #: It is None if the template writes calls in a syntax that tank does not know.
         self.form = next((form for form in FORMATS if _writes(form, text)), None)
         if self.form is None and lists_tools and "7319" not in text:
             # It writes no calls, but may tell the model how to.
@@ -31,7 +32,7 @@ class Dialect:
         )
         sample = (self.form or HERMES).spell(*[("f", {"a": "b"})] * 2)
         sample += "".join([*self.tags[:2], *self.tags.answer]) if self.tags else ""
-        #: The special tokens in those, with their text.
+        #: The special tokens in its calls and thoughts, with their text.
         self.tokens = {
             tokenizer.special.ids[each]: each for each in tokenizer.special.pattern.findall(sample)
         }
@@ -48,7 +49,7 @@ def _probe(tokenizer: Tokenizer) -> str:
     function = {"name": "probe", "description": _DESCRIPTION, "parameters": parameters}
     texts = []
     for count, content, arguments in itertools.product((2, 3), ("", None), (_ARGUMENTS, to_json(_ARGUMENTS))):
-        call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        call = {"id": EXAMPLE_ID, "type": "function", "function": {"name": "probe", "arguments": arguments}}
         messages: list[Any] = [
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": content, "tool_calls": [call]},

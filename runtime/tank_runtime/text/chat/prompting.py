@@ -10,11 +10,13 @@ import msgspec
 
 from ..calls import harmony
 from ..calls.format import CallFormat
+from ..calls.grammar import AllowedCalls, CallRules, name_stems
 from ..calls.reading import CallReader
+from ..grammars.budget import ThinkingBudget
 from ..grammars.matcher import Grammars
-from ..grammars.rules import Rules
-from ..messages import AllowedTools, Chat, FieldError, Function, Json, NamedTool, unsupported
-from ..reply.thoughts import Markup, Tags, thought_rules
+from ..grammars.rules import Rules, either, literal
+from ..messages import AllowedTools, Chat, FieldError, Json, NamedTool, unsupported
+from ..reply.thoughts import Markup, Tags
 from ..tokenization.tokenizer import Tokenizer
 from .conversation import Conversations, for_template
 from .dialect import Dialect
@@ -26,14 +28,16 @@ _TEMPLATE_INPUTS = {"self", "messages", "tools", "add_generation_prompt"}
 class Reading:
     """How a reply is constrained and read. The default is for any text."""
 
-    #: The grammar, if any.
+    #: The grammar, or "" for none.
     lark: str = ""
     markup: Markup | None = None
-    #: If the reply may hold tool calls: makes a reader of them.
+    #: It makes a reader of tool calls, if the reply may hold any.
     reader: Callable[[], CallReader] | None = None
-    #: If it must hold none: what it would begin one with, and those of them that are tokens.
+    #: If the reply must hold no calls, these are the texts that would begin one, and their tokens.
     forbidden: Sequence[str] = ()
     banned: Sequence[int] = ()
+    #: `Grammars.compile` enforces it, along with the grammar.
+    budget: ThinkingBudget | None = None
 
 
 class Prompter:
@@ -64,39 +68,62 @@ class Prompter:
         return conversations.render(messages, tools, variables | chat.chat_template_kwargs, continues)
 
     def reading(self, chat: Chat, prompt: str, form: CallFormat, answer: str, has_stops: bool) -> Reading:
-        """For the reply to what `render` gave."""
-        functions, required = _callable(chat)
-        otherwise, rules, reading = None if required else answer, Rules(), Reading()
-        marks = None if chat.continue_final_message else self._tokenizer.channels
-        if marks:
-            if functions or answer or chat.tempted:
-                reading.lark = rules.lark(harmony.reply_rule(rules, marks, functions, otherwise))
-            return reading
-        start = answer and rules.add(answer)
-        if functions:
-            if otherwise and not form.tagged:
-                raise unsupported("response_format", "With this model's calls, which are JSON, a constraint")
-            several = chat.parallel_tool_calls and not isinstance(chat.tool_choice, NamedTool)
-            lead = self._tokenizer.backend.token_to_id(form.lead) if form.lead else None
-            start = form.rule(rules, functions, otherwise, several, lead)
-            types = {function.name: form.arguments.types(function) for function in functions}
-            # Whether there is another answer is all that it needs of that rule.
-            reading.reader = functools.partial(CallReader, form, types, otherwise and "answer", has_stops)
-        elif chat.tempted and not answer:
-            called = (
-                call for each in map(for_template, chat.messages) for call in each.get("tool_calls", ())
-            )
-            names = [*(tool.function.name for tool in chat.tools), *(c["function"]["name"] for c in called)]
-            reading.forbidden = form.markup(names)
-            ids = map(self._tokenizer.backend.token_to_id, reading.forbidden)
-            reading.banned = [token for token in ids if token is not None and token < self._vocab_size]
+        """Says how to constrain and read the reply to what `render` gave."""
+        allowed, marks = _allowed_calls(chat), self._tokenizer.channels
+        if marks and not chat.continue_final_message:
+            budget = None if chat.thinking_budget is None else ThinkingBudget(chat.thinking_budget, marks)
+            if not (allowed.functions or answer or budget or chat.tempted):
+                return Reading()
+            rules = Rules()
+            start = harmony.reply_rule(rules, marks, allowed, answer and rules.add(answer), bool(budget))
+            return Reading(rules.lark(start), budget=budget)
+
         tags, thinking = self._thought_after(prompt, chat)
-        reading.markup = Markup(self._dialect.tokens, bool(start), tags, thinking)
-        if start and tags:
-            rules.lines += thought_rules(tags, thinking)
-            start = f"thoughts {start}"
-        reading.lark = start and rules.lark(start)
+        constrained, reading = bool(allowed.functions or answer), Reading()
+        markup = Markup(self._dialect.tokens, constrained, tags, thinking)
+        if allowed.functions:
+            if answer and not (form.tagged or allowed.required):
+                raise unsupported("response_format", "With this model's calls, which are JSON, a constraint")
+            free_text = not (answer or allowed.required)
+            reading.reader = functools.partial(CallReader, form, allowed.functions, free_text, has_stops)
+            if tags and form.tagged:
+                names = tuple(dict.fromkeys(name_stems(form, allowed.functions).values()))
+                markup = markup._replace(call_head=form.opening + form.head, call_names=names)
+        elif chat.tempted and not answer:
+            self._forbid_calls(reading, chat, form)
+        if tags and chat.thinking_budget is not None:
+            reading.budget = ThinkingBudget(chat.thinking_budget, markup)
+        if constrained or reading.budget:
+            reading.lark = self._lark(form, allowed, answer, markup)
+        reading.markup = markup
         return reading
+
+    def _lark(self, form: CallFormat, allowed: AllowedCalls, answer: str, markup: Markup) -> str:
+        rules = Rules()
+        answer = answer and rules.add(answer)
+        calls = CallRules(rules, form, allowed, answer) if allowed.functions else None
+        leading_token = (
+            self._tokenizer.backend.token_to_id(form.leading_token) if form.leading_token else None
+        )
+        reply = calls.reply(leading_token) if calls else answer or "TEXT"
+        if not (tags := markup.tags):
+            return rules.lark(reply)
+        endings = [rf"{rules.lazy(f'TEXT {literal(tags.closing)}')} /\n{{1,2}}/? {reply}"]
+        if calls and markup.call_head:
+            endings.append(calls.within_thought(tags.closing))
+        if not (answer or allowed.required):
+            endings.append("TEXT")  # As without a grammar, the reply may end inside its thought.
+        if markup.thinking:
+            return rules.lark(either(endings))
+        opening = rules.lazy(rf"/\n?/ {literal(tags.opening)}")
+        return rules.lark(f"{opening} {either(endings)} | {reply}")
+
+    def _forbid_calls(self, reading: Reading, chat: Chat, form: CallFormat) -> None:
+        called = (call for each in map(for_template, chat.messages) for call in each.get("tool_calls", ()))
+        names = [*(tool.function.name for tool in chat.tools), *(call["function"]["name"] for call in called)]
+        reading.forbidden = form.markup(names)
+        ids = map(self._tokenizer.backend.token_to_id, reading.forbidden)
+        reading.banned = [token for token in ids if token is not None and token < self._vocab_size]
 
     def _thought_after(self, prompt: str, chat: Chat) -> tuple[Tags | None, bool]:
         """The tags of a thought that may come, and whether the prompt has opened it."""
@@ -110,13 +137,14 @@ class Prompter:
         return None if end.endswith(tags.closing) else tags, end.endswith(tags.opening)
 
 
-def _callable(chat: Chat) -> tuple[list[Function], bool]:
-    """The functions that the reply may call, and whether it must call one."""
+def _allowed_calls(chat: Chat) -> AllowedCalls:
     functions, choice = {tool.function.name: tool.function for tool in chat.callable_tools}, chat.tool_choice
     if len(functions) < len(chat.callable_tools):
         raise FieldError("Two tools have the same name.", "tools")
-    if any((each.parameters or {}).get("type", "object") != "object" for each in functions.values()):
-        raise FieldError('The parameters of a tool must be a schema of type "object".', "tools")
+    for function in functions.values():
+        types = (function.parameters or {}).get("type", "object")
+        if "object" not in (types if isinstance(types, list) else [types]):
+            raise FieldError(f'The parameters of {function.name} must be a schema of type "object".', "tools")
     names, required = set(functions), choice == "required"
     if isinstance(choice, NamedTool):
         names, required = {choice.function.name}, True
@@ -125,4 +153,5 @@ def _callable(chat: Chat) -> tuple[list[Function], bool]:
         required = choice.allowed_tools.mode == "required"
     if names - functions.keys() or (required and not names):
         raise FieldError("tool_choice asks for a tool that is not in tools.", "tool_choice")
-    return [function for name, function in functions.items() if name in names], required
+    several = chat.parallel_tool_calls and not isinstance(choice, NamedTool)
+    return AllowedCalls([each for name, each in functions.items() if name in names], required, several)

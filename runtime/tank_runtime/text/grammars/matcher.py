@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ...errors import RequestError
+from ..reply.channels import Marks
 from ..tokenization.tokenizer import Tokenizer
+from .budget import ThinkingBudget, ThoughtCounter
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+#: Any of an object's thousands of properties may come next, which is more than the default limits allow for.
+_LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbose_errors=False)
+#: An agent sends the same tools with each turn, so its grammar is compiled once.
+_KEPT_GRAMMARS = 4
 
 
 class _Vocabulary:
@@ -23,16 +29,16 @@ class _Vocabulary:
         self._tokenizer, self.eos_token_id = tokenizer, eos_token_ids[0]
         other = {token: text.encode() for token, text in markup.items()} | dict.fromkeys(eos_token_ids, b"")
         pieces = [other.get(token, tokenizer.piece(token)) for token in range(vocab_size)]
-        self._pieces = dict(enumerate(pieces))
+        self.pieces = dict(enumerate(pieces))
         self.special_token_ids = [token for token, piece in enumerate(pieces) if not piece]
         self.tokens = [piece or b"<%d>" % token for token, piece in enumerate(pieces)]
         self._id_of = {piece: token for token, piece in enumerate(pieces) if piece}
         self._longest = max(map(len, pieces))
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens that spell `data` inside a text: the usual ones if they do, or else the longest."""
+        """Spells `data` inside a text: with the usual tokens if they do that, or else with the longest."""
         ids = self._tokenizer.encode(data.decode(errors="ignore"))
-        if all(pieces := [self._pieces.get(token, b"") for token in ids]) and b"".join(pieces) == data:
+        if all(pieces := [self.pieces.get(token, b"") for token in ids]) and b"".join(pieces) == data:
             return ids
         ids, start = [], 0
         while start < len(data):
@@ -51,31 +57,51 @@ class Matcher:
     The tokens in `ends` are allowed wherever `eos` is.
     """
 
-    def __init__(self, matcher: LLMatcher, eos: int, ends: Sequence[int], mask: bytes | None = None) -> None:
-        self._matcher, self._eos, self._ends = matcher, eos, ends
-        self.mask = mask or self._next_mask()
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        eos: int,
+        ends: Sequence[int],
+        counter: ThoughtCounter | None,
+        mask: bytes = b"",
+    ) -> None:
+        self._matcher, self._eos, self._ends, self._counter = matcher, eos, ends, counter
+        self.mask = self._within_budget(mask or self._grammar_mask())
 
     def start(self) -> Matcher:
-        return Matcher(self._matcher.deep_copy(), self._eos, self._ends, self.mask)
+        counter = self._counter and self._counter.restarted()
+        return Matcher(self._matcher.deep_copy(), self._eos, self._ends, counter, self.mask)
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
-        self.mask = self._next_mask()
+        if self._counter:
+            self._counter.accept(token)
+        self.mask = self._within_budget(self._grammar_mask())
 
     def wait(self, seconds: float) -> None:
-        """Its mask is never late."""
+        """Returns at once, since `accept` has computed the mask."""
 
-    def _next_mask(self) -> bytes:
+    def _grammar_mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().partition("\n")[0]
             raise RequestError(f"The schema, regex or grammar cannot be enforced: {cause[:500]}")
-        if not (self._ends and mask[self._eos // 8] >> self._eos % 8 & 1):
-            return mask
-        wider = bytearray(mask)
-        for token in self._ends:
-            wider[token // 8] |= 1 << token % 8
-        return bytes(wider)
+        return _with_tokens(mask, self._ends) if self._ends and _allows(mask, self._eos) else mask
+
+    def _within_budget(self, mask: bytes) -> bytes:
+        forced = self._counter.forced_token(functools.partial(_allows, mask)) if self._counter else None
+        return mask if forced is None else _with_tokens(bytes(len(mask)), [forced])
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
+def _with_tokens(mask: bytes, tokens: Sequence[int]) -> bytes:
+    wider = bytearray(mask)
+    for token in tokens:
+        wider[token // 8] |= 1 << token % 8
+    return bytes(wider)
 
 
 class Grammars:
@@ -89,17 +115,33 @@ class Grammars:
     ) -> None:
         self._tokenizer, self._vocab_size, self._eos_token_ids = tokenizer, vocab_size, list(eos_token_ids)
         self._markup = markup
-        self._index: LLTokenizer | None = None
+        self._compiled = functools.lru_cache(_KEPT_GRAMMARS)(self._compile)
 
-    def compile(self, lark: str, stops: Sequence[str] = ()) -> Matcher:
+    def compile(self, lark: str, stops: Sequence[str] = (), budget: ThinkingBudget | None = None) -> Matcher:
         """A special token that is one of `stops` may end a reply, as EOS does."""
         if not self._eos_token_ids:
             raise RequestError("This model has no EOS token, so it cannot end a constrained reply.")
-        if self._index is None:
-            vocabulary = _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids, self._markup)
-            self._index = LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._eos_token_ids)
         special = self._tokenizer.special.ids
         ends = [special[stop] for stop in stops if special.get(stop, self._vocab_size) < self._vocab_size]
         ends = [token for token in ends if token not in self._markup]
-        matcher = LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
-        return Matcher(matcher, self._eos_token_ids[0], ends)
+        counter = self._counter(budget) if budget else None
+        return Matcher(self._compiled(lark).deep_copy(), self._eos_token_ids[0], ends, counter)
+
+    def _compile(self, lark: str) -> LLMatcher:
+        return LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+
+    def _counter(self, budget: ThinkingBudget) -> ThoughtCounter:
+        if isinstance(budget.markup, Marks):
+            closing = [budget.markup.end]
+        else:
+            assert budget.markup.tags
+            closing = self._vocabulary(budget.markup.tags.closing.encode())
+        return ThoughtCounter(budget, closing, self._vocabulary.pieces.__getitem__)
+
+    @functools.cached_property
+    def _vocabulary(self) -> _Vocabulary:
+        return _Vocabulary(self._tokenizer, self._vocab_size, self._eos_token_ids, self._markup)
+
+    @functools.cached_property
+    def _index(self) -> LLTokenizer:
+        return LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=self._eos_token_ids)

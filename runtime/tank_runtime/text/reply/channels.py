@@ -55,6 +55,9 @@ def opens_reply(marks: Marks, prompt: Sequence[int], piece: Callable[[int], byte
 class Channels:
     """Sorts the text of one reply."""
 
+    #: As in `Thoughts`. A tag here is always one token.
+    within_tag = False
+
     def __init__(self, marks: Marks) -> None:
         self._marks, self._header = marks, ""
         self._within: Literal["header", "answer", "thought", "arguments"] = "header"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Literal, TypeVar
 
 #: A "call" holds a function's name, and the "arguments" after it are its JSON, in any number of parts.
@@ -18,16 +18,16 @@ class Scanner:
 
     def __init__(self, parse: Callable[[Scanner], Wait[None]]) -> None:
         self.held = ""
-        #: What the held text is, should no more come. With None it is dropped.
-        self.rest: Kind | None = "text"
+        #: If the text ends here, what is held is emitted as this kind. With None it is dropped.
+        self.kind_at_end: Kind | None = "text"
         self.parts: list[Part] = []
         self._parser = parse(self)
 
     def push(self, text: str, final: bool) -> list[Part]:
         self.held += text
         next(self._parser, None)
-        if final and self.rest:
-            self.emit(self.rest, self.take(len(self.held)))
+        if final and self.kind_at_end:
+            self.emit(self.kind_at_end, self.take(len(self.held)))
         parts, self.parts = self.parts, []
         return parts
 
@@ -57,26 +57,53 @@ class Scanner:
             yield
         return self.take(other.start())
 
+    def sees_any(self, literals: Iterable[str]) -> Wait[str | None]:
+        """The first of `literals` that comes next, if any does."""
+        for literal in literals:
+            if (yield from self.sees(literal)):
+                return literal
+        return None
+
     def until(self, end: str) -> Wait[str]:
-        """What comes before `end`. It moves past both."""
-        while end not in self.held:
+        """Returns what comes before `end`, and moves past both."""
+        searched = 0
+        while self.held.find(end, searched) < 0:
+            searched = max(0, len(self.held) - len(end))
             yield
         text, _, self.held = self.held.partition(end)
         return text
 
+    def pass_before(
+        self, ends: Sequence[str], kind: Kind, edit: Callable[[str], str] = str, trim: bool = False
+    ) -> Wait[str]:
+        """Emits text as it comes, up to the first of `ends`, and returns that one. It stays held.
+
+        With `trim`, the blanks before it stay held too.
+        """
+        while True:
+            at, end = min((_start_of(end, self.held), end) for end in ends)
+            found, text = self.held.startswith(end, at), self.held[:at]
+            self.emit(kind, edit(self.take(len(text.rstrip() if trim else text))))
+            if found:
+                return end
+            yield
+
     def pass_until(
         self, end: str, kind: Kind, edit: Callable[[str], str] = str, trim: bool = False
     ) -> Wait[None]:
-        """As `until`, but emits the text as it comes. `trim` leaves out the blanks before `end`."""
-        while end not in (held := self.held):
-            starts = range(max(0, len(held) - len(end) + 1), len(held))
-            settled = held[: next((at for at in starts if end.startswith(held[at:])), len(held))]
-            self.emit(kind, edit(self.take(len(settled.rstrip() if trim else settled))))
-            yield
-        text = yield from self.until(end)
-        self.emit(kind, edit(text.rstrip() if trim else text))
+        """As `pass_before`, but it moves past `end`, and drops the blanks that `trim` has held."""
+        yield from self.pass_before([end], kind, edit, trim)
+        yield from self.until(end)
 
     def pass_all(self) -> Wait[None]:
         while True:
             self.emit("text", self.take(len(self.held)))
             yield
+
+
+def _start_of(end: str, text: str) -> int:
+    """Where `end` starts in `text`, or may turn out to once more has come. Otherwise the length of `text`."""
+    if (at := text.find(end)) >= 0:
+        return at
+    starts = range(max(0, len(text) - len(end) + 1), len(text))
+    return next((at for at in starts if end.startswith(text[at:])), len(text))

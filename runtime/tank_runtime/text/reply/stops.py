@@ -19,7 +19,7 @@ class Stops:
         self._by_last = {last: tuple(strings) for last, strings in by_last.items()}
 
     def find(self, text: str, searched: int) -> slice | None:
-        """The place of the one that ends first, after `searched`. Where tokens begin makes no difference."""
+        """Returns the place of the string that ends first after `searched` characters, if any does."""
         for end, character in enumerate(text[searched:], searched + 1):
             if (strings := self._by_last.get(character)) and text.endswith(strings, 0, end):
                 return slice(end - next(len(each) for each in strings if text.endswith(each, 0, end)), end)
@@ -37,6 +37,8 @@ class Search:
         self._stops, self._held = stops, ""
         #: Whether a string has appeared, and which.
         self.stopped, self.found = False, ""
+        #: That string and the rest of the piece that completed it.
+        self.cut_off = ""
 
     def push(self, new: str, final: bool = False) -> str:
         stops, held = self._stops, self._held
@@ -46,7 +48,7 @@ class Search:
             return new
         text, settled = held + new, 0
         if found := stops.find(text, len(held)):
-            self.stopped, self.found = True, text[found]
+            self.stopped, self.found, self.cut_off = True, text[found], text[found.start :]
             return text[: found.start]
         for character in text:
             if not final and character in stops.firsts and stops.begin_with(text[settled:]):

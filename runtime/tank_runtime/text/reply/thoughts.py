@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from .scanning import Part, Scanner, Wait
@@ -13,7 +12,7 @@ from .scanning import Part, Scanner, Wait
 class Tags(NamedTuple):
     opening: str
     closing: str
-    #: Around the answer that follows, if the model wraps that too.
+    #: Some models also wrap the answer that follows, in these two tags.
     answer: tuple[str, ...] = ()
 
 
@@ -26,7 +25,7 @@ _TAGS = (
 
 
 def find_tags(template: str) -> Tags | None:
-    """Those that a chat template's source names."""
+    """Returns the tags that a chat template's source names."""
     named = (tags for tags in _TAGS if tags.opening in template or tags.closing in template)
     return next((tags for tags in named if all(tag in template for tag in tags.answer)), None)
 
@@ -36,33 +35,36 @@ class Markup(NamedTuple):
 
     #: The special tokens among its tags, with their text. They count as that text until the answer begins.
     tokens: Mapping[int, str]
-    #: Whether they do in the answer too, as they must where a grammar or a reader of calls looks at it.
+    #: Whether they count as text in the answer too, as they must if a grammar or a reader of calls sees it.
     throughout: bool
     tags: Tags | None = None
     #: Whether the prompt has opened the thought.
     thinking: bool = False
-
-
-def thought_rules(tags: Tags, thinking: bool) -> list[str]:
-    """`thoughts`, for the start of a reply. It takes what `Thoughts` does, and needs `TEXT`."""
-    closed = [f"thought[lazy]: TEXT {json.dumps(tags.closing)}", r"closed: thought /\n{1,2}/?"]
-    if thinking:
-        return ["thoughts: closed", *closed]
-    return ["thoughts: (opened closed)?", rf"opened[lazy]: /\n?/ {json.dumps(tags.opening)}", *closed]
+    #: Inside a thought, a call begins with this text followed by one of `call_names`. The text alone is only
+    #: the model's talk about calls.
+    call_head: str = ""
+    call_names: Sequence[str] = ()
 
 
 class Thoughts:
-    """Sorts the text of one reply, as `Channels` does. The blanks around a thought belong to nothing."""
+    """Sorts the text of one reply, as `Channels` does. The blanks around a thought are dropped."""
 
-    def __init__(self, tags: Tags, thinking: bool) -> None:
-        self._tags, self._opened, self._scanner = tags, thinking, Scanner(self._parse)
+    def __init__(self, markup: Markup) -> None:
+        self._markup, self._scanner = markup, Scanner(self._parse)
         #: Whether the latest text was part of a thought, and whether the last tag has passed.
-        self.thinking, self.answering = thinking, False
-        #: What is not the answer. Another thread may take from it.
+        self.thinking, self.answering = markup.thinking, False
+        #: If the answer began with a call inside the thought, this is the closing tag that may still come.
+        self.awaited_tag = ""
+        #: The parts that are not the answer. Another thread may take from it.
         self.asides: deque[Part] = deque()
 
+    @property
+    def within_tag(self) -> bool:
+        """Whether the latest text may be the start of a tag."""
+        return bool(self._scanner.held.strip())
+
     def push(self, token: int | None, text: str) -> str:
-        """As much of a token's `text` as belongs to the answer. The last `token` is None."""
+        """Returns as much of a token's `text` as belongs to the answer. The last `token` is None."""
         if self.answering:
             return text
         parts = self._scanner.push(text, token is None)
@@ -70,16 +72,30 @@ class Thoughts:
         return "".join(text for kind, text in parts if kind == "text")
 
     def _parse(self, scan: Scanner) -> Wait[None]:
-        opening, closing, answer = self._tags
-        if self._opened or (yield from scan.takes(opening)) or (yield from scan.takes("\n" + opening)):
-            scan.rest, self.thinking = None, True
+        assert self._markup.tags
+        opening, closing, answer = self._markup.tags
+        if self.thinking or (yield from scan.takes(opening)) or (yield from scan.takes("\n" + opening)):
+            scan.kind_at_end, self.thinking = None, True
             yield from scan.span(r"\s")
-            scan.rest = "thought"
-            yield from scan.pass_until(closing, "thought", trim=True)
-            scan.rest, self.thinking = None, False
+            scan.kind_at_end = "thought"
+            if (yield from self._pass_thought(scan, closing)):
+                self.awaited_tag = closing
+            scan.kind_at_end, self.thinking = None, False
             yield from scan.span(r"\n")
-            scan.rest = "text"
+            scan.kind_at_end = "text"
             if answer and (yield from scan.takes(answer[0])):
                 yield from scan.pass_until(answer[1], "text")
         self.answering = True
         yield from scan.pass_all()
+
+    def _pass_thought(self, scan: Scanner, closing: str) -> Wait[bool]:
+        """Moves past the closing tag and returns False, or moves up to a call and returns True."""
+        head = self._markup.call_head
+        ends = [closing, head] if head else [closing]
+        while (yield from scan.pass_before(ends, "thought", trim=True)) != closing:
+            blanks = yield from scan.span(r"\s")
+            if (yield from scan.sees_any(head + name for name in self._markup.call_names)):
+                return True
+            scan.emit("thought", blanks + scan.take(1))
+        yield from scan.until(closing)
+        return False

@@ -1,0 +1,120 @@
+"""Arguments as elements, whose strings have no quotes. Only the function's schema tells "1" from 1."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ...errors import RequestError
+from ..grammars.branches import Branch
+from ..grammars.rules import either, literal
+from ..grammars.schemas import References, keyword, member_schemas, to_json
+from ..grammars.validation import Validator
+from ..messages import Function, Json
+from ..reply.scanning import Scanner, Wait
+from .arguments import PYTHON_WORDS
+from .pairs import PairRules, Pairs
+from .raw_strings import pass_raw_string, raw_string_terminal
+
+#: One value of each type that is not a string.
+_OTHER_TYPES: list[Any] = [None, True, 0, 0.5, [], {}]
+_NOT_JSON = object()
+
+
+@dataclass(frozen=True)
+class Elements(Pairs):
+    def spell_value(self, value: Any) -> str:
+        return value if isinstance(value, str) else to_json(value)
+
+    def rules_class(self) -> type[PairRules]:
+        return _ElementRules
+
+    def read_value(self, scan: Scanner, key: str, function: Function, odd_keys: list[str]) -> Wait[None]:
+        parameter = _Parameter(function.parameters or {}, key)
+        if parameter.is_always_text():
+            yield from pass_raw_string(scan, self.after)
+            return
+        text = yield from scan.until(self.after)
+        # A strict grammar follows JSON, so it may have let the closing tag into one of its strings.
+        while function.strict and _decoded(text) is _NOT_JSON and not parameter.fits(text):
+            text += self.after + (yield from scan.until(self.after))
+        scan.emit("arguments", parameter.as_json(text))
+
+
+class _ElementRules(PairRules):
+    def options(self, branches: list[Branch]) -> list[str]:
+        after = self.pairs.after
+        texts = [raw_string_terminal(each, after) for each in branches if each.type == "string"]
+        if "TEXT" in texts:
+            return [self.rules.lazy(f"TEXT {literal(after)}")]
+        options = []
+        for branch in branches:
+            if branch.type == "string":
+                continue
+            # In a terminal of its own, `null` would be lost to the lexer while it may still begin a string.
+            if terminal := self.terminal(branch):
+                texts.append(terminal)
+            elif rule := self.branch(branch):
+                options.append(f"{rule} {literal(after)}")
+        if any(texts):
+            options.append(self.rules.lazy(f"{either(filter(None, texts))} {literal(after)}"))
+        return options
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return msgspec.json.decode(PYTHON_WORDS.get(text.strip(), text))
+    except (msgspec.DecodeError, RecursionError):
+        return _NOT_JSON
+
+
+class _Parameter:
+    """What a function's schema says of one key. Unless the function is strict, that may be nonsense."""
+
+    def __init__(self, parameters: Json, key: str) -> None:
+        self._references, self._key = References(parameters), key
+        self._found: dict[int, Json | None] = {}
+        self._schema: Json | None = None
+        with contextlib.suppress(RequestError, RecursionError):
+            self._schema = self._find(parameters)
+
+    def is_always_text(self) -> bool:
+        return self.fits("", only_types=True) and not any(self.fits(v, only_types=True) for v in _OTHER_TYPES)
+
+    def as_json(self, text: str) -> str:
+        """Reads `text` as JSON unless only the string fits the schema, or failing that its types."""
+        value = _decoded(text)
+        if value is _NOT_JSON or isinstance(value, str) or (text != text.strip() and self.fits(text)):
+            return to_json(text)
+        for only_types in (False, True):
+            if self.fits(value, only_types):
+                break
+            if self.fits(text, only_types):
+                return to_json(text)
+        return PYTHON_WORDS.get(text.strip(), text)
+
+    def fits(self, value: Any, only_types: bool = False) -> bool:
+        try:
+            return Validator(self._references, only_types).fits(self._schema, value)
+        except (RequestError, RecursionError):
+            return True
+
+    def _find(self, schema: Any) -> Json | None:
+        """Returns a schema for the key's value, or None if `schema` says nothing of that key."""
+        if not isinstance(schema, dict):
+            return None
+        if id(schema) not in self._found:
+            self._found[id(schema)] = None  # A schema may refer to itself.
+            inner = keyword(schema, "allOf", list, [])
+            if "$ref" in schema:
+                inner = [*inner, self._references.target(schema)]
+            terms = [*member_schemas(schema, self._key), *map(self._find, inner)]
+            for name in ("anyOf", "oneOf"):
+                if options := list(filter(None, map(self._find, keyword(schema, name, list, [])))):
+                    terms.append({"anyOf": options})
+            terms = [each for each in terms if isinstance(each, dict)]
+            self._found[id(schema)] = {"allOf": terms} if terms else None
+        return self._found[id(schema)]

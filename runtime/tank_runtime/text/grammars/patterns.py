@@ -1,0 +1,52 @@
+"""The regular expressions in a JSON schema, which may match anywhere in a string."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from llguidance import LLMatcher, LLTokenizer
+
+from .rules import Rules, either, regex
+
+#: An escape, a class of characters, the start of a lookaround, or one character.
+_ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
+_NOT_REGULAR = re.compile(r"[$^]|\(\?<?[=!]|\\[bB1-9]")
+#: `may_match` runs while a reply is read, where it must not hold up other replies.
+_LONGEST_CHECKED = 1000
+
+
+def pattern_terminal(pattern: str) -> str | None:
+    """Returns a terminal for the strings that match, or None if the pattern is beyond a terminal."""
+    if len(pattern) > _LONGEST_CHECKED**2 or pattern.count("[") > _LONGEST_CHECKED:
+        return None
+    alternatives: list[list[str]] = [[]]
+    depth = 0
+    for atom in _ATOM.findall(pattern):
+        depth += atom.startswith("(") - (atom == ")")
+        if atom == "|" and depth == 0:
+            alternatives.append([])
+        else:
+            alternatives[-1].append(atom)
+    terminals = []
+    for atoms in alternatives:
+        before, atoms = ("", atoms[1:]) if atoms[:1] == ["^"] else ("TEXT ", atoms)
+        after, atoms = ("", atoms[:-1]) if atoms[-1:] == ["$"] else (" TEXT", atoms)
+        if any(map(_NOT_REGULAR.fullmatch, atoms)):
+            return None
+        terminals.append(before + regex("".join(atoms), ascii_classes="dw") + after)
+    return either(terminals)
+
+
+def may_match(pattern: str, text: str) -> bool:
+    """Is False only if `text` is known not to match. Unlike Python's `re`, it takes bounded time."""
+    if max(len(pattern), len(text)) > _LONGEST_CHECKED or not (terminal := pattern_terminal(pattern)):
+        return True
+    rules = Rules()
+    matcher = LLMatcher(_bytes_as_tokens(), rules.lark(rules.terminal(terminal)), log_level=0)
+    return matcher.is_error() or (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting())
+
+
+@functools.cache
+def _bytes_as_tokens() -> LLTokenizer:
+    return LLTokenizer("byte")
