@@ -20,7 +20,7 @@ from tank_runtime.errors import SourceError
 
 from ..fields import Fields, read_start
 from ..tensors import DTYPES, LazyTensor, TensorType
-from . import streaming
+from . import streaming, unfinished
 
 MAGIC = b"IRPA"
 #: Magic, major and minor version, own size, next header, flags, entry count, and three (offset, length).
@@ -48,8 +48,9 @@ def write(path: Path, tensors: Mapping[str, LazyTensor], advance: Callable[[int]
 
 
 def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
-    """An entry without tensor metadata is given as bytes. Unless `checked`, checksums are ignored."""
+    """An entry without tensor metadata is given as bytes. Unless `checked`, damaged values pass."""
     tensors: dict[str, LazyTensor] = {}
+    without_checksum = []
     for name, metadata, offset, length in _entries(path):
         kind, checksum = TensorType((length,), "u8"), None
         if metadata.startswith(_PREFIX):
@@ -62,12 +63,17 @@ def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
             raise _damaged(path, f"{name} is {kind}, but has {length} bytes")
         if name in tensors:
             raise _damaged(path, f"it holds {name} twice")
-        tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, kind, offset, checksum))
+        tensors[name] = LazyTensor(
+            kind, functools.partial(_load, path, name, kind, offset, checksum, checked)
+        )
+        if checked and not checksum:
+            without_checksum.append(unfinished.Extent(name, kind.shape, offset, offset + length))
+    unfinished.refuse_zero_tail(path, without_checksum)
     return tensors
 
 
 def _index(tensors: Mapping[str, LazyTensor], checksums: Mapping[str, str]) -> bytes:
-    """All that comes before the data. Its size does not depend on the checksums."""
+    """Returns all that comes before the data. Its size does not depend on the checksums."""
     table, labels, offset = bytearray(), bytearray(), 0
     for name, lazy in tensors.items():
         kind = lazy.type
@@ -87,7 +93,7 @@ def _index(tensors: Mapping[str, LazyTensor], checksums: Mapping[str, str]) -> b
 
 
 def _entries(path: Path) -> Iterator[tuple[str, bytes, int, int]]:
-    """The name, metadata, offset and length of each entry, all of them within the file."""
+    """Yields the name, metadata, offset and length of each entry, all of them within the file."""
     header = read_start(path, _HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise _damaged(path, "it has no IRPA header")
@@ -131,7 +137,9 @@ def _entries(path: Path) -> Iterator[tuple[str, bytes, int, int]]:
         yield name, label(*places[2:]), data_at + offset, length
 
 
-def _load(path: Path, name: str, kind: TensorType, offset: int, checksum: str | None) -> Tensor:
+def _load(
+    path: Path, name: str, kind: TensorType, offset: int, checksum: str | None, checked: bool
+) -> Tensor:
     tensor = torch.empty(kind.shape, dtype=DTYPES[kind.dtype])
     data = streaming.bytes_of(tensor)
     try:
@@ -142,6 +150,8 @@ def _load(path: Path, name: str, kind: TensorType, offset: int, checksum: str | 
         raise SourceError(f"Cannot read {path}: {error.strerror}.") from error
     if not complete or checksum not in (None, streaming.checksum(data)):
         raise _damaged(path, f"{name} does not match its checksum")
+    if checked and not checksum:
+        unfinished.refuse_holes(path, name, data, kind.shape, kind.itemsize)
     return tensor
 
 

@@ -21,7 +21,7 @@ from tank_runtime.errors import SourceError
 
 from ..fields import Fields, read_start
 from ..tensors import LazyTensor, TensorType
-from . import streaming
+from . import streaming, unfinished
 
 _DTYPES = {
     "F32": "f32",
@@ -68,16 +68,31 @@ def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
         for name in dict.fromkeys([*checksums.values, *file.keys()]):
             entry, checksum = file.get_slice(name), checksums.get(name, str, None) if checked else None
             kind = TensorType(tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype(), entry.get_dtype()))
-            tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, checksum))
+            tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, checksum, checked))
+    if checked and not checksums.values:
+        unfinished.refuse_zero_tail(path, _extents(path))
     return tensors
 
 
-def _load(path: Path, name: str, checksum: str | None) -> Tensor:
+def _extents(path: Path) -> list[unfinished.Extent]:
+    """The library has validated the header, but it does not give the offsets."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return [
+            unfinished.Extent(name, entry["shape"], *(file.tell() + at for at in entry["data_offsets"]))
+            for name, entry in header.items()
+        ]
+
+
+def _load(path: Path, name: str, checksum: str | None, checked: bool) -> Tensor:
     # A mapping for each tensor: pages that were read leave memory with the tensor, not with the file.
     with _opened(path) as file:
         tensor = file.get_tensor(name)
     if checksum and checksum != streaming.checksum(streaming.bytes_of(tensor)):
         raise SourceError(f"{path} is damaged: {name} does not match its checksum. Copy or convert it again.")
+    if checked and not checksum:
+        unfinished.refuse_holes(path, name, streaming.bytes_of(tensor), tensor.shape, tensor.itemsize)
     return tensor
 
 

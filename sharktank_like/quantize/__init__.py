@@ -16,7 +16,7 @@ from ..layers import Projection
 from ..model.checkpoint import Checkpoint
 from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
 from ..tensors import DTYPES, FP8, UNQUANTIZED, LazyTensor, TensorType
-from . import rounding
+from . import ranges, rounding
 from .calibrate import Calibration
 
 #: Calibrated scales leave room for values this many times the largest that was seen.
@@ -98,7 +98,7 @@ def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
     for name in checkpoint.config.tensor_shapes().keys() & tensors.keys():
         stored = tensors[name].type.dtype
         if stored != dtype and not (name.endswith("norm.weight") and stored == "f32" != checkpoint.dtype):
-            tensors[name] = tensors[name].map(functools.partial(_narrowed, name=name, dtype=dtype), dtype)
+            tensors[name] = tensors[name].map(functools.partial(ranges.narrow, name=name, dtype=dtype), dtype)
     return replace(checkpoint, tensors=tensors, dtype=dtype)
 
 
@@ -180,8 +180,12 @@ def store(
 
 def _dequantized(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
     matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
+    check = ranges.f16_check(name + WEIGHT)
     for span, rows in _chunked(checkpoint, name, rounding.CHUNK)():
-        matrix[span] = _narrowed(rows, name + WEIGHT, dtype)
+        matrix[span] = rows
+        if dtype == "f16":
+            check.add(rows, matrix[span])
+    check.finish()
     return matrix
 
 
@@ -196,13 +200,6 @@ def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
     columns = tensors[name + ORDER].load().view(-1, shape[1]).argsort()
     expert = torch.arange(shape[0]) // (shape[0] // len(columns))
     return lambda: ((span, rows.gather(1, columns[expert[span]])) for span, rows in chunks())
-
-
-def _narrowed(values: Tensor, name: str, dtype: str) -> Tensor:
-    result = values.to(DTYPES[dtype])
-    if dtype == "f16" and result.isinf().any():
-        raise OptionError(f"{name} has values too large for f16. Use --dtype bf16 or f32.")
-    return result
 
 
 def _calibrated(calibration: Calibration | None, key: str, fp8: str) -> LazyTensor:

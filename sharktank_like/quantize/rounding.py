@@ -15,6 +15,7 @@ from ..formats import CODED, WeightFormat, integers
 from ..formats.grouped import TILE
 from ..tensors import DTYPES
 from .compensate import Compensator, Moments
+from .ranges import RangeCheck
 
 #: Each call goes through a matrix once, and yields slices of its rows with their values in f32.
 Chunks = Callable[[], Iterator[tuple[slice, Tensor]]]
@@ -60,9 +61,16 @@ def encode(
         measures.append(moments.output_energy)
     energies = torch.zeros(len(measures), 2, dtype=torch.float64)
     fill = _fill_groups if form.group else _fill_floats
+    # fp8 has f32 scales, which cover any weights.
+    has_f16_scales = bool(form.group) or scale.dtype == torch.float16
+    tolerance = 0.02 if form.group and form.grouped.bits == 8 else 0.15
+    check = RangeCheck(name, form.storage, tolerance, "Use fp8-weight, or --keep-unquantized.")
     for rows, rounded in fill(name, chunks, form, compensator, codes, scale):
+        if has_f16_scales:
+            check.add(rows, rounded)
         difference = rounded.sub_(rows)
         energies += torch.tensor([[measure(difference), measure(rows)] for measure in measures])
+    check.finish()
     return codes, scale, (energies[:, 0] / energies[:, 1].clamp(min=1e-300)).sqrt().float()
 
 

@@ -11,6 +11,7 @@ import torch
 from ..fields import Fields
 from ..model.bert import ACTIVATIONS, Bert, BertConfig
 from ..model.checkpoint import check_tensors
+from ..quantize.ranges import narrow
 from ..tensors import UNQUANTIZED
 from . import huggingface
 from .source import Source
@@ -59,7 +60,7 @@ def read_settings(source: Source) -> tuple[BertConfig, str | None]:
     return config, huggingface.declared_dtype(fields)
 
 
-def read(source: Source, config: BertConfig, dtype: torch.dtype) -> Bert:
+def read(source: Source, config: BertConfig, dtype: str) -> Bert:
     with torch.device("meta"):
         model = Bert(config)
     stored = source.tensors()
@@ -78,9 +79,9 @@ def read(source: Source, config: BertConfig, dtype: torch.dtype) -> Bert:
     check_tensors(
         {name: found[name] for name in found if name not in heads}, dict(expected), str(source.path)
     )
-    model.load_state_dict(
-        {name: found[_source_name(name)].load().to(dtype, copy=True) for name in shapes}, assign=True
-    )
+    # The copies stay as they are if the mapped file changes.
+    weights = {name: narrow(found[_source_name(name)].load(), name, dtype).clone() for name in shapes}
+    model.load_state_dict(weights, assign=True)
     return model.eval().requires_grad_(False)
 
 

@@ -33,6 +33,7 @@ from ..progress import progress
 from ..sources.gguf import layout
 from ..tensor_names import WEIGHT
 from ..tensors import LazyTensor, TensorType
+from .gguf_values import encode
 
 _LOG = logging.getLogger(__name__)
 #: The values of `--gguf-type`.
@@ -101,7 +102,7 @@ class GgufOutput:
             writer.write_ti_data_to_file()
             with progress("Writing weights", self.nbytes, "B") as bar:
                 for name, tensor in self._tensors.items():
-                    writer.write_tensor_data(_encode(name, tensor.load(), self._types[name]))
+                    writer.write_tensor_data(encode(name, tensor.load(), self._types[name]))
                     bar.update(self._size(name))
         finally:
             writer.close()
@@ -242,23 +243,6 @@ def _stored_type(kind: TensorType, wanted: GgmlType) -> GgmlType:
     if len(kind.shape) == 1:
         return GgmlType.F32
     return GgmlType.F16 if kind.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
-
-
-def _encode(name: str, values: Tensor, kind: GgmlType) -> np.ndarray:
-    """Goes through a matrix some rows at a time, so that it is never whole in f32."""
-    rows = values.reshape(-1, values.shape[-1])
-    out = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
-    step = max(1, 2**20 // rows.shape[1])
-    largest = {GgmlType.F16: 65504, GgmlType.Q8_0: 65504 * 127}.get(kind, torch.finfo(torch.float32).max)
-    for start in range(0, len(rows), step):
-        chunk = rows[start : start + step].float().contiguous()
-        if not chunk.abs().max() <= largest:
-            raise OptionError(f"{name} holds NaN or values too large for {kind.name}. Try --gguf-type bf16.")
-        if kind == GgmlType.BF16:
-            out[start : start + step] = chunk.bfloat16().view(torch.uint8).numpy()
-        else:
-            out[start : start + step] = gguf.quantize(chunk.numpy(), kind).view(np.uint8)
-    return out
 
 
 def _cannot_run(style: GgufStyle, feature: str) -> OptionError:

@@ -12,7 +12,6 @@ from torch.export import Dim
 
 from sharktank_like.sources import encoder
 from sharktank_like.sources.source import Source
-from sharktank_like.tensors import DTYPES
 from tank_runtime.bundle.file_names import POOLING
 from tank_runtime.bundle.pooling import Pooling, from_modules
 from tank_runtime.cli.common import flag
@@ -47,7 +46,7 @@ def write_encoder_bundle(source: Source, path: Path, options: Mapping[str, Any],
             f"--max-seq-len is {longest}, and must be from 4 to the model's {positions} positions."
         )
     on_cpu = find_target(options.get("target", "auto")).name == "cpu"
-    model = encoder.read(source, config, DTYPES[options.get("dtype", "f32" if on_cpu else declared or "f32")])
+    model = encoder.read(source, config, options.get("dtype", "f32" if on_cpu else declared or "f32"))
     source.check_unchanged()
 
     tokens = min(longest, 9)

@@ -11,8 +11,8 @@ import torch
 
 from sharktank_like import quantize
 from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.quantize.ranges import narrow
 from sharktank_like.tensor_names import WEIGHT
-from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import OptionError
 from tank_runtime.lora import Base, Factors, read_adapter
 
@@ -43,7 +43,4 @@ def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
 
 def _merged(name: str, factors: Factors, dtype: str, weight: torch.Tensor) -> torch.Tensor:
     wide = weight.to(torch.float32, copy=True).addmm_(torch.tensor(factors.b), torch.tensor(factors.a))
-    merged = wide.to(DTYPES[dtype])
-    if merged.isinf().any():
-        raise OptionError(f"With --merge-lora, {name} has values too large for {dtype}. Use --dtype f32.")
-    return merged
+    return narrow(wide, f"With --merge-lora, {name}", dtype)

@@ -17,6 +17,7 @@ from torch import Tensor
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, gguf_parts, read_header
 
+from ...containers import unfinished
 from ...fields import Fields, read_start
 from ...formats import WeightFormat, ggml
 from ...formats.grouped import TILE
@@ -111,6 +112,8 @@ class Stored:
             raise SourceError(f"Cannot read {self.path}: {error.strerror}.") from error
         if len(data) < self.nbytes:
             raise damaged(self.path, f"it ends within {self.name}")
+        itemsize = 1 if self.is_packed else DTYPES[_WIDE[self.kind]].itemsize
+        unfinished.refuse_holes(self.path, self.name, data.data, self.shape, itemsize)
         return data
 
 
@@ -152,6 +155,8 @@ def read_part(path: Path) -> tuple[Fields, dict[str, Stored]]:
         tensors[entry.name] = replace(entry, offset=start + entry.offset)
         if (end := start + entry.offset + entry.nbytes) > size:
             raise damaged(path, f"it ends before {entry.name} does")
+    extents = [unfinished.Extent(t.name, t.shape, t.offset, t.offset + t.nbytes) for t in tensors.values()]
+    unfinished.refuse_zero_tail(path, extents)
     return metadata, tensors
 
 

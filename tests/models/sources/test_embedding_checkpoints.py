@@ -70,7 +70,7 @@ def test_names_from_pretraining(bert, tmp_path):
         )
     save_file(tensors, folder / "model.safetensors")
     torch.testing.assert_close(
-        *(bert_source.read(Source(each), config, torch.float32).state_dict() for each in (folder, bert))
+        *(bert_source.read(Source(each), config, "f32").state_dict() for each in (folder, bert))
     )
 
 
