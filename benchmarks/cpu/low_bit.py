@@ -47,13 +47,11 @@ def write_seeded(preset: str, path: Path) -> None:
     from sharktank_like.sources.opening import open_source
     from sharktank_like.tensors import DTYPES, LazyTensor
     from sharktank_like.writers.gguf import GgufOutput
-    from tank_runtime.bundle.manifest import Parameter
+    from tank_export.building.describing import describe_parameters
     from tank_runtime.device.seeded import seeded_weights
 
     shape = open_source(preset)
-    raw = seeded_weights(
-        {name: Parameter(t.type.shape, t.type.dtype) for name, t in shape.tensors.items()}, 0
-    )
+    raw = seeded_weights(describe_parameters(shape), 0)
     tensors = {
         name: LazyTensor(
             t.type, torch.from_numpy(raw[name]).view(DTYPES[t.type.dtype]).view(t.type.shape).detach

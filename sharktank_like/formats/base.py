@@ -48,6 +48,8 @@ class SmallFloat(Storage):
     largest: float
     smallest_normal: float
     mantissa_bits: int
+    #: The root mean square of seeded codes. If codes are packed, it is that of random bits.
+    seeded_rms: float
 
     def nearest(self, values: Tensor) -> Tensor:
         """Rounds to the format's values, in f32. Ties go to even, and what is too large is clamped.

@@ -47,4 +47,5 @@ FP6 = _Fp6(
     largest=28.0,
     smallest_normal=0.25,
     mantissa_bits=2,
+    seeded_rms=9.25,
 )

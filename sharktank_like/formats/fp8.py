@@ -14,5 +14,5 @@ _E4M3 = functools.partial(
     activations=("wide", "static", "dynamic", "pow2"),
     mantissa_bits=3,
 )
-FN = _E4M3("fp8_fn", "fp8_fn", largest=448.0, smallest_normal=2.0**-6)
-FNUZ = _E4M3("fp8_fnuz", "fp8_fnuz", largest=240.0, smallest_normal=2.0**-7)
+FN = _E4M3("fp8_fn", "fp8_fn", largest=448.0, smallest_normal=2.0**-6, seeded_rms=64.0)
+FNUZ = _E4M3("fp8_fnuz", "fp8_fnuz", largest=240.0, smallest_normal=2.0**-7, seeded_rms=32.0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from ..tensor_names import KV_SCALE, QKV
-from .base import Layer, PagedKv, Step
+from .base import Layer, PagedKv, SeededSize, Step
 from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
@@ -74,6 +74,10 @@ class Attention(Branch):
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {f"blk.{self.layer}{_SINKS}": (self.heads,)} if self.sinks else {}
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        # Large queries keep attention far from uniform, so that a fault in it shows.
+        return {f"blk.{self.layer}.attn_q": SeededSize(2.0), self.output.name: SeededSize(blocks**-0.5)}
 
     def state(self) -> tuple[int, PagedKv] | None:
         return (self.layer, PagedKv(self.kv_heads, self.head_dim, self.window)) if self.kv_matrices else None

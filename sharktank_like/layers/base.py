@@ -75,6 +75,16 @@ class Step:
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class SeededSize:
+    """The size of a seeded tensor, chosen so that the model behaves like a trained one, numerically."""
+
+    #: A matrix makes its output this many times as large as its input, and a vector's values are near it.
+    gain: float = 1.0
+    #: A vector's values are spread around zero instead.
+    centered: bool = False
+
+
 class Layer:
     """A frozen dataclass that names its weights and holds none. It is called with the model and the step.
 
@@ -91,6 +101,10 @@ class Layer:
 
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         """Describes each of its matrices that is not a plain linear's, by its name without a suffix."""
+        return {}
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        """Gives each size that is not the default, by name without a suffix, in a model of `blocks`."""
         return {}
 
     def state(self) -> tuple[int, State] | None:

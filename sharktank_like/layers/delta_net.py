@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, MatrixTraits, Recurrent, Step
+from .base import Layer, MatrixTraits, Recurrent, SeededSize, Step
 from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
@@ -60,6 +60,14 @@ class DeltaNet(Branch):
         # An adapter has its heads in the order of Hugging Face.
         traits = MatrixTraits(adaptable=not self.tiled)
         return {matrix.name: traits for each in self.projections for matrix in each.matrices}
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        sizes = {
+            "ssm_out": SeededSize(blocks**-0.5),
+            "ssm_a": SeededSize(-0.03),
+            "ssm_conv1d": SeededSize(0.5, True),
+        }
+        return {f"blk.{self.layer}.{name}": size for name, size in sizes.items()}
 
     def state(self) -> tuple[int, Recurrent]:
         matrices = self.value_heads * self.key_dim * self.value_dim

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import ops
 from ..tensor_names import BIAS, ORDER, WEIGHT
 from ..tensors import LazyTensor
-from .base import Layer, MatrixTraits, Step
+from .base import Layer, MatrixTraits, SeededSize, Step
 from .context import ModelContext
 from .mlp import GatedMlp
 from .network import Branch
@@ -84,6 +84,9 @@ class Experts(Branch):
             shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
             shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}
         return shapes
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        return {self.stacks[2].name: SeededSize(blocks**-0.5)}
 
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         gate, up, down = self.stacks

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ops
 from ..tensor_names import WEIGHT
 from .attention import attend, kv_scales
-from .base import Layer, MatrixTraits, PagedKv, Step
+from .base import Layer, MatrixTraits, PagedKv, SeededSize, Step
 from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
@@ -70,6 +70,10 @@ class LatentAttention(Branch):
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         # Kernels also read the expansion transposed, which no quantized format allows.
         return {self.expansion: MatrixTraits(unquantized=True)}
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        block = f"blk.{self.layer}"
+        return {f"{block}.attn_q": SeededSize(2.0), f"{block}.attn_output": SeededSize(blocks**-0.5)}
 
     def state(self) -> tuple[int, PagedKv]:
         return self.layer, PagedKv(1, self.latent_norm.size + self.rope_dim, latent=True)

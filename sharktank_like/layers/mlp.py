@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..tensor_names import DOWN, GATE_UP
-from .base import Step
+from .base import SeededSize, Step
 from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
@@ -35,6 +35,9 @@ class GatedMlp(Branch):
         gate_up = projection("ffn_gate_up", self.hidden_size, GATE_UP, self.intermediate_size)
         down = projection("ffn_down", self.intermediate_size, DOWN, self.hidden_size)
         return replace(gate_up, gate=self.activation), replace(down, multiplier=self.output_multiplier)
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        return {self.children()[1].name: SeededSize(blocks**-0.5)}
 
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, MatrixTraits, Step
+from .base import Layer, MatrixTraits, SeededSize, Step
 from .context import ModelContext
 from .embedding import Embedding
 from .layout import Layout
@@ -101,6 +101,12 @@ class Network(Layer):
     def children(self) -> tuple[Layer, ...]:
         sublayers = (sublayer for block in self.blocks for sublayer in block)
         return self.embedding, self.merge, *sublayers, self.norm, self.lm_head
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        # A tied table is as small as an output matrix, but a recurrent layer would magnify its rounding.
+        if self.lm_head.matrices[0].stored == self.embedding.name and not self.layout.recurrent:
+            return {}
+        return {self.embedding.name: SeededSize(self.embedding.hidden_size**0.5)}
 
     @functools.cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import ops
 from ..tensor_names import WEIGHT
-from .base import Layer
+from .base import Layer, SeededSize
 from .context import ModelContext
 
 
@@ -17,9 +17,13 @@ class RmsNorm(Layer):
     name: str
     size: int
     eps: float
+    seeded_gain: float = 1.0
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {self.name + WEIGHT: (self.size,)}
+
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        return {self.name: SeededSize(self.seeded_gain)}
 
     def setting(self, model: ModelContext) -> ops.Norm:
         """Describes this norm to an op that fuses it."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from sharktank_like.formats.base import SmallFloat
 from sharktank_like.layers import Experts
+from sharktank_like.layers.base import Layer, SeededSize
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.transformer import Transformer
-from sharktank_like.tensor_names import CODES, SCALE
-from sharktank_like.tensors import DTYPES
-from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool
+from sharktank_like.tensor_names import BIAS, CODES, ORDER, SCALE, WEIGHT
+from sharktank_like.tensors import DTYPES, FP8
+from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool, Seeding
 
 #: The pages that shortfin allocates, unless its operator asks for another number.
 _SHORTFIN_PAGES = 512
@@ -24,10 +27,36 @@ def describe_parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
         if form.group
     }
     words = {name + CODES: form.in_words() for name, form in checkpoint.formats.items()}
+    seedings = _seedings(checkpoint)
     return {
-        name: Parameter(tensor.type.shape, tensor.type.dtype, typical.get(name, ()), words.get(name, ""))
+        name: Parameter(
+            tensor.type.shape, tensor.type.dtype, typical.get(name, ()), words.get(name, ""), seedings[name]
+        )
         for name, tensor in checkpoint.tensors.items()
     }
+
+
+def _seedings(checkpoint: Checkpoint) -> dict[str, Seeding]:
+    """Joins the sizes that the layers declare with what each matrix's format says of its codes."""
+    network, sizes = checkpoint.config.network, defaultdict[str, SeededSize](SeededSize)
+    for layer in network.each(Layer):
+        sizes |= layer.seeded_sizes(len(network.blocks))
+    # What no layer lists is a scale of activations or of the cache.
+    seedings = dict.fromkeys(checkpoint.tensors, Seeding("constant", 1 / 16))
+    for name, shape in network.shapes.items():
+        owner = name.removesuffix(WEIGHT)
+        size = SeededSize(0.1, centered=True) if name.endswith(BIAS) else sizes[owner]
+        if len(shape) == 1:
+            seedings[name] = Seeding("normal" if size.centered else "uniform", size.gain)
+            continue
+        spread, stored = size.gain / shape[1] ** 0.5, checkpoint.weight_format(owner).stored
+        seedings |= {name: Seeding("normal", spread), owner + ORDER: Seeding("indices", shape[1])}
+        seedings |= {owner + CODES: Seeding("bits"), owner + SCALE: Seeding("scales", size.gain)}
+        if isinstance(stored, SmallFloat):
+            seedings[owner + SCALE] = Seeding("uniform", spread / stored.seeded_rms)
+            if stored.dtype in FP8:
+                seedings[owner + CODES] = Seeding("normal", stored.seeded_rms)
+    return seedings
 
 
 def shortfin_config(model: LanguageModel) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from ..machine.hardware import cpu_count
 from .file_names import MANIFEST, PROGRAMS
 from .manifest import FORMAT_VERSION, ITEM_BYTES, FileSum, Manifest
 from .migrations import migrate
+from .migrations.seeding import add_seeding
 
 MAX_MANIFEST_BYTES = 64 << 20
 #: Part of the format: a file's checksum is the hash of the hashes of its chunks.
@@ -58,7 +59,7 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
     # The runtime bounds token ids and pages by these numbers, so it must not trust edited ones.
     if checksum != _fields_sum(fields):
         raise BundleError(f"{path} was changed after it was written. {_REBUILD}")
-    return manifest
+    return add_seeding(manifest)
 
 
 def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:

@@ -17,6 +17,16 @@ ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8_fn": 1, "fp8_fnuz": 1, "u8": 1
 
 
 @dataclass(frozen=True)
+class Seeding:
+    """How to draw a parameter that stands in for trained weights."""
+
+    #: "normal" is around 0, and "uniform" within a quarter of `size`. "bits" are random bytes, "indices"
+    #: count up to `size` again and again, and "scales" are the parameter's `typical` runs times `size`.
+    kind: Literal["normal", "uniform", "constant", "bits", "indices", "scales"]
+    size: float = 1.0
+
+
+@dataclass(frozen=True)
 class Parameter:
     """One parameter global of the program."""
 
@@ -27,6 +37,8 @@ class Parameter:
     typical: tuple[tuple[str, int, float], ...] = ()
     #: Of a matrix's codes, in words.
     format: str = ""
+    #: A plain module's parameters have none. A draft head that borrows a parameter may differ in it.
+    seeding: Seeding | None = field(default=None, compare=False)
 
     @property
     def nbytes(self) -> int:

@@ -39,7 +39,9 @@ class Gemma4(sparse.Sparse):
 
     def block(self, layer: int) -> Block:
         def norm(name: str) -> RmsNorm:
-            return self.norm(f"blk.{layer}.{name}")
+            # Norms end its branches, so it is they that keep a seeded model's stream from growing.
+            gain = self.layers**-0.5 if name.startswith("post_") else 1.0
+            return replace(self.norm(f"blk.{layer}.{name}"), seeded_gain=gain)
 
         mlp = self.mlp(layer)
         if self.experts:
@@ -72,7 +74,9 @@ class Gemma4(sparse.Sparse):
             )
         parts = "qk" if source is None else "q"
         norms = tuple(self.norm(f"blk.{layer}.attn_{part}_norm", attention.head_dim) for part in parts)
-        return replace(attention, head_norms=norms, source=source)
+        # Its scores have no scale, so a seeded model has that in the norm of q.
+        q_norm = replace(norms[0], seeded_gain=2 * attention.head_dim**-0.5)
+        return replace(attention, head_norms=(q_norm, *norms[1:]), source=source)
 
     def source(self, layer: int) -> int | None:
         """Returns the layer whose cache `layer` reads, or None if it has its own."""
