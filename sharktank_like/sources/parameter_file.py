@@ -26,7 +26,7 @@ from . import sharktank
 from .migrations import version_1
 from .saved_config import read_saved_config
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: The containers that `write` can fill, by file suffix.
 WRITERS = {".irpa": irpa.write, ".safetensors": safetensors.write}
 _DESCRIPTION, _ASSET, _ERROR = "__tank__", "__tank__/", "__tank__/error/"
@@ -76,7 +76,7 @@ def read(path: Path) -> Checkpoint:
         dtype=fields.get("dtype", str),
         kv_fp8=fields.get("kv_fp8", str, None),
         errors=errors,
-        sampling=fields.get("sampling", SamplingDefaults | None, None) or SamplingDefaults(),
+        sampling=fields.get("sampling", SamplingDefaults | None, SamplingDefaults()),
     )
     fields.refuse_unread()
     checkpoint.check(str(path))
@@ -100,9 +100,8 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "formats": {name: dataclasses.asdict(form) for name, form in checkpoint.formats.items()},
         "kv_fp8": checkpoint.kv_fp8,
         "assets": sorted(checkpoint.assets),
+        "sampling": checkpoint.sampling.as_options(),
     }
-    if sampling := checkpoint.sampling.as_options():
-        description["sampling"] = sampling
     entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
     entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
     entries |= checkpoint.tensors

@@ -11,7 +11,7 @@ from ..machine.drivers import driver_named
 from .sampling import SamplingDefaults
 from .signature import Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 ITEM_BYTES = {"f32": 4, "bf16": 2, "f16": 2, "fp8_fn": 1, "fp8_fnuz": 1, "u8": 1, "i32": 4, "i64": 8}
 

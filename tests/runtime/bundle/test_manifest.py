@@ -43,8 +43,8 @@ def test_a_manifest_survives_an_editor(tmp_path, manifest):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format_version": 2', '"format_version": 3', "format version 3.*Upgrade"),
-        ('"format_version": 2', '"format_version": 1', "was changed"),
+        ('"format_version": 3', '"format_version": 4', "format version 4.*Upgrade"),
+        ('"format_version": 3', '"format_version": 1', "was changed"),
         ('"paged_kv"', '"ring"', "kind"),
         ('"paged_kv"', '"recurrent"', "first of the pools"),
         ('"f32",\n    "page', '"f17",\n    "page', "kv has the unknown dtype"),

@@ -8,9 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 from ..manifest import FORMAT_VERSION
-from . import version_1
+from . import version_1, version_2
 
-_UPGRADES = {1: version_1.upgrade}
+_UPGRADES = {1: version_1.upgrade, 2: version_2.upgrade}
 
 
 def migrate(fields: dict[str, Any], version: int) -> dict[str, Any]:
