@@ -40,7 +40,7 @@ def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) 
 
 
 def compile_directly(program: Program, vmfb: Path, target: Target) -> Compiled:
-    """The same VMFB as from the program's MLIR, for a target that has kernels."""
+    """Writes the same VMFB as from the program's MLIR, for a target that has kernels."""
     backend = backend_for(target)
     assert backend
     compile_entry_points(entry_points_of(program), backend, target, vmfb)
@@ -52,6 +52,13 @@ def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target
         lowered = folder / "lowered.mlir"
         lowered.write_text(write_program(entries, backend, folder), encoding="utf-8")
         run_compiler(lowered, vmfb, [*target_flags(target), f"--compile-from={backend.compile_from}"])
+
+
+def compile_to_bytes(entries: Sequence[EntryPoint], backend: Backend, target: Target) -> bytes:
+    """Returns the VMFB of entry points that belong to no bundle, such as those of a check."""
+    with scratch_folder() as folder:
+        compile_entry_points(entries, backend, target, folder / "program.vmfb")
+        return (folder / "program.vmfb").read_bytes()
 
 
 def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:

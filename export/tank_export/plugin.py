@@ -31,14 +31,14 @@ __all__ = [
 
 
 def cached_bundle(source: str, **options: Any) -> Path:
-    """The bundle of `source` in the user's cache, built on first use."""
+    """Returns the bundle of `source` in the user's cache, which is built on first use."""
     from .building import build_cache
 
     return build_cache.cached_bundle(source, **options)
 
 
 def cached_draft(source: str, bundle: Path) -> Path:
-    """The same for a model or a head that drafts for `bundle`."""
+    """Returns the cached bundle of a draft model or a drafter for `bundle`, which is built on first use."""
     from .building import build_cache
 
     return build_cache.cached_draft(source, bundle)
@@ -52,7 +52,7 @@ def add_program(bundle: Path) -> None:
 
 
 def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
-    """The eager model of `source`, with f32 activations and cache: token ids to `[tokens, vocab]`."""
+    """Returns the eager model of `source` in f32, as a function from token ids to `[tokens, vocab]`."""
     from sharktank_like.model import eager
     from sharktank_like.model.transformer import Transformer
     from sharktank_like.sources.opening import open_source
@@ -76,21 +76,21 @@ def reference_logits(source: str) -> Callable[[list[int]], np.ndarray]:
 
 
 def record_reference(*arguments: Any) -> Reference:
-    """What `tank verify` holds a bundle against. The arguments are those of `verify.recording.record`."""
+    """Records what `tank verify` checks a bundle against. It takes the arguments of `recording.record`."""
     from .verify.recording import record
 
     return record(*arguments)
 
 
 def record_kernels(target: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
-    """What `tank doctor --kernels` runs."""
+    """Compiles the cases that `tank doctor --kernels` runs."""
     from .selftest.recording import record
 
     return record(target, only)
 
 
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The shape and the tensors of any SOURCE, ready for JSON."""
+    """Returns the shape and the tensors of any SOURCE, ready for JSON."""
     from sharktank_like.model.describe import describe
 
     from .building.opening import open_model

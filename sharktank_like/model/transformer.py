@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,6 +44,12 @@ class Transformer(ModelContext):
             input_transforms=_input_transforms(checkpoint),
             observer=observer,
         )
+
+    def with_parameters(self, parameter: Callable[[str], Any]) -> Transformer:
+        """Returns the same model on other tensors, such as the placeholders of a trace."""
+        model = copy.copy(self)
+        model.parameter = parameter
+        return model
 
     @property
     def page_elements(self) -> tuple[int, ...]:

@@ -115,7 +115,7 @@ def build_module(
     from sharktank_like.progress import stage
 
     with stage("Exporting"):
-        from ..modules.exporting import write_module_bundle
+        from .module_bundle import write_module_bundle
 
         write_module_bundle(module, example_args, Path(bundle), dynamic_shapes, parsed, verify)
     return Path(bundle)

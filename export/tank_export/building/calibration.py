@@ -11,6 +11,7 @@ from tank_runtime.errors import OptionError, SourceError, TankError
 from tank_runtime.files.textfiles import read_text
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
+BUILT_IN_TEXT = Path(__file__).with_name("calibration.txt")
 #: A sequence's first token has by far the largest activations, so many short ones beat one long one.
 _SEQUENCE_TOKENS = 256
 #: A longer text is sampled at even intervals.
@@ -30,7 +31,7 @@ def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str)
             f"{needed_by} runs the model on a text, and the source has no tokenizer.json. "
             "Add the tokenizer, or choose a scheme and a cache that need no calibration."
         )
-    text = read_text(Path(file) if file else Path(__file__).with_name("calibration.txt"))
+    text = read_text(Path(file) if file else BUILT_IN_TEXT)
     if not text.strip():
         raise OptionError(f"--calibration {file} is empty.")
     tokenizer, config = tokenizer_from_files(checkpoint.assets), checkpoint.config

@@ -19,8 +19,8 @@ from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.text.tokenization.loading import read_checkpoint_tokenizer
 
 from ..disk.bundle_folder import refuse_replacing
-from ..modules.exporting import write_module_bundle
 from ..targets import find_target
+from .module_bundle import write_module_bundle
 
 _OPTIONS = ("target", "quant", "dtype", "max_seq_len")
 

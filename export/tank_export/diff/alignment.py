@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from rapidfuzz.distance import Indel, Levenshtein
 
-from .structure import HOLE, Difference, Scope, Statement, without_layer
+from .structure import HOLE, Difference, Scope, Statement, clipped, without_layer
 
 _TOKEN = re.compile(r"\s+|\d+(?:\.\d+)?(?:e[-+]?\d+)?|x(?=[\d?bfiu])|[A-Za-z_]\w*|.")
 _GLOBAL = re.compile(r"@\S+")
@@ -60,13 +60,13 @@ def compare_programs(first: list[Scope], second: list[Scope]) -> list[Difference
         for scope in (scope for scope in program if scope not in matched):
             what = f"only in {side}: {scope.stem.rstrip('*')[:70]}"
             note((side, scope.stem), what, f"{side}:{scope.statements[0].line}", [])
-    # Those of the environment are mostly job ids and ports.
+    # Differences in the environment go last, as they are mostly job ids and ports.
     entries = sorted(folded.values(), key=lambda entry: "os.environ" in "".join(entry.lines[:1]))
     return [*_op_counts(first, second), *entries] if len(entries) > _SHOWN_OPS else entries
 
 
 def _pair_scopes(first: list[Scope], second: list[Scope]) -> dict[Scope, Scope]:
-    """By name and content, then by content, then by name and likeness, and last by likeness."""
+    """Pairs scopes by name and content, then by content, then by name and likeness, and last by likeness."""
     numbers: dict[str, int] = {}
     content = {
         scope: tuple(numbers.setdefault(each.key, len(numbers)) for each in scope.statements)
@@ -122,7 +122,7 @@ def _align(first: Sequence[Statement], second: Sequence[Statement], by_op: bool 
 def _rewired(
     a: Statement, b: Statement, partners: dict[Statement, Statement], taken: set[Statement]
 ) -> int | None:
-    """The first operand that has another source. A source on one side only is a difference of its own."""
+    """Finds the first operand with another source. A source on one side only is a difference of its own."""
     for hole, (ours, theirs) in enumerate(zip(a.sources, b.sources, strict=True)):
         if ours is None or theirs is None:
             if ours is not theirs:
@@ -135,7 +135,7 @@ def _rewired(
 
 
 def _edits(a: Statement, b: Statement) -> tuple[list[tuple[str, str]], list[str]]:
-    """The distinct pieces of text that change, and both statements around the first."""
+    """Returns the distinct pieces of text that change, and an excerpt of both statements around the first."""
     old, new = _TOKEN.findall(a.key), _TOKEN.findall(b.key)
     edits: dict[tuple[str, str], None] = {}
     starts = []
@@ -150,15 +150,15 @@ def _edits(a: Statement, b: Statement) -> tuple[list[tuple[str, str]], list[str]
             starts.append((run[0].src_start, run[0].dest_start))
     lines = []
     for sign, statement, tokens, start in zip("-+", (a, b), (old, new), starts[0], strict=True):
-        head = "".join(tokens[:start])
-        at = len(head) + sum(len(name) - 1 for name in statement.names[: head.count(HOLE)])
+        before = "".join(tokens[:start])
+        at = len(before) + sum(len(name) - 1 for name in statement.names[: before.count(HOLE)])
         lines.append(_excerpt(sign, str(statement), at))
     return list(edits), lines
 
 
 def _summary(edits: list[tuple[str, str]]) -> str:
     shown = [" -> ".join(piece.strip()[:20] or "nothing" for piece in edit) for edit in edits[:2]]
-    return "; ".join(shown) + "; ..." * (len(edits) > 2)
+    return "; ".join([*shown, "..."] if len(edits) > 2 else shown)
 
 
 def _offset(statement: Statement, hole: int) -> int:
@@ -166,15 +166,14 @@ def _offset(statement: Statement, hole: int) -> int:
 
 
 def _excerpt(sign: str, text: str, at: int = 0) -> str:
-    start = max(0, min(at - _LEAD, len(text) - _WIDTH))
-    head, tail = "..." * bool(text[:start].strip()), "..." * (len(text) > start + _WIDTH)
-    return f"{sign} {head}{text[start : start + _WIDTH].strip()}{tail}"
+    return f"{sign} {clipped(text, max(0, min(at - _LEAD, len(text) - _WIDTH)), _WIDTH)}"
 
 
 def _listed(sign: str, statements: list[Statement]) -> list[str]:
     lines = [_excerpt(sign, str(statement).strip()) for statement in statements[:_SHOWN_STATEMENTS]]
-    more = len(statements) - len(lines)
-    return lines + [f"{sign} and {more} more"] * bool(more)
+    if more := len(statements) - len(lines):
+        lines.append(f"{sign} and {more} more")
+    return lines
 
 
 def _op_counts(first: list[Scope], second: list[Scope]) -> Iterator[Difference]:

@@ -14,8 +14,8 @@ from tank_runtime.errors import OptionError
 from .settings import compare_settings
 from .structure import Difference
 
-#: The differences of each part of a comparison.
-Parts = dict[str, list[Difference]]
+#: A comparison has sections, such as "program" and "parameters", each with its differences.
+Sections = dict[str, list[Difference]]
 _SCREEN_LINES = 36
 
 
@@ -37,21 +37,21 @@ def run(args: argparse.Namespace) -> int:
     from sharktank_like.progress import stage
 
     with stage("Comparing"):
-        parts = {name: found for name, found in compare(args.first, args.second).items() if found}
+        sections = {name: found for name, found in compare(args.first, args.second).items() if found}
     if args.json:
         listed = [
-            {"part": name, **dataclasses.asdict(each)} for name, found in parts.items() for each in found
+            {"part": name, **dataclasses.asdict(each)} for name, found in sections.items() for each in found
         ]
-        common.print_json({"same": not parts, "differences": listed})
-    elif not parts:
+        common.print_json({"same": not sections, "differences": listed})
+    elif not sections:
         print("No differences.")
     else:
-        for name, found in parts.items():
-            _print(name, found, None if args.all else _SCREEN_LINES // len(parts))
-    return int(bool(parts))
+        for name, found in sections.items():
+            _print(name, found, None if args.all else _SCREEN_LINES // len(sections))
+    return int(bool(sections))
 
 
-def compare(first: Path, second: Path | None) -> Parts:
+def compare(first: Path, second: Path | None) -> Sections:
     from . import programs
 
     kind = _kind(first)
@@ -86,7 +86,7 @@ def _kind(path: Path) -> str:
     return "program"
 
 
-def _compare_bundles(first: Path, second: Path) -> Parts:
+def _compare_bundles(first: Path, second: Path) -> Sections:
     """Goes by the files themselves, which may have been edited since their checksums were written."""
     from tank_runtime.bundle.folder import file_sum, read_manifest
 
@@ -105,26 +105,26 @@ def _compare_bundles(first: Path, second: Path) -> Parts:
             del fields[repeated]
         (fields["model"] or {}).pop("lora_sites", None)
         settings.append(fields)
-    parts: Parts = {"manifest": compare_settings(settings[0], settings[1]), "files": []}
+    sections: Sections = {"manifest": compare_settings(settings[0], settings[1]), "files": []}
     for name in sums[0] | sums[1]:
         a, b = (side.get(name) for side in sums)
         if a == b:
             continue
         if a is None or b is None:
-            parts["files"].append(Difference("only in A" if a else "only in B", [name]))
+            sections["files"].append(Difference("only in A" if a else "only in B", [name]))
         elif name == MLIR:
-            parts["program"] = compare_files(first / name, second / name)
+            sections["program"] = compare_files(first / name, second / name)
         elif name == PARAMETERS:
             from .tensors import compare_parameters
 
-            parts["parameters"] = compare_parameters(first / name, second / name)
+            sections["parameters"] = compare_parameters(first / name, second / name)
         else:
-            parts["files"].append(Difference(f"other bytes ({a.size:,} and {b.size:,})", [name]))
-    return parts
+            sections["files"].append(Difference(f"other bytes ({a.size:,} and {b.size:,})", [name]))
+    return sections
 
 
-def _print(part: str, differences: list[Difference], room: int | None) -> None:
-    print(f"{part}: {len(differences):,} difference{'s' * (len(differences) > 1)}")
+def _print(section: str, differences: list[Difference], room: int | None) -> None:
+    print(f"{section}: {len(differences):,} difference{'s' if len(differences) > 1 else ''}")
     used = 0
     for shown, each in enumerate(differences):
         used += 1 + len(each.lines)

@@ -12,7 +12,7 @@ _DEFINITION = re.compile(r"(?:def|class) (\w+)")
 #: A comment that records a setting is kept: it may be all that tells two runs apart.
 _SETTING = re.compile(r"#.*\b(?:\w+\.){2,}\w+ *= *\S")
 _CODE = re.compile(r"""(?:'[^'\n]*'|"[^"\n]*"|[^#]|#(?=include|pragma|define|if|else|endif))*""")
-#: Statements that only free memory.
+#: These statements only free memory.
 _RELEASES = re.compile(r"(?:^|; *)del [\w, ]+$|; *(?:\w+ = )+None$")
 _TARGETS = re.compile(r"""(?:auto |for )?((?:\w+, )*\w+),?(?:: "[^"]*")? (?:=|in) """)
 _IDENTIFIER = re.compile(r"(?<![\w.])[A-Za-z_]\w*")

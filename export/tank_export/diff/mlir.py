@@ -29,7 +29,7 @@ def matches(text: str) -> bool:
 
 def read(text: str) -> list[Scope]:
     text, _, resources = text.partition("{-#")
-    #: What stands in for a name: an alias's value, or the checksum of a constant's data.
+    # An alias is replaced by its value, and a constant's name by the checksum of its data.
     inline = {
         f"dense_resource<{name}>": f"data<{xxhash.xxh3_64_hexdigest(data.encode())}>"
         for name, data in _RESOURCE.findall(resources)
@@ -44,7 +44,7 @@ def read(text: str) -> list[Scope]:
 
 
 def _group(text: str, inline: dict[str, str]) -> dict[Scope, list[tuple[int, str]]]:
-    """The lines of each scope. Aliases go into `inline`."""
+    """Returns the lines of each scope. Aliases go into `inline`."""
     top = current = Scope("", "")
     grouped: dict[Scope, list[tuple[int, str]]] = {top: []}
     depth = 0
@@ -83,8 +83,8 @@ def _without_noise(line: str) -> str:
                 if not depth:
                     end = bracket.end()
                     break
-            head = line[: found.start()].rstrip()
-            line, position = head + line[end:], len(head)
+            before = line[: found.start()].rstrip()
+            line, position = before + line[end:], len(before)
     return line
 
 

@@ -22,7 +22,7 @@ def compare_files(first: Path, second: Path) -> list[Difference]:
 
 
 def compare_within(path: Path) -> list[Difference]:
-    """The two sides of a unified diff, or two programs that follow one another."""
+    """Compares the two sides of a unified diff, or two programs that follow one another."""
     text = read_text(path)
     if _HUNK.search(text):
         return _compare({side: (path, _side(text, sign)) for side, sign in ("A-", "B+")}, partial=True)
@@ -33,8 +33,9 @@ def compare_within(path: Path) -> list[Difference]:
     # Comments and a title just before the second program belong to it.
     while re.fullmatch(r"\s*|#(?!-\}).*|//.*|[\w-]+\.\w+", lines[-1]):
         lines.pop()
-    head = "\n".join(lines)
-    return _compare({"A": (path, head), "B": (path, "\n" * head.count("\n") + text[len(head) :])})
+    first = "\n".join(lines)
+    # Empty lines in place of the first program keep the second's line numbers.
+    return _compare({"A": (path, first), "B": (path, "\n" * first.count("\n") + text[len(first) :])})
 
 
 def _compare(sides: dict[str, tuple[Path, str]], partial: bool = False) -> list[Difference]:
@@ -58,7 +59,7 @@ def _compare(sides: dict[str, tuple[Path, str]], partial: bool = False) -> list[
 
 
 def _side(patch: str, sign: str) -> str:
-    """What a unified diff shows of one of its files, each line at its own number."""
+    """Returns what a unified diff shows of one of its files, each line at its own number."""
     lines: list[str] = []
     in_hunk = False
     for line, following in zip(patch.split("\n"), [*patch.split("\n")[1:], ""], strict=True):

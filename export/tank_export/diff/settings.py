@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .structure import Difference
+from .structure import Difference, clipped
 
 _SHOWN = 40
 
@@ -19,7 +19,4 @@ def compare_settings(first: Any, second: Any, path: str = "") -> list[Difference
     texts = ["nothing" if value is None else repr(value) for value in (first, second)]
     same = next((i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), min(map(len, texts)))
     start = max(0, same - _SHOWN // 2)
-    shown = (
-        "..." * bool(start) + text[start:][:_SHOWN] + "..." * (len(text) > start + _SHOWN) for text in texts
-    )
-    return [Difference(" -> ".join(shown), [path])]
+    return [Difference(" -> ".join(clipped(text, start, _SHOWN) for text in texts), [path])]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, field
 
-#: Stands for a name in a statement's key.
+#: This stands for a name in a statement's key.
 HOLE = "\0"
 _TEMPORARY = re.compile(r"""(?<![\w/])(?:/[\w.-]+)*/(?:tmp|var/folders|torchinductor_\w+)/[^\s'"]*""")
 _LAYER = re.compile(r"(?<![a-z])(blk|blocks?|layers?|h)([._](?:modules_)?)\d+")
@@ -14,13 +14,12 @@ _LAYER = re.compile(r"(?<![a-z])(blk|blocks?|layers?|h)([._](?:modules_)?)\d+")
 @dataclass(eq=False, slots=True)
 class Statement:
     line: int
-    #: Such as "torch.aten.mm". Empty if it has none.
+    #: An op is named like "torch.aten.mm". A statement without one has an empty name.
     op: str
-    #: Its text, with a hole for each name.
+    #: The key is the statement's text, with a hole for each name. `names` has what was in the holes.
     key: str = ""
-    #: What was in the holes.
     names: list[str] = field(default_factory=list)
-    #: For each hole, the statement that defines the name and which of its names it is. None for a definition.
+    #: A hole's source is the statement that defines its name, and the hole there. A definition has None.
     sources: list[tuple[Statement, int] | None] = field(default_factory=list)
 
     def hole(self, name: str, source: tuple[Statement, int] | None = None) -> str:
@@ -38,10 +37,10 @@ class Scope:
     """A function or a kernel. The first scope of a program is its top level."""
 
     name: str
-    #: The name without its numbering.
+    #: The stem is the name without its numbering.
     stem: str
     statements: list[Statement] = field(default_factory=list)
-    #: What a use of the scope's name refers to.
+    #: A use of the scope's name has this statement as its source.
     symbol: Statement = field(default_factory=lambda: Statement(0, ""))
 
 
@@ -52,6 +51,13 @@ class Difference:
     what: str
     places: list[str]
     lines: list[str] = field(default_factory=list)
+
+
+def clipped(text: str, start: int, length: int) -> str:
+    """Returns `length` characters from `start`, with dots on each side where text was left out."""
+    before = "..." if text[:start].strip() else ""
+    after = "..." if len(text) > start + length else ""
+    return before + text[start : start + length].strip() + after
 
 
 def without_paths(text: str) -> str:

@@ -59,9 +59,9 @@ class _Gap:
     total: int
     count: int = 0
     largest: float = 0.0
-    #: Values that differ and are not finite on one side.
+    #: This many values differ and are not finite on one side.
     not_finite: int = 0
-    #: Sums of squares and of products, over the values that are finite on both sides.
+    #: These are the sums of a * a, a * b and (a - b) ** 2, over the values that are finite on both sides.
     aa: float = 0.0
     ab: float = 0.0
     dd: float = 0.0
@@ -76,7 +76,7 @@ class _Gap:
             return f"{text}, {self.not_finite:,} of them not finite"
         text += f", by up to {self.largest:.3g} (relative error {self.relative:.3g})"
         factor = self.ab / self.aa if self.aa else 1.0
-        # What is left of the difference once that factor is taken out.
+        # B is a multiple of A if almost nothing is left of the difference once that factor is taken out.
         if self.aa and self.dd - (factor - 1) ** 2 * self.aa < 1e-6 * self.dd:
             text += f"; B is A times {factor:.4g}"
         return text
@@ -87,23 +87,21 @@ def _measure(first: torch.Tensor, second: torch.Tensor) -> _Gap:
     if first.dtype == second.dtype and torch.equal(*raw):
         return _Gap(first.numel())
     gap = _Gap(first.numel())
-    for parts in zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True):
-        a, b = (part.double() for part in parts)
+    for chunks in zip(first.reshape(-1).split(_CHUNK), second.reshape(-1).split(_CHUNK), strict=True):
+        a, b = (chunk.double() for chunk in chunks)
         differs, finite = (a != b) & ~(a.isnan() & b.isnan()), a.isfinite() & b.isfinite()
         a, b = a.where(finite, 0.0), b.where(finite, 0.0)
         gap.count += int(differs.sum())
         gap.not_finite += int((differs & ~finite).sum())
         gap.largest = max(gap.largest, float((a - b).abs().max()))
-        gap.aa, gap.ab, gap.dd = (
-            gap.aa + float(a @ a),
-            gap.ab + float(a @ b),
-            gap.dd + float((a - b) @ (a - b)),
-        )
+        gap.aa += float(a @ a)
+        gap.ab += float(a @ b)
+        gap.dd += float((a - b) @ (a - b))
     return gap
 
 
 def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
-    """The tensors, and the settings that the file holds beside them."""
+    """Returns the tensors, and the settings that the file holds beside them."""
     magic = read_start(path, 4)
     if magic == b"GGUF" or path.suffix == ".gguf":
         return _read_gguf(path)
@@ -117,9 +115,8 @@ def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
             settings[name] = json.loads(data)
         except (ValueError, RecursionError):
             settings[name] = data.decode(errors="backslashreplace")
-    with contextlib.suppress(
-        SourceError
-    ):  # Packed codes are compared as numbers, if the file says what they are.
+    # Packed codes are compared as numbers, if the file says what they are.
+    with contextlib.suppress(SourceError):
         for name, form in read_formats(Fields(settings.get("__tank__"), str(path)), tensors).items():
             codes = tensors.get(name + CODES)
             if codes and form.is_valid and form.group:
@@ -127,7 +124,7 @@ def _read(path: Path) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
             elif codes and form.is_valid and codes.type.dtype == "u8" and codes.type.shape[1:]:
                 whole = codes.type.shape[-1] % form.stored.planes == 0
                 tensors[name + CODES] = codes.map(form.stored.unpack) if whole else codes
-    # How far rounding moved each matrix follows from the matrices.
+    # The recorded rounding errors are left out, as they follow from the matrices.
     return {name: t for name, t in tensors.items() if not name.startswith("__tank__/error/")}, settings
 
 

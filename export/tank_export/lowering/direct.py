@@ -1,23 +1,23 @@
-"""A program's lists of op calls without exporting it, which takes most of a build's time."""
+"""Lists a program's op calls without exporting it to MLIR, which takes most of a build's time.
+
+It runs the same functions that the export traces, on `Value`s that hold no data.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 from sharktank_like import ops
-from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.base import RECORDER
 
-from ..kernels.index import Index
 from ..trace.programs import Function, Program
 from .graph import EntryPoint, Value, add_call
 
 
 def entry_points_of(program: Program) -> list[EntryPoint]:
-    """What `read_entry_points` would find in its MLIR."""
-    checkpoint = program.model.checkpoint
-    parameters = {name: Value(t.type.dtype, t.type.shape, name) for name, t in checkpoint.tensors.items()}
-    model = Transformer(checkpoint, program.model.numerics, parameters.__getitem__)  # type: ignore[arg-type]
+    """Returns what `read_entry_points` would find in its MLIR."""
+    parameters = {name: Value(t.type.dtype, t.type.shape, name) for name, t in program.model.tensors.items()}
+    model = program.model.with_parameters(parameters.__getitem__)
 
     def entry_point(name: str, function: Function) -> EntryPoint:
         entry = EntryPoint(name)
@@ -28,13 +28,10 @@ def entry_points_of(program: Program) -> list[EntryPoint]:
             results = add_call(op, arguments, entry.calls)
             return results[0] if len(results) == 1 else tuple(results)
 
-        for i, kind in enumerate(function.types.values()):
-            shape = (
-                size if isinstance(size, int) else Index(f"%arg{i}_{j}") for j, size in enumerate(kind.shape)
-            )
-            entry.arguments.append(Value(kind.dtype, tuple(shape)))
-        entry.arguments += [Index(f"%arg{len(function.types) + i}") for i in range(len(function.scalars))]
-        entry.mutable = [key in function.updates for key in (*function.types, *function.scalars)]
+        for key, kind in function.types.items():
+            entry.add_tensor(kind.dtype, kind.shape, mutable=key in function.updates)
+        for _ in function.scalars:
+            entry.add_scalar()
         token = RECORDER.set(record)
         try:
             results = function.body(model, *entry.arguments)

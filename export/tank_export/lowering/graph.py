@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,6 +72,20 @@ class EntryPoint:
     #: Each result, and the shape in which it is returned.
     results: list[tuple[Value, tuple[Size, ...]]] = field(default_factory=list)
 
+    def add_tensor(self, dtype: str, shape: Sequence[object], mutable: bool = False) -> Value:
+        """Appends a tensor argument. Each size that is not an integer becomes a dynamic one."""
+        at = len(self.arguments)
+        sizes = (size if isinstance(size, int) else Index(f"%arg{at}_{j}") for j, size in enumerate(shape))
+        self.arguments.append(Value(dtype, tuple(sizes)))
+        self.mutable.append(mutable)
+        return self.arguments[-1]
+
+    def add_scalar(self) -> Index:
+        """Appends an integer argument."""
+        self.arguments.append(Index(f"%arg{len(self.arguments)}"))
+        self.mutable.append(False)
+        return self.arguments[-1]
+
 
 def op_of(function: ir.OpView) -> Op:
     """The op that a function is the portable body of."""
@@ -117,14 +132,12 @@ class _Reader:
 
     def entry_point(self, function: ir.OpView) -> EntryPoint:
         entry = EntryPoint(function.attributes["sym_name"].value)
-        for i, argument in enumerate(function.regions[0].blocks[0].arguments):
-            entry.mutable.append(str(argument.type).startswith("!torch.tensor"))
+        for argument in function.regions[0].blocks[0].arguments:
             if str(argument.type) == "!torch.int":
-                entry.arguments.append(Index(f"%arg{i}"))
-                continue
-            sizes, dtype = tensor_type(argument.type)
-            shape = tuple(Index(f"%arg{i}_{j}") if size is None else size for j, size in enumerate(sizes))
-            entry.arguments.append(Value(dtype, shape))
+                entry.add_scalar()
+            else:
+                sizes, dtype = tensor_type(argument.type)
+                entry.add_tensor(dtype, sizes, mutable=str(argument.type).startswith("!torch.tensor"))
         values = self._inline(function, entry.arguments, entry.calls)
         for value, type_ in zip(values, function.attributes["function_type"].value.results, strict=True):
             sizes, _ = tensor_type(type_)

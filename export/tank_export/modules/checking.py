@@ -1,12 +1,11 @@
-"""Holds a module that was just compiled against eager torch, and keeps the results for `tank verify`."""
+"""Checks a module that was just compiled against eager torch, and keeps the results for `tank verify`."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,50 +13,35 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tank_runtime.bundle.file_names import CASES, MANIFEST, MLIR
-from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.bundle import sizing
+from tank_runtime.bundle.file_names import CASES, MLIR
+from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.bundle.signature import Signature
 from tank_runtime.device.program import check_hardware
 from tank_runtime.errors import CompileError, DeviceError
 from tank_runtime.verify.module import Case, Output, picked, run_cases, write_cases
 
-from ..building.finishing import finish
 from ..disk.scratch import scratch_folder
+from ..tolerances import least_tolerance
+from .exporting import ExportedModule, Forward
 from .noise import Noisy, allowance
 from .sites import named_ops, summary
 from .trials import trials
 
-Forward = Callable[..., Sequence[Tensor]]
 _Recorded = tuple[Case, dict[str, NDArray[Any]]]
-#: Runs with noise: at first, and before a difference counts as a fault.
+#: Eager torch runs with noise twice. Before a difference counts as a fault, it runs twelve times.
 _RUNS = (2, 12)
 #: The bundle keeps this many values of each output, and cases until their inputs take this many bytes.
 _KEPT_VALUES, _KEPT_BYTES = 2**14, 2**23
 
 
-def eager_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
-    """The module as a function of flat tensors. Each call is on a copy, as it may fill a cache."""
-    shared = [*module.parameters(), *module.buffers()]
-    shared += [value for part in module.modules() for value in vars(part).values() if torch.is_tensor(value)]
-
-    def forward(*tensors: Tensor) -> list[Tensor]:
-        given, own = iter(tensors), module
-        with contextlib.suppress(Exception):  # Not all modules can be copied.
-            own = copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
-        new_args, new_kwargs = tree_map_only(Tensor, lambda _: next(given), (args, kwargs))
-        # Under a mode, as in an export, torch's layers leave their fused paths, which zero the padding.
-        with torch.overrides.BaseTorchFunctionMode():
-            return [leaf for leaf in tree_leaves(own(*new_args, **new_kwargs)) if leaf is not None]
-
-    return forward
-
-
-def check_bundle(folder: Path, root: str, forward: Forward, examples: Sequence[Tensor], floor: float) -> None:
-    """Raises if the bundle's results are not those of `forward`. A relative error of `floor` is allowed."""
-    manifest = read_manifest(folder)
+def check_bundle(folder: Path, manifest: Manifest, exported: ExportedModule) -> None:
+    """Raises if the bundle's results are not those of eager torch. Otherwise adds the cases to `folder`."""
     assert manifest.module and manifest.compiled
+    root, examples, forward = exported.name, exported.examples, exported.make_reference()
+    on_gpu = sizing.on_gpu(manifest) or not all(x.is_cpu for x in examples)
+    floor = least_tolerance([exported.weight_format] if exported.weight_format else [], on_gpu)
     for runs in _RUNS:
         recorded = list(_record(manifest.module, forward, examples, runs, floor))
         if not recorded:
@@ -84,8 +68,6 @@ def check_bundle(folder: Path, root: str, forward: Forward, examples: Sequence[T
             f"Its ops are {ops or 'none'}. {advice}verify=False skips this check."
         )
     _write(folder / CASES, list(_within_budget(recorded)), _KEPT_VALUES)
-    (folder / MANIFEST).unlink()
-    finish(folder, manifest, None)
 
 
 def _record(
@@ -118,7 +100,7 @@ def _record(
 
 
 def _call(forward: Forward, inputs: Sequence[Tensor], noise: Noisy | None = None) -> list[Tensor]:
-    given = [(noise.shake(x) if noise else x).clone() for x in inputs]
+    given = [(noise.perturb(x) if noise else x).clone() for x in inputs]
     with torch.no_grad(), warnings.catch_warnings(action="ignore"), noise or contextlib.nullcontext():
         results = forward(*given)
     return [result.detach().cpu() for result in results]

@@ -19,11 +19,11 @@ _WIDER = {
     **dict.fromkeys((torch.float16, torch.bfloat16), torch.float32),
     **dict.fromkeys((torch.bool, torch.uint8, torch.int8, torch.int16), torch.int32),
 }
-#: Pointwise ops that compute nothing, or are right as they are.
+#: These pointwise ops compute nothing, or are right as they are.
 _PLAIN = {aten.clone, aten.where, aten.masked_fill, aten.bitwise_not, aten.logical_not}
 _ON_BOOLS = {aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor, aten.logical_and, aten.logical_or}
 _UNTAGGED = {aten.floor_divide, aten.__lshift__, aten.__rshift__}
-#: Other ops that compare or add values of their first operand's type.
+#: These ops are not pointwise, but compare or add values of their first operand's type.
 _WIDENED = {
     *(aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin, aten.sort, aten.topk),
     *(aten.sum, aten.prod, aten.mean, aten.var, aten.var_mean, aten.cumsum, aten.cumprod, aten.logcumsumexp),
@@ -41,7 +41,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 
 def _before(earlier: Callable[..., Any] | None, op: Any, repair: Repair) -> Callable[..., Any]:
-    """The op is lowered as before if `repair(op, ...)` calls it, or gives None."""
+    """Puts `repair` before the `earlier` rule, which still applies if it calls `op` or returns None."""
     inside = False
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -72,17 +72,19 @@ def _widenings() -> list[tuple[Any, Repair]]:
 
 
 def _untraced(op: Any, args: Any, kwargs: Any) -> Any:
-    """Results of the right types, which are no part of the graph."""
+    """Calls `op` only to learn the types of its results, and keeps the call out of the graph."""
     with torch.fx.experimental.proxy_tensor.disable_proxy_modes_tracing():
         return op(*args, **kwargs)
 
 
-def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x if x.dtype == dtype else x != 0 if dtype == torch.bool else x.to(dtype)
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.dtype == dtype:
+        return x
+    return x != 0 if dtype == torch.bool else x.to(dtype)
 
 
 def _promoted(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """A pointwise op, on operands of one wide type."""
+    """Runs a pointwise op on operands of one type, of 32 bits or more."""
     types = {x.dtype for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
     if types == {torch.float32} or (types == {torch.bool} and op.overloadpacket in _ON_BOOLS):
         return None
@@ -90,14 +92,14 @@ def _promoted(op: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     common = like.dtype
     if common == torch.bool and "logical" in op.__name__:
-        return op(*(_cast(x, common) for x in args))
+        return op(*(cast(x, common) for x in args))
     if common == torch.bool:
         common = torch.result_type(*args) if len(args) == 2 else args[0].dtype
 
     def promote(x: Any) -> Any:
         if torch.is_tensor(x):
             # A 16-bit op takes a scalar in full.
-            return _cast(_cast(x, common) if x.ndim or not like.is_floating_point() else x, wide)
+            return cast(cast(x, common) if x.ndim or not like.is_floating_point() else x, wide)
         if like.dtype == torch.bool and common.is_floating_point and isinstance(x, int | float):
             with torch.utils._python_dispatch._disable_current_modes():
                 return torch.tensor(x, dtype=common).item()
@@ -105,20 +107,19 @@ def _promoted(op: Any, *args: Any, **kwargs: Any) -> Any:
 
     wide = _WIDER.get(common, common)
     args, kwargs = tree_map(promote, (args, kwargs))
-    return _cast(op(*args, **kwargs), like.dtype)
+    return cast(op(*args, **kwargs), like.dtype)
 
 
 def _widened(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Runs a reduction or a sort in 32 bits or more."""
     if x.dtype not in _WIDER and x.dtype != torch.int32 and not kwargs.get("dtype"):
         return None
     like, narrow = _untraced(op, (x, *args), kwargs), x.dtype
     if any(argument.name == "dtype" for argument in op._schema.arguments):
-        x, kwargs = _cast(x, like.dtype), {name: value for name, value in kwargs.items() if name != "dtype"}
-    x = _cast(x, _WIDER.get(x.dtype, x.dtype))
-    args = tree_map_only(
-        Tensor, lambda other: _cast(other, x.dtype) if other.dtype == narrow else other, args
-    )
+        x, kwargs = cast(x, like.dtype), {name: value for name, value in kwargs.items() if name != "dtype"}
+    x = cast(x, _WIDER.get(x.dtype, x.dtype))
+    args = tree_map_only(Tensor, lambda other: cast(other, x.dtype) if other.dtype == narrow else other, args)
     results = op(x, *args, **kwargs)
     if torch.is_tensor(like):
-        return _cast(results, like.dtype)
-    return tuple(_cast(result, each.dtype) for result, each in zip(results, like, strict=True))
+        return cast(results, like.dtype)
+    return tuple(cast(result, each.dtype) for result, each in zip(results, like, strict=True))

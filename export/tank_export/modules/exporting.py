@@ -1,13 +1,15 @@
-"""Exports a module to `model.mlir`, and writes its bundle."""
+"""Exports a torch module to `model.mlir`."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import io
 import logging
 import traceback
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,88 +17,70 @@ import torch
 from iree.compiler import ir
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sharktank_like.containers import irpa
-from sharktank_like.formats import SCHEMES, WeightFormat, scheme_format
-from sharktank_like.progress import stage
-from tank_runtime.bundle.file_names import MLIR, PARAMETERS
-from tank_runtime.bundle.manifest import Manifest, Parameter
-from tank_runtime.bundle.signature import ENTRY_POINT
-from tank_runtime.errors import CompileError, OptionError
-from tank_runtime.versions import tool_versions
+from sharktank_like.formats import WeightFormat
+from sharktank_like.tensors import LazyTensor
+from tank_runtime.bundle.signature import ENTRY_POINT, Signature
+from tank_runtime.errors import CompileError
 
-from ..building.finishing import finish
-from ..disk import atomic
-from ..disk.bundle_folder import new_bundle
-from ..targets import Target, find_target
 from ..trace import turbine
 from ..trace.linking import link
-from .checking import check_bundle, eager_forward
 from .decomposing import decompositions
 from .repairs import repair_graph
 from .rewriting import SITE, Rewritten, as_bytes
 from .signature import read_signature, with_assumptions
 from .sites import Site, export_error, summary
 
-
-def write_module_bundle(
-    module: torch.nn.Module,
-    examples: Any,
-    path: Path,
-    dynamic_shapes: Any,
-    options: Mapping[str, Any],
-    verify: bool,
-    assets: Mapping[str, bytes] | None = None,
-    compiled: bool = True,
-) -> None:
-    if not isinstance(module, torch.nn.Module):
-        raise OptionError(f"build_module takes a torch.nn.Module, not {type(module).__name__}.")
-    if not isinstance(examples, tuple | list | Mapping):
-        raise OptionError(
-            "example_args must be a tuple of arguments, as in (x,), or a dict of keyword arguments."
-        )
-    target, quant, root = (
-        find_target(options.get("target", "auto")),
-        options.get("quant", "keep"),
-        type(module),
-    )
-    with new_bundle(path, [PARAMETERS, *(assets or ())]) as folder:
-        args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
-        args, kwargs = torch.utils._pytree.tree_map_only(Tensor, _fresh, (args, kwargs))
-        program = _capture(module, args, kwargs, dynamic_shapes)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        signature = read_signature(program)
-        shapes = [argument.shape for argument in signature.inputs]
-        form = _weight_format(quant, target)
-        rewritten = Rewritten(program, root.__name__, form, tensors)
-        traced = _trace(rewritten, tensors, shapes, root.__name__)
-        signature = with_assumptions(signature, traced)
-        _write_mlir(traced, root.__name__, folder / MLIR)
-        weights = rewritten.weights.tensors
-        atomic.require_space(folder, sum(tensor.type.nbytes for tensor in weights.values()), path)
-        irpa.write(folder / PARAMETERS, weights, lambda size: None)
-        manifest = Manifest(
-            target=target.name,
-            entry_points=(ENTRY_POINT,),
-            parameters={name: Parameter(t.type.shape, t.type.dtype) for name, t in weights.items()},
-            options={"quant": quant, "target": target.name},
-            tools=tool_versions(),
-            module=signature,
-        )
-        for name, data in (assets or {}).items():
-            (folder / name).write_bytes(data)
-        finish(folder, manifest, target if compiled else None)
-        if verify:
-            forward = rewritten.eager() if form else eager_forward(module, args, kwargs)
-            with stage("Checking against eager torch"):
-                check_bundle(folder, root.__name__, forward, tensors, _least_tolerance(form, target, tensors))
+#: This is a module in eager torch, as a function from flat tensors to flat tensors.
+Forward = Callable[..., Sequence[Tensor]]
 
 
-def _least_tolerance(form: WeightFormat | None, target: Target, examples: Sequence[Tensor]) -> float:
-    """An fp8 input may fall on either side of a tie. A GPU's matrix units may keep as few bits as f16 has."""
-    on_gpu = target.runs_on.is_gpu or not all(x.is_cpu for x in examples)
-    return 3e-2 if form and form.activations != "wide" else 5e-3 if on_gpu else 0
+@dataclass(frozen=True)
+class ExportedModule:
+    #: Errors call the module by the name of its class.
+    name: str
+    signature: Signature
+    weights: Mapping[str, LazyTensor]
+    weight_format: WeightFormat | None
+    examples: Sequence[Tensor]
+    #: This makes what the compiled module must match. It is put off, as it may have to quantize the weights.
+    make_reference: Callable[[], Forward]
+
+
+def export_module(
+    module: torch.nn.Module, examples: Any, dynamic_shapes: Any, form: WeightFormat | None, mlir: Path
+) -> ExportedModule:
+    """Writes the program to `mlir`. With `form`, its linears store their weights in that format."""
+    name = type(module).__name__
+    args, kwargs = ((), dict(examples)) if isinstance(examples, Mapping) else (tuple(examples), {})
+    args, kwargs = tree_map_only(Tensor, _fresh, (args, kwargs))
+    program = _capture(module, args, kwargs, dynamic_shapes)
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    signature = read_signature(program)
+    rewritten = Rewritten(program, name, form, tensors)
+    traced = _trace(rewritten, tensors, [argument.shape for argument in signature.inputs], name)
+    signature = with_assumptions(signature, traced)
+    _write_mlir(traced, name, mlir)
+    make_reference = rewritten.eager if form else lambda: _flat_forward(module, args, kwargs)
+    return ExportedModule(name, signature, rewritten.weights.tensors, form, tensors, make_reference)
+
+
+def _flat_forward(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
+    """Each call runs on a copy of the module, which shares its tensors, as a call may fill a cache."""
+    shared = [*module.parameters(), *module.buffers()]
+    shared += [value for each in module.modules() for value in vars(each).values() if torch.is_tensor(value)]
+
+    def forward(*tensors: Tensor) -> list[Tensor]:
+        given, own = iter(tensors), module
+        with contextlib.suppress(Exception):  # Not all modules can be copied.
+            own = copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
+        new_args, new_kwargs = tree_map_only(Tensor, lambda _: next(given), (args, kwargs))
+        # Under a mode, as in an export, torch's layers leave their fused paths, which zero the padding.
+        with torch.overrides.BaseTorchFunctionMode():
+            return [leaf for leaf in tree_leaves(own(*new_args, **new_kwargs)) if leaf is not None]
+
+    return forward
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -106,14 +90,10 @@ def _fresh(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _weight_format(quant: str, target: Target) -> WeightFormat | None:
-    return scheme_format(quant, target.fp8[0]) if quant in SCHEMES else None
-
-
 def _capture(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any
 ) -> ExportedProgram:
-    """The module as a graph without side effects, in which linears and attention are still whole."""
+    """Returns the module as a graph without side effects, in which linears and attention are still whole."""
     # When it fails, torch prints the graph so far and logs a traceback.
     logging.disable(max(logging.ERROR, disabled := logging.root.manager.disable))
     try:
@@ -154,15 +134,14 @@ def _trace(
 
 
 def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:
-    """Each op of the module has its submodule and source line as its location."""
+    """Gives each op its submodule and source line as its location, which the compiler's errors quote."""
     sites = {node: node.meta.get("custom", {}).get(SITE, Site(root)) for node in program.graph.nodes}
     for node, site in sites.items():
-        node.meta["stack_trace"] = site.as_stack_trace()
+        # The importer takes an op's location from its stack trace.
+        node.meta["stack_trace"] = f'File "{site.label}", line {site.line}, in forward'
         if node.target is torch.ops.higher_order.with_effects:
             raise CompileError(f"Cannot lower {site}: IREE has no {node.args[1]}. Write it with other ops.")
-    by_location = {
-        f'"{site.as_stack_trace().split(chr(34))[1]}":{site.line}:': site for site in sites.values()
-    }
+    by_location = {f'"{site.label}":{site.line}:': site for site in sites.values()}
 
     def site_in(text: str) -> Site | str:
         return next((site for key, site in by_location.items() if key in text), root)

@@ -16,7 +16,7 @@ from sharktank_like.tensors import DTYPE_NAMES
 
 
 def linear(x: Tensor, form: WeightFormat, outputs: int, **operands: Tensor) -> Tensor:
-    """`operands` are those of an `ops.Linear` with one matrix."""
+    """Stands for `F.linear`. `operands` are those of an `ops.Linear` with one matrix."""
     dtype, inputs = DTYPE_NAMES[x.dtype], int(x.shape[-1])
     bias = DTYPE_NAMES[operands["bias0"].dtype] if "bias0" in operands else None
     op = ops.Linear(inputs, (outputs,), form, dtype, dtype, bias=bias)
@@ -33,7 +33,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """`F.scaled_dot_product_attention`, for operands of any rank."""
+    """Stands for `F.scaled_dot_product_attention`, on operands of any rank."""
     tensors = [query, key, value] + ([] if attn_mask is None else [_additive(attn_mask, query.dtype)])
     rank = max(x.ndim for x in tensors)
     tensors = [x[(None,) * (rank - x.ndim)] if x.ndim < rank else x for x in tensors]
@@ -93,7 +93,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    """In f32 throughout. IREE would take the variance in f64."""
+    """Computes in f32 throughout, as IREE would take the variance in f64."""
     axes, wide = list(range(-len(shape), 0)), x.float()
     centered = wide - wide.mean(axes, keepdim=True)
     out = centered * torch.rsqrt((centered * centered).mean(axes, keepdim=True) + eps)
@@ -102,6 +102,6 @@ def layer_norm(
 
 
 def in_f32(op: Callable[..., Tensor], dtype: torch.dtype, *args: Any, **kwargs: Any) -> Tensor:
-    """`op` as torch computes it on 16-bit floats: in f32, with one rounding. IREE would round each step."""
+    """Runs `op` on 16-bit floats as torch does: in f32, with one rounding. IREE would round each step."""
     wide = (arg.float() if torch.is_tensor(arg) and arg.dtype == dtype else arg for arg in args)
     return op(*wide, **kwargs).to(dtype)

@@ -14,10 +14,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-#: The largest relative error that is added. In f32 it also covers IREE's approximations of functions.
+from sharktank_like.tensors import DTYPE_NAMES
+
+from ..tolerances import BY_RESULT_TYPE
+
+#: At most this relative error is added. In f32 it also covers IREE's approximations of functions.
 _NOISE = {torch.float64: 2**-20, torch.float32: 2**-20, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-#: The relative error that is allowed in any case.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
 class Noisy(TorchDispatchMode):
@@ -34,7 +36,7 @@ class Noisy(TorchDispatchMode):
         if "empty" in func.__name__ and torch.is_tensor(result):
             return result.fill_(self._sign > 0)  # No program can match what is never written.
         return (
-            result if func.is_view or func._schema.is_mutable else tree_map_only(Tensor, self.shake, result)
+            result if func.is_view or func._schema.is_mutable else tree_map_only(Tensor, self.perturb, result)
         )
 
     def _top(self, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
@@ -43,7 +45,7 @@ class Noisy(TorchDispatchMode):
         places = places if self._sign > 0 else x.shape[dim] - 1 - places
         return values.narrow(dim, 0, k).contiguous(), places.narrow(dim, 0, k).contiguous()
 
-    def shake(self, x: Tensor) -> Tensor:
+    def perturb(self, x: Tensor) -> Tensor:
         if x.dtype not in _NOISE or x.layout != torch.strided:
             return x
         draws = torch.empty(x.shape, dtype=torch.float32, device="cpu").uniform_(
@@ -56,7 +58,7 @@ class Noisy(TorchDispatchMode):
 
 
 def allowance(wanted: Tensor, noisy: Sequence[Tensor], floor: float) -> tuple[Tensor, int]:
-    """The difference that each value may have, and how many may exceed it. `floor` is a relative error."""
+    """Returns how far each value may be off, and how many may exceed that. `floor` is a relative error."""
     moved = torch.zeros(wanted.shape)
     for other in noisy:
         same = (other == wanted) | (other.isnan() & wanted.isnan())
@@ -66,7 +68,7 @@ def allowance(wanted: Tensor, noisy: Sequence[Tensor], floor: float) -> tuple[Te
         return moved, int(moved.count_nonzero()) // 16
     size = wanted.float().abs().nan_to_num(0, 0)
     typical = size[size > 0].median().nan_to_num(0)
-    tolerance = max(floor, _TOLERANCES[wanted.dtype])
+    tolerance = max(floor, BY_RESULT_TYPE[DTYPE_NAMES[wanted.dtype]])
     plain = tolerance * size + tolerance * typical + torch.finfo(wanted.dtype).tiny
     spread = moved.nan_to_num(0, 0).double().square().mean().sqrt()
     return plain + 2 * moved + 3 * spread, int((moved > plain + 3 * spread).sum()) // 16

@@ -18,13 +18,13 @@ from torch.fx import Graph
 from torch.fx.node import map_aggregate
 
 aten = torch.ops.aten
-#: Takes the op and its arguments. It may call the op itself, or give None to leave it as it is.
+#: A repair takes the op and its arguments. It may call the op itself, or give None to leave it as it is.
 Repair = Callable[..., Any]
 REPAIRS: list[tuple[Any, Repair]] = []
 
 
 def repair_graph(graph: Graph) -> None:
-    """What is left to do once the ops are decomposed."""
+    """Makes the repairs that have to wait until the ops are decomposed."""
     for node in (node for node in graph.nodes if getattr(node.target, "namespace", None) == "aten"):
         # IREE would round scalars to f32 towards zero, and then `x == 0.1` is never true.
         node.args, node.kwargs = map_aggregate((node.args, node.kwargs), _in_f32)
@@ -47,13 +47,13 @@ def _repairs(*ops: Any) -> Callable[[Repair], Repair]:
 
 @functools.cache
 def _turns_per(exponent: int) -> tuple[int, float]:
-    """The fraction of a turn in `2**exponent` radians: its first 64 bits as an int64, and the rest."""
+    """Returns the fraction of a turn in `2**exponent` radians: 64 bits as an int64, and the rest."""
     whole, rest = divmod(Fraction(str((2 ** (63 + exponent) / sympy.pi).evalf(60))), 1)
     return (whole + 2**63) % 2**64 - 2**63, float(rest)
 
 
 def _quarter_turns(x: Tensor) -> tuple[Tensor, Tensor]:
-    """`x` as quarter turns and an angle within pi/4. An int64 product drops whole turns exactly."""
+    """Splits `x` into quarter turns and an angle within pi/4. An int64 product drops whole turns exactly."""
     size = x.abs()
     whole, (bits, rest) = x * 2.0**24, cast(Any, _turns_per(-24))
     for exponent in (14, 52, 90):
@@ -144,7 +144,7 @@ def _compare(op: Any, x: Tensor, scalar: Any) -> Tensor | None:
 
 
 def _truncated(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """The quotient towards zero, and what is left."""
+    """Returns the quotient rounded towards zero, and the remainder."""
     if a.is_floating_point():
         rest = _signed(aten.remainder.Tensor(a.abs(), b.abs()), a)
         return ((a - rest) / b).round(), rest

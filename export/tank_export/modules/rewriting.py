@@ -19,19 +19,20 @@ from tank_runtime.errors import CompileError
 
 from ..trace import turbine
 from . import layers
+from .decomposing import cast
 from .signature import input_nodes, output_nodes
 from .sites import site_of, summary
 from .splitting import linear_operands, split_linear
 from .weights import Weights
 
 aten = torch.ops.aten
-#: The key of a node's `Site` in the metadata that later traces hand on.
+#: A node's `Site` has this key in the metadata that later traces hand on.
 SITE = "tank_site"
 _STAND_INS: dict[Any, Callable[..., Tensor]] = {
     aten.scaled_dot_product_attention.default: layers.attention,
     aten.layer_norm.default: layers.layer_norm,
 }
-#: Reductions and formulas of several steps, which lose too much in 16 bits.
+#: These reductions and formulas have several steps, and lose too much in 16 bits.
 _IN_F32 = {
     *(aten.softmax, aten._softmax, aten.log_softmax, aten._log_softmax, aten.logsumexp, aten.cumsum),
     *(aten.sum, aten.mean, aten.var, aten.std, aten.linalg_vector_norm, aten.rms_norm, aten.group_norm),
@@ -64,11 +65,13 @@ class Rewritten(torch.nn.Module):
         for node in [node for node in self._graph.nodes if str(node.target).startswith(_CHECKS)]:
             self._graph.erase_node(node)
         self._graph.eliminate_dead_code()
-        # The parts of a matrix with one scale would each get their own.
-        for node in self._linears() if not form or form.scaling == "row" else ():
-            split_linear(node, self._stored)
+        # Splitting a matrix that has a single scale would give each slice its own, and so other values.
+        if not form or form.scaling == "row":
+            for node in self._linears():
+                split_linear(node, self._stored)
         self._graph.eliminate_dead_code()
         self._inputs, self._outputs = input_nodes(program), output_nodes(program)
+        #: These nodes depend on parameters alone.
         self._fixed = set(self._stored)
         for node in self._graph.nodes:
             if node.op == "call_function" and self._fixed.issuperset(node.all_input_nodes):
@@ -96,7 +99,7 @@ class Rewritten(torch.nn.Module):
         return tuple(map(as_bytes, self._run(*inputs)))
 
     def eager(self) -> Callable[..., list[Tensor]]:
-        """Once it is traced: the graph with torch's own ops again, but for the quantized linears."""
+        """Returns the graph with torch's own ops again, but for the quantized linears. Trace it first."""
         for name, tensor in self.weights.tensors.items():
             setattr(self, self._slots[name], tensor.load())
         for node in self._graph.nodes:
@@ -104,10 +107,10 @@ class Rewritten(torch.nn.Module):
         return lambda *inputs: self._run(*(x.cpu() for x in inputs))
 
     def _run(self, *inputs: Tensor) -> list[Tensor]:
-        values = {node: _as(x, node.meta["val"].dtype) for node, x in zip(self._inputs, inputs, strict=True)}
+        values = {node: cast(x, node.meta["val"].dtype) for node, x in zip(self._inputs, inputs, strict=True)}
         for node, tensor in ((node, tensor) for node, tensor in self._stored.items() if node.users):
             own = self._parameter(self._names[node]) if tensor.numel() else torch.zeros(tensor.shape)
-            values[node] = _as(own, tensor.dtype)
+            values[node] = cast(own, tensor.dtype)
         for node in (node for node in self._graph.nodes if node.op == "call_function"):
             site = self._sites[node]
             try:
@@ -135,7 +138,7 @@ class Rewritten(torch.nn.Module):
                 names["input_scale"] = self.weights.add_input_scale(name, largest[name], form)
         else:
             form = WeightFormat(DTYPE_NAMES[weight.meta["val"].dtype])
-        # What is computed from parameters alone, such as a part of a joined matrix, is stored as computed.
+        # What is computed from parameters alone, such as a slice of a joined matrix, is stored as computed.
         for key in [key for key, operand in operands.items() if operand in self._fixed]:
             names[key] = self.weights.add(self._name(operands[key]), self._value(operands.pop(key)))
 
@@ -146,7 +149,7 @@ class Rewritten(torch.nn.Module):
         node.target, node.args, node.kwargs = linear, (x,), operands  # type: ignore[assignment]
 
     def _name(self, node: Node) -> str:
-        """A parameter's own name. What is computed from one has that name and the last step's."""
+        """Returns a parameter's own name. What is computed from one has that name and the last step's."""
         source = node
         if node.target is aten.slice.Tensor and len(node.args) == 4 and node.args[1] == 0:
             return f"{self._name(node.all_input_nodes[0])}[{node.args[2]}:{node.args[3]}]"
@@ -160,7 +163,7 @@ class Rewritten(torch.nn.Module):
 
     @torch.no_grad()
     def _calibrate(self, linears: Sequence[Node], examples: Sequence[Tensor]) -> dict[str, float]:
-        """Runs the graph. For each matrix by name: the largest magnitude among its inputs."""
+        """Runs the graph, and returns the largest magnitude among the inputs of each matrix."""
         values = {node: self._value(node) for node in self._stored}
         values |= {node: x.cpu() for node, x in zip(self._inputs, examples, strict=True)}
         nodes = [node for node in self._graph.nodes if node.op == "call_function"]
@@ -179,10 +182,6 @@ class Rewritten(torch.nn.Module):
 
 def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.to(torch.uint8) if tensor.dtype == torch.bool else tensor
-
-
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor != 0 if dtype == torch.bool else tensor.to(dtype)
 
 
 def _call(node: Node, value: Callable[[Node], Any]) -> Any:

@@ -27,7 +27,7 @@ DTYPE_NAMES = {
     torch.int32: "i32",
     torch.int64: "i64",
 }
-#: Ops whose result has all of their first operand's values, and no others.
+#: The result of each of these ops has all of its first operand's values, and no others.
 _REARRANGING = {
     *(aten.view, aten._unsafe_view, aten.reshape, aten.flatten, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.transpose, aten.permute, aten.t, aten.clone, aten.contiguous, aten.alias, aten._to_copy, aten.to),
@@ -41,7 +41,7 @@ def dtype_name(dtype: torch.dtype, what: str) -> str:
 
 
 def input_nodes(program: ExportedProgram) -> list[Node]:
-    """The tensors among the arguments. Anything else is a constant of the program."""
+    """Returns the tensors among the arguments. Anything else is a constant of the program."""
     names = set(program.graph_signature.user_inputs)
     nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     for node in nodes:
@@ -70,17 +70,14 @@ def read_signature(program: ExportedProgram) -> Signature:
                 least = max(1, int(bounds.lower)) if declared or bounds.lower > 2 else 1
                 sizes[name] = Size(least, int(bounds.upper) if bounds.upper < 2**62 else None)
 
+    def spelled(size: sympy.Basic) -> int | str:
+        if size.is_number:
+            return int(size)
+        return _spell(size, symbols) if size.free_symbols <= symbols.keys() else "?"
+
     def argument(name: str, node: Node, rows: int | None = None) -> Argument:
-        shape = [_expression(size) for size in node.meta["val"].shape]
-        spelled = (
-            int(size)
-            if size.is_number
-            else _spell(size, symbols)
-            if size.free_symbols <= symbols.keys()
-            else "?"
-            for size in shape
-        )
-        return Argument(name, dtype_name(node.meta["val"].dtype, name), tuple(spelled), rows)
+        shape = tuple(spelled(_expression(size)) for size in node.meta["val"].shape)
+        return Argument(name, dtype_name(node.meta["val"].dtype, name), shape, rows)
 
     asserted = program.graph.find_nodes(op="call_function", target=aten._assert_scalar.default)
     claims = [_expression(node.args[0].meta["val"]) for node in asserted if isinstance(node.args[0], Node)]
@@ -137,7 +134,7 @@ def _expression(value: Any) -> sympy.Basic:
 
 
 def _spell(expression: sympy.Basic, symbols: dict[sympy.Symbol, sympy.Symbol]) -> str:
-    """As Python, with the sizes' own names."""
+    """Writes an expression as Python, with the sizes' own names."""
     from torch.utils._sympy.printers import PythonPrinter
 
     class Printer(PythonPrinter):
@@ -148,14 +145,14 @@ def _spell(expression: sympy.Basic, symbols: dict[sympy.Symbol, sympy.Symbol]) -
 
 
 def _declared_name(shape_env: Any, symbol: sympy.Symbol) -> str | None:
-    """The name of the user's `torch.export.Dim`."""
+    """Returns the name of the user's `torch.export.Dim`, if the symbol has one."""
     sources = (source.name for source in shape_env.var_to_sources.get(symbol, ()))
     names = (shape_env.source_name_to_debug_name.get(s() if callable(s) else s, "") for s in sources)
     return next((name for name in names if name.isidentifier()), None)
 
 
 def _table_rows(node: Node) -> Iterator[int]:
-    """The length of each table that an embedding looks the values of `node` up in."""
+    """Yields the length of each table that an embedding looks the values of `node` up in."""
     for user in node.users:
         packet = getattr(user.target, "overloadpacket", None)
         if packet is aten.embedding and user.args[1] is node:

@@ -1,6 +1,6 @@
-"""Turns a linear whose result is only split, as a joined q, k and v is, into one linear for each part.
+"""Turns a linear whose result is only split, as a joined q, k and v is, into one linear for each slice.
 
-Kernels take contiguous operands, so the parts would otherwise be copied out of the whole.
+Kernels take contiguous operands, so the slices would otherwise be copied out of the whole.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def split_linear(node: Node, parameters: Collection[Node]) -> None:
     if len(node.users) > 1 or getattr(split.target, "overloadpacket", None) not in _SPLITS:
         return
     axis = split.args[2] if len(split.args) > 2 else split.kwargs.get("dim", 0)
-    widths = [part.shape[-1] for part in split.meta["val"]]
+    widths = [piece.shape[-1] for piece in split.meta["val"]]
     if axis not in (-1, node.meta["val"].ndim - 1) or weight not in parameters or len(weight.users) > 1:
         return
     if not all(isinstance(width, int) and width for width in widths):
@@ -42,10 +42,10 @@ def split_linear(node: Node, parameters: Collection[Node]) -> None:
         added.meta = node.meta | {"val": value}
         return added
 
-    for part in [user for user in split.users if user.target is operator.getitem]:
-        index: Any = part.args[1]
+    for piece in [user for user in split.users if user.target is operator.getitem]:
+        index: Any = piece.args[1]
         start, end = ends[index], ends[index + 1]
         rows = [
             t and add(aten.slice.Tensor, (t, 0, start, end), t.meta["val"][start:end]) for t in (weight, bias)
         ]
-        part.replace_all_uses_with(add(aten.linear.default, (x, *rows), part.meta["val"]))
+        piece.replace_all_uses_with(add(aten.linear.default, (x, *rows), piece.meta["val"]))

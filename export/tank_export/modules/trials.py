@@ -15,7 +15,7 @@ from tank_runtime.errors import RequestError
 _LONGEST = 512
 #: Large sizes are cut until the inputs have this many values, or twice the example's.
 _MOST_VALUES = 2**18
-#: How far from a size one is sought that meets the trace's conditions.
+#: If a size breaks the trace's conditions, one that meets them is sought at most this far from it.
 _REACH = 256
 
 
@@ -35,7 +35,11 @@ def trials(signature: Signature, examples: Sequence[Tensor]) -> Iterator[tuple[s
 
 
 def _sizes(signature: Signature, example: dict[str, int]) -> list[dict[str, int]]:
-    """The example's; all different from those and each other; the least; each in turn least and large."""
+    """Chooses the dynamic sizes to try.
+
+    They are the example's, then sizes that differ from those and from each other, then the least. After that
+    each size in turn is its least, and is large.
+    """
     least = {name: size.least for name, size in signature.sizes.items()}
     other: dict[str, int] = {}
     for name, size in example.items():
@@ -45,7 +49,7 @@ def _sizes(signature: Signature, example: dict[str, int]) -> list[dict[str, int]
     wanted, room = [example, other, least], max(_MOST_VALUES, 2 * _values(signature, example))
     for name, size in example.items():
         most = signature.sizes[name].most or 0
-        # Past the tiles of any kernel.
+        # 131 is past the first tile of any kernel.
         large = most if 0 < most <= max(_LONGEST, 2 * size) else max(131, size + 3)
         small = {name: min(size + 1, other[name], max(2, least[name])) for name, size in example.items()}
         while large > other[name] and _values(signature, small | {name: large}) > room:
@@ -83,7 +87,7 @@ def _values(signature: Signature, sizes: Mapping[str, int]) -> int:
 
 
 def _tiled(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Cut or repeated along each axis, so that masks and ids stay masks and ids."""
+    """Cuts or repeats `x` along each axis, so that masks and ids stay masks and ids."""
     for axis, size in enumerate(shape):
         if size != x.shape[axis]:
             x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])

@@ -34,7 +34,7 @@ class Weights:
         return name
 
     def add_quantized(self, name: str, matrix: Tensor, form: WeightFormat) -> dict[str, str]:
-        """Returns the parameters' names by the operand of `ops.Linear` that each is."""
+        """Returns the parameters' names keyed by the operands of `ops.Linear`."""
         stem, (outputs, inputs) = name.removesuffix(WEIGHT), matrix.shape
         rounding.check_shape(name, inputs, form)
         encode = functools.partial(self._encode, name, matrix, form)

@@ -13,10 +13,8 @@ from sharktank_like.tensors import Dim, TensorType
 from tank_runtime.errors import OptionError
 from tank_runtime.verify.kernels import Case, Operand, Suite
 
-from ..compiler import compile_entry_points, describe_build
-from ..disk.scratch import scratch_folder
+from ..compiler import compile_to_bytes, describe_build
 from ..kernels import backend_for
-from ..kernels.index import Index
 from ..lowering.graph import EntryPoint, Value, add_call
 from ..targets import Target, find_target
 from . import cases
@@ -67,9 +65,7 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
                 cases.tolerance(op) * (2 if isinstance(op, ops.PagedAttention | ops.Sample) else 1),
             )
         )
-    with scratch_folder() as folder:
-        compile_entry_points(list(entries.values()), backend, target, folder / "kernels.vmfb")
-        arrays["vmfb"] = np.fromfile(folder / "kernels.vmfb", np.uint8)
+    arrays["vmfb"] = np.frombuffer(compile_to_bytes(list(entries.values()), backend, target), np.uint8)
     return Suite(describe_build(target, tuned=True), tuple(listed)), arrays
 
 
@@ -85,15 +81,14 @@ def _on_gpu(op: ops.Op, operands: cases.Operands, target: Target) -> ops.Op:
 
 def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> EntryPoint:
     """Calls `op` alone. Its inputs, but for `parameters`, and then its scalars are the arguments."""
-    entry, operands = EntryPoint(name), []
-    for key, kind in op.inputs().items():
-        at = len(entry.arguments)
-        shape = tuple(Index(f"%arg{at}_{j}") if isinstance(s, Dim) else s for j, s in enumerate(kind.shape))
-        operands.append(Value(kind.dtype, shape, f"{name}.{key}" if key in parameters else None))
-        entry.arguments += [] if key in parameters else operands[-1:]
-    scalars = [Index(f"%arg{len(entry.arguments) + i}") for i in range(len(op.scalars))]
-    entry.arguments += scalars
-    entry.mutable = [False] * len(entry.arguments)
+    entry = EntryPoint(name)
+    operands = [
+        Value(kind.dtype, kind.shape, f"{name}.{key}")
+        if key in parameters
+        else entry.add_tensor(kind.dtype, kind.shape)
+        for key, kind in op.inputs().items()
+    ]
+    scalars = [entry.add_scalar() for _ in op.scalars]
     results = add_call(op, [*operands, *scalars], entry.calls)
     entry.results = [(value, value.shape) for value in results if value not in entry.arguments]
     return entry

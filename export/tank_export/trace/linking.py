@@ -40,7 +40,7 @@ def trace_function(
 ) -> ExportedProgram:
     """Traces `body(*tensors, *scalars)` from types alone. It must not be specialized for any size."""
     names = sorted({size.name for t in tensors.values() for size in t.shape if isinstance(size, Dim)})
-    # Distinct sizes above 1, so that the tracer takes none for a constant or for another.
+    # The sizes are distinct and above 1, so that the tracer takes none for a constant or for another.
     sizes = {name: 3 + 2 * i for i, name in enumerate(names)}
     # The examples are never written to, so they take no memory. Constants made beside them keep their values.
     args: list[Any] = [torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype]) for t in tensors.values()]
@@ -56,7 +56,7 @@ def trace_function(
 
 @functools.lru_cache(maxsize=256)
 def trace_body(op: Op) -> ExportedProgram:
-    """The op's portable body."""
+    """Traces the op's reference, which is its portable body."""
     names = [*op.inputs(), *op.scalars]
     program = trace_function(
         lambda *args: op.reference(**dict(zip(names, args, strict=True))), op.inputs(), op.scalars, False
@@ -70,7 +70,7 @@ def trace_body(op: Op) -> ExportedProgram:
 def link(
     public: Mapping[str, ExportedProgram], given: Mapping[Op, ExportedProgram] | None = None
 ) -> ir.Operation:
-    """The module with the `public` functions. Ops in `given` have that body instead of their reference."""
+    """Returns a module with the `public` functions. Ops in `given` get that body and not their reference."""
     bodies = dict(given or {})
     for program in [*public.values(), *bodies.values()]:
         for op in _ops_of(program):

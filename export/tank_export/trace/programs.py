@@ -1,4 +1,4 @@
-"""The entry points of a language model, and of a head that drafts for one, as functions made of ops."""
+"""The entry points of a language model, and of a drafter, as functions made of ops."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from sharktank_like.tensors import Dim, TensorType
 
 
 class Function(NamedTuple):
-    #: Takes the model, its tensors and then its integers.
+    #: The body takes the model, the tensors that `types` lists, and then the integers that `scalars` names.
     body: Callable[..., Any]
     types: Mapping[str, TensorType]
     scalars: Sequence[str] = ()
     reads_weights: bool = False
-    #: The arguments that it writes to.
+    #: The body writes to these arguments.
     updates: Sequence[str] = ()
 
 
 class Program(NamedTuple):
     model: Transformer
     entry_points: dict[str, Function]
-    #: The bodies of the `Forward` ops that they call.
+    #: These are the bodies of the `Forward` ops that the entry points call.
     passes: dict[ops.Op, Function]
 
 
@@ -38,14 +38,14 @@ class Forward(ops.Op, name="forward", version=2):
     """The whole model on a ragged batch. It is traced once, and the entry points call it."""
 
     vocab_size: int
-    #: Of each tensor of the cache.
+    #: Each tensor of the cache has one entry in these two.
     page_elements: tuple[int, ...]
     pool_dtypes: tuple[str, ...]
-    #: Of the residual stream, which it gives as it enters each layer and as it leaves the last.
+    #: The op also returns the residual stream, of this `width`, before each layer and after the last.
     layers: int
     width: int
     dtype: str
-    #: The width of the adapters tensor, or 0 for the pass without adapters.
+    #: The adapters tensor is this wide. The pass without adapters has 0.
     adapter_width: int = 0
     scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
 
@@ -91,17 +91,21 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
 
 
 def drafter_program(model: Transformer) -> Program:
-    """`draft` is `step` with features for each row. It also gives each output's, for the next round."""
-    head, dtype = model.config, model.numerics.dtype
-    assert isinstance(head, Drafter)
-    shape = Forward(head.draft_vocab_size, model.page_elements, model.pool_dtypes, 0, head.hidden_size, dtype)
+    """`draft` is `step` with features for each row. It also returns those for the next round."""
+    drafter, dtype = model.config, model.numerics.dtype
+    assert isinstance(drafter, Drafter)
+    shape = Forward(
+        drafter.draft_vocab_size, model.page_elements, model.pool_dtypes, 0, drafter.hidden_size, dtype
+    )
     types = shape.inputs() | {"features": shape.outputs()["stream0"]}
     entries = {
         "draft": Function(_draft, types, shape.scalars, True, ["pool0"]),
-        "sample": _entry(ops.Sample(head.draft_vocab_size)),
+        "sample": _entry(ops.Sample(drafter.draft_vocab_size)),
     }
-    if merge := head.network.merge:
-        streams = {f"stream{i}": TensorType((ROWS, head.target_width), dtype) for i in range(len(head.taps))}
+    if merge := drafter.network.merge:
+        streams = {
+            f"stream{i}": TensorType((ROWS, drafter.target_width), dtype) for i in range(len(drafter.taps))
+        }
         entries["merge"] = Function(merge, streams, reads_weights=True)
     if TARGET_IDS in model.checkpoint.tensors:
         entries["target_ids"] = Function(
@@ -124,9 +128,9 @@ def _draft(
     outputs: Tensor,
     pool: Tensor,
     features: Tensor,
-    singles: int,
+    decode_rows: int,
 ) -> Any:
-    step = Step(rows, pages, [pool], singles, extras={"features": features})
+    step = Step(rows, pages, [pool], decode_rows, extras={"features": features})
     assert isinstance(model.config, Drafter)
     results = model.config.draft(model, step, outputs)
     pool.copy_(step.pools[0])
@@ -147,7 +151,7 @@ def _call_in_place(op: ops.Op, **operands: Any) -> Any:
 
 
 def _entry(op: ops.Op, results: int | None = None) -> Function:
-    """Gives all of the op's results, or the first few."""
+    """Makes an entry point that calls `op`, and returns all of its results or the first few."""
 
     def call(model: Transformer, *args: Any) -> Any:
         return _call_in_place(op, **dict(zip([*op.inputs(), *op.scalars], args, strict=True)))[:results]
@@ -158,7 +162,7 @@ def _entry(op: ops.Op, results: int | None = None) -> Function:
 
 
 def _rectangular(to_rows: ops.PrefillRows | ops.DecodeRows, forward: Forward, decode_rows: int) -> Function:
-    """`prefill_bsN` or `decode_bsN`."""
+    """Makes `prefill_bsN` or `decode_bsN`, which take a padded batch and turn it into ragged rows."""
     types = to_rows.inputs() | forward.pools()
 
     def call(model: Transformer, *args: Tensor) -> Tensor:

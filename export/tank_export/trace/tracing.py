@@ -1,4 +1,4 @@
-"""A program, exported to torch-dialect MLIR from shapes alone."""
+"""Exports a program to torch-dialect MLIR from shapes alone."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .programs import Function, Program
 
 
 class _Weights(torch.nn.Module):
-    """Each tensor of a checkpoint as a parameter that has no values."""
+    """Holds each tensor of a checkpoint as a parameter that has no values."""
 
     def __init__(self, model: Transformer) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class _Weights(torch.nn.Module):
             slots[name] = f"p{i}"
             placeholder = torch.empty(tensor.type.shape, dtype=DTYPES[tensor.type.dtype], device="meta")
             self.register_buffer(slots[name], turbine.external(placeholder, name))
-        self.model = Transformer(model.checkpoint, model.numerics, lambda name: getattr(self, slots[name]))
+        self.model = model.with_parameters(lambda name: getattr(self, slots[name]))
 
     def forward(self, *args: Any) -> Any:
         return self.body(self.model, *args)

@@ -25,7 +25,7 @@ LOST_ISINSTANCE = (
     "BlockArgument",
 )
 _ASSERTS = ("aten._assert_scalar", "aten._assert_tensor_metadata", "aten.sym_constrain_range")
-#: Ops that IREE lowers only under another name.
+#: IREE lowers these ops only under another name.
 _SYNONYMS = {
     torch.ops.aten.__and__.Tensor: torch.ops.aten.bitwise_and.Tensor,
     torch.ops.aten.__or__.Tensor: torch.ops.aten.bitwise_or.Tensor,
@@ -47,7 +47,7 @@ def trace(
     functionalize: bool = True,
     decompositions: Mapping[Any, Any] | None = None,
 ) -> ExportedProgram:
-    """`torch.export`, without the run-time assertions, which do not lower.
+    """Calls `torch.export`, and removes the run-time assertions, which do not lower.
 
     `functionalize` turns in-place updates into plain ones and applies `decompositions`. It traces a second
     time, so a module without such updates is faster without it.
@@ -84,7 +84,7 @@ def declare_unused(module: ir.Operation, tensors: Iterable[torch.Tensor]) -> Non
 
 
 def to_mlir(programs: Mapping[str, ExportedProgram]) -> ir.Operation:
-    """A torch-dialect module named "module" with one public function for each program."""
+    """Returns a torch-dialect module named "module" with one public function for each program."""
     named = aot.FxPrograms()
     named.programs.update({name: ExportTargetDef(program) for name, program in programs.items()})
     return aot.export(named).mlir_module

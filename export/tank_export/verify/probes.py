@@ -9,28 +9,24 @@ from sharktank_like import ops
 from tank_runtime.verify.checking import layer_of
 from tank_runtime.verify.reference import Probe
 
-from ..compiler import compile_entry_points
-from ..disk.scratch import scratch_folder
+from ..compiler import compile_to_bytes
 from ..kernels import backend_for
-from ..kernels.index import Index
 from ..lowering.graph import Call, EntryPoint, Value, add_call
 from ..targets import Target
 
 
 def observed_calls(step: EntryPoint) -> list[Call]:
-    """The calls that the eager model shows to its observer."""
+    """Returns the calls that the eager model shows to its observer."""
     return [call for call in step.calls if not isinstance(call.op, ops.RopeTable | ops.TakeRows)]
 
 
 def compile_probes(step: EntryPoint, sites: Sequence[str], target: Target) -> tuple[tuple[Probe, ...], bytes]:
-    """One entry point for each layer, and their VMFB. `sites` names the observed calls of `step`."""
+    """Returns a probe for each layer, and their VMFB. `sites` names the observed calls of `step`."""
     layers = itertools.groupby(range(len(sites)), key=lambda i: layer_of(sites[i]))
     probes, entries = zip(*(_probe(step, name, tuple(members)) for name, members in layers), strict=True)
     backend = backend_for(target)
     assert backend is not None
-    with scratch_folder() as folder:
-        compile_entry_points(entries, backend, target, folder / "probes.vmfb")
-        return probes, (folder / "probes.vmfb").read_bytes()
+    return probes, compile_to_bytes(entries, backend, target)
 
 
 def _probe(step: EntryPoint, layer: str, members: tuple[int, ...]) -> tuple[Probe, EntryPoint]:
@@ -54,10 +50,7 @@ def _probe(step: EntryPoint, layer: str, members: tuple[int, ...]) -> tuple[Prob
         if operand not in site_of:
             return operand
         if site_of[operand] not in inputs:
-            rows = Index(f"%arg{len(entry.arguments)}_0")
-            inputs[site_of[operand]] = Value(operand.dtype, (rows, *operand.shape[1:]))
-            entry.arguments.append(inputs[site_of[operand]])
-            entry.mutable.append(False)
+            inputs[site_of[operand]] = entry.add_tensor(operand.dtype, (None, *operand.shape[1:]))
         return inputs[site_of[operand]]
 
     for call in (calls[i] for i in members):

@@ -29,11 +29,12 @@ from tank_runtime.text.tokenization.loading import load_tokenizer
 from tank_runtime.verify.numbers import cache_by_token, centred, lengths, overall, row_errors
 from tank_runtime.verify.reference import Loss, Outline, Probe, Reference, Site
 
+from ..building.calibration import BUILT_IN_TEXT
 from ..compiler import describe_build, parse
 from ..lowering.graph import read_entry_points
 from ..targets import find_target
+from ..tolerances import LARGEST_LOSS, drift_tolerance, input_formats, op_tolerance, saturated_share
 from .probes import compile_probes, observed_calls
-from .tolerances import LARGEST_LOSS, drift_tolerance, input_formats, op_tolerance, saturated_share
 from .weights import own_weights, source_weights
 
 #: Decoding then starts a new page, with pages of up to 64 tokens.
@@ -73,13 +74,18 @@ def record(
             recorder.add(*call)
             bar.update()
 
-        def run_wide(weights: Checkpoint, kv_dtype: str = "f32") -> list[Any]:
+        def run_unrounded(weights: Checkpoint, kv_dtype: str = "f32") -> list[Any]:
             types = Numerics("f32", kv_dtype, numerics.page_size)
-            return _run(_with_wide_inputs(weights), types, model.pools, tokens, lambda *_: bar.update())
+            return _run(
+                _with_unquantized_inputs(weights), types, model.pools, tokens, lambda *_: bar.update()
+            )
 
-        rounded, unrounded = _run(checkpoint, numerics, model.pools, tokens, observe), run_wide(checkpoint)
+        rounded, unrounded = (
+            _run(checkpoint, numerics, model.pools, tokens, observe),
+            run_unrounded(checkpoint),
+        )
         kv_dtype, dtype = numerics.kv_dtype, numerics.dtype
-        cached = unrounded if kv_dtype == "f32" else run_wide(checkpoint, kv_dtype)
+        cached = unrounded if kv_dtype == "f32" else run_unrounded(checkpoint, kv_dtype)
         # Each pair of runs differs in one choice.
         choices = [("the KV cache", kv_dtype, "--kv-dtype", cached, unrounded)]
         if fp8 := recorder.input_format:
@@ -88,7 +94,7 @@ def record(
             choices.append(("the linears' inputs", "int8", "--dtype, such as f32", rounded, cached))
         else:
             choices.append(("the activations", dtype, "--dtype", rounded, cached))
-        choices += [("the weights", dtype, "--dtype", unrounded, run_wide(source)) for source in uncast]
+        choices += [("the weights", dtype, "--dtype", unrounded, run_unrounded(source)) for source in uncast]
         losses = tuple(_loss(model.cached_layers, *choice) for choice in choices if choice[1] != "f32")
     if recorder.outputs != [call.op.outputs()["out"] for call in observed_calls(step)]:
         raise SourceError(f"{folder / MLIR} has other ops than {against or 'its parameter file'} calls for.")
@@ -118,7 +124,7 @@ def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Ob
 
     def observe(site: str, op: ops.Op, operands: dict[str, Any], logits: Any) -> None:
         if site in layers and (chosen := layers[site].routing.chosen) < logits.shape[1]:
-            values, ids = (part[:, -2:] for part in logits.topk(chosen + 1))
+            values, ids = (each[:, -2:] for each in logits.topk(chosen + 1))
             near = (
                 values[:, :1] - values[:, 1:]
                 < drifts[bisect.bisect_left(cached, layers[site].layer)] * logits.std(1, keepdim=True) / 2
@@ -130,9 +136,9 @@ def _swapping_near_ties(checkpoint: Checkpoint, drifts: tuple[float, ...]) -> Ob
     return observe
 
 
-def _loss(layers: list[int], what: str, dtype: str, option: str, narrow: list[Any], wide: list[Any]) -> Loss:
-    """From two runs. A layer's loss shows in the next one's keys and values, or in the logits."""
-    errors = np.nan_to_num([overall(row_errors(*pair)) for pair in zip(narrow, wide, strict=True)], nan=1.0)
+def _loss(layers: list[int], what: str, dtype: str, option: str, narrow: list[Any], exact: list[Any]) -> Loss:
+    """Compares two runs. A layer's loss shows in the next one's keys and values, or in the logits."""
+    errors = np.nan_to_num([overall(row_errors(*pair)) for pair in zip(narrow, exact, strict=True)], nan=1.0)
     allowed = LARGEST_LOSS[dtype]
     first = max(int(np.argmax(errors > allowed)) - 1, 0)
     layer = f"blk.{layers[first]}" if errors[-1] > allowed else None
@@ -145,7 +151,7 @@ class _Recorder:
         self.sites: list[Site] = []
         self.outputs: list[Any] = []
         self.arrays: dict[str, Any] = {}
-        #: The fp8 format that linears round their inputs to, if any do.
+        #: If any linear rounds its input to fp8, this is the format.
         self.input_format: str | None = None
 
     def add(self, name: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
@@ -171,14 +177,14 @@ class _Recorder:
 def _run(
     checkpoint: Checkpoint, numerics: Numerics, pools: tuple[Pool, ...], tokens: list[int], observer: Observer
 ) -> list[Any]:
-    """Each layer's cached keys and values, and then the centred logits. Weights are not kept."""
+    """Returns each layer's cached keys and values, and then the centred logits. Weights are not kept."""
     model = Transformer(checkpoint, numerics, lambda name: checkpoint.tensors[name].load(), observer)
     step = fresh_step(model, tokens)
     logits = model.forward(step).numpy()
     return [*cache_by_token(step.pools[0][1:].float().numpy(), pools, len(tokens)), centred(logits)]
 
 
-def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:
+def _with_unquantized_inputs(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.endswith(INPUT_SCALE)}
     formats = {name: replace(form, activations="wide") for name, form in checkpoint.formats.items()}
     return replace(checkpoint, tensors=tensors, formats=formats)
@@ -187,13 +193,10 @@ def _with_wide_inputs(checkpoint: Checkpoint) -> Checkpoint:
 def _tokens(
     folder: Path, model: LanguageModel, prompt: str | None, prefilled: int | None, decoded: int
 ) -> tuple[list[int], int]:
-    """The tokens to run, and how many are prefilled. The built-in text follows the prompt."""
+    """Returns the tokens to run, and how many are prefilled. The built-in text follows the prompt."""
     longest, own = min(model.max_seq_len, _MOST_TOKENS), 0
     if TOKENIZER in read_manifest(folder).files:
-        tokenizer, text = (
-            load_tokenizer(folder),
-            read_text(Path(__file__).parents[1] / "building/calibration.txt"),
-        )
+        tokenizer, text = load_tokenizer(folder), read_text(BUILT_IN_TEXT)
         start, filler = tokenizer.encode(prompt or "", add_special_tokens=True), tokenizer.encode(text)
         own = len(start) if prompt else 0
     elif prompt is not None:

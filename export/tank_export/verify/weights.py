@@ -1,4 +1,4 @@
-"""The weights of the eager model that a bundle is held against: its own, or its source's."""
+"""The weights of the eager model that a bundle is checked against: its own, or its source's."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ..building.plan import make_plan
 
 
 def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Checkpoint:
-    """The bundle's tensors as they are now, even if edited. `used` names those that its program reads."""
+    """Returns the bundle's tensors as they are now, even if edited. `used` names those its program reads."""
     raw = raw_parameters(folder, manifest)
     try:
         checkpoint = open_source(folder)
@@ -36,7 +36,7 @@ def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Chec
         name: LazyTensor(tensor.type, functools.partial(_load, raw[name], tensor.type))
         for name, tensor in checkpoint.tensors.items()
     }
-    # Matrices that share a kernel read the first one's input scale. An edit must not part them here.
+    # Matrices that share a kernel read the first one's input scale. An edit must not separate them here.
     for projection in checkpoint.config.network.each(Projection):
         first, *others = (matrix.name + INPUT_SCALE for matrix in projection.matrices)
         tensors |= {name: tensors[first] for name in others if name in tensors and name not in used}
@@ -44,7 +44,7 @@ def own_weights(folder: Path, manifest: Manifest, used: Collection[str]) -> Chec
 
 
 def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any]) -> list[Checkpoint]:
-    """`source`, converted as the build converted it. If --dtype changed it, also without that."""
+    """Converts `source` as the build did. If --dtype changed the weights, also returns them without that."""
     built = manifest.options
     if "merge_lora" in built and not repeated.get("merge_lora"):
         raise OptionError(

@@ -1,7 +1,6 @@
 """--calibration, --keep-unquantized, and the errors that a conversion records."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,11 +14,11 @@ from sharktank_like.quantize.calibrate import Calibration
 from sharktank_like.quantize.compensate import Compensator, Moments
 from sharktank_like.sources.opening import open_source
 from support.toys import write_toy
+from tank_export.building.calibration import BUILT_IN_TEXT as TEXT
 from tank_export.building.calibration import calibration_tokens
 from tank_runtime.cli import main
 from tank_runtime.errors import OptionError
 
-TEXT = Path(tank_export.__file__).with_name("building") / "calibration.txt"
 TOKENS = torch.randint(3, 320, (48,), generator=torch.Generator().manual_seed(4)).tolist()
 
 
