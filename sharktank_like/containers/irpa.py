@@ -23,9 +23,10 @@ from ..tensors import DTYPES, LazyTensor, TensorType
 from . import streaming, unfinished
 
 MAGIC = b"IRPA"
-#: Magic, major and minor version, own size, next header, flags, entry count, and three (offset, length).
+#: A header has the magic, two version numbers, its size, the next header, flags, the entry count, and the
+#: offset and length of the table, the labels and the data.
 _HEADER = struct.Struct("<4sHHQQQQ6Q")
-#: Own size, kind, flags, name (offset, length), metadata (offset, length), alignment, data (offset, length).
+#: An entry has its size, kind and flags, the spans of its name and metadata, an alignment and the data.
 _ENTRY = struct.Struct("<QIQ2Q2QQ2Q")
 _SKIPPED, _DATA = 0, 2
 _TABLE_ALIGNMENT, _DATA_ALIGNMENT, _FILE_ALIGNMENT = 16, 256, 4096

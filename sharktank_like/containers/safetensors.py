@@ -86,7 +86,7 @@ def _extents(path: Path) -> list[unfinished.Extent]:
 
 
 def _load(path: Path, name: str, checksum: str | None, checked: bool) -> Tensor:
-    # A mapping for each tensor: pages that were read leave memory with the tensor, not with the file.
+    # Each tensor gets its own mapping, so that its pages leave memory when the tensor does.
     with _opened(path) as file:
         tensor = file.get_tensor(name)
     if checksum and checksum != streaming.checksum(streaming.bytes_of(tensor)):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..tensors import LazyTensor, TensorType
 
-#: Holds the place of a checksum in an index whose size must be known first.
+#: This holds the place of a checksum in an index whose size must be known first.
 NO_CHECKSUM = "0" * 16
 
 

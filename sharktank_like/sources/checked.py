@@ -24,7 +24,7 @@ def checked_codes(codes: LazyTensor, what: str) -> LazyTensor:
 
 
 def checked_scale(scale: LazyTensor, shape: tuple[int, ...], what: str, divides: bool) -> LazyTensor:
-    """In f32 and in `shape`. A scale that the model `divides` by cannot be zero."""
+    """Returns the scale in f32 and in `shape`. A scale that the model `divides` by cannot be zero."""
     if scale.type.dtype not in _SCALE_DTYPES:
         raise SourceError(f"{what} is {scale.type}, but a scale must be in {' or '.join(_SCALE_DTYPES)}.")
 

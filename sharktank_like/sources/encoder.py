@@ -18,9 +18,9 @@ from .source import Source
 
 _LOG = logging.getLogger(__name__)
 _CLASSES = ("BertModel", "BertForMaskedLM", "BertForPreTraining")
-#: Settings that change the maths, each with the value that does not.
+#: These settings change the maths, and tank supports only the value given here.
 _PLAIN = {"position_embedding_type": "absolute", "is_decoder": False, "quantization_config": None}
-#: The checkpoint's name for each of our modules. Those of a block follow `encoder.layer.N.`.
+#: This maps tank's modules to the checkpoint's names, which in a block follow `encoder.layer.N.`.
 _MODULES = {
     "token_embd": "embeddings.word_embeddings",
     "position_embd": "embeddings.position_embeddings",
@@ -38,7 +38,7 @@ _MODULES = {
 
 
 def read_settings(source: Source) -> tuple[BertConfig, str | None]:
-    """The shape, and the dtype if config.json names one. It refuses a model that tank cannot run."""
+    """Returns the shape, and the dtype if config.json names one. Refuses a model that tank cannot run."""
     fields = source.config
     for name in set(fields.get("architectures", tuple[str, ...], ())) - set(_CLASSES):
         raise fields.error("architectures", f"names {name}, but tank runs only BertModel, for embeddings")

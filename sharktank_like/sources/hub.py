@@ -25,12 +25,12 @@ _OPTIONAL = (
     f"{file_names.MORE_TEMPLATES}/tool_use.jinja",
 )
 _FILE_NAME = re.compile(r"([\w+-][\w.+ -]*/)*[\w+-][\w.+ -]*")
-#: How long a hub may take to answer before a complete earlier download is used in its place.
+#: If the hub takes longer than this to answer, a complete earlier download is used.
 _PATIENCE_SECONDS = 5
 
 
 def snapshot(model_id: str, revision: str | None = None) -> Path | None:
-    """The last download of a model. This reads the hub's cache itself, as its client is slow to import."""
+    """Finds the last download of a model. It reads the hub's cache itself, as the client imports slowly."""
     model_id, _, tag = model_id.partition(":")
     user_cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     home = os.environ.get("HF_HOME", f"{user_cache}/huggingface")
@@ -52,9 +52,9 @@ def snapshot(model_id: str, revision: str | None = None) -> Path | None:
 
 
 def download(model_id: str, revision: str | None = None) -> Path:
-    """The folder of a model's settings, tokenizer and safetensors files. No pickle or code is fetched.
+    """Fetches a model's settings, tokenizer and safetensors files, and returns their folder.
 
-    For `ID:TAG` it is the GGUF file whose name ends in that tag, or which has that name.
+    For `ID:TAG` it returns the GGUF file whose name is that tag or ends in it. No code is ever fetched.
     """
     known = snapshot(model_id, revision)
     model_id, _, tag = model_id.partition(":")
@@ -175,7 +175,7 @@ class _Repository:
             return None
 
     def fetch(self, name: str) -> Path | None:
-        """The folder of the commit that `name` is now in, or None if the hub has no such file."""
+        """Downloads `name` and returns its commit's folder, or None if the hub has no such file."""
         if (folder := self._download(name)) is None:
             return None
         if self._folder not in (None, folder):

@@ -89,7 +89,7 @@ def assemble(
     found: dict[str, LazyTensor],
     saved_as: ModelConfig | None = None,
 ) -> Checkpoint:
-    """The tensors `found` under our names. `saved_as` is the family's settings, if `config` is not."""
+    """Gives the tensors `found` tank's names. A draft head passes its family's config as `saved_as`."""
     scheme, found = quantized.read_scheme(folder, fields), family.separate(saved_as or config, found)
     quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
     found = family.adapt(saved_as or config, found)
@@ -185,5 +185,5 @@ def _read_tokenizer(folder: Path) -> tuple[Tokenizer | None, dict[str, bytes]]:
 
 
 def _present(path: Path) -> bool:
-    """True for a broken link too, so that reading it reports the fault."""
+    """A broken link counts as present, so that reading it reports the fault."""
     return path.exists() or path.is_symlink()

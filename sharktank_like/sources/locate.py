@@ -21,7 +21,7 @@ def presets() -> dict[str, Path]:
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The file or folder that `source` names. A Hugging Face model is downloaded or brought up to date."""
+    """Returns the path that `source` names. A Hugging Face model is downloaded or brought up to date."""
     return _local(source, revision) or hub.download(os.fspath(source), revision)
 
 

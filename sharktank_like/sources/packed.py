@@ -19,17 +19,17 @@ from ..tensors import DTYPES, LazyTensor, TensorType
 
 @dataclass(frozen=True)
 class Packed(LazyTensor):
-    """It stands among a source's tensors until it has our name. `load` gives its codes, a byte each."""
+    """Stands for a packed matrix while a source's tensors are renamed. `load` gives a byte for each code."""
 
     form: WeightFormat
-    #: These give some of its rows: the codes, and the factors by role.
+    #: These functions return the codes of some rows, and those rows' factors by their role.
     codes: Callable[[slice], Tensor]
     factors: Callable[[slice], dict[str, Tensor]]
-    #: The file and the tensor, for errors.
+    #: Error messages name the file and the tensor with this.
     where: str
-    #: The most rows to ask for at a time, a multiple of `TILE`. 0 is all.
+    #: At most this many rows are read at a time. It is a multiple of `TILE`, or 0 for all rows.
     step: int = 0
-    #: The input that each column multiplies, if the format is `reordered`.
+    #: In a `reordered` format, this gives the input that each column multiplies.
     order: Tensor | None = None
 
     @staticmethod
@@ -45,7 +45,7 @@ class Packed(LazyTensor):
 
     @staticmethod
     def stacked(members: Sequence[Packed]) -> Packed:
-        """Matrices of one shape, one below the other. Each keeps its own order of columns."""
+        """Stacks matrices of one shape, one below the other. Each keeps its own order of columns."""
         (rows, inputs), form = members[0].type.shape, replace(members[0].form, reordered=False)
         if odd := next((each for each in members if replace(each.form, reordered=False) != form), None):
             raise SourceError(f"{odd.where} is {odd.form.in_words()}, unlike the first expert.")
@@ -67,7 +67,7 @@ class Packed(LazyTensor):
         return self._with(count, lambda s: self.codes(moved(s)), lambda s: self.factors(moved(s)))
 
     def shuffled(self, shuffle: Callable[[Tensor], Tensor]) -> Packed:
-        """With its rows in the order into which `shuffle` puts those of any tensor."""
+        """Returns the matrix with its rows reordered as `shuffle` reorders a tensor's."""
         whole = slice(0, self.type.shape[0])
         result = self._with(
             whole.stop,
@@ -77,7 +77,7 @@ class Packed(LazyTensor):
         return replace(result, step=0)
 
     def tensors(self) -> dict[str, LazyTensor]:
-        """In our layout, by what follows the matrix's name."""
+        """Returns the tensors of tank's layout, keyed by the suffix of their names."""
         form, shape = self.form, self.type.shape
         parts = {
             CODES: (form.codes_type(*shape), lambda span: form.grouped.pack(self.codes(span))),
@@ -110,7 +110,7 @@ class Packed(LazyTensor):
 
 
 def lay_out(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, WeightFormat]]:
-    """`tensors` with each `Packed` weight as codes and scales, and the formats of those matrices."""
+    """Replaces each `Packed` weight by its codes and scales. Also returns the formats of those matrices."""
     laid_out: dict[str, LazyTensor] = {}
     formats = {}
     for name, tensor in tensors.items():

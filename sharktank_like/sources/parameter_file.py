@@ -27,7 +27,7 @@ from .migrations import version_1
 from .saved_config import read_saved_config
 
 FORMAT_VERSION = 3
-#: The containers that `write` can fill, by file suffix.
+#: `write` picks its container from these, by the file's suffix.
 WRITERS = {".irpa": irpa.write, ".safetensors": safetensors.write}
 _DESCRIPTION, _ASSET, _ERROR = "__tank__", "__tank__/", "__tank__/error/"
 _ERROR_TYPES = (TensorType((1,), "f32"), TensorType((2,), "f32"))
@@ -84,7 +84,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def read_formats(description: Fields, tensors: dict[str, LazyTensor]) -> dict[str, WeightFormat]:
-    """The format of each quantized matrix. `tank diff` reads this without the rest of the description."""
+    """Returns the format of each quantized matrix. `tank diff` needs only this part of a description."""
     if description.get("format_version", int) == 1:
         return version_1.weight_formats(description, tensors)
     table = description.table("formats")

@@ -23,7 +23,7 @@ from .quantized.scheme import choice, refuse
 
 Tensors = dict[str, LazyTensor]
 _PREFIXES = ("__AMD_SHARK_", "__SHARK_")
-#: What sharktank runs a file with if it holds no RoPE base.
+#: sharktank runs a file that holds no RoPE base with this one.
 _THETA = 500000.0
 #: sharktank scales RoPE for the architecture "llama3", always by these numbers, and never for "llama".
 _LLAMA3 = {
@@ -120,7 +120,7 @@ def _read_config(model: Fields, family: str, entries: Tensors) -> ModelConfig:
 
 
 def _checked(entries: Tensors, where: str) -> Tensors:
-    """The model's tensors, without the reciprocal that sharktank keeps beside each input and KV scale."""
+    """Returns the model's tensors, without the reciprocals that sharktank keeps beside its scales."""
     tensors = dict(entries)
     for name, tensor in entries.items():
         what, shape = f"{where}: {name}", tensor.type.shape if math.prod(tensor.type.shape) != 1 else ()

@@ -21,7 +21,7 @@ _INPUT_SCALES = ("input_scale", "activation_scale", "input_zero_point")
 
 
 def stack_experts(found: dict[str, LazyTensor], experts: int, where: str) -> dict[str, LazyTensor]:
-    """`X.experts.N.PART.SUFFIX` for each N becomes `X.experts.PART.SUFFIX`."""
+    """Joins `X.experts.N.MATRIX.SUFFIX` for all N into `X.experts.MATRIX.SUFFIX`."""
     matches = {
         name: match for name in found if (match := _MEMBER.fullmatch(name)) and int(match[2]) < experts
     }

@@ -36,14 +36,14 @@ from ..tensors import LazyTensor, TensorType
 from .gguf_values import encode
 
 _LOG = logging.getLogger(__name__)
-#: The values of `--gguf-type`.
+#: `--gguf-type` takes these values.
 TYPES = {"f32": GgmlType.F32, "f16": GgmlType.F16, "bf16": GgmlType.BF16, "q8_0": GgmlType.Q8_0}
 _PATTERN = "attention.sliding_window_pattern"
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
 
 
 class GgufOutput:
-    """`checkpoint` with its matrices as `kind`. Whatever llama.cpp could not run is refused at once."""
+    """Plans a GGUF file whose matrices are `kind`. What llama.cpp could not run is refused at once."""
 
     def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
         config, family = checkpoint.config, FAMILIES.get(checkpoint.config.architecture)
@@ -134,7 +134,7 @@ def _pooling(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _own(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
-    """The family's own keys. It refuses a setting that no key holds, unless llama.cpp assumes that value."""
+    """Returns the family's own keys. Refuses a setting that has no key, unless llama.cpp assumes it."""
     kept = {field.name for field in dataclasses.fields(ModelConfig)} | {
         *style.settings.values(),
         *style.handled,

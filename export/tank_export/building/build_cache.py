@@ -23,7 +23,7 @@ from .options import parse_options
 
 
 def cached_bundle(source: str, **options: Any) -> Path:
-    """The bundle of `source` with these build options, which is built now if it is not in the cache."""
+    """Returns the bundle of `source` with these build options, and builds it if the cache lacks it."""
     options = parse_options(options)
     revision = options.pop("revision", None)
     return _cached(source, revision, options, lambda found, entry: build_quickly(found, entry, **options))

@@ -25,7 +25,7 @@ _CHAT = [
 
 
 def calibration_tokens(checkpoint: Checkpoint, file: str | None, needed_by: str) -> list[list[int]]:
-    """Pieces of `file` or of the built-in text, and a short chat for the template's special tokens."""
+    """Returns pieces of `file` or of the built-in text, and a chat for the template's special tokens."""
     if TOKENIZER not in checkpoint.assets:
         raise OptionError(
             f"{needed_by} runs the model on a text, and the source has no tokenizer.json. "

@@ -15,7 +15,7 @@ from sharktank_like.tensor_names import BIAS, CODES, ORDER, SCALE, WEIGHT
 from sharktank_like.tensors import DTYPES, FP8
 from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool, Seeding
 
-#: The pages that shortfin allocates, unless its operator asks for another number.
+#: shortfin allocates this many pages, unless its operator asks for another number.
 _SHORTFIN_PAGES = 512
 
 

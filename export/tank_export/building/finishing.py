@@ -19,10 +19,10 @@ from ..targets import Target, find_target
 
 
 def finish(
-    folder: Path, manifest: Manifest, target: Target | None, early: Future[Compiled] | None = None
+    folder: Path, manifest: Manifest, target: Target | None, compiling: Future[Compiled] | None = None
 ) -> None:
-    """Compiles for `target`, if any, and writes the manifest. `early` is a compilation already under way."""
-    _seal(folder, _compile(folder, folder, manifest, target, early) if target else manifest)
+    """Compiles for `target`, if any, and writes the manifest. `compiling` is a VMFB that is under way."""
+    _seal(folder, _compile(folder, folder, manifest, target, compiling) if target else manifest)
 
 
 def compile_bundle(path: Path, target: Target | None) -> None:
@@ -37,7 +37,7 @@ def compile_bundle(path: Path, target: Target | None) -> None:
 
 
 def _compile(
-    source: Path, folder: Path, manifest: Manifest, target: Target, early: Future[Compiled] | None = None
+    source: Path, folder: Path, manifest: Manifest, target: Target, compiling: Future[Compiled] | None = None
 ) -> Manifest:
     for name, parameter in (
         *manifest.parameters.items(),
@@ -57,8 +57,8 @@ def _compile(
             from ..modules.compiling import compile_module
 
             compiled = compile_module(source / MLIR, folder / VMFB, target)
-        elif early:
-            compiled = early.result()
+        elif compiling:
+            compiled = compiling.result()
         elif manifest.model:
             compiled = compile_program(source / MLIR, folder / VMFB, target)
     tools = manifest.tools | tool_versions(COMPILING)

@@ -19,7 +19,7 @@ from tank_runtime.text.tokenization.loading import tokenizer_from_files
 from tank_runtime.text.tokenization.tokenizer import Tokenizer
 
 _LOG = logging.getLogger(__name__)
-#: A text that any two ways of splitting words cut differently.
+#: Any two pre-tokenizers split this text differently, so it tells which one a tokenizer has.
 _PROBE = (
     "Hello World, it's CamelCase and HTTPServer'S 1234567 or 12 3.14!\n\n  x=(a+b)/c;\n/p `q`~$5 ...\r\n"
     "\tcaf\u00e9 \u0928\u092e\u0938\u094d\u0924\u0947 \u4f60\u597d\u3053\u3093\u3002\ud55c\uae00 "
@@ -134,7 +134,7 @@ def _splitting_name(tokenizer: Tokenizer, whole_words: bool) -> str:
 
 
 def _ends(tokenizer: Tokenizer) -> dict[str, Any]:
-    """What the tokenizer puts before and after a text."""
+    """Returns the tokens that the tokenizer puts before and after a text."""
     encoding = tokenizer.backend.encode("a", add_special_tokens=True)
     settings: dict[str, Any] = {}
     for role, index in (("bos_token", 0), ("eos_token", -1)):

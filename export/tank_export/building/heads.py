@@ -1,4 +1,4 @@
-"""Writes a head that drafts: a checkpoint's own into its bundle, or an EAGLE-3 one into another."""
+"""Writes a draft head: a checkpoint's mtp head into its bundle, or an EAGLE-3 head as a bundle by itself."""
 
 from __future__ import annotations
 
@@ -90,7 +90,7 @@ def write_head_bundle(source: Source, bundle: Path, path: Path) -> None:
 
 
 def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: Target, folder: Path) -> Head:
-    """`model` and `manifest` are the target's. A head is quantized if they are: that changes no reply."""
+    """`model` and `manifest` are the target's. The head is quantized if the target is, as it only drafts."""
     from ..trace.tracing import export_program
 
     config, options = head.config, manifest.options

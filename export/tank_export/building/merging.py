@@ -18,7 +18,7 @@ from tank_runtime.lora import Base, Factors, read_adapter
 
 
 def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
-    """`source` with the adapter `options["merge_lora"]` in its weights, ready to be quantized."""
+    """Returns `source` with the adapter `options["merge_lora"]` in its weights, ready to be quantized."""
     path, config = options["merge_lora"], source.config
     if not source.has_weights:
         raise OptionError("--merge-lora needs weights, and a preset has none.")

@@ -25,7 +25,7 @@ PAGE_SIZE = 32
 class Option:
     help: str
     metavar: str
-    #: Returns the value in its one spelling, or raises ValueError with what it must be.
+    #: It returns the value in its canonical form, or raises a ValueError that says what is allowed.
     parse: Callable[[Any], Any]
     #: The flag may be given several times, and `parse` then gets a list.
     repeatable: bool = False
@@ -121,18 +121,22 @@ OPTIONS = {
         "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
     ),
     "group_size": Option("the inputs that share a scale in int4 and int8 (default: 32)", "N", _group_size),
-    "fp8_format": _choice("the default follows the target", "fn", "fnuz"),
-    "dtype": _choice("of activations and unquantized weights", "f32", "bf16", "f16"),
-    "kv_dtype": _choice("of the KV cache", "f32", "bf16", "f16", "fp8"),
+    "fp8_format": _choice("the kind of fp8 (default: the one that the target reads)", "fn", "fnuz"),
+    "dtype": _choice("the type of activations and unquantized weights", "f32", "bf16", "f16"),
+    "kv_dtype": _choice("the type of the KV cache", "f32", "bf16", "f16", "fp8"),
     "calibration": Option(
         "a text for error-compensating rounding, and for static and KV scales", "FILE", _file
     ),
-    "keep_unquantized": Option("layers to leave wide, as in blk.0,ffn_down", "PATTERN", _patterns, True),
+    "keep_unquantized": Option(
+        "layers to leave unquantized, as in blk.0,ffn_down", "PATTERN", _patterns, True
+    ),
     "rope_theta": Option(
         "the RoPE base, for a source that lacks it (default: the source's)", "N", _rope_theta
     ),
     "merge_lora": Option("a LoRA adapter to add to the weights before they are quantized", "PATH", _adapter),
-    "gguf_type": _choice("of a .gguf file's matrices (default: the source's)", "f16", "bf16", "q8_0", "f32"),
+    "gguf_type": _choice(
+        "the type of a .gguf file's matrices (default: the source's)", "f16", "bf16", "q8_0", "f32"
+    ),
     "page_size": Option(
         f"tokens in a page of the KV cache (default: {PAGE_SIZE}; more with recurrent layers)",
         "N",
@@ -160,7 +164,7 @@ WEIGHT_OPTIONS = (
 
 
 def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) -> dict[str, Any]:
-    """The options that have a value, checked and in their one spelling."""
+    """Checks the options that have a value, and returns them in their canonical form."""
     parsed = {}
     for name, value in given.items():
         if name not in names:
@@ -176,7 +180,7 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
 
 
 def input_files(options: Mapping[str, Any]) -> list[Path]:
-    """The files that these options make a build read, besides its source."""
+    """Lists the files that these options make a build read, besides its source."""
     files = [Path(options["calibration"])] if "calibration" in options else []
     if "merge_lora" in options:
         from tank_runtime.lora import adapter_files
@@ -196,5 +200,5 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTION
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The build options on a command line."""
+    """Returns the build options that a command line gives."""
     return parse_options({name: getattr(args, name, None) for name in OPTIONS})

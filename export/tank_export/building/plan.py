@@ -145,7 +145,7 @@ def _calibration(source: Checkpoint, options: Mapping[str, Any], new_kv_scales: 
 
 
 def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:
-    """The matrices that --keep-unquantized names. A pattern matches whole parts of a name, between dots."""
+    """Returns the matrices that --keep-unquantized names. A pattern matches whole words between dots."""
 
     def would_be_quantized(name: str) -> bool:
         chosen = options["quant"] in SCHEMES if name.startswith("blk.") else options["head_quant"] != "keep"

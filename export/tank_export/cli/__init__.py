@@ -42,9 +42,9 @@ def add_commands(subparsers: Any) -> None:
     parser = command("cache", "list or remove the bundles that were built from a SOURCE", _cache)
     removing = parser.add_mutually_exclusive_group()
     removing.add_argument(
-        "--remove", metavar="NAME", help="remove the one with this name, or whose name starts so"
+        "--remove", metavar="NAME", help="remove the bundle with this name, or this start of a name"
     )
-    removing.add_argument("--clear", action="store_true", help="remove them all")
+    removing.add_argument("--clear", action="store_true", help="remove all bundles that tank put there")
     diff.add_command(subparsers)
     tune.add_command(subparsers)
 

@@ -33,7 +33,7 @@ def check_disk_errors(log: bytes) -> None:
 
 @contextlib.contextmanager
 def scratch_folder(prefix: str = "tank-", parent: Path | None = None) -> Iterator[Path]:
-    """A new folder, by default among the system's temporary files."""
+    """Yields a new folder, by default among the system's temporary files."""
     folder, cleaner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), None
     try:
         cleaner = subprocess.Popen(

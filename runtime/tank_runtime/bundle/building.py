@@ -14,13 +14,13 @@ from .file_names import MANIFEST, MLIR, VMFB
 
 
 def is_bundle(path: Path) -> bool:
-    """True of a damaged bundle too, so that its error is about the damage."""
+    """A damaged bundle counts too, so that the error that follows is about the damage."""
     return any((path / name).exists() for name in (MANIFEST, VMFB, MLIR))
 
 
 @functools.cache
 def find_builder() -> Any:
-    """The module that `tank_export` registers, or None in the serving-only install."""
+    """Returns the module that `tank_export` registers, or None in the serving-only install."""
     return next((plugin.load() for plugin in entry_points(group="tank.builder", name="builder")), None)
 
 
@@ -33,7 +33,7 @@ def require_builder(work: str) -> Any:
 
 
 def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
-    """The bundle itself, or else that of a source in the user's cache, built on first use."""
+    """Returns `given` if it is a bundle. A source is built into the user's cache on first use."""
     path = Path(given)
     if is_bundle(path):
         if options:
@@ -41,9 +41,9 @@ def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path
                 f"{min(options)} is not an option of `load` for {given}, which is already built."
             )
         return path
-    # For what can be no source, the manifest's reader has the error.
-    named = isinstance(given, str) and not (path.exists() or path.is_absolute())  # A hub id, or a preset.
-    if not (named or path.is_file() or (path / "config.json").exists()):
+    may_be_id_or_preset = isinstance(given, str) and not (path.exists() or path.is_absolute())
+    # A path that cannot be a source is returned, and reading its manifest will then say what is wrong.
+    if not (may_be_id_or_preset or path.is_file() or (path / "config.json").exists()):
         return path
     try:
         builder = require_builder(f"{given} is not a bundle, and building one")
@@ -51,11 +51,11 @@ def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path
     except (OptionError, SourceError) as error:
         if path.exists() or options:
             raise
-        raise BundleError(str(error)) from None  # It may as well be a bundle's path, mistyped.
+        raise BundleError(str(error)) from None  # The user may have mistyped a bundle's path.
 
 
 def draft_of(speculate: object, bundle: Path) -> str | Path:
-    """A proposer's name, or the bundle of a model or a head that drafts for `bundle`."""
+    """Returns a proposer's name, or the bundle of a model or a head that drafts for `bundle`."""
     if not isinstance(speculate, str | os.PathLike):
         raise OptionError(f"speculate must be ngram, mtp or the path of a draft, not {speculate!r}.")
     if speculate in ("ngram", "mtp"):

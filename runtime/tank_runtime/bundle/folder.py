@@ -23,7 +23,7 @@ from .migrations import migrate
 from .migrations.seeding import add_seeding
 
 MAX_MANIFEST_BYTES = 64 << 20
-#: Part of the format: a file's checksum is the hash of the hashes of its chunks.
+#: A file's checksum is the hash of its chunks' hashes, so this size is part of the format.
 _CHUNK_BYTES = 64 << 20
 _READ_BYTES = 512 << 10
 _MAX_THREADS = 32
@@ -38,7 +38,7 @@ def holds_bundle(folder: Path) -> bool:
 
 
 def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
-    """The validated manifest of the bundle in `folder`."""
+    """Reads and validates the manifest of the bundle in `folder`, of any format version up to today's."""
     path = Path(folder) / MANIFEST
     fields = _read_object(path)
     version = fields.get("format_version")
@@ -69,7 +69,7 @@ def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
 
 
 def file_sum(path: str | os.PathLike[str]) -> FileSum:
-    """The size and checksum of a file. Several threads read it, each through a small buffer."""
+    """Returns the size and checksum of a file. Several threads read it, each through a small buffer."""
     if os.stat(path).st_size < LARGE_FILE_BYTES:
         return _hash_file(path)
     return _hash_file_once(os.path.realpath(path), change_stamp(Path(path)))
@@ -110,7 +110,7 @@ def check_files(
 
 
 def stamp(file: Path | int) -> tuple[int, ...]:
-    """Changes when a file is written or replaced. Empty if there is none."""
+    """Returns a value that changes when the file is written or replaced, and () if it is missing."""
     try:
         status = os.stat(file)
     except (OSError, ValueError):

@@ -32,10 +32,10 @@ class Parameter:
 
     shape: tuple[int, ...]
     dtype: str
-    #: For seeded weights, if it packs a matrix's scales: the dtype, length and value of each run in a row.
-    #: With these and random codes, the matrix keeps the size of its input.
+    #: For packed scales, this lists the dtype, length and a typical value of each run of scales in a row.
+    #: `--random-weights` uses them, so that a matrix of random codes keeps the magnitude of its input.
     typical: tuple[tuple[str, int, float], ...] = ()
-    #: Of a matrix's codes, in words.
+    #: For a matrix's codes, this describes their format in words, for `tank inspect`.
     format: str = ""
     #: A plain module's parameters have none. A draft head that borrows a parameter may differ in it.
     seeding: Seeding | None = field(default=None, compare=False)
@@ -61,9 +61,9 @@ class Pool:
     kv_heads: int
     head_dim: int
     state_elements: int = 0
-    #: If not 0, nothing is read but so many positions, the newest included.
+    #: With a sliding window, its layers read only this many of the newest positions. 0 means no window.
     window: int = 0
-    #: Its page is this many of the equal parts of a page of the cache, and may end in room for more layers.
+    #: A page of the cache is cut into equal parts. This pool takes `parts` of them, padded by `spare_layers`.
     parts: int = 1
     spare_layers: int = 0
 
@@ -101,7 +101,7 @@ class LanguageModel:
     max_seq_len: int
     eos_token_ids: tuple[int, ...]
     batch_sizes: tuple[int, ...]
-    #: In the order of `tensors`, and within a page.
+    #: The pools are in the order of `tensors`, and those that share a tensor in their order within a page.
     pools: tuple[Pool, ...]
     lora_sites: dict[str, LoraSite]
     #: Sequences longer than this use other RoPE frequencies, so their keys must be recomputed. 0: never.
@@ -109,12 +109,12 @@ class LanguageModel:
     #: This many layers read only the last `window` positions.
     windowed_layers: int = 0
     window: int = 0
-    #: All weights, and those that one token uses. 0 in a bundle of format version 1.
+    #: These count all weights, and those that one token uses. They are 0 if the bundle does not say.
     parameters: int = 0
     active_parameters: int = 0
-    #: The share of a layer's experts that one token chooses.
+    #: One token chooses this share of a layer's experts.
     chosen_share: float = 1.0
-    #: Of the residual stream. 0 in a bundle of format version 1.
+    #: These are the hidden size and the layer count. They are 0 if the VMFB gives no hidden states.
     width: int = 0
     layers: int = 0
 
@@ -124,12 +124,12 @@ class LanguageModel:
 
     @property
     def page_bytes(self) -> int:
-        """What one page id takes, over all pools."""
+        """The memory that one page id takes in all pools together."""
         return sum(pool.page_bytes for pool in self.pools)
 
     @property
     def paged_pools(self) -> list[Pool]:
-        """Those that grow with each token."""
+        """The pools that grow with each token, which are all but the recurrent ones."""
         return [pool for pool in self.pools if pool.kind != "recurrent"]
 
     @property
@@ -138,7 +138,7 @@ class LanguageModel:
 
     @property
     def tensors(self) -> list[tuple[int, str]]:
-        """The elements of a page and the dtype, of each that entry points take. `paged_pools` share one."""
+        """The elements per page and the dtype of each cache tensor. All `paged_pools` share the first."""
         paged = self.paged_pools
         states = [(pool.page_elements, pool.dtype) for pool in self.pools[len(paged) :]]
         return [(sum(pool.page_elements for pool in paged), paged[0].dtype), *states]
@@ -150,7 +150,7 @@ class LanguageModel:
 
     @property
     def cached_layers(self) -> list[int]:
-        """Those that keep keys and values."""
+        """The layers that keep keys and values."""
         return sorted(layer for pool in self.paged_pools for layer in pool.layers)
 
     def pages_for(self, tokens: int) -> int:
@@ -165,15 +165,15 @@ class LanguageModel:
 class Head:
     """A small model that drafts tokens from the residual streams of its target."""
 
-    #: Its `vocab_size` is its own, which may be smaller.
+    #: A head's vocabulary may be smaller than its target's.
     model: LanguageModel
     entry_points: tuple[str, ...]
     parameters: dict[str, Parameter]
-    #: Those of them that are the target's, and not in `head.irpa`.
+    #: These parameters are shared with the target, so `head.irpa` does not hold them.
     borrowed: tuple[str, ...]
-    #: The layers whose inputs it reads.
+    #: The head reads the inputs of these layers of the target.
     taps: tuple[int, ...]
-    #: What it was built for: the target's vocabulary, width, layers and page size, and the streams' dtype.
+    #: The head was built for this vocabulary size, hidden size, layer count, page size and activation dtype.
     target: tuple[int, int, int, int, str]
 
 
@@ -182,14 +182,14 @@ class Compiled:
     """How `model.vmfb` was built."""
 
     target: str
-    #: The IREE driver: "local-task", "cuda" or "hip".
+    #: This is the name of an IREE driver: "local-task", "cuda" or "hip".
     driver: str
-    #: Whether the VMFB has our kernels, and with them a `.record` function for each entry point.
+    #: A tuned VMFB has tank's kernels, and with them a `.record` function for each entry point.
     tuned: bool
     cpu_architecture: str = ""
-    #: As /proc/cpuinfo spells them.
+    #: The features are spelled as in /proc/cpuinfo.
     cpu_features: tuple[str, ...] = ()
-    #: The oldest CUDA whose driver loads the kernels.
+    #: A driver older than this version of CUDA cannot load the kernels.
     cuda_version: tuple[int, int] | None = None
 
     @property
@@ -207,34 +207,34 @@ class FileSum:
 class Manifest:
     """The index of a bundle."""
 
-    #: The target that the export chose its defaults for, and that `tank compile` uses unless told another.
+    #: The export chose its defaults for this target, and `tank compile` uses it unless it is given another.
     target: str
     entry_points: tuple[str, ...]
     parameters: dict[str, Parameter]
-    #: The build options, with defaults filled in.
+    #: These are the build options, with their defaults filled in.
     options: dict[str, str | int]
-    #: Distribution name to version, for the tools that wrote the bundle.
+    #: This gives the version of each distribution that wrote the bundle.
     tools: dict[str, str]
     model: LanguageModel | None = None
     compiled: Compiled | None = None
-    #: Every other file of the bundle. A preset's bundle has no `params.irpa`.
+    #: tank reads only the files that are listed here. A preset's bundle has no `params.irpa`.
     files: dict[str, FileSum] = field(default_factory=dict)
-    #: For each matrix that tank rounded: its relative `weight_error` and, if calibrated, `output_error`.
+    #: Each matrix that tank rounded has a relative `weight_error` and, if calibrated, an `output_error`.
     quantization_errors: dict[str, dict[str, float]] = field(default_factory=dict)
-    #: Of each tensor in `params.irpa`, so that `tank verify` can name one that was edited.
+    #: Each tensor in `params.irpa` has a checksum, so that `tank verify` can name one that was edited.
     parameter_checksums: dict[str, str] = field(default_factory=dict)
-    #: For a plain module, in place of `model`.
+    #: A plain module's bundle has this in place of `model`.
     module: Signature | None = None
-    #: The model's own, or in place of `model` one for another bundle.
+    #: This is the model's own draft head. In a bundle without `model`, it is a head for another bundle.
     head: Head | None = None
-    #: What `tank serve` and `tank chat` use for the settings that a request leaves out.
+    #: `tank serve` and `tank chat` use these for the settings that a request leaves out.
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
-    #: Of the file that it was read from. It is always written in the present one.
+    #: This is the version of the file that was read. A manifest is always written in today's version.
     format_version: int = FORMAT_VERSION
 
     @property
     def as_target(self) -> tuple[int, int, int, int, str]:
-        """What a head has to be built for."""
+        """The value that a draft head for this model must have as its `target`."""
         model = self.model
         assert model
         return model.vocab_size, model.width, model.layers, model.page_size, str(self.options["dtype"])

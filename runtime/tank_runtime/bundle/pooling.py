@@ -20,7 +20,7 @@ _Length = Annotated[int, msgspec.Meta(gt=0)]
 _MODES: dict[str, Any] = {"lasttoken": "last", "mean": "mean", "cls": "first"}
 #: Older versions of sentence-transformers set a flag named `pooling_mode_` and one of these keys.
 _FLAGS = {"mean_tokens": "mean", "cls_token": "cls"}
-#: Settings that change the vector, each with the one value that tank follows.
+#: These settings change the vector, and tank supports only the value given here.
 _FOLLOWED = {
     "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
     "transformer_task": "feature-extraction",
@@ -35,16 +35,16 @@ _FOLLOWED = {
 class Pooling:
     """The defaults are for a language model that has no such settings."""
 
-    #: Which token's state is taken, or the mean of all.
+    #: The vector is the hidden state of the last or the first token, or the mean over all tokens.
     mode: Literal["last", "mean", "first"] = "last"
-    #: Whether the vector is scaled to length 1.
+    #: A normalized vector is scaled to length 1.
     normalize: bool = True
-    #: What goes before a text, by names such as "query".
+    #: A prompt goes before the text. Prompts have names such as "query".
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
-    #: The most tokens in a text, special ones included. None is the model's context.
+    #: This limit counts special tokens too. None means the model's whole context.
     max_seq_len: _Length | None = None
-    #: The end at which a longer text is cut.
+    #: A longer text is cut at this end.
     truncation_side: Literal["left", "right"] = "right"
     lowercase: bool = False
     #: The checkpoint had no output head, so the model's logits mean nothing.
@@ -61,7 +61,7 @@ class _Module:
 
 
 def read_pooling(folder: str | os.PathLike[str]) -> Pooling:
-    """The settings of a bundle or a checkpoint folder."""
+    """Reads the pooling settings of a bundle or a checkpoint folder."""
     path = Path(folder)
     if not holds_bundle(path):
         return from_modules(path) or Pooling()
@@ -69,7 +69,7 @@ def read_pooling(folder: str | os.PathLike[str]) -> Pooling:
 
 
 def pooling_file(folder: Path) -> str:
-    """The name of the Pooling module's settings. Refuses modules that tank would not run."""
+    """Returns the name of the Pooling module's settings file. Refuses modules that tank would not run."""
     path = folder / MODULES
     modules = _read(path, list[_Module])
     names = [re.sub(r"^sentence_transformers\.(.*\.)?", "", module.type) for module in modules]
@@ -86,7 +86,7 @@ def pooling_file(folder: Path) -> str:
 
 
 def from_modules(folder: Path) -> Pooling | None:
-    """What sentence-transformers saved in `folder`, if anything."""
+    """Reads the settings that sentence-transformers saved in `folder`. Returns None if there are none."""
     if not os.path.lexists(folder / MODULES):
         return None
     path = folder / pooling_file(folder)

@@ -29,7 +29,7 @@ class Argument:
     dtype: str
     #: A dynamic size is a name from `Signature.sizes`, or a formula such as "2*batch".
     shape: tuple[int | str, ...]
-    #: If its values are looked up in an embedding: how many rows that has.
+    #: If the values index an embedding table, this is the number of its rows.
     table_rows: int | None = None
 
     def __str__(self) -> str:
@@ -52,12 +52,12 @@ class Signature:
     inputs: tuple[Argument, ...]
     outputs: tuple[Argument, ...]
     sizes: dict[str, Size]
-    #: What else the export assumed about the sizes, such as "(tokens % 2) == 0".
+    #: The export also assumed these things about the sizes, such as "(tokens % 2) == 0".
     conditions: tuple[str, ...]
     returns_tuple: bool
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-        """Gives the dynamic sizes. Compiled code trusts its shapes, and with others reads out of bounds."""
+        """Returns the dynamic sizes. Compiled code would read out of bounds if a wrong shape passed."""
         sizes: dict[str, int] = {}
         for argument, shape in zip(self.inputs, shapes, strict=True):
             wrong = f"{argument.name} must be {argument}, and has the shape {list(shape)}"

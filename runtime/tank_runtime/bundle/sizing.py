@@ -18,12 +18,12 @@ def on_gpu(manifest: Manifest) -> bool:
 
 
 def step_tokens(manifest: Manifest) -> int:
-    """The most tokens in one step: enough to keep the device busy, and few enough not to stall decoding."""
+    """Returns a step's token limit: enough to keep the device busy, and too few to stall decoding."""
     return _GPU_STEP if on_gpu(manifest) else _CPU_STEP
 
 
 def sequence_bytes(pool: Pool, length: int, step: int) -> int:
-    """The most that a sequence holds. With a window, that is the window and one step of a prompt."""
+    """Returns the most memory that a sequence holds. A windowed pool keeps its window and one step."""
     held = min(length, pool.window + step + pool.page_size) if pool.window else length
     return pool.page_bytes * -(-held // pool.page_size)
 
@@ -31,9 +31,9 @@ def sequence_bytes(pool: Pool, length: int, step: int) -> int:
 def default_pages(
     model: LanguageModel, gpu: bool, free_bytes: int | None, max_batch: int, beside: int = 0
 ) -> int:
-    """Page 0 included, and no more than `max_batch` full sequences can use.
+    """Returns how many pages to allocate, page 0 included: at most what `max_batch` full sequences can use.
 
-    A proposer takes `beside` more bytes for each.
+    A proposer takes `beside` more bytes for each page.
     """
     whole = sum(
         sequence_bytes(pool, model.max_seq_len, _GPU_STEP if gpu else _CPU_STEP) for pool in model.pools

@@ -14,24 +14,24 @@ from ..errors import SourceError
 from .textfiles import refuse_lfs_pointer
 
 MAGIC = b"GGUF"
-#: The format of each scalar type, by its number.
+#: This gives the `struct` format of each of GGUF's scalar types, by the type's number.
 _FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-#: Far above any real file's, these bound the time and memory spent on a damaged one.
+#: These limits are far above any real file's. They bound the time and memory spent on a damaged one.
 _MOST_ENTRIES, _MOST_ITEMS, _MOST_BYTES = 2**15, 2**22, 2**27
 
 
 class TensorEntry(NamedTuple):
     name: str
-    #: The outermost dimension first.
+    #: The outermost dimension comes first.
     shape: tuple[int, ...]
     ggml_type: int
-    #: From the start of the tensors' data.
+    #: The offset counts from the start of the tensors' data.
     offset: int
 
 
 def is_gguf(path: Path) -> bool:
-    """Whether a file is meant as GGUF, by its name or its first bytes."""
+    """Tells by a file's name or its first bytes whether it is meant as GGUF."""
     if not path.is_file():
         return False
     with contextlib.suppress(OSError), path.open("rb") as file:
@@ -41,20 +41,20 @@ def is_gguf(path: Path) -> bool:
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The keys of a file, with their values as numbers, strings and lists."""
+    """Returns the keys of a file, with their values as numbers, strings and lists."""
     with _reading(path, string_lists=True) as reader:
         return reader.metadata()[0]
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], list[TensorEntry], int]:
-    """The metadata without its lists of strings, the tensors, and the offset at which the header ends."""
+    """Returns the metadata without its lists of strings, the tensors, and where the header ends."""
     with _reading(path, string_lists=False) as reader:
         metadata, tensors = reader.metadata()
         return metadata, [reader.tensor() for _ in range(tensors)], reader.file.tell()
 
 
 def gguf_parts(path: Path) -> list[Path]:
-    """Every file that the first part of a split GGUF file stands for, by its name. Else `path` alone."""
+    """Lists all parts of a split GGUF file, given the first. For any other file it returns that one."""
     match = re.fullmatch(r"(.*)-00001(-of-([0-9]{5})\.gguf)", path.name, re.IGNORECASE)
     if not match:
         return [path]
@@ -81,7 +81,7 @@ class _Reader:
         self._bytes_left, self._items_left = min(os.fstat(file.fileno()).st_size, _MOST_BYTES), _MOST_ITEMS
 
     def metadata(self) -> tuple[dict[str, Any], int]:
-        """The keys, and how many tensors follow them."""
+        """Returns the keys, and how many tensors follow them."""
         if self._take(4) != MAGIC:
             raise SourceError(f"{self._path} is not a GGUF file. Copy or download it again.")
         version, tensors, keys = struct.unpack("<IQQ", self._take(20))

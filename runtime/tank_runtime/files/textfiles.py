@@ -21,7 +21,7 @@ def refuse_lfs_pointer(path: Path, error: type[TankError] = SourceError) -> None
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file. Lines end in LF."""
+    """Reads a UTF-8, UTF-16 or UTF-32 file. Its lines are returned with LF endings."""
     try:
         refuse_lfs_pointer(path)
         with path.open("rb") as file:

@@ -21,7 +21,7 @@ _METHODS = {
     "mxfp4": mxfp4.read,
     "quark": quark.read,
 }
-#: Where some tools keep the settings, if config.json has none.
+#: Some tools keep the settings in these files and not in config.json.
 SETTINGS_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
@@ -30,7 +30,7 @@ SETTINGS_FILES = {
 
 
 def read_scheme(folder: Path, config: Fields) -> Scheme | None:
-    """How the checkpoint in `folder` is quantized, if it is."""
+    """Reads how the checkpoint in `folder` is quantized. Returns None if it is not."""
     for key in ("quantization_config", "compression_config"):
         if key in config:
             table = config.table(key)

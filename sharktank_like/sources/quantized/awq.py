@@ -29,7 +29,7 @@ class _Awq(Packing):
 
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
         def by_output(name: str) -> Tensor:
-            """A word has its even outputs first."""
+            """AWQ packs the even outputs of a word before the odd ones."""
             fields = fields_of(module[name].load().reshape(-1, shape[0] // 8), 4)
             return fields.unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).T
 

@@ -13,7 +13,7 @@ _FORMATS = (
     *("float-quantized", "naive-quantized", "mixed-precision", "int-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
 )
-#: By the size of their groups.
+#: The two formats of 4-bit floats are told apart by the size of their groups.
 _FP4 = {16: Fp4("nvfp4", "weight_packed", "weight_global_scale", True), 32: Fp4("mxfp4", "weight_packed")}
 #: A group may be just a list of targets under one of these names.
 _PRESETS = {
@@ -70,7 +70,7 @@ def _group(groups: Fields, name: str) -> Scheme:
 
 
 def _integers(weights: Fields, bits: int, strategy: str) -> Scheme:
-    """Whatever the config says of their activations, they are not rounded more coarsely than any others."""
+    """The config's activation scheme is ignored, as tank's own rounding is at least as fine."""
     group = read_group(weights, "group_size") if strategy == "group" else WHOLE_ROW
     symmetric, shuffles = weights.get("symmetric", bool, True), weights.values.get("actorder") == "group"
     layouts = (

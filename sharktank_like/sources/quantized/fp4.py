@@ -19,7 +19,7 @@ from .packing import Module, Packing, fields_of, whole_matrix
 class Fp4(Packing):
     storage: str
     codes_name: str
-    #: NVFP4's scale for the whole tensor, and whether the weights are divided by it.
+    #: NVFP4 has a scale for the whole tensor under this name. Some tools divide the weights by it.
     outer_name: str = ""
     divides: bool = False
 

@@ -25,7 +25,7 @@ Tensors = dict[str, LazyTensor]
 _WEIGHT_SCALES = ("weight_scale", "weight_scale_inv")
 _INPUT_SCALES = ("input_scale", "activation_scale")
 _ZERO_POINTS = ("weight_zero_point", "input_zero_point", "output_zero_point")
-#: What follows the attention module's name in the names of the key and value scales.
+#: The key and value scales are named after the attention module, with one of these endings.
 _KV_SCALES = (
     ("k_scale", "v_scale"),
     ("k_proj.k_scale", "v_proj.v_scale"),
@@ -72,7 +72,7 @@ def complete(checkpoint: Checkpoint, scheme: Scheme, where: str) -> Checkpoint:
 
 
 def _of_stacks(scheme: Scheme) -> Scheme:
-    """What `stack_experts` leaves: scales per row in place of one an expert, and no static ones."""
+    """Stacked experts have a scale per row where each had one for its tensor, and no static scales."""
     activations = frozenset("dynamic" if each == "static" else each for each in scheme.activations)
     return replace(scheme, scalings=scheme.scalings - {"tensor"} | {"row"}, activations=activations)
 

@@ -20,15 +20,15 @@ from ...tensors import LazyTensor
 from ..packed import Packed
 
 _LOG = logging.getLogger(__name__)
-#: A module's tensors, by what follows its name.
+#: A module's tensors are keyed by the suffix of their names.
 Module = dict[str, LazyTensor]
 _INPUT_TENSORS = ("input_scale", "input_zero_point", "input_global_scale")
 
 
 class Packing(ABC):
-    """A frozen dataclass: one way to store a matrix that a checkpoint's settings allow."""
+    """One way of storing a matrix that a checkpoint's settings allow. Subclasses are frozen dataclasses."""
 
-    #: Of the tensor of codes.
+    #: The tensor of codes has this many dimensions.
     rank = 2
 
     @property
@@ -38,18 +38,18 @@ class Packing(ABC):
 
     @abstractmethod
     def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
-        """The matrix's, from that of its codes."""
+        """Returns the shape of the matrix, given the shape of its codes."""
 
     @abstractmethod
     def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
-        """The other tensors that it reads. `module` tells which of the optional ones are there."""
+        """Lists the other tensors that it reads. `module` tells which of the optional ones are there."""
 
     @abstractmethod
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed: ...
 
 
 def take_packed(found: dict[str, LazyTensor], packings: Sequence[Packing], where: str) -> None:
-    """Changes `found`. A tensor that no packing reads stays, and the caller reports it."""
+    """Replaces packed modules in `found`. A tensor that no packing reads stays for the caller to report."""
     modules: dict[str, Module] = {}
     for name, tensor in found.items():
         modules.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
@@ -114,7 +114,7 @@ def squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def fields_of(words: Tensor, bits: int) -> Tensor:
-    """The fields of each row's words, from their low bits up."""
+    """Splits each row's words into their bit fields, from the low bits up."""
     return split_bytes(words.contiguous().flatten().view(torch.uint8), bits).view(len(words), -1)
 
 
@@ -143,7 +143,7 @@ def whole_matrix(
 
 
 def _order(group_ids: Tensor, group: int, where: str) -> Tensor | None:
-    """The inputs, sorted by their group. None if they are so already."""
+    """Returns the inputs sorted by their group, or None if they are in that order already."""
     plain = torch.arange(len(group_ids), dtype=torch.int32) // group
     # Some writers fill it with -1 when they have no use for it.
     if group_ids.equal(plain) or (group_ids == -1).all():

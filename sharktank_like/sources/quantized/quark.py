@@ -17,7 +17,7 @@ def read(table: Fields) -> Scheme:
         layers += [table.table(key).table(name) for name in table.table(key).values]
     for layer in layers:
         refuse(layer, "bias")
-        # Those of k and v are the KV scales. Any other linear's is refused as an unread tensor.
+        # The output scales of k and v are the KV scales. Any other output scale is refused as unread.
         if "output_tensors" in layer:
             outputs = _fp8(layer, "output_tensors")
             choice(outputs, "qscheme", ["per_tensor"])

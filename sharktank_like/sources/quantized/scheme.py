@@ -14,12 +14,12 @@ from .packing import Packing
 
 @dataclass(frozen=True)
 class Scheme:
-    #: What one scale of fp8 weights may cover: "tensor", "row" or "block".
+    #: One scale of fp8 weights may cover a "tensor", "row" or "block".
     scalings: frozenset[str]
-    #: How a linear may round its input: "wide", "dynamic" or "static".
+    #: A linear's input may be "wide" (not rounded), or have a "dynamic" or a "static" scale.
     activations: frozenset[str]
     block: tuple[int, int] | None = None
-    #: The ways in which integer and 4-bit weights may be stored.
+    #: Integer and 4-bit weights may be stored in any of these ways.
     packings: tuple[Packing, ...] = ()
 
     @staticmethod
@@ -32,12 +32,12 @@ class Scheme:
 
     @property
     def unscaled_activations(self) -> str:
-        """How a linear with no input scale rounds its input."""
+        """Tells how a linear that has no input scale rounds its input."""
         return "dynamic" if "dynamic" in self.activations else "wide"
 
 
 def combine(schemes: Sequence[Scheme], table: Fields, key: str) -> Scheme:
-    """The scheme of a checkpoint whose layers follow any of `schemes`, which `key` lists."""
+    """Joins `schemes`, which the setting `key` lists, into one that allows whatever any of them does."""
     activations = frozenset(mode for scheme in schemes for mode in scheme.activations)
     blocks = {scheme.block for scheme in schemes if scheme.block}
     if {"wide", "dynamic"} <= activations:
@@ -50,7 +50,7 @@ def combine(schemes: Sequence[Scheme], table: Fields, key: str) -> Scheme:
 
 
 def choice(table: Fields, key: str, supported: Collection[Any], *default: Any) -> Any:
-    """The setting `key`, which must be one of `supported`."""
+    """Returns the setting `key`, which must be one of `supported`."""
     value = table.get(key, type(next(iter(supported))), *default)
     if value not in supported:
         raise table.error(key, f"is {value!r}. Supported: {', '.join(map(str, supported))}")
@@ -65,7 +65,7 @@ def refuse(table: Fields, *keys: str) -> None:
 
 
 def read_group(table: Fields, key: str) -> int:
-    """-1 is one group for each output."""
+    """A size of -1 means that a whole row is one group."""
     size = table.get(key, int)
     if size != -1 and not is_group(size):
         raise table.error(key, f"is {size}. Supported: -1, 16 and multiples of 32")

@@ -16,7 +16,7 @@ from ...errors import SourceError
 from ...files.textfiles import parse_json_object
 
 _LOG = logging.getLogger(__name__)
-#: In the order in which transformers gives ids to those that the vocabulary lacks.
+#: transformers gives new ids in this order to the special tokens that the vocabulary lacks.
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 #: transformers lists added tokens by id under the first key. tank keeps added_tokens.json under the second.
 _LISTED, _LEGACY = "added_tokens_decoder", "legacy_added_tokens"
@@ -55,7 +55,7 @@ class _Template(msgspec.Struct):
 class TokenizerSettings:
     def __init__(self, files: TokenizerFiles) -> None:
         self._path = files.folder / TOKENIZER_CONFIG
-        #: The settings of all files, merged so that one tokenizer_config.json can hold them.
+        #: The settings of all files are merged here, so that one tokenizer_config.json can hold them.
         self.values = files.read_json(TOKENIZER_CONFIG)
         if _LISTED not in self.values:  # The older files count only without this list.
             self.values |= files.read_json(SPECIAL_TOKENS)
@@ -75,7 +75,7 @@ class TokenizerSettings:
         if isinstance(self._extra, dict):
             self._named |= self._extra
             self._extra = self._get("additional_special_tokens", list[str | _Token], [])
-        #: Names such as "bos_token", and their tokens' text.
+        #: This maps names such as "bos_token" to their token's text.
         self.roles = {role: text for role, token in self._named.items() if (text := _text(token))}
 
     def apply(self, backend: tokenizers.Tokenizer) -> None:

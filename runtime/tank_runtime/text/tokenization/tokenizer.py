@@ -23,9 +23,9 @@ _PIECE_CHARACTERS, _OVERLAP = 2**16, 2**9
 
 
 class SpecialTokens(NamedTuple):
-    #: By their text.
+    #: This maps each special token's text to its id.
     ids: dict[str, int]
-    #: Finds the text of any.
+    #: This pattern matches the text of any special token.
     pattern: re.Pattern[str]
 
 
@@ -48,7 +48,7 @@ class Tokenizer:
         self._pieces: dict[int, bytes] = {}
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Without caches, and with the setting that the library's own pickle loses."""
+        """Leaves out the caches, and adds a setting that the library's own pickle loses."""
         return self.backend, self.backend.encode_special_tokens, self.roles, self.templates
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -56,7 +56,7 @@ class Tokenizer:
         self._pieces = {}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        """The ids of `text`. `add_special_tokens` adds what the model expects, but no second BOS."""
+        """Returns the ids of `text`. `add_special_tokens` adds what the model expects, but no second BOS."""
         check_text(text)
         # Unlike `encode`, the batch call lets other threads run.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -68,7 +68,7 @@ class Tokenizer:
         return ids
 
     def encode_long(self, text: str) -> Iterator[int]:
-        """The ids of `encode(text)`, a piece at a time, since the library takes 150 bytes for each character.
+        """Yields the ids of `encode(text)` in pieces, since the library takes 150 bytes for each character.
 
         Pieces overlap, and are joined in the middle of a stretch on which both agree.
         """
@@ -94,7 +94,7 @@ class Tokenizer:
         yield from (id_ for at, id_ in tokens if done <= at)
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        """The text of `token_ids`. Ids that only pad the model's vocabulary have none."""
+        """Returns the text of `token_ids`. Ids that only pad the model's vocabulary have none."""
         try:
             ids = [operator.index(token) for token in token_ids]
             return str(self.backend.decode(ids, skip_special_tokens=skip_special_tokens))
@@ -104,11 +104,11 @@ class Tokenizer:
     def encode_chat(
         self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True, **variables: Any
     ) -> list[int]:
-        """The ids of a conversation. `variables`, such as `tools`, go to the chat template."""
+        """Returns the ids of a conversation. `variables`, such as `tools`, go to the chat template."""
         return self.template.encode(messages, add_generation_prompt=add_generation_prompt, **variables)
 
     def piece(self, token: int) -> bytes:
-        """What a token adds inside a text: perhaps part of a character, and nothing if it is special."""
+        """Returns a token's bytes in a text, perhaps part of a character. A special token has none."""
         piece = self._pieces.get(token)
         if piece is None:
             piece = self._pieces[token] = self._spell(token)
@@ -133,7 +133,7 @@ class Tokenizer:
 
     @functools.cached_property
     def channels(self) -> Marks | None:
-        """If the model replies in gpt-oss's channels."""
+        """The tokens that mark gpt-oss's channels, or None for a model that does not use them."""
         return find_marks(self.special.ids.get)
 
     @functools.cached_property
@@ -144,8 +144,11 @@ class Tokenizer:
 
 
 def _any_of(texts: list[str]) -> str:
-    """A pattern for the longest of these sorted texts. It is a tree, so thousands cost no more than a few."""
+    """Returns a pattern for the longest of these sorted texts. As a tree, it stays quick for thousands."""
     prefix = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
     rests = [text[len(prefix) :] for text in texts if text != prefix]
     branches = [_any_of(list(group)) for _, group in itertools.groupby(rests, operator.itemgetter(0))]
-    return re.escape(prefix) + (f"(?:{'|'.join(branches)}){'?' * (prefix in texts)}" if rests else "")
+    if not rests:
+        return re.escape(prefix)
+    optional = "?" if prefix in texts else ""
+    return f"{re.escape(prefix)}(?:{'|'.join(branches)}){optional}"
