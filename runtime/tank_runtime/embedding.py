@@ -18,8 +18,6 @@ from .text.tokenization.loading import load_tokenizer
 from .text.tokenization.spelling import check_text
 from .text.tokenization.tokenizer import Tokenizer
 
-__all__ = ["Encoder", "Pooling", "encode_text", "finish_vectors", "is_encoder", "read_pooling"]
-
 #: The most tokens in one call of the module, padding included. Threads take turns between calls.
 _BATCH_TOKENS = 2048
 
@@ -71,11 +69,8 @@ class Encoder:
             raise BundleError(f"{bundle} does not hold an encoder. Use `load` or `load_module`.")
         module = load_module(bundle, threads=threads, check=check)
         self._module: Module | None = module
-        self.manifest, self.tokenizer, self.pooling = (
-            module.manifest,
-            load_tokenizer(bundle),
-            read_pooling(bundle),
-        )
+        self.manifest = module.manifest
+        self.tokenizer, self.pooling = load_tokenizer(bundle), read_pooling(bundle)
         signature = module.manifest.module
         assert signature and signature.inputs[0].table_rows and self.pooling.max_seq_len
         self.vocab_size, self.max_seq_len = signature.inputs[0].table_rows, self.pooling.max_seq_len

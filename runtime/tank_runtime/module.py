@@ -17,22 +17,14 @@ from .bundle.file_names import CASES, MLIR
 from .bundle.folder import check_files, unchanged
 from .bundle.manifest import Manifest
 from .bundle.signature import ENTRY_POINT, Argument
+from .device.hal import NUMPY_TYPES
 from .device.program import Program
 from .device.weights import load_program
 from .errors import BundleError, DeviceError, OptionError, RequestError
 
-#: NumPy has no bf16, so it comes and goes as float32.
-_NUMPY_TYPES = {
-    "f32": np.float32,
-    "bf16": np.float32,
-    "f16": np.float16,
-    "bool": np.bool_,
-    "u8": np.uint8,
-    "i8": np.int8,
-    "i16": np.int16,
-    "i32": np.int32,
-    "i64": np.int64,
-}
+_STORED_TYPES = NUMPY_TYPES | {"bool": np.dtype(np.bool_)}
+#: NumPy itself has no bf16, so users give and get float32.
+_USER_TYPES = _STORED_TYPES | {"bf16": np.dtype(np.float32)}
 
 
 def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, check: bool = True) -> Module:
@@ -60,12 +52,9 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """A copy on the host."""
-        stored = np.uint16 if self.dtype == "bf16" else _NUMPY_TYPES[self.dtype]
         with self._module._lock:
-            array = self._module._program.device.download(self._view, stored)
-        if self.dtype == "bf16":
-            return (array.reshape(-1).astype(np.uint32) << 16).view(np.float32).reshape(array.shape)
-        return array
+            array = self._module._program.device.download(self._view, _STORED_TYPES[self.dtype])
+        return array.astype(_USER_TYPES[self.dtype], copy=False)
 
     @functools.cached_property
     def _extremes(self) -> NDArray[np.int64]:
@@ -112,7 +101,7 @@ class Module:
         return [*inputs, *(named[name] for name in names[len(inputs) :])]
 
     def _checked(self, argument: Argument, given: Any) -> Any:
-        name, wanted = argument.name, np.dtype(_NUMPY_TYPES[argument.dtype])
+        name, wanted = argument.name, _USER_TYPES[argument.dtype]
         if isinstance(given, DeviceArray):
             if given._module is not self:
                 raise RequestError(f"{name} belongs to another loaded module. Pass its `.numpy()`.")
@@ -135,7 +124,7 @@ class Module:
     def _placed(self, argument: Argument, array: Any) -> DeviceArray:
         if isinstance(array, DeviceArray):
             return array
-        raw = _round_to_bf16(array) if argument.dtype == "bf16" else array
+        raw = array.astype(_STORED_TYPES[argument.dtype], copy=False)
         with self._lock:
             view = self._program.device.upload(raw, "u8" if argument.dtype == "bool" else argument.dtype)
         return DeviceArray(self, view, argument.dtype)
@@ -143,10 +132,3 @@ class Module:
 
 def _extremes(array: NDArray[Any]) -> NDArray[np.int64]:
     return np.array([array.min(initial=0), array.max(initial=0)], np.int64)
-
-
-def _round_to_bf16(array: NDArray[np.float32]) -> NDArray[np.uint16]:
-    """To nearest, ties to even."""
-    bits = np.ascontiguousarray(array).view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16).reshape(array.shape)

@@ -13,28 +13,30 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import iree.runtime as rt
+import ml_dtypes
 import numpy as np
 from iree.runtime import _binding  # noqa: TID251
 from numpy.typing import NDArray
 
-from ..bundle.manifest import ITEM_BYTES
 from ..errors import DeviceError, OptionError
 from ..machine import hardware
 from ..machine.driver import Driver
 
-_ELEMENT_TYPES = {
-    "f32": rt.HalElementType.FLOAT_32,
-    "bf16": rt.HalElementType.BFLOAT_16,
-    "f16": rt.HalElementType.FLOAT_16,
-    "fp8_fn": rt.HalElementType.FLOAT_8_E4M3_FN,
-    "fp8_fnuz": rt.HalElementType.FLOAT_8_E4M3_FNUZ,
-    "u8": rt.HalElementType.UINT_8,
-    "i8": rt.HalElementType.INT_8,
-    "i16": rt.HalElementType.INT_16,
-    "i32": rt.HalElementType.INT_32,
-    "i64": rt.HalElementType.INT_64,
+_HAL = rt.HalElementType
+#: For each dtype, IREE's type and NumPy's.
+_TYPES: dict[str, tuple[Any, Any]] = {
+    "f32": (_HAL.FLOAT_32, np.float32),
+    "bf16": (_HAL.BFLOAT_16, ml_dtypes.bfloat16),
+    "f16": (_HAL.FLOAT_16, np.float16),
+    "fp8_fn": (_HAL.FLOAT_8_E4M3_FN, ml_dtypes.float8_e4m3fn),
+    "fp8_fnuz": (_HAL.FLOAT_8_E4M3_FNUZ, ml_dtypes.float8_e4m3fnuz),
+    "u8": (_HAL.UINT_8, np.uint8),
+    "i8": (_HAL.INT_8, np.int8),
+    "i16": (_HAL.INT_16, np.int16),
+    "i32": (_HAL.INT_32, np.int32),
+    "i64": (_HAL.INT_64, np.int64),
 }
-_ITEM_BYTES = ITEM_BYTES | {"i8": 1, "i16": 2}
+NUMPY_TYPES = {name: np.dtype(numpy) for name, (_, numpy) in _TYPES.items()}
 _CHUNK_BYTES = 16 << 20
 #: A device calls each of its guards after every wait. One raises if the results cannot be trusted.
 Guard = Callable[[], None]
@@ -42,6 +44,8 @@ Guard = Callable[[], None]
 # IREE registers its types once for a process, and reads its flags when a driver is made.
 INSTANCE = rt.VmInstance()
 _FLAGS_LOCK = threading.Lock()
+# The instance and the devices are never freed, which the binding would report at exit.
+_binding.disable_leak_checker()
 
 
 @functools.cache
@@ -59,7 +63,6 @@ def open_device(driver: Driver, threads: int | None, scheduled: bool) -> Any:
             allocators = ["caching"] if scheduled and driver.is_gpu else None
             device = _binding.create_hal_driver(driver.name).create_default_device(allocators)
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))  # This keeps it even when Python exits.
-            _binding.disable_leak_checker()
             return device
         except (RuntimeError, ValueError) as error:
             raise DeviceError(f"IREE could not open the {driver.name} device: {summary(error)}") from None
@@ -112,11 +115,11 @@ class Device:
             guard()
 
     def allocate(self, size: int) -> Any:
-        """Uninitialized device memory. It is never host-visible, which on CUDA would be managed memory."""
+        """Returns uninitialized device memory. It is not host-visible, which on CUDA would be managed."""
         return self._allocate(rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size)
 
     def allocate_staging(self, size: int) -> tuple[Any, NDArray[np.uint8]]:
-        """Host memory that the device can copy to and from, and its bytes."""
+        """Returns host memory that the device can copy to and from, and its bytes."""
         memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE | rt.MemoryType.HOST_CACHED
         buffer = self._allocate(memory, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING, size)
         return buffer, buffer.map().asarray([size], np.dtype(np.uint8))
@@ -131,8 +134,8 @@ class Device:
             ) from None
 
     def empty(self, shape: Sequence[int], dtype: str) -> Any:
-        buffer = self.allocate(math.prod(shape) * _ITEM_BYTES[dtype])
-        return rt.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[dtype])
+        buffer = self.allocate(math.prod(shape) * NUMPY_TYPES[dtype].itemsize)
+        return rt.HalBufferView(buffer, list(shape), _TYPES[dtype][0])
 
     def upload(self, array: NDArray[Any], dtype: str) -> Any:
         view = self.empty(array.shape, dtype)

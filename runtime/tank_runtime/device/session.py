@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
 from .batch import ADAPTER, MOST_SCORES, ROW_FIELDS, Batch, Constraints, Sampled, Sampling, Scoring
+from .hal import NUMPY_TYPES
 from .steps import LEAST_BYTES, Arrays, Cache, Call, CalledSteps, Plan, RecordedSteps, Shapes, Steps
 from .weights import load_program
 
@@ -22,7 +22,6 @@ __all__ = ["Cache", "PendingStep", "Session"]
 
 #: Waits for the tokens of a step, polling every so many seconds. Call it before the next are asked for.
 PendingStep = Callable[[float], Sampled]
-_KINDS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 class Session:
@@ -45,8 +44,10 @@ class Session:
         self.program = load_program(folder, manifest, threads, random_weights)
         tuned = manifest.compiled is not None and manifest.compiled.tuned
         #: Each has tensors of its own, so that `logits` can come between the stages of a step.
-        self.steps, self._aside = ((RecordedSteps if tuned else CalledSteps)(self.program) for _ in range(2))
-        #: A bundle of an earlier release lacks some of today's.
+        self.steps, self._logits_steps = (
+            (RecordedSteps if tuned else CalledSteps)(self.program) for _ in range(2)
+        )
+        #: A bundle of an earlier release lacks some entry points, and then runs without what they offer.
         self.entry_points = frozenset(manifest.entry_points)
         #: Whether to queue a step before the last is read. A CPU has no core to spare for that.
         self.overlaps = "feed" in self.entry_points and tuned and self.program.device.driver.runs_in_order
@@ -72,14 +73,16 @@ class Session:
             raise RequestError(f"Adapters must be float32 [slots, rank, {self.model.lora_width}].")
         with self.lock:
             self.steps.forget()
-            self._aside.forget()
+            self._logits_steps.forget()
             self._adapters = self.program.device.upload(adapters, "f32")
 
     def logits(self, batch: Batch, cache: Cache) -> NDArray[np.float32]:
-        """`[outputs, vocab]`."""
+        """Runs a batch apart from the engine's steps, and returns `[outputs, vocab]`."""
         with self.lock:
-            self._forward(self._aside, batch, cache, ())
-            return self._aside.fetch("logits", range(len(batch.outputs)), self.model.vocab_size, np.float32)
+            self._forward(self._logits_steps, batch, cache, ())
+            return self._logits_steps.fetch(
+                "logits", range(len(batch.outputs)), self.model.vocab_size, np.float32
+            )
 
     def forward(self, batch: Batch, cache: Cache, streams: tuple[int, ...] = ()) -> None:
         """Starts a step. It keeps the residual stream that enters each layer of `streams`, as "stream.N"."""
@@ -87,15 +90,17 @@ class Session:
             self._forward(self.steps, batch, cache, streams)
 
     def hidden(self, cache: Cache, row_count: int, rows: Sequence[int]) -> NDArray[np.float32]:
-        """What the head would read for these rows of the latest step, which kept its last stream."""
+        """The final hidden states of these rows of the latest step, which must have kept its last stream."""
         with self.lock:
             shape, last = (self.steps.padded(row_count), self.model.width), f"stream.{self.model.layers}"
             plan = Plan([Call(self.program, "hidden", [last], ["hidden"])], {last: shape, "hidden": shape})
             self.steps.submit(cache, ("hidden", shape), lambda: plan, {})
-            return self.steps.fetch("hidden", rows, shape[1], _KINDS[str(self._dtype)]).astype(np.float32)
+            return self.steps.fetch("hidden", rows, shape[1], NUMPY_TYPES[str(self._dtype)]).astype(
+                np.float32
+            )
 
     def scores_on_device(self, top: int | None) -> bool:
-        """If not, the logits have to be fetched before the next `forward`."""
+        """Whether the device ranks `top` tokens. If not, logits are fetched before the next `forward`."""
         return self._scores and top is not None and top <= MOST_SCORES
 
     def sample(
@@ -113,18 +118,18 @@ class Session:
             edits = self.steps.padded_list(constraints.tokens.shape[1])
         if sampling.min_p_gap is not None:
             given["min_p_gap"] = sampling.min_p_gap
-        scored = scoring is not None and self.scores_on_device(scoring.top)
-        if scoring and scored and scoring.given is not None:
+        on_device = scoring is not None and self.scores_on_device(scoring.top)
+        if scoring and on_device and scoring.given is not None:
             given["given"] = scoring.given.clip(0)
         padded = self.steps.padded(outputs)
-        plan = functools.partial(self._plan_sampling, given, padded, edits, scored)
+        plan = functools.partial(self._plan_sampling, given, padded, edits, on_device)
         with self.lock:
-            collect = self.steps.submit(cache, ("sample", padded, edits, scored, *given), plan, given)
+            collect = self.steps.submit(cache, ("sample", padded, edits, on_device, *given), plan, given)
 
         def wait(poll_seconds: float) -> Sampled:
             got = collect(poll_seconds)
             result = Sampled(got["tokens"][:outputs].copy(), got["logprobs"][:outputs].copy())
-            if scoring and scored:
+            if scoring and on_device:
                 result.best, result.scores = got["best"][scoring.kept], got["scores"][scoring.kept]
                 if scoring.given is not None:
                     forced = scoring.given[scoring.kept, None] >= 0
@@ -173,12 +178,12 @@ class Session:
         layers = range(self.model.layers + 1 if streams else 0)
         kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
         results |= dict.fromkeys(kept, (rows, self.model.width))
-        entry = ("streams" if streams else "step") + "_lora" * adapted
+        entry = ("streams" if streams else "step") + ("_lora" if adapted else "")
         arguments = ["fed" if fed else "rows", "pages", "outputs", *held]
         calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
         return Plan(calls, shapes | results, held)
 
-    def _plan_sampling(self, given: Arrays, outputs: int, edits: int, scored: bool) -> Plan:
+    def _plan_sampling(self, given: Arrays, outputs: int, edits: int, on_device: bool) -> Plan:
         shapes: Shapes = {name: (outputs, *array.shape[1:]) for name, array in given.items()}
         shapes |= {"logits": (outputs, self.model.vocab_size), "tokens": (outputs,), "logprobs": (outputs,)}
         calls, logits, wanted = [], "logits", {"tokens": np.int32, "logprobs": np.float32}
@@ -190,7 +195,7 @@ class Session:
             shapes |= {"edit_tokens": (outputs, edits), "edits": (outputs, edits, 2)}
         calls.append(Call(self.program, "sample", [logits, "temperature_top_p", "top_k_seed"], [*wanted]))
         for tokens, scores in (("tokens", "scores"), ("given", "given_scores")):
-            if scored and tokens in shapes:
+            if on_device and tokens in shapes:
                 calls.append(Call(self.program, "score", ["logits", tokens], ["best", scores]))
                 shapes |= {"best": (outputs, MOST_SCORES), scores: (outputs, 1 + MOST_SCORES)}
                 wanted |= {"best": np.int32, scores: np.float32}

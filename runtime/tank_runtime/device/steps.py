@@ -1,4 +1,7 @@
-"""Runs calls of entry points on named tensors. Their results stay on the device, for later calls."""
+"""Runs calls of entry points on named tensors. Their results stay on the device, for later calls.
+
+A stage is a list of such calls that is submitted as one: a forward pass, its sampling, or drafting.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ Collect = Callable[[float], Arrays]
 _PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
 _ALIGNMENT = 256
 _KEPT_RECORDINGS = 256
-#: No buffer is smaller.
+#: No buffer is smaller than this, so small ones never have to grow.
 LEAST_BYTES = 1 << 20
 
 
@@ -52,9 +55,9 @@ class Plan:
     """What a stage does for one set of shapes."""
 
     calls: Sequence[Call]
-    #: Of all but the `held` tensors, with their padding. An element has at most four bytes.
+    #: The padded shape of each tensor that is not `held`. An element has at most four bytes.
     shapes: Shapes
-    #: Buffer views that outlive it.
+    #: Buffer views that belong to someone else, such as the cache.
     held: Mapping[str, Any] = field(default_factory=dict)
     #: The results that come back to the host, each with its type.
     wanted: Mapping[str, type] = field(default_factory=dict)
@@ -126,7 +129,7 @@ class RecordedSteps:
         self._fetch: tuple[Any, Any] = (None, None)
 
     def padded(self, count: int, down: bool = False) -> int:
-        """Keeps four significant bits, so under an eighth is padding."""
+        """Rounds a count to four significant bits, so that under an eighth is padding."""
         step = 1 << max(0, count.bit_length() - 4) if self._pads else 1
         return (count if down else count + step - 1) // step * step
 
@@ -174,7 +177,7 @@ class RecordedSteps:
         return collect
 
     def fetch(self, name: str, rows: Sequence[int], width: int, kind: Any) -> NDArray[Any]:
-        """Rows of a result. This is apart from its stage, so that one recording serves any choice of rows."""
+        """Copies rows of a result. This is apart from its stage, so one recording serves any rows."""
         size = width * np.dtype(kind).itemsize
         staging, raw = self._staged("fetch", len(rows) * size)
         if self._fetch[0] != (key := (name, size, *rows)):
@@ -201,7 +204,7 @@ class RecordedSteps:
         self._fetch = (None, None)
 
     def _record(self, stage: Hashable, plan: Plan, given: Arrays) -> _Recording:
-        """The device copies the ticket to the receipt when it has done with the staging buffer."""
+        """The device copies a "ticket" to a "receipt" once it is done with the staging buffer."""
         shapes = plan.shapes | {name: tuple(view.shape) for name, view in plan.held.items()}
         shapes |= {"ticket": (1,), "receipt": (1,)}
         kinds: dict[str, Any] = {"ticket": np.int32, **{name: array.dtype for name, array in given.items()}}
@@ -232,12 +235,12 @@ class RecordedSteps:
             if pieces:
                 program.call("tank.barrier", commands)
 
-        receipt = [(inputs, staging, at["ticket"], at["receipt"], 4)] * self._polls
+        receipt = [(inputs, staging, at["ticket"], at["receipt"], 4)] if self._polls else []
         copy((staging, inputs, 0, 0, at["receipt"]))
         if receipt and not plan.wanted:
             commands.copy(*receipt.pop())
         for call, integers in zip(plan.calls, sizes, strict=True):
-            bound = [part for tensor in (*call.arguments, *call.results) for part in places[tensor]]
+            bound = [each for tensor in (*call.arguments, *call.results) for each in places[tensor]]
             call.program.call(f"{call.entry}.record", commands, workspace, *bound, *integers)
         copy(*((places[name][0], staging, 0, at[name], size[name]) for name in plan.wanted))
         copy(*receipt)
@@ -246,7 +249,7 @@ class RecordedSteps:
         return _Recording(commands, host, tuple(plan.wanted))
 
     def _buffer(self, name: str, size: int) -> Any:
-        """One that all recordings share. Growing it frees the old one, and so forgets them."""
+        """Returns a buffer that all recordings share. To grow it, they have to be forgotten."""
         if name not in self._buffers or self._buffers[name].byte_length() < size:
             if self._buffers.pop(name, None) is not None:
                 self.forget()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from .. import checks
 from ..bundle import sizing
-from ..device.batch import ADAPTER, POSITION, Batch
+from ..device.batch import ADAPTER, FIRST_PAGE, POSITION, Batch
 from ..errors import RequestError, not_finite
 from .rectangular import Ragged, prefill_rows
 
@@ -27,6 +27,8 @@ class KVCache:
     pages: int
     _storage: Cache = field(repr=False)
     _session: Session = field(repr=False)
+    #: For each page, the position of the last token that was computed in it, or -1.
+    _last_positions: NDArray[np.int32] = field(repr=False)
 
 
 class ForwardPasses:
@@ -37,7 +39,7 @@ class ForwardPasses:
 
     def new_cache(self, pages: int) -> KVCache:
         sizing.check_fits(self._model, pages, self.session.free_bytes())
-        return KVCache(pages, self.session.new_cache(pages), self.session)
+        return KVCache(pages, self.session.new_cache(pages), self.session, np.full(pages, -1, np.int32))
 
     def pages_of(self, cache: object) -> int:
         if not isinstance(cache, KVCache) or cache._session is not self.session:
@@ -64,6 +66,8 @@ class ForwardPasses:
 
     def run(self, ragged: Ragged, cache: KVCache) -> NDArray[np.float32]:
         """Returns `[batch, length, vocab]`, with zeros for padding."""
+        if self._model.recurrent:
+            self._track_states(ragged, cache._last_positions)
         logits = np.zeros((ragged.live.size, self._model.vocab_size), np.float32)
         places = np.flatnonzero(ragged.live)
         for start in range(0, len(places), self._step_tokens):
@@ -75,3 +79,22 @@ class ForwardPasses:
             if not (finite := np.isfinite(computed).all(1)).all():
                 raise not_finite(int(rows[finite.argmin(), POSITION]))
         return logits.reshape(*ragged.live.shape, self._model.vocab_size)
+
+    def _track_states(self, ragged: Ragged, last_positions: NDArray[np.int32]) -> None:
+        """A page has only the recurrent state after its last token, so decoding can go on from nothing else."""
+        parts, positions = len(self._model.part_windows), ragged.rows[:, POSITION]
+
+        def pages_at(at: NDArray[np.int32]) -> NDArray[np.int32]:
+            return ragged.pages[ragged.rows[:, FIRST_PAGE] + at // self._model.page_size * parts] // parts
+
+        if ragged.decodes:
+            held = last_positions[pages_at(np.maximum(positions - 1, 0))]
+            if (wrong := (positions > 0) & (held != positions - 1)).any():
+                raise RequestError(
+                    f"Position {positions[wrong][0]} cannot be decoded: this model has recurrent layers, and the "
+                    "cache does not hold their state after the position before. Decode each position once, in "
+                    "order, or prefill the sequence again."
+                )
+        pages = pages_at(positions)
+        last_positions[pages] = -1
+        np.maximum.at(last_positions, pages, positions)

@@ -18,12 +18,13 @@ from .. import checks
 from ..bundle import sizing
 from ..bundle.file_names import TOKENIZER
 from ..bundle.manifest import LanguageModel, Manifest
+from ..bundle.pooling import read_pooling
 from ..completions import results
 from ..completions.choices import Parts, prepare_choices
 from ..completions.options import ChatOptions, Options, Sampling, answer_rule, as_chat, request_settings
 from ..completions.results import Completion, Score
 from ..completions.stream import Stream
-from ..embedding import encode_text, finish_vectors, read_pooling
+from ..embedding import encode_text, finish_vectors
 from ..engine import Engine, Generation, Request
 from ..engine.speculation import Speculator
 from ..engine.speculation.loader import LoadedProposer

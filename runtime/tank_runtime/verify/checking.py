@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.file_names import MLIR, PARAMETERS, VMFB
-from ..bundle.folder import file_sum
 from ..bundle.manifest import Manifest
-from ..errors import OptionError
+from ..errors import BundleError, OptionError
 from ..model import language_model
 from .apart import run_apart
 from .numbers import centred, overall, row_errors
-from .parameters import changed_parameters
+from .parameters import changed_parameters, edited_files
 from .reference import Loss, Reference
 from .running import run_probes, run_whole
 
@@ -94,13 +92,18 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
         prefill, decode = map(overall, np.split(errors, [outline.prompt_tokens]))
         return Measurement(name, prefill, decode, tolerance, bool(np.isfinite(errors).all()), share)
 
-    edited = _edited_files(folder, manifest)
-    run: Callable[..., Any] = run_whole
+    edited, arguments = edited_files(folder, manifest), (folder, manifest, model, outline)
     if VMFB in edited:
-        # It runs all the same, as the layer where it goes wrong is worth knowing.
+        # It runs all the same, since the layer where it goes wrong is worth knowing.
         patience = _PATIENCE_SECONDS + len(outline.tokens) * manifest.weight_bytes / _SLOWEST_BYTES_PER_SECOND
-        run = functools.partial(run_apart, str(folder / VMFB), patience, run_whole)
-    logits, cached, greedy = run(folder, manifest, model, outline)
+        runs, crash = run_apart(_whole_run, *arguments, seconds=patience)
+        if not runs:
+            raise BundleError(
+                f"{folder / VMFB} was changed after the build and cannot run ({crash}). Build it again."
+            )
+        logits, cached, greedy = runs[0]
+    else:
+        logits, cached, greedy = run_whole(*arguments)
     layers = zip(model.cached_layers, cached, arrays["kv"], strict=True)
     drifts = {f"blk.{layer}.kv_cache": row_errors(got, expected) for layer, got, expected in layers}
     drifts["logits"] = row_errors(centred(logits), centred(arrays[f"{len(outline.sites) - 1}.out"]))
@@ -180,9 +183,8 @@ def _loss_faults(losses: tuple[Loss, ...]) -> list[Fault]:
     ]
 
 
-def _edited_files(folder: Path, manifest: Manifest) -> list[str]:
-    present = (name for name in manifest.files if (folder / name).is_file())
-    return [name for name in present if file_sum(folder / name) != manifest.files[name]]
+def _whole_run(*arguments: Any) -> Iterator[tuple[NDArray[Any], ...]]:
+    yield run_whole(*arguments)
 
 
 def _place(layer: str | None) -> float:

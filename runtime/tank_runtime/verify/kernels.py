@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.file_names import VMFB
-from ..bundle.manifest import ITEM_BYTES, Compiled
+from ..bundle.manifest import Compiled
+from ..device.hal import NUMPY_TYPES
 from ..device.program import Program, check_hardware
 from ..device.weights import fill_parameters, index_of
-from .numbers import STORAGE, widened, worst_row
+from .numbers import worst_row
 
 #: Names a suite in a file's metadata.
 KEY = "tank.kernels.v1"
@@ -37,7 +38,7 @@ class Case:
     entry_point: str
     inputs: dict[str, Operand]
     scalars: tuple[int, ...]
-    #: Their dtypes. One that is also an input is updated in place.
+    #: The dtype of each output. One that is also an input is updated in place.
     outputs: dict[str, str]
     tolerance: float
 
@@ -53,10 +54,10 @@ class Suite:
 @dataclass(frozen=True)
 class Outcome:
     name: str
-    #: Infinite if the case could not run.
+    #: The error is infinite if the case could not run.
     error: float
     tolerance: float
-    #: The driver's message, if so.
+    #: In that case, this is the driver's message.
     failure: str | None = None
 
     @property
@@ -85,17 +86,12 @@ def run_suite(suite: Suite, arrays: dict[str, NDArray[Any]]) -> Iterator[Outcome
 
 
 def _run(program: Program, case: Case, inputs: dict[str, NDArray[np.uint8]]) -> dict[str, NDArray[Any]]:
+    device = program.device
     views = {
-        name: program.device.upload(
-            inputs[name].view(f"u{ITEM_BYTES[each.dtype]}").reshape(each.shape), each.dtype
-        )
+        name: device.upload(inputs[name].view(NUMPY_TYPES[each.dtype]).reshape(each.shape), each.dtype)
         for name, each in case.inputs.items()
     }
     fresh = [name for name in case.outputs if name not in views]
     views |= zip(fresh, program.run(case.entry_point, *views.values(), *case.scalars), strict=True)
-    return {
-        name: widened(program.device.download(views[name], STORAGE[dtype]), dtype)
-        if dtype in STORAGE
-        else program.device.download(views[name], np.int32)
-        for name, dtype in case.outputs.items()
-    }
+    results = {name: device.download(views[name], NUMPY_TYPES[dtype]) for name, dtype in case.outputs.items()}
+    return {name: x if x.dtype.kind == "i" else x.astype(np.float32) for name, x in results.items()}

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +14,12 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from ..bundle.file_names import CASES, PARAMETERS, VMFB
-from ..bundle.folder import check_files, file_sum
+from ..bundle.folder import check_files
 from ..bundle.manifest import Manifest
-from ..errors import BundleError, DeviceError, TankError
+from ..errors import BundleError, TankError
 from ..module import Module, load_module
+from .apart import run_apart
+from .parameters import edited_files
 
 _KEY = "tank.cases.v1"
 
@@ -70,11 +69,7 @@ def verify_module(folder: Path, manifest: Manifest) -> Report:
             f"{folder} holds no results of eager torch to compare with: it is from an earlier release, or "
             "was built with verify=False. Build it again with `build_module`."
         )
-    edited = [
-        name
-        for name in (VMFB, PARAMETERS)
-        if (folder / name).is_file() and file_sum(folder / name) != manifest.files.get(name)
-    ]
+    edited = [name for name in edited_files(folder, manifest) if name in (VMFB, PARAMETERS)]
     check_files(folder, manifest, manifest.files.keys() - edited)
     # An edited program might never end.
     cases = [] if VMFB in edited else run_cases(folder, folder / CASES)
@@ -83,20 +78,18 @@ def verify_module(folder: Path, manifest: Manifest) -> Report:
 
 
 def run_cases(folder: Path, file: Path) -> list[Outcome]:
-    """In a process of its own, as wrong code can crash. `multiprocessing` would rerun the user's script."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-P", "-m", __name__, str(folder), str(file)]
-    done = subprocess.run(command, env=environment, capture_output=True, check=False)
-    lines = done.stdout.splitlines()
-    if done.returncode == 2:
-        on_device, message = msgspec.json.decode(lines[-1])
-        raise (DeviceError if on_device else BundleError)(message)
-    outcomes = [msgspec.json.decode(line, type=Outcome) for line in lines if line.startswith(b"{")]
-    for case in _read_cases(file)[len(outcomes) :][:1]:
-        last_words = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][-200:]
-        reason = last_words or f"exit status {done.returncode}"
-        outcomes.append(Outcome(case.name, None, f"the compiled module crashes ({reason})"))
+    """Runs them in a process of their own, since wrong code can crash."""
+    outcomes, crash = run_apart(_run_all, folder, file)
+    if unfinished := _read_cases(file)[len(outcomes) :]:
+        outcomes.append(Outcome(unfinished[0].name, None, f"the compiled module crashes ({crash})"))
     return outcomes
+
+
+def _run_all(folder: Path, path: Path) -> Iterator[Outcome]:
+    module = load_module(folder, check=False)
+    with safetensors.safe_open(path, framework="np") as file:
+        for place, case in enumerate(_read_cases(path)):
+            yield _run(module, case, place, file)
 
 
 def _read_cases(path: Path) -> list[Case]:
@@ -138,19 +131,3 @@ def _loads(got: NDArray[Any], wanted: NDArray[Any], allowed: NDArray[np.float32]
         free = (got == wanted) | (np.isnan(got) & np.isnan(wanted)) | np.isinf(allowed)
         loads = np.abs(got.astype(np.float64) - wanted) / allowed
     return np.where(free, 0, np.where(np.isnan(loads), np.inf, loads))
-
-
-def _main(folder: Path, path: Path) -> int:
-    try:
-        module = load_module(folder, check=False)
-    except TankError as error:
-        print(msgspec.json.encode([isinstance(error, DeviceError), str(error)]).decode())
-        return 2
-    with safetensors.safe_open(path, framework="np") as file:
-        for place, case in enumerate(_read_cases(path)):
-            print(msgspec.json.encode(_run(module, case, place, file)).decode(), flush=True)
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(_main(*map(Path, sys.argv[1:])))

@@ -1,4 +1,4 @@
-"""Device number formats in NumPy, and the measure of error."""
+"""The measures of error, and a cache's pages as rows to compare."""
 
 from __future__ import annotations
 
@@ -10,29 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.manifest import Pool
-
-STORAGE = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "fp8_fn": np.uint8, "fp8_fnuz": np.uint8}
-
-
-def widened(raw: NDArray[Any], dtype: str) -> NDArray[np.float32]:
-    """The values of an array whose type is `STORAGE[dtype]`."""
-    if dtype == "bf16":
-        return (raw.astype(np.uint32) << 16).view(np.float32)
-    if dtype.startswith("fp8"):
-        codes, fn = np.arange(256), dtype == "fp8_fn"
-        exponent, mantissa = (codes >> 3) & 15, codes & 7
-        table = (mantissa + 8 * (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - (10 if fn else 11))
-        table[128:] *= -1
-        table[[0x7F, 0xFF] if fn else 0x80] = np.nan
-        return table.astype(np.float32)[raw]
-    return raw.astype(np.float32)
-
-
-def narrowed(values: NDArray[np.float32], dtype: str) -> NDArray[Any]:
-    """For values that a wide `dtype` holds exactly."""
-    return (
-        (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bf16" else values.astype(STORAGE[dtype])
-    )
 
 
 def cache_by_token(held: NDArray[Any], pools: Sequence[Pool], tokens: int) -> NDArray[np.float32]:

@@ -11,6 +11,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from ..bundle.file_names import PARAMETERS
+from ..bundle.folder import file_sum
 from ..bundle.manifest import Manifest
 from ..device.weights import read_index
 
@@ -22,17 +23,23 @@ def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uin
 
 
 def stored_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
-    """Those that the parameter file gives for its own tensors."""
+    """The checksums that the parameter file gives for its own tensors."""
     entries = _entries(folder, manifest).items()
     found = {name: re.search(rb'"xxh3": ?"(\w+)"', bytes(entry.metadata)) for name, entry in entries}
     return {name: match[1].decode() for name, match in found.items() if match}
 
 
 def changed_parameters(folder: Path, manifest: Manifest) -> list[str]:
-    """Those that are not what the build wrote. A tool that rewrites the file may renew its checksums."""
+    """The parameters that differ from the build's, even if a tool has renewed the file's own checksums."""
     built = stored_checksums(folder, manifest) | manifest.parameter_checksums
     raw = raw_parameters(folder, manifest)
     return [name for name in raw if name in built and built[name] != xxhash.xxh3_64_hexdigest(raw[name].data)]
+
+
+def edited_files(folder: Path, manifest: Manifest) -> list[str]:
+    """The files that are present, and are not what the build wrote."""
+    present = (name for name in manifest.files if (folder / name).is_file())
+    return [name for name in present if file_sum(folder / name) != manifest.files[name]]
 
 
 def _entries(folder: Path, manifest: Manifest) -> dict[str, Any]:

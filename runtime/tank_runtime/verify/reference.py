@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Site:
     """One call of an op. Site `i` has the arrays `i.out`, `i.size` and, if it may skip rounding, `i.wide`."""
 
-    #: Such as "blk.3.ffn_down".
+    #: A name such as "blk.3.ffn_down".
     name: str
     dtype: str
     tolerance: float
@@ -39,7 +39,7 @@ class Site:
 class Loss:
     """How far one of the bundle's narrow types moves the logits of the eager model."""
 
-    #: Such as "the f16 KV cache".
+    #: Words such as "the f16 KV cache".
     name: str
     error: float
     tolerance: float
@@ -66,9 +66,9 @@ class Outline:
     #: The checksum of the `model.mlir` that the reference belongs to.
     program: str
     sites: tuple[Site, ...]
-    #: For the whole model: of each layer's keys and values, and last of the logits.
+    #: What the whole program may be off by, in each layer's keys and values, and last in the logits.
     drift_tolerances: tuple[float, ...]
-    #: Empty for a bundle with portable bodies.
+    #: A bundle with portable bodies has no probes.
     probes: tuple[Probe, ...]
     compiled: Compiled
     losses: tuple[Loss, ...] = ()
@@ -77,7 +77,7 @@ class Outline:
 @dataclass(frozen=True)
 class Reference:
     outline: Outline
-    #: Those of the sites; "kv", as `[layers, tokens, values]`; and "probes", the bytes of a VMFB.
+    #: It holds the sites' arrays; "kv", as `[layers, tokens, values]`; and "probes", the bytes of a VMFB.
     arrays: dict[str, NDArray[Any]]
 
 

@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from ..bundle.file_names import PARAMETERS, VMFB
 from ..bundle.manifest import LanguageModel, Manifest
 from ..device.batch import Batch, Sampling, Scoring
+from ..device.hal import NUMPY_TYPES
 from ..device.session import Cache, Session
 from ..device.weights import load_program
 from ..model.rectangular import parts_of
-from .numbers import STORAGE, cache_by_token, narrowed, widened
+from .numbers import cache_by_token
 from .reference import Outline, Reference
 
 Values = NDArray[np.float32]
@@ -34,7 +35,7 @@ def run_whole(
         session.forward(batch, cache)
         results.append(session.sample(cache, greedy, None, Scoring(list(range(count)), None))(0))
     dtype = model.pools[0].dtype
-    held = widened(session.program.device.download(cache.views[0], STORAGE[dtype])[pages], dtype)
+    held = session.program.device.download(cache.views[0], NUMPY_TYPES[dtype])[pages].astype(np.float32)
     logits, tokens = (
         np.concatenate([getattr(each, key) for each in results]) for key in ("logits", "tokens")
     )
@@ -50,18 +51,18 @@ def run_probes(folder: Path, manifest: Manifest, model: LanguageModel, reference
         program = load_program(Path(scratch), dataclasses.replace(manifest, compiled=outline.compiled))
     pages = _pages(model, outline)
     cache = Cache(program, model, len(pages) + 1)
-    parts: list[list[Values]] = [[] for _ in sites]
+    chunks: list[list[Values]] = [[] for _ in sites]
     for span, batch in _steps(outline, parts_of(model, pages)):
         arrays = (program.device.upload(array, "i32") for array in (batch.rows, batch.pages, batch.outputs))
         shared = [*arrays, *cache.views, batch.decode_rows]
         for probe in outline.probes:
             given = ((reference.arrays[f"{i}.out"][span], sites[i].dtype) for i in probe.inputs)
-            inputs = [program.device.upload(narrowed(values, dtype), dtype) for values, dtype in given]
+            inputs = [
+                program.device.upload(values.astype(NUMPY_TYPES[dtype]), dtype) for values, dtype in given
+            ]
             for i, view in zip(probe.results, program.run(probe.name, *shared, *inputs), strict=True):
-                parts[i].append(
-                    widened(program.device.download(view, STORAGE[sites[i].dtype]), sites[i].dtype)
-                )
-    return [np.concatenate(part) for part in parts]
+                chunks[i].append(program.device.download(view, NUMPY_TYPES[sites[i].dtype]))
+    return [np.concatenate(each).astype(np.float32) for each in chunks]
 
 
 def _pages(model: LanguageModel, outline: Outline) -> NDArray[np.int32]:

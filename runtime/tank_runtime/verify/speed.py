@@ -23,10 +23,12 @@ class Workload:
     decode_tokens: int
 
     def pages(self, model: LanguageModel, step_tokens: int) -> int:
-        """A pool in which nothing waits or is preempted."""
+        """The size of a pool in which nothing waits or is preempted."""
         # The first sequences decode while the last prompts are still being read.
-        head_start = self.batch * self.prompt_tokens // max(step_tokens - self.batch, 1) + 1
-        longest = self.prompt_tokens + self.decode_tokens + 1 + head_start * (self.batch > 1)
+        early = (
+            self.batch * self.prompt_tokens // max(step_tokens - self.batch, 1) + 1 if self.batch > 1 else 0
+        )
+        longest = self.prompt_tokens + self.decode_tokens + 1 + early
         if longest > model.max_seq_len:
             raise OptionError(
                 f"This run needs {longest:,} tokens, and the bundle's context holds {model.max_seq_len:,}. "
@@ -36,7 +38,7 @@ class Workload:
 
 
 def weight_bytes_per_step(manifest: Manifest, rows: int = 1) -> int:
-    """A step reads every parameter once, except an embedding table that is not also the output head.
+    """A step reads every parameter once, except an embedding table that is not also the output matrix.
 
     Of the experts it reads those that `rows` would choose at random.
     """
@@ -50,7 +52,7 @@ def weight_bytes_per_step(manifest: Manifest, rows: int = 1) -> int:
 
 
 def cache_bytes_read(model: LanguageModel, length: int) -> int:
-    """By the step that computes a sequence's `length`th position. A windowed layer counts as average."""
+    """What the step for a sequence's `length`th position reads. A windowed layer counts as an average one."""
     layers, unseen = len(model.cached_layers), model.windowed_layers * max(0, length - model.window)
     states = sum(pool.page_bytes for pool in model.pools if pool.kind == "recurrent")
     return states + (layers * length - unseen) * (model.page_bytes - states) // (layers * model.page_size)

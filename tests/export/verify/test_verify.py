@@ -24,9 +24,9 @@ from tank_export.targets import find_target
 from tank_export.verify import recording
 from tank_runtime.bundle.folder import read_manifest, write_manifest
 from tank_runtime.cli import main
+from tank_runtime.device.hal import NUMPY_TYPES
 from tank_runtime.errors import CompileError
 from tank_runtime.verify import checking
-from tank_runtime.verify.numbers import STORAGE, widened
 
 STATIC = {"quant": "fp8-static", "kv_dtype": "fp8", "dtype": "bf16", "batch_sizes": (1,)}
 
@@ -181,8 +181,11 @@ def test_bad_input(verify, toy_bundle, bundle, recorded, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["fp8_fn", "fp8_fnuz", "bf16"])
 def test_numpy_reads_each_code_as_torch_does(dtype):
-    codes = np.arange(np.iinfo(STORAGE[dtype]).max + 1).astype(STORAGE[dtype])
-    np.testing.assert_array_equal(widened(codes, dtype), torch.from_numpy(codes).view(DTYPES[dtype]).float())
+    size = NUMPY_TYPES[dtype].itemsize
+    codes = np.arange(256**size).astype(f"u{size}")
+    np.testing.assert_array_equal(
+        codes.view(NUMPY_TYPES[dtype]).astype(np.float32), torch.from_numpy(codes).view(DTYPES[dtype]).float()
+    )
 
 
 def test_a_failed_compilation_leaves_a_reproducer(tmp_path, monkeypatch):

@@ -22,7 +22,8 @@ from support.embedding_toys import PROMPTS, TEXTS, write_bert, write_modules
 from support.family_toys import family_config, seeded_tokens, write_seeded
 from tank_export.building import build_cache
 from tank_runtime import Encoder, TankError, load_tokenizer
-from tank_runtime.embedding import Pooling, encode_text, is_encoder, read_pooling
+from tank_runtime.bundle.pooling import Pooling, read_pooling
+from tank_runtime.embedding import encode_text, is_encoder
 from tank_runtime.errors import RequestError
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import shutil
+import signal
 import time
 
 import numpy as np
@@ -83,11 +84,15 @@ def test_damage_to_the_index_of_the_weights_never_crashes_without_checksums(bund
 
 
 @pytest.mark.parametrize(
-    ("seconds", "call", "said"), [(60, [os.abort], "it crashes"), (1, [time.sleep, 600], "no end")]
+    ("seconds", "call", "result"),
+    [
+        (60, [range, 12], (list(range(12)), None)),
+        (60, [map, signal.raise_signal, [signal.SIGCHLD, signal.SIGKILL]], ([None], "exit status -9")),
+        (1, [time.sleep, 600], ([], "no end after 1 s")),
+    ],
 )
-def test_an_edited_vmfb_takes_only_its_own_process_down(seconds, call, said):
-    with pytest.raises(BundleError, match=rf"model\.vmfb was changed .*{said}"):
-        run_apart("model.vmfb", seconds, *call)
+def test_code_that_may_be_damaged_takes_only_its_own_process_down(seconds, call, result):
+    assert run_apart(*call, seconds=seconds) == result
 
 
 def test_files_that_the_manifest_does_not_list_change_nothing(toy_bundle, tmp_path):

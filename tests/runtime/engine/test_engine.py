@@ -526,6 +526,29 @@ def test_unused_slots_may_hold_anything():
     assert chosen.tolist() == [expected([1, 2, 3, 4, 5, 7], 1), expected([6, 8], 1)]
 
 
+def test_a_recurrent_model_decodes_only_from_the_state_that_its_cache_holds():
+    model, session = stand_in_model(pools=("kv", "state"))
+    cache = model.new_cache(4)
+
+    def decode(position):
+        return model.decode([[7]], [position + 1], [position], [[3, 1]], cache)[0, 0].argmax()
+
+    def refused(position):
+        with pytest.raises(RequestError, match=f"Position {position} cannot be decoded"):
+            decode(position)
+
+    refused(2)
+    for _ in range(2):
+        model.prefill([[1, 2, 3]], [3], [[3]], cache)
+        refused(2), refused(4)
+        # A full page keeps its state, so the position after it may be decoded again.
+        assert [decode(at) for at in (3, 4, 4, 5)] == [
+            expected([1, 2, 3, *[7] * n], 1)[0] for n in (1, 2, 2, 3)
+        ]
+        refused(5), refused(3)
+    assert len(session.batches) == 10
+
+
 @pytest.mark.parametrize(
     ("method", "change", "message"),
     [

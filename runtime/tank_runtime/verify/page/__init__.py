@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from .checking import MOST_SATURATED, Report
+from ..checking import MOST_SATURATED, Report
 
 #: The powers of ten at the bottom and the top of each plot.
 _LOWEST, _HIGHEST = -8, 1
