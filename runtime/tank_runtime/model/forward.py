@@ -81,7 +81,7 @@ class ForwardPasses:
         return logits.reshape(*ragged.live.shape, self._model.vocab_size)
 
     def _track_states(self, ragged: Ragged, last_positions: NDArray[np.int32]) -> None:
-        """A page has only the recurrent state after its last token, so decoding can go on from nothing else."""
+        """A page has only the recurrent state after its last token, so decoding can only go on from there."""
         parts, positions = len(self._model.part_windows), ragged.rows[:, POSITION]
 
         def pages_at(at: NDArray[np.int32]) -> NDArray[np.int32]:
@@ -91,9 +91,9 @@ class ForwardPasses:
             held = last_positions[pages_at(np.maximum(positions - 1, 0))]
             if (wrong := (positions > 0) & (held != positions - 1)).any():
                 raise RequestError(
-                    f"Position {positions[wrong][0]} cannot be decoded: this model has recurrent layers, and the "
-                    "cache does not hold their state after the position before. Decode each position once, in "
-                    "order, or prefill the sequence again."
+                    f"Position {positions[wrong][0]} cannot be decoded: this model has recurrent layers, and "
+                    "the cache does not hold their state after the position before. Decode each position "
+                    "once, in order, or prefill the sequence again."
                 )
         pages = pages_at(positions)
         last_positions[pages] = -1

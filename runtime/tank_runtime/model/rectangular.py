@@ -42,6 +42,11 @@ def decode_rows(
     starts = checks.integer_array("start_positions", start_positions, (len(tokens),))
     if ((starts != lengths - 1) & (lengths > 0)).any():
         raise RequestError("seq_lens counts the new token, so start_positions must be seq_lens - 1.")
+    if model.rope_switch and (lengths == model.rope_switch + 1).any():
+        raise RequestError(
+            f"Beyond {model.rope_switch:,} tokens this model rotates every key differently (LongRoPE), so "
+            "the cached ones no longer hold. Prefill the whole sequence again, with the new token."
+        )
     ragged = _ragged(model, pool, tokens, np.maximum(lengths - 1, 0)[:, None], lengths, seq_block_ids)
     return replace(ragged, decodes=True)
 

@@ -12,7 +12,7 @@ import pytest
 
 import tank_runtime
 from tank_runtime.bundle.folder import file_sum, read_manifest, write_manifest
-from tank_runtime.errors import BundleError, DeviceError
+from tank_runtime.errors import BundleError, DeviceError, NumericError
 from tank_runtime.machine import hardware
 from tank_runtime.verify.apart import run_apart
 
@@ -80,6 +80,8 @@ def test_damage_to_the_index_of_the_weights_never_crashes_without_checksums(bund
             tank_runtime.load(bundle, check=False).logits([1, 2])
         except BundleError:
             refused += 1
+        except NumericError:  # An offset that has moved may still lie inside the file.
+            pass
     assert refused > 20
 
 

@@ -3,18 +3,20 @@
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from support.stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stand_in_model
 from tank_runtime.bundle import sizing
-from tank_runtime.bundle.manifest import LanguageModel, Pool
+from tank_runtime.bundle.manifest import LanguageModel, Manifest, Pool
 from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.engine.scheduler import Scheduler
 from tank_runtime.engine.speculation import Proposer, Speculator
 from tank_runtime.engine.state import Sequence, StateCache
 from tank_runtime.errors import DeviceError, NumericError, RequestError
+from tank_runtime.model import Model
 from tank_runtime.verify.numbers import cache_by_token
 
 
@@ -547,6 +549,19 @@ def test_a_recurrent_model_decodes_only_from_the_state_that_its_cache_holds():
         ]
         refused(5), refused(3)
     assert len(session.batches) == 10
+
+
+def test_decoding_across_the_switch_of_rope_asks_for_a_new_prefill():
+    session = StandInSession(stand_in_config(rope_switch=3))
+    model = Model(Path("no-bundle"), Manifest("cpu", (), {}, {}, {}, session.model), session)
+    cache, pages = model.new_cache(4), [[3, 1]]
+    model.prefill([[1, 2, 3]], [3], pages, cache)
+    with pytest.raises(RequestError, match="Prefill the whole sequence again"):
+        model.decode([[4]], [4], [3], pages, cache)
+    model.prefill([[1, 2, 3, 4]], [4], pages, cache)
+    assert [model.decode([[5]], [5], [4], pages, cache).argmax()] == expected(
+        [1, 2, 3, 4, 5], 1, rope_switch=3
+    )
 
 
 @pytest.mark.parametrize(
