@@ -26,6 +26,8 @@ class Target:
     cuda_version: tuple[int, int] = (12, 0)
     #: Its multiprocessors, if the tiles that follow from their number were measured on it.
     processors: int = 0
+    #: Whether it has Hopper's `wgmma`, and so gets the kernels of `kernels/gpu/hopper`.
+    warpgroups: bool = False
 
     @property
     def runs_on(self) -> Driver:
@@ -49,7 +51,7 @@ TARGETS = {
         Target("sm_80", "cuda", _FN, False, 163 * 1024),
         Target("sm_86", "cuda", _FN, False, 99 * 1024),
         Target("sm_89", "cuda", _FN, True, 99 * 1024, cuda_version=(12, 4)),
-        Target("sm_90", "cuda", _FN, True, 227 * 1024, processors=132),
+        Target("sm_90", "cuda", _FN, True, 227 * 1024, processors=132, warpgroups=True),
         Target("sm_120", "cuda", _FN, True, 99 * 1024, cuda_version=(12, 8)),
         Target("gfx90a", "hip", _FN, False, 64 * 1024, 64),
         Target("gfx942", "hip", _FNUZ, True, 64 * 1024, 64),

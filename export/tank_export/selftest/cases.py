@@ -110,6 +110,8 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
         "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM, gated=True),
         "96": make(2, 2, 96, 16, half, half, window=40, sinks=half),
         "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
+        "64 in a window": make(4, 2, 64, 16, half, half, window=300, sinks=half, parts=2),
+        "128 gated": make(2, 1, 128, 256, "f16", "f16", rope_dim=64, qk_norm=NORM, gated=True),
         "256": make(2, 1, 256, 64, half, half),
         "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
         "latent": ops.LatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM, False),
@@ -273,6 +275,9 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
     "mixed": ([(31, 1), (140, 39), (0, 3), None], 2),
     "proposals": ([(61, 5), (2, 12), (36, 3)], 21),
 }
+#: This spans several of the largest tiles of rows and of keys, and is too slow for Triton's interpreter.
+LONG_BATCH = "long"
+_ALL_BATCHES = BATCHES | {LONG_BATCH: ([(300, 1), (590, 270), None, (5, 140)], 1)}
 #: In "proposals", the new rows of each sequence that are not.
 _KNOWN = {61: 2, 2: 1, 36: 0}
 
@@ -280,9 +285,9 @@ _KNOWN = {61: 2, 2: 1, 36: 0}
 def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
     """Its rows, its shuffled pages, and the page and position of each token that is cached already."""
     torch.manual_seed(0)
-    counts = [-(-sum(sequence) // page_size) for sequence in BATCHES[batch][0] if sequence]
+    counts = [-(-sum(sequence) // page_size) for sequence in _ALL_BATCHES[batch][0] if sequence]
     pages, rows, held, first_page = (1 + torch.randperm(sum(counts))).int(), [], [], 0
-    for sequence in BATCHES[batch][0]:
+    for sequence in _ALL_BATCHES[batch][0]:
         if sequence is None:
             rows.append((0, -1, 0, -1, 0))
             continue
@@ -307,7 +312,11 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
         states[page].normal_(std=0.3)
         inputs[page].view(op.taps, -1)[position % op.taps].normal_()
     operands |= {"decay": -0.1 * operands["decay"].exp(), "rows": torch.tensor(rows, dtype=torch.int32)}
-    return operands | {"pages": pages, "layer": 1, "decode_rows": BATCHES[batch][1] * (batch != "proposals")}
+    return operands | {
+        "pages": pages,
+        "layer": 1,
+        "decode_rows": _ALL_BATCHES[batch][1] * (batch != "proposals"),
+    }
 
 
 def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
@@ -338,7 +347,7 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     if not plain:
         operands["weight"] /= operands["weight"].shape[1] ** 0.5
     typed = {name: operands[name].to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()}
-    return typed | {"layer": parts * op.layers - 1, "decode_rows": BATCHES[batch][1]}
+    return typed | {"layer": parts * op.layers - 1, "decode_rows": _ALL_BATCHES[batch][1]}
 
 
 DENSE_OPS = {

@@ -20,7 +20,7 @@ from ..targets import Target, find_target
 from . import cases
 
 #: One for each kernel of a linear.
-_ROWS = (1, 3, 33, 70, 260)
+_ROWS = (1, 2, 3, 11, 20, 33, 70, 130, 260)
 #: A GPU's tiles for the op that splits K, which only tuned shapes do.
 _SPLIT_TILE = {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}
 
@@ -71,11 +71,11 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
 
 def _on_gpu(op: ops.Op, operands: cases.Operands, target: Target) -> ops.Op:
     """A GPU does not round a few rows."""
-    from ..kernels.gpu.tiles import wide_rows
+    from ..kernels.gpu.tiles import Tiles
 
     if not isinstance(op, ops.Linear | ops.Experts):
         return op
-    most = wide_rows(op, target) if isinstance(op, ops.Linear) else 1
+    most = Tiles(target).wide_rows(op) if isinstance(op, ops.Linear) else 1
     return op.with_wide_inputs() if len(operands["x"]) <= most else op
 
 
@@ -102,7 +102,7 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     for name, experts in cases.expert_ops(fp8, int8_inputs=on_cpu).items():
         yield from _by_rows(f"experts {name}", experts, cases.expert_operands(experts, max(_ROWS)))
     for name, attention in cases.attention_ops(fp8).items():
-        for batch in cases.BATCHES:
+        for batch in (*cases.BATCHES, cases.LONG_BATCH):
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
         # A long list of pages selects the kernel for large batches.
         operands = cases.attention_operands(attention, "decode")

@@ -15,6 +15,7 @@ from ..kernels.gpu.tiles import (
     Tiles,
     attention_key,
     has_ladder,
+    hopper,
     linear_key,
     operand_dtype,
     widens,
@@ -88,7 +89,8 @@ def problems(used: Iterable[ops.Op], tiles: Tiles) -> Iterator[Problem]:
     for op in used:
         if isinstance(op, ops.Linear) and not op.delta and op.dtype != "f32":
             bounded = op.out_dtype == "f32" or widens(op)
-            for limit in ROW_LIMITS[: 1 if has_ladder(op, target) else -1 if bounded else None]:
+            by_rule = has_ladder(op, target) or hopper.takes_codes(op, target)
+            for limit in ROW_LIMITS[: 1 if by_rule else -1 if bounded else None]:
                 candidates = [tiles.linear(op, limit), *linear_candidates(op, target, limit)]
                 yield Problem(linear_key(op, target, limit), op, [(limit or PREFILL_ROWS,)], candidates)
         elif isinstance(op, ops.Attention) and op.kv_parts and op.dtype != "f32":

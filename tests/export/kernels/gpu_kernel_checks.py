@@ -21,7 +21,7 @@ if not ON_GPU:
 from sharktank_like import ops  # noqa: E402
 from tank_export.kernels.gpu.backend import GpuBackend  # noqa: E402
 from tank_export.kernels.gpu.direct import DirectRecorder  # noqa: E402
-from tank_export.kernels.gpu.tiles import Tiles, attention_key, linear_key, wide_rows  # noqa: E402
+from tank_export.kernels.gpu.tiles import Tiles, attention_key, linear_key  # noqa: E402
 from tank_export.targets import find_target  # noqa: E402
 
 # The interpreter has no bf16 arithmetic and rounds to fp8 wrongly. sm_80 converts fp8 by hand.
@@ -40,7 +40,7 @@ def run(op, operands, table=None):
     return recorder.outputs
 
 
-@pytest.mark.parametrize("rows", [1, 3, 33, 70, 260] + [8, 9] * ON_GPU)
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 20, 33, 70, 200, 260] if ON_GPU else [1, 2, 3, 33, 70, 260])
 @pytest.mark.parametrize("name", LINEARS)
 def test_linear(name, rows):
     op = LINEARS[name]
@@ -48,7 +48,7 @@ def test_linear(name, rows):
     wanted = cases.expected(op.with_wide_inputs(), {k: v for k, v in operands.items() if k != "input_scale"})
     assert_matches(
         run(op, operands),
-        wanted if rows <= wide_rows(op, TARGET) else cases.expected(op, operands),
+        wanted if rows <= Tiles(TARGET).wide_rows(op) else cases.expected(op, operands),
         cases.tolerance(op),
     )
 
@@ -71,7 +71,7 @@ def test_a_linear_with_more_programs_than_processors(form, rows):
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
-@pytest.mark.parametrize("rows", [1, 3, 33, 260] if ON_GPU else [1, 20])
+@pytest.mark.parametrize("rows", [1, 3, 20, 33, 260] if ON_GPU else [1, 20])
 @pytest.mark.parametrize("name", EXPERTS)
 def test_experts(name, rows):
     op = EXPERTS[name]
@@ -100,7 +100,7 @@ def test_the_last_expert_of_stacks_too_large_for_32_bit_offsets(rows):
     assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
-@pytest.mark.parametrize("batch", cases.BATCHES)
+@pytest.mark.parametrize("batch", [*cases.BATCHES, cases.LONG_BATCH] if ON_GPU else cases.BATCHES)
 @pytest.mark.parametrize("name", ATTENTIONS)
 def test_attention(name, batch):
     op = ATTENTIONS[name]

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+from triton import knobs
 
 import tank_export
 import tank_runtime
@@ -82,16 +83,47 @@ def test_delta_nets_and_the_widest_heads_fit_a_small_shared_memory(name):
     assert 0 < max(sizes) <= TARGETS[name].shared_memory
 
 
-def test_no_product_runs_on_while_its_registers_are_overwritten():
+def overwritten_operands(cubin, folder):
+    """The instructions that write a register which an unfinished `wgmma` reads, and how many read any."""
+    (folder / "kernel.cubin").write_bytes(cubin)
+    listing = subprocess.check_output(
+        [knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"], text=True
+    )
+    lines = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
+    faults, products, seen, paths = [], set(), set(), [(0, (frozenset(),))]
+    while paths:
+        at, groups = path = paths.pop()
+        if path in seen or at not in lines:
+            continue
+        seen.add(path)
+        text = re.sub(r"^@\S+ ", "", lines[at])
+        if found := re.match(r"[HQ]GMMA\S* R\d+, (?:R(\d+))?", text):
+            read = frozenset(range(int(found[1]), int(found[1]) + 4) if found[1] else ())
+            products |= {at} if read else set()
+            groups = (*groups[:-1], groups[-1] | read, *([frozenset()] if "gsb0" in text else []))[-8:]
+        elif found := re.match(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", text):
+            groups = groups[-1 - int(found[1], 16) :]
+        elif (found := re.match(r"\S+ R(\d+)\b", text)) and any(int(found[1]) in each for each in groups):
+            faults.append(text)
+        if jump := re.match(r"BRA.* (0x\w+)", text):
+            paths.append((int(jump[1], 16), groups))
+        if not re.match(r"BRA 0x|EXIT", lines[at]):
+            paths.append((at + 16, groups))
+        if text.startswith("BRX"):
+            # A warpgroup's branch of a specialized kernel is reached through a table of jumps.
+            paths += [(start, (frozenset(),)) for start in lines if "USETMAXREG" in lines[start]]
+    return faults, len(products)
+
+
+def test_no_product_runs_on_while_its_registers_are_overwritten(tmp_path):
     """`wgmma` reads a left operand from registers as it goes. A loop must wait before it decodes more."""
     backend, linears, experts = GpuBackend(TARGETS["sm_90"]), cases.linear_ops(), cases.expert_ops()
-    chosen = [linears["int4"], linears["fp8-weight"], experts["mixed"], cases.attention_ops()["128"]]
-    kernels = [k for k in kernels_of(chosen, backend) if k.source.endswith(("matmul", "prefill"))]
-    programs = [backend.compile_kernel(kernel).asm["ttgir"] for kernel in kernels]
-    from_registers = [text for text in programs if re.search(r"warp_group_dot %.* : tensor<", text)]
-    assert len(from_registers) >= 6 and not any(
-        re.search("pendings = [1-9]", text) for text in from_registers
-    )
+    attention = cases.attention_ops()
+    chosen = [linears["int4"], linears["fp8-weight"], experts["mixed"], attention["128"], attention["96"]]
+    kernels = [k for k in kernels_of(chosen, backend) if re.search("matmul|prefill|products", k.source)]
+    results = [overwritten_operands(backend.compile_kernel(each).asm["cubin"], tmp_path) for each in kernels]
+    assert sum(count > 0 for _, count in results) >= 6
+    assert [faults for faults, _ in results if faults] == []
 
 
 def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monkeypatch):
@@ -134,7 +166,8 @@ def test_a_target_that_cannot_read_the_codes_is_refused_and_the_bundle_stays_who
 @pytest.mark.parametrize("width", [96, 2048, 4096, 6144, 8448, 28672, 262144])
 def test_hopper_s_fp8_tiles_grow_with_the_rows(width):
     op = ops.Linear(4096, (width,), WeightFormat("fp8_fn", "row", activations="dynamic"), "bf16", "bf16")
-    products = Tiles(TARGETS["sm_90"]).products(op)
+    choices = Tiles(TARGETS["sm_90"]).choices(op)
+    products = {limit: choice.tile for limit, choice in choices.items() if choice.kernel == "matmul"}
     *limits, last = products
     areas = [tile["BM"] * tile["BN"] for tile in products.values()]
     assert last is None and limits == sorted(limits) and areas == sorted(set(areas))

@@ -13,6 +13,7 @@ from .rows import FIRST_PAGE, POSITION, ROW_FIELDS
 
 #: Below any score. It is finite, so that a row with nothing to see gives zeros rather than NaN.
 FLOOR = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Shape(NamedTuple):
@@ -57,7 +58,7 @@ def _rotated(heads, tables, norm, S: tl.constexpr):
 
 
 @triton.jit
-def _kv_scales(kv_scale, S: tl.constexpr):
+def kv_scales(kv_scale, S: tl.constexpr):
     if kv_scale is None:
         return 1.0, 1.0
     else:
@@ -65,7 +66,7 @@ def _kv_scales(kv_scale, S: tl.constexpr):
 
 
 @triton.jit
-def _own_pages(pages, layer, S: tl.constexpr):
+def own_pages(pages, layer, S: tl.constexpr):
     """The list from the part of a page that has the layer, and the layer's place in that part."""
     if S.page_parts > 1:
         pages, layer = pages + layer // S.layers, layer % S.layers
@@ -73,7 +74,7 @@ def _own_pages(pages, layer, S: tl.constexpr):
 
 
 @triton.jit
-def _key_offsets(page, position, layer, kv_head, S: tl.constexpr):
+def key_offsets(page, position, layer, kv_head, S: tl.constexpr):
     """Where a token's key is. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
     plane = (page.to(tl.int64) * S.layers + layer) * (2 * S.kv_heads) + kv_head
     return (plane * S.page_size + position % S.page_size) * S.head_dim
@@ -92,9 +93,9 @@ def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_h
     v = tl.load(own + (S.kv_parts - 1) * S.kv_heads * S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32)
     if S.norms_values:
         v *= tl.rsqrt(tl.sum(v * v, 1) / S.head_dim + S.eps)[:, None]
-    k_scale, v_scale = _kv_scales(kv_scale, S)
+    k_scale, v_scale = kv_scales(kv_scale, S)
     page = tl.load(pages + position // S.page_size * S.page_parts)
-    keys = cache + _key_offsets(page, position, layer, kv_head, S) + d
+    keys = cache + key_offsets(page, position, layer, kv_head, S) + d
     values = keys + S.kv_heads * S.page_size * S.head_dim
     tl.store(keys, narrow(k / k_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
     tl.store(values, narrow(v / v_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
@@ -105,13 +106,13 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
     row = tl.program_id(0)
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
     if position >= 0:
-        pages, layer = _own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
+        pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
         kv_head = tl.minimum(tl.arange(0, HEADS), S.kv_heads - 1)[:, None]
         _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S)
 
 
 @triton.jit
-def _query_heads(qkv, row, head, S: tl.constexpr):
+def query_heads(qkv, row, head, S: tl.constexpr):
     return (
         qkv
         + (row.to(tl.int64) * (S.query_slots + S.kv_parts * S.kv_heads) + head * (S.query_slots // S.heads))
@@ -130,13 +131,25 @@ def _gated(result, heads, S: tl.constexpr):
 @triton.jit
 def _queries(heads, tables, positions, q_norm, k_scale, cache, S: tl.constexpr):
     """Scaled queries, in the type that the cache's values are multiplied in."""
-    q = _rotated(heads, tables, q_norm, S) * (k_scale * (S.scale * 1.4426950408889634))
+    q = _rotated(heads, tables, q_norm, S) * (k_scale * (S.scale * LOG2_E))
     if S.growth_span > 0:
         q *= tl.log((1 + tl.maximum(positions, 0) // S.growth_span).to(tl.float32)) * S.growth + 1
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         return narrow(q, tl.float16, 65504.0)
     else:
         return narrow(q, cache.dtype.element_ty, S.largest)
+
+
+@triton.jit
+def prepare_queries(
+    qkv, rope, rows, q_norm, kv_scale, cache, out, first_row, S: tl.constexpr, HEADS: tl.constexpr
+):
+    """Writes the scaled queries of one row, for a kernel that only multiplies them."""
+    row, head = first_row + tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    position = tl.load(rows + row * ROW_FIELDS + POSITION)
+    k_scale, _ = kv_scales(kv_scale, S)
+    q = _queries(query_heads(qkv, row, head, S), rope + row * S.rope_dim, position, q_norm, k_scale, cache, S)
+    tl.store(out + (row.to(tl.int64) * S.heads + head) * S.head_dim + tl.arange(0, S.head_dim)[None, :], q)
 
 
 @triton.jit
@@ -157,7 +170,7 @@ def _attend(
         if S.window > 0:
             held &= (t > first - S.window)[:, None]
         page = load_if(pages + t // S.page_size * S.page_parts, t < end, not MASKED)
-        keys = cache + _key_offsets(page, t, layer, kv_head, S)[:, None] + d
+        keys = cache + key_offsets(page, t, layer, kv_head, S)[:, None] + d
         k = load_if(keys, held, FULL)
         v = load_if(keys + S.kv_heads * S.page_size * S.head_dim, held, FULL)
         scores = dot(q, tl.trans(widen(k)), None)
@@ -179,7 +192,7 @@ def _empty_softmax(sinks, head, first, ROWS: tl.constexpr, S: tl.constexpr):
     """The `first` split starts with the head's sink: one score, and no value."""
     best, total = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        best = tl.where(first, tl.load(sinks + head).to(tl.float32) * 1.4426950408889634, best)
+        best = tl.where(first, tl.load(sinks + head).to(tl.float32) * LOG2_E, best)
         total = tl.where(first, 1.0, total)
     return best, total, tl.zeros((ROWS, S.padded_dim), tl.float32)
 
@@ -195,12 +208,12 @@ def decode(
     """
     split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    pages, layer = _own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
+    pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
     member = tl.arange(0, GROUP)
     real = member < S.heads // S.kv_heads
     head = kv_head * (S.heads // S.kv_heads) + tl.where(real, member, 0)
-    k_scale, v_scale = _kv_scales(kv_scale, S)
-    own = _query_heads(qkv, row, head[:, None], S)
+    k_scale, v_scale = kv_scales(kv_scale, S)
+    own = query_heads(qkv, row, head[:, None], S)
     q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, S)
 
     oldest = tl.maximum(position + 1 - S.window, 0) // BN * BN if S.window > 0 else 0
@@ -252,11 +265,11 @@ def prefill(
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     kv_head, cursor = head // (S.heads // S.kv_heads), first_row + tile * BM
     tile_end = tl.minimum(cursor + BM, row_count)
-    pages, layer = _own_pages(pages, layer, S)
+    pages, layer = own_pages(pages, layer, S)
     m, d = cursor + tl.arange(0, BM), tl.arange(0, S.padded_dim)[None, :]
     read = tl.minimum(m, row_count - 1)
-    k_scale, v_scale = _kv_scales(kv_scale, S)
-    own = _query_heads(qkv, read[:, None], head, S)
+    k_scale, v_scale = kv_scales(kv_scale, S)
+    own = query_heads(qkv, read[:, None], head, S)
     places = tl.load(rows + read * ROW_FIELDS + POSITION)[:, None]
     q = _queries(own, rope + read[:, None] * S.rope_dim, places, q_norm, k_scale, cache, S)
     while cursor < tile_end:
@@ -270,16 +283,16 @@ def prefill(
         positions = (first + m - cursor)[:, None]
 
         best, total, acc = _empty_softmax(sinks, head + 0 * m, m >= 0, BM, S)
-        own_pages = pages + first_page
+        table = pages + first_page
         if S.window > 0:
             edge = tl.maximum(first + 1 - S.window, 0) // BN * BN
         else:
             edge = (first + 1) // BN * BN
             best, total, acc = _attend(
-                q, positions, first, best, total, acc, own_pages, cache, layer, kv_head, 0, edge, S, BN, False
+                q, positions, first, best, total, acc, table, cache, layer, kv_head, 0, edge, S, BN, False
             )
         best, total, acc = _attend(
-            q, positions, first, best, total, acc, own_pages, cache, layer, kv_head, edge, end, S, BN, True
+            q, positions, first, best, total, acc, table, cache, layer, kv_head, edge, end, S, BN, True
         )
         result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
         at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d

@@ -13,6 +13,7 @@ from typing import Any
 import triton
 from tqdm import tqdm
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from sharktank_like.ops import Experts, Linear, Op
 from sharktank_like.tensors import FP8
@@ -43,6 +44,10 @@ class _Source(ASTSource):
             return super().make_ir(*args, **kwargs)
 
 
+class _GluonSource(_Source, GluonASTSource):
+    pass
+
+
 def triton_function(source: str) -> Any:
     module, name = source.rsplit(".", 1)
     return getattr(importlib.import_module(f"{__package__}.{module}"), name)
@@ -61,6 +66,8 @@ def split_constants(kernel: Kernel) -> tuple[dict[str, Any], dict[str, int]]:
     """The kernel's `constexpr` arguments, with None for absent buffers, and its launch options."""
     constants = {name: _constant(value) for name, value in kernel.constants}
     options = {"num_warps": constants.pop("WARPS", 4), "num_stages": constants.pop("STAGES", 2)}
+    if "REGISTERS" in constants:
+        options["maxnreg"] = constants.pop("REGISTERS")
     given = {*dict(kernel.buffers), *kernel.scalars}
     names = triton_function(kernel.source).arg_names
     return {name: constants.get(name) for name in names if name not in given} | constants, options
@@ -107,9 +114,10 @@ class GpuBackend(Backend):
         aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name, _ in kernel.buffers}
         name, gpu = self.target.name, triton_target(self.target)
         options |= triton_options(self.target)
+        source = _GluonSource if function.is_gluon() else _Source
         while True:
             try:
-                compiled = triton.compile(_Source(function, signature, constants, aligned), gpu, options)
+                compiled = triton.compile(source(function, signature, constants, aligned), gpu, options)
             except RuntimeError as error:
                 raise CompileError(f"Triton cannot compile {kernel.source} for {name}: {error}") from error
             if compiled.metadata.shared <= self.target.shared_memory:

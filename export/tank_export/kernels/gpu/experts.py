@@ -6,20 +6,16 @@ The stacks of gate and up are adjacent in memory, so they form one matrix, as th
 import triton
 import triton.language as tl
 
-from .linear import activated, matrix_rows, round_row, tile_products
+from .linear import activated, biased, finish, matrix_rows, tile_products
 
 
 @triton.jit
-def _stack_rows(tile, expert, C: tl.constexpr, EXPERTS: tl.constexpr, BN: tl.constexpr):
-    n = matrix_rows(tile, C, BN)
+def stack_rows(tile, j, expert, C: tl.constexpr, EXPERTS: tl.constexpr):
+    """As `matrix_rows`, within the stacks of all experts."""
+    n = matrix_rows(tile, j, C)
     if C.gate is not None:
         n += tl.where(n >= C.ends[0], (EXPERTS - 1) * C.ends[0], 0)
     return n + expert * C.ends[0]
-
-
-@triton.jit
-def _outputs(y, n, bias, C: tl.constexpr):
-    return activated(y if bias is None else y + tl.load(bias + n).to(tl.float32)[None, :], C)
 
 
 @triton.jit
@@ -40,39 +36,13 @@ def matvec(
     for slot in tl.static_range(SUMMED):
         choice = result * SUMMED + slot
         expert = tl.load(ids + choice)
-        n = _stack_rows(tile, expert, C, EXPERTS, BN)
+        n = stack_rows(tile, tl.arange(0, BN), expert, C, EXPERTS)
         row = x + (choice // CHOSEN if weights is None else choice) * M.inputs
         own_order = None if order is None else order + expert * M.inputs
-        y = _outputs(
-            PRODUCTS(row, norm, own_order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL), n, bias, C
-        )
+        y = PRODUCTS((row,), norm, own_order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL)[0]
+        y = activated(biased(y, None, None, n, bias, None, 0, C), C)
         total += y if weights is None else y * tl.load(weights + choice)
     tl.store(out + result * C.ends[0] + columns, total.to(out.dtype.element_ty), columns < C.ends[0])
-
-
-@triton.jit
-def round_choices(
-    x, norm, order, ids, out, out_scale,
-    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr,
-    SHARING: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    """As `linear.round_rows`, in the order of each choice's expert. `SHARING` choices have one row of `x`."""
-    choice = tl.program_id(0).to(tl.int64)
-    own = order + tl.load(ids + choice) * K
-    round_row(
-        x + choice // SHARING * K,
-        norm,
-        None,
-        own,
-        out,
-        out_scale,
-        choice,
-        K,
-        EPS,
-        ACTIVATIONS,
-        LARGEST,
-        BLOCK,
-    )
 
 
 @triton.jit
@@ -86,10 +56,7 @@ def matmul(
     tile, entry = tl.program_id(0) % across, tiles + 3 * (tl.program_id(0) // across)
     count = tl.load(entry + 2)
     if count > 0:
-        m, n = tl.arange(0, BM), _stack_rows(tile, tl.load(entry), C, EXPERTS, BN)
+        m, n = tl.arange(0, BM), stack_rows(tile, tl.arange(0, BN), tl.load(entry), C, EXPERTS)
         choice = tl.load(members + tl.load(entry + 1) + m % count)
         y = tile_products(x, x_scale, weight, scale, choice // SHARING, n, 0, C, M, LOAD, D, BK, 1, SWAP)
-        y = _outputs(y, n, bias, C)
-        columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-        at = choice.to(tl.int64)[:, None] * C.ends[0] + columns
-        tl.store(out + at, y.to(out.dtype.element_ty), (m < count)[:, None] & (columns < C.ends[0]))
+        finish(y, choice, m < count, n, tile, bias, None, 0, None, out, C)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from .decoders.grouped import factors, load, place, quads
+from .linear import normed
 from .numbers import load_if
 from .rows import ROW_FIELDS, TOKEN
 
@@ -36,21 +37,40 @@ def _columns(x):
 
 
 @triton.jit
+def _chunk_products(values, codes, scales, D: tl.constexpr):
+    """Each 32 inputs become int16 under one step, so that two products take one instruction."""
+    CHUNKS: tl.constexpr = values.shape[0]
+    HALVES: tl.constexpr = 2 if D.group < 32 else 1
+    unit = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / 32766)
+    # Adding this leaves the nearest integer in the low bits.
+    rounded = (values * (1 / unit) + 12582912.0).to(tl.int32, bitcast=True)
+    even, odd = tl.split(tl.reshape(rounded, CHUNKS, 16, 2))
+    pairs = _columns((even & 0xFFFF) | (odd << 16))
+    totals = _columns(tl.sum(tl.reshape(values, CHUNKS, HALVES, 32 // HALVES), 2))
+    sums = tl.zeros(codes[0].shape, tl.float32)
+    for half in tl.static_range(HALVES):
+        total = tl.zeros(codes[0].shape, tl.int32)
+        for h in tl.static_range(half, half + 2 // HALVES):
+            for t in tl.static_range(4):
+                total = _add_products(total, codes[2 * t + h], pairs[8 * h + t], pairs[8 * h + 4 + t], D.ptx)
+        step, zero, minimum = scales[half]
+        sums += step * (total.to(tl.float32) * unit - zero * totals[half]) - minimum * totals[half]
+    return sums
+
+
+@triton.jit
 def row_products(
-    x, norm, order, weight, scale, n,
+    inputs, norm, order, weight, scale, n,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
     BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """Each 32 inputs become int16 under one step, so that two products take one instruction.
-
-    A thread has one chunk of a few rows at a time. The norm is applied to the sums.
-    """
+    """As `linear.row_products`. A thread has one chunk of a few of the matrix's rows at a time."""
     CHUNKS: tl.constexpr = BK // 32
     K: tl.constexpr = M.inputs
     BN: tl.constexpr = n.shape[0]
-    n = place(n)
+    n = place(n, tl.arange(0, BN))
     n = (n[0][None, :], n[1][None, :])
-    sums, squares = tl.zeros((CHUNKS, BN), tl.float32), tl.zeros((CHUNKS, 32), tl.float32)
+    totals = [(tl.zeros((CHUNKS, BN), tl.float32), tl.zeros((CHUNKS, 32), tl.float32)) for _ in inputs]
     for start in tl.range(0, K // 32, CHUNKS, num_stages=1, loop_unroll_factor=UNROLL):
         chunk = start + tl.arange(0, CHUNKS)[:, None]
         k = chunk * 32 + tl.arange(0, 32)[None, :]
@@ -61,33 +81,16 @@ def row_products(
             factors(scale, n, chunk * 32, D),
             factors(scale, n, chunk * 32 + (16 if D.group < 32 else 0), D),
         )
-
-        k = k if order is None else load_if(order + k, inside, K % BK == 0)
-        values = load_if(x + k, inside, K % BK == 0).to(tl.float32)
-        if norm is not None:
-            squares += values * values
-            values *= load_if(norm + k, inside, K % BK == 0).to(tl.float32)
-        unit = tl.maximum(tl.max(tl.abs(values), 1, keep_dims=True), 1e-30) * (1 / 32766)
-        # Adding this leaves the nearest integer in the low bits.
-        rounded = (values * (1 / unit) + 12582912.0).to(tl.int32, bitcast=True)
-        even, odd = tl.split(tl.reshape(rounded, CHUNKS, 16, 2))
-        pairs = _columns((even & 0xFFFF) | (odd << 16))
-        HALVES: tl.constexpr = 2 if D.group < 32 else 1
-        totals = _columns(tl.sum(tl.reshape(values, CHUNKS, HALVES, 32 // HALVES), 2))
-
-        for half in tl.static_range(HALVES):
-            total = tl.zeros((CHUNKS, BN), tl.int32)
-            for h in tl.static_range(half, half + 2 // HALVES):
-                for t in tl.static_range(4):
-                    total = _add_products(
-                        total, codes[2 * t + h], pairs[8 * h + t], pairs[8 * h + 4 + t], D.ptx
-                    )
-            step, zero, minimum = scales[half]
-            sums += step * (total.to(tl.float32) * unit - zero * totals[half]) - minimum * totals[half]
-    y = tl.sum(sums, 0)[None, :]
-    if norm is not None:
-        y *= tl.rsqrt(tl.sum(squares) / K + EPS)
-    return y
+        k, updated = k if order is None else load_if(order + k, inside, K % BK == 0), ()
+        for i in tl.static_range(len(inputs)):
+            sums, squares = totals[i]
+            values = load_if(inputs[i] + k, inside, K % BK == 0).to(tl.float32)
+            if norm is not None:
+                squares += values * values
+                values *= load_if(norm + k, inside, K % BK == 0).to(tl.float32)
+            updated += ((sums + _chunk_products(values, codes, scales, D), squares),)
+        totals = updated
+    return [normed(tl.sum(each[0], 0), each[1], norm, K, EPS) for each in totals]
 
 
 @triton.jit

@@ -49,22 +49,20 @@ class Columns(NamedTuple):
 
 @triton.jit
 def round_rows(
-    x, norm, input_scale, order, out, out_scale,
-    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
+    x, norm, input_scale, order, ids, out, out_scale,
+    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr,
+    SHARING: tl.constexpr, INTERLEAVE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16."""
-    row = tl.program_id(0).to(tl.int64)
-    round_row(x + row * K, norm, input_scale, order, out, out_scale, row, K, EPS, ACTIVATIONS, LARGEST, BLOCK)
+    """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16.
 
-
-@triton.jit
-def round_row(
-    x, norm, input_scale, order, out, out_scale, row,
-    K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    columns = tl.arange(0, BLOCK)
+    With `ids` there is a row for each choice of an expert, in that expert's order of columns, and `SHARING`
+    choices read one row of `x`. `INTERLEAVE` is one of the orders that `hopper/low_bit.py` describes.
+    """
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if ids is not None:
+        order += tl.load(ids + row) * K
     read = columns if order is None else tl.load(order + columns, columns < K, K)
-    values = load_row(x, norm, read, K, EPS)
+    values = load_row(x + row // SHARING * K, norm, read, K, EPS)
     if ACTIVATIONS != "wide":
         if ACTIVATIONS == "static":
             scale = tl.load(input_scale)
@@ -83,13 +81,19 @@ def round_row(
             values = round_fp8(narrow(values, tl.float32, LARGEST))
         else:
             values = narrow(values, out.dtype.element_ty, LARGEST)
-    tl.store(out + row * K + columns, values.to(out.dtype.element_ty), columns < K)
+    values = values.to(out.dtype.element_ty)
+    if INTERLEAVE is not None:
+        steps = tl.reshape(values, BLOCK // 128, 4, 4, 4, 2)
+        values = tl.reshape(tl.permute(steps, (0, INTERLEAVE[0], INTERLEAVE[1], INTERLEAVE[2], 4)), BLOCK)
+    WIDTH: tl.constexpr = K if INTERLEAVE is None else (K + 127) // 128 * 128
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
 
 @triton.jit
-def matrix_rows(tile, C: tl.constexpr, BN: tl.constexpr):
-    """The rows of the joined matrix that a tile multiplies. Those past the end repeat the last."""
-    columns = tile * BN + tl.arange(0, BN)
+def matrix_rows(tile, j, C: tl.constexpr):
+    """The rows of the joined matrix for a tile's columns `j`. Those past the end repeat the last."""
+    BN: tl.constexpr = j.shape[0]
+    columns = tile * BN + j
     if C.gate is not None:
         own = columns // (2 * C.alternate) * C.alternate + columns % C.alternate
         if tl.constexpr(C.ends[0]) % (BN // 2) != 0:
@@ -101,7 +105,7 @@ def matrix_rows(tile, C: tl.constexpr, BN: tl.constexpr):
 
 
 @triton.jit
-def _column_scales(scale, n, C: tl.constexpr, M: tl.constexpr, FACTOR: tl.constexpr):
+def column_scales(scale, n, C: tl.constexpr, M: tl.constexpr, FACTOR: tl.constexpr):
     if M.scaling == "row":
         return tl.load(scale + n).to(tl.float32) * FACTOR
     elif M.scaling == "tensor":
@@ -122,65 +126,86 @@ def activated(y, C: tl.constexpr):
 
 
 @triton.jit
-def finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C: tl.constexpr):
-    """Adds biases and the adapter's delta to the scaled products `y`, gates, adds the residual and stores."""
-    BN: tl.constexpr = y.shape[1]
-    n, live, m = matrix_rows(tile, C, BN), (m < rows)[:, None], m.to(tl.int64)[:, None]
+def biased(y, m, live, n, bias, delta, has_delta, C: tl.constexpr):
+    """Adds the biases and the adapter's delta to the products of the rows `m` with the matrix's rows `n`."""
     if bias is not None:
         y += tl.load(bias + n).to(tl.float32)[None, :]
     if delta is not None:  # noqa: SIM102
         if has_delta:
-            y += tl.load(delta + m * C.ends[2] + n[None, :], live, 0.0)
-    y = activated(y, C)
+            y += tl.load(delta + m.to(tl.int64)[:, None] * C.ends[2] + n[None, :], live[:, None], 0.0)
+    return y
+
+
+@triton.jit
+def store_outputs(y, m, live, columns, residual, out, C: tl.constexpr):
     WIDTH: tl.constexpr = C.ends[2] if C.gate is None else C.ends[0]
-    columns = tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    mask = live & (columns < WIDTH)
+    at, mask = m.to(tl.int64)[:, None] * WIDTH + columns[None, :], live[:, None] & (columns < WIDTH)[None, :]
     if residual is not None:
-        y += tl.load(residual + m * WIDTH + columns, mask, 0.0).to(tl.float32)
-    tl.store(out + m * WIDTH + columns, y.to(out.dtype.element_ty), mask)
+        y += tl.load(residual + at, mask, 0.0).to(tl.float32)
+    tl.store(out + at, y.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def finish(y, m, live, n, tile, bias, delta, has_delta, residual, out, C: tl.constexpr):
+    """Turns a tile of scaled products into outputs, and stores the rows that are `live`."""
+    y = activated(biased(y, m, live, n, bias, delta, has_delta, C), C)
+    store_outputs(y, m, live, tile * y.shape[1] + tl.arange(0, y.shape[1]), residual, out, C)
 
 
 @triton.jit
 def row_products(
-    x, norm, order, weight, scale, n,
+    inputs, norm, order, weight, scale, n,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
     BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One row by the matrix's rows `n`. The row stays wide, and its norm is applied to the sums."""
+    """Multiplies each row of the tuple `inputs`, unrounded, by the matrix's rows `n`."""
     SPAN: tl.constexpr = M.inputs // D.parts
     EVEN: tl.constexpr = SPAN % BK == 0
-    factor = _column_scales(scale, n, C, M, D.factor)
+    factor = column_scales(scale, n, C, M, D.factor)
     matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
-    sums, squares = tl.zeros((n.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)
+    totals = [(tl.zeros((n.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)) for _ in inputs]
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
         # With 8 adjacent elements a thread, both operands meet without passing through shared memory.
         k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
         parts = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
         for part in tl.static_range(len(parts)):
-            values = load_if(x + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
-            if norm is not None:
-                squares += values * values
-                values *= load_if(norm + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
             weights = widen(parts[part]).to(tl.float32)
             if M.scaling == "block":
                 block = n[:, None] // M.block_rows * tl.cdiv(M.inputs, M.block_columns) + k // M.block_columns
                 weights *= load_if(scale + block, k < SPAN, EVEN)
-            sums += weights * values
-    if norm is not None:
-        factor *= tl.rsqrt(tl.sum(squares) / M.inputs + EPS)
-    return (tl.sum(sums, 1) * factor)[None, :]
+            updated = ()
+            for i in tl.static_range(len(inputs)):
+                sums, squares = totals[i]
+                values = load_if(inputs[i] + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+                if norm is not None:
+                    squares += values * values
+                    values *= load_if(norm + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+                updated += ((sums + weights * values, squares),)
+            totals = updated
+    return [normed(tl.sum(each[0], 1) * factor, each[1], norm, M.inputs, EPS) for each in totals]
+
+
+@triton.jit
+def normed(sums, squares, norm, K: tl.constexpr, EPS: tl.constexpr):
+    """One row of products, divided by the RMS of its input if there is a norm."""
+    return sums[None, :] if norm is None else sums[None, :] * tl.rsqrt(tl.sum(squares) / K + EPS)
 
 
 @triton.jit
 def matvec(
-    x, norm, order, weight, scale, bias, delta, residual, out, has_delta,
+    x, norm, order, weight, scale, bias, delta, residual, out, rows, has_delta,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, PRODUCTS: tl.constexpr,
-    EPS: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
+    EPS: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One row, bound by memory bandwidth. `PRODUCTS` is `row_products`, or that of `grouped.py`."""
-    tile = tl.program_id(0)
-    y = PRODUCTS(x, norm, order, weight, scale, matrix_rows(tile, C, BN), C, M, LOAD, D, EPS, BK, UNROLL)
-    finish(y, tl.arange(0, 1), 1, tile, bias, delta, has_delta, residual, out, C)
+    """Up to `BM` rows, bound by memory bandwidth. `PRODUCTS` is `row_products`, or that of `grouped.py`."""
+    tile, inputs = tl.program_id(0), (x,)
+    for i in tl.static_range(1, BM):
+        inputs += (x + tl.minimum(i, rows - 1) * M.inputs,)
+    n = matrix_rows(tile, tl.arange(0, BN), C)
+    ys = PRODUCTS(inputs, norm, order, weight, scale, n, C, M, LOAD, D, EPS, BK, UNROLL)
+    for i in tl.static_range(BM):
+        m = i + tl.arange(0, 1)
+        finish(ys[i], m, m < (1 if i == 0 else rows), n, tile, bias, delta, has_delta, residual, out, C)
 
 
 @triton.jit
@@ -190,6 +215,31 @@ def _awaited(y):
     Triton 3.6 and 3.7 would leave it running into the next step, which overwrites those registers.
     """
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [y], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _blocks(scale, n, M: tl.constexpr):
+    """Where the scales of a tile's rows start. Each half of a narrow tile lies in one block."""
+    ACROSS: tl.constexpr = (M.inputs + M.block_columns - 1) // M.block_columns
+    if M.block_rows % (n.shape[0] // 2) == 0:
+        return scale + tl.min(n) // M.block_rows * ACROSS, scale + tl.max(n) // M.block_rows * ACROSS
+    else:
+        return (scale + n // M.block_rows * ACROSS,)
+
+
+@triton.jit
+def _block_scales(blocks, k, M: tl.constexpr):
+    across = tl.minimum(k, M.inputs - 1) // M.block_columns
+    return [tl.load(each + across) for each in blocks]
+
+
+@triton.jit
+def _by_column(scales, n, C: tl.constexpr):
+    if len(scales) == 1:
+        return scales[0]
+    else:
+        j = tl.arange(0, n.shape[0])
+        return tl.where(j < n.shape[0] // 2 if C.gate is None else j % 2 == 0, scales[0], scales[1])
 
 
 @triton.jit
@@ -208,6 +258,10 @@ def tile_products(
     inputs = x + read.to(tl.int64)[:, None] * K + k[None, :]
     matrix = weight + n.to(tl.int64)[None, :] * (D.planes * SPAN) + k[:, None]
     y = tl.zeros((n.shape[0], read.shape[0]) if SWAP else (read.shape[0], n.shape[0]), tl.float32)
+    if M.scaling == "block":
+        # The scales are loaded a step ahead, so that no product waits for them.
+        blocks = _blocks(scale, n, M)
+        upcoming = _block_scales(blocks, first, M)
     for step in range(STEPS):
         inside = k + step * BK < SPAN
         if M.scaling == "group":
@@ -222,9 +276,11 @@ def tile_products(
             elif b.dtype != a.dtype:
                 b = widen(b).to(a.dtype)
             if M.scaling == "block":
-                across = tl.minimum(first + step * BK, K - 1) // M.block_columns
-                block_scale = tl.load(scale + n // M.block_rows * tl.cdiv(K, M.block_columns) + across)
-                y += dot(a, b, None) * block_scale[None, :]
+                own, upcoming = upcoming, _block_scales(blocks, first + (step + 1) * BK, M)
+                if SWAP:
+                    y += dot(tl.trans(b), tl.trans(a), None) * _by_column(own, n, C)[:, None]
+                else:
+                    y += dot(a, b, None) * _by_column(own, n, C)[None, :]
             elif SWAP:
                 y = dot(tl.trans(b), tl.trans(a), y)
                 if D.ptx and weight.dtype.element_ty != x.dtype.element_ty:
@@ -233,7 +289,7 @@ def tile_products(
                 y = dot(a, b, y)
     if SWAP:
         y = tl.trans(y)
-    y *= _column_scales(scale, n, C, M, D.factor)[None, :]
+    y *= column_scales(scale, n, C, M, D.factor)[None, :]
     return y if x_scale is None else y * tl.load(x_scale + read)[:, None]
 
 
@@ -246,11 +302,11 @@ def matmul(
     """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
     # Many loads of one address stall. So rows past the end wrap round, or where there are few are not read.
-    n, read = matrix_rows(tile, C, BN), m % rows
+    n, read = matrix_rows(tile, tl.arange(0, BN), C), m % rows
     live = m < rows if SWAP and BM <= 16 and M.scaling != "group" else None
     y = tile_products(x, x_scale, weight, scale, read, n, split, C, M, LOAD, D, BK, SPLITS, SWAP, live)
     if SPLITS == 1:
-        finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C)
+        finish(y, m, m < rows, n, tile, bias, delta, has_delta, residual, out, C)
     else:
         at = ((m[:, None] * tl.num_programs(1) + tile) * SPLITS + split) * BN + tl.arange(0, BN)[None, :]
         tl.store(out + at, y, (m < rows)[:, None])
@@ -288,4 +344,5 @@ def sum_splits(
     y = tl.zeros((BM, BN), tl.float32)
     for split in tl.static_range(SPLITS):
         y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
-    finish(y, m, rows, tile, bias, delta, has_delta, residual, out, C)
+    n = matrix_rows(tile, tl.arange(0, BN), C)
+    finish(y, m, m < rows, n, tile, bias, delta, has_delta, residual, out, C)

@@ -30,6 +30,8 @@ class Groups(NamedTuple):
     outer_minimum: Run
     #: Whether it may use PTX of its own.
     ptx: bool
+    #: Whether the codes are to be read by `e2m1.py`, and not through the table.
+    e2m1: bool = False
     #: As in `linear.Decoding`.
     planes: int = 1
     parts: int = 1
@@ -37,64 +39,98 @@ class Groups(NamedTuple):
 
 
 @triton.jit
-def place(n):
-    """The tile of each row, and its place there. The compiler cannot see that rows come in eights."""
+def place(n, j):
+    """The tile of each row `n[j]`, and its place there. The compiler cannot see that rows come in eights."""
     if n.shape[0] == 1:
         return (n // 16).to(tl.int64), n % 16
     else:
         run = tl.max_constancy(n // 8, 8)
-        return (run // 2).to(tl.int64), run % 2 * 8 + tl.arange(0, n.shape[0]) % 8
+        return (run // 2).to(tl.int64), run % 2 * 8 + j % 8
 
 
 @triton.jit
-def _factor(scale, n, k, RUN: tl.constexpr, D: tl.constexpr):
-    KIND: tl.constexpr = RUN[0]
-    SIZE: tl.constexpr = 4 if KIND == "f32" else 2 if KIND == "f16" or KIND == "bf16" else 1
-    at = n[0] * (D.tile_bytes // SIZE) + (RUN[2] // SIZE + k // RUN[1] * 16 + n[1])
-    if SIZE > 1:
-        TYPE: tl.constexpr = tl.float32 if KIND == "f32" else tl.float16 if KIND == "f16" else tl.bfloat16
-        value = tl.load(scale.to(tl.pointer_type(TYPE)) + at)
-    elif KIND == "i8":
-        value = tl.load(scale + at).to(tl.int8, bitcast=True)
-    elif KIND == "fp8_fn":
-        value = widen(tl.load(scale + at))
+def _fetch_factor(scale, n, k, RUN: tl.constexpr, D: tl.constexpr):
+    if RUN is None:
+        return tl.cast(0, tl.int32)
     else:
-        value = tl.load(scale + at).to(tl.int32)
-        if KIND == "e8m0":
-            value = (value << 23).to(tl.float32, bitcast=True)
-        else:
-            value = value & 15 if KIND == "low4" else value >> 4 if KIND == "high4" else value
-            value = (value | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0  # Faster than a conversion.
+        KIND: tl.constexpr = RUN[0]
+        SIZE: tl.constexpr = 4 if KIND == "f32" else 2 if KIND == "f16" or KIND == "bf16" else 1
+        if SIZE > 1:
+            TYPE: tl.constexpr = tl.float32 if KIND == "f32" else tl.float16 if KIND == "f16" else tl.bfloat16
+            scale = scale.to(tl.pointer_type(TYPE))
+        return tl.load(scale + (n[0] * (D.tile_bytes // SIZE) + (RUN[2] // SIZE + k // RUN[1] * 16 + n[1])))
+
+
+@triton.jit
+def fetch_factors(scale, n, k, D: tl.constexpr):
+    """The five factors as they are stored, for the rows whose `place` is `n`, at the inputs `k`."""
+    return (
+        _fetch_factor(scale, n, k, D.scale, D),
+        _fetch_factor(scale, n, k, D.outer_scale, D),
+        _fetch_factor(scale, n, k, D.zero, D),
+        _fetch_factor(scale, n, k, D.minimum, D),
+        _fetch_factor(scale, n, k, D.outer_minimum, D),
+    )
+
+
+@triton.jit
+def _factor(value, RUN: tl.constexpr, ABSENT: tl.constexpr):
+    if RUN is None:
+        value = tl.cast(ABSENT, tl.float32)
+    elif RUN[0] == "i8":
+        value = value.to(tl.int8, bitcast=True)
+    elif RUN[0] == "fp8_fn":
+        value = widen(value)
+    elif RUN[0] == "e8m0":
+        value = (value.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+    elif value.dtype == tl.uint8:
+        value = value.to(tl.int32)
+        value = value & 15 if RUN[0] == "low4" else value >> 4 if RUN[0] == "high4" else value
+        value = (value | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0  # This beats a conversion.
     return value.to(tl.float32)
 
 
 @triton.jit
-def factors(scale, n, k, D: tl.constexpr):
-    """For the rows whose `place` is `n`, at inputs `k`. A weight is `step * (code - zero) - minimum`."""
-    step = _factor(scale, n, k, D.scale, D) * D.unit
-    zero, minimum = tl.full(step.shape, D.fixed_zero, tl.float32), tl.zeros(step.shape, tl.float32)
-    if D.outer_scale is not None:
-        step *= _factor(scale, n, k, D.outer_scale, D)
-    if D.zero is not None:
-        zero = _factor(scale, n, k, D.zero, D)
-    if D.minimum is not None:
-        minimum = _factor(scale, n, k, D.minimum, D)
-    if D.outer_minimum is not None:
-        minimum *= _factor(scale, n, k, D.outer_minimum, D)
-    return step, zero, minimum
+def decode_factors(stored, D: tl.constexpr):
+    """Gives `step`, `zero` and `minimum`. A weight is `step * (code - zero) - minimum`."""
+    step = _factor(stored[0], D.scale, 1.0) * D.unit * _factor(stored[1], D.outer_scale, 1.0)
+    minimum = _factor(stored[3], D.minimum, 0.0) * _factor(stored[4], D.outer_minimum, 1.0)
+    return step, _factor(stored[2], D.zero, D.fixed_zero), minimum
 
 
 @triton.jit
-def _plane(words, t, BITS: tl.constexpr):
+def factors(scale, n, k, D: tl.constexpr):
+    return decode_factors(fetch_factors(scale, n, k, D), D)
+
+
+@triton.jit
+def _plane_word(words, t, BITS: tl.constexpr):
+    return tl.load(words + (t if BITS == 4 else t - t // BITS * BITS) * 16)
+
+
+@triton.jit
+def fetch_words(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
+    """The one or two words that hold the quads `t` and `4 + t` of a chunk of the rows `n`."""
+    words = weight + n[0] * (K // 2 * D.bits) + (chunk * (D.bits * 16) + n[1])
+    if D.bits == 8:
+        return tl.load(words + t * 16), tl.load(words + (t + 4) * 16)
+    elif D.bits > D.low_bits:
+        return _plane_word(words, t, D.low_bits), _plane_word(words + D.low_bits * 16, t, D.bits - D.low_bits)
+    else:
+        return (_plane_word(words, t, D.low_bits),)
+
+
+@triton.jit
+def _plane(word, t, BITS: tl.constexpr):
     MASK: tl.constexpr = 0x0F0F0F0F if BITS == 4 else 0x03030303 if BITS == 2 else 0x01010101
-    shift = t // BITS * BITS
-    word = tl.load(words + t * 16) if BITS == 4 else tl.load(words + (t - shift) * 16) >> shift
+    if BITS < 4:
+        word >>= t // BITS * BITS
     return word & MASK, (word >> 4) & MASK
 
 
 @triton.jit
 def _entries(codes, TABLE: tl.constexpr):
-    result = tl.zeros(codes.shape, tl.int32)
+    result = codes & 0
     for i in tl.static_range(4):
         code = codes >> (8 * i)
         low, high = tl.where(code & 4 == 0, TABLE[0], TABLE[1]), tl.where(code & 4 == 0, TABLE[2], TABLE[3])
@@ -103,11 +139,10 @@ def _entries(codes, TABLE: tl.constexpr):
 
 
 @triton.jit
-def quads(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
-    """Quads `t` and `4 + t` of a chunk of rows `n`: words of four unsigned codes."""
-    words = weight + n[0] * (K // 2 * D.bits) + (chunk * (D.bits * 16) + n[1])
+def unpack_quads(words, t, D: tl.constexpr):
+    """The quads `t` and `4 + t` from their `fetch_words`, each as a word of four unsigned codes."""
     if D.bits == 8:
-        first, second = tl.load(words + t * 16), tl.load(words + (t + 4) * 16)
+        first, second = words
     elif D.table is not None and D.ptx:
         first, second = tl.inline_asm_elementwise(
             """{ .reg .b32 at, side, low, high, a, b;
@@ -118,19 +153,24 @@ def quads(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
             prmt.b32 low, $3, $4, at; prmt.b32 high, $5, $6, at; prmt.b32 b, low, high, side;
             prmt.b32 $0, a, b, 0x6420; prmt.b32 $1, a, b, 0x7531; }""",
             "=r,=r,r,r,r,r,r",
-            [tl.load(words + t * 16), D.table[0], D.table[1], D.table[2], D.table[3]],
+            [words[0], D.table[0], D.table[1], D.table[2], D.table[3]],
             dtype=(tl.int32, tl.int32),
             is_pure=True,
             pack=1,
         )
     else:
-        first, second = _plane(words, t, D.low_bits)
+        first, second = _plane(words[0], t, D.low_bits)
         if D.bits > D.low_bits:
-            above, later = _plane(words + D.low_bits * 16, t, D.bits - D.low_bits)
+            above, later = _plane(words[1], t, D.bits - D.low_bits)
             first, second = first | (above << D.low_bits), second | (later << D.low_bits)
         if D.table is not None:
             first, second = _entries(first, D.table), _entries(second, D.table)
     return first, second
+
+
+@triton.jit
+def quads(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
+    return unpack_quads(fetch_words(weight, n, chunk, t, K, D), t, D)
 
 
 #: A byte under the exponent of MAGIC is the float MAGIC + byte. The zero, $5, has MAGIC added too.
@@ -150,8 +190,8 @@ def _code(quad, BYTE: tl.constexpr):
 
 
 @triton.jit
-def _values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
-    """With two more axes: within a pair of neighbours, and which pair."""
+def quad_values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
+    """The weights of a quad, with two more axes: the place within a pair of neighbours, and the pair."""
     HALF: tl.constexpr = tl.float16 == TYPE
     if D.ptx and (HALF or (tl.bfloat16 == TYPE and D.largest_code < 128 and D.fixed_zero < 128)):
         step = step.to(TYPE)
@@ -176,14 +216,14 @@ def _values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
 def load(weight, scale, n, start, BK: tl.constexpr, K: tl.constexpr, TYPE: tl.constexpr, D: tl.constexpr):
     """The weights of rows `n` for `BK` inputs from `start`. Past the end, the last chunk repeats."""
     chunk = tl.minimum(start // 32 + tl.arange(0, BK // 32), K // 32 - 1)[None, :, None]
-    tile, lane = place(n)
+    tile, lane = place(n, tl.arange(0, n.shape[0]))
     rows = (tile[:, None, None], lane[:, None, None])
     first, second = quads(weight, rows, chunk, tl.arange(0, 4)[None, None, :], K, D)
     # One group may cover all chunks.
     k = tl.full((1, 1, 1), tl.minimum(start, K - 32), tl.int32) if D.group % BK == 0 else chunk * 32
     step, zero, minimum = factors(scale, rows, k, D)
-    low = _values(first, step, zero, minimum, TYPE, D)
+    low = quad_values(first, step, zero, minimum, TYPE, D)
     if D.group < 32:
         step, zero, minimum = factors(scale, rows, k + 16, D)
-    both = tl.join(low, _values(second, step, zero, minimum, TYPE, D))
+    both = tl.join(low, quad_values(second, step, zero, minimum, TYPE, D))
     return tl.reshape(tl.permute(both, (0, 1, 5, 4, 2, 3)), n.shape[0], BK)

@@ -1,25 +1,29 @@
 """Tile sizes: from the target's table where it has the shape, and otherwise from rules of thumb.
 
-The tables are `<target>.json` in this folder, and the user's own from `tank tune`. A tile is the
-UPPER_CASE constants of a kernel, with `WARPS` and `STAGES` for Triton.
+The tables are `<target>.json` in this folder, and the user's own from `tank tune`.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 from triton import knobs, next_power_of_2
 
+from sharktank_like.formats import WeightFormat
 from sharktank_like.ops import Attention, Linear
 from sharktank_like.tensors import DTYPES, FP8
 from tank_runtime.errors import OptionError
 
 from ....disk.cache_folder import tile_table
 from ....targets import Target
+from . import hopper
+from .choice import Choice, Choices, Tile, power_below
 
-Tile = dict[str, int]
+__all__ = ["Choice", "Tile", "Tiles"]
+
 TABLES = Path(__file__).parent
 #: Unless it `has_ladder`, a linear has a kernel for each of these: the most rows, None being any number.
 ROW_LIMITS = (1, 16, 64, 256, None)
@@ -35,8 +39,6 @@ _LADDER = (
 )
 
 
-#: Up to its `BM` rows are multiplied as they are, where rounding them would be a kernel's only job.
-FEW_ROWS = {"BM": 8, "BN": 16, "BK": 512, "SPLITS": 1, "SWAP": True, "WARPS": 2, "STAGES": 4}
 #: For codes in groups, by the most rows: BM, BN, BK, and the most programs that splitting K may give.
 _GROUPED_TILES = {
     16: (16, 64, 128, 512),
@@ -44,10 +46,6 @@ _GROUPED_TILES = {
     256: (128, 128, 64, 128),
     None: (128, 128, 64, 0),
 }
-
-
-def _power_below(number: int) -> int:
-    return 1 << max(0, number.bit_length() - 1)
 
 
 def read_table(path: Path) -> dict[str, Tile]:
@@ -68,15 +66,11 @@ def operand_dtype(op: Linear, target: Target) -> str:
 
 def has_ladder(op: Linear, target: Target) -> bool:
     """Whether its tiles for several rows follow from its shape, and need no tuning."""
-    return bool(target.processors) and operand_dtype(op, target) in FP8 and not op.format.block
-
-
-def wide_rows(op: Linear, target: Target) -> int:
-    """The most rows that it multiplies without rounding them to fp8."""
-    total = sum(op.out_features)
-    gains = total <= 8192 and op.in_features < 4 * total
-    few = gains and has_ladder(op, target) and not op.norm and op.dtype != "f32"
-    return FEW_ROWS["BM"] if few else 1
+    return (
+        bool(target.processors)
+        and operand_dtype(op, target) in FP8
+        and (op.format.block or (128, 128)) == (128, 128)
+    )
 
 
 def swaps(op: Linear, target: Target, tile: Tile) -> bool:
@@ -118,8 +112,31 @@ class Tiles:
             return self._grouped_matvec(op) if limit == 1 else self._grouped_matmul(op, limit)
         return self._matvec(op) if limit == 1 else self._matmul(op, limit)
 
-    def products(self, op: Linear) -> dict[int | None, Tile]:
-        """The tiles for several rows, each by the most rows that it takes, in ascending order."""
+    def choices(self, op: Linear) -> Choices:
+        """The kernel for each number of rows."""
+        choices: Choices = {1: Choice("matvec", self.linear(op, 1)), 2: Choice("matvec", self._two_rows(op))}
+        if hopper.takes_codes(op, self.target):
+            choices |= hopper.code_choices(op)
+        else:
+            if hopper.takes_few_fp8_rows(op, self.target):
+                choices[8] = hopper.few_rows(op, 8)
+            choices |= {limit: Choice("matmul", tile) for limit, tile in self._matmuls(op).items()}
+        if widens(op):
+            choices[None] = Choice("widened", self.linear(replace(op, format=WeightFormat(op.dtype)), None))
+        elif hopper.takes_blocks(op, self.target):
+            choices[None] = hopper.BLOCKS
+        return choices
+
+    def wide_rows(self, op: Linear) -> int:
+        """The most rows that it multiplies without rounding them to fp8."""
+        return max(
+            limit or 0 for limit, each in self.choices(op).items() if each.kernel in ("matvec", "few_rows")
+        )
+
+    def _two_rows(self, op: Linear) -> Tile:
+        return self.linear(op, 1)
+
+    def _matmuls(self, op: Linear) -> dict[int | None, Tile]:
         limits = ROW_LIMITS[1:]
         tuned = any(linear_key(op, self.target, limit) in self.table for limit in limits)
         if has_ladder(op, self.target) and not tuned:
@@ -133,8 +150,17 @@ class Tiles:
             height, width = sizes[:2]
             tiles[int(min(most, height * max(1, self.target.processors // math.ceil(total / width))))] = sizes
         largest = (128, 256, 128, 8, 4) if total > 8192 else (256, 128, 128, 8, 4)
+        if op.format.block:
+            largest = (128, 128, 128, 8, 4)
         return {
-            limit: {"BM": m, "BN": n, "BK": k, "SPLITS": 1, "WARPS": warps, "STAGES": stages}
+            limit: {
+                "BM": m,
+                "BN": n,
+                "BK": self.depth(op, k),
+                "SPLITS": 1,
+                "WARPS": warps,
+                "STAGES": stages * k // self.depth(op, k),
+            }
             for limit, (m, n, k, warps, stages) in (*tiles.items(), (None, largest))
         }
 
@@ -144,7 +170,7 @@ class Tiles:
             return tile
         head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
-        keys = _power_below(keys)
+        keys = power_below(keys)
         stages = 2 if 128 * head_bytes <= self.target.shared_memory or op.head_dim <= 256 else 1
         if kernel != "prefill":
             return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": stages}
@@ -158,7 +184,7 @@ class Tiles:
         """A thread takes 32 inputs of 4 rows at a time, and about 2**16 threads keep the memory busy."""
         width = 32 if op.gate else 16
         depth = min(
-            _power_below(2**23 // sum(op.out_features)), next_power_of_2(op.in_features), 2**16 // width
+            power_below(2**23 // sum(op.out_features)), next_power_of_2(op.in_features), 2**16 // width
         )
         depth = max(depth, 2**14 // width)
         return {"BN": width, "BK": depth, "UNROLL": 1, "WARPS": width * depth // 128 // self.target.wave_size}
@@ -169,7 +195,7 @@ class Tiles:
             return {"BM": 16 if limit == 16 else 32, "BN": 32, "BK": 32, "SPLITS": 1, "WARPS": 4}
         height, width, depth, programs = _GROUPED_TILES[limit]
         splits = min(programs // math.ceil(sum(op.out_features) / width), op.in_features // 1024)
-        tile = {"BM": height, "BN": width, "BK": depth, "SPLITS": _power_below(splits)}
+        tile = {"BM": height, "BN": width, "BK": depth, "SPLITS": power_below(splits)}
         return tile | {"WARPS": width // 16, "STAGES": 3}
 
     def _matvec(self, op: Linear) -> Tile:

@@ -7,7 +7,7 @@ from triton import next_power_of_2
 from sharktank_like import ops
 from sharktank_like.tensors import DTYPES
 
-from . import Tile, Tiles, operand_dtype
+from . import Choice, Tile, Tiles, hopper, operand_dtype
 
 
 def few_rows(routing: ops.Routing) -> int:
@@ -34,7 +34,20 @@ def matvec_tile(tiles: Tiles, linear: ops.Linear) -> Tile:
     return {"BN": width, "BK": depth, "UNROLL": min(3, -(-inputs // depth)), "WARPS": warps}
 
 
-def matmul_tile(tiles: Tiles, linear: ops.Linear, height: int) -> Tile:
+def heights_within(height: int) -> tuple[int, ...]:
+    """Hopper's products take a tile that is not full at a smaller height. The list starts with 0."""
+    return (0, 8, 16) if height <= hopper.FEW_ROWS else (0, height // 4, height // 2, height)
+
+
+def product(tiles: Tiles, linear: ops.Linear, height: int) -> Choice:
+    if hopper.takes_codes(linear, tiles.target):
+        return hopper.expert_choice(height)
+    if height == 128 and hopper.takes_blocks(linear, tiles.target):
+        return hopper.BLOCKS
+    return Choice("matmul", _matmul_tile(tiles, linear, height))
+
+
+def _matmul_tile(tiles: Tiles, linear: ops.Linear, height: int) -> Tile:
     form, size = linear.format, DTYPES[operand_dtype(linear, tiles.target)].itemsize
     if size == 4:
         return {"BM": height, "BN": 32, "BK": 32, "SWAP": bool(form.group), "WARPS": 4}

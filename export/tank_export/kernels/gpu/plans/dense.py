@@ -6,10 +6,10 @@ from triton import next_power_of_2
 
 from sharktank_like.ops import DenseAttention
 
-from ..index import Size, ceil_div
-from ..recorder import Operands, Recorder
-from .dense import Shape
-from .tiles import Tile, Tiles
+from ...index import Size, ceil_div
+from ...recorder import Operands, Recorder
+from ..dense import Shape
+from ..tiles import Tile, Tiles
 
 _MAX_SPLITS = 16
 #: A split has at least this many tiles of keys.
@@ -41,7 +41,7 @@ def _splits(programs: Size, keys: Size, tile: Tile) -> int:
     return max(1, min(_MAX_SPLITS, tile["PROGRAMS"] // programs, keys // (_LEAST_TILES * tile["BN"])))
 
 
-def dense_attention(op: DenseAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+def plan(op: DenseAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     (batch, queries), keys, tile = t.query.shape[:2], t.key.shape[1], _tile(op, tiles)
     padded = (max(16, next_power_of_2(size)) for size in (op.head_dim, op.value_dim))
     base_e = op.mask is not None or op.scale <= 0

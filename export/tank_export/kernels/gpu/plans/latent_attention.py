@@ -7,15 +7,15 @@ from triton import next_power_of_2
 from sharktank_like import ops
 from sharktank_like.formats import LARGEST
 
-from ..index import Size, ceil_div, larger, smaller
-from ..recorder import Buffer, Operands, Recorder, single_rows_of
-from .latent_attention import Shape
-from .tiles import Tiles
+from ...index import Size, ceil_div, larger, smaller
+from ...recorder import Buffer, Operands, Recorder, single_rows_of
+from ..latent_attention import Shape
+from ..tiles import Tiles
 
 _MAX_SPLITS, _PROGRAMS = 32, 256
 
 
-def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows, latent = t.rows.shape[0], op.latent_dim
     decode_rows, _ = single_rows_of(rows, t.decode_rows)
     padded, padded_rope = (max(16, next_power_of_2(size)) for size in (latent, op.rope_dim))

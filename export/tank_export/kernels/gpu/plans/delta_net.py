@@ -8,16 +8,16 @@ from triton import next_power_of_2
 
 from sharktank_like import ops
 
-from ..index import ceil_div
-from ..recorder import Operands, Recorder
-from .delta_net import Shape
-from .tiles import Tiles
+from ...index import ceil_div
+from ...recorder import Operands, Recorder
+from ..delta_net import Shape
+from ..tiles import Tiles
 
 #: The heads of a row that one program convolves or norms, and the columns of a state that one updates.
 _HEADS, _COLUMNS = 4, 32
 
 
-def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, tiles: Tiles) -> None:
+def plan(op: ops.DeltaNet, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows, keys = t.rows.shape[0], max(16, next_power_of_2(op.key_dim))
     shape = Shape(
         op.key_heads, op.value_heads, op.key_dim, op.value_dim, op.taps, op.layers, op.page_size, op.tiled,

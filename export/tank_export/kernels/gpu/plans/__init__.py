@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from triton import next_power_of_2
 
 from sharktank_like import ops
-from sharktank_like.formats import LARGEST
 from sharktank_like.ops.batching import ROW_FIELDS
 
-from ..index import ceil_div, larger, smaller
-from ..recorder import Operands, Recorder, single_rows_of
-from .attention import Shape
-from .delta_net_plan import delta_net
-from .dense_plan import dense_attention
-from .experts_plan import mixture
-from .latent_attention_plan import latent_attention
-from .linear_plan import groups, linear, matrix_ends, whole_row
-from .tiles import Tiles
+from ...index import ceil_div
+from ...recorder import Operands, Recorder
+from ..tiles import Tiles
+from . import attention, delta_net, dense, experts, latent_attention, linear
+from .matrices import groups, matrix_ends, whole_row
 
-_MAX_SPLITS = 64
-_FEW_KEYS = 4096
 _ROW_BLOCK = 1024
 
 
@@ -39,54 +31,6 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> Non
     )  # fmt: skip
     grid = [rows, ceil_div(sum(op.out_features), 512)]
     r.launch("lora.expand", grid, shrunk=shrunk, out=t.delta, MATRICES=matrices, BLOCK=512, **shared)
-
-
-def attention(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    rows = t.rows.shape[0]
-    decode_rows, stored = single_rows_of(rows, t.decode_rows)
-    shape = Shape(
-        op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
-        op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
-        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, op.kv_parts, op.norms_values,
-        *op.query_growth or (0.0, 0), op.parts,
-    )  # fmt: skip
-    shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
-    shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
-
-    def runs() -> None:
-        tile = tiles.attention(op, "prefill")
-        r.launch(
-            "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
-            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows,
-            **shared, **tile,
-        )  # fmt: skip
-
-    def single_rows(kind: str) -> None:
-        tile = dict(tiles.attention(op, kind))
-        splits = larger(
-            1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
-        )
-        parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
-        r.launch(
-            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out,
-            stored=stored, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
-            **shared, **tile,
-        )  # fmt: skip
-        merge = {"parts": parts, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
-        block = shape.padded_dim if shape.padded_dim <= 128 else 64
-        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim, "BLOCK": block}
-        grid = [decode_rows * op.heads, shape.padded_dim // block]
-        r.when(splits - 1, partial(r.launch, "attention.combine", grid, **merge))
-
-    if op.kv_parts:
-        given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
-        r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
-    r.when(rows - decode_rows, runs)
-    # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
-    spare = _FEW_KEYS // op.page_size * op.parts - t.pages.shape[0]
-    r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
-    r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> None:
@@ -190,18 +134,18 @@ def constrain(op: ops.Constrain, r: Recorder, t: Operands, tiles: Tiles) -> None
 PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.AddGated: add_gated,
     ops.AddNorm: add_norm,
-    ops.Attention: attention,
+    ops.Attention: attention.plan,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
-    ops.DeltaNet: delta_net,
-    ops.DenseAttention: dense_attention,
+    ops.DeltaNet: delta_net.plan,
+    ops.DenseAttention: dense.plan,
     ops.Embedding: embedding,
-    ops.Experts: mixture,
+    ops.Experts: experts.plan,
     ops.Feed: feed,
     ops.GateInput: gate_input,
     ops.Join: join,
-    ops.LatentAttention: latent_attention,
-    ops.Linear: linear,
+    ops.LatentAttention: latent_attention.plan,
+    ops.Linear: linear.plan,
     ops.LoraDelta: lora_delta,
     ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,

@@ -12,17 +12,18 @@ from triton import next_power_of_2
 
 from sharktank_like import ops
 
-from ..index import ceil_div, within
-from ..recorder import Buffer, Operands, Recorder
-from ..stages import Stage, most_tiles, stages
-from .linear_plan import columns_of, decoding, for_gpu, needs_rounding, rounding, row_products
-from .routing import Routing
-from .tiles import Tiles, experts, operand_dtype
+from ...index import ceil_div, within
+from ...recorder import Buffer, Operands, Recorder
+from ...stages import Stage, most_tiles, stages
+from ..routing import Routing
+from ..tiles import Tiles, experts
+from . import hopper
+from .matrices import columns_of, decoding, for_gpu, needs_rounding, rounded_rows, row_products
 
 _BLOCK = 1024
 
 
-def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
+def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
     routing, rows = op.routing, t.x.shape[0]
     choices, bins = rows * routing.chosen, max(32, next_power_of_2(routing.experts))
     ids, weights = r.scratch("i32", choices), r.scratch("f32", choices)
@@ -36,7 +37,7 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
     def stack(stage: Stage) -> dict[str, Any]:
         buffers = {kind: stage.operand(t, kind) for kind in ("weight", "scale", "bias")}
         columns = columns_of(stage.linear)._replace(limit=op.limit, slope=op.slope)
-        return buffers | decoding(stage.linear, tiles.inline_ptx) | {"C": columns, "EXPERTS": routing.experts}
+        return buffers | {"C": columns}
 
     def hidden_rows(product: Callable[[Stage, Buffer], Buffer]) -> Buffer:
         hidden, *up = (product(stage, t.x) for stage in first)
@@ -52,9 +53,10 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
         out = t.out if stage is down else r.scratch(op.dtype, choices, linear.width)
         r.launch(
             "experts.matvec", [ceil_div(sum(linear.out_features), tile["BN"]), out.shape[0]],
-            x=x, order=stage.operand(t, "order"), ids=ids, out=out, CHOSEN=routing.chosen,
+            x=x, order=stage.operand(t, "order"), ids=ids, out=out,
+            EXPERTS=routing.experts, CHOSEN=routing.chosen,
             **{"weights": weights, "residual": t.residual} if stage is down else {"norm": t.norm},
-            **stack(stage), **row_products(linear), **tile,
+            **stack(stage), **decoding(linear, tiles.inline_ptx), **row_products(linear), **tile,
         )  # fmt: skip
         return out
 
@@ -68,24 +70,26 @@ def mixture(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
         def matmul(stage: Stage, x: Buffer) -> Buffer:
-            linear, sharing, x_scale = stage.linear, 1 if stage is down else routing.chosen, None
-            if needs_rounding(linear):
-                given = {"x": x, "norm": t.norm if linear.norm else None} | rounding(linear)
-                source, length = "linear.round_rows", x.shape[0]
-                if linear.format.reordered:
-                    given |= {"order": stage.operand(t, "order"), "ids": ids, "SHARING": sharing}
-                    source, length, sharing = "experts.round_choices", choices, 1
-                x = r.scratch(operand_dtype(linear, tiles.target), length, linear.in_features)
-                x_scale = None if linear.format.activations == "wide" else r.scratch("f32", length)
-                r.launch(source, [length], ("out", "out_scale"), out=x, out_scale=x_scale, **given)
-            tile, out = (
-                experts.matmul_tile(tiles, linear, height),
-                r.scratch(op.dtype, choices, linear.width),
-            )
-            r.launch(
-                "experts.matmul", [count * ceil_div(sum(linear.out_features), tile["BN"])],
-                x=x, x_scale=x_scale, out=out, SHARING=sharing, **tables, **stack(stage), **tile,
-            )  # fmt: skip
+            linear, sharing = stage.linear, 1 if stage is down else routing.chosen
+            choice, norm = experts.product(tiles, linear, height), t.norm if linear.norm else None
+            interleave, inputs = hopper.interleave(linear, choice), {"x": x}
+            if linear.format.reordered:
+                given = {"x": x, "norm": norm, "order": stage.operand(t, "order"), "ids": ids}
+                inputs, sharing = rounded_rows(linear, r, tiles, choices, interleave, sharing, **given), 1
+            elif interleave or needs_rounding(linear):
+                inputs = rounded_rows(linear, r, tiles, x.shape[0], interleave, x=x, norm=norm)
+            out = r.scratch(op.dtype, choices, linear.width)
+            arguments = inputs | tables | stack(stage) | {"out": out}
+            grid = [count * ceil_div(sum(linear.out_features), choice.tile["BN"])]
+            if choice.kernel == "matmul":
+                arguments |= decoding(linear, tiles.inline_ptx) | choice.tile
+                r.launch("experts.matmul", grid, **arguments, EXPERTS=routing.experts, SHARING=sharing)
+            elif choice.kernel == "blocks":
+                arguments |= {"rows": rows, "has_delta": 0}
+                hopper.launch_blocks(linear, r, tiles, choice, count, routing.experts, sharing, **arguments)
+            else:
+                arguments |= hopper.constants(linear, choice, routing.experts, sharing)
+                r.launch("hopper.products.experts", grid, **arguments, HEIGHTS=experts.heights_within(height))
             return out
 
         r.launch(

@@ -1,0 +1,1 @@
+"""Kernels for Hopper, in Gluon, where Triton's own scheduling cannot overlap the products with other work."""

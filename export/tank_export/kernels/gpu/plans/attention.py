@@ -1,0 +1,85 @@
+"""The kernels of paged attention: split decode attention for single rows, and flash attention for runs."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from triton import next_power_of_2
+
+from sharktank_like import ops
+from sharktank_like.formats import LARGEST
+from sharktank_like.tensors import FP8
+
+from ...index import ceil_div, larger, smaller
+from ...recorder import Operands, Recorder, single_rows_of
+from ..attention import Shape
+from ..hopper.attention import ROWS
+from ..tiles import Tile, Tiles, hopper
+
+_MAX_SPLITS = 64
+_FEW_KEYS = 4096
+
+
+def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    rows = t.rows.shape[0]
+    decode_rows, stored = single_rows_of(rows, t.decode_rows)
+    shape = Shape(
+        op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
+        op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
+        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, op.kv_parts, op.norms_values,
+        *op.query_growth or (0.0, 0), op.parts,
+    )  # fmt: skip
+    shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
+    shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
+
+    def runs_on_hopper(tile: Tile) -> None:
+        queries = r.scratch("f16" if op.kv_dtype in FP8 else op.kv_dtype, rows, op.heads, op.head_dim)
+        heads, given = math.gcd(op.heads, 2048 // op.head_dim), shared | {"first_row": decode_rows}
+        r.launch(
+            "attention.prepare_queries", [rows - decode_rows, op.heads // heads],
+            **{name: given[name] for name in given if name not in ("pages", "layer")},
+            q_norm=t.q_norm, out=queries, HEADS=heads,
+        )  # fmt: skip
+        del given["rope"]
+        r.launch(
+            "hopper.attention.prefill", [op.heads, ceil_div(rows - decode_rows, ROWS.value)],
+            queries=queries, sinks=t.sinks, out=t.out, row_count=rows, **given, **tile,
+        )  # fmt: skip
+
+    def runs() -> None:
+        if tile := hopper.attention_tile(op, tiles.target):
+            return runs_on_hopper(tile)
+        tile = tiles.attention(op, "prefill")
+        r.launch(
+            "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
+            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows,
+            **shared, **tile,
+        )  # fmt: skip
+
+    def single_rows(kind: str) -> None:
+        tile = dict(tiles.attention(op, kind))
+        splits = larger(
+            1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
+        )
+        parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
+        r.launch(
+            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
+            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out,
+            stored=stored, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
+            **shared, **tile,
+        )  # fmt: skip
+        merge = {"parts": parts, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
+        block = shape.padded_dim if shape.padded_dim <= 128 else 64
+        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim, "BLOCK": block}
+        grid = [decode_rows * op.heads, shape.padded_dim // block]
+        r.when(splits - 1, partial(r.launch, "attention.combine", grid, **merge))
+
+    if op.kv_parts:
+        given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
+        r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
+    r.when(rows - decode_rows, runs)
+    # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
+    spare = _FEW_KEYS // op.page_size * op.parts - t.pages.shape[0]
+    r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
+    r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))

@@ -1,0 +1,51 @@
+"""The arguments of Hopper's own products, for linears and experts alike."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sharktank_like import ops
+from sharktank_like.formats.fp4 import MXFP4
+
+from ...index import Size, ceil_div, smaller
+from ...recorder import Function, Recorder
+from ..hopper import low_bit
+from ..hopper.products import Product
+from ..tiles import Choice, Tiles
+from .matrices import Interleave, decoding, groups, needs_rounding
+
+
+def interleave(op: ops.Linear, choice: Choice) -> Interleave:
+    """The order in which the chosen kernel gets its input. A few rows get one where that costs no launch."""
+    if choice.kernel == "many_rows":
+        return low_bit.MANY_ROWS_ORDER
+    if choice.kernel == "few_rows" and op.format.group and (needs_rounding(op) or choice.tile.get("REORDER")):
+        return low_bit.FEW_ROWS_ORDER
+    return None
+
+
+def _sizes(op: ops.Linear, choice: Choice, experts: int, sharing: int) -> dict[str, Any]:
+    tile = dict(choice.tile)
+    tile.pop("REORDER", 0)
+    sizes = tile.pop("BN"), tile.pop("K_WARPS", 1), tile.pop("BUFFERS", 0)
+    return {"P": Product(op.in_features, *sizes, experts, sharing, bool(interleave(op, choice)))} | tile
+
+
+def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1) -> dict[str, Any]:
+    """Those of the kernels in `hopper/products.py`."""
+    if op.format.group:
+        e2m1 = op.format.grouped.table == MXFP4.table and op.dtype == "bf16"
+        file, matrix = "low_bit", groups(op.format, op.in_features, True)._replace(e2m1=e2m1)
+    else:
+        file, matrix = "fp8", decoding(op, True)["M"]
+    function = Function(f"hopper.{file}.{choice.kernel}")
+    return {"PRODUCTS": function, "D": matrix} | _sizes(op, choice, experts, sharing)
+
+
+def launch_blocks(
+    op: ops.Linear, r: Recorder, tiles: Tiles, choice: Choice, row_tiles: Size,
+    experts: int = 1, sharing: int = 1, **arguments: Any,
+) -> None:  # fmt: skip
+    items = row_tiles * ceil_div(sum(op.out_features), choice.tile["BN"])
+    grid = [smaller(items, tiles.target.processors)]
+    r.launch("hopper.fp8.blocks", grid, **arguments, items=items, **_sizes(op, choice, experts, sharing))

@@ -1,0 +1,22 @@
+"""A kernel for a product, with its tile."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+#: The UPPER_CASE constants of a kernel, with `WARPS` and `STAGES` for Triton.
+Tile = dict[str, int]
+
+
+class Choice(NamedTuple):
+    #: The last three are Hopper's own. "widened" first decodes the matrix into scratch memory.
+    kernel: Literal["matvec", "matmul", "widened", "few_rows", "many_rows", "blocks"]
+    tile: Tile
+
+
+#: By the most rows that each takes, in ascending order. None is any number.
+Choices = dict[int | None, Choice]
+
+
+def power_below(number: int) -> int:
+    return 1 << max(0, number.bit_length() - 1)

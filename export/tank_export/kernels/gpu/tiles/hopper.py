@@ -1,0 +1,70 @@
+"""Which ops Hopper's own kernels take, and their tiles. The rules were fitted on an H100."""
+
+from __future__ import annotations
+
+import math
+
+from sharktank_like import ops
+
+from ....targets import Target
+from .choice import Choice, Choices, Tile, power_below
+
+#: Up to this many rows are multiplied by `mma`, and more by `wgmma`.
+FEW_ROWS = 16
+BLOCKS = Choice("blocks", {"BN": 256, "BUFFERS": 4, "COPY_REGISTERS": 56, "WARPS": 4})
+#: A shorter window leaves too few tiles of keys to overlap.
+_LEAST_WINDOW = 256
+
+
+def takes_codes(op: ops.Linear, target: Target) -> bool:
+    return target.warpgroups and bool(op.format.group) and op.dtype != "f32"
+
+
+def takes_few_fp8_rows(op: ops.Linear, target: Target) -> bool:
+    """Where a norm needs a kernel anyway, rounding the rows to fp8 there is faster, except under blocks."""
+    fits = op.in_features % 16 == 0 and (op.format.block or (0, 0))[1] % 128 == 0
+    gains = op.norm is None or op.format.activations == "wide" or op.format.block is not None
+    return target.warpgroups and op.format.storage == "fp8_fn" and op.dtype != "f32" and fits and gains
+
+
+def takes_blocks(op: ops.Linear, target: Target) -> bool:
+    whole = all(size % 128 == 0 for size in (op.in_features, *op.out_features))
+    return target.warpgroups and op.format.block == (128, 128) and op.format.activations != "wide" and whole
+
+
+def code_choices(op: ops.Linear) -> Choices:
+    few: Choices = {limit: few_rows(op, limit) for limit in (8, FEW_ROWS)}
+    return few | {limit: _many_rows(op, limit) for limit in (32, 64, 128, 256, None)}
+
+
+def few_rows(op: ops.Linear, height: int) -> Choice:
+    """About 4,000 warps keep the memory busy. A wider tile reads the input less often."""
+    outputs = sum(op.out_features)
+    width = 32 if outputs > 8192 or (height > 8 and outputs > 2048) else 16
+    warps = min(16, max(2, power_below(4096 * width // outputs)), max(1, power_below(op.in_features // 512)))
+    return Choice("few_rows", {"BM": height, "BN": width, "K_WARPS": warps, "WARPS": warps, "SPLITS": 1})
+
+
+def _many_rows(op: ops.Linear, limit: int | None) -> Choice:
+    """K is split until there are about as many programs as fit the chip at once."""
+    height = min(limit or 128, 128)
+    programs = math.ceil(sum(op.out_features) / 64) * ((limit or 2**20) // height)
+    splits = power_below(min((512 if height < 128 else 256) // programs, op.in_features // 1024, 8))
+    return Choice("many_rows", {"BM": height, "BN": 64, "BUFFERS": 2, "WARPS": 4, "SPLITS": splits})
+
+
+def expert_choice(height: int) -> Choice:
+    if height <= FEW_ROWS:
+        return Choice("few_rows", {"BN": 128, "WARPS": 4})
+    return Choice("many_rows", {"BN": 64, "BUFFERS": 2, "WARPS": 4})
+
+
+def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
+    """None if the kernel does not take this op."""
+    keys = 64 if op.head_dim == 256 else 128
+    piece = math.gcd(op.page_size, keys)
+    fits = op.head_dim in (64, 128, 256) and "f32" not in (op.dtype, op.kv_dtype) and piece >= 16
+    if not (target.warpgroups and fits) or 0 < op.window < _LEAST_WINDOW:
+        return None
+    registers = 104 if op.kv_dtype.startswith("fp8") and op.head_dim < 256 else 56
+    return {"BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
