@@ -20,6 +20,8 @@ from tank_runtime.errors import SourceError
 _READ_BYTES = 1 << 18
 #: No downloader leaves a smaller gap.
 _LEAST_HOLE_BYTES = 1024
+#: A tensor may end in fewer zeros than this by chance.
+_LEAST_TAIL_BYTES = 128
 #: These tensors are often all zeros.
 _OFTEN_ZERO = re.compile("bias|zero|g_idx")
 #: No model works if one of these is all zeros.
@@ -36,23 +38,23 @@ class Extent(NamedTuple):
 
 
 def refuse_zero_tail(path: Path, extents: Sequence[Extent]) -> None:
-    """Refuses a file whose final zeros take in more than one matrix, or a matrix and a norm."""
+    """Refuses a file whose final zeros take in more than a model would have set to zero."""
     if not extents:
         return
     first_zero = _start_of_final_zeros(path, max(extent.end for extent in extents))
-    matrices, norms = [], []
-    for extent in sorted(extents, key=lambda extent: extent.start):
-        name, shape, start, end = extent
-        if end == start or _OFTEN_ZERO.search(name):
-            continue
-        if len(shape) > 1 and end - first_zero >= (end - start) / math.prod(shape[:-1]):
-            matrices.append(extent)
-        elif "norm" in name and start >= first_zero:
-            norms.append(extent)
-    vital = any(start >= first_zero and _NEVER_ZERO.search(name) for name, _, start, _ in matrices)
-    if vital or (matrices and len(matrices) + len(norms) > 1):
-        name = min(matrices + norms, key=lambda extent: extent.start).name
-        raise _unfinished(path, f"it holds only zeros from {name} to its end")
+    reached = [
+        extent
+        for extent in sorted(extents, key=lambda extent: extent.start)
+        if extent.end - max(extent.start, first_zero) >= _LEAST_TAIL_BYTES
+        and not _OFTEN_ZERO.search(extent.name)
+    ]
+    matrices = [extent for extent in reached if len(extent.shape) > 1]
+    norms = [extent for extent in reached if len(extent.shape) == 1 and "norm" in extent.name]
+    spans_tensors = bool(matrices) and len(matrices) + len(norms) > 1
+    cuts_a_norm = any(norm.start < first_zero for norm in norms)
+    blanks_a_table = any(each.start >= first_zero and _NEVER_ZERO.search(each.name) for each in matrices)
+    if spans_tensors or cuts_a_norm or blanks_a_table:
+        raise _unfinished(path, f"it holds only zeros from {reached[0].name} to its end")
 
 
 def refuse_holes(path: Path, name: str, data: memoryview, shape: Sequence[int], itemsize: int) -> None:
@@ -63,7 +65,7 @@ def refuse_holes(path: Path, name: str, data: memoryview, shape: Sequence[int], 
     count = math.prod(shape[: min(len(shape) - 1, 2)])
     rows = np.frombuffer(data, f"u{itemsize}").reshape(count, -1)
     # A few columns rule out nearly every row, without a pass over the whole matrix.
-    is_zero = ~rows[:, :: max(1, rows.shape[1] // 4)].any(1)
+    is_zero = rows[:, :: max(1, rows.shape[1] // 4)].max(1) == 0
     for start, stop in _runs(is_zero):
         is_zero[start:stop] = rows[start:stop].max(1) == 0
     for start, stop in _runs(is_zero):
@@ -85,7 +87,7 @@ def _is_cut_short(row: np.ndarray, neighbour: np.ndarray) -> bool:
     used = np.flatnonzero(row)
     if len(used) < 4 or len(used) < 0.9 * (used[-1] + 1):
         return False
-    return np.count_nonzero(neighbour[used[-1] + 1 :]) >= max(6, len(row) // 64)
+    return int(np.count_nonzero(neighbour[used[-1] + 1 :])) >= max(6, len(row) // 64)
 
 
 def _start_of_final_zeros(path: Path, end: int) -> int:

@@ -29,7 +29,7 @@ class RangeCheck:
         self._ruined = 0
 
     def add(self, exact: Tensor, stored: Tensor) -> None:
-        if stored.isinf().any():
+        if stored.dtype == torch.float16 and stored.isinf().any():
             raise OptionError(f"{self._name} has values too large for {self._storage}. {self._advice}")
         width = _BLOCK if exact.shape[-1] % _BLOCK == 0 else exact.shape[-1]
         blocks = exact.reshape(-1, width)

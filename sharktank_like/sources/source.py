@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from tank_runtime.bundle.file_names import BUNDLE_FILES, MORE_TEMPLATES
 from tank_runtime.bundle.folder import change_stamp, holds_bundle
+from tank_runtime.bundle.pooling import MODULES, pooling_file
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: The authors of EAGLE-3 publish their heads as this file.
 PICKLED_WEIGHTS = "pytorch_model.bin"
-_SETTINGS = ("*.json", "*.jinja", f"{MORE_TEMPLATES}/*.jinja", "*/config.json")
+_SETTINGS = ("*.json", "*.jinja", f"{MORE_TEMPLATES}/*.jinja")
 
 
 class Source:
@@ -82,12 +83,11 @@ class Source:
             return sorted(path for name in BUNDLE_FILES if (path := self.path / name).is_file())
         if not self.is_checkpoint_folder:
             return gguf_parts(self.path)
-        settings = (path for pattern in _SETTINGS for path in self.path.glob(pattern))
-        weights = (self.path / name for name in self.shards or [PICKLED_WEIGHTS])
-        # A bundle that was built into the folder has a config.json of its own.
-        return sorted(
-            path for path in (*settings, *weights) if path.is_file() and not holds_bundle(path.parent)
-        )
+        files = [path for pattern in _SETTINGS for path in self.path.glob(pattern)]
+        if (self.path / MODULES).exists():
+            files.append(self.path / pooling_file(self.path))
+        files += [self.path / name for name in self.shards or [PICKLED_WEIGHTS]]
+        return sorted(filter(Path.is_file, files))
 
     def watch(self, other_inputs: Iterable[Path] = ()) -> None:
         """Notes the state of the source's files and of `other_inputs`, unless an earlier call has."""

@@ -13,6 +13,7 @@ from tank_runtime.errors import OptionError
 from ..quantize.ranges import RangeCheck
 
 _ADVICE = "Use --gguf-type bf16."
+_FLOATS = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
 _LARGEST = {GgmlType.F16: 65504, GgmlType.Q8_0: 65504 * 127}
 _TOLERANCES = {GgmlType.F16: 0.01, GgmlType.Q8_0: 0.02}
 _Q8_0_BLOCK = np.dtype([("scale", "<f2"), ("codes", "i1", 32)])
@@ -29,20 +30,21 @@ def encode(name: str, values: Tensor, kind: GgmlType) -> np.ndarray:
         chunk, encoded = rows[start : start + step].float().contiguous(), out[start : start + step]
         if not chunk.abs().max() <= _LARGEST.get(kind, torch.finfo(torch.float32).max):
             raise OptionError(f"{name} holds NaN or values too large for {kind.name}. {_ADVICE}")
-        if kind == GgmlType.BF16:
-            encoded[:] = chunk.bfloat16().view(torch.uint8).numpy()
-        elif kind == GgmlType.Q8_0:
-            encoded[:] = _q8_0(chunk.numpy())
+        if kind == GgmlType.Q8_0:
+            blocks = _q8_0(chunk.numpy())
+            encoded[:] = blocks.view(np.uint8).reshape(encoded.shape)
+            stored = torch.from_numpy(blocks["codes"] * blocks["scale"].astype(np.float32)[:, None])
         else:
-            encoded[:] = gguf.quantize(chunk.numpy(), kind).view(np.uint8)
+            stored = chunk.to(_FLOATS[kind])
+            encoded[:] = stored.view(torch.uint8).numpy()
         if kind in _TOLERANCES:
-            check.add(chunk, torch.from_numpy(gguf.dequantize(encoded, kind)))
+            check.add(chunk, stored)
     check.finish()
     return out
 
 
 def _q8_0(rows: np.ndarray) -> np.ndarray:
-    """Gives llama.cpp's bytes, except for blocks whose scale is only a few steps of f16.
+    """Returns llama.cpp's blocks, except for those whose scale is only a few steps of f16.
 
     llama.cpp picks the codes for the exact scale and then rounds the scale, which may even make it zero.
     Here such a scale is rounded up first, and the codes are picked for the result.
@@ -54,4 +56,4 @@ def _q8_0(rows: np.ndarray) -> np.ndarray:
     scales = np.ceil(np.abs(weights[coarse]).max(1, keepdims=True) / (127 * _F16_STEP)) * _F16_STEP
     blocks["scale"][coarse] = scales[:, 0]
     blocks["codes"][coarse] = np.rint(weights[coarse] / np.maximum(scales, _F16_STEP))
-    return blocks.view(np.uint8).reshape(encoded.shape)
+    return blocks

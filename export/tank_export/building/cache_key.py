@@ -84,8 +84,12 @@ def _read_memo(path: Path) -> str | None:
 def _code_checksum() -> str:
     """In an install from a checkout, tank's code changes while its version number stays the same."""
     digest = xxhash.xxh3_128()
-    for package in (*sharktank_like.__path__, Path(__file__).parents[1], *tank_runtime.__path__):
-        for file in sorted(Path(package).rglob("*.*")):
+    for package in (
+        Path(sharktank_like.__path__[0]),
+        Path(__file__).parents[1],
+        Path(tank_runtime.__path__[0]),
+    ):
+        for file in sorted(package.rglob("*.*")):
             if "__pycache__" not in file.parts and file.is_file():
                 digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -26,7 +26,7 @@ GGUF_KEYS = {
     "frequency_penalty": "general.sampling.penalty_freq",
 }
 #: Samplers that tank lacks, each with the value that turns it off.
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1,
     "typical_p": 1,
     "epsilon_cutoff": 0,

@@ -64,6 +64,14 @@ def test_a_tail_that_begins_exactly_at_a_tensor(toy, tmp_path):
         open_source(file.parent)
 
 
+@pytest.mark.parametrize("size", [200, 600, 4096])
+def test_a_short_tail_that_takes_the_final_norm(toy, tmp_path, size):
+    file = shutil.copytree(toy.folder, tmp_path / "toy") / "model.safetensors"
+    blank(file, file.stat().st_size - size)
+    with pytest.raises(SourceError, match=SAID):
+        open_source(file.parent)
+
+
 def test_gaps_at_random_places_in_a_matrix_of_a_real_width(tmp_path):
     generator, found = random.Random(0), 0
     weights = torch.randn(64, 4096, generator=torch.Generator().manual_seed(0)).bfloat16().view(torch.uint8)
