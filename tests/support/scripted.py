@@ -6,6 +6,8 @@ import numpy as np
 
 from support.stand_in import EOS, StandInSession, stand_in_config
 from support.syntaxes import write_vocabulary
+from tank_runtime.bundle.file_names import TOKENIZER
+from tank_runtime.bundle.folder import file_sum
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.device.batch import Sampled
 from tank_runtime.model import Model
@@ -45,4 +47,5 @@ class Scripted(StandInSession):
 def scripted_model(folder, chat_template, context=1024):
     write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
     session = Scripted(dataclasses.replace(stand_in_config(16, context), vocab_size=VOCAB))
-    return Model(folder, Manifest("cpu", (), {}, {}, {}, session.model), session, context // 5), session
+    manifest = Manifest("cpu", (), {}, {}, {}, session.model, files={TOKENIZER: file_sum(folder / TOKENIZER)})
+    return Model(folder, manifest, session, context // 5), session

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..engine import Engine, Generation
 from .errors import log
+from .token_gaps import TokenGaps
 
 _RATE_SECONDS = 10
-#: Over all streams. Beyond this a chunk holds several tokens, as sending each would starve the engine.
+#: Beyond this rate over all streams, a chunk holds several tokens, as sending each would starve the engine.
 _CHUNKS_PER_SECOND = 5000
 #: A new request waits for the step in progress and then for its own, so steps are kept under this if they can
 #: be. Below the least budget, a step would spend its time on reading weights.
@@ -24,14 +25,15 @@ _STEP_SECONDS, _LEAST_PREFILL_BUDGET = 0.4, 64
 class Driver:
     """Its methods belong to one event loop, which is woken at most once a step.
 
-    A step's news waits until the device has the next step. Sending it takes Python's lock, and would
-    otherwise keep the device idle for milliseconds.
+    A generation has news when it has gained a token or ended. A step's news waits until the device has the
+    next step, because sending it takes Python's lock and would otherwise keep the device idle for milliseconds.
     """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         #: Whether the latest step ran to its end.
         self.healthy = True
+        self.token_gaps = TokenGaps()
         #: Times at least a second apart, each with the tokens generated until then.
         self._counts = deque([(-math.inf, 0)], maxlen=_RATE_SECONDS + 1)
         self._news: dict[Generation, asyncio.Event] = {}
@@ -65,7 +67,7 @@ class Driver:
                 del self._news[generation]
 
     def tokens_per_second(self) -> float:
-        """Over the last few seconds."""
+        """Returns the average over the last few seconds."""
         start, total = time.monotonic() - _RATE_SECONDS, self.engine.generated_tokens
         before = next((tokens for when, tokens in self._counts.copy() if when >= start), total)
         return (total - before) / _RATE_SECONDS
@@ -98,7 +100,7 @@ class Driver:
             send()
 
     def _step(self, meanwhile: Callable[[], None]) -> list[Generation] | None:
-        """The generations with news, or None if all have."""
+        """Returns the generations with news, or None if all have. `meanwhile` runs while the device works."""
         scheduler, start = self.engine.scheduler, time.monotonic()
         scheduler.prefill_budget = self._prefill_budget
         try:
@@ -108,8 +110,10 @@ class Driver:
         except Exception:  # The engine has failed its generations, and can take new ones.
             log.exception("A step of the model failed.")
             self.healthy = False
+            self.token_gaps.forget_generations()
             return None
         self.healthy, now = True, time.monotonic()
+        self.token_gaps.observe(changed, now)
         if now - start > _STEP_SECONDS:
             self._prefill_budget = max(_LEAST_PREFILL_BUDGET, self._prefill_budget // 2)
         elif scheduler.hit_prefill_budget and now - start < _STEP_SECONDS / 2:

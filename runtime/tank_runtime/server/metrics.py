@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from .driver import Driver
@@ -40,6 +40,13 @@ class Metrics(Collector):
         yield gauge(
             "tank_tokens_per_second", "New tokens, over the last 10 s.", self._driver.tokens_per_second()
         )
+        gaps = self._driver.token_gaps
+        yield HistogramMetricFamily(
+            "tank_inter_token_latency_seconds",
+            "From one token of a sequence to its next.",
+            buckets=gaps.buckets(),
+            sum_value=gaps.total_seconds,
+        )
         yield gauge("tank_queue_depth", "Sequences that wait to run.", engine.queued)
         yield gauge("tank_running_sequences", "Sequences that hold pages.", len(scheduler.running))
         yield gauge("tank_kv_pages_used", "Pages that running sequences hold.", pool.used / pool.parts)
@@ -50,11 +57,13 @@ class Metrics(Collector):
             "tank_prefix_hit_tokens", "Prompt tokens from the prefix cache.", scheduler.cached_tokens
         )
         yield counter("tank_preemptions", "Times that a sequence gave up its pages.", scheduler.preemptions)
-        if each := engine.speculation.counts:
-            yield counter("tank_proposed_tokens", "Tokens that were proposed.", each.proposed)
-            yield counter("tank_accepted_tokens", "Proposals that were accepted.", each.accepted)
+        if counts := engine.speculation.counts:
+            yield counter("tank_proposed_tokens", "Tokens that were proposed.", counts.proposed)
+            yield counter("tank_accepted_tokens", "Proposals that were accepted.", counts.accepted)
             yield gauge(
-                "tank_accepted_tokens_per_step", "For one sequence, since the start.", each.accepted_per_step
+                "tank_accepted_tokens_per_step",
+                "For one sequence, since the start.",
+                counts.accepted_per_step,
             )
 
     def _histogram(self, name: str, meaning: str) -> Histogram:

@@ -69,8 +69,6 @@ class Service:
         if self._driver:
             self._driver.close()
         self._jobs.close()
-        # IREE reports as leaked whatever still exists when the interpreter ends.
-        self._model.close()
 
     async def reply(
         self, route: str, body: bytes = b"", credential: bytes = b""
