@@ -26,7 +26,7 @@ class Driver:
     """Its methods belong to one event loop, which is woken at most once a step.
 
     A generation has news when it has gained a token or ended. A step's news waits until the device has the
-    next step, because sending it takes Python's lock and would otherwise keep the device idle for milliseconds.
+    next step, because sending it takes Python's lock and would keep the device idle for milliseconds.
     """
 
     def __init__(self, engine: Engine) -> None:

@@ -32,7 +32,7 @@ def queue_full() -> ApiError:
 
 
 def as_api_error(error: Exception) -> ApiError:
-    """Logs what is not the client's fault."""
+    """Gives any error its HTTP status, and logs those that are not the client's fault."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, FieldError):

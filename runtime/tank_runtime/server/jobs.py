@@ -81,7 +81,7 @@ class Jobs:
             return await asyncio.to_thread(self._job, plan, grammar, credential)
 
     async def encode(self, plan: Plan) -> list[NDArray[np.float32]]:
-        """An encoder's vectors. A few are made at a time, so that requests take turns and can be left."""
+        """An encoder makes a few vectors at a time, so that requests take turns and can be cancelled."""
         assert isinstance(self._model, Encoder)
         vectors: list[NDArray[np.float32]] = []
         for start in range(0, len(plan.prompts), _ENCODED_INPUTS):

@@ -101,7 +101,7 @@ class Service:
         arrival, outcome = time.perf_counter(), "disconnected"
         try:
             async with contextlib.AsyncExitStack() as stack:
-                with self._room(1):
+                with self._admit(1):
                     plan, grammar = await stack.enter_async_context(self._jobs.plan(route, raw, credential))
                 if isinstance(plan, bytes):
                     outcome = "completed"
@@ -137,9 +137,9 @@ class Service:
         credential: bytes,
         stack: contextlib.AsyncExitStack,
     ) -> tuple[Job, BaseReply, asyncio.Event]:
-        """Returns at the first token. The work lasts as long as `stack`, and sets the event at each news."""
+        """Returns at the first token. The work lasts as long as `stack`, and sets the event as it goes."""
         most = min(MAX_CHOICES, self._capacity) if plan.pooling else plan.sequences
-        stack.enter_context(self._room(min(plan.sequences, most)))
+        stack.enter_context(self._admit(min(plan.sequences, most)))
         if self._driver is None:
             job = Job(plan, [], None)
             return job, embeddings.Reply(job, await self._jobs.encode(plan)), asyncio.Event()
@@ -149,7 +149,7 @@ class Service:
         return job, ROUTES[route].reply(job), news
 
     @contextlib.contextmanager
-    def _room(self, sequences: int) -> Iterator[None]:
+    def _admit(self, sequences: int) -> Iterator[None]:
         if sequences > self._capacity:
             raise ApiError(400, f"This server takes at most {self._capacity} sequences at once.", "n")
         if self._admitted + sequences > self._capacity:

@@ -7,23 +7,23 @@ import time
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-#: For the next request to arrive. Longer than clients keep an idle connection, so that they never send on one
-#: that is being closed.
+#: The wait for the next request is longer than clients keep an idle connection, so that they never send on
+#: one that is being closed.
 IDLE_SECONDS = 75
-#: For the client to take any of what has been sent.
+#: A client must take some of its reply within this time.
 _UNREAD_SECONDS = 60
-#: Once the server is stopping: for all that it still waits on the client.
+#: Once the server is stopping, it waits on each client for this long in all.
 _CLOSING_SECONDS = 5
-_HEAD_BYTES = 64 << 10
-_PIPELINED = 32
+_HEADER_BYTES = 64 << 10
+_MOST_PIPELINED = 32
 
 
 class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         #: When a request or a reply last began or ended, or the client last took some of a reply.
-        self.since = time.monotonic()
-        self._head_bytes = self._unread = 0
+        self.last_active = time.monotonic()
+        self._header_bytes = self._unread = 0
         self._grace: float | None = None
         self._cycles: list[RequestResponseCycle] = []
 
@@ -35,30 +35,30 @@ class Connection(HttpToolsProtocol):
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes > _HEAD_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The request's line and headers have more than {_HEAD_BYTES:,} bytes.")
+        if self._header_bytes > _HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The request's line and headers have more than {_HEADER_BYTES:,} bytes.")
 
     def on_headers_complete(self) -> None:
         self._cycles = [cycle for cycle in self._cycles if not cycle.response_complete]
-        if len(self._cycles) > _PIPELINED:
+        if len(self._cycles) > _MOST_PIPELINED:
             self.transport.abort()
-            raise ValueError("Too many requests are pipelined.")  # Stops the parser.
+            raise ValueError("Too many requests are pipelined.")  # This stops the parser.
         super().on_headers_complete()
         self._cycles.append(self.cycle)
-        self._head_bytes, self.since = 0, time.monotonic()
+        self._header_bytes, self.last_active = 0, time.monotonic()
 
     def on_body(self, body: bytes) -> None:
-        self._head_bytes = 0
+        self._header_bytes = 0
         super().on_body(body)
 
     def on_response_complete(self) -> None:
-        self.since = time.monotonic()
+        self.last_active = time.monotonic()
         super().on_response_complete()
 
     def resume_writing(self) -> None:
-        self.since = time.monotonic()
+        self.last_active = time.monotonic()
         super().resume_writing()
 
     def shutdown(self) -> None:
@@ -74,11 +74,11 @@ class Connection(HttpToolsProtocol):
         """Drops a client that has been waited on for too long. `elapsed` is the time since the last call."""
         now, unread = time.monotonic(), self.transport.get_write_buffer_size()
         if unread < self._unread or (unread and not self._unread):
-            self.since = now
+            self.last_active = now
         self._unread = unread
         if not (unread or self.waits_for_request):
             return
         if self._grace is not None:
             self._grace -= elapsed
-        if now - self.since > (_UNREAD_SECONDS if unread else IDLE_SECONDS) or (self._grace or 0) < 0:
+        if now - self.last_active > (_UNREAD_SECONDS if unread else IDLE_SECONDS) or (self._grace or 0) < 0:
             self.transport.abort()

@@ -25,7 +25,7 @@ _BACKLOG = 2048
 _MOST_CONNECTIONS = 8192
 _CHECK_SECONDS = 0.5
 #: A connection has this long to send its request before it can lose its place to a new one.
-_FIRST_SECONDS = 0.25
+_PROTECTED_SECONDS = 0.25
 _REPEAT_SECONDS = 60
 #: The system would otherwise take megabytes, and hide for that long that a client has stopped reading.
 _UNSENT_BYTES = 128 << 10
@@ -117,10 +117,10 @@ class _Server(uvicorn.Server):
 
     async def _make_room(self) -> None:
         """Drops the connections that have gone longest without a whole request, or else waits a little."""
-        old = time.monotonic() - _FIRST_SECONDS
-        idle = [each for each in self._connections if each.since < old and each.waits_for_request]
+        old = time.monotonic() - _PROTECTED_SECONDS
+        idle = [each for each in self._connections if each.last_active < old and each.waits_for_request]
         idle = [each for each in idle if not each.transport.get_write_buffer_size()]
-        for connection in sorted(idle, key=attrgetter("since"))[: 1 + len(self._connections) // 4]:
+        for connection in sorted(idle, key=attrgetter("last_active"))[: 1 + len(self._connections) // 4]:
             connection.transport.abort()
         await asyncio.sleep(0 if idle else 0.02)
 

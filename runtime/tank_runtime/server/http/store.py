@@ -6,13 +6,14 @@ The store is in the process that has the port, so it serves every replica and ou
 from __future__ import annotations
 
 import contextlib
-from typing import Any
+from typing import Annotated, Any
 
 import cachetools
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Meta, Raw, Struct
 
 from ..errors import ApiError
+from ..routes.responses.request import MAX_ITEMS
 
 _STORE_BYTES = 128 << 20
 #: About what an entry takes besides its data.
@@ -30,7 +31,7 @@ class _Item(Struct, gc=False):
 
 
 class _Request(Struct):
-    input: str | list[_Item] | None = None
+    input: str | Annotated[list[_Item], Meta(max_length=MAX_ITEMS)] | None = None
     previous_response_id: str | None = None
 
 
@@ -56,8 +57,10 @@ class ResponseStore:
         """Returns the body with all its items in `input`. A malformed one is left for the route to refuse."""
         try:
             request = msgspec.json.decode(body, type=_Request)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except (ValueError, msgspec.DecodeError):
             return body
+        except RecursionError:
+            raise ApiError(400, "The body is nested too deeply.") from None
         given = request.input if isinstance(request.input, list) else []
         if request.previous_response_id is None and not any(item.is_reference for item in given):
             return body

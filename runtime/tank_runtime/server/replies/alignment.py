@@ -60,7 +60,9 @@ class Alignment:
         self._spelling, self._text_length = Spelling(), 0
         #: The characters that may yet turn out to be text, and where they start.
         self._pending, self._cursor = "", 0
-        self._after_gap = True
+        #: Where the latest thought or header ended, and whether a call has come since the latest text.
+        self._markup_end, self._after_call = 0, False
+        self._answer_tag = markup.tags.answer[0] if markup and markup.tags and markup.tags.answer else ""
 
     def read(self, tokens: list[int], reason: str | None) -> list[Part]:
         """Takes the next tokens, and the generation's `finish_reason` if they are its last."""
@@ -71,6 +73,10 @@ class Alignment:
             span, characters = self._spelling.push(b"" if token in self.twin.end_tokens else piece)
             self.spans.append(span)
             self._pending += characters
+            channels = self.twin.detokenizer and self.twin.detokenizer.channels
+            opens_answer = self._answer_tag and self._pending.endswith(self._answer_tag)
+            if (channels and channels.thinking) or opens_answer or token in (self._tokenizer.channels or ()):
+                self._markup_end = span.end
             parts += self._read_twin(None)
         if reason:
             self._pending += self._spelling.push(b"", final=True)[1]
@@ -86,49 +92,40 @@ class Alignment:
         for kind, text in parts:
             if kind == "text":
                 self._locate(text)
-            else:
-                self._after_gap = True
+            elif kind == "call":
+                self._after_call = True
         return parts
 
     def _locate(self, text: str) -> None:
-        """Text goes on where the last ended. After a tag or a thought, it is among the newest characters."""
-        at = self._pending.rfind(text) if self._after_gap else self._pending.find(text)
-        if self._after_gap and not self._text_length and self._is_plain() and self._pending.startswith(text):
-            at = 0
-        start = self._cursor + max(at, 0)
-        end = start + len(text)
-        for span in self.spans[self.settled :]:
-            if span.end > start and span.start < end and span.piece:
-                self._keep(span, text, start)
+        """Text is the first match after the markup. Where that end is not known, it is the last match."""
+        at = -1 if self._after_call else self._pending.find(text, max(self._markup_end - self._cursor, 0))
+        if at < 0:
+            at = max(self._pending.rfind(text), 0)
+        start = self._cursor + at
         self._settle(start)
+        for span in self.spans[self.settled :]:
+            if span.piece and span.start < start + len(text):
+                self._keep(span, text, start)
         self._text_length += len(text)
-        self._pending, self._cursor, self._after_gap = self._pending[end - self._cursor :], end, False
-        self._settle(end)
-
-    def _is_plain(self) -> bool:
-        detokenizer = self.twin.detokenizer
-        return not (detokenizer and detokenizer.thought_tokens) and self._tokenizer.channels is None
+        self._pending, self._cursor = self._pending[at + len(text) :], start + len(text)
+        self._after_call = False
+        self._settle(self._cursor)
 
     def _keep(self, span: Span, text: str, start: int) -> None:
         """Gives a token its share of `text`, which begins at `start`."""
         first = max(span.start - start, 0)
         if not span.kept:
             span.offset = self._text_length + first
-        if span.start >= start and span.end <= start + len(text):
+        has_start, has_end = span.start >= start, span.end <= start + len(text)
+        if has_start and has_end:
             span.kept = span.piece
             return
         share = text[first : span.end - start].encode()
-        span.kept += share[span.shared_bytes :] if span.start >= start else share
-        if span.end <= start + len(text):
-            # Its last character may have bytes in later tokens.
-            span.kept = next(
-                (
-                    span.piece[cut:]
-                    for cut in range(len(span.piece))
-                    if span.kept.startswith(span.piece[cut:])
-                ),
-                span.piece,
-            )
+        span.kept += share[span.shared_bytes :] if has_start else share
+        if has_end:
+            # Some bytes of its last character may belong to later tokens.
+            ends = (span.piece[cut:] for cut in range(len(span.piece)))
+            span.kept = next(filter(span.kept.startswith, ends), span.piece)
 
     def _settle(self, until: int) -> None:
         while self.settled < len(self.spans) and (span := self.spans[self.settled]).end <= until:

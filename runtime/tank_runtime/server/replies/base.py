@@ -22,7 +22,7 @@ _PADDED_BYTES = 128
 @dataclass(frozen=True)
 class Job:
     plan: Plan
-    #: `plan.body.n` for each prompt, one prompt after another.
+    #: There are `plan.body.n` for each prompt, one prompt after another.
     generations: list[Generation]
     tokenizer: Tokenizer | None
     #: If log-probabilities are asked for, an unstarted copy of each generation for its `Alignment`.
@@ -43,11 +43,11 @@ class BaseReply(abc.ABC):
 
     @abc.abstractmethod
     def read(self) -> bytes:
-        """The next piece, which may be empty: a stream's new events, or else some of a finished reply."""
+        """Returns the next piece, which may be empty: a stream's new events, or some of a whole reply."""
 
 
 def event(value: Json, padded: bool = False) -> bytes:
-    """It is named after its `type`, if it has one."""
+    """Returns a server-sent event, named after the value's `type` if it has one."""
     data = msgspec.json.encode(value)
     if padded:
         padding = secrets.token_hex(_PADDED_BYTES)[: -len(data) % _PADDED_BYTES]

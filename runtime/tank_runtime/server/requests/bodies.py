@@ -137,7 +137,7 @@ class Body(Sampling, kw_only=True):
 
     @property
     def structures(self) -> dict[str, Structure]:
-        """The constraints on the answer, by the parameter that gives each."""
+        """Returns the constraints on the answer, by the parameter that gives each."""
         guided = {name: getattr(self, f"guided_{name}") for name in ("json", "regex", "choice", "grammar")}
         found = {
             f"guided_{name}": Structure(**{name: each}) for name, each in guided.items() if each is not None

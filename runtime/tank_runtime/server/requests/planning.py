@@ -20,17 +20,17 @@ from ...text.tokenization.tokenizer import Tokenizer
 from ..errors import ApiError
 from .bodies import MAX_CHOICES, Body, ChatRequest, CompletionBody
 
-#: OpenAI's default for /v1/completions. A chat reply may fill the context.
+#: This is OpenAI's default for /v1/completions. A chat reply may fill the context.
 _COMPLETION_TOKENS = 16
-#: Log-probabilities in one reply. Each takes about ten bytes until it is sent.
+#: A reply may hold this many log-probabilities. Each takes about ten bytes until it is sent.
 _MOST_LOGPROBS = 1 << 26
-#: Messages and calls in a light request. Some templates take time with the square of their number.
+#: With more messages and calls a request is heavy, as some templates take time with their number squared.
 _LIGHT_MESSAGES = 128
 _LARGE_FIELDS = {
     "prompt", "chat", "metadata", "response_format", "structured_outputs", "guided_json",
     "guided_regex", "guided_choice", "guided_grammar",
 }  # fmt: skip
-#: OpenAI's defaults, for what neither the request nor the model sets.
+#: OpenAI's defaults apply to what neither the request nor the model sets.
 _SAMPLING = SamplingDefaults(
     temperature=1.0,
     top_k=0,
@@ -107,7 +107,7 @@ class Planner:
         return Prompter(self.tokenizer, self.facts.vocab_size, self.facts.eos_token_ids)
 
     def is_heavy(self, body: object) -> bool:
-        """Whether a request may take long although its body is small."""
+        """Says whether a request may take long although its body is small."""
         if isinstance(body, Body) and body.structures:
             return True
         if not isinstance(chat := body.chat if isinstance(body, ChatRequest) else body, Chat):
@@ -159,7 +159,7 @@ class Planner:
         return self._finished(plan)
 
     def chat_tokens(self, chat: Chat) -> list[int]:
-        """The prompt that `chat` would give, however long."""
+        """Returns the prompt that `chat` would give, however long."""
         return self.tokenizer.template.tokenize(self.prompter.render(chat)[0])
 
     def model_name(self, given: str | None) -> str:
@@ -187,7 +187,7 @@ class Planner:
         return self.model_name(body.model)
 
     def _answer(self, plan: Plan) -> str:
-        """The rule that the answer must fit, or "" for any text."""
+        """Returns the rule that the answer must fit, or "" for any text."""
         if not (structures := plan.body.structures):
             return ""
         plan.param, *others = structures

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
@@ -108,5 +108,5 @@ def custom_tool(description: str | None, text_format: Json) -> Json:
     return built_in(description or "", object_of({"input": text}))
 
 
-def call_with(name: str, arguments: Any) -> FunctionCall:
+def call_with(name: str, arguments: object) -> FunctionCall:
     return FunctionCall(name, msgspec.json.encode(arguments).decode())

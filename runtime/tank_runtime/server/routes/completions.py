@@ -1,4 +1,4 @@
-"""OpenAI's /v1/completions and /v1/chat/completions: chunks as a job goes, or one reply at its end."""
+"""OpenAI's /v1/completions, and the replies of /v1/chat/completions: in chunks, or whole at the end."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from ..requests.bodies import ChatRequest, CompletionBody, StreamOptions
 from ..requests.fields import parse_object, read_object
 
 DONE = b"data: [DONE]\n\n"
-#: Tokens and log-probabilities in one piece of a reply. The event loop is held for about 2 µs by each.
+#: One piece of a reply has this many tokens and log-probabilities. Making it holds up the event loop.
 _PIECE = 4096
-#: Some of a body, with what it cost.
+#: This is some of a body, with its cost as `_PIECE` counts.
 _Written = tuple[bytes, int]
 
 
@@ -42,7 +42,7 @@ class Reply(BaseReply):
         self._choices = deque(self._all_choices)
         self._whole: Iterator[_Written] | None = None
         kind = "chat.completion.chunk" if self._body.stream else "chat.completion"
-        self._head: Json = {
+        self._envelope: Json = {
             "id": new_id("chatcmpl-" if self._chat else "cmpl-"),
             "object": kind if self._chat else "text_completion",
             "created": int(time.time()),
@@ -50,7 +50,7 @@ class Reply(BaseReply):
         }
         self._options, self._sent_tokens = self._body.stream_options or StreamOptions(), 0
         if self._options.include_usage:
-            self._head["usage"] = None
+            self._envelope["usage"] = None
 
     def read(self) -> bytes:
         if self._body.stream:
@@ -72,7 +72,7 @@ class Reply(BaseReply):
             start, listed = choice.sent, choice.listable
             if news := choice.news(_PIECE // choice.weight):
                 news["logprobs"] = choice.logprobs(listed, choice.listable) if choice.scored else None
-                chunk = self._head | {"choices": [news]}
+                chunk = self._envelope | {"choices": [news]}
                 self._sent_tokens += max(choice.sent, 0) - max(start, 0)
                 if self._options.continuous_usage_stats:
                     chunk["usage"] = self._counts()
@@ -87,7 +87,7 @@ class Reply(BaseReply):
                 break
         if not choices:
             if self._options.include_usage:
-                events.append(event(self._head | {"choices": [], "usage": self._usage()}, padded))
+                events.append(event(self._envelope | {"choices": [], "usage": self._usage()}, padded))
             events.append(DONE)
             self.finished = True
         return b"".join(events)
@@ -97,7 +97,7 @@ class Reply(BaseReply):
         for generation in self._job.generations:
             if generation.error:
                 raise generation.error
-        yield encode(self._head)[:-1] + b',"choices":[', 0
+        yield encode(self._envelope)[:-1] + b',"choices":[', 0
         while self._choices:
             choice = self._choices.popleft()
             while choice.read_ahead(_PIECE):
@@ -175,7 +175,7 @@ class _Choice:
 
     @property
     def listable(self) -> int:
-        """The place up to which it is known which tokens are in the text."""
+        """This is the place up to which it is known which tokens are in the text."""
         return min(self.sent, self._alignment.settled if self._alignment else 0)
 
     def read_ahead(self, most: int) -> bool:
@@ -187,7 +187,7 @@ class _Choice:
         return True
 
     def news(self, most: int | None = None) -> Json:
-        """Up to `most` new tokens, as a streamed choice without its logprobs. Empty if there is no news."""
+        """Returns up to `most` new tokens, as a streamed choice without logprobs, or else nothing."""
         generation, body = self._generation, self._body
         # This is read first: once it is set, the engine has written everything else.
         reason: str | None = generation.finish_reason
@@ -208,7 +208,9 @@ class _Choice:
             if reason == "tool_calls" and self._call_type == "function_call":
                 reason = "function_call"
         else:
-            choice["text"] = (self._echo or "" if start == self.first else "") + text_of(parts, "text")
+            choice["text"] = text_of(parts, "text")
+            if self._echo and start == self.first:
+                choice["text"] = self._echo + choice["text"]
         if body.return_token_ids:
             choice["token_ids"] = generation.tokens[first:last]
         choice["finish_reason"] = reason

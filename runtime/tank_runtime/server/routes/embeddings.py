@@ -20,7 +20,7 @@ from ..requests.fields import parse
 from ..requests.planning import Plan, Planner, as_prompts
 
 _MOST_INPUTS = 2048
-#: Numbers in one piece of a reply.
+#: One piece of a reply has about this many numbers.
 _PIECE = 1 << 16
 _Format = Literal["float", "base64"]
 _Size = Annotated[int, Meta(ge=1)]
@@ -37,7 +37,7 @@ class EmbeddingsBody(Owned, kw_only=True):
     prompt_name: str | None = None
 
 
-class _Wanted(Body, kw_only=True):
+class _EmbeddingRequest(Body, kw_only=True):
     dimensions: int | None
     encoding_format: _Format
 
@@ -48,7 +48,7 @@ def read(raw: bytes) -> EmbeddingsBody:
 
 def plan(planner: Planner, body: EmbeddingsBody) -> Plan:
     pooling, inputs = planner.facts.pooling, as_prompts(body.input)
-    wanted = _Wanted(
+    wanted = _EmbeddingRequest(
         cache_salt=body.cache_salt, dimensions=body.dimensions, encoding_format=body.encoding_format
     )
     plan = Plan(wanted, planner.model_name(body.model), [], 0, pooling=pooling, end_user=body.end_user)
@@ -70,7 +70,7 @@ class Reply(BaseReply):
     def read(self) -> bytes:
         plan, generations = self._job.plan, self._job.generations
         wanted = plan.body
-        assert isinstance(wanted, _Wanted) and plan.pooling
+        assert isinstance(wanted, _EmbeddingRequest) and plan.pooling
         if not self.behind and generations:
             if not all(each.finish_reason for each in generations):
                 return b""
@@ -90,11 +90,11 @@ class Reply(BaseReply):
         self._sent += len(data)
         self.behind, self.finished = True, self._sent == len(self._vectors)
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, plan.prompts)))
-        head = (
+        opening = (
             msgspec.json.encode({"object": "list", "model": plan.model, "usage": usage})[:-1] + b',"data":['
         )
         tail = b"]}" if self.finished else b""
-        return (b"," if start else head) + msgspec.json.encode(data)[1:-1] + tail
+        return (b"," if start else opening) + msgspec.json.encode(data)[1:-1] + tail
 
 
 def _written(vector: NDArray[np.float32], form: _Format) -> object:

@@ -37,7 +37,7 @@ from ..requests import fields
 from ..requests.planning import Facts, Plan, Planner
 
 LENGTH = struct.Struct("=Q")
-#: A sequence's number and its new token.
+#: A move is a sequence's number and its new token.
 MOVE, FAILED, FINISHED = struct.Struct("=ii"), -1, -2
 #: It is negative for a signal.
 EXIT_CODE = struct.Struct("=i")
@@ -157,7 +157,7 @@ def _be_worker(worker: _Worker, channel: socket.socket) -> None:
             os._exit(0)
 
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=work).start()
+    threading.Thread(target=work, name="tank-worker").start()
     hang_up = select.poll()
     hang_up.register(channel, select.POLLHUP)
     hang_up.poll()

@@ -44,7 +44,12 @@ class Reply(BlockReply):
         super().__init__(job)
         assert isinstance(job.plan.body, MessagesRequest)
         self._omits_thoughts = job.plan.body.omits_thoughts
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": job.plan.model}
+        self._envelope = {
+            "id": new_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": job.plan.model,
+        }
 
     def begin(self) -> list[Json]:
         return [{"type": "message_start", "message": self.whole()}]
@@ -72,7 +77,7 @@ class Reply(BlockReply):
 
     def whole(self) -> Json:
         content = list(map(self._content, self.blocks))
-        return self._head | {"content": content, **self._ending(), "usage": self._usage()}
+        return self._envelope | {"content": content, **self._ending(), "usage": self._usage()}
 
     def _content(self, block: Block) -> Json:
         if block.kind == "text":

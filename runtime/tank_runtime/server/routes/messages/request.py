@@ -207,7 +207,7 @@ class _Conversation:
                 calls.append(ToolCall(block.id, call_with(block.name, block.input)))
             elif isinstance(block, _Thinking):
                 thoughts += block.thinking or decode_thought(block.signature)
-            elif not (isinstance(block, Other) and _is_another_server_s(block.type)):
+            elif not (isinstance(block, Other) and _is_foreign(block.type)):
                 texts.append(block)
         if texts or calls or not (has_results or given.role == "system"):
             text = self._text(texts, given.role)
@@ -261,8 +261,8 @@ class _Conversation:
         return self.toolbox.add(Origin("function", name_of(tool)), definition, listed)
 
 
-def _is_another_server_s(block_type: str) -> bool:
-    """Whether a block is a hosted tool's call or result, or a thought that only Anthropic can read."""
+def _is_foreign(block_type: str) -> bool:
+    """Says whether a block is a hosted tool's call or result, or a thought that only Anthropic can read."""
     return block_type.endswith(
         ("_tool_use", "_tool_result", "_tool_listing", "redacted_thinking", "fallback")
     )

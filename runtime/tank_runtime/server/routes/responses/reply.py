@@ -36,7 +36,7 @@ class Reply(BlockReply):
         super().__init__(job)
         assert isinstance(job.plan.body, ResponsesRequest)
         self._request = job.plan.body
-        self._head = {name: msgspec.Raw(value) for name, value in self._request.repeated.items()} | {
+        self._envelope = {name: msgspec.Raw(value) for name, value in self._request.repeated.items()} | {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
@@ -52,7 +52,7 @@ class Reply(BlockReply):
         return value | {"type": f"response.{value['type']}", "sequence_number": number}
 
     def begin(self) -> list[Json]:
-        response: Json = self._head | {"status": "in_progress", "output": [], "usage": None}
+        response: Json = self._envelope | {"status": "in_progress", "output": [], "usage": None}
         return [{"type": kind, "response": response} for kind in ("created", "in_progress")]
 
     def open(self, block: Block) -> list[Json]:
@@ -91,7 +91,7 @@ class Reply(BlockReply):
             "output_tokens_details": {"reasoning_tokens": thought_tokens(generation)},
             "total_tokens": prompt + new,
         }
-        response = self._head | {
+        response = self._envelope | {
             "status": "incomplete" if cut else "completed",
             "completed_at": None if cut else int(time.time()),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

@@ -17,6 +17,7 @@ from ...requests.tools import Origin, Toolbox, hosted_choice, named_choice
 from .items import Conversation, Item, MessageItem
 from .tools import BUILT_IN, Tool, add_tool, built_in_name
 
+MAX_ITEMS = 100_000
 _LOGPROBS = "message.output_text.logprobs"
 #: A response repeats these fields of its request.
 _REPEATED = (
@@ -63,7 +64,7 @@ class _Reasoning(Struct, omit_defaults=True):
 
 
 class ResponsesBody(Sampling, kw_only=True):
-    input: str | Annotated[list[Item], Meta(min_length=1)]
+    input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_ITEMS)]
     previous_response_id: str | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
