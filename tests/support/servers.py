@@ -3,10 +3,12 @@
 import contextlib
 import http.client
 import json
+import os
 import subprocess
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
@@ -51,9 +53,30 @@ class Server:
             sums[sample.name] += sample.value
         return sums
 
+    def outcomes(self, outcome):
+        totals = (sample for sample in self.samples() if sample.name == "tank_requests_total")
+        return sum(sample.value for sample in totals if sample.labels["outcome"] == outcome)
+
     def wait_until_idle(self):
         names = ("tank_kv_pages_used", "tank_queue_depth", "tank_running_sequences")
         wait_for(lambda: not any(map(self.metrics().__getitem__, names)))
+
+
+class Gate:
+    """Holds the engines of a server that was started with `env`, as server_hooks/ describes."""
+
+    def __init__(self, folder):
+        self._file, self.outside = folder / "gate", folder / "outside"
+        paths = [str(Path(__file__).with_name("server_hooks")), *filter(None, [os.getenv("PYTHONPATH")])]
+        self.env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TANK_TEST_GATE": str(self._file)}
+
+    @contextlib.contextmanager
+    def closed(self):
+        self._file.write_text(str(time.monotonic()))
+        try:
+            yield
+        finally:
+            self._file.unlink()
 
 
 def wait_for(condition, seconds=60):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import json
-import os
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import psutil
 import pytest
 
 import tank_runtime
-from support.servers import serving, wait_for
+from support.servers import KEY, Gate, serving, wait_for
 from tank_runtime.bundle.folder import read_manifest, write_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError
@@ -27,23 +26,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:deprecated"),
 ]
 
-#: Runs in every Python process of the cluster. It notes and stops whatever would leave this machine.
-LOOPBACK_ONLY = """
-import os, sys
-
-def guard(event, arguments):
-    host = None
-    if event == "socket.getaddrinfo":
-        host = arguments[0]
-    elif event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
-        host = arguments[1][0]
-    if host not in (None, "localhost", "127.0.0.1", "::1"):
-        with open(os.path.join(os.path.dirname(__file__), "outside"), "a") as file:
-            print(sys.argv[:1], event, host, file=file)
-        raise OSError(f"{host} is not loopback")
-
-sys.addaudithook(guard)
-"""
 WORK = {
     "prompt": [1, 5, 9],
     "max_tokens": 200,
@@ -61,26 +43,44 @@ def received(server):
     return counts
 
 
+def check_that_clients_are_kept_apart(server):
+    def cached(key, **more):
+        body = {"prompt": [7] * 40, "max_tokens": 1} | more
+        reply = json.loads(server.ask("/v1/completions", body, {"x-api-key": key})[1])
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    # Two replicas can miss twice, and no more.
+    assert [cached(KEY) for _ in range(8)].count(0) <= 2
+    assert [cached("other"), cached(KEY, user="a"), cached(KEY, cache_salt="a")] == [0, 0, 0]
+    first = server.client.responses.create(model="toy", input="a", max_output_tokens=1)
+    for _ in range(4):
+        server.client.responses.create(
+            model="toy", input="b", max_output_tokens=1, previous_response_id=first.id
+        )
+    assert server.ask(f"/v1/responses/{first.id}", None, {"x-api-key": "other"})[0] == 404
+
+
 def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
     (wanted,) = tank_runtime.load(toy_bundle()).generate([WORK["prompt"]], 200, ignore_eos=True)
-    (tmp_path / "sitecustomize.py").write_text(LOOPBACK_ONLY)
-    env = os.environ | {
-        "PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.getenv("PYTHONPATH")])])
-    }
-    with serving(toy_bundle(), "--replicas", 2, "--max-batch", 1, env=env) as server:
+    gate, options = Gate(tmp_path), ["--replicas", 2, "--max-batch", 1, "--api-key", "other"]
+    with (
+        (tmp_path / "log").open("w") as log,
+        serving(toy_bundle(), *options, env=gate.env, stderr=log) as server,
+    ):
         cluster = psutil.Process(server.process.pid).children(recursive=True)
         listening = {s.laddr.ip for each in cluster for s in each.net_connections() if s.status == "LISTEN"}
         assert {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
 
-        doomed = server.client.completions.create(model="toy", prompt="", n=128, stream=True, extra_body=WORK)
-        (victim, _), (_, idle) = received(server).most_common()
-        assert idle == 0
-        with ThreadPoolExecutor(6) as pool:
-            replies = [
-                pool.submit(server.ask, "/v1/completions", WORK | {"n": 2, "stream": n % 2 == 0})
-                for n in range(6)
-            ]
-            wait_for(lambda: received(server)[victim] > 129)
+        with ThreadPoolExecutor(32) as pool, gate.closed():
+            doomed = server.client.completions.create(model="toy", prompt="", stream=True, extra_body=WORK)
+            (victim, _), (_, idle) = received(server).most_common()
+            assert idle == 0
+            # Nothing ends while the gate is closed, so the router soon finds the victim the less busy one.
+            replies = []
+            while received(server)[victim] < 1 + 2 * 2:
+                body = WORK | {"n": 2, "stream": received(server)[victim] == 1}
+                replies.append(pool.submit(server.ask, "/v1/completions", body))
+                wait_for(lambda: received(server).total() >= 1 + 2 * len(replies))
             next(each for each in cluster if each.pid == victim).kill()
         for reply in replies:
             status, text = reply.result()
@@ -109,14 +109,18 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
         assert server.ask("/tokenizer_info")[0] == 200
 
         wait_for(lambda: len(received(server)) == 2, seconds=120)
+        check_that_clients_are_kept_apart(server)
         before = server.metrics()
-        with contextlib.closing(server.send("/v1/completions", WORK | {"n": 128})):
-            wait_for(lambda: server.metrics()["tank_kv_pages_used"])
+        with gate.closed():
+            with contextlib.closing(server.send("/v1/completions", WORK | {"n": 128})):
+                wait_for(lambda: server.metrics()["tank_kv_pages_used"])
+            wait_for(lambda: server.outcomes("disconnected"))
         server.wait_until_idle()
-        assert (server.metrics() - before)["tank_generated_tokens_total"] < 128 * 200
+        assert (server.metrics() - before)["tank_generated_tokens_total"] < 10
     assert server.process.returncode == 0
     assert not psutil.wait_procs(cluster, 30)[1]
-    assert not (tmp_path / "outside").exists(), (tmp_path / "outside").read_text()
+    assert not gate.outside.exists(), gate.outside.read_text()
+    assert "leaked" not in (tmp_path / "log").read_text()
 
 
 def test_a_replica_does_not_start_on_a_bundle_that_has_changed(toy_bundle, tmp_path, monkeypatch):

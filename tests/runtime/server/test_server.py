@@ -259,6 +259,9 @@ def test_an_echoed_prompt_is_scored(server, toy, tokenizer, stream, length, new)
     )
     tokens = prompt + [EOS] * new
     wanted = logits_after(toy.model, tokens)[:-1].log_softmax(-1)
+    offsets = [at for choice in choices for at in choice.logprobs.text_offset]
+    for token, at in zip(prompt, offsets, strict=False):
+        assert tokenizer.decode(prompt).startswith(tokenizer.decode([token]).strip("\ufffd"), at)
     assert (own[0], top[0], choices[-1].finish_reason) == (None, None, "stop" if new else "length")
     assert own[1:] == pytest.approx(wanted[range(len(wanted)), tokens[1:]].tolist(), abs=1e-3)
     assert [max(each.values()) for each in top[1:]] == pytest.approx(wanted.amax(-1).tolist(), abs=1e-3)

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from support.servers import KEY, serving, wait_for
+from support.servers import KEY, Gate, serving, wait_for
 from support.stand_in import expected, stand_in_model
 from tank_runtime.cli import main
 from tank_runtime.server.errors import ApiError
@@ -21,15 +21,20 @@ from tank_runtime.server.settings import Settings
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
-#: One sequence at a time, this takes many seconds.
 LONG = {"prompt": [1], "n": 128, "max_tokens": 250, "ignore_eos": True}
 SHORT = {"model": "toy", "prompt": [1], "max_tokens": 2}
 PATH = "/v1/completions"
 
 
 @pytest.fixture(scope="module")
-def server(toy_bundle):
-    with serving(toy_bundle(), "--max-batch", 1, "--max-queue", 129, "--max-body-bytes", 10_000) as server:
+def gate(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def server(toy_bundle, gate):
+    options = ["--max-batch", 1, "--max-queue", 129, "--max-body-bytes", 10_000]
+    with serving(toy_bundle(), *options, env=gate.env) as server:
         yield server
 
 
@@ -67,24 +72,27 @@ def test_a_large_body_is_refused_before_it_has_arrived(server, header, start):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_full_queue_and_a_client_that_hangs_up(server, stream):
-    before = server.metrics()
-    with contextlib.closing(server.send(PATH, LONG | {"stream": stream})):
-        wait_for(lambda: (now := server.metrics())["tank_queue_depth"] and now["tank_kv_pages_used"])
-        with pytest.raises(openai.RateLimitError) as caught:
-            server.client.completions.create(n=3, **SHORT)
-        assert caught.value.response.headers["retry-after"] == "1"
+def test_a_full_queue_and_a_client_that_hangs_up(server, gate, stream):
+    before, disconnected = server.metrics(), server.outcomes("disconnected")
+    with gate.closed():
+        with contextlib.closing(server.send(PATH, LONG | {"stream": stream})):
+            wait_for(lambda: (now := server.metrics())["tank_queue_depth"] and now["tank_kv_pages_used"])
+            with pytest.raises(openai.RateLimitError) as caught:
+                server.client.completions.create(n=3, **SHORT)
+            assert caught.value.response.headers["retry-after"] == "1"
+        wait_for(lambda: server.outcomes("disconnected") > disconnected)
     server.wait_until_idle()
-    assert (server.metrics() - before)["tank_generated_tokens_total"] < 128 * 250
+    assert (server.metrics() - before)["tank_generated_tokens_total"] < 10
     assert len(server.client.completions.create(n=128, **SHORT).choices) == 128
 
 
 def test_tools_with_a_template_that_knows_none(server):
     ask = {"model": "toy", "messages": [{"role": "user", "content": "Hi"}]}
-    tools = [{"type": "function", "function": {"name": "now"}}]
+    tools = [{"type": "function", "function": {"name": "now", "strict": True}}]
     create = server.client.chat.completions.create
-    reply = create(tools=tools, tool_choice="required", parallel_tool_calls=False, **ask)
-    assert dict(reply.choices[0].message.tool_calls[0].function) == {"name": "now", "arguments": "{}"}
+    reply = create(tools=tools, tool_choice="required", parallel_tool_calls=False, seed=0, **ask)
+    function = reply.choices[0].message.tool_calls[0].function
+    assert (function.name, json.loads(function.arguments)) == ("now", {})
     assert (
         reply.usage.prompt_tokens
         > create(tools=tools, tool_choice="none", max_tokens=1, **ask).usage.prompt_tokens
@@ -92,11 +100,14 @@ def test_tools_with_a_template_that_knows_none(server):
 
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGTERM, 0), (signal.SIGINT, 130)])
-def test_sigterm_and_ctrl_c_finish_what_is_running(toy_bundle, how, status):
-    with serving(toy_bundle(), "--max-batch", 1) as server:
-        connections = [server.send(PATH, LONG | {"n": 8, "stream": stream}) for stream in (False, True)]
-        wait_for(lambda: server.metrics()["tank_queue_depth"] > 8)
-        server.process.send_signal(how)
+def test_sigterm_and_ctrl_c_finish_what_is_running(toy_bundle, gate, how, status):
+    with serving(toy_bundle(), "--max-batch", 1, env=gate.env) as server:
+        with gate.closed():
+            connections = [server.send(PATH, LONG | {"n": 8, "stream": stream}) for stream in (False, True)]
+            wait_for(lambda: server.metrics()["tank_queue_depth"] > 8)
+            server.process.send_signal(how)
+            sockets = psutil.Process(server.process.pid).net_connections
+            wait_for(lambda: all(each.status != "LISTEN" for each in sockets()))
         whole, streamed = [connection.getresponse().read().decode() for connection in connections]
         assert json.loads(whole)["usage"]["completion_tokens"] == 8 * 250
         assert streamed.count('"finish_reason":"length"') == 8 and streamed.endswith("data: [DONE]\n\n")
@@ -177,11 +188,13 @@ def test_steps_grow_only_while_they_stay_short(monkeypatch, seconds, rows):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--api-key", ""], "--api-key"),
+        (["--api-key", "a", "--api-key", ""], "--api-key"),
         (["--lora", "folder"], "NAME=PATH"),
         (["--lora", "a=x", "--lora", "a=y"], "two models are called 'a'"),
         (["--port", "65536"], "--port"),
         (["--cors-origin", "http://localhost/"], "--cors-origin takes"),
+        (["--allowed-host", "http://llm.example"], "--allowed-host takes"),
+        (["--generation-config", "off"], "auto, none or a file"),
         (["--ray-address", "auto"], "needs --replicas"),
         ([], "Cannot listen on 127.0.0.1"),
     ],

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import resource
+import select
 import signal
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from support.servers import KEY, serving, wait_for
+from support.servers import KEY, Gate, serving, wait_for
 from tank_runtime import load_tokenizer
 from tank_runtime.server import routes
 from tank_runtime.server.errors import ApiError
@@ -40,8 +41,9 @@ def wide(count):
     return {"type": "object", "properties": {f"p{n}": {"type": "string"} for n in range(count)}}
 
 
-#: Gives up in the middle of a reply.
-LATE = {"type": "object", "properties": {"a": wide(600)}, "required": ["a"]}
+#: Its 28,900 alternatives make llguidance give up in the middle of a reply.
+_PAIRS = " | ".join(f'"x{a}" "y{b}"' for a in range(170) for b in range(170))
+LATE = f"start: /[a-z]/ /[0-9]/ /[a-z]/ pair\npair: {_PAIRS}"
 
 
 def head(body):
@@ -65,8 +67,13 @@ def working(server):
 
 
 @pytest.fixture(scope="module")
-def server(toy_bundle):
-    with serving(toy_bundle(), "--max-batch", 8) as server:
+def gate(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture(scope="module")
+def server(toy_bundle, gate):
+    with serving(toy_bundle(), "--max-batch", 8, env=gate.env) as server:
         assert server.ask(PATH, with_schema({"const": 1}))[0] == 200
         yield server
 
@@ -81,10 +88,10 @@ def test_a_long_chain_of_definitions_is_followed(server):
     ("body", "message"),
     [
         (with_schema(wide(8000)), "may have 5,000 properties"),
-        (with_schema(chain(1000, lambda next_: {"anyOf": [next_, next_]})), "cannot be enforced"),
+        (with_schema(chain(1000, lambda next_: {"anyOf": [next_, next_]})), "schema"),
         (with_schema({"type": "array", "items": {"const": 1}, "minItems": 10**7}), "cannot be enforced"),
-        (with_schema({"$ref": "#"}), "cannot be enforced"),
-        (with_schema(LATE, n=4, max_tokens=50), "max is 2000"),
+        (with_schema({"$ref": "#"}), "defined by itself"),
+        ({"prompt": [1], "n": 4, "max_tokens": 50, "guided_grammar": LATE}, "max is 25000"),
         ({"prompt": "ab " * 1_300_000}, "3,900,000 characters"),
         ({"prompt": [1] * 1_000_000}, "1,000,000 tokens"),
         ({"messages": [{"role": "user", "content": ""}] * 20_000}, "maximum context length"),
@@ -99,29 +106,49 @@ def test_too_much_is_refused(server, body, message):
 
 def test_slow_schemas_hold_up_nobody_and_end_with_their_clients(server):
     wait_for(lambda: not working(server))
-    before = server.metrics()
+    before = server.outcomes("disconnected")
     with contextlib.ExitStack() as stack:
-        for _ in range(8):
-            stack.enter_context(connect(server, head(with_schema(wide(5000)))))
+        for _ in range(4):
+            stack.enter_context(connect(server, head(with_schema({"const": "endless"}))))
         wait_for(lambda: working(server))
         assert [server.ask(PATH, body)[0] for body in (SHORT, with_schema({"const": 1}))] == [200, 200]
-    wait_for(lambda: (server.metrics() - before)["tank_requests_total"] == 10)
+    wait_for(lambda: server.outcomes("disconnected") == before + 4)
     wait_for(lambda: not working(server))
-    outcomes = {each.labels.get("outcome"): each.value for each in server.samples()}
-    assert outcomes["disconnected"] >= 4
 
 
-def test_a_worker_that_hangs_or_dies_affects_only_its_request(server):
+@pytest.mark.parametrize(
+    ("how", "status", "words"),
+    [(signal.SIGKILL, 503, "worker_lost"), (signal.SIGPROF, 400, "The schema cannot be enforced")],
+)
+def test_a_worker_that_hangs_or_dies_affects_only_its_request(server, gate, how, status, words):
     wait_for(lambda: not working(server))
-    endless = with_schema({"type": "string", "minLength": 5000}, n=128, max_tokens=250, stream=True)
-    with contextlib.closing(server.send(PATH, endless | {"n": 4, "prompt": [[1]] * 32})) as connection:
-        response = connection.getresponse()
+    before = server.metrics()
+    with gate.closed():
+        connection = server.send(PATH, with_schema({"type": "string", "minLength": 5000}))
+        wait_for(lambda: (server.metrics() - before)["tank_generated_tokens_total"])
         (worker,) = working(server)
         worker.suspend()
-        assert server.ask(PATH, SHORT | {"max_tokens": 50})[0] == 200
-        worker.kill()
-        assert b'"code":"worker_lost"' in response.read()[-400:]
+    assert server.ask(PATH, SHORT | {"max_tokens": 50})[0] == 200
+    worker.send_signal(how)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        worker.resume()
+    with contextlib.closing(connection):
+        response = connection.getresponse()
+        assert response.status == status and words in response.read().decode()
     server.wait_until_idle()
+
+
+def test_a_worker_that_is_killed_while_it_prepares_is_not_the_client_s_fault(server):
+    wait_for(lambda: not working(server))
+    with contextlib.closing(server.send(PATH, with_schema({"const": "endless"}))) as connection:
+        while not select.select([connection.sock], [], [], 0.02)[0]:
+            for worker in working(server):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    worker.kill()
+        assert connection.getresponse().status == 503
+
+
+def test_the_workers_parent_is_replaced(server):
     (parent,) = psutil.Process(server.process.pid).children()
     parent.kill()
     wait_for(lambda: parent.status() == psutil.STATUS_ZOMBIE)

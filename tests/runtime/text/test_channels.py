@@ -83,9 +83,11 @@ def answered(model, text, **fields):
         Detokenizer(model.tokenizer, prompt, plan.body.stops),
     )
     generation = Generation(request, prompt, 4096, model.eos, detokenizer)
-    reply, raw = Reply(Job(plan, [generation], model.tokenizer)), b""
+    twin = Generation(request, prompt.copy(), 4096, model.eos, detokenizer.twin())
+    reply, raw = Reply(Job(plan, [generation], model.tokenizer, [twin])), b""
     for token in model.tokenizer.encode(text):
         generation.tokens.append(token)
+        generation.logprobs.append(-len(generation.logprobs))
         generation.detokenize(False)
         raw += reply.read()
     generation.detokenize(True)
@@ -131,6 +133,13 @@ def test_thoughts_answers_and_calls_reach_a_client_apart(model, stream):
 )
 def test_a_grammar_leaves_the_thoughts_free_and_holds_what_follows(model, fields, ending, accepted):
     assert allowed(model, planned(model, **fields), THINK + ending) == accepted
+
+
+def test_logprobs_are_those_of_the_final_channel(model):
+    text = f"{THINK}{ANSWER}final<|return|>"
+    entries, count = answered(model, text, logprobs=True).logprobs.content, len(model.tokenizer.encode(text))
+    assert "".join(entry.token for entry in entries) == "final"
+    assert [-entry.logprob for entry in entries] == list(range(count - 1 - len(entries), count - 1))
 
 
 def test_a_budget_ends_the_thought_and_allows_no_second(model):
