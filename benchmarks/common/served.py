@@ -18,7 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 @contextlib.contextmanager
 def serving(bundle: Path, *options: object) -> Iterator[int]:
     """Gives the port."""
-    command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json", *options]
+    command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json"]
+    # Replies are checked against Python's, where the model's own penalties do not apply.
+    command += ["--generation-config", "none", *options]
     environment = {name: value for name, value in os.environ.items() if name != "TANK_API_KEY"}
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, env=environment) as process:
         try:

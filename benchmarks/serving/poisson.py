@@ -22,6 +22,7 @@ import numpy as np
 
 import tank_runtime
 from benchmarks.serving import throughput
+from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.server.http import listening
 from tank_runtime.server.http.access import Access
 from tank_runtime.server.http.app import create_app
@@ -40,7 +41,9 @@ def load(args: argparse.Namespace, pages: int) -> tank_runtime.Model:
 def serve(args: argparse.Namespace, overlaps: bool, ready: multiprocessing.Queue) -> None:
     model = load(args, PAGES)
     model._session.overlaps &= overlaps
-    with contextlib.closing(Service(model, Settings(args.bundle, "model"))) as service:
+    with contextlib.closing(
+        Service(model, Settings(args.bundle, "model", sampling=SamplingDefaults()))
+    ) as service:
         listening.serve(create_app(service, Access(), 1 << 20), listening.bind("127.0.0.1", 0), ready.put)
 
 

@@ -97,9 +97,7 @@ class Load:
             calls = [call["function"] for part in messages(chunks) for call in part.get("tool_calls", ())]
             return (calls[0]["name"], "".join(call["arguments"] for call in calls)) == (f"f{count}", "{}")
         if kind == "bad":
-            served.send(
-                connection, plain | rng.choice([{"top_p": 2}, {"prompt": [-1]}, {"max_tokens": 10**9}])
-            )
+            served.send(connection, plain | rng.choice([{"top_p": 2}, {"prompt": [-1]}, {"max_tokens": -2}]))
             response = connection.getresponse()
             return "error" in json.loads(response.read()) and response.status == 400
         served.send(
