@@ -84,8 +84,9 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, facts: Facts) -> None:
-        self.facts, self._context = facts, facts.context
+    def __init__(self, facts: Facts, one_credential: bool = False) -> None:
+        """A planner that serves only `one_credential` may keep the tokens of its conversations."""
+        self.facts, self._context, self._one_credential = facts, facts.context, one_credential
 
     def warm_up(self) -> None:
         """Does now what the first request of some kind would."""
@@ -152,7 +153,8 @@ class Planner:
         (text, form), template = self.prompter.render(chat), self.tokenizer.template
         self._check_text(template.readable(text), "messages")
         asked = None if body.max_tokens == -1 else body.max_tokens
-        prompt = self.token_array(template.tokenize(text), "messages", asked != 0)
+        owner = (body.cache_salt, body.end_user) if self._one_credential else None
+        prompt = self.token_array(template.tokenize(text, owner), "messages", asked != 0)
         plan = Plan(body, name, [prompt], asked, body.logprobs)
         plan.reading = self.prompter.reading(chat, text, form, self._answer(plan), bool(body.stops))
         plan.param = "tools" if chat.callable_tools else plan.param

@@ -82,7 +82,7 @@ class _Worker:
     """The parent makes one, and each fork has a copy."""
 
     def __init__(self, facts: Facts) -> None:
-        self._planner = Planner(facts)
+        self._planner = Planner(facts, one_credential=True)
         self._planner.warm_up()
 
     def work(self, channel: socket.socket) -> None:

@@ -48,11 +48,11 @@ class Prompter:
         self.grammars = Grammars(tokenizer, vocab_size, eos_token_ids, self._dialect.tokens)
 
     def plain(self, answer: str) -> Reading:
-        """For a prompt that is not a chat."""
+        """Says how to constrain the reply to a prompt that is not a chat."""
         return Reading(f"start: {answer}", Markup(self._dialect.tokens, True)) if answer else Reading()
 
     def render(self, chat: Chat) -> tuple[str, CallFormat]:
-        """What `template.tokenize` takes, and the format of the model's calls."""
+        """Returns the text that `template.tokenize` takes, and the format of the model's calls."""
         if reserved := (_TEMPLATE_INPUTS | self._tokenizer.roles.keys()) & chat.chat_template_kwargs.keys():
             raise FieldError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
         continues = chat.continue_final_message
@@ -64,8 +64,9 @@ class Prompter:
             thinks = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
             variables |= {"reasoning_effort": effort, **thinks}
         messages, tools = list(map(for_template, chat.messages)), msgspec.to_builtins(chat.offered)
-        conversations = Conversations(self._tokenizer.template, self._dialect)
-        return conversations.render(messages, tools, variables | chat.chat_template_kwargs, continues)
+        if self._tokenizer.channels:
+            messages = list(map(_with_thought_in_content, messages))
+        return self._conversations.render(messages, tools, variables | chat.chat_template_kwargs, continues)
 
     def reading(self, chat: Chat, prompt: str, form: CallFormat, answer: str, has_stops: bool) -> Reading:
         """Says how to constrain and read the reply to what `render` gave."""
@@ -98,6 +99,11 @@ class Prompter:
         reading.markup = markup
         return reading
 
+    @functools.cached_property
+    def _conversations(self) -> Conversations:
+        """A model with no chat template can still take plain prompts, so this is made only for a chat."""
+        return Conversations(self._tokenizer.template, self._dialect)
+
     def _lark(self, form: CallFormat, allowed: AllowedCalls, answer: str, markup: Markup) -> str:
         rules = Rules()
         answer = answer and rules.add(answer)
@@ -126,7 +132,7 @@ class Prompter:
         reading.banned = [token for token in ids if token is not None and token < self._vocab_size]
 
     def _thought_after(self, prompt: str, chat: Chat) -> tuple[Tags | None, bool]:
-        """The tags of a thought that may come, and whether the prompt has opened it."""
+        """Returns the tags of a thought that may come, and whether the prompt has opened it."""
         if (tags := self._dialect.tags) is None:
             return None, False
         if chat.continue_final_message:
@@ -135,6 +141,13 @@ class Prompter:
             return tags if thinking else None, thinking
         end = prompt[-200:].rstrip()
         return None if end.endswith(tags.closing) else tags, end.endswith(tags.opening)
+
+
+def _with_thought_in_content(message: Json) -> Json:
+    """gpt-oss's template takes a call's thought or its text, not both, and writes either as the thought."""
+    if "tool_calls" in message and message["content"] and "reasoning_content" in message:
+        return message | {"content": f"{message['reasoning_content']}\n\n{message['content']}"}
+    return message
 
 
 def _allowed_calls(chat: Chat) -> AllowedCalls:

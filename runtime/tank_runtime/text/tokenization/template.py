@@ -6,7 +6,7 @@ import functools
 import json
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -17,6 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...errors import RequestError, SourceError
+from .chunks import ChunkCache
 from .spelling import check_text
 
 
@@ -74,27 +75,31 @@ class ChatTemplate:
         self._special = {token.content: (id_, token) for id_, token in added.items() if token.special}
         # Digits survive a template's `lower`, `trim` and `tojson`.
         self._mark = f"{secrets.randbits(96):029d}"
+        self._chunks = ChunkCache(backend, special, self._tokenize)
 
     def encode(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         return self.tokenize(self.render(messages, **variables))
 
     def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
-        """The prompt, with placeholders."""
+        """Returns the prompt, with placeholders for the special-token text in the messages."""
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list with at least one message.")
         variables["messages"] = [_flatten(message) for message in messages]
         return self._render(self._hide(variables))
 
     def readable(self, text: str) -> str:
-        """`text` with what its placeholders stand for."""
+        """Returns `text` with its placeholders replaced by what they stand for."""
         if self._mark not in text:
             return text
         hidden = {id_: content for content, (id_, _) in self._special.items()}
         return re.sub(rf"{self._mark}(\d{{10}})", lambda match: hidden.get(int(match[1]), ""), text)
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids of what `render` gave."""
+    def tokenize(self, text: str, owner: Hashable | None = None) -> list[int]:
+        """Returns the ids of what `render` gave. With an `owner`, it reuses the work on earlier turns."""
         check_text(text)
+        return self._tokenize(text) if owner is None else self._chunks.encode(text, owner)
+
+    def _tokenize(self, text: str) -> list[int]:
         if self._mark not in text:
             return list(self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
         text = self.readable(self._pattern.sub(lambda match: self._alias(match[0]), text))
