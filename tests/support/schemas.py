@@ -78,7 +78,10 @@ class Schemas:
                     {"type": "integer", "minimum": 10, "maximum": 600, "multipleOf": 5},
                     lambda: 5 * rng.randint(2, 120),
                 ),
-                ({"type": "number", "exclusiveMinimum": 0, "maximum": 1}, lambda: rng.choice([0.25, 1])),
+                (
+                    {"type": "number", "exclusiveMinimum": 0, "maximum": 1},
+                    lambda: rng.choice([0.25, 1, 1e-5]),
+                ),
                 ({"type": ["boolean", "null"]}, lambda: rng.choice([True, False, None])),
             ]
         )

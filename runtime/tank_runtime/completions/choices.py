@@ -24,7 +24,7 @@ def prepare_choices(engine: Engine, request: Request, reading: Reading | None, n
         stop = [*request.stop, *reading.forbidden]
         bias = {**request.logit_bias, **dict.fromkeys(reading.banned, -100.0)}
         request = dataclasses.replace(request, stop=stop, logit_bias=bias, markup=reading.markup)
-    # The choices of one seed are not those of the next seed.
+    # The seeds are far apart, so that requests with neighbouring seeds share no choice.
     seeds = [None if request.seed is None else int(request.seed) + (choice << 40) for choice in range(n)]
     return engine.prepare_choices(request, seeds)
 
@@ -42,6 +42,7 @@ class Parts:
         answer = self._read_answer(text, reason)
         if not parts and len(answer) < 2:
             return answer
+        # With channels, a call is an aside that ends the reply, so the answer's text goes before it.
         place = next((at for at, (kind, _) in enumerate(parts) if kind == "call"), len(parts))
         self._called |= place < len(parts)
         parts[place:place] = answer
@@ -72,7 +73,7 @@ def text_of(parts: Sequence[Part], wanted: Kind) -> str:
 
 
 def calls_of(parts: Sequence[Part]) -> list[dict[str, Any]]:
-    """In OpenAI's shape. Arguments that go on from earlier parts come first, with no id and no name."""
+    """Returns calls in OpenAI's shape. Arguments that continue an earlier call come first, with no name."""
     calls: list[dict[str, Any]] = []
     for kind, text in parts:
         if kind == "call":

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from ..text.messages import Chat
 
 
-class Steering(TypedDict, total=False):
-    """As `Request` has them."""
+class LogitOptions(TypedDict, total=False):
+    """These go to the fields of `Request` with the same names."""
 
     min_p: float
     min_tokens: int
@@ -33,12 +33,12 @@ class Constraint(TypedDict, total=False):
     grammar: str
 
 
-class Options(Steering, Constraint, total=False):
+class Options(LogitOptions, Constraint, total=False):
     pass
 
 
 class Conversation(TypedDict, total=False):
-    """As `Chat` has them."""
+    """These go to the fields of `Chat` with the same names."""
 
     tools: Sequence[Mapping[str, Any]]
     tool_choice: str | Mapping[str, Any]
@@ -51,7 +51,7 @@ class Conversation(TypedDict, total=False):
 
 
 class Sampling(TypedDict, total=False):
-    """What `generate` also takes by position, in that order."""
+    """`generate` also takes these by position, in that order."""
 
     max_tokens: int | None
     temperature: float
@@ -71,7 +71,7 @@ def _given(options: Mapping[str, Any], kind: type) -> dict[str, Any]:
 
 
 def request_settings(options: Mapping[str, Any], chat: bool) -> dict[str, Any]:
-    """The keywords of a `Request`."""
+    """Returns the keywords of a `Request`, and refuses an unknown option."""
     known = {*Sampling.__annotations__, *(ChatOptions if chat else Options).__annotations__}
     if unknown := options.keys() - known:
         raise RequestError(f"There is no option {min(unknown)!r}. Use: {', '.join(sorted(known))}.")
@@ -80,11 +80,11 @@ def request_settings(options: Mapping[str, Any], chat: bool) -> dict[str, Any]:
     sampling = {name: options[name] for name in Sampling.__annotations__ if name in options}
     stop = sampling.get("stop")
     stops = () if stop is None else (stop,) if isinstance(stop, str) else stop
-    return {"max_tokens": None, **sampling, **_given(options, Steering), "stop": stops}
+    return {"max_tokens": None, **sampling, **_given(options, LogitOptions), "stop": stops}
 
 
 def answer_rule(options: Mapping[str, Any]) -> str:
-    """The rule that the answer must fit, or "" for any text."""
+    """Returns the rule that the answer must fit, or "" for any text."""
     if not (given := _given(options, Constraint)):
         return ""
     from ..text.grammars.structures import structure_rule
@@ -101,7 +101,7 @@ def as_chat(messages: object, options: Mapping[str, Any]) -> Chat:
 
 
 def _as_sent(fields: dict[str, Any]) -> dict[str, Any]:
-    """As a server would get them."""
+    """Takes the fields through JSON, so that Python and the server accept the same values."""
     try:
         return msgspec.json.decode(msgspec.json.encode(fields), type=dict[str, Any])
     except (TypeError, ValueError, RecursionError) as error:

@@ -13,7 +13,7 @@ from .choices import calls_of, ranked, text_of
 
 @dataclass(frozen=True)
 class Completion:
-    #: Without special tokens or the stop string. Empty if the bundle has no tokenizer.
+    #: It has no special tokens and no stop string. It is empty if the bundle has no tokenizer.
     text: str
     #: The new tokens, with the one that ended them.
     token_ids: list[int]
@@ -22,9 +22,9 @@ class Completion:
     finish_reason: str
     #: The thoughts of a model that keeps them apart from its answer.
     reasoning: str = ""
-    #: In OpenAI's shape.
+    #: The calls have OpenAI's shape.
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    #: If asked for: that of each of `token_ids`, and at each the likeliest ids with theirs.
+    #: If asked for, these give each new token's log-probability, and the likeliest ids in its place.
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
 
@@ -38,7 +38,7 @@ class Completion:
 @dataclass(frozen=True)
 class Score:
     token_ids: list[int]
-    #: Of each token but the first, after those before it, and at each the likeliest ids with theirs.
+    #: These give the log-probability of each token but the first, and the likeliest ids in its place.
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
 

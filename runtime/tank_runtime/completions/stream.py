@@ -32,7 +32,7 @@ class Stream:
                 self._abort()
 
     def parts(self) -> Iterator[Part]:
-        """Each piece with its kind: "text", "thought", "call" (a function's name) or its "arguments"."""
+        """Yields each piece with its kind: "text", "thought", "call" (a function's name) or "arguments"."""
         while True:
             if self._unsent and (self._engine or self._completion):
                 yield self._unsent.popleft()
@@ -42,7 +42,7 @@ class Stream:
                 self._advance()
 
     def result(self) -> Completion:
-        """All of the reply, which it waits for. Of a closed stream, as much as had been read."""
+        """Waits for the whole reply and returns it. A closed stream gives as much as had been read."""
         while not self._completion:
             self._advance()
         return self._completion

@@ -1,1 +1,1 @@
-"""Text to tokens and back: tokenizers, chat templates, stop strings and grammars."""
+"""Text to tokens and back: tokenizers, chats, tool calls, grammars and the readers of replies."""

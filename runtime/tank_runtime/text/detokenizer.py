@@ -12,7 +12,7 @@ from .reply.thoughts import Markup, Thoughts
 from .tokenization.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-#: Surrogates, which no decoded text has. While stop strings are looked for, each stands for a special token.
+#: No decoded text has surrogates, so one can stand for a special token while stop strings are looked for.
 _MARKS = range(0xD800, 0xE000)
 
 
@@ -30,10 +30,10 @@ class Detokenizer:
         prompt: Sequence[int],
         stop: Sequence[str] = (),
         markup: Markup | None = None,
-        least: int = 0,
+        min_tokens: int = 0,
     ) -> None:
-        """Stop strings are looked for only after `least` tokens."""
-        self._least = least
+        """Stop strings are looked for only after `min_tokens` tokens."""
+        self._tokens_before_stops = min_tokens
         self._tokenizer, self._markup = tokenizer, markup or Markup({}, False)
         self._starts_text = not any(map(tokenizer.piece, reversed(prompt)))
         marks = tokenizer.channels
@@ -75,14 +75,15 @@ class Detokenizer:
         return next((search.cut_off for search in self._searches if search.stopped), "")
 
     def twin(self) -> Detokenizer:
-        """Another for the same prompt and stop strings. Call it before `push`."""
+        """Returns a detokenizer for another reply to the same request. Call it before `push`."""
         twin = copy.copy(self)
         twin._start()
         return twin
 
     def push(self, token: int) -> str:
-        """The text that `token` settles."""
-        markup, channels, self._least = self._markup, self.channels, self._least - 1
+        """Returns the text that is certain once `token` has come."""
+        markup, channels = self._markup, self.channels
+        self._tokens_before_stops -= 1
         if token in markup.tokens and (markup.throughout or (channels and not channels.answering)):
             piece = markup.tokens[token].encode()
         elif token in self._marks:
@@ -102,13 +103,13 @@ class Detokenizer:
         return self._until_stop(text, False) if self._searches else text
 
     def flush(self) -> str:
-        """What was held back when the tokens ended."""
+        """Returns what was held back when the tokens ended."""
         text = self._utf8.decode(b"", final=True)
         return self._until_stop(self.channels.push(None, text) if self.channels else text, True)
 
     def _until_stop(self, text: str, final: bool) -> str:
         """With marks there are two searches: the second is for a plain string that a mark interrupts."""
-        if self._least >= 0 and self._searches and not final:
+        if self._tokens_before_stops >= 0 and self._searches and not final:
             return text.translate(self._unmarked)
         for search in self._searches:
             text = search.push(text, final or self.stopped)

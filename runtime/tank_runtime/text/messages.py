@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from ..errors import RequestError
 
 Json = dict[str, Any]
-#: Of a function's name, as a regex's class.
+#: A function's name is made of this regex class.
 NAME_CHARACTERS = r"\w.:/-"
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 S = TypeVar("S", bound=Struct)
@@ -149,7 +149,7 @@ class Chat(Closed, kw_only=True):
     #: A thought is ended once it has this many tokens.
     thinking_budget: Annotated[int, Meta(ge=0)] | None = None
     chat_template_kwargs: Json = {}
-    #: By default, unless the final message is continued.
+    #: None means true, unless the final message is continued.
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
@@ -176,5 +176,5 @@ class Structure(Closed):
     json_object: bool | None = None
     regex: str | None = None
     choice: Annotated[list[str], Meta(min_length=1)] | None = None
-    #: In GBNF or Lark.
+    #: It is written in GBNF or Lark.
     grammar: str | None = None

@@ -142,6 +142,11 @@ def test_a_call_s_json_may_have_any_blanks(families, text, strict):
         ({"enum": ["1", 2]}, "1", "1"),
         ({"allOf": [{"type": "string"}, {"maxLength": 1}]}, "12", "12"),
         ({"$ref": "https://example.invalid/other"}, "12", 12),
+        (
+            {"anyOf": [{"type": "string", "pattern": "^(1+)+$"}, {"type": "null"}]},
+            "1" * 99 + "2",
+            "1" * 99 + "2",
+        ),
         ({}, '"quoted"', '"quoted"'),
     ],
 )
@@ -159,6 +164,13 @@ def test_a_long_string_under_a_large_limit(families, name, strict):
         arguments_read(family, family.reading(tools=tools_of({"f": schema}, strict=strict)), written)
         == written
     )
+
+
+def test_a_thousand_tools(families):
+    family, schemas = families["glm"], {f"space.f{index}": {} for index in range(1024)}
+    assert family.said(family.spell([("space.f100", {})]), tools=tools_of(schemas)).calls == [
+        ("space.f100", {})
+    ]
 
 
 def test_objects_with_more_properties_than_flags(families):

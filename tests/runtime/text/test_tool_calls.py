@@ -64,6 +64,7 @@ def accepts(tokenizer, form, otherwise, several, text):
         (HERMES, json_rule({"type": "string"}), '"a <tool_call>"', []),
         (LLAMA_3, "", "", [SAY]),
         (LLAMA_3, "", '{"other": {"name": "say"}}', []),
+        (LLAMA_3, "", '{"name": "sayings", "parameters": {}}', []),
         (LLAMA_3, None, "", [NO]),
     ],
 )
@@ -92,7 +93,7 @@ def test_what_the_grammar_allows_is_read_back_however_it_is_cut(tokenizer, form,
         (HERMES, "", HERMES.spell(NO) + "\n" + HERMES.spell(NO)),
         (HERMES, None, "Text"),
         (HERMES, BOOLEAN, "Text"),
-        (LLAMA_3, "", LLAMA_3.spell(("other", {}))),
+        (LLAMA_3, None, LLAMA_3.spell(("other", {}))),
         (LLAMA_3, "", LLAMA_3.spell(("say", []))),
     ],
 )

@@ -22,6 +22,8 @@ from .raw_strings import pass_raw_string, raw_string_terminal
 #: One value of each type that is not a string.
 _OTHER_TYPES: list[Any] = [None, True, 0, 0.5, [], {}]
 _NOT_JSON = object()
+#: A reply is read where it can hold up others. A schema that takes more steps counts as allowing anything.
+_MOST_STEPS = 3000
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class _Parameter:
         self._references, self._key = References(parameters), key
         self._found: dict[int, Json | None] = {}
         self._schema: Json | None = None
+        self._count_steps = Validator(self._references, most_steps=_MOST_STEPS).count_steps
         with contextlib.suppress(RequestError, RecursionError):
             self._schema = self._find(parameters)
 
@@ -98,7 +101,7 @@ class _Parameter:
 
     def fits(self, value: Any, only_types: bool = False) -> bool:
         try:
-            return Validator(self._references, only_types).fits(self._schema, value)
+            return Validator(self._references, only_types, _MOST_STEPS).fits(self._schema, value)
         except (RequestError, RecursionError):
             return True
 
@@ -107,6 +110,7 @@ class _Parameter:
         if not isinstance(schema, dict):
             return None
         if id(schema) not in self._found:
+            self._count_steps(schema)
             self._found[id(schema)] = None  # A schema may refer to itself.
             inner = keyword(schema, "allOf", list, [])
             if "$ref" in schema:

@@ -23,9 +23,12 @@ class AllowedCalls(NamedTuple):
 
 
 def name_stems(form: CallFormat, functions: list[Function]) -> dict[str, str]:
-    """Maps each function's name to the shortest of its beginnings that is a whole name, with its ending."""
+    """Maps each function's name to its stem: the shortest start of it that is some function's whole name.
+
+    A stem includes the character after the name, where the syntax has one, so it is rarely a shorter name.
+    """
     stems, stem = {}, None
-    ending = "" if form.id_marker else form.middle
+    ending = "" if form.id_marker else form.middle[:1]
     for text in sorted(function.name + ending for function in functions):
         if stem is None or not text.startswith(stem):
             stem = text
@@ -64,24 +67,32 @@ class CallRules:
     def reply(self, leading_token: int | None) -> str:
         """The rule for what follows a thought, or for a whole reply that has none."""
         rules, trigger = self._rules, literal(self._form.trigger)
-        first = trigger if leading_token is None else f"<[{leading_token}]>? {trigger}"
-        without_calls = [] if self._allowed.required else [self._answer]
-        if self._free_text and self._form.tagged:
-            first, without_calls = rules.lazy(f"TEXT {trigger}"), ["TEXT"]
-        elif self._free_text:
-            without_calls = [rules.terminal(f"TEXT & ~({trigger} TEXT)")]
-        return rules.add(either([f"{first} {self._run} {self._later_calls(_BLANKS)}", *without_calls]))
+        if not self._free_text:
+            options = [f"{trigger} {self._run}"]
+        elif self._form.tagged:
+            options = [f"{rules.lazy(f'TEXT {trigger}')} {self._run}"]
+        else:
+            # An answer in JSON may begin as a call does, so only a known name makes it one.
+            options = [self._run_from_name("")]
+        if leading_token is not None:
+            options.append(f"<[{leading_token}]> {trigger} {self._run}")
+        calls = f"{either(options)} {self._later_calls(_BLANKS)}"
+        return rules.add(calls if self._allowed.required else either([calls, self._answer or "TEXT"]))
 
     def within_thought(self, closing: str) -> str:
         """The rule for a thought that a call interrupts, and for the rest of that reply."""
-        # Stems that go on alike share a terminal, as the lexer slows with each that is open to any text.
+        later = self._later_calls(f"{_BLANKS} ({literal(closing)} {_BLANKS})?")
+        return self._rules.add(f"{self._run_from_name('TEXT')} {later}")
+
+    def _run_from_name(self, before: str) -> str:
+        """A run of calls after the terminal `before`. It binds the model only once it has written a name."""
+        # Stems that go on alike share a terminal, as each one that is open to any text slows the lexer.
         stems = defaultdict(list)
         for stem, rests in self._after_stem.items():
             stems[either(rests)].append(literal(stem))
-        head = literal(self._form.opening + self._form.head)
-        first = (f"{self._rules.lazy(f'TEXT {head} {either(each)}')} {rest}" for rest, each in stems.items())
-        later = self._later_calls(f"{_BLANKS} ({literal(closing)} {_BLANKS})?")
-        return self._rules.add(f"{either(first)} {self._end_of_run} {later}")
+        head = f"{before} {literal(self._form.opening + self._form.head)}"
+        first = (f"{self._rules.lazy(f'{head} {either(each)}')} {rest}" for rest, each in stems.items())
+        return f"{either(first)} {self._end_of_run}"
 
     def _later_calls(self, gap: str) -> str:
         """The reply can always end here, so that no blank commits the model to one more call."""

@@ -21,7 +21,11 @@ class CallReader:
     ) -> None:
         self._form, self._only_whole = form, only_whole
         self._functions = {function.name: function for function in functions}
-        self._free_text = free_text and form.tagged
+        self._free_text = free_text
+        #: A call begins with one of these.
+        self._starts = [form.trigger]
+        if not form.tagged:
+            self._starts = [form.head + name + form.middle[:1] for name in self._functions]
         self._scanner, self._in_arguments = Scanner(self._parse), False
         self._unsent: list[Part] = []
         #: Whether the text has calls, and none that was broken off.
@@ -34,11 +38,15 @@ class CallReader:
 
         `cut_off` is what the model wrote after the end of the text, from a stop string on.
         """
-        scan, trigger = self._scanner, self._form.trigger
+        scan = self._scanner
         parts, self._unsent = self._unsent + scan.push(text, False), []
         if reason is not None:
             fragment = scan.held.lstrip()
-            if fragment and cut_off and trigger.startswith((fragment + cut_off)[: len(trigger)]):
+            if (
+                fragment
+                and cut_off
+                and any(each.startswith((fragment + cut_off)[: len(each)]) for each in self._starts)
+            ):
                 scan.kind_at_end = None
             parts += scan.push("", True)
         if self._only_whole and self._in_arguments and reason != "length":
@@ -47,10 +55,10 @@ class CallReader:
         return parts
 
     def _parse(self, scan: Scanner) -> Wait[None]:
-        if self._free_text:
-            yield from scan.pass_until(self._form.trigger, "text", trim=True)
-        elif not (yield from scan.takes(self._form.trigger)):
+        form = self._form
+        if not ((self._free_text and form.tagged) or (yield from scan.sees_any(self._starts))):
             yield from scan.pass_all()
+        yield from scan.pass_until(form.trigger, "text", trim=True)
         while (yield from self._pass_run(scan)):
             yield from self._pass_to_trigger(scan)
 

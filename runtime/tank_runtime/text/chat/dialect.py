@@ -31,7 +31,8 @@ class Dialect:
             (self.form and lists_tools) or "tool_use" in tokenizer.templates or tokenizer.channels
         )
         sample = (self.form or HERMES).spell(*[("f", {"a": "b"})] * 2)
-        sample += "".join([*self.tags[:2], *self.tags.answer]) if self.tags else ""
+        if self.tags:
+            sample += "".join([self.tags.opening, self.tags.closing, *self.tags.answer])
         #: The special tokens in its calls and thoughts, with their text.
         self.tokens = {
             tokenizer.special.ids[each]: each for each in tokenizer.special.pattern.findall(sample)
@@ -39,12 +40,12 @@ class Dialect:
 
 
 def _writes(form: CallFormat, text: str) -> bool:
-    """Some templates put an id after the arguments."""
+    """The end of the call is not compared, as some templates put an id after the arguments."""
     return form.spell(("probe", _ARGUMENTS)).removesuffix(form.tail + form.closing) in text
 
 
 def _probe(tokenizer: Tokenizer) -> str:
-    """All that the template makes of one call. It may refuse any of these ways to give it one."""
+    """Renders one call in several ways, since the template may refuse any of them, and joins the results."""
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}}
     function = {"name": "probe", "description": _DESCRIPTION, "parameters": parameters}
     texts = []

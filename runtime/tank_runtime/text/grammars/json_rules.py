@@ -32,6 +32,8 @@ _UNCONSTRAINED = {
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
     "string": rf'/"({_UNESCAPED}|\\["\\\/bfnrt]|{_NUMBERED})*"/',
 }
+#: llguidance writes a bounded number without an exponent, which would cut 1e-05 to 1.
+_SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"
 
 
 class JsonRules:
@@ -109,6 +111,8 @@ class JsonRules:
             inside = self._items(branch)
             return inside and f"{self.punctuation('[')} {inside} {self.punctuation(']')}"
         body = _constrained_scalar(json.dumps([branch.type, *_scalar_keywords(branch)]))
+        if body and _allows_all_fractions(branch):
+            return either([self.rules.add(body), self.rules.terminal(_SMALL_NUMBER)])
         return body and self.rules.add(body)
 
     def terminal(self, branch: Branch) -> str | None:
@@ -202,6 +206,15 @@ def _scalar_keywords(branch: Branch) -> list[dict[str, Any]]:
     names = _STRING_KEYWORDS if branch.type == "string" else _NUMBER_KEYWORDS
     own = ({name: each[name] for name in names if name in each} for each in branch.schemas)
     return list(filter(None, own))
+
+
+def _allows_all_fractions(branch: Branch) -> bool:
+    """Whether every number between 0 and 1 fits."""
+    if branch.type != "number" or branch.values("multipleOf", object):
+        return False
+    lower = branch.values("minimum", int | float) + branch.values("exclusiveMinimum", int | float)
+    upper = branch.values("maximum", int | float) + branch.values("exclusiveMaximum", int | float)
+    return all(bound <= 0 for bound in lower) and all(bound >= 1 for bound in upper)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from .rules import Rules, either, regex
 
@@ -14,11 +14,14 @@ _ATOM = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
 _NOT_REGULAR = re.compile(r"[$^]|\(\?<?[=!]|\\[bB1-9]")
 #: `may_match` runs while a reply is read, where it must not hold up other replies.
 _LONGEST_CHECKED = 1000
+_LIMITS = LLParserLimits(initial_lexer_fuel=50_000, step_lexer_fuel=20_000, max_lexer_states=2000)
+#: Each unclosed bracket makes `_ATOM` search the rest of the pattern.
+_MOST_BRACKETS = 1000
 
 
 def pattern_terminal(pattern: str) -> str | None:
     """Returns a terminal for the strings that match, or None if the pattern is beyond a terminal."""
-    if len(pattern) > _LONGEST_CHECKED**2 or pattern.count("[") > _LONGEST_CHECKED:
+    if pattern.count("[") > _MOST_BRACKETS:
         return None
     alternatives: list[list[str]] = [[]]
     depth = 0
@@ -43,8 +46,9 @@ def may_match(pattern: str, text: str) -> bool:
     if max(len(pattern), len(text)) > _LONGEST_CHECKED or not (terminal := pattern_terminal(pattern)):
         return True
     rules = Rules()
-    matcher = LLMatcher(_bytes_as_tokens(), rules.lark(rules.terminal(terminal)), log_level=0)
-    return matcher.is_error() or (matcher.consume_tokens(list(text.encode())) and matcher.is_accepting())
+    matcher = LLMatcher(_bytes_as_tokens(), rules.lark(rules.terminal(terminal)), log_level=0, limits=_LIMITS)
+    tokens = [*text.encode(), _bytes_as_tokens().eos_token]
+    return matcher.validate_tokens(tokens) == len(tokens) or matcher.is_error()
 
 
 @functools.cache

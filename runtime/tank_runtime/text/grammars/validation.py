@@ -11,6 +11,7 @@ import operator
 from fractions import Fraction
 from typing import Any
 
+from ...errors import RequestError
 from ..messages import Json
 from .patterns import may_match
 from .schemas import References, constants_of, item_schemas, keyword, member_schemas, type_of, types_of
@@ -21,6 +22,7 @@ _BOUNDS = {
     "exclusiveMinimum": operator.gt,
     "exclusiveMaximum": operator.lt,
 }
+_STEPS_PER_PATTERN = 100
 #: What follows "min" and "max" in the keywords that bound the size of each type.
 SIZE_KEYWORDS = {"string": "Length", "array": "Items", "object": "Properties"}
 
@@ -28,8 +30,10 @@ SIZE_KEYWORDS = {"string": "Length", "array": "Items", "object": "Properties"}
 class Validator:
     """With `only_types`, it checks nothing but the type of the outermost value."""
 
-    def __init__(self, references: References, only_types: bool = False) -> None:
-        self._references, self._only_types = references, only_types
+    def __init__(
+        self, references: References, only_types: bool = False, most_steps: float = math.inf
+    ) -> None:
+        self._references, self._only_types, self._steps_left = references, only_types, most_steps
         #: An entry holds its schema and its value, so that their ids stay theirs.
         self._known: dict[tuple[int, int], tuple[bool, Any, Any]] = {}
 
@@ -38,10 +42,18 @@ class Validator:
             return schema is not False
         key = id(schema), id(value)
         if key not in self._known:
+            self.count_steps(schema, len(value) if isinstance(value, dict) else 1)
             self._known[key] = True, schema, value  # A schema may refer to itself.
             fits = self._fits_own_keywords(schema, value) and self._fits_subschemas(schema, value)
             self._known[key] = fits, schema, value
         return self._known[key][0]
+
+    def count_steps(self, schema: Json, keys: int = 1) -> None:
+        """Raises if a visit to `schema`, for a value with so many keys, would pass `most_steps`."""
+        patterns = keys * len(keyword(schema, "patternProperties", dict, {})) + int("pattern" in schema)
+        self._steps_left -= 1 + _STEPS_PER_PATTERN * patterns
+        if self._steps_left < 0:
+            raise RequestError("The schema is too large to check a value against.")
 
     def _fits_subschemas(self, schema: Json, value: Any) -> bool:
         groups = [keyword(schema, name, list) for name in ("anyOf", "oneOf") if name in schema]

@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from .scanning import Part
 
 _LONGEST_HEADER = 1024
-#: Any part of a reply but its text.
+#: An aside is any part of a reply but its answer's text.
 Aside = Part
 
 
@@ -35,13 +35,13 @@ TEXTS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", 
 
 
 def find_marks(id_of: Callable[[str], int | None]) -> Marks | None:
-    """None for a vocabulary that has no channels."""
+    """Returns None for a vocabulary that has no channels."""
     ids = [token for token in map(id_of, TEXTS) if token is not None]
     return Marks(*ids) if len(ids) == len(TEXTS) else None
 
 
 def ending_replies(ids: Sequence[int], marks: Marks | None) -> tuple[int, ...]:
-    """A model's EOS ids, put right: with channels a call ends a reply, and the end of a message does not."""
+    """Corrects a model's EOS ids: with channels a call ends a reply, and the end of a message does not."""
     kept = [token for token in ids if not marks or token != marks.end]
     return tuple(dict.fromkeys([*kept, marks.finish, marks.call] if marks else kept))
 
@@ -55,13 +55,13 @@ def opens_reply(marks: Marks, prompt: Sequence[int], piece: Callable[[int], byte
 class Channels:
     """Sorts the text of one reply."""
 
-    #: As in `Thoughts`. A tag here is always one token.
+    #: A tag here is always one token, so the text never stops inside one.
     within_tag = False
 
     def __init__(self, marks: Marks) -> None:
         self._marks, self._header = marks, ""
         self._within: Literal["header", "answer", "thought", "arguments"] = "header"
-        #: What is not the answer. Another thread may take from it.
+        #: These are the parts that are not the answer. Another thread may take from it.
         self.asides: deque[Aside] = deque()
 
     @property
@@ -73,14 +73,15 @@ class Channels:
         return self._within == "answer"
 
     def push(self, token: int | None, text: str) -> str:
-        """As much of a token's `text` as belongs to the answer."""
+        """Returns as much of a token's `text` as belongs to the answer."""
         marks = self._marks
         if token in (marks.end, marks.start) or (token == marks.channel and self._within != "header"):
             self._within, self._header = "header", ""
         if self._within == "answer":
             return text
         if self._within != "header":
-            self.asides += [(self._within, text)] if text else []
+            if text:
+                self.asides.append((self._within, text))
         elif token == marks.message:
             self._open()
         elif len(self._header) < _LONGEST_HEADER and token is not None:

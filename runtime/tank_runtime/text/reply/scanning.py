@@ -46,19 +46,19 @@ class Scanner:
         return self.held.startswith(literal)
 
     def takes(self, literal: str) -> Wait[bool]:
-        """As `sees`, and moves past it."""
+        """Moves past `literal` if it comes next, and returns whether it did."""
         if found := (yield from self.sees(literal)):
             self.take(len(literal))
         return found
 
     def span(self, characters: str) -> Wait[str]:
-        """Takes as many of a regex's class of characters as come next, once another has followed them."""
+        """Takes the run of `characters`, a regex's class, that comes next. It waits for the run to end."""
         while not (other := re.search(f"[^{characters}]", self.held)):
             yield
         return self.take(other.start())
 
     def sees_any(self, literals: Iterable[str]) -> Wait[str | None]:
-        """The first of `literals` that comes next, if any does."""
+        """Returns the first of `literals` that comes next, if any does."""
         for literal in literals:
             if (yield from self.sees(literal)):
                 return literal

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 
 class Stops:
-    """The strings, indexed. A character then costs a few calls, however many it nearly matches."""
+    """An index of stop strings. A character costs a few calls, however many strings it nearly matches."""
 
     def __init__(self, strings: Iterable[str]) -> None:
         self._sorted = sorted(set(strings))
@@ -37,7 +37,7 @@ class Search:
         self._stops, self._held = stops, ""
         #: Whether a string has appeared, and which.
         self.stopped, self.found = False, ""
-        #: That string and the rest of the piece that completed it.
+        #: This is that string with the rest of the piece that completed it.
         self.cut_off = ""
 
     def push(self, new: str, final: bool = False) -> str:
