@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 @contextlib.contextmanager
-def serving(bundle: Path, *options: object) -> Iterator[int]:
-    """Gives the port."""
-    command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json"]
+def serving(bundle: Path, *options: object, program: tuple[object, ...] = ("tank_runtime",)) -> Iterator[int]:
+    """Gives the port. `program` is a module that takes the place of `tank`, and its first arguments."""
+    command = [sys.executable, "-m", *program, "serve", bundle, "--port", 0, "--json"]
     # Replies are checked against Python's, where the model's own penalties do not apply.
     command += ["--generation-config", "none", *options]
     environment = {name: value for name, value in os.environ.items() if name != "TANK_API_KEY"}
