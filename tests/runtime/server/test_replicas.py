@@ -43,6 +43,19 @@ def received(server):
     return counts
 
 
+def check_that_ray_asks_for_its_token(cluster):
+    import grpc
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    (control,) = (each for each in cluster if each.name() == "gcs_server")
+    (port,) = {each.laddr.port for each in control.net_connections() if each.status == "LISTEN"}
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        ask = gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).GetClusterId
+        with pytest.raises(grpc.RpcError) as caught:
+            ask(gcs_service_pb2.GetClusterIdRequest(), timeout=60)
+    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
 def check_that_clients_are_kept_apart(server):
     def cached(key, **more):
         body = {"prompt": [7] * 40, "max_tokens": 1} | more
@@ -70,6 +83,7 @@ def test_a_replica_is_killed_under_load(toy_bundle, tmp_path):
         cluster = psutil.Process(server.process.pid).children(recursive=True)
         listening = {s.laddr.ip for each in cluster for s in each.net_connections() if s.status == "LISTEN"}
         assert {ip.removeprefix("::ffff:") for ip in listening} <= {"127.0.0.1", "::1"}
+        check_that_ray_asks_for_its_token(cluster)
 
         with ThreadPoolExecutor(32) as pool, gate.closed():
             doomed = server.client.completions.create(model="toy", prompt="", stream=True, extra_body=WORK)

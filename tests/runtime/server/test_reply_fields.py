@@ -12,6 +12,7 @@ from support.scripted import HI, TOOLS
 from support.served import both_ways, call, chat, message, post, respond, scripted_server
 from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.model import Model
+from tank_runtime.server.replies import alignment
 
 OWN = SamplingDefaults(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05)
 BODIES = {
@@ -135,6 +136,12 @@ def test_a_chat_s_logprobs_spell_its_content(served, stream, text, fields, conte
     entries, found = logprobs_and_content(served, text, stream, **fields)
     assert (found, b"".join(bytes(entry["bytes"]) for entry in entries).decode()) == (content, content)
     assert all(len(entry["top_logprobs"]) == 1 for entry in entries)
+
+
+def test_a_thought_is_not_held_whole_to_find_the_text_after_it(served, monkeypatch):
+    monkeypatch.setattr(alignment, "_KEPT_CHARACTERS", 8)
+    entries, content = logprobs_and_content(served, f"<think>{'é a' * 20}</think>a é", False)
+    assert b"".join(bytes(entry["bytes"]) for entry in entries).decode() == content == "a é"
 
 
 def test_each_logprob_belongs_to_its_own_token(served, monkeypatch):

@@ -225,14 +225,14 @@ def test_a_text_that_cannot_fit_is_not_tokenized_to_its_end(toy, monkeypatch):
 
 
 def test_small_work_goes_first_and_a_task_that_left_takes_no_turn():
-    lane, order = Limiter(1), []
+    limiter, order = Limiter(1), []
 
     async def work(size):
-        async with lane.turn(size):
+        async with limiter.turn(size):
             order.append(size)
 
     async def story():
-        async with lane.turn():
+        async with limiter.turn():
             tasks = [asyncio.create_task(work(size)) for size in (10**7, 2, 10**6, 1)]
             await asyncio.sleep(0)
             tasks[1].cancel()

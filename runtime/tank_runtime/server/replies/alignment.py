@@ -11,6 +11,9 @@ from ...text.chat.prompting import Reading
 from ...text.reply.scanning import Part
 from ...text.tokenization.tokenizer import Tokenizer
 
+#: Of a long thought or call, only this many characters are kept. No stop string holds back as many.
+_KEPT_CHARACTERS = 4096
+
 
 @dataclass(slots=True)
 class Span:
@@ -94,6 +97,9 @@ class Alignment:
                 self._locate(text)
             elif kind == "call":
                 self._after_call = True
+        if parts and (surplus := len(self._pending) - _KEPT_CHARACTERS) > 0:
+            self._pending, self._cursor = self._pending[surplus:], self._cursor + surplus
+            self._settle(self._cursor)
         return parts
 
     def _locate(self, text: str) -> None:
