@@ -34,6 +34,10 @@ class Family:
     #: a model that has only the head's block, and maps the prefixes of the head's tensors to that model's.
     #: A tensor whose new name does not start with "model." is a copy of one of the target's.
     mtp: Callable[[Any], tuple[ModelConfig, dict[str, str]]] | None = None
+    #: Whether torchtune interleaves the rows of q and k, so that its adapters must be reordered.
+    torchtune_interleaves: bool = False
+    #: Whether the rows of gate and up alternate in the checkpoint's stacks of experts.
+    gate_and_up_alternate: bool = False
 
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""

@@ -91,4 +91,13 @@ _GGUF = GgufStyle(
     dtype="bf16",
     settings=sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"},
 )
-FAMILY = Family("GptOssForCausalLM", GptOss, read_config, MODULES, llama.adapt, _GGUF, separate=separate)
+FAMILY = Family(
+    "GptOssForCausalLM",
+    GptOss,
+    read_config,
+    MODULES,
+    llama.adapt,
+    _GGUF,
+    separate=separate,
+    gate_and_up_alternate=True,
+)

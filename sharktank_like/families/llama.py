@@ -104,4 +104,4 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 
 GGUF = GgufStyle("llama", interleaved=True, biases=LINEARS, scalings=tuple(SCALINGS))
-FAMILY = Family("LlamaForCausalLM", Llama, read_config, MODULES, adapt, GGUF)
+FAMILY = Family("LlamaForCausalLM", Llama, read_config, MODULES, adapt, GGUF, torchtune_interleaves=True)

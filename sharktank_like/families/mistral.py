@@ -19,4 +19,12 @@ def read_config(fields: Fields) -> ModelConfig:
     return with_window(config, fields, read_window(fields, 4096), range(config.layers))
 
 
-FAMILY = Family("MistralForCausalLM", llama.Llama, read_config, llama.MODULES, llama.adapt, llama.GGUF)
+FAMILY = Family(
+    "MistralForCausalLM",
+    llama.Llama,
+    read_config,
+    llama.MODULES,
+    llama.adapt,
+    llama.GGUF,
+    torchtune_interleaves=True,
+)

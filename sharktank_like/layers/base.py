@@ -54,8 +54,8 @@ class MatrixTraits:
     is_router: bool = False
     #: Its kernels cannot read it in any quantized format.
     unquantized: bool = False
-    #: A LoRA adapter may change it.
-    adaptable: bool = True
+    #: It is not in a `Projection`, but its own op applies LoRA adapters to it.
+    adapted_by_op: bool = False
     #: It reads the same input as the projection of this name, so calibration data for that one fit it too.
     same_input_as: str | None = None
 

@@ -41,14 +41,11 @@ class ModelContext:
     parameter: Callable[[str], Tensor]
     numerics: Numerics
     layout: Layout
-    #: Each linear has its first column in the adapters tensor, its inputs and its outputs.
-    lora_sites: Mapping[str, tuple[int, int, int]]
+    #: Each linear has its first column in the adapters tensor, its inputs, outputs and experts.
+    lora_sites: Mapping[str, tuple[int, int, int, int]]
     #: Matrices with equal values here scale and reorder their input alike, so one op can do that for all.
     input_transforms: Mapping[str, object]
     observer: Observer | None
-
-    def __post_init__(self) -> None:
-        self.lora_width = sum(inputs + outputs for _, inputs, outputs in self.lora_sites.values())
 
     def dtype_of(self, name: str) -> str:
         return self.tensors[name].type.dtype

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .. import ops
-from .base import Layer, MatrixTraits, Recurrent, SeededSize, Step
+from .base import Layer, Recurrent, SeededSize, Step
 from .context import ModelContext
 from .network import Branch
 from .norms import RmsNorm
@@ -55,11 +55,6 @@ class DeltaNet(Branch):
             VECTORS.values(), (self.channels * self.taps, self.value_heads, self.value_heads), strict=True
         )
         return {f"blk.{self.layer}.{name}": (size,) for name, size in sizes}
-
-    def matrix_traits(self) -> dict[str, MatrixTraits]:
-        # An adapter has its heads in the order of Hugging Face.
-        traits = MatrixTraits(adaptable=not self.tiled)
-        return {matrix.name: traits for each in self.projections for matrix in each.matrices}
 
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
         sizes = {

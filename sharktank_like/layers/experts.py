@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -90,7 +91,7 @@ class Experts(Branch):
 
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         gate, up, down = self.stacks
-        stacked = MatrixTraits(self.routing.experts, self.routing.chosen)
+        stacked = MatrixTraits(self.routing.experts, self.routing.chosen, adapted_by_op=True)
         # What reaches `down` differs for each expert, so no projection sees it.
         first = stacked if self.router_norm else replace(stacked, same_input_as=self.router.name)
         routers = {
@@ -116,11 +117,14 @@ class Experts(Branch):
             residual = model.apply(f"blk.{self.layer}.ffn_shexp", adding, **given, residual=residual)
         elif self.shared:
             residual = self.shared(model, step, x, norm, residual)
-        operands = {"x": x, "norm": norm.weight(model)} | ({} if residual is None else {"residual": residual})
+        operands: dict[str, Any] = {"x": x, "norm": norm.weight(model)}
+        if residual is not None:
+            operands["residual"] = residual
         operands["logits"] = self.router(model, step, x, self.router_norm or norm)
         vectors = {operand: model.dtype_of(name) for operand, name in self._vectors.items()}
         gate, up, down = (model.input_format(stack.name) for stack in self.stacks)
-        op = ops.Experts(
+        kind = ops.Experts if step.adapters is None else ops.AdaptedExperts
+        op = kind(
             self.hidden_size,
             self.intermediate_size,
             self.routing,
@@ -142,4 +146,7 @@ class Experts(Branch):
             own |= {"order": model.parameter(stack.name + ORDER)} if role.format.reordered else {}
             own |= {"bias": model.parameter(stack.name + BIAS)} if self.biased else {}
             operands |= {f"{role.name}_{key}": tensor for key, tensor in own.items()}
+        if step.adapters is not None:
+            column = model.lora_sites[self.stacks[0].name][0]
+            operands |= {"rows": step.rows, "adapters": step.adapters, "column": column}
         return model.apply(f"blk.{self.layer}.ffn_exps", op, **operands)

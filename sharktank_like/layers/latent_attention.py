@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -69,7 +70,7 @@ class LatentAttention(Branch):
 
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         # Kernels also read the expansion transposed, which no quantized format allows.
-        return {self.expansion: MatrixTraits(unquantized=True)}
+        return {self.expansion: MatrixTraits(unquantized=True, adapted_by_op=True)}
 
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
         block = f"blk.{self.layer}"
@@ -85,13 +86,16 @@ class LatentAttention(Branch):
         numerics, q = model.numerics, x
         for projection, before in zip(queries, (norm, self.query_norm), strict=False):
             q = projection(model, step, q, before)
-        op = ops.LatentAttention(
+        kind = ops.LatentAttention if step.adapters is None else ops.AdaptedLatentAttention
+        op = kind(
             self.heads, self.latent_norm.size, self.key_dim, self.rope_dim, self.value_dim,
             model.layout.places[self.layer].layers, numerics.page_size, numerics.dtype, numerics.kv_dtype,
             model.weight_format(self.expansion).storage, self.scale,
             self.latent_norm.setting(model), self.interleaved, kv_scales(model, self.layer),
         )  # fmt: skip
-        operands = {"q": q, "kv": latent(model, step, x, norm), "norm": self.latent_norm.weight(model)}
-        operands |= model.matrix(self.expansion)
+        operands: dict[str, Any] = {"q": q, "kv": latent(model, step, x, norm)}
+        operands |= {"norm": self.latent_norm.weight(model), **model.matrix(self.expansion)}
+        if step.adapters is not None:
+            operands |= {"adapters": step.adapters, "column": model.lora_sites[self.expansion][0]}
         out = attend(model, step, f"blk.{self.layer}.attention", op, self.layer, self.rope, operands)
         return output(model, step, out, residual=residual)

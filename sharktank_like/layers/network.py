@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import ops
+from ..tensor_names import WEIGHT
 from .base import Layer, MatrixTraits, SeededSize, Step
 from .context import ModelContext
 from .embedding import Embedding
@@ -119,13 +120,22 @@ class Network(Layer):
         return {name: each for layer in self.each(Layer) for name, each in layer.matrix_traits().items()}
 
     @functools.cached_property
-    def lora_sites(self) -> dict[str, tuple[int, int, int]]:
-        """For each linear: its first column in the adapters tensor, its inputs and its outputs."""
+    def lora_sites(self) -> dict[str, tuple[int, int, int, int]]:
+        """Gives each linear its first column in the adapters tensor, its inputs, outputs and experts.
+
+        Experts come last, so that the tensor can end before them if no adapter changes one.
+        """
+        shapes = {
+            m.name: (each.inputs, m.outputs, 0) for each in self.each(Projection) for m in each.matrices
+        }
+        for name, traits in sorted(self.traits.items(), key=lambda item: item[1].experts):
+            if traits.adapted_by_op:
+                outputs, inputs = self.shapes[name + WEIGHT]
+                shapes[name] = (inputs, outputs // max(traits.experts, 1), traits.experts)
         sites, column = {}, 0
-        for projection in self.each(Projection):
-            for matrix in projection.matrices:
-                sites[matrix.name] = (column, projection.inputs, matrix.outputs)
-                column += projection.inputs + matrix.outputs
+        for name, (inputs, outputs, experts) in shapes.items():
+            sites[name] = (column, inputs, outputs, experts)
+            column += (inputs + outputs) * max(experts, 1)
         return sites
 
     @functools.cached_property

@@ -105,7 +105,7 @@ class Projection(Layer):
         )
         operands = {"x": x, "norm": norm.weight(model)} if norm else {"x": x}
         if op.delta:
-            lora = ops.LoraDelta(op.in_features, op.out_features, model.lora_width, dtype, op.norm)
+            lora = ops.LoraDelta(op.in_features, op.out_features, None, dtype, op.norm)
             column = model.lora_sites[first.name][0]
             operands["delta"] = lora(rows=step.rows, adapters=step.adapters, column=column, **operands)
         if op.format.activations == "static":

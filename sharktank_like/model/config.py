@@ -95,14 +95,6 @@ class ModelConfig:
         """The matrices that kernels read only unquantized."""
         return {name for name, traits in self.network.traits.items() if traits.unquantized}
 
-    def adaptable(self) -> dict[str, tuple[int, int]]:
-        """Returns the shape of each linear that a LoRA adapter may change."""
-        return {
-            name: (outputs, inputs)
-            for name, (_, inputs, outputs) in self.network.lora_sites.items()
-            if self.network.traits.get(name, MatrixTraits()).adaptable
-        }
-
     def parameter_counts(self) -> tuple[int, int]:
         """Returns the number of all parameters, and of those that one token uses."""
         total = active = 0

@@ -9,6 +9,7 @@ from .embedding import Embedding
 from .experts import Experts, Routing
 from .latent_attention import LatentAttention
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
+from .lora import AdaptedExperts, AdaptedLatentAttention
 from .rows import AddGated, GateInput, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
 
@@ -18,6 +19,8 @@ PagedAttention = Attention | LatentAttention
 __all__ = [
     "MOST_MATRICES",
     "OPS",
+    "AdaptedExperts",
+    "AdaptedLatentAttention",
     "AddGated",
     "AddNorm",
     "Attention",

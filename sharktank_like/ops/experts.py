@@ -140,16 +140,25 @@ class Experts(Op, name="experts"):
             weights = weights * operands["factors"].float()
         if isinstance(x, FakeTensor):
             # A trace cannot depend on the choice, so there every expert gets every row.
-            terms = self._through(x[None], slice(self.routing.experts), operands) * weights.T[..., None]
+            terms = self._through(x, slice(0, self.routing.experts), slice(None), operands)
+            terms = terms * weights.T[..., None]
             return (total + torch.where(chosen.T[..., None], terms, 0.0).sum(0)).to(DTYPES[self.dtype])
         for expert in chosen.any(0).nonzero().flatten().tolist():
             (rows,) = chosen[:, expert].nonzero(as_tuple=True)
-            term = self._through(x[None, rows], slice(expert, expert + 1), operands)[0]
+            term = self._through(x, slice(expert, expert + 1), rows, operands)[0]
             total = total.index_add(0, rows, term * weights[rows, expert, None])
         return total.to(DTYPES[self.dtype])
 
-    def _through(self, x: Tensor, experts: slice, operands: dict[str, Tensor]) -> Tensor:
-        """`[experts, rows, width]`."""
+    def _adapted(
+        self, y: Tensor, x: Tensor, stack: Stack, experts: slice, rows: Tensor | slice, operands: dict
+    ) -> Tensor:
+        """A subclass adds adapters here to `y`, the product of `x` with `stack`."""
+        return y
+
+    def _through(
+        self, x: Tensor, experts: slice, rows: Tensor | slice, operands: dict[str, Tensor]
+    ) -> Tensor:
+        """Returns what those experts make of those rows, as `[experts, rows, width]`."""
 
         def product(stack: Stack, x: Tensor) -> Tensor:
             own = {
@@ -161,16 +170,18 @@ class Experts(Op, name="experts"):
             matrices = stack.format.dequantize(own["weight"].flatten(0, 1), scale).unflatten(
                 0, (-1, stack.outputs)
             )
-            x = x.expand(len(matrices), -1, -1)
+            x = unrounded = x.expand(len(matrices), -1, -1)
             if "order" in own:
                 x = x.gather(2, own["order"].long()[:, None].expand(x.shape))
             x, x_scale = rounded_input(x, stack.format, self.dtype)
             y = torch.bmm(x if x_scale is None else x * x_scale, matrices.transpose(1, 2))
+            y = self._adapted(y, unrounded, stack, experts, rows, operands)
             return y + own["bias"].float()[:, None] if self.bias else y
 
         gate, up, down = self.stacks
         first, second = (
-            product(stack, x).to(DTYPES["f32" if self.joint else self.dtype]) for stack in (gate, up)
+            product(stack, x[rows][None]).to(DTYPES["f32" if self.joint else self.dtype])
+            for stack in (gate, up)
         )
         hidden = gated(self.gate, first.float(), second.float(), self.limit, self.slope)
         return product(down, hidden.to(DTYPES[self.dtype]).float()).to(DTYPES[self.dtype]).float()

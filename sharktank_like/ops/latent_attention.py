@@ -92,15 +92,23 @@ class LatentAttention(Op, name="latent_attention"):
         read = (pages.index_select(0, slots // size) * self.layers + layer) * size + slots % size
         held, first = F.embedding(read, vectors).float() * kv_scale, rows[:, FIRST_PAGE, None] * size
         visible = (slots >= first) & (slots <= first + rows[:, POSITION, None])
-        by_head = operands["weight"].float().unflatten(0, (self.heads, -1))
         q = operands["q"].float().unflatten(1, (self.heads, -1)).permute(1, 0, 2)
-        absorbed = torch.bmm(q[..., : self.key_dim], by_head[:, : self.key_dim])
+        absorbed = self._absorb(q[..., : self.key_dim], operands)
         q = torch.cat([absorbed, self._rotate(q[..., self.key_dim :], operands["rope"])], 2)
         weights = torch.where(visible, F.linear(q, held) * self.scale, MASKED).softmax(2)
         latents = torch.where(held.abs() < torch.inf, held, 0.0)[:, : self.latent_dim]
-        out = torch.bmm(F.linear(weights, latents.T), by_head[:, self.key_dim :].transpose(1, 2))
+        out = self._expand(F.linear(weights, latents.T), operands)
         out = out.permute(1, 0, 2).flatten(1) * live[:, None]
         return out.to(operands["q"].dtype), vectors.view(cache.shape)
+
+    def _absorb(self, q: Tensor, operands: dict) -> Tensor:
+        """Turns each head's queries into vectors that can be multiplied with latents."""
+        return torch.bmm(q, operands["weight"].float().unflatten(0, (self.heads, -1))[:, : self.key_dim])
+
+    def _expand(self, latents: Tensor, operands: dict) -> Tensor:
+        """Turns each head's weighted sums of latents into those of its values."""
+        by_head = operands["weight"].float().unflatten(0, (self.heads, -1))
+        return torch.bmm(latents, by_head[:, self.key_dim :].transpose(1, 2))
 
     def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
         """The first of every pair, and then the second. `x` is `[heads, rows, rope_dim]`."""

@@ -204,6 +204,15 @@ class AddNorm(Op, name="add_norm"):
         return (total if scale is None else total * scale.float()).to(x.dtype)
 
 
+#: The factors of all loaded adapters. `LoraDelta` describes the last axis.
+ADAPTERS = TensorType((Dim("slots"), Dim("rank"), Dim("adapter_width")), "f32")
+
+
+def adapters_type(width: int | None) -> TensorType:
+    """Programs of format versions 1 and 2 fix the width."""
+    return TensorType((*ADAPTERS.shape[:2], width), "f32") if width else ADAPTERS
+
+
 @dataclass(frozen=True)
 class LoraDelta(Op, name="lora_delta"):
     """What each row's adapter adds to the products of a `Linear`.
@@ -214,7 +223,7 @@ class LoraDelta(Op, name="lora_delta"):
 
     in_features: int
     out_features: tuple[int, ...]
-    adapter_width: int
+    adapter_width: int | None
     dtype: str
     norm: Norm | None = None
     scalars: ClassVar[tuple[str, ...]] = ("column",)
@@ -224,7 +233,7 @@ class LoraDelta(Op, name="lora_delta"):
         types = {
             "x": TensorType((ROWS, self.in_features), self.dtype),
             "rows": ROW_TABLE,
-            "adapters": TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32"),
+            "adapters": adapters_type(self.adapter_width),
         }
         if self.norm:
             types["norm"] = TensorType((self.in_features,), self.norm.dtype)

@@ -35,7 +35,8 @@ from tank_export.building.opening import open_model
 from tank_export.building.plan import make_plan
 from tank_export.diff import command as diff
 from tank_runtime import TankError
-from tank_runtime.lora import Base, read_adapter
+from tank_runtime.bundle.manifest import LoraOrder, LoraSite
+from tank_runtime.lora import read_adapter
 
 TRIALS, SEED = int(os.environ.get("TANK_FUZZ_TRIALS", 60)), int(os.environ.get("TANK_FUZZ_SEED", 0))
 JUNK = [None, True, False, 0, 1, -1, 3, 2**31, 2**63, 10**400, 0.5, -0.0, 1e-300, 1e308, float("nan")]
@@ -213,10 +214,13 @@ def test_a_gguf_file_with_its_tokenizer(toy, tmp_path):
 
 def test_an_adapter(toy, tmp_path):
     write_adapter(toy.model, tmp_path, r=2, target_modules=["q_proj"], rank_pattern={"1.self_attn.q_proj": 3})
-    base = Base("llama", 16, {f"blk.{layer}.attn_q": (96, 96) for layer in (0, 1)} | {"output": (320, 96)})
+    sites = {f"blk.{layer}.attn_q": LoraSite(0, 96, 96) for layer in (0, 1)} | {
+        "output": LoraSite(0, 96, 320)
+    }
 
     def read():
-        assert all(torch.tensor(each.b).isfinite().all() for each in read_adapter(tmp_path, base).values())
+        adapter = read_adapter(tmp_path, sites, LoraOrder(16))
+        assert all(torch.tensor(each[0].b).isfinite().all() for each in adapter.values())
 
     fuzz(tmp_path / "adapter_config.json", mutated_json, read)
     fuzz(tmp_path / "adapter_model.safetensors", lambda data, rng: mutated_bytes(data, rng, 500), read)

@@ -14,6 +14,7 @@ import tarfile
 
 import numpy as np
 import pytest
+import transformers
 from filelock import FileLock
 
 import tank_export
@@ -23,6 +24,8 @@ from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources import parameter_file
 from sharktank_like.sources.opening import open_source
 from support import ROOT
+from support.adapters import as_torchtune, write_adapter
+from tank_export.building.merging import merge_lora
 from tank_runtime.bundle import manifest
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
@@ -109,8 +112,29 @@ def assert_decodes_as_it_prefills(model, tokens):
         assert reply.token_ids == model.logits(prompt + reply.token_ids[:-1])[-12:].argmax(-1).tolist()
 
 
+def assert_takes_adapters(bundle, tokens, folder):
+    """In both formats, an adapter gives what it gives when it is merged into the bundle's weights."""
+    config = open_source(bundle).config
+    sizes = {
+        "hidden_size": config.hidden_size,
+        "num_hidden_layers": config.layers,
+        "head_dim": config.head_dim,
+    }
+    sizes |= {"num_attention_heads": config.heads, "num_key_value_heads": config.kv_heads, "vocab_size": 320}
+    alike = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=8))
+    peft = write_adapter(
+        alike, folder / "peft", r=8, lora_alpha=16, target_modules=["q_proj", "k_proj", "v_proj"]
+    )
+    adapters = {"peft": peft.folder, "torchtune": as_torchtune(peft.folder, folder, config.head_dim)}
+    merged = merge_lora(open_source(bundle), {"merge_lora": peft.folder, "quant": "none"})
+    model, expected = tank_runtime.load(bundle, adapters=adapters), eager.logits(Transformer(merged), tokens)
+    assert np.abs(model.logits(tokens) - expected.numpy()).max() > 1e-2
+    for name in adapters:
+        np.testing.assert_allclose(model.logits(tokens, name), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(("samples", "compiler"), ALL, ids=label)
-def test_a_language_model(compiled, samples, compiler):
+def test_a_language_model(compiled, samples, compiler, tmp_path):
     bundle, expected = compiled(samples, "bundle", compiler), read_expected(samples)
     model = tank_runtime.load(bundle)
     tokens, logits = model.tokenizer.encode_chat(expected["chat"]), expected["logits"]["bundle"]
@@ -120,6 +144,7 @@ def test_a_language_model(compiled, samples, compiler):
     assert drawn == set(np.argsort(logits)[-2:])
     assert_decodes_as_it_prefills(model, tokens)
     assert_decodes_as_it_prefills(tank_runtime.load(bundle, speculate="ngram"), tokens)
+    assert_takes_adapters(bundle, tokens, tmp_path)
 
 
 @pytest.mark.parametrize("compiler", ["today", RELEASES["version-2"]])

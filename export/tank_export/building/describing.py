@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from sharktank_like.families import FAMILIES
 from sharktank_like.formats.base import SmallFloat
-from sharktank_like.layers import Experts
+from sharktank_like.layers import DeltaNet, Experts
 from sharktank_like.layers.base import Layer, SeededSize
 from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.config import ModelConfig
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.tensor_names import BIAS, CODES, ORDER, SCALE, WEIGHT
 from sharktank_like.tensors import DTYPES, FP8
-from tank_runtime.bundle.manifest import LanguageModel, LoraSite, Parameter, Pool, Seeding
+from tank_runtime.bundle.manifest import LanguageModel, LoraOrder, LoraSite, Parameter, Pool, Seeding
 
 #: shortfin allocates this many pages, unless its operator asks for another number.
 _SHORTFIN_PAGES = 512
@@ -98,8 +100,23 @@ def _pools(model: Transformer) -> Iterator[Pool]:
         )
 
 
+def lora_sites(config: ModelConfig) -> dict[str, LoraSite]:
+    return {name: LoraSite(*site) for name, site in config.network.lora_sites.items()}
+
+
+def lora_order(config: ModelConfig) -> LoraOrder:
+    if (family := FAMILIES.get(config.architecture)) is None:
+        return LoraOrder()
+    tiled = next((net for net in config.network.each(DeltaNet) if net.tiled), None)
+    return LoraOrder(
+        torchtune_head_dim=config.head_dim if family.torchtune_interleaves else 0,
+        gate_and_up_alternate=family.gate_and_up_alternate,
+        tiled_heads=(tiled.key_heads, tiled.value_heads, tiled.value_dim) if tiled else None,
+    )
+
+
 def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> LanguageModel:
-    config, adaptable = model.config, model.config.adaptable()
+    config = model.config
     parameters, active = config.parameter_counts()
     return LanguageModel(
         architecture=config.architecture,
@@ -109,7 +126,8 @@ def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> Language
         eos_token_ids=config.eos_token_ids,
         batch_sizes=batch_sizes,
         pools=tuple(_pools(model)),
-        lora_sites={name: LoraSite(*site) for name, site in model.lora_sites.items() if name in adaptable},
+        lora_sites=lora_sites(config),
+        lora_order=lora_order(config),
         rope_switch=config.rope.table().switch_length,
         windowed_layers=len(set(config.windowed_layers) & set(config.network.cached_layers)),
         window=config.window,

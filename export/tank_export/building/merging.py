@@ -14,7 +14,9 @@ from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.quantize.ranges import narrow
 from sharktank_like.tensor_names import WEIGHT
 from tank_runtime.errors import OptionError
-from tank_runtime.lora import Base, Factors, read_adapter
+from tank_runtime.lora import Factors, read_adapter
+
+from .describing import lora_order, lora_sites
 
 
 def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
@@ -22,7 +24,7 @@ def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
     path, config = options["merge_lora"], source.config
     if not source.has_weights:
         raise OptionError("--merge-lora needs weights, and a preset has none.")
-    adapter = read_adapter(path, Base(config.architecture, config.head_dim, config.adaptable()))
+    adapter = read_adapter(path, lora_sites(config), lora_order(config))
     stored = {name: (config.lm_head_name if name == "output" else name) + WEIGHT for name in adapter}
     if any(key not in source.tensors for key in stored.values()):
         if options["quant"] == "keep":
@@ -41,6 +43,8 @@ def merge_lora(source: Checkpoint, options: Mapping[str, Any]) -> Checkpoint:
     return replace(source, config=config, tensors=tensors)
 
 
-def _merged(name: str, factors: Factors, dtype: str, weight: torch.Tensor) -> torch.Tensor:
-    wide = weight.to(torch.float32, copy=True).addmm_(torch.tensor(factors.b), torch.tensor(factors.a))
+def _merged(name: str, factors: Mapping[int, Factors], dtype: str, weight: torch.Tensor) -> torch.Tensor:
+    wide = weight.to(torch.float32, copy=True)
+    for expert, (a, b) in factors.items():
+        wide.narrow(0, expert * len(b), len(b)).addmm_(torch.tensor(b), torch.tensor(a))
     return narrow(wide, f"With --merge-lora, {name}", dtype)

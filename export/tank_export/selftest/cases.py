@@ -10,11 +10,13 @@ import torch
 from sharktank_like import ops
 from sharktank_like.formats import CODED, WeightFormat, saturate
 from sharktank_like.formats.grouped import WHOLE_ROW
+from sharktank_like.ops.batching import ADAPTER, ROW_FIELDS
 from sharktank_like.tensors import DTYPES
 
 Operands = dict[str, Any]
 NORM = ops.Norm(1e-5, "f32")
 groups = WeightFormat.in_groups
+_COLUMN = 17
 
 
 def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]:
@@ -68,13 +70,15 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
             dataclasses.replace(form, activations=rounding) if form.group else form for form in forms
         )
         gate, up, down = (*forms, forms[-1], forms[-1])[:3]
-        return ops.Experts(
+        return fields.pop("kind", ops.Experts)(
             width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields
         )
 
     plain, picky = ops.Routing(6, 2), ops.Routing(12, 3, "sigmoid", groups=3, chosen_groups=2, scale=2.5)
     clamped: dict[str, Any] = {"limit": 1.5, "slope": 1.702}
     return {
+        "adapted": make(72, 50, picky, "f32", WeightFormat("f32"), kind=ops.AdaptedExperts, bias="f32"),
+        "adapted in groups": make(96, 64, plain, half, groups("q8_0"), kind=ops.AdaptedExperts, **clamped),
         "f32": make(72, 50, picky, "f32", WeightFormat("f32"), preference="f32", bias="f32"),
         # With any other scale, one bf16 tie in a row's largest value would round all of that row anew.
         "fp8": make(
@@ -115,6 +119,7 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
         "256": make(2, 1, 256, 64, half, half),
         "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
         "latent": ops.LatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM, False),
+        "latent adapted": ops.AdaptedLatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM),
         "latent in fp8": ops.LatentAttention(
             70, 32, 16, 16, 8, 2, 16, half, fp8, half, 0.2, NORM, kv_scales=1
         ),
@@ -147,7 +152,7 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "soft-cap": ops.SoftCap(1100, 0.7),
         "add-gated": ops.AddGated(100, "f16"),
         "norm-qk": ops.NormQk((72, 24, 24), "f32", NORM),
-        "lora": ops.LoraDelta(100, (52, 20, 20), 450, "f32", NORM),
+        "lora": ops.LoraDelta(100, (52, 20, 20), None, "f32", NORM),
         "prefill-rows": ops.PrefillRows(3, 2),
         "decode-rows": ops.DecodeRows(3),
         "constrain": ops.Constrain(301),
@@ -191,6 +196,7 @@ def operands_for(op: Any, rows: int) -> Operands:
         "taken": 4,
         "slots": 2,
         "rank": 3,
+        "adapter_width": 450,
         "length": 6,
         "blocks": 2,
         "edits": 5,
@@ -258,13 +264,22 @@ def expert_operands(op: ops.Experts, rows: int) -> Operands:
         operands |= {f"{name}_{key[:-1]}": value for key, value in own.items() if key.endswith("0")}
     if op.joint:
         operands["up_order"] = operands["gate_order"]
+    if isinstance(op, ops.AdaptedExperts):
+        operands["rows"] = _ints(-1, 2, rows, ROW_FIELDS)
+        operands["adapters"] = _adapters(3 * count * (op.width + op.inner))
     given = {
         name: torch.randn(t.sizes({"rows": rows})) for name, t in op.inputs().items() if name not in operands
     }
     given["logits"] = given["logits"].round(decimals=0 if op.routing.groups == 1 else 6).clamp(-2, 2)
     given["logits"][:, 0], given["logits"][:, -1] = -9, 3
     given |= {"residual": torch.randn(rows, op.width) / 10, "preference": torch.rand(count) / 4}
-    return {name: (operands | given)[name].to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
+    typed = {name: (operands | given)[name].to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
+    return typed | dict.fromkeys(op.scalars, _COLUMN)
+
+
+def _adapters(columns: int) -> torch.Tensor:
+    """Two adapters, whose factors for one op start at `_COLUMN`."""
+    return torch.randn(2, 3, _COLUMN + columns) / 8
 
 
 #: Each sequence's cached length and new rows (None is a padding row), and how many rows decode.
@@ -333,6 +348,7 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     for first, at in sorted(seen - written):
         slots[pages[first + at // op.page_size], :, at % op.page_size].normal_(std=20 if op.kv_scales else 1)
     angles, sizes = 6 * torch.rand(len(rows), op.rope_dim // 2), {"rows": len(rows), "pages": 0, "pool": 0}
+    sizes |= {"slots": 0, "rank": 0, "adapter_width": 0}
     operands = {name: torch.randn(kind.sizes(sizes)) for name, kind in op.inputs().items()}
     operands |= {name: 1.5 * operands[name] for name in operands.keys() & {"qkv"}}
     operands |= {name: 1 + operands[name] / 4 for name in operands if name.endswith("norm")}
@@ -346,8 +362,14 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     }
     if not plain:
         operands["weight"] /= operands["weight"].shape[1] ** 0.5
+    if isinstance(op, ops.AdaptedLatentAttention):
+        operands["adapters"] = _adapters(sum(operands["weight"].shape))
+        operands["rows"][:, ADAPTER] = torch.tensor(
+            [(first + 1) % 3 - 1 if at >= 0 else -1 for _, at, first, *_ in rows]
+        )
     typed = {name: operands[name].to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()}
-    return typed | {"layer": parts * op.layers - 1, "decode_rows": _ALL_BATCHES[batch][1]}
+    scalars = {"layer": parts * op.layers - 1, "decode_rows": _ALL_BATCHES[batch][1], "column": _COLUMN}
+    return typed | {name: scalars[name] for name in op.scalars}
 
 
 DENSE_OPS = {

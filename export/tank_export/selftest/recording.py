@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from sharktank_like import ops
-from sharktank_like.tensors import Dim, TensorType
+from sharktank_like.ops.batching import ROWS
+from sharktank_like.tensors import TensorType
 from tank_runtime.errors import OptionError
 from tank_runtime.verify.kernels import Case, Operand, Suite
 
@@ -121,7 +122,7 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
 
 
 def _by_rows(name: str, op: ops.Op, most: cases.Operands) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
-    by_row = [key for key, kind in op.inputs().items() if kind.shape and isinstance(kind.shape[0], Dim)]
+    by_row = [key for key, kind in op.inputs().items() if kind.shape[:1] == (ROWS,)]
     for rows in _ROWS:
         yield f"{name}, {rows} rows", op, most | {key: most[key][:rows] for key in by_row}
 

@@ -13,6 +13,7 @@ from sharktank_like.drafters.base import TARGET_IDS, Drafter
 from sharktank_like.layers import Step
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE, ROWS
+from sharktank_like.ops.linear import adapters_type
 from sharktank_like.tensors import Dim, TensorType
 
 
@@ -45,8 +46,8 @@ class Forward(ops.Op, name="forward", version=2):
     layers: int
     width: int
     dtype: str
-    #: The adapters tensor is this wide. The pass without adapters has 0.
-    adapter_width: int = 0
+    #: The width of the adapters tensor. None allows any, and 0 is for the pass without adapters.
+    adapter_width: int | None = 0
     scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
 
     def inputs(self) -> dict[str, TensorType]:
@@ -56,8 +57,8 @@ class Forward(ops.Op, name="forward", version=2):
             "outputs": TensorType((Dim("outputs"),), "i32"),
             **self.pools(),
         }
-        if self.adapter_width:
-            types["adapters"] = TensorType((Dim("slots"), Dim("rank"), self.adapter_width), "f32")
+        if self.adapter_width != 0:
+            types["adapters"] = adapters_type(self.adapter_width)
         return types
 
     def outputs(self) -> dict[str, TensorType]:
@@ -72,7 +73,7 @@ class Forward(ops.Op, name="forward", version=2):
 def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
     config, parts = model.config, model.layout.parts
     sizes = config.vocab_size, model.page_elements, model.pool_dtypes, config.layers, config.hidden_size
-    plain, adapted = (Forward(*sizes, model.numerics.dtype, width) for width in (0, model.lora_width))
+    plain, adapted = (Forward(*sizes, model.numerics.dtype, width) for width in (0, None))
     entries = {}
     for size in batch_sizes:
         entries[f"prefill_bs{size}"] = _rectangular(ops.PrefillRows(size, parts), plain, decode_rows=0)

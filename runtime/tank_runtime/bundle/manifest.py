@@ -89,6 +89,24 @@ class LoraSite:
     column: int
     inputs: int
     outputs: int
+    #: A stack of experts repeats those columns for each of them. Stacks come after all other linears.
+    experts: int = 0
+
+    @property
+    def end(self) -> int:
+        return self.column + max(self.experts, 1) * (self.inputs + self.outputs)
+
+
+@dataclass(frozen=True)
+class LoraOrder:
+    """Where the model's matrices are in another order than those that an adapter was trained on."""
+
+    #: The size of a head if torchtune interleaves this model's q and k, and 0 if its order is unknown.
+    torchtune_head_dim: int = 0
+    #: Whether the rows of gate and up alternate in a checkpoint's stack of experts.
+    gate_and_up_alternate: bool = False
+    #: A delta net's key heads, value heads and value size, if its value heads are in GGUF's order.
+    tiled_heads: tuple[int, int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -117,6 +135,7 @@ class LanguageModel:
     #: These are the hidden size and the layer count. They are 0 if the VMFB gives no hidden states.
     width: int = 0
     layers: int = 0
+    lora_order: LoraOrder = LoraOrder()
 
     @property
     def page_size(self) -> int:
@@ -157,8 +176,10 @@ class LanguageModel:
         return -(-tokens // self.page_size)
 
     @property
-    def lora_width(self) -> int:
-        return max(site.column + site.inputs + site.outputs for site in self.lora_sites.values())
+    def lora_widths(self) -> tuple[int, int]:
+        """The two widths that the adapters tensor may have: without the columns of experts, and with them."""
+        sites = self.lora_sites.values()
+        return max(site.end for site in sites if not site.experts), max(site.end for site in sites)
 
 
 @dataclass(frozen=True)

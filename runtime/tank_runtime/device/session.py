@@ -64,13 +64,15 @@ class Session:
             return Cache(self.program, self.model, pages)
 
     def set_adapters(self, adapters: NDArray[np.float32]) -> None:
-        """Replaces the adapters: `[slots, rank, lora_width]`, laid out as the manifest's `lora_sites` say."""
+        """Replaces the adapters: `[slots, rank, width]`, laid out as the manifest's `lora_sites` say."""
+        widths = self.model.lora_widths
         if (
             adapters.dtype != np.float32
-            or adapters.shape[2:] != (self.model.lora_width,)
+            or adapters.ndim != 3
+            or adapters.shape[2] not in widths
             or not adapters.size
         ):
-            raise RequestError(f"Adapters must be float32 [slots, rank, {self.model.lora_width}].")
+            raise RequestError(f"Adapters must be float32 [slots, rank, {widths[0]}].")
         with self.lock:
             self.steps.forget()
             self._logits_steps.forget()

@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 
 from ..errors import SourceError
 from ..files.textfiles import read_text, refuse_lfs_pointer
+from .names import TOWERS
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MERGE_ELSEWHERE = "Merge it into its base model with peft's `merge_and_unload`, and build from that."
-#: The parts of a Gemma 3 that only images go through.
-IMAGE_MODULES = re.compile(r"\b(vision_tower|multi_modal_projector)\b")
 _LARGEST_RANK = 2**16
 _PICKLES = (".bin", ".pt", ".pth")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-#: Settings under which the result is not `W x + scale B A x`, and what to call them.
+#: With any of these settings the result is not `W x + scale B A x`. An error calls them by these names.
 _UNSUPPORTED = {
     "use_dora": "DoRA",
     "modules_to_save": "whole retrained modules",
@@ -32,7 +31,6 @@ _UNSUPPORTED = {
     "lora_bias": "trained biases",
     "trainable_token_indices": "retrained embeddings",
     "layer_replication": "repeated layers",
-    "target_parameters": "adapters on bare parameters",
     "alora_invocation_tokens": "activated LoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
@@ -52,6 +50,13 @@ class Settings(msgspec.Struct, frozen=True):
     use_rslora: bool | None = None
     rank_pattern: dict[str, int] | None = None
     alpha_pattern: dict[str, float] | None = None
+    target_parameters: list[str] | None = None
+
+    def pattern_key(self, module: str) -> str:
+        """Returns the name that patterns must match: a parameter's, if PEFT adapted it as such."""
+        parameter = f"{module}.weight"
+        targeted = any(f".{parameter}".endswith(f".{target}") for target in self.target_parameters or ())
+        return parameter if targeted else module
 
     def rank(self, module: str) -> int:
         return _lookup(self.rank_pattern, module, self.r)
@@ -63,13 +68,13 @@ class Settings(msgspec.Struct, frozen=True):
 
 
 def _lookup(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    """The value of the first pattern that matches the end of the module's path, from a dot on."""
+    """Returns the value of the first pattern that matches the end of the module's path, from a dot on."""
     values = (value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module))
     return next(values, default)
 
 
 def adapter_files(adapter: str | os.PathLike[str]) -> tuple[Path, Path]:
-    """The settings and the tensors of an adapter, which is given as its folder or as either file."""
+    """Returns the files of an adapter's settings and tensors. It is given as its folder or as either file."""
     path = Path(adapter)
     if not path.exists():
         raise SourceError(f"The adapter {path} does not exist. Give the folder that holds its {CONFIG}.")
@@ -105,7 +110,7 @@ def read_settings(path: Path) -> Settings:
     except (ValueError, RecursionError, re.error, msgspec.ValidationError) as error:
         raise SourceError(f"{path} is not a valid adapter config: {error}.") from None
     if isinstance(saved := fields.get("modules_to_save"), list):
-        fields["modules_to_save"] = [name for name in saved if not IMAGE_MODULES.search(str(name))]
+        fields["modules_to_save"] = [name for name in saved if not TOWERS.search(str(name))]
     for key, feature in _UNSUPPORTED.items():
         if fields.get(key) and fields[key] != "none":
             raise SourceError(f"{path} sets {key}, and tank does not support {feature}. {MERGE_ELSEWHERE}")

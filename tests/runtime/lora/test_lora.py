@@ -18,36 +18,19 @@ import tank_runtime
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
-from support.adapters import BLOCK, CONFIG, WEIGHTS, write_adapter
+from support.adapters import BLOCK, CONFIG, WEIGHTS, as_torchtune, write_adapter
 from support.family_toys import ORIGINAL, longrope, reference_logits, write_family, write_with_images
 from support.gguf_toys import write_foreign
 from support.references import TOKENS, distance, greedy
 from support.toys import SHAPE, write_toy
 from tank_export.building import build_cache
+from tank_runtime.bundle.manifest import LoraOrder, LoraSite
 from tank_runtime.cli import main
 from tank_runtime.errors import OptionError, RequestError, SourceError
-from tank_runtime.lora import Base, read_adapter
+from tank_runtime.lora import read_adapter
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-
-
-def as_torchtune(source, folder):
-    """torchtune's names, and its order of q and k: the two halves of each head, interleaved."""
-    names = {"self_attn": "attn", "o_proj": "output_proj", "gate_proj": "w1", "down_proj": "w2"}
-    names |= {"up_proj": "w3", "lora_A": "lora_a", "lora_B": "lora_b", "lm_head": "output"}
-    tensors = {}
-    for key, tensor in load_file(source / WEIGHTS).items():
-        if "q_proj.lora_B" in key or "k_proj.lora_B" in key:
-            tensor = tensor[
-                [head + i // 2 + i % 2 * 8 for head in range(0, len(tensor), 16) for i in range(16)]
-            ]
-        if "lora_" in key:
-            parts = [names.get(part, part) for part in key.split(".") if part not in ("base_model", "model")]
-            tensors[".".join(parts)] = tensor
-    save_file(tensors, folder / WEIGHTS)
-    (folder / CONFIG).write_text(json.dumps({"r": 8, "lora_alpha": 16, "peft_type": "LORA"}))
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +126,8 @@ def test_a_config_with_a_bom_nulls_and_quoted_values(toy_bundle, adapters, tmp_p
 
 
 def test_rslora_scales_by_the_root_of_the_rank(adapters):
-    linears = {f"blk.{i}.attn_{x}": (n, 96) for i in (0, 1) for x, n in (("q", 96), ("v", 32))}
-    factors = read_adapter(adapters["rslora"].folder, Base("llama", 16, linears))["blk.0.attn_q"]
+    linears = {f"blk.{i}.attn_{x}": LoraSite(0, 96, n) for i in (0, 1) for x, n in (("q", 96), ("v", 32))}
+    factors = read_adapter(adapters["rslora"].folder, linears, LoraOrder())["blk.0.attn_q"][0]
     saved = load_file(adapters["rslora"].folder / WEIGHTS)[f"{Q}.lora_B.weight"]
     np.testing.assert_array_equal(factors.b, 8 * saved.numpy())
 
@@ -281,4 +264,4 @@ def test_a_gemma_adapter_that_also_adapts_the_vision_tower(tmp_path, caplog, mor
     logits = merged_logits(tmp_path / "toy", adapter.folder, tmp_path / "merged.irpa")
     assert distance(logits, adapter.logits) < 1e-4 < distance(reference_logits(base, TOKENS), adapter.logits)
     left_out = sum("language_model" not in name for name in load_file(adapter.folder / WEIGHTS))
-    assert f"the {left_out} tensors of vision_tower" in caplog.text and left_out
+    assert f"the {left_out} tensors of" in caplog.text and "vision_tower" in caplog.text and left_out

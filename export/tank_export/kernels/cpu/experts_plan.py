@@ -8,12 +8,14 @@ from typing import Any
 from sharktank_like import ops
 
 from ..index import ceil_div
+from ..low_rank import LowRankOf
 from ..recorder import Buffer, Operands, Recorder
 from ..stages import Stage, most_tiles, stages
-from .linear_plan import COLUMNS, height, linear_constants
+from .linear_plan import COLUMNS, height, linear_constants, norm_constants
+from .low_rank_plan import low_rank_arguments
 
 
-def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
+def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int, low_rank: LowRankOf | None = None) -> None:
     routing, rows, tallest = op.routing, t.x.shape[0], min(map(height, op.formats))
     choices, count = rows * routing.chosen, most_tiles(routing, rows, tallest)
     chosen = {"weights": r.scratch("f32", choices), "places": r.scratch("i32", choices)}
@@ -44,6 +46,13 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int) -> None:
         r.launch(
             "experts.multiply_tile", [ceil_div(linear.width, COLUMNS), count], **stacks, out=out, **shared
         )
+        if low_rank:
+            offset, layout = low_rank(stage.names[0])
+            r.launch(
+                "low_rank.by_expert", [count], **low_rank_arguments(layout, t, x, out, offset), **tables,
+                norm=given["norm"], **norm_constants(linear.norm), GATHERED=x is t.x,
+                X_STRIDE=layout.inputs, OUT_STRIDE=layout.outputs,
+            )  # fmt: skip
         return out
 
     *first, down = stages(op)

@@ -8,6 +8,8 @@ struct arguments {
   void *cache, *out;
   // `queries` has each head's as long as a cached vector. `panels` is a workgroup's own.
   float *queries, *panels, *parts;
+  // If it is given, `expand` also keeps its latents here, for the adapters.
+  float *attended;
   long layer, splits, row_count, group_x, group_y, group_z;
 };
 
@@ -134,6 +136,8 @@ INLINE void expand(const struct arguments *a) {
       vf share = exponential(parts[(s + 1) * PART - 2] - best) * (kv_scale(a) / MAX(1e-30f, total));
       for (int i = 0; i < LATENT_VECTORS; i++) latents[m][i] = (s ? latents[m][i] : 0) + share * load(F32, parts, s * PART + i * W);
     }
+    for (int i = 0; a->attended && i < LATENT_VECTORS; i++)
+      store_some(F32, a->attended, ((first + m) * HEADS + head) * LATENT + i * W, LATENT - i * W, latents[m][i]);
   }
   for (int v = 0; v < VALUE_DIM; v += W)
     for (long m = 0; m < count; m++) {

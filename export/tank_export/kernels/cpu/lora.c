@@ -6,7 +6,7 @@ struct arguments {
   const int32_t *rows;
   const float *adapters;
   float *out;
-  long column, rank, group_x, group_y, group_z;
+  long column, rank, width, group_x, group_y, group_z;
 };
 
 INLINE void delta(const struct arguments *a) {
@@ -17,7 +17,7 @@ INLINE void delta(const struct arguments *a) {
   if (slot < 0) return;
   float factor = NORM ? norm_factor(DTYPE, a->x, row * K, K, EPS) : 1;
   for (long r = 0; r < a->rank; r++) {
-    const float *factors = a->adapters + (slot * a->rank + r) * WIDTH + a->column + matrix * K + offset;
+    const float *factors = a->adapters + (slot * a->rank + r) * a->width + a->column + matrix * K + offset;
     vf sums = 0;
     for (long k = 0; k < K; k += W) {
       vf values = load_some(DTYPE, a->x, row * K + k, K - k);

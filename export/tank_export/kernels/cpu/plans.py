@@ -7,15 +7,18 @@ from functools import partial
 from typing import Any
 
 from sharktank_like import ops
+from sharktank_like.ops.lora import LowRank
 from sharktank_like.ops.sampling import RANK_BITS, RANK_STEPS
 from sharktank_like.tensors import DTYPES
 from tank_runtime.errors import CompileError
 
 from ..index import ceil_div, larger, round_up, smaller
-from ..recorder import Operands, Recorder, single_rows_of
+from ..low_rank import with_adapters
+from ..recorder import Buffer, Operands, Recorder, single_rows_of
 from .dense_plan import dense_attention
 from .experts_plan import experts
 from .linear_plan import groups, linear, matrices, norm_constants
+from .low_rank_plan import low_rank_arguments
 
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS, _LATENT_GROUPS = 12, 8
@@ -29,7 +32,7 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "lora.delta", [t.x.shape[0], len(op.out_features)],
         x=t.x, norm=t.norm, rows=t.rows, adapters=t.adapters, out=t.delta, column=t.column,
-        rank=t.adapters.shape[1], WIDTH=op.adapter_width, **matrices(op),
+        rank=t.adapters.shape[1], width=t.adapters.shape[2], **matrices(op),
     )  # fmt: skip
 
 
@@ -81,8 +84,10 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
 def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: int) -> None:
     rows, panels = t.rows.shape[0], ceil_div(op.heads, 2 * lanes)
     splits = larger(1, _LATENT_GROUPS // (rows * panels))
-    given = {name: value for name, value in vars(t).items() if name != "decode_rows"} | {
-        "queries": r.scratch("f32", rows, op.heads, op.held_dim),
+    queries = r.scratch("f32", rows, op.heads, op.held_dim)
+    unread = ("decode_rows", "adapters", "column")
+    given = {name: value for name, value in vars(t).items() if name not in unread} | {
+        "queries": queries,
         "panels": r.scratch("f32", rows, panels, splits, 4 * lanes * round_up(op.held_dim, lanes)),
         "parts": r.scratch("f32", rows, op.heads, splits, round_up(op.latent_dim, lanes) + lanes),
         "splits": splits, "row_count": rows, **norm_constants(op.norm),
@@ -91,10 +96,24 @@ def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: i
         "KV_DTYPE": op.kv_dtype, "WEIGHT": op.weight_dtype, "SCALE": op.scale, "KV_SCALES": op.kv_scales,
         "INTERLEAVED": op.interleaved, "ROWS": _LATENT_ROWS,
     }  # fmt: skip
+
+    def adapt(layout: LowRank, x: Buffer, x_stride: int, out: Buffer, out_stride: int) -> None:
+        r.launch(
+            "low_rank.by_head", [rows], **low_rank_arguments(layout, t, x, out), **norm_constants(None),
+            HEADS=op.heads, X_STRIDE=x_stride, OUT_STRIDE=out_stride,
+        )  # fmt: skip
+
     by_head = [op.heads, ceil_div(rows, _LATENT_ROWS)]
     r.launch("latent_attention.absorb", by_head, ("cache", "queries"), **given)
+    if isinstance(op, ops.AdaptedLatentAttention):
+        adapt(op.for_queries, t.q, op.key_dim + op.rope_dim, queries, op.held_dim)
     r.launch("latent_attention.attend", [splits, panels, rows], ("panels", "parts"), **given)
-    r.launch("latent_attention.expand", by_head, **given)
+    if isinstance(op, ops.AdaptedLatentAttention):
+        attended = r.scratch("f32", rows, op.heads, op.latent_dim)
+        r.launch("latent_attention.expand", by_head, ("out", "attended"), attended=attended, **given)
+        adapt(op.for_values, attended, op.latent_dim, t.out, op.value_dim)
+    else:
+        r.launch("latent_attention.expand", by_head, **given)
 
 
 def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, lanes: int) -> None:
@@ -199,6 +218,8 @@ def constrain(op: ops.Constrain, r: Recorder, t: Operands, lanes: int) -> None:
 
 
 PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
+    ops.AdaptedExperts: with_adapters(experts),
+    ops.AdaptedLatentAttention: latent_attention,
     ops.AddGated: add_gated,
     ops.AddNorm: add_norm,
     ops.Attention: attention,

@@ -9,8 +9,8 @@ from .rows import ADAPTER, ROW_FIELDS
 
 @triton.jit
 def shrink(
-    x, norm, rows, adapters, out, column, rank,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
+    x, norm, rows, adapters, out, column, rank, width,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, matrix, r = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     slot = tl.load(rows + row * ROW_FIELDS + ADAPTER)
@@ -21,16 +21,15 @@ def shrink(
             + matrix * K
             + tl.where(matrix == 0, 0, tl.where(matrix == 1, MATRIX_ENDS[0], MATRIX_ENDS[1]))
         )
-        a = tl.load(adapters + (slot.to(tl.int64) * rank + r) * WIDTH + start + k, k < K, 0.0)
+        a = tl.load(adapters + (slot.to(tl.int64) * rank + r) * width + start + k, k < K, 0.0)
         total = tl.sum(a * load_row(x + row * K, norm, k, K, EPS))
         tl.store(out + (row * tl.num_programs(1) + matrix) * rank + r, total)
 
 
 @triton.jit
 def expand(
-    shrunk, rows, adapters, out, column, rank,
-    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, MATRICES: tl.constexpr, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
+    shrunk, rows, adapters, out, column, rank, width,
+    K: tl.constexpr, MATRIX_ENDS: tl.constexpr, MATRICES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, n = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, inside = tl.load(rows + row * ROW_FIELDS + ADAPTER), n < MATRIX_ENDS[2]
@@ -38,7 +37,7 @@ def expand(
     total = tl.zeros((BLOCK,), tl.float32)
     for r in range(tl.where(slot >= 0, rank, 0)):
         b = tl.load(
-            adapters + (slot.to(tl.int64) * rank + r) * WIDTH + column + (matrix + 1) * K + n, inside, 0.0
+            adapters + (slot.to(tl.int64) * rank + r) * width + column + (matrix + 1) * K + n, inside, 0.0
         )
         total += b * tl.load(shrunk + (row * MATRICES + matrix) * rank + r, inside, 0.0)
     tl.store(out + row * MATRIX_ENDS[2] + n, total, inside)

@@ -11,6 +11,7 @@ from sharktank_like import ops
 from sharktank_like.ops.batching import ROW_FIELDS
 
 from ...index import ceil_div
+from ...low_rank import with_adapters
 from ...recorder import Operands, Recorder
 from ..tiles import Tiles
 from . import attention, delta_net, dense, experts, latent_attention, linear
@@ -22,7 +23,7 @@ _ROW_BLOCK = 1024
 def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows, rank, matrices = t.x.shape[0], t.adapters.shape[1], len(op.out_features)
     shared = {"rows": t.rows, "adapters": t.adapters, "column": t.column, "rank": rank}
-    shared |= {"K": op.in_features, "MATRIX_ENDS": matrix_ends(op.out_features), "WIDTH": op.adapter_width}
+    shared |= {"width": t.adapters.shape[2], "K": op.in_features, "MATRIX_ENDS": matrix_ends(op.out_features)}
     shrunk = r.scratch("f32", rows, matrices, rank)
     r.launch(
         "lora.shrink", [rows, matrices, rank],
@@ -132,6 +133,8 @@ def constrain(op: ops.Constrain, r: Recorder, t: Operands, tiles: Tiles) -> None
 
 
 PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
+    ops.AdaptedExperts: with_adapters(experts.plan),
+    ops.AdaptedLatentAttention: latent_attention.plan,
     ops.AddGated: add_gated,
     ops.AddNorm: add_norm,
     ops.Attention: attention.plan,

@@ -13,17 +13,19 @@ from triton import next_power_of_2
 from sharktank_like import ops
 
 from ...index import ceil_div, within
+from ...low_rank import LowRankOf
 from ...recorder import Buffer, Operands, Recorder
 from ...stages import Stage, most_tiles, stages
 from ..routing import Routing
 from ..tiles import Tiles, experts
 from . import hopper
+from .low_rank import add_low_rank
 from .matrices import columns_of, decoding, for_gpu, needs_rounding, rounded_rows, row_products
 
 _BLOCK = 1024
 
 
-def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
+def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowRankOf | None = None) -> None:
     routing, rows = op.routing, t.x.shape[0]
     choices, bins = rows * routing.chosen, max(32, next_power_of_2(routing.experts))
     ids, weights = r.scratch("i32", choices), r.scratch("f32", choices)
@@ -39,8 +41,24 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
         columns = columns_of(stage.linear)._replace(limit=op.limit, slope=op.slope)
         return buffers | {"C": columns}
 
+    def adapted(product: Callable[[Stage, Buffer], Buffer], stage: Stage, x: Buffer) -> Buffer:
+        out = product(stage, x)
+        if low_rank:
+            offset, layout = low_rank(stage.names[0])
+            sharing, norm = 1 if stage is down else routing.chosen, stage.linear.norm
+            add_low_rank(layout, r, t, x, out, routing.chosen, sharing, offset=offset, ids=ids, norm=norm)
+        return out
+
+    def mix(product: Callable[[Stage, Buffer], Buffer]) -> None:
+        terms = adapted(product, down, hidden_rows(product))
+        r.launch(
+            "routing.mix", [rows, ceil_div(op.width, _BLOCK)],
+            terms=terms, weights=weights, residual=t.residual, out=t.out,
+            CHOSEN=routing.chosen, WIDTH=op.width, BLOCK=_BLOCK,
+        )  # fmt: skip
+
     def hidden_rows(product: Callable[[Stage, Buffer], Buffer]) -> Buffer:
-        hidden, *up = (product(stage, t.x) for stage in first)
+        hidden, *up = (adapted(product, stage, t.x) for stage in first)
         if up:
             r.launch(
                 "rows.join", [choices, ceil_div(op.inner, _BLOCK)], first=hidden, second=up[0], out=hidden,
@@ -50,12 +68,16 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
 
     def matvec(stage: Stage, x: Buffer) -> Buffer:
         linear, tile = stage.linear, experts.matvec_tile(tiles, stage.linear)
-        out = t.out if stage is down else r.scratch(op.dtype, choices, linear.width)
+        given: dict[str, Any] = {"norm": t.norm, "CHOSEN": routing.chosen}
+        if stage is down and low_rank:
+            # Adapters add to each choice's result, so each is computed as a row of its own and mixed later.
+            given = {"CHOSEN": 1}
+        elif stage is down:
+            given = {"weights": weights, "residual": t.residual, "CHOSEN": routing.chosen}
+        out = t.out if "weights" in given else r.scratch(op.dtype, choices, linear.width)
         r.launch(
             "experts.matvec", [ceil_div(sum(linear.out_features), tile["BN"]), out.shape[0]],
-            x=x, order=stage.operand(t, "order"), ids=ids, out=out,
-            EXPERTS=routing.experts, CHOSEN=routing.chosen,
-            **{"weights": weights, "residual": t.residual} if stage is down else {"norm": t.norm},
+            x=x, order=stage.operand(t, "order"), ids=ids, out=out, EXPERTS=routing.experts, **given,
             **stack(stage), **decoding(linear, tiles.inline_ptx), **row_products(linear), **tile,
         )  # fmt: skip
         return out
@@ -92,14 +114,13 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles) -> None:
                 r.launch("hopper.products.experts", grid, **arguments, HEIGHTS=experts.heights_within(height))
             return out
 
-        r.launch(
-            "routing.mix", [rows, ceil_div(op.width, _BLOCK)],
-            terms=matmul(down, hidden_rows(matmul)), weights=weights, residual=t.residual, out=t.out,
-            CHOSEN=routing.chosen, WIDTH=op.width, BLOCK=_BLOCK,
-        )  # fmt: skip
+        mix(matmul)
 
     def few() -> None:
-        matvec(down, hidden_rows(matvec))
+        if low_rank:
+            mix(matvec)
+        else:
+            matvec(down, hidden_rows(matvec))
 
     heights = experts.heights(op)
     r.when(experts.few_rows(routing) + 1 - rows, few)

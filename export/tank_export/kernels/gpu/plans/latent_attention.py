@@ -11,6 +11,7 @@ from ...index import Size, ceil_div, larger, smaller
 from ...recorder import Buffer, Operands, Recorder, single_rows_of
 from ..latent_attention import Shape
 from ..tiles import Tiles
+from .low_rank import add_low_rank
 
 _MAX_SPLITS, _PROGRAMS = 32, 256
 
@@ -62,9 +63,13 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
     head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
     r.launch("latent_attention.store", [rows], ("cache",), kv=t.kv, norm=t.norm, **shared)
     by_head(t.q, absorbed, op.key_dim, latent, op.key_dim + op.rope_dim, 0, head, latent, 1)
+    if isinstance(op, ops.AdaptedLatentAttention):
+        add_low_rank(op.for_queries, r, t, t.q, absorbed, op.heads, x_stride=op.key_dim + op.rope_dim)
     r.when(decode_rows, single_rows)
     r.when(
         rows - decode_rows,
         lambda: attend(decode_rows, rows, tallest, 1, min(op.heads, tallest), out=attended),
     )
     by_head(attended, t.out, latent, op.value_dim, latent, op.key_dim * latent, head, 1, latent)
+    if isinstance(op, ops.AdaptedLatentAttention):
+        add_low_rank(op.for_values, r, t, attended, t.out, op.heads)
