@@ -211,3 +211,16 @@ def test_an_answer_s_keys_come_once_and_unlisted_ones_do_not_displace_required_o
 def test_an_answer_s_schema_that_cannot_be_enforced_is_refused(families, schema, message):
     with pytest.raises(RequestError, match=message):
         families["hermes"].reading(answer={"json": schema})
+
+
+@pytest.mark.parametrize(
+    ("length", "link", "text"),
+    [
+        (1000, lambda next_: {"type": "object", "properties": {"a": next_}}, '{"a": {"a": {}}}'),
+        (40, lambda next_: {"allOf": [next_, dict(next_)]}, "null"),
+    ],
+)
+def test_a_long_chain_of_definitions(families, length, link, text):
+    links = {f"d{index}": link({"$ref": f"#/$defs/d{index + 1}"}) for index in range(length)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "null"}}}
+    assert families["hermes"].said(text, answer={"json": schema}).text == text

@@ -88,7 +88,7 @@ class PairRules(JsonRules):
     def __init__(self, root: Json, rules: Rules, pairs: Pairs, odd_keys: list[str]) -> None:
         super().__init__(root, rules)
         self.pairs, self._odd_keys = pairs, odd_keys
-        self._json = SpacedJsonRules(root, rules, self.branches)
+        self._json = SpacedJsonRules(root, rules, outer=self)
 
     def branch(self, branch: Branch) -> str | None:
         return self._json.branch(branch) if branch.type in ("array", "object") else super().branch(branch)

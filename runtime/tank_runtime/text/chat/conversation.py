@@ -119,6 +119,7 @@ class Conversations:
 
         calls, results = functools.partial(reshaping.calls_as_text, form=form), reshaping.results_as_text
         guide = functools.partial(reshaping.with_guide, tools=tools, form=form)
+        edits: list[Edit]
         if self._dialect.gets_tools:
             # The tools head the prompt, so their shape must not depend on which calls the history holds.
             listed = self._accepted_tools(msgspec.json.encode(tools))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import RequestError
@@ -18,6 +18,9 @@ _UNENFORCEABLE = {
 #: Schema generators write these, which rule nothing out.
 _HARMLESS = {"uniqueItems": False, "propertyNames": {"type": "string"}}
 _MOST_BRANCHES = 10_000
+_FEW_VALUES: dict[str, list[Any]] = {"null": [None], "boolean": [True, False]}
+#: Each alternative is a list of schemas without applicators, all of which must hold.
+_Alternatives = list[list[Json]]
 
 
 def unenforceable(what: str) -> RequestError:
@@ -51,53 +54,50 @@ class Branches:
     def __init__(self, root: Any) -> None:
         self._references = References(root)
         self._validator = Validator(self._references)
-        self._own_keywords: dict[int, Json] = {}
+        #: An entry is None while its schema is being expanded.
+        self._expanded: dict[int, _Alternatives | None] = {}
         self._exact: dict[int, Json] = {}
         #: Each `oneOf` so far, with the keywords beside it. They were split as `anyOf` is.
         self.exclusive: list[tuple[Json, list[Any]]] = []
 
     def of(self, schemas: Sequence[Any]) -> list[Branch]:
         """A value fits all of `schemas` if and only if it fits one of these."""
-        return [branch for each in self._expand_all(schemas, frozenset()) for branch in self._by_type(each)]
+        return [branch for each in _combined(map(self._expand, schemas)) for branch in self._by_type(each)]
 
-    def _expand_all(self, schemas: Sequence[Any], outer: frozenset[int]) -> list[list[Json]]:
-        return _combined([self._expand(schema, outer) for schema in schemas])
-
-    def _expand(self, schema: Any, outer: frozenset[int]) -> list[list[Json]]:
-        """Returns alternatives. Each is a list of schemas without applicators, all of which must hold."""
+    def _expand(self, schema: Any) -> _Alternatives:
         if isinstance(schema, bool):
             return [[]] if schema else []
         if not isinstance(schema, dict):
             raise RequestError(f"A schema must be an object or a boolean, not {str(schema)[:100]}.")
-        if id(schema) in outer:
+        if id(schema) not in self._expanded:
+            self._expanded[id(schema)] = None
+            self._expanded[id(schema)] = _combined(self._factors(schema))
+        if (alternatives := self._expanded[id(schema)]) is None:
             raise RequestError("The schema is defined by itself alone.")
-        outer |= {id(schema)}
-        own = self._own(schema)
-        factors = [[[own] if own else []], self._expand_all(keyword(schema, "allOf", list, []), outer)]
+        return alternatives
+
+    def _factors(self, schema: Json) -> Iterator[_Alternatives]:
+        """A value must fit one alternative of each factor."""
+        for name in sorted(schema.keys() & _UNENFORCEABLE):
+            if name not in _HARMLESS or schema[name] != _HARMLESS[name]:
+                raise unenforceable(name)
+        if own := {name: value for name, value in schema.items() if name not in _APPLICATORS}:
+            yield [[own]]
+        yield from map(self._expand, keyword(schema, "allOf", list, []))
         if "$ref" in schema:
-            factors.append(self._expand(self._references.target(schema), outer))
+            yield self._expand(self._references.target(schema))
         for name in ("anyOf", "oneOf"):
             if (options := keyword(schema, name, list)) is not None:
-                factors.append([each for option in options for each in self._expand(option, outer)])
-        return _combined(factors)
-
-    def _own(self, schema: Json) -> Json:
-        if id(schema) not in self._own_keywords:
-            for name in sorted(schema.keys() & _UNENFORCEABLE):
-                if name not in _HARMLESS or schema[name] != _HARMLESS[name]:
-                    raise unenforceable(name)
-            own = {name: value for name, value in schema.items() if name not in _APPLICATORS}
-            self._own_keywords[id(schema)] = own
-            if options := keyword(schema, "oneOf", list):
-                self.exclusive.append((own, options))
-        return self._own_keywords[id(schema)]
+                yield [each for option in options for each in self._expand(option)]
+        if options := keyword(schema, "oneOf", list):
+            self.exclusive.append((own, options))
 
     def _by_type(self, schemas: list[Json]) -> Iterator[Branch]:
         listed = next((each for each in map(constants_of, schemas) if each is not None), None)
         if listed is None:
             types = ALL_TYPES.intersection(*map(types_of, schemas))
             for kind in sorted(types - {"integer"} if "number" in types else types):
-                yield Branch(kind, schemas, {"null": [None], "boolean": [True, False]}.get(kind))
+                yield Branch(kind, schemas, _FEW_VALUES.get(kind))
             return
         # The schema that lists a value is not searched for it again, which would take quadratic time.
         rest = [_without_list(each, listed) for each in schemas]
@@ -112,9 +112,9 @@ class Branches:
         yield from (Branch(kind, constants=values) for kind, values in scalars.items())
 
 
-def _combined(factors: list[list[list[Json]]]) -> list[list[Json]]:
-    """Every way to take one alternative from each factor."""
-    combined: list[list[Json]] = [[]]
+def _combined(factors: Iterable[_Alternatives]) -> _Alternatives:
+    """Returns every way to take one alternative from each factor."""
+    combined: _Alternatives = [[]]
     for alternatives in factors:
         if len(combined) * len(alternatives) > _MOST_BRANCHES:
             raise RequestError(f"A value in the schema has over {_MOST_BRANCHES:,} alternatives.")

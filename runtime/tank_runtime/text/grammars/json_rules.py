@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llguidance import LLMatcher
@@ -22,6 +22,8 @@ from .rules import Rules, either, literal
 from .schemas import item_schemas, keyword, member_schemas, to_json
 
 _MOST_PROPERTIES = 5000
+#: Values that are nested deeper are written later, so that Python's stack suffices for any chain of them.
+_DEEPEST = 32
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _UNESCAPED = r'[^"\\\x00-\x1F]'
@@ -42,19 +44,25 @@ class JsonRules:
     A method returns the name or the body of a rule, or None if no value fits.
     """
 
-    def __init__(self, root: Any, rules: Rules, branches: Branches | None = None) -> None:
-        """Two notations for parts of one schema share its `branches`."""
-        self.rules, self._root, self.branches = rules, root, branches or Branches(root)
+    def __init__(self, root: Any, rules: Rules, outer: JsonRules | None = None) -> None:
+        """With an `outer`, this writes the values that are nested in that one's notation."""
+        self.rules, self._root = rules, root
+        self._branches: Branches = outer._branches if outer else Branches(root)
+        self._postponed: list[Callable[[], bool]] = outer._postponed if outer else []
+        self._depth = 0
         self._values: dict[frozenset[int], str | None] = {}
 
     def whole(self, only_members: bool = False) -> str:
         """The rule for the root schema. With `only_members` it is for an object without its braces."""
         try:
             if only_members:
-                objects = [each for each in self.branches.of([self._root]) if each.type == "object"]
+                objects = [each for each in self._branches.of([self._root]) if each.type == "object"]
                 options = list(filter(None, map(self.members, objects)))
             else:
                 options = list(filter(None, [self.value([self._root])]))
+            while self._postponed:
+                if not self._postponed.pop()():
+                    raise RequestError("No value fits a deeply nested part of the schema.")
             self._check_exclusive()
         except RecursionError:
             raise RequestError("The schema is nested too deeply.") from None
@@ -67,11 +75,20 @@ class JsonRules:
         key = frozenset(id(each) for each in schemas if each is not True)
         if key not in self._values:
             name = self._values[key] = self.rules.new_name()
-            if options := self.options(self.branches.of(schemas)):
-                self.rules.define(name, either(options))
-            else:
+            if self._depth == _DEEPEST:
+                self._postponed.append(functools.partial(self._define, name, schemas))
+            elif not self._define(name, schemas):
                 self._values[key] = None
         return self._values[key]
+
+    def _define(self, name: str, schemas: Sequence[Any]) -> bool:
+        """Gives a value's rule its body. Returns False if no value fits."""
+        self._depth += 1
+        options = self.options(self._branches.of(schemas))
+        self._depth -= 1
+        if options:
+            self.rules.define(name, either(options))
+        return bool(options)
 
     def members(self, branch: Branch) -> str | None:
         """For what is between an object's braces."""
@@ -195,7 +212,7 @@ class JsonRules:
     def _check_exclusive(self) -> None:
         """`oneOf` was written as `anyOf`, which is the same if no value fits two of its options."""
         scratch = JsonRules(self._root, Rules())
-        for beside, options in self.branches.exclusive:
+        for beside, options in self._branches.exclusive:
             for one, other in itertools.combinations(options, 2):
                 differ = all(isinstance(each, dict) and "const" in each for each in (one, other))
                 if not (differ and one["const"] != other["const"]) and scratch.value([beside, one, other]):

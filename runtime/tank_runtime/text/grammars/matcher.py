@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -16,6 +18,8 @@ from .budget import ThinkingBudget, ThoughtCounter
 _LIMITS = LLParserLimits(max_items_in_row=25_000, step_max_items=500_000, verbose_errors=False)
 #: An agent sends the same tools with each turn, so its grammar is compiled once.
 _KEPT_GRAMMARS = 4
+#: llguidance recurses along a chain of rules, and a stack that overflows would end the process.
+_RULES_ON_ANY_STACK, _LARGE_STACK_BYTES = 200, 256 << 20
 
 
 class _Vocabulary:
@@ -104,6 +108,16 @@ def _with_tokens(mask: bytes, tokens: Sequence[int]) -> bytes:
     return bytes(wider)
 
 
+def _on_large_stack(work: Callable[[], LLMatcher]) -> LLMatcher:
+    with ThreadPoolExecutor(1) as pool:
+        usual = threading.stack_size(_LARGE_STACK_BYTES)
+        try:
+            result = pool.submit(work)
+        finally:
+            threading.stack_size(usual)
+        return result.result()
+
+
 class Grammars:
     """Compiles for one model. The first grammar takes longer, as it indexes the vocabulary.
 
@@ -128,7 +142,9 @@ class Grammars:
         return Matcher(self._compiled(lark).deep_copy(), self._eos_token_ids[0], ends, counter)
 
     def _compile(self, lark: str) -> LLMatcher:
-        return LLMatcher(self._index, LLMatcher.grammar_from_lark(lark), log_level=0, limits=_LIMITS)
+        grammar = LLMatcher.grammar_from_lark(lark)
+        compile_ = functools.partial(LLMatcher, self._index, grammar, log_level=0, limits=_LIMITS)
+        return compile_() if lark.count("\n") < _RULES_ON_ANY_STACK else _on_large_stack(compile_)
 
     def _counter(self, budget: ThinkingBudget) -> ThoughtCounter:
         if isinstance(budget.markup, Marks):
