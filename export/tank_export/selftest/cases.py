@@ -17,6 +17,8 @@ Operands = dict[str, Any]
 NORM = ops.Norm(1e-5, "f32")
 groups = WeightFormat.in_groups
 _COLUMN = 17
+#: A GPU's tile that splits K, which otherwise only tuned shapes do.
+SPLIT_TILE = {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}
 
 
 def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]:

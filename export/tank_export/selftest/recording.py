@@ -22,8 +22,6 @@ from . import cases
 
 #: One for each kernel of a linear.
 _ROWS = (1, 2, 3, 11, 20, 33, 70, 130, 260)
-#: A GPU's tiles for the op that splits K, which only tuned shapes do.
-_SPLIT_TILE = {"BM": 16, "BN": 32, "BK": 64, "SPLITS": 4}
 
 
 def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
@@ -39,7 +37,7 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
         from ..kernels.gpu.tiles import Tiles, linear_key
 
         split = linear_key(cases.linear_ops(target.fp8[0])["fp8"], target, 16)
-        backend = GpuBackend(target, Tiles(target, {split: _SPLIT_TILE}))
+        backend = GpuBackend(target, Tiles(target, {split: cases.SPLIT_TILE}))
 
     entries: dict[ops.Op, EntryPoint] = {}
     arrays: dict[str, Any] = {}

@@ -22,8 +22,6 @@ class Driver:
     executable_target: tuple[str, str]
     #: What Triton compiles to, unless the target gets machine code.
     object_kind: str
-    #: Whether a launch can ask for shared memory. If not, the kernel has to declare it.
-    dynamic_shared_memory = True
 
     #: Whether command buffers run in the order of their submission, with no semaphore between them.
     #: Then the host can queue a step ahead, and can poll staging memory for its end.

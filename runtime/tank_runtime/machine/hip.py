@@ -66,7 +66,6 @@ class Hip(Driver):
     name, library, device_file = "hip", "ROCm's libamdhip64.so", "/dev/kfd"
     compiler_flags = ("--iree-hal-target-device=hip", "--iree-rocm-target={target}")
     executable_target, object_kind = ("rocm", "rocm-hsaco-fb"), "hsaco"
-    dynamic_shared_memory = False
 
     def present_target(self) -> str | None:
         return chosen.target if (chosen := gpu()) else None

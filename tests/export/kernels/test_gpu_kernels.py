@@ -18,9 +18,10 @@ import tank_runtime
 from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
 from support.gpu_stand_in.code_objects import read_hsaco
+from tank_export.kernels.gpu import amd
 from tank_export.kernels.gpu.backend import GpuBackend
 from tank_export.kernels.gpu.objects import argument_sizes, code_object
-from tank_export.kernels.gpu.tiles import Tiles
+from tank_export.kernels.gpu.tiles import Tiles, linear_key
 from tank_export.lowering.hal import kernels_of
 from tank_export.selftest import cases
 from tank_export.targets import TARGETS
@@ -81,6 +82,19 @@ def test_delta_nets_and_the_widest_heads_fit_a_small_shared_memory(name):
     kernels = kernels_of([cases.delta_net_ops()["128"], cases.attention_ops()["512"]], backend)
     sizes = [backend.compile_kernel(kernel).metadata.shared for kernel in kernels]
     assert 0 < max(sizes) <= TARGETS[name].shared_memory
+
+
+@pytest.mark.parametrize("name", ["gfx1100", "gfx1201"])
+def test_no_matrix_instruction_of_rdna_runs_with_lanes_switched_off(name):
+    op, target = cases.linear_ops()["fp8"], TARGETS[name]
+    backend = GpuBackend(target, Tiles(target, {linear_key(op, target, 16): cases.SPLIT_TILE}))
+    (kernel,) = (
+        k for k in kernels_of([op], backend) if k.source == "linear.matmul" and ("SPLITS", 4) in k.constants
+    )
+    text = amd.assembly(backend.compile_kernel(kernel))
+    branches = re.findall(r"s_cbranch_execz (\S+)(?=(.*?)^\1:)", text, re.DOTALL | re.MULTILINE)
+    assert "v_wmma" in text and any("global_store" in body or "buffer_store" in body for _, body in branches)
+    assert not any("v_wmma" in body for _, body in branches)
 
 
 def overwritten_operands(cubin, folder):

@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-from tank_export.kernels.gpu import backend, objects
+from tank_export.kernels.gpu import amd, backend
 from tank_runtime.cli import main
 
 FOLDER, build = Path(os.environ["STAND_IN_SOCKET"]).parent, backend.GpuBackend.build
@@ -39,7 +39,7 @@ def noting_build(self, kernels, folder):
 
 backend.GpuBackend.build = noting_build
 if os.environ.get("STAND_IN_WITHOUT_LDS"):
-    objects._with_static_lds = lambda compiled: compiled.asm["hsaco"]
+    amd.with_static_lds = lambda text, compiled: text
 
 results = []
 for command in json.loads(sys.argv[1]):

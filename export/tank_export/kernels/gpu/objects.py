@@ -8,12 +8,10 @@ from typing import Any
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
-from tank_runtime.errors import CompileError
 from tank_runtime.machine.cuda import MACHINE_CODE_TARGETS
 
 from ...targets import TARGETS, Target
-
-_LDS_FIELDS = re.compile(r"(\.amdhsa_group_segment_fixed_size |\.group_segment_fixed_size: )0\b")
+from . import amd
 
 
 def triton_target(target: Target) -> GPUTarget:
@@ -42,25 +40,10 @@ def oldest_cuda(target: Target) -> tuple[int, int] | None:
 
 
 def code_object(compiled: CompiledKernel, target: Target) -> bytes:
-    if compiled.metadata.shared and not target.runs_on.dynamic_shared_memory:
-        return _with_static_lds(compiled)
+    if object_kind(target) == "hsaco":
+        return amd.hsaco(compiled)
     code = compiled.asm[object_kind(target)]
     return code.encode() if isinstance(code, str) else code
-
-
-def _with_static_lds(compiled: CompiledKernel) -> bytes:
-    """Triton leaves shared memory for the launch to ask for, and IREE's HIP driver asks for none.
-
-    Such memory starts where the kernel's own ends. That is at 0, so declaring it moves nothing.
-    """
-    from triton._C.libtriton import llvm
-    from triton.backends.amd.compiler import HIPBackend, HIPOptions
-
-    assembly, count = _LDS_FIELDS.subn(rf"\g<1>{compiled.metadata.shared}", compiled.asm["amdgcn"])
-    if count != 2:
-        raise CompileError(f"This Triton declares the LDS of {compiled.metadata.name} in an unknown way.")
-    llvm.init_targets()  # A kernel from Triton's cache has not.
-    return HIPBackend.make_hsaco(assembly, {}, HIPOptions(arch=compiled.metadata.target.arch))
 
 
 def argument_sizes(compiled: CompiledKernel) -> list[int]:
