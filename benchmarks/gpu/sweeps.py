@@ -11,9 +11,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
-import statistics
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -21,19 +19,19 @@ import tokenizers
 import torch
 
 import tank_runtime
+from benchmarks.common.steps import RANDOM, prefill_time, start, step_time
 from benchmarks.quality import agreement
 from tank_runtime.device.batch import TOP_LOGPROB
-from tank_runtime.engine import Request
 from tank_runtime.model import Model
 from tank_runtime.text.grammars.matcher import Grammars, Matcher
 from tank_runtime.text.grammars.structures import json_rule
 from tank_runtime.text.tokenization.spelling import BYTE_OF
 
-CONTEXT, STEPS, PAGES = 1024, 24, 12000
+PAGES = 12000
 #: With the goal in ms, where there is one.
 BATCHES = {
     1: 3.33,
-    2: 3.7,
+    2: 3.5,
     4: None,
     8: 3.9,
     16: None,
@@ -52,36 +50,6 @@ OPTIONS = {
     "5 logprobs": {"logprobs": 5},
 }
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-RANDOM = np.random.default_rng(0)
-
-
-def start(model: Model, batch: int, length: int, max_tokens: int | None, **options: float) -> list:
-    """Returns when each prompt has its first token."""
-    engine, prompts = model.engine, RANDOM.integers(model.vocab_size, size=(batch, length)).tolist()
-    generations = [engine.prepare(Request(p, max_tokens, **{"ignore_eos": True} | options)) for p in prompts]
-    engine.add(*generations)
-    engine.run_until(lambda: all(each.logprobs or each.error for each in generations))
-    return generations
-
-
-def median_ms(work, repeats: int) -> float:
-    """The first two rounds may record commands."""
-    times = []
-    for _ in range(2 + repeats):
-        before = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - before)
-    return 1e3 * statistics.median(times[2:])
-
-
-def step_ms(model: Model, batch: int, **options: float) -> float:
-    generations = start(model, batch, CONTEXT, None, **options)
-    figure = median_ms(model.engine.step, STEPS)
-    if ended := [each for each in generations if each.finish_reason]:
-        sys.exit(f"A request ended: {ended[0].error}")
-    model.engine.abort(*generations)
-    model.engine.run_until(lambda: not model.engine.busy)
-    return figure
 
 
 def grammar(model: Model) -> Matcher:
@@ -134,14 +102,14 @@ def main() -> None:
         print(f"{kind} {case}: {figure:.2f} ms{verdict}", flush=True)
 
     for batch, goal in BATCHES.items():
-        report("batch", batch, step_ms(model, batch), goal)
+        report("batch", batch, step_time(model, batch).median, goal)
     for length, goal in PROMPTS.items():
-        report("prompt", length, median_ms(lambda length=length: start(model, 1, length, 1), 7), goal)
+        report("prompt", length, prefill_time(model, length).median, goal)
     # The bias keeps a reply inside its string.
     inside = {"logit_bias": {list(BYTE_OF).index('"'): -100}, "ignore_eos": False}
     schema = {"JSON schema": {"grammar": grammar(model), **inside}}
     for name, options in (OPTIONS | schema).items():
-        report("batch 64 with", name, step_ms(model, 64, **options), 1.1 * results["batch"][64])
+        report("batch 64 with", name, step_time(model, 64, **options).median, 1.1 * results["batch"][64])
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
 

@@ -93,7 +93,7 @@ class Report:
 
 
 def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -> Report:
-    rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2")
+    rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2", "fp8-block")
     pools = model.manifest.model.pools
     report = Report(TOLERANCES["fp8" if rounds or any("fp8" in each.dtype for each in pools) else "other"])
     size, length = model.page_size, min(length, model.max_seq_len - 1)

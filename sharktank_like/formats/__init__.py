@@ -125,6 +125,7 @@ SCHEMES = {
     "fp8": WeightFormat("fp8", "row", activations="dynamic"),
     "fp8-static": WeightFormat("fp8", "tensor", activations="static"),
     "fp8-pow2": WeightFormat("fp8", "row", activations="pow2"),
+    "fp8-block": WeightFormat("fp8", "block", (128, 128), "dynamic"),
     "fp8-weight": WeightFormat("fp8", "row"),
     "fp6": WeightFormat("fp6", "row"),
     "int8": WeightFormat.in_groups("int8", 32),

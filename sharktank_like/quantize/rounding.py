@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tank_runtime.errors import OptionError, SourceError
@@ -60,13 +61,13 @@ def encode(
     if moments:
         measures.append(moments.output_energy)
     energies = torch.zeros(len(measures), 2, dtype=torch.float64)
-    fill = _fill_groups if form.group else _fill_floats
-    # fp8 has f32 scales, which cover any weights.
-    has_f16_scales = bool(form.group) or scale.dtype == torch.float16
+    fill = _fill_groups if form.group else _fill_blocks if form.block else _fill_floats
+    # Only an f32 scale for each row covers any weights.
+    may_flush = form.scaling != "row" or scale.dtype == torch.float16
     tolerance = 0.02 if form.group and form.grouped.bits == 8 else 0.15
     check = RangeCheck(name, form.storage, tolerance, "Use fp8-weight, or --keep-unquantized.")
     for rows, rounded in fill(name, chunks, form, compensator, codes, scale):
-        if has_f16_scales:
+        if may_flush:
             check.add(rows, rounded)
         difference = rounded.sub_(rows)
         energies += torch.tensor([[measure(difference), measure(rows)] for measure in measures])
@@ -95,6 +96,29 @@ def _fill_floats(
         rounded = compensator.round(scaled, storage.nearest) if compensator else storage.nearest(scaled)
         codes[span] = storage.pack(rounded)
         yield rows, rounded.mul_(divisors[span])
+
+
+def _fill_blocks(
+    name: str,
+    chunks: Chunks,
+    form: WeightFormat,
+    compensator: Compensator | None,
+    codes: Tensor,
+    scale: Tensor,
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A chunk need not be a whole block high, so a first pass finds the scales."""
+    assert form.block
+    storage, (height, width) = CODED[form.storage], form.block
+    by_row = torch.cat([F.max_pool1d(rows.abs(), width, ceil_mode=True) for _, rows in chunks()])
+    scale.copy_(storage.scale_for(F.max_pool1d(_finite(name, by_row).T, height, ceil_mode=True).T))
+    divisors = scale.repeat_interleave(height, 0)[: len(by_row)]
+    for span, rows in chunks():
+        steps = divisors[span].repeat_interleave(width, 1)[:, : rows.shape[1]]
+        rounded = storage.nearest(
+            (compensator.round(rows, storage.nearest, steps) if compensator else rows) / steps
+        )
+        codes[span] = storage.pack(rounded)
+        yield rows, rounded.mul_(steps)
 
 
 def _fill_groups(

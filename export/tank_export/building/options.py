@@ -112,7 +112,7 @@ def _revision(value: Any) -> str:
     return value
 
 
-_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-weight", "fp6", "int8", "int4")
+_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-block", "fp8-weight", "fp6", "int8", "int4")
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
     "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),

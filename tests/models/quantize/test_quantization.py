@@ -1,6 +1,7 @@
 """The quantization schemes, calibration, and the faults that fp8 invites."""
 
 import copy
+import itertools
 import weakref
 from dataclasses import replace
 
@@ -52,6 +53,10 @@ def fake_quantized(x, scheme, kind):
     """What the scheme does to the rows of `x`, by ml_dtypes."""
     x, largest = x.numpy(), np.float32(ml_dtypes.finfo(kind).max)
     amax = np.abs(x).max() if scheme == "fp8-static" else np.abs(x).max(-1, keepdims=True)
+    if scheme == "fp8-block":
+        amax = np.empty_like(x)
+        for top, left in itertools.product(range(0, len(x), 128), range(0, x.shape[1], 128)):
+            amax[top : top + 128, left : left + 128] = np.abs(x[top : top + 128, left : left + 128]).max()
     scale = np.exp2(-np.floor(np.log2(largest / amax))) if scheme == "fp8-pow2" else amax / largest
     if scheme == "fp6":
         scale = scale.astype(np.float16).astype(np.float32)
@@ -67,9 +72,9 @@ def test_weights_are_rounded_as_the_scheme_says(toy, scheme, fp8, monkeypatch):
     assert torch.equal(values(converted(toy[0], quant=scheme, fp8_format=fp8), UP), expected)
 
 
-@pytest.mark.parametrize("scheme", ["fp8", "fp8-pow2", "fp8-weight"])
+@pytest.mark.parametrize("scheme", ["fp8", "fp8-pow2", "fp8-block", "fp8-weight"])
 def test_logits_are_those_of_transformers_with_the_same_rounding(toy, scheme):
-    def rounded(x):
+    def rounded(x, scheme=scheme):
         return fake_quantized(x, scheme, ml_dtypes.float8_e4m3fn)
 
     model, tokens = copy.deepcopy(toy[1]), TOKENS[:8]
@@ -77,7 +82,9 @@ def test_logits_are_those_of_transformers_with_the_same_rounding(toy, scheme):
         if isinstance(linear, torch.nn.Linear):
             linear.weight.data = rounded(linear.weight)
             if scheme != "fp8-weight":
-                linear.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+                linear.register_forward_pre_hook(
+                    lambda _, inputs: rounded(inputs[0], scheme.removesuffix("-block"))
+                )
     logits = eager.logits(Transformer(converted(toy[0], quant=scheme)), tokens)
     torch.testing.assert_close(logits, model(torch.tensor([tokens])).logits[0], atol=1e-4, rtol=0)
 

@@ -26,6 +26,7 @@ def published(model_type, sizes, kv_heads, theta, factor=None, **more):
 
 
 LLAMA_8B = published("llama", (128256, 4096, 14336, 32, 32), 8, 5e5, 8.0), 8_030_261_248
+QWEN_30B = published("qwen3_moe", (151936, 2048, 6144, 48, 32), 4, 1e6, head_dim=128), 30_532_122_624
 MODELS = {
     "llama-2-7b-fp6": (published("llama", (32000, 4096, 11008, 32, 32), 32, 1e4), 6_738_415_616),
     "llama-3.1-8b": LLAMA_8B,
@@ -37,11 +38,10 @@ MODELS = {
         1_235_814_400,
     ),
     "glm-4.7-flash": (transformers.Glm4MoeLiteConfig(rope_parameters={"rope_theta": 1e6}), 29_943_390_976),
+    "gpt-oss-120b": (transformers.GptOssConfig(), 116_829_156_672),
     "gpt-oss-20b": (transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), 20_914_757_184),
-    "qwen3-30b-a3b": (
-        published("qwen3_moe", (151936, 2048, 6144, 48, 32), 4, 1e6, head_dim=128),
-        30_532_122_624,
-    ),
+    "qwen3-30b-a3b": QWEN_30B,
+    "qwen3-30b-a3b-q4_k": QWEN_30B,
     "qwen3.5-4b": (
         published("qwen3_5_text", (248320, 2560, 9216, 32, 16), 4, 1e7, tie_word_embeddings=True),
         4_205_751_296,

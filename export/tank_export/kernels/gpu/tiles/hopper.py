@@ -49,8 +49,9 @@ def _many_rows(op: ops.Linear, limit: int | None) -> Choice:
     """K is split until there are about as many programs as fit the chip at once."""
     height = min(limit or 128, 128)
     programs = math.ceil(sum(op.out_features) / 64) * ((limit or 2**20) // height)
-    splits = power_below(min((512 if height < 128 else 256) // programs, op.in_features // 1024, 8))
-    return Choice("many_rows", {"BM": height, "BN": 64, "BUFFERS": 2, "WARPS": 4, "SPLITS": splits})
+    splits = power_below(min((512 if height < 128 else 256) // programs, op.in_features // 512, 8))
+    buffers = 3 if limit in (64, 128) else 2
+    return Choice("many_rows", {"BM": height, "BN": 64, "BUFFERS": buffers, "WARPS": 4, "SPLITS": splits})
 
 
 def expert_choice(height: int) -> Choice:
