@@ -36,5 +36,5 @@ class NumericError(TankError):
 def not_finite(position: int, what: str = "logits") -> NumericError:
     return NumericError(
         f"The model's {what} at position {position} are not finite. "
-        "`tank verify BUNDLE` names the first layer at fault."
+        "If the bundle is in f16, build it with --dtype bf16. `tank verify BUNDLE` names the layer at fault."
     )

@@ -9,13 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import saturate
+from ..formats import LARGEST, saturate
 from ..tensors import Dim, TensorType
 from .base import Op
 from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
 
 MASKED = -1e30
+
+
+def to_cache(values: Tensor, dtype: str) -> Tensor:
+    """fp8 is clamped, as its scale intends. What f16 cannot hold becomes NaN, which reaches the logits."""
+    if dtype == "f16":
+        values = torch.where(values.abs() > LARGEST[dtype], torch.nan, values)
+    return saturate(values, dtype)
 
 
 @dataclass(frozen=True)
@@ -153,7 +160,7 @@ class Attention(Op, name="attention"):
             # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices
             # take everything, but it cannot tell.
             every, fresh = slice(written.numel() * pages.shape[0]), self.keys_and_values(operands)
-            fresh = saturate(fresh if kv_scale is None else fresh / kv_scale, self.kv_dtype).flatten(0, 2)
+            fresh = to_cache(fresh if kv_scale is None else fresh / kv_scale, self.kv_dtype).flatten(0, 2)
             vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
@@ -190,8 +197,9 @@ class Attention(Op, name="attention"):
         self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
     ) -> Tensor:
         group = self.heads // self.kv_heads
-        # Unused slots may hold NaN, which a weight of zero would not remove.
-        values = torch.where(values.abs() < torch.inf, values, 0.0)
+        # A weight of zero would not remove a NaN. Moved to its key, it spoils only the rows that see it.
+        finite = values.abs() < torch.inf
+        keys, values = torch.where(finite, keys, torch.nan), torch.where(finite, values, 0.0)
         keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
         scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.scale
         scores = torch.where(visible, scores, MASKED)

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import saturate
 from ..tensors import Dim, TensorType
-from .attention import MASKED
+from .attention import MASKED, to_cache
 from .base import Op
 from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
@@ -85,7 +84,7 @@ class LatentAttention(Op, name="latent_attention"):
             (page * self.layers + layer) * size + position % size,
             slice(rows.numel() * pages.numel()),
         )
-        fresh = saturate(self.keys_and_values(operands) / kv_scale, self.kv_dtype)
+        fresh = to_cache(self.keys_and_values(operands) / kv_scale, self.kv_dtype)
         vectors = cache.view(-1, self.held_dim).index_put_((written[every],), fresh[every])
 
         slots = torch.arange(pages.shape[0] * size, device=pages.device)

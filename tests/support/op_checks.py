@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 
+from tank_export.selftest import cases
 from tank_runtime.verify.numbers import worst_row
 
 
@@ -25,3 +26,12 @@ def assert_attends_as_torch(op, operands, out):
         )
     tolerance = 2e-5 if op.dtype == "f32" else 2e-3
     torch.testing.assert_close(out.cpu().float(), wanted.transpose(1, 2), atol=tolerance, rtol=tolerance)
+
+
+def assert_overflow_spoils_its_row_alone(run, op):
+    """`op` has an f16 cache. The first row's key, and then its value, gets an element that is too large."""
+    for slot in (op.query_slots, op.slots - 1):
+        operands = cases.attention_operands(op, "decode")
+        operands["qkv"][0, slot * op.head_dim] = -(2.0**18)
+        for results in (run(op, operands), cases.expected(op, operands)):
+            assert results["out"].isfinite().all(1).tolist() == [False, True, True, True]

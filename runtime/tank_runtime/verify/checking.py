@@ -127,6 +127,7 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
     non_finite = next(iter(broken or [each.name for each in whole if not each.finite]), None)
     changed = changed_parameters(folder, manifest) if PARAMETERS in edited else []
     faults = [Fault(layer_of(name), f"{name} is not the tensor that the build wrote") for name in changed]
+    faults += _overflow_faults(reference)
     if non_finite:
         also = ", in the eager model too" if non_finite in in_eager else ""
         faults.append(
@@ -145,15 +146,19 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
     return Report(str(folder), target, *counts, ops, whole, non_finite, faults, outline.losses)
 
 
-def _op_faults(reference: Reference, ops: list[Measurement]) -> Iterator[Fault]:
+def _overflow_faults(reference: Reference) -> Iterator[Fault]:
     for site in reference.outline.sites:
         if site.saturated and site.narrow == "f16":  # No scale makes room here, so one value is too many.
             message = (
-                f"{site.name} saturates {100 * site.saturated:.2g}% of the values in its f16 cache. "
+                f"{site.name} overflows its f16 cache with {100 * site.saturated:.2g}% of its values. "
                 "Build with --kv-dtype bf16"
             )
             yield Fault(layer_of(site.name), message)
-        elif site.saturated and site.saturated > MOST_SATURATED:
+
+
+def _op_faults(reference: Reference, ops: list[Measurement]) -> Iterator[Fault]:
+    for site in reference.outline.sites:
+        if site.saturated and site.narrow != "f16" and site.saturated > MOST_SATURATED:
             message = f"{site.name} saturates {site.saturated:.1%} of its fp8 values, so a scale is too small"
             yield Fault(layer_of(site.name), message)
     for each in ops:

@@ -7,6 +7,7 @@ import tank_export
 import tank_runtime
 from support.family_toys import reference_logits, seeded_tokens
 from support.toys import write_toy
+from tank_runtime.errors import NumericError
 
 
 def write_rescaled(folder, power):
@@ -29,10 +30,22 @@ def test_the_defaults_keep_the_range_of_the_source(tmp_path, tank):
     assert 0 < loss["error"] < 0.01
 
 
+@pytest.mark.parametrize("options", [{"kv_dtype": "f16"}, {"dtype": "f16"}])
+def test_values_beyond_f16_are_an_error(tmp_path, options):
+    write_rescaled(tmp_path / "toy", 17)
+    model = tank_runtime.load(
+        tank_export.build(tmp_path / "toy", tmp_path / "bundle", target="cpu", **options)
+    )
+    with pytest.raises(NumericError, match="--dtype bf16"):
+        model.logits(seeded_tokens(40))
+    with pytest.raises(NumericError):
+        model.generate([seeded_tokens(40)], 2)
+
+
 @pytest.mark.parametrize(
     ("power", "options", "said"),
     [
-        (17, {"kv_dtype": "f16"}, "blk.0.attention saturates"),
+        (17, {"kv_dtype": "f16"}, "blk.0.attention overflows"),
         (-30, {"kv_dtype": "f16"}, "rounding the KV cache to f16"),
         (24, {"kv_dtype": "fp8"}, "rounding the KV cache to fp8"),
     ],

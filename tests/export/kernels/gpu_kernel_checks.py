@@ -11,7 +11,7 @@ import torch
 
 from sharktank_like.formats import WeightFormat
 from sharktank_like.tensors import DTYPES
-from support.op_checks import assert_attends_as_torch, assert_matches
+from support.op_checks import assert_attends_as_torch, assert_matches, assert_overflow_spoils_its_row_alone
 from tank_export.selftest import cases
 
 ON_GPU = torch.cuda.is_available()
@@ -110,6 +110,10 @@ def test_attention(name, batch):
     table = {} if plain else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
     assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+
+
+def test_what_an_f16_cache_cannot_hold_is_not_clamped():
+    assert_overflow_spoils_its_row_alone(run, ATTENTIONS["64"])
 
 
 @pytest.mark.parametrize("batch", cases.BATCHES if ON_GPU else ["decode", "mixed", "proposals"])

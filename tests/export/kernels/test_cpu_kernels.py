@@ -7,7 +7,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.tensors import DTYPES, TensorType
-from support.op_checks import assert_attends_as_torch, assert_matches
+from support.op_checks import assert_attends_as_torch, assert_matches, assert_overflow_spoils_its_row_alone
 from tank_export.compiler import compile_entry_points, describe_build
 from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.kernels.cpu.features import LEVELS
@@ -88,6 +88,10 @@ def test_attention(run, name):
     for batch in cases.BATCHES:
         operands = cases.attention_operands(op, batch)
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+def test_what_an_f16_cache_cannot_hold_is_not_clamped(run):
+    assert_overflow_spoils_its_row_alone(run, ATTENTIONS["64"])
 
 
 @pytest.mark.parametrize("name", NETS)

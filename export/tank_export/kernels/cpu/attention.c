@@ -65,7 +65,7 @@ INLINE void write(const struct arguments *a, long row, long kv_head) {
     vf both[2] = {key[i], factor * load_some(DTYPE, a->qkv, value + i * W, count)};
     for (int v = 0; v < 2; v++) {
       vf scaled = both[v] / kv_scale(a, v);
-      store_some(KV_DTYPE, a->cache, at + v * TO_VALUES + i * W, count, KV_DTYPE == F16 ? saturate(F16, scaled) : scaled);
+      store_some(KV_DTYPE, a->cache, at + v * TO_VALUES + i * W, count, for_cache(KV_DTYPE, scaled));
     }
   }
 }

@@ -49,7 +49,7 @@ INLINE void write(const struct arguments *a, long row) {
   long at = held_at(a, row, field(a, row, POSITION));
   for (int i = 0; i < HELD_DIM; i += W) {
     vf scaled = load_some(F32, held, i, HELD_DIM - i) / kv_scale(a);
-    store_some(KV_DTYPE, a->cache, at + i, HELD_DIM - i, KV_DTYPE == F16 ? saturate(F16, scaled) : scaled);
+    store_some(KV_DTYPE, a->cache, at + i, HELD_DIM - i, for_cache(KV_DTYPE, scaled));
   }
 }
 

@@ -46,6 +46,9 @@ INLINE vf load_some(int type, const void *base, long at, long count) {
 
 INLINE vf saturate(int type, vf x) { return at_most(at_least(x, -largest_of(type)), largest_of(type)); }
 
+// What f16 cannot hold becomes NaN, so that it reaches the logits. A key of infinity could go unseen.
+INLINE vf for_cache(int type, vf x) { return type == F16 ? pick(saturate(F16, x) == x, x, __builtin_nanf("")) : x; }
+
 // The nearest value of `type`, ties to even. fp8 saturates.
 INLINE vf round_to(int type, vf x) {
   if (type == F32) return x;

@@ -42,8 +42,10 @@ def round_fp8(x):
 
 @triton.jit
 def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
-    """f32 to `dtype`, clamped to `LARGEST` unless that is 0."""
-    if LARGEST > 0:
+    """f32 to `dtype`, clamped to `LARGEST` unless that is 0. What f16 cannot hold becomes NaN instead."""
+    if dtype == tl.float16:
+        x = tl.where(tl.abs(x) > LARGEST, float("nan"), x)
+    elif LARGEST > 0:
         x = tl.clamp(x, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
     if dtype == tl.uint8:
         bits = (round_fp8(x) * (1 / 256)).to(tl.float16).to(tl.uint16, bitcast=True)
