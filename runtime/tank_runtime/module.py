@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import checks
+from .bundle import cases
 from .bundle.file_names import CASES, MLIR
 from .bundle.folder import check_files, unchanged
 from .bundle.manifest import Manifest
 from .bundle.signature import ENTRY_POINT, Argument
 from .device.hal import NUMPY_TYPES
 from .device.program import Program
+from .device.selfcheck import check_once
 from .device.weights import load_program
 from .errors import BundleError, DeviceError, OptionError, RequestError
 
@@ -28,7 +30,7 @@ _USER_TYPES = _STORED_TYPES | {"bf16": np.dtype(np.float32)}
 
 
 def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, check: bool = True) -> Module:
-    """Loads what `tank_export.build_module` wrote. `check` compares the files' checksums first."""
+    """Loads what `tank_export.build_module` wrote. `check` is as for `load`."""
     if threads is not None:
         checks.integer("threads", threads, 1, OptionError)
     folder = Path(bundle)
@@ -37,7 +39,16 @@ def load_module(bundle: str | os.PathLike[str], *, threads: int | None = None, c
             raise BundleError(f"{folder} holds a language model, not a plain module. Use `load`.")
         if check:
             check_files(folder, manifest, manifest.files.keys() - {MLIR, CASES})
-        return Module(manifest, load_program(folder, manifest, threads))
+        module = Module(manifest, load_program(folder, manifest, threads))
+        if check and CASES in manifest.files:
+            check_once(manifest, lambda: _find_fault(module, folder))
+        return module
+
+
+def _find_fault(module: Module, folder: Path) -> str | None:
+    check_files(folder, module.manifest, {CASES})
+    outcomes = cases.outcomes(module, module.manifest, folder / CASES)
+    return next((f"with {each.name}, {each.fault}" for each in outcomes if each.fault), None)
 
 
 class DeviceArray:

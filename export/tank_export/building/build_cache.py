@@ -15,8 +15,9 @@ from sharktank_like.sources.source import Source
 from tank_runtime.bundle.file_names import MANIFEST, PARAMETERS, PROGRAMS
 from tank_runtime.bundle.folder import check_files, read_manifest
 from tank_runtime.errors import BundleError, OptionError
+from tank_runtime.files.cache_folder import cache_folder
 
-from ..disk.cache_folder import cache_folder, is_cache_entry
+from ..disk.cache_folder import is_cache_entry
 from .api import build_head, build_quickly
 from .cache_key import checksum, entry_path, memo_files
 from .options import parse_options

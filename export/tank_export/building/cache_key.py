@@ -17,10 +17,11 @@ import tank_runtime
 from sharktank_like.sources.source import Source
 from tank_runtime.bundle.folder import LARGE_FILE_BYTES, change_stamp, file_sum
 from tank_runtime.errors import SourceError
+from tank_runtime.files.cache_folder import cache_folder
 from tank_runtime.machine import hardware
 from tank_runtime.versions import tool_versions
 
-from ..disk.cache_folder import cache_folder, tile_table
+from ..disk.cache_folder import tile_table
 from ..targets import find_target
 from .options import input_files
 

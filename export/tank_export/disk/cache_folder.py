@@ -1,4 +1,4 @@
-"""Where tank keeps what it has built or measured for this user."""
+"""What the exporter keeps in the user's cache folder."""
 
 from __future__ import annotations
 
@@ -6,11 +6,7 @@ import os
 import re
 from pathlib import Path
 
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("TANK_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tank"
+from tank_runtime.files.cache_folder import cache_folder
 
 
 def is_cache_entry(path: Path) -> bool:

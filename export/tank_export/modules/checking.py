@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tank_runtime.bundle import sizing
+from tank_runtime.bundle.cases import Case, Output, picked, write_cases
 from tank_runtime.bundle.file_names import CASES, MLIR
 from tank_runtime.bundle.manifest import Manifest
 from tank_runtime.bundle.signature import Signature
 from tank_runtime.device.program import check_hardware
 from tank_runtime.errors import CompileError, DeviceError
-from tank_runtime.verify.module import Case, Output, picked, run_cases, write_cases
+from tank_runtime.verify.module import run_cases
 
 from ..disk.scratch import scratch_folder
 from ..tolerances import least_tolerance

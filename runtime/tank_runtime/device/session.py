@@ -86,6 +86,11 @@ class Session:
                 "logits", range(len(batch.outputs)), self.model.vocab_size, np.float32
             )
 
+    def release_logits_buffers(self) -> None:
+        with self.lock:
+            self._logits_steps.forget()
+            self._logits_steps = type(self._logits_steps)(self.program)
+
     def forward(self, batch: Batch, cache: Cache, streams: tuple[int, ...] = ()) -> None:
         """Starts a step. It keeps the residual stream that enters each layer of `streams`, as "stream.N"."""
         with self.lock:

@@ -37,7 +37,8 @@ def load(
     A source is first built into the user's cache, with `build_options`, if the full install is there.
     `kv_pages` sizes the cache that `generate` and `stream` share; by default it follows the free memory.
     `adapters` gives a name to each LoRA adapter's folder, and a request picks one by that name.
-    `random_weights` is a seed that stands in for the weights. `check` compares the files' checksums first.
+    `random_weights` is a seed that stands in for the weights.
+    `check` compares the files' checksums, and has a bundle check itself on a GPU that is new to it.
     `speculate` is "ngram", "mtp", a draft model or a draft head. It proposes up to `draft_tokens`.
     """
     given = {"kv_pages": (kv_pages, 2), "threads": (threads, 1), "random_weights": (random_weights, 0)}
@@ -67,9 +68,12 @@ def load(
                 unread.add(PARAMETERS)
             check_files(folder, manifest, manifest.files.keys() - unread)
 
+        from ..device import selfcheck
         from ..device.session import Session
 
         session = Session(folder, manifest, threads=threads, random_weights=random_weights)
+        if check:
+            selfcheck.check_once(manifest, lambda: selfcheck.find_disagreement(session, manifest))
         if packed is not None:
             session.set_adapters(packed)
         proposer = load_proposer(draft, folder, manifest, session, random_weights, check) if draft else None

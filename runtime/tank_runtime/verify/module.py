@@ -2,65 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import msgspec
-import numpy as np
-import safetensors
-import safetensors.numpy
-from numpy.typing import NDArray
-
+from ..bundle import cases
+from ..bundle.cases import Outcome
 from ..bundle.file_names import CASES, PARAMETERS, VMFB
 from ..bundle.folder import check_files
 from ..bundle.manifest import Manifest
-from ..errors import BundleError, TankError
-from ..module import Module, load_module
+from ..errors import BundleError
+from ..module import load_module
 from .apart import run_apart
 from .parameters import edited_files
-
-_KEY = "tank.cases.v1"
-
-
-@dataclass(frozen=True)
-class Output:
-    shape: tuple[int, ...]
-    #: How many values may be off. Where rounding decides, as in an argmax, not every close call is foreseen.
-    spare: int
-
-
-@dataclass(frozen=True)
-class Case:
-    """One call. Case `i` has the arrays `i.input.j`, and for each output `i.wanted.j` and `i.allowed.j`."""
-
-    name: str
-    outputs: tuple[Output, ...]
-
-
-@dataclass(frozen=True)
-class Outcome:
-    name: str
-    #: The largest difference, as a share of what is allowed for that value. None if it has no size.
-    load: float | None
-    fault: str | None = None
 
 
 @dataclass(frozen=True)
 class Report:
     cases: list[Outcome]
     faults: list[str]
-
-
-def picked(array: NDArray[Any], count: int) -> NDArray[Any]:
-    """At most `count` values, from the first to the last at even steps."""
-    flat = array.reshape(-1)
-    return flat if flat.size <= count else flat[np.linspace(0, flat.size - 1, count).astype(np.int64)]
-
-
-def write_cases(path: Path, cases: Sequence[Case], arrays: dict[str, NDArray[Any]]) -> None:
-    path.write_bytes(safetensors.numpy.save(arrays, {_KEY: msgspec.json.encode(cases).decode()}))
 
 
 def verify_module(folder: Path, manifest: Manifest) -> Report:
@@ -72,62 +32,19 @@ def verify_module(folder: Path, manifest: Manifest) -> Report:
     edited = [name for name in edited_files(folder, manifest) if name in (VMFB, PARAMETERS)]
     check_files(folder, manifest, manifest.files.keys() - edited)
     # An edited program might never end.
-    cases = [] if VMFB in edited else run_cases(folder, folder / CASES)
+    outcomes = [] if VMFB in edited else run_cases(folder, folder / CASES)
     faults = [f"{name} was changed after the build" for name in edited]
-    return Report(cases, faults + [f"with {case.name}, {case.fault}" for case in cases if case.fault])
+    return Report(outcomes, faults + [f"with {case.name}, {case.fault}" for case in outcomes if case.fault])
 
 
 def run_cases(folder: Path, file: Path) -> list[Outcome]:
     """Runs them in a process of their own, since wrong code can crash."""
     outcomes, crash = run_apart(_run_all, folder, file)
-    if unfinished := _read_cases(file)[len(outcomes) :]:
+    if unfinished := cases.read_cases(file)[len(outcomes) :]:
         outcomes.append(Outcome(unfinished[0].name, None, f"the compiled module crashes ({crash})"))
     return outcomes
 
 
 def _run_all(folder: Path, path: Path) -> Iterator[Outcome]:
     module = load_module(folder, check=False)
-    with safetensors.safe_open(path, framework="np") as file:
-        for place, case in enumerate(_read_cases(path)):
-            yield _run(module, case, place, file)
-
-
-def _read_cases(path: Path) -> list[Case]:
-    with safetensors.safe_open(path, framework="np") as file:
-        return msgspec.json.decode(file.metadata()[_KEY], type=list[Case])
-
-
-def _run(module: Module, case: Case, place: int, file: Any) -> Outcome:
-    signature = module.manifest.module
-    assert signature
-    try:
-        results = module(*(file.get_tensor(f"{place}.input.{i}") for i in range(len(signature.inputs))))
-    except TankError as error:
-        return Outcome(case.name, None, f"the call fails ({error})")
-    results, loads = results if signature.returns_tuple else (results,), [0.0]
-    if len(results) != len(case.outputs):
-        return Outcome(case.name, None, f"it has {len(results)} results, and eager torch {len(case.outputs)}")
-    for i, (result, output) in enumerate(zip(results, case.outputs, strict=True)):
-        if result.shape != output.shape:
-            fault = f"output{i} has the shape {list(result.shape)}, and in eager torch {list(output.shape)}"
-            return Outcome(case.name, None, fault)
-        wanted, allowed = (file.get_tensor(f"{place}.{kind}.{i}") for kind in ("wanted", "allowed"))
-        got = picked(result, wanted.size)
-        each = _loads(got, wanted, allowed)
-        if (count := int((each > 1).sum())) > output.spare:
-            worst = each.argmax()
-            fault = (
-                f"{count:,} of {each.size:,} values of output{i} differ, "
-                f"such as {got[worst]!s} where eager torch has {wanted[worst]!s}"
-            )
-            return Outcome(case.name, float(each[worst]) if np.isfinite(each[worst]) else None, fault)
-        loads.append(float(each.max(initial=0, where=each <= 1)))
-    return Outcome(case.name, max(loads))
-
-
-def _loads(got: NDArray[Any], wanted: NDArray[Any], allowed: NDArray[np.float32]) -> NDArray[np.float64]:
-    """Each difference as a share of what is allowed. A NaN matches only a NaN."""
-    with np.errstate(all="ignore"):
-        free = (got == wanted) | (np.isnan(got) & np.isnan(wanted)) | np.isinf(allowed)
-        loads = np.abs(got.astype(np.float64) - wanted) / allowed
-    return np.where(free, 0, np.where(np.isnan(loads), np.inf, loads))
+    return cases.outcomes(module, module.manifest, path)

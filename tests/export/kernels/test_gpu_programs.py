@@ -20,7 +20,10 @@ from tank_runtime.bundle.folder import read_manifest
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in needs a C compiler.")
 #: The interpreter takes milliseconds for each workgroup.
 SMALL = {"hidden_size": 64, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-PROMPT, OPTIONS = "The quick brown fox jumps over", {"quant": "fp8", "dtype": "bf16", "page_size": 4}
+PROMPT, OPTIONS = (
+    "The quick brown fox jumps over",
+    {"quant": "fp8", "dtype": "bf16", "page_size": 4, "max_seq_len": 23},
+)
 
 
 def stand_in(**options):
@@ -83,6 +86,28 @@ def test_a_bundle_generates_what_the_cpu_does(gpu, source, built, tmp_path, targ
     (reply,) = succeeded(gpu, gpu.tank(target, generate))
     assert reply["token_ids"] == list(expected.token_ids)
     assert {"linear.matmul", "linear.matvec", "attention.decode"} <= set(gpu.take("launches").split())
+
+
+@pytest.mark.parametrize("kernel", ["linear.matvec", "linear.matmul", "attention.prefill"])
+def test_a_bundle_checks_itself_on_a_gpu_that_is_new_to_it(gpu, built, tmp_path, kernel):
+    generate = ["generate", built("gfx942"), "--prompt", "The", "--max-tokens", 1]
+    broken = gpu.folder / f"broken {kernel}"
+    broken.touch()
+    try:
+        (result,) = gpu.tank("gfx942", generate, TANK_CACHE=tmp_path)
+    finally:
+        broken.unlink()
+    assert result.status == 2 and "wrong results on this GPU (gfx942" in result.err and not result.out
+    assert not (tmp_path / "checked").exists()
+
+
+def test_a_bundle_that_has_passed_is_not_checked_again(gpu, built, tmp_path):
+    generate, launches = ["generate", built("gfx942"), "--prompt", "The", "--max-tokens", 1], []
+    for _ in range(2):
+        gpu.take("launches")
+        succeeded(gpu, gpu.tank("gfx942", generate, TANK_CACHE=tmp_path))
+        launches.append(gpu.take("launches").split().count("rows.rope_table"))
+    assert launches[0] > 5 and launches[1] == 1
 
 
 def test_weights_in_groups_pass_verify_on_amd(gpu, tmp_path):
@@ -154,7 +179,7 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(gpu, built):
 
 
 @pytest.mark.skipif("TANK_TINYGRAD" not in os.environ, reason="Set TANK_TINYGRAD to a checkout of tinygrad.")
-@pytest.mark.parametrize("only", ["add-norm", "join", "linear fp8, 1 rows"])
+@pytest.mark.parametrize("only", ["add-norm", "join", "linear fp8, 1 rows", "linear fp8, 3 rows"])
 def test_real_machine_code_in_an_emulator(only):
     for gpu in stand_in(emulated=True):
         # The emulator has no buffer instructions.

@@ -32,7 +32,11 @@ class StandIn:
         self._executor.communicate()
 
     def environment(self, gpus, **more):
-        own = {"STAND_IN_SOCKET": self.folder / "socket", "STAND_IN_GPUS": gpus}
+        own = {
+            "STAND_IN_SOCKET": self.folder / "socket",
+            "STAND_IN_GPUS": gpus,
+            "TANK_CACHE": self.folder / "cache",
+        }
         if gpus.startswith("sm_"):
             own["LD_LIBRARY_PATH"] = self.folder / "cuda"
         else:

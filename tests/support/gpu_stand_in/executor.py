@@ -4,6 +4,7 @@
 
 It serves FOLDER/socket, and appends what it refuses to FOLDER/refusals. `run_tank.py` leaves in FOLDER the
 source of each code object, since the interpreter runs that and not the machine code.
+A file FOLDER/"broken KERNEL" makes the launches of that kernel do nothing.
 """
 
 import ctypes
@@ -90,7 +91,8 @@ class Client(socketserver.StreamRequestHandler):
                 assert owners, f"{key} of {name} points to no allocation"
                 assert values[i] % 16 == 0, f"{key} of {name} is not aligned as Triton was promised"
                 values[i], allocations = values[i] + shift, allocations + owners
-        execute(loaded, tuple(grid), values, allocations)
+        if not (FOLDER / f"broken {name}").exists():
+            execute(loaded, tuple(grid), values, allocations)
         with open(FOLDER / "launches", "a") as log:
             print(name, file=log)
         return [0]
