@@ -57,7 +57,7 @@ def test_verify_sees_what_a_narrow_type_loses(tmp_path, tank, power, options, sa
     assert report["layer"] == "blk.0" and said in report["faults"][0]["message"]
 
 
-def test_against_the_source_verify_sees_weights_that_dtype_flushed(tmp_path, tank):
+def test_weights_that_dtype_would_flush_are_refused(tmp_path, tank):
     model = write_toy(tmp_path / "toy")
     block = model.model.layers[1]
     block.mlp.up_proj.weight.data *= 2.0**-22
@@ -65,6 +65,5 @@ def test_against_the_source_verify_sees_weights_that_dtype_flushed(tmp_path, tan
     block.post_attention_layernorm.weight.data *= 2.0**11
     block.mlp.gate_proj.weight.data *= 2.0**-11
     model.save_pretrained(tmp_path / "toy")
-    bundle = tank_export.build(tmp_path / "toy", tmp_path / "bundle", target="cpu", dtype="f16")
-    report = tank("verify", bundle, "--against", tmp_path / "toy", "--json", status=1)
-    assert report["layer"] == "blk.1" and "rounding the weights to f16" in report["faults"][0]["message"]
+    build = ["build", tmp_path / "toy", "-o", tmp_path / "bundle", "--target", "cpu", "--dtype", "f16"]
+    assert "blk.1.ffn_up.weight has values too small for f16" in tank(*build, status=2)

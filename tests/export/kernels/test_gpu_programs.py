@@ -97,7 +97,7 @@ def test_a_bundle_checks_itself_on_a_gpu_that_is_new_to_it(gpu, built, tmp_path,
         (result,) = gpu.tank("gfx942", generate, TANK_CACHE=tmp_path)
     finally:
         broken.unlink()
-    assert result.status == 2 and "wrong results on this GPU (gfx942" in result.err and not result.out
+    assert result.status == 2 and "wrong results on this GPU (Stand-in" in result.err and not result.out
     assert not (tmp_path / "checked").exists()
 
 
