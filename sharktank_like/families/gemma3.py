@@ -23,7 +23,7 @@ MODULES = qwen3.MODULES | {
     "blk.{}.ffn_norm": "model.layers.{}.pre_feedforward_layernorm",
     "blk.{}.post_ffw_norm": "model.layers.{}.post_feedforward_layernorm",
 }
-#: transformers' defaults. Google's multimodal configs leave out every setting that equals one.
+#: These are transformers' defaults. Google's multimodal configs leave out every setting that equals one.
 DEFAULTS = {
     "vocab_size": 262208,
     "hidden_size": 2304,
@@ -42,7 +42,7 @@ _LAYERS_27B = 62
 
 @dataclass(frozen=True)
 class Gemma3(TwoRopes, qwen3.Qwen3):
-    #: Multiplies the attention scores. None is `head_dim ** -0.5`.
+    #: It multiplies the attention scores. None means `head_dim ** -0.5`.
     attention_scale: float | None = None
 
     def embedding(self) -> Embedding:

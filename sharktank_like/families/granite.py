@@ -10,7 +10,7 @@ from ..fields import Fields
 from ..layers import Attention, Embedding, GatedMlp, Projection
 from ..layers.network import Branch
 from ..model.config import ModelConfig
-from . import llama
+from . import llama, llama_gguf
 from .family import Family
 from .settings import C, refuse_features
 
@@ -33,9 +33,9 @@ _LEFT_OVER = (
 class Granite(llama.Llama):
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    #: Multiplies the attention scores, in place of `head_dim ** -0.5`.
+    #: It multiplies the attention scores, in place of `head_dim ** -0.5`.
     attention_multiplier: float = 1.0
-    #: Divides the logits.
+    #: It divides the logits.
     logits_scaling: float = 1.0
 
     def embedding(self) -> Embedding:
@@ -84,7 +84,7 @@ def _read_gguf(config: Granite, fields: Fields, tensors: object) -> Granite:
 
 
 GGUF = replace(
-    llama.GGUF,
+    llama_gguf.STYLE,
     architecture="granite",
     settings=_MULTIPLIERS,
     optional=("embedding_scale", "residual_scale"),

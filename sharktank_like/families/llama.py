@@ -9,11 +9,11 @@ from typing import Any
 from ..fields import Fields
 from ..layers import Attention, Block, GatedMlp, Residual
 from ..layers.network import Branch
-from ..layers.rope import SCALINGS, RopeConfig
+from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
-from ..tensor_names import DOWN, GATE_UP, LINEARS, OUTPUT, QKV
+from ..tensor_names import DOWN, GATE_UP, OUTPUT, QKV
+from . import llama_gguf
 from .family import Family
-from .gguf_style import GgufStyle
 from .rope_settings import read_rope
 from .settings import C, read_activation, refuse_features
 from .tensor_names import Tensors
@@ -77,7 +77,7 @@ def mlp_biases(fields: Fields) -> tuple[str, ...]:
 def read_shape(
     fields: Fields, cls: type[C], architecture: str, defaults: Mapping[str, Any], rope: RopeReader = read_rope
 ) -> C:
-    """The settings that most families spell as Llama does. `defaults` are those of the transformers class."""
+    """Reads the settings that most families spell as Llama does. `defaults` are transformers' own."""
     fields = fields.with_defaults(defaults)
     hidden, heads = fields.get("hidden_size", int), fields.get("num_attention_heads", int)
     head_dim = fields.get("head_dim", int, hidden // max(heads, 1))
@@ -103,5 +103,6 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
 
-GGUF = GgufStyle("llama", interleaved=True, biases=LINEARS, scalings=tuple(SCALINGS))
-FAMILY = Family("LlamaForCausalLM", Llama, read_config, MODULES, adapt, GGUF, torchtune_interleaves=True)
+FAMILY = Family(
+    "LlamaForCausalLM", Llama, read_config, MODULES, adapt, llama_gguf.STYLE, torchtune_interleaves=True
+)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
-from . import llama, mistral, wrappers
+from . import llama, llama_gguf, mistral, wrappers
 from .family import Family
 from .settings import read_window, refuse_features, with_window
 
@@ -60,7 +60,7 @@ def read_wrapper(fields: Fields) -> ModelConfig:
 
 
 _GGUF = replace(
-    llama.GGUF,
+    llama_gguf.STYLE,
     architecture="mistral3",
     settings={"attention.temperature_scale": "query_growth"},
     optional=("attention.temperature_scale",),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..fields import Fields
 from ..model.config import ModelConfig
-from . import llama
+from . import llama, llama_gguf
 from .family import Family
 from .settings import read_window, refuse_features, with_window
 
@@ -25,6 +25,6 @@ FAMILY = Family(
     read_config,
     llama.MODULES,
     llama.adapt,
-    llama.GGUF,
+    llama_gguf.STYLE,
     torchtune_interleaves=True,
 )

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..fields import Fields
 from ..model.config import ModelConfig
-from . import llama, sparse
+from . import llama, llama_gguf, sparse
 from .family import Family
 from .settings import read_window, refuse_features, with_window
 from .tensor_names import Tensors, renamed
@@ -28,7 +28,7 @@ def separate(config: sparse.Sparse, tensors: Tensors) -> Tensors:
 
 
 MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "gate", _PROJECTIONS)
-_GGUF = replace(llama.GGUF, settings=sparse.GGUF_KEYS)
+_GGUF = replace(llama_gguf.STYLE, settings=sparse.GGUF_KEYS)
 FAMILY = Family(
     "MixtralForCausalLM", sparse.Sparse, read_config, MODULES, llama.adapt, _GGUF, separate=separate
 )

@@ -15,7 +15,7 @@ _ORIGINAL = "original_max_position_embeddings"
 def read_rope(
     fields: Fields, head_dim: int, partial: bool = False, aliases: Mapping[str, str] | None = None
 ) -> RopeConfig:
-    """From `rope_parameters`, or from the older `rope_theta` and `rope_scaling`.
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 
     `partial` says that the family can rotate part of a head. `aliases` are its other names for scalings.
     """
@@ -32,17 +32,14 @@ def read_rope(
 def read_ropes(
     fields: Fields, head_dim: int, theta: float, window_theta: float
 ) -> tuple[RopeConfig, RopeConfig]:
-    """Of the full layers and of the windowed ones. The older `rope_scaling` is for the full ones alone."""
+    """Returns the RoPE of the full layers and that of the windowed ones. `rope_scaling` is for the first."""
     tables = fields.table("rope_parameters")
-    values, local = (
-        tables.table("full_attention").values | fields.table("rope_scaling").values,
-        tables.table("sliding_attention"),
-    )
+    values = tables.table("full_attention").values | fields.table("rope_scaling").values
+    full = Fields(values, fields.where, "rope_scaling." if "rope_scaling" in fields else "rope_parameters.")
+    windowed = tables.table("sliding_attention")
     tables.refuse_unread()
-    table = Fields(values, fields.where, "rope_scaling." if "rope_scaling" in fields else "rope_parameters.")
-    return read_rope_table(fields, table, head_dim, theta), read_rope_table(
-        fields, local, head_dim, window_theta
-    )
+    full_rope = read_rope_table(fields, full, head_dim, theta)
+    return full_rope, read_rope_table(fields, windowed, head_dim, window_theta)
 
 
 def read_rope_table(
@@ -53,7 +50,7 @@ def read_rope_table(
     partial: bool = False,
     aliases: Mapping[str, str] | None = None,
 ) -> RopeConfig:
-    """One table of RoPE settings. What it leaves out comes from `fields`, the config around it."""
+    """Reads one table of RoPE settings. What it leaves out comes from `fields`, the config around it."""
     scaling = table.get("rope_type", str, table.get("type", str, "default"))
     scaling = (aliases or {}).get(scaling, scaling)
     if scaling not in _READERS:
@@ -84,7 +81,7 @@ def _llama3(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
 
 
 def _yarn(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
-    original, factor = _stretch(table, fields)
+    original, factor = _original_length_and_factor(table, fields)
     weight, divisor = table.get("mscale", float, 0.0), table.get("mscale_all_dim", float, 0.0)
     if min(weight, divisor) < 0:
         raise table.error("mscale", "and mscale_all_dim must be positive")
@@ -108,7 +105,7 @@ def _yarn(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
 
 
 def _longrope(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
-    original, factor = _stretch(table, fields)
+    original, factor = _original_length_and_factor(table, fields)
     return replace(
         rope,
         original_max_len=original,
@@ -118,8 +115,8 @@ def _longrope(rope: RopeConfig, table: Fields, fields: Fields) -> RopeConfig:
     )
 
 
-def _stretch(table: Fields, fields: Fields) -> tuple[int, float]:
-    """The length that the model was first trained on, and the factor by which it was extended."""
+def _original_length_and_factor(table: Fields, fields: Fields) -> tuple[int, float]:
+    """Returns the length that the model was first trained on, and the factor by which it was extended."""
     longest = fields.get("max_position_embeddings", int)
     original = fields.get(_ORIGINAL, int, table.get(_ORIGINAL, int, longest))
     if original < 2:

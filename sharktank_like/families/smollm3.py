@@ -8,7 +8,7 @@ from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
 from ..ops import RopeTable
-from . import llama
+from . import llama, llama_gguf
 from .family import Family
 from .settings import read_window, refuse_features, with_window
 
@@ -61,7 +61,7 @@ def _read_gguf(config: SmolLm3, fields: Fields, tensors: object) -> SmolLm3:
 
 
 _GGUF = replace(
-    llama.GGUF,
+    llama_gguf.STYLE,
     architecture="smollm3",
     complete=_without_rope_every,
     read=_read_gguf,

@@ -12,8 +12,8 @@ GATE_UP_STACKS, DOWN_STACK = ("ffn_gate_exps", "ffn_up_exps"), "ffn_down_exps"
 
 _MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 _NUMBERED_MLP = {"w1": "ffn_gate", "w3": "ffn_up", "w2": "ffn_down"}
-_ROUTERS = ("mlp.gate", "mlp.router", "router.proj")
-_ROUTERS += ("block_sparse_moe.gate", "block_sparse_moe.router", "block_sparse_moe.router.layer")
+_ROUTERS = ["mlp.gate", "mlp.router", "router.proj"]
+_ROUTERS += ["block_sparse_moe.gate", "block_sparse_moe.router", "block_sparse_moe.router.layer"]
 #: Maps each module of a block to our linears. A fused module has several, in the order of its outputs.
 #: Where there is a choice, which `|` marks, the first that the model has is meant.
 _IN_BLOCK = {

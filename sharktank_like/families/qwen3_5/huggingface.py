@@ -57,7 +57,7 @@ def read_config(fields: Fields) -> ModelConfig:
 
 
 def read_sparse_config(fields: Fields) -> ModelConfig:
-    """`intermediate_size` is that of the shared expert."""
+    """The config keeps the size of the shared expert in `intermediate_size`."""
     shared = {"intermediate_size": fields.get("shared_expert_intermediate_size", int, 512)}
     config = sparse.with_experts(
         _read_shape(fields.with_values(shared), Qwen35Moe, "qwen3_5_moe_text", 2), fields, 256, 8

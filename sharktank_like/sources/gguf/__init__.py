@@ -30,7 +30,7 @@ def matches(path: Path) -> bool:
 
 
 def read(path: Path, dtype: str | None = None) -> Checkpoint:
-    """`dtype` is what widened tensors become. The default is the family's 16-bit type."""
+    """Types without kernels are widened to `dtype`, which by default is the family's 16-bit type."""
     metadata, stored = reader.read(path)
     if not stored:
         raise SourceError(f"{path} has no tensors. It holds a vocabulary only.")

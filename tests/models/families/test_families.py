@@ -239,10 +239,9 @@ def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
 @pytest.mark.parametrize("family", TOYS)
 def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
     write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=128)
-    edit_config(
-        tmp_path,
-        ["rms_norm_eps", "max_position_embeddings", *["num_key_value_heads"] * (family == "mistral")],
-    )
+    edit_config(tmp_path, ["rms_norm_eps", "max_position_embeddings"])
+    if family == "mistral":
+        edit_config(tmp_path, ["num_key_value_heads"])
     config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
     assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
     assert config.kv_heads == (1 if config.unquantized_matrices else theirs.to_dict()["num_key_value_heads"])

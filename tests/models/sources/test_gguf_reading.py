@@ -6,11 +6,14 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from gguf import GGMLQuantizationType as Type
 
 import tank_export
+from sharktank_like.fields import Fields
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
+from sharktank_like.sources.gguf.settings import read_config
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
 from support.family_toys import ORIGINAL, SCALINGS, longrope, reference_logits, seeded_tokens, write_family
@@ -264,6 +267,35 @@ def test_deepseek_v3_has_groups_though_its_first_files_do_not_say_so(tmp_path):
     settings = dict.fromkeys(("deepseek2.expert_group_count", "deepseek2.expert_group_used_count"))
     settings["deepseek2.leading_dense_block_count"] = 60
     assert_same_logits(write_foreign(tmp_path / "toy.gguf", model, settings=settings), model, TOKENS[:16])
+
+
+@pytest.mark.parametrize(
+    ("changes", "window"),
+    [
+        ({}, 4096),
+        ({"rope.freq_base": 1e6}, 0),
+        ({"block_count": 48}, 0),
+        ({"attention.sliding_window": 0}, 0),
+    ],
+)
+def test_the_first_mistral_gets_the_window_that_the_converter_drops(changes, window):
+    theirs = transformers.MistralConfig(max_position_embeddings=32768)
+    settings = {
+        "block_count": theirs.num_hidden_layers,
+        "context_length": theirs.max_position_embeddings,
+        "embedding_length": theirs.hidden_size,
+        "feed_forward_length": theirs.intermediate_size,
+        "attention.head_count": theirs.num_attention_heads,
+        "attention.head_count_kv": theirs.num_key_value_heads,
+        "attention.layer_norm_rms_epsilon": theirs.rms_norm_eps,
+        "rope.freq_base": theirs.rope_parameters["rope_theta"],
+    }
+    metadata = {f"llama.{key}": value for key, value in (settings | changes).items()}
+    config, style = read_config(Fields(metadata | {"general.architecture": "llama"}, "mistral.gguf"), {})
+    assert theirs.sliding_window == 4096
+    assert (config.window, len(config.windowed_layers)) == (window, 32 if window else 0)
+    if "attention.sliding_window" in changes:
+        assert style.write(config, {})[0] == changes
 
 
 def test_a_granite_without_rope_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from .ggml import build_tokenizer, has_tokenizer
 
 
 def assets_from_gguf(path: str | os.PathLike[str]) -> dict[str, bytes]:
-    """The file's tokenizer as the files of a Hugging Face folder, by name. Empty if it has none."""
+    """Returns the file's tokenizer as the files of a Hugging Face folder, or nothing if it has none."""
     metadata = read_metadata(path)
     if not has_tokenizer(metadata):
         return {}
