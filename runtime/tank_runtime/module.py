@@ -91,6 +91,10 @@ class Module:
                 views = self._program.run(ENTRY_POINT, *(array._view for array in placed))
             except (RuntimeError, ValueError, IndexError) as error:
                 raise DeviceError(f"The module failed: {str(error).splitlines()[0][-300:]}") from None
+        if self._signature.guards:
+            *views, counts = views
+            if (failed := np.flatnonzero(DeviceArray(self, counts, "i64").numpy())).size:
+                raise RequestError(f"With these inputs, {self._signature.guards[failed[0]]}.")
         outputs = zip(views, self._signature.outputs, strict=True)
         results: Sequence[Any] = [DeviceArray(self, view, output.dtype) for view, output in outputs]
         if not any(isinstance(given, DeviceArray) for given in (*inputs, *named.values())):

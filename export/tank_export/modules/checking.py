@@ -1,11 +1,16 @@
-"""Checks a module that was just compiled against eager torch, and keeps the results for `tank verify`."""
+"""Checks a module that was just compiled against eager torch, and keeps cases for `tank verify`.
+
+The check runs on the user's example. That may be private, and a bundle gets passed on, so the cases that
+the bundle keeps have random inputs in its place.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +20,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tank_runtime.bundle import sizing
-from tank_runtime.bundle.cases import Case, Output, picked, write_cases
+from tank_runtime.bundle.cases import Case, Outcome, Output, picked, write_cases
 from tank_runtime.bundle.file_names import CASES, MLIR
 from tank_runtime.bundle.manifest import Manifest
-from tank_runtime.bundle.signature import Signature
 from tank_runtime.device.program import check_hardware
 from tank_runtime.errors import CompileError, DeviceError
 from tank_runtime.verify.module import run_cases
@@ -28,11 +32,12 @@ from ..tolerances import least_tolerance
 from .exporting import ExportedModule, Forward
 from .noise import Noisy, allowance
 from .sites import named_ops, summary
-from .trials import trials
+from .trials import stand_ins, trials
 
 _Recorded = tuple[Case, dict[str, NDArray[Any]]]
-#: Eager torch runs with noise twice. Before a difference counts as a fault, it runs twelve times.
-_RUNS = (2, 12)
+#: Eager torch runs with noise a few times. It runs many times before a difference counts as a fault, and a
+#: middling number of times for a bundle that is first checked on another machine.
+_FEW_RUNS, _SOME_RUNS, _MANY_RUNS = 2, 6, 12
 #: The bundle keeps this many values of each output, and cases until their inputs take this many bytes.
 _KEPT_VALUES, _KEPT_BYTES = 2**14, 2**23
 
@@ -40,43 +45,70 @@ _KEPT_VALUES, _KEPT_BYTES = 2**14, 2**23
 def check_bundle(folder: Path, manifest: Manifest, exported: ExportedModule) -> None:
     """Raises if the bundle's results are not those of eager torch. Otherwise adds the cases to `folder`."""
     assert manifest.module and manifest.compiled
-    root, examples, forward = exported.name, exported.examples, exported.make_reference()
+    signature, examples, forward = manifest.module, exported.examples, exported.make_reference()
     on_gpu = sizing.on_gpu(manifest) or not all(x.is_cpu for x in examples)
     floor = least_tolerance([exported.weight_format] if exported.weight_format else [], on_gpu)
-    for runs in _RUNS:
-        recorded = list(_record(manifest.module, forward, examples, runs, floor))
-        if not recorded:
-            return
-        with scratch_folder() as scratch:
-            _write(scratch / CASES, recorded, sys.maxsize)
-            try:
-                check_hardware(manifest.compiled, folder)
-                outcomes = run_cases(folder, scratch / CASES)
-            except DeviceError:
-                _note(
-                    f"{root} cannot run here, so it is not checked. Run `tank verify` on {manifest.target}."
-                )
-                outcomes, recorded = [], list(_record(manifest.module, forward, examples, 6, floor))
-        if not (failed := next((outcome for outcome in outcomes if outcome.fault), None)):
-            break
+
+    def record(inputs: Sequence[Tensor], runs: int, refusals: list[str]) -> Iterator[_Recorded]:
+        cases = trials(signature, inputs)
+        if inputs is examples:
+            cases = itertools.chain([("the example", [list(examples)])], cases)
+        return _record(cases, forward, runs, floor, refusals)
+
+    random_inputs = stand_ins(signature, examples)
+    refusals: list[str] = []
+    try:
+        check_hardware(manifest.compiled, folder)
+        own = list(record(examples, _FEW_RUNS, refusals))
+        kept = _within_budget(record(random_inputs, _FEW_RUNS, []))
+        outcomes = _run(folder, own + kept)
+        if any(outcome.fault for outcome in outcomes[: len(own)]):
+            own = list(record(examples, _MANY_RUNS, []))
+            outcomes = _run(folder, own + kept)
+    except DeviceError:
+        _note(
+            f"{exported.name} cannot run here, so it is not checked. Run `tank verify` on {manifest.target}."
+        )
+        kept = _within_budget(record(random_inputs, _SOME_RUNS, []))
     else:
-        assert failed
+        if refusals and len(own) < (3 if signature.sizes else 1):
+            what = "at other sizes" if own else "at all"
+            _note(f"The module is not checked {what}, as eager torch fails: {refusals[0]}")
+        _raise_first_fault(folder, exported, outcomes[: len(own)])
+        # Random inputs may leave the module's domain, as unsorted bounds do, where any result is right.
+        kept = [case for case, outcome in zip(kept, outcomes[len(own) :], strict=False) if not outcome.fault]
+    if kept:
+        _write(folder / CASES, kept, _KEPT_VALUES)
+    else:
+        _note(f"Random inputs do not suit {exported.name}, so its bundle has no cases for `tank verify`.")
+
+
+def _run(folder: Path, recorded: Sequence[_Recorded]) -> list[Outcome]:
+    with scratch_folder() as scratch:
+        _write(scratch / CASES, recorded, sys.maxsize)
+        return run_cases(folder, scratch / CASES)
+
+
+def _raise_first_fault(folder: Path, exported: ExportedModule, outcomes: Sequence[Outcome]) -> None:
+    if failed := next((outcome for outcome in outcomes if outcome.fault), None):
         ops = named_ops((folder / MLIR).read_text(encoding="utf-8"))[:600]
-        resized = manifest.module.sizes and failed is not outcomes[0]
+        resized = exported.signature.sizes and failed is not outcomes[0]
         advice = "If it is not meant for such sizes, narrow its `Dim`s. " if resized else ""
         raise CompileError(
-            f"The compiled {root} differs from eager torch: with {failed.name}, {failed.fault}. "
+            f"The compiled {exported.name} differs from eager torch: with {failed.name}, {failed.fault}. "
             f"Its ops are {ops or 'none'}. {advice}verify=False skips this check."
         )
-    _write(folder / CASES, list(_within_budget(recorded)), _KEPT_VALUES)
 
 
 def _record(
-    signature: Signature, forward: Forward, examples: Sequence[Tensor], runs: int, floor: float
+    cases: Iterable[tuple[str, list[list[Tensor]]]],
+    forward: Forward,
+    runs: int,
+    floor: float,
+    refusals: list[str],
 ) -> Iterator[_Recorded]:
-    """Leaves out what eager torch refuses, so that compiled code never sees an index that is out of range."""
-    refusals, count = [], 0
-    for name, choices in trials(signature, examples):
+    """Runs eager torch on each case. One that it refuses is left out, and the reason added to `refusals`."""
+    for name, choices in cases:
         for inputs in choices:
             try:
                 wanted = _call(forward, inputs)
@@ -92,12 +124,8 @@ def _record(
                 allowed, spare = allowance(result, [each[i] for each in noisy], floor)
                 arrays |= {f"wanted.{i}": _array(result), f"allowed.{i}": _array(allowed)}
                 outputs.append(Output(tuple(result.shape), spare))
-            count += 1
             yield Case(name, tuple(outputs)), arrays
             break
-    if refusals and count < (3 if signature.sizes else 1) and runs == _RUNS[0]:
-        what = "at other sizes" if count else "at all"
-        _note(f"The module is not checked {what}, as eager torch fails: {refusals[0]}")
 
 
 def _call(forward: Forward, inputs: Sequence[Tensor], noise: Noisy | None = None) -> list[Tensor]:
@@ -111,14 +139,16 @@ def _array(x: Tensor) -> NDArray[Any]:
     return np.array((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True), order="C")
 
 
-def _within_budget(recorded: Sequence[_Recorded]) -> Iterator[_Recorded]:
-    """The example's case, and those others that fit."""
+def _within_budget(recorded: Iterable[_Recorded]) -> list[_Recorded]:
+    """Returns the first case, and those others that fit."""
+    kept: list[_Recorded] = []
     left = _KEPT_BYTES
-    for i, (case, arrays) in enumerate(recorded):
-        size = sum(array.nbytes for name, array in arrays.items() if name.startswith("input"))
-        if not i or size <= left:
-            left -= size if i else 0
-            yield case, arrays
+    for case, arrays in recorded:
+        size = sum(array.nbytes for name, array in arrays.items() if name.startswith("input")) if kept else 0
+        if size <= left:
+            left -= size
+            kept.append((case, arrays))
+    return kept
 
 
 def _write(path: Path, recorded: Sequence[_Recorded], most: int) -> None:

@@ -9,7 +9,7 @@ import logging
 import traceback
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ def export_module(
     signature = read_signature(program)
     rewritten = Rewritten(program, name, form, tensors)
     traced = _trace(rewritten, tensors, [argument.shape for argument in signature.inputs], name)
-    signature = with_assumptions(signature, traced)
+    signature = replace(with_assumptions(signature, traced), guards=rewritten.guard_errors)
     _write_mlir(traced, name, mlir)
     make_reference = rewritten.eager if form else lambda: _flat_forward(module, args, kwargs)
     return ExportedModule(name, signature, rewritten.weights.tensors, form, tensors, make_reference)

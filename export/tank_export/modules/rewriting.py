@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,8 @@ from tank_runtime.errors import CompileError
 from ..trace import turbine
 from . import layers
 from .decomposing import cast
-from .signature import input_nodes, output_nodes
+from .guards import guards_of, named_arguments
+from .signature import input_nodes, is_checked_id, output_nodes
 from .sites import site_of, summary
 from .splitting import linear_operands, split_linear
 from .weights import Weights
@@ -46,7 +48,8 @@ _CHECKS = ("aten._assert", "aten.sym_constrain_range")
 class Rewritten(torch.nn.Module):
     """Takes over the graph of `program`. It can be traced but not run: its parameters have no values.
 
-    It takes and returns flat tensors, with booleans as bytes. `form` is how linears store their weights.
+    It takes and returns flat tensors, with booleans as bytes. `form` is how linears store their weights. If
+    it has guards, a last result has the count of each, and `guard_errors` says what a count above 0 means.
     """
 
     def __init__(
@@ -78,6 +81,18 @@ class Rewritten(torch.nn.Module):
                 self._fixed.add(node)
 
         self._sites = {node: site_of(node, root) for node in self._graph.nodes}
+        self._guards = {
+            node: [
+                guard for guard in guards_of(node) if guard.operand not in self._fixed or _is_dynamic(node)
+            ]
+            for node in self._graph.nodes
+            if not is_checked_id(node, self._inputs)
+        }
+        self.guard_errors = tuple(
+            f"{guard.problem} in {self._sites[node].label}:{self._sites[node].line}"
+            for node, guards in self._guards.items()
+            for guard in guards
+        )
         linears = self._linears()
         largest = self._calibrate(linears, examples) if form and form.activations == "static" else {}
         for node in linears:
@@ -96,7 +111,9 @@ class Rewritten(torch.nn.Module):
             self.register_buffer(self._slots[name], turbine.external(placeholder, name))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(as_bytes, self._run(*inputs)))
+        counts: list[Tensor] = []
+        results = tuple(map(as_bytes, self._run(inputs, counts)))
+        return (*results, torch.stack(counts)) if counts else results
 
     def eager(self) -> Callable[..., list[Tensor]]:
         """Returns the graph with torch's own ops again, but for the quantized linears. Trace it first."""
@@ -104,9 +121,10 @@ class Rewritten(torch.nn.Module):
             setattr(self, self._slots[name], tensor.load())
         for node in self._graph.nodes:
             node.target = self._originals[node]
-        return lambda *inputs: self._run(*(x.cpu() for x in inputs))
+        return lambda *inputs: self._run([x.cpu() for x in inputs])
 
-    def _run(self, *inputs: Tensor) -> list[Tensor]:
+    def _run(self, inputs: Sequence[Tensor], counts: list[Tensor] | None = None) -> list[Tensor]:
+        """Runs the graph. Given `counts`, it also runs the guards, and appends the count of each."""
         values = {node: cast(x, node.meta["val"].dtype) for node, x in zip(self._inputs, inputs, strict=True)}
         for node, tensor in ((node, tensor) for node, tensor in self._stored.items() if node.users):
             own = self._parameter(self._names[node]) if tensor.numel() else torch.zeros(tensor.shape)
@@ -115,7 +133,12 @@ class Rewritten(torch.nn.Module):
             site = self._sites[node]
             try:
                 with preserve_node_meta(), annotate({SITE: site}):
-                    values[node] = _call(node, values.__getitem__)
+                    guarded = collections.ChainMap({}, values)
+                    if counts is not None:
+                        for guard in self._guards.get(node, ()):
+                            guarded[guard.operand], count = guard.apply(node, guarded)
+                            counts.append(count)
+                    values[node] = _call(node, guarded.__getitem__)
             except Exception as error:
                 raise CompileError(f"Cannot export {site}: {summary(error)}") from error
         return [values[node] for node in self._outputs]
@@ -196,6 +219,12 @@ def _call(node: Node, value: Callable[[Node], Any]) -> Any:
     return target(*args, **kwargs)
 
 
+def _is_dynamic(node: Node) -> bool:
+    """A constant index that fits the example may not fit an operand of another size."""
+    shapes = (getattr(operand.meta.get("val"), "shape", ()) for operand in node.all_input_nodes)
+    return not all(isinstance(size, int) for shape in shapes for size in shape)
+
+
 def _fits_kernel(node: Node) -> bool:
     _, weight, bias = (operand and operand.meta["val"] for operand in linear_operands(node))
     static = weight.ndim == 2 and all(isinstance(size, int) and size > 0 for size in weight.shape)
@@ -238,9 +267,7 @@ def _refuse_effects(program: ExportedProgram, root: str) -> None:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             raise CompileError(f"Cannot export {site_of(node, root)}: {node.target.name()} is not supported.")
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-            schema = node.target._schema.arguments  # type: ignore[union-attr]
-            given = {a.name: a.default_value for a in schema} | dict(node.kwargs)
-            given |= {a.name: value for a, value in zip(schema, node.args, strict=False)}
+            given = named_arguments(node)
             if (
                 given.get("train", given.get("training", True))
                 and given.get("dropout_p", given.get("p", 1)) != 0

@@ -75,7 +75,8 @@ def read_signature(program: ExportedProgram) -> Signature:
             return int(size)
         return _spell(size, symbols) if size.free_symbols <= symbols.keys() else "?"
 
-    def argument(name: str, node: Node, rows: int | None = None) -> Argument:
+    def argument(name: str, node: Node) -> Argument:
+        rows = min((rows for _, rows in _embeddings(node)), default=None) if node in inputs else None
         shape = tuple(spelled(_expression(size)) for size in node.meta["val"].shape)
         return Argument(name, dtype_name(node.meta["val"].dtype, name), shape, rows)
 
@@ -83,7 +84,7 @@ def read_signature(program: ExportedProgram) -> Signature:
     claims = [_expression(node.args[0].meta["val"]) for node in asserted if isinstance(node.args[0], Node)]
     conditions = [_spell(c, symbols) for c in claims if c.free_symbols and c.free_symbols <= symbols.keys()]
     return Signature(
-        inputs=tuple(argument(node.name, node, min(_table_rows(node), default=None)) for node in inputs),
+        inputs=tuple(argument(node.name, node) for node in inputs),
         outputs=tuple(argument(f"output{i}", node) for i, node in enumerate(output_nodes(program))),
         sizes=sizes,
         conditions=_checkable(conditions, sizes),
@@ -151,13 +152,18 @@ def _declared_name(shape_env: Any, symbol: sympy.Symbol) -> str | None:
     return next((name for name in names if name.isidentifier()), None)
 
 
-def _table_rows(node: Node) -> Iterator[int]:
-    """Yields the length of each table that an embedding looks the values of `node` up in."""
+def is_checked_id(node: Node, inputs: Sequence[Node]) -> bool:
+    """Returns whether `node` is an embedding whose ids the runtime checks by `Argument.table_rows`."""
+    return any(node is embedding for given in inputs for embedding, _ in _embeddings(given))
+
+
+def _embeddings(node: Node) -> Iterator[tuple[Node, int]]:
+    """Yields each embedding that looks up the values of `node`, and the length of its table."""
     for user in node.users:
         packet = getattr(user.target, "overloadpacket", None)
         if packet is aten.embedding and user.args[1] is node:
             rows = user.args[0].meta["val"].shape[0]  # type: ignore[union-attr]
             if isinstance(rows, int):
-                yield rows
+                yield user, rows
         elif packet in _REARRANGING and user.args[0] is node and user.meta["val"].dtype != torch.bool:
-            yield from _table_rows(user)
+            yield from _embeddings(user)

@@ -17,11 +17,52 @@ _LONGEST = 512
 _MOST_VALUES = 2**18
 #: If a size breaks the trace's conditions, one that meets them is sought at most this far from it.
 _REACH = 256
+#: Floats this low are taken for the hidden places of an additive mask.
+_MASKED = -1e4
+
+
+def stand_ins(signature: Signature, examples: Sequence[Tensor]) -> list[Tensor]:
+    """Returns random inputs that take only their shapes, signs and orders of magnitude from `examples`."""
+    random = torch.Generator().manual_seed(0)
+    pairs = zip(examples, signature.inputs, strict=True)
+    return [_stand_in(x.cpu(), argument, random).to(x) if x.numel() else x for x, argument in pairs]
+
+
+def _stand_in(x: Tensor, argument: Argument, random: torch.Generator) -> Tensor:
+    if argument.table_rows:
+        return torch.randint(min(argument.table_rows, torch.iinfo(x.dtype).max), x.shape, generator=random)
+    if ((x == 0) | (x == 1)).all():
+        return _random_mask(x == 1, random)
+    if not x.is_floating_point():
+        least, most = (int(math.copysign(_magnitude(abs(n)), n)) for n in (x.min().item(), x.max().item()))
+        return torch.randint(min(least, 1), max(most, 0) + 1, x.shape, generator=random)
+    masked = x <= _MASKED
+    values = x.double().nan_to_num(0, 0, 0).masked_fill(masked, 0)
+    largest = _magnitude(values.abs().max().item())
+    draws = torch.randn(x.shape, generator=random) * _magnitude(values.square().mean().sqrt().item())
+    if values.min() >= 0 or values.max() <= 0:
+        draws = draws.abs() * values.sum().sign()
+    draws = draws.clamp(-largest, largest)
+    if masked.any():
+        return draws.masked_fill(_random_mask(masked, random), -_magnitude(-x[masked].max().item()))
+    return draws
+
+
+def _random_mask(mask: Tensor, random: torch.Generator) -> Tensor:
+    """Every row starts as most of those of `mask` do, so that a row is not left with nothing to attend to."""
+    draws = torch.rand(mask.shape, generator=random) < 0.5
+    if mask.ndim:
+        draws[..., 0] = mask[..., 0].float().mean() >= 0.5
+    return draws
+
+
+def _magnitude(value: float) -> float:
+    """Rounds down to a power of two."""
+    return 2.0 ** math.floor(math.log2(value)) if 0 < value < math.inf else value
 
 
 def trials(signature: Signature, examples: Sequence[Tensor]) -> Iterator[tuple[str, list[list[Tensor]]]]:
-    """Each case's name, and inputs for it. The later ones are for modules that refuse the earlier."""
-    yield "the example", [list(examples)]
+    """Yields each case's name and a few choices of inputs. Eager torch may refuse the earlier ones."""
     random = torch.Generator().manual_seed(0)
     for sizes in _sizes(signature, signature.check_shapes([x.shape for x in examples])):
         tiled = list(map(_tiled, examples, _shapes(signature, sizes)))

@@ -55,6 +55,8 @@ class Signature:
     #: The export also assumed these things about the sizes, such as "(tokens % 2) == 0".
     conditions: tuple[str, ...]
     returns_tuple: bool
+    #: A module that checks its indices and divisors has one more result, with a count for each error here.
+    guards: tuple[str, ...] = ()
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Returns the dynamic sizes. Compiled code would read out of bounds if a wrong shape passed."""

@@ -8,6 +8,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from torch import nn
 from torch.export import Dim
 
@@ -92,6 +93,32 @@ def test_a_correct_module_passes(tmp_path, tank):
     assert {"rows = 1", "rows = 201", "rows = 300"} < set(names) and module.calls <= 1
 
 
+class Private(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(1000, 1)
+
+    def forward(self, x, ids, pixels, flags):
+        return x + self.table(ids)[:, 0] + pixels + flags
+
+
+def test_the_bundle_does_not_hold_the_example(tmp_path, tank):
+    torch.manual_seed(1)
+    args = (
+        torch.randn(400),
+        torch.randint(1000, (400,)),
+        torch.randint(256, (400,)).byte(),
+        torch.randn(400) > 0,
+    )
+    build(tmp_path, Private(), *args, shapes=[{0: Dim("n", max=400)}] * 4)
+    kept = load_file(tmp_path / "cases.safetensors")
+    whole = [name for name, array in kept.items() if ".input." in name and len(array) > 390]
+    assert len(whole) >= 4 and "Passed" in tank("verify", tmp_path)
+    for name in whole:
+        example = args[int(name[-1])][: len(kept[name])]
+        assert abs(np.corrcoef(example.float(), kept[name])[0, 1]) < 0.25
+
+
 def test_the_sizes_that_are_tried():
     sizes = {"a": Size(1, 8), "b": Size(2, None)}
     signature = Signature((Argument("x", "f32", ("a", "2*b")),), (), sizes, ("(b % 4) == 0",), False)
@@ -122,7 +149,7 @@ verify.add_command(parser.add_subparsers())
 sys.exit(verify.run(parser.parse_args(["verify", {str(bundle)!r}])))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert "Passed: 8 calls" in done.stdout and "batch = 1, tokens = 1" in done.stdout
+    assert "Passed: 7 calls" in done.stdout and "batch = 1, tokens = 1" in done.stdout
 
 
 def test_verify_fails_a_bundle_that_was_changed(bundle, tmp_path, tank):

@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 from support import ROOT
 from support.modules import Call, compiled
+from tank_runtime.errors import RequestError
 
 SWEEP = ROOT / "benchmarks/modules/sweep.py"
 
@@ -61,9 +63,53 @@ def test_powers_of_negative_and_special_floats(tmp_path):
     check(tmp_path, function, torch.cat([sizes, -sizes, torch.tensor([torch.inf, torch.nan])]), 2e-5)
 
 
-def test_an_integer_divisor_of_zero_does_not_end_the_process(tmp_path):
+def test_integer_divisors_that_would_end_the_process(tmp_path):
     ours = compiled(tmp_path, Call(lambda x: x[0] // x[1]), (torch.ones(2, 3).long(),), verify=False)
-    assert ours(np.array([[7, -(2**63), 7], [0, -1, 2]])).tolist() == [7, -(2**63), 3]
+    assert ours(np.array([[7, -(2**63), 7], [1, -1, 2]])).tolist() == [7, -(2**63), 3]
+    with pytest.raises(RequestError, match=r"divided by zero in Call, aten\.floor_divide"):
+        ours(np.array([[7, 7, 7], [1, 0, 2]]))
+
+
+def test_an_index_is_refused_exactly_where_torch_refuses_it(tmp_path):
+    table = torch.arange(20.0).view(4, 5)
+    uses = [
+        lambda i: F.embedding(i + 0, table),
+        lambda i: table[i],
+        lambda i: table[:, i],
+        lambda i: table.gather(1, i[None]),
+        lambda i: table.index_select(-1, i),
+        lambda i: table.take(i * 4),
+        lambda i: table.index_put((i,), torch.tensor(1.0)),
+        lambda i: table.scatter_add(0, i[None], table),
+        lambda i: table.index_add(0, i, table[:1]),
+        lambda i: F.one_hot(i, 3),
+        lambda i: F.cross_entropy(table[:1], i, reduction="sum"),
+    ]
+
+    def function(x):
+        return [use(x[i : i + 1]) for i, use in enumerate(uses)]
+
+    zeros = torch.zeros(len(uses), dtype=torch.int64)
+    ours = compiled(tmp_path, Call(function), (zeros,), verify=False)
+    for place in range(len(uses)):
+        for index in (-100, *range(-6, 7), 2**40):
+            x = zeros.index_fill(0, torch.tensor(place), index)
+            try:
+                wanted = function(x)
+            except (IndexError, RuntimeError):
+                with pytest.raises(RequestError, match="an index is out of range"):
+                    ours(x.numpy())
+            else:
+                np.testing.assert_allclose(ours(x.numpy())[place], wanted[place], 1e-5)
+
+
+def test_positions_beyond_their_table(tmp_path):
+    table = torch.randn(6, 2)
+    module = Call(lambda x: x + F.embedding(torch.arange(x.shape[0]), table))
+    ours = compiled(tmp_path, module, (torch.zeros(3, 2),), dynamic_shapes=({0: Dim("n")},))
+    np.testing.assert_array_equal(ours(np.zeros((6, 2), np.float32)), table)
+    with pytest.raises(RequestError, match=r"out of range in Call, aten\.embedding"):
+        ours(np.zeros((7, 2), np.float32))
 
 
 def test_bytes_and_bools(tmp_path):
