@@ -19,7 +19,7 @@ _KINDS = {int: "a whole number", float: "a finite number", bool: "true or false"
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """Up to `size` bytes of a file that is neither missing nor a stand-in for the real one."""
+    """Reads up to `size` bytes of a file that is neither missing nor a stand-in for the real one."""
     try:
         if path.exists() and not path.is_file():
             raise SourceError(f"{path} is not a file.")
@@ -37,7 +37,7 @@ class Fields:
         if not isinstance(values, Mapping):
             raise SourceError(f"{where}: {prefix.rstrip('.') or 'the file'} must be a table of settings.")
         self.values = {key: value for key, value in values.items() if value is not None}
-        #: For the few settings whose null means "off", and whose absence means a default.
+        #: The null keys are kept, as for a few settings a null means "off" and absence means a default.
         self.nulls = values.keys() - self.values.keys()
         self.where, self._prefix = where, prefix
         self._read: set[str] = set()
@@ -58,7 +58,7 @@ class Fields:
         return key in self.values
 
     def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        """The value as `kind`: a scalar type, a tuple of them, a dataclass, or one of those or None."""
+        """Returns the value as `kind`, which is a scalar type, a tuple or a dataclass, perhaps optional."""
         self._read.add(key)
         if key in self.values:
             return self._convert(key, self.values[key], kind)
@@ -73,7 +73,7 @@ class Fields:
         return Fields(dict.fromkeys(self.nulls) | self.values | dict(values), self.where, self._prefix)
 
     def table(self, key: str) -> Fields:
-        """The table under `key`, which is empty if there is none."""
+        """Returns the table under `key`, which is empty if there is none."""
         self._read.add(key)
         return Fields(self.values.get(key, {}), self.where, f"{self._prefix}{key}.")
 
@@ -99,7 +99,7 @@ class Fields:
             raise self.error(key, problem) from None
 
     def build(self, cls: Any) -> Any:
-        """The whole table as the dataclass `cls`."""
+        """Converts the whole table to the dataclass `cls`."""
         hints = typing.get_type_hints(cls)
         values = {f.name: self.get(f.name, hints[f.name], f.default) for f in dataclasses.fields(cls)}
         self.refuse_unread()
@@ -118,7 +118,7 @@ def _converted(value: Any, kind: Any) -> Any:
 
 
 def unknown_key(given: Any, built: Any) -> str | None:
-    """A key of `given` that the dataclass `built`, or one within it, lacks. msgspec passes over those."""
+    """Finds a key of `given` that the dataclass `built`, or one within it, lacks. msgspec ignores those."""
     if not dataclasses.is_dataclass(built):
         return None
     found = (unknown_key(given[key], vars(built)[key]) if key in vars(built) else key for key in given)

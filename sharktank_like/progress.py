@@ -20,7 +20,7 @@ _shown = 0.0
 
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[tqdm]:
-    """A bar that appears once the work has taken a second. In a log it is redrawn only now and then."""
+    """Gives a bar that appears once the work has taken a second. In a log it is redrawn only now and then."""
     interval = 0.2 if sys.stderr.isatty() else _QUIET
     bar = tqdm(
         desc=title, total=total, unit=unit, unit_scale=unit == "B", delay=1, mininterval=interval, miniters=0
@@ -31,7 +31,7 @@ def progress(title: str, total: int, unit: str) -> Iterator[tqdm]:
 
 @contextlib.contextmanager
 def stage(title: str, has_bar: bool = False) -> Iterator[None]:
-    """Work of unknown length. `has_bar` says that a library draws its own bar on a terminal."""
+    """Reports work of unknown length. `has_bar` says that a library draws its own bar on a terminal."""
     stream, start, drawn = sys.stderr, time.monotonic(), False
     terminal = stream.isatty()
 

@@ -50,7 +50,7 @@ class TensorType:
         return math.prod(self.shape) * self.itemsize
 
     def sizes(self, dims: Mapping[str, Any]) -> tuple[Any, ...]:
-        """The shape with each `Dim` replaced by its value."""
+        """Returns the shape with each `Dim` replaced by its value."""
         return tuple(dims[size.name] * size.times if isinstance(size, Dim) else size for size in self.shape)
 
     def __str__(self) -> str:
@@ -75,7 +75,7 @@ class LazyTensor:
 
 
 def bind_dims(types: Mapping[str, TensorType], shapes: Mapping[str, Any]) -> dict[str, Any]:
-    """The value of each `Dim` in `types`, from the first shape that has it."""
+    """Returns the value of each `Dim` in `types`, from the first shape that has it."""
     dims: dict[str, Any] = {}
     for name, declared in types.items():
         for size, actual in zip(declared.shape, shapes[name], strict=True):

@@ -65,11 +65,10 @@ def quantize_lm_head(
     group: int | None = None,
 ) -> Checkpoint:
     """Stores the embedding and the LM head as `scheme`, one of `LM_HEAD_SCHEMES`, says."""
-    form, head = scheme_format(LM_HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.lm_head_name
-    checkpoint = store(
-        checkpoint, [name for name in checkpoint.config.embedding_tables if name not in (head, *skip)], form
-    )
-    return checkpoint if head in skip else store(checkpoint, [head], form, calibration)
+    form, lm_head = scheme_format(LM_HEAD_SCHEMES[scheme], fp8, group), checkpoint.config.lm_head_name
+    tables = [name for name in checkpoint.config.embedding_tables if name not in (lm_head, *skip)]
+    checkpoint = store(checkpoint, tables, form)
+    return checkpoint if lm_head in skip else store(checkpoint, [lm_head], form, calibration)
 
 
 def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | None) -> Checkpoint:

@@ -26,8 +26,8 @@ class Report:
 def verify_module(folder: Path, manifest: Manifest) -> Report:
     if CASES not in manifest.files:
         raise BundleError(
-            f"{folder} holds no results of eager torch to compare with: it is from an earlier release, or "
-            "was built with verify=False. Build it again with `build_module`."
+            f"{folder} holds no results of eager torch to compare with: it is from an earlier release, "
+            "was built with verify=False, or accepts no random input. Build it again with `build_module`."
         )
     edited = [name for name in edited_files(folder, manifest) if name in (VMFB, PARAMETERS)]
     check_files(folder, manifest, manifest.files.keys() - edited)
