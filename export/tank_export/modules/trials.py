@@ -22,10 +22,22 @@ _MASKED = -1e4
 
 
 def stand_ins(signature: Signature, examples: Sequence[Tensor]) -> list[Tensor]:
-    """Returns random inputs that take only their shapes, signs and orders of magnitude from `examples`."""
+    """Returns random inputs that take only their shapes, signs and orders of magnitude from `examples`.
+
+    Rows that are sorted, and indices that do not repeat, stay so. Many ops are defined only for those.
+    """
     random = torch.Generator().manual_seed(0)
-    pairs = zip(examples, signature.inputs, strict=True)
-    return [_stand_in(x.cpu(), argument, random).to(x) if x.numel() else x for x, argument in pairs]
+    inputs = []
+    for x, argument in zip(examples, signature.inputs, strict=True):
+        drawn = _stand_in(x.cpu(), argument, random).to(x) if x.numel() else x
+        inputs.append(drawn.sort().values if _rises(x) else drawn)
+    return inputs
+
+
+def _rises(x: Tensor) -> bool:
+    if not x.ndim or x.dtype == torch.bool:
+        return False
+    return bool((x[..., 1:] >= x[..., :-1]).all() and (x[..., 1:] > x[..., :-1]).any())
 
 
 def _stand_in(x: Tensor, argument: Argument, random: torch.Generator) -> Tensor:
@@ -34,6 +46,8 @@ def _stand_in(x: Tensor, argument: Argument, random: torch.Generator) -> Tensor:
     if ((x == 0) | (x == 1)).all():
         return _random_mask(x == 1, random)
     if not x.is_floating_point():
+        if x.ndim and x.shape[-1] > 1 and x.min() >= 0 and (x.sort().values.diff() != 0).all():
+            return torch.rand(x.shape, generator=random).argsort()
         least, most = (int(math.copysign(_magnitude(abs(n)), n)) for n in (x.min().item(), x.max().item()))
         return torch.randint(min(least, 1), max(most, 0) + 1, x.shape, generator=random)
     masked = x <= _MASKED

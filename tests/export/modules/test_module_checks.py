@@ -17,7 +17,7 @@ import tank_runtime
 from support import ROOT
 from support.modules import TWO_AXES, Call
 from tank_export.modules import compiling
-from tank_export.modules.trials import trials
+from tank_export.modules.trials import stand_ins, trials
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.bundle.signature import Argument, Signature, Size
 from tank_runtime.errors import CompileError
@@ -117,6 +117,14 @@ def test_the_bundle_does_not_hold_the_example(tmp_path, tank):
     for name in whole:
         example = args[int(name[-1])][: len(kept[name])]
         assert abs(np.corrcoef(example.float(), kept[name])[0, 1]) < 0.25
+
+
+def test_stand_ins_stay_sorted_and_distinct():
+    examples = [torch.linspace(-3, 5, 50), torch.arange(50).flip(0) * 3]
+    signature = Signature((Argument("a", "f32", (50,)), Argument("b", "i64", (50,))), (), {}, (), False)
+    bounds, places = stand_ins(signature, examples)
+    assert (bounds.diff() >= 0).all() and len(places.unique()) == 50
+    assert not bounds.equal(examples[0]) and not places.equal(examples[1])
 
 
 def test_the_sizes_that_are_tried():
