@@ -166,6 +166,23 @@ def test_a_long_string_under_a_large_limit(families, name, strict):
     )
 
 
+@pytest.mark.parametrize("name", ["qwen3.5", "glm"])
+@pytest.mark.parametrize("schema", [{"type": "string"}, {}])
+def test_an_element_may_hold_its_own_closing_tag(families, name, schema):
+    text = (
+        "<parameters>\n<parameter>\n</parameter>\n</parameter>\n</parameters></arg_value> </b>\n</parameter>"
+    )
+    family, written = families[name], {"a": text, "b": text}
+    tools = tools_of({"f": {"additionalProperties": schema}})
+    assert family.said(family.spell([("f", written)]), tools=tools).calls == [("f", written)]
+
+
+def test_blanks_between_elements_belong_to_no_value(families):
+    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>x</arg_value>\n" for key in "ab")
+    said = families["glm"].said(f"<tool_call>f{pairs}</tool_call>", tools=tools_of({"f": {}}))
+    assert said.calls == [("f", {"a": "x", "b": "x"})]
+
+
 def test_a_thousand_tools(families):
     family, schemas = families["glm"], {f"space.f{index}": {} for index in range(1024)}
     assert family.said(family.spell([("space.f100", {})]), tools=tools_of(schemas)).calls == [

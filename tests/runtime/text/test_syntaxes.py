@@ -7,7 +7,7 @@ import pytest
 
 from support.calls import HI, Family, read_calls, tools_of
 from support.syntaxes import EOS, SYNTAXES, Syntax, allowed_tokens, cut_up
-from tank_runtime.completions.choices import text_of
+from tank_runtime.completions.choices import calls_of, text_of
 from tank_runtime.errors import RequestError
 from tank_runtime.text.calls import FORMATS
 from tank_runtime.text.chat.dialect import Dialect
@@ -297,6 +297,13 @@ def test_a_reply_may_end_or_go_on_after_a_call(family):
         assert family.said(f"{one}\n", **fields) == ("", "", CALLS[1:2])
         assert family.said(f"{one}\n\n{two}", **fields) == ("", "", CALLS[1:3])
     assert family.said(f"First{one}\nThen\n{two} done.", **TOOLS) == ("", "First\nThen done.", CALLS[1:3])
+
+
+def test_a_stop_string_that_is_the_call_s_tail_loses_no_call(tmp_path):
+    family = Family(tmp_path, SYNTAXES["glm"])
+    text, reader = family.spell(CALLS[3:]).removesuffix("</tool_call>"), family.reading(**TOOLS).reader()
+    (call,) = calls_of(reader.read(text, "stop", "</tool_call>"))
+    assert call["function"] == {"name": "say", "arguments": '{"count": 1}'} and reader.has_whole_calls
 
 
 def test_mistral_small_may_write_any_id_or_none(tmp_path):

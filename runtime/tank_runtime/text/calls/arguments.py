@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import RequestError
 from ..grammars.json_rules import JsonRules
-from ..grammars.rules import Rules, regex
+from ..grammars.rules import Rules, literal, regex
 from ..grammars.schemas import to_json
 from ..messages import FieldError, Function, Json
 from ..reply.scanning import Scanner, Wait
@@ -56,24 +56,27 @@ class Arguments:
     def spell(self, arguments: Any) -> str:
         return to_json(arguments)
 
-    def rules(self, functions: list[Function], rules: Rules) -> list[str]:
-        """Returns the name of a rule for each function. Those that are not strict share one."""
-        any_arguments = self.rule(_ANY_OBJECT, [each for each in functions if not each.strict], rules)
-        names = []
-        for function in functions:
-            schema = function.parameters | _ANY_OBJECT if function.parameters else _NO_PARAMETERS
-            try:
-                names.append(self.rule(schema, [function], rules) if function.strict else any_arguments)
-            except RequestError as error:
-                raise FieldError(f"The parameters of {function.name} are refused. {error}", "tools") from None
-        return names
+    def rules(self, functions: list[Function], rules: Rules, tail: str = "") -> list[str]:
+        """Returns a rule for each function's arguments and `tail`. Those that are not strict share one."""
+        shared = self.any_arguments([each for each in functions if not each.strict], rules, tail)
+        return [self._strict_arguments(each, rules, tail) if each.strict else shared for each in functions]
+
+    def any_arguments(self, functions: list[Function], rules: Rules, tail: str) -> str:
+        return rules.add(f"{self.rule(_ANY_OBJECT, functions, rules)} {literal(tail)}")
+
+    def _strict_arguments(self, function: Function, rules: Rules, tail: str) -> str:
+        schema = function.parameters | _ANY_OBJECT if function.parameters else _NO_PARAMETERS
+        try:
+            return rules.add(f"{self.rule(schema, [function], rules)} {literal(tail)}")
+        except RequestError as error:
+            raise FieldError(f"The parameters of {function.name} are refused. {error}", "tools") from None
 
     def rule(self, schema: Json, functions: list[Function], rules: Rules) -> str:
         """Returns the rule for arguments that fit `schema`, which `functions` will share."""
         return SpacedJsonRules(schema, rules).whole()
 
     def read(self, scan: Scanner, function: Function) -> Wait[None]:
-        """Emits what `rule` allows, as JSON."""
+        """Emits what `rules` allows, as JSON."""
         return pass_json(scan)
 
 

@@ -10,18 +10,19 @@ import msgspec
 
 from ...errors import RequestError
 from ..grammars.branches import Branch
-from ..grammars.rules import either, literal
+from ..grammars.rules import Rules, either, literal
 from ..grammars.schemas import References, keyword, member_schemas, to_json
 from ..grammars.validation import Validator
 from ..messages import Function, Json
 from ..reply.scanning import Scanner, Wait
 from .arguments import PYTHON_WORDS
 from .pairs import PairRules, Pairs
-from .raw_strings import pass_raw_string, raw_string_terminal
+from .raw_strings import escaped, raw_string_terminal
 
 #: One value of each type that is not a string.
 _OTHER_TYPES: list[Any] = [None, True, 0, 0.5, [], {}]
 _NOT_JSON = object()
+_BLANKS = r" \t\r\n"
 #: A reply is read where it can hold up others. A schema that takes more steps counts as allowing anything.
 _MOST_STEPS = 3000
 
@@ -34,16 +35,41 @@ class Elements(Pairs):
     def rules_class(self) -> type[PairRules]:
         return _ElementRules
 
+    def any_arguments(self, functions: list[Function], rules: Rules, tail: str) -> str:
+        """A value may hold its own closing tag, as XML may. It ends only where the call goes on."""
+        key = rules.terminal(f"{self.key_terminal(functions)} {literal(self.between)}")
+        value = f"TEXT {literal(self.after)} /[{_BLANKS}]*/"
+        inner, last = (rules.lazy(f"{value} {literal(following)}") for following in (self.before, self.end))
+        pairs = f"{literal(self.before)} {key} ({inner} {key})* {last}"
+        return rules.add(f"({pairs} | {literal(self.end)}) {literal(tail.removeprefix(self.end))}")
+
     def read_value(self, scan: Scanner, key: str, function: Function, odd_keys: list[str]) -> Wait[None]:
         parameter = _Parameter(function.parameters or {}, key)
         if parameter.is_always_text():
-            yield from pass_raw_string(scan, self.after)
-            return
-        text = yield from scan.until(self.after)
-        # A strict grammar follows JSON, so it may have let the closing tag into one of its strings.
-        while function.strict and _decoded(text) is _NOT_JSON and not parameter.fits(text):
-            text += self.after + (yield from scan.until(self.after))
-        scan.emit("arguments", parameter.as_json(text))
+            scan.emit("arguments", '"')
+            while True:
+                yield from scan.pass_before([self.after], "arguments", escaped)
+                if (yield from self._takes_closing_tag(scan)):
+                    return scan.emit("arguments", '"')
+                scan.emit("arguments", escaped(scan.take(1)))
+        text = ""
+        while True:
+            text += yield from scan.until(self.after)
+            scan.held = self.after + scan.held
+            # A strict grammar follows JSON, so it may have let anything into one of its strings.
+            inside_json = function.strict and _decoded(text) is _NOT_JSON and not parameter.fits(text)
+            if not inside_json and (yield from self._takes_closing_tag(scan)):
+                return scan.emit("arguments", parameter.as_json(text))
+            text += scan.take(1)
+
+    def _takes_closing_tag(self, scan: Scanner) -> Wait[bool]:
+        """Moves past the closing tag that comes next, if another element or the call's end follows it."""
+        tag = scan.take(len(self.after))
+        blanks = yield from scan.span(_BLANKS)
+        if (yield from scan.sees_any([self.before, self.end])):
+            return True
+        scan.held = tag + blanks + scan.held
+        return False
 
 
 class _ElementRules(PairRules):

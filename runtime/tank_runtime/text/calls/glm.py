@@ -3,5 +3,5 @@
 from .elements import Elements
 from .format import CallFormat
 
-_PAIRS = Elements("<arg_key>", "</arg_key><arg_value>", "</arg_value>", separator="", end="</")
+_PAIRS = Elements("<arg_key>", "</arg_key><arg_value>", "</arg_value>", separator="", end="</tool_call>")
 GLM = CallFormat("<tool_call>", "<tool_call>", "", "</tool_call>", arguments=_PAIRS)

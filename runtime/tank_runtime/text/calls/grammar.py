@@ -45,7 +45,7 @@ class CallRules:
         self._stems = name_stems(form, allowed.functions)
         # The rule for a call goes on from its name's stem, as a call inside a thought has to.
         self._after_stem: dict[str, list[str]] = defaultdict(list)
-        arguments = form.arguments.rules(allowed.functions, rules)
+        arguments = form.arguments.rules(allowed.functions, rules, form.tail)
         for function, rule in zip(allowed.functions, arguments, strict=True):
             stem = self._stems[function.name]
             if form.id_marker:
@@ -53,7 +53,7 @@ class CallRules:
                 rest = f"{literal(function.name.removeprefix(stem))} {marked_id} {literal(form.middle)}"
             else:
                 rest = literal((function.name + form.middle).removeprefix(stem))
-            self._after_stem[stem].append(f"{rest} {rule} {literal(form.tail)}")
+            self._after_stem[stem].append(f"{rest} {rule}")
         call = rules.add(
             either(f"{literal(stem)} {either(rests)}" for stem, rests in self._after_stem.items())
         )

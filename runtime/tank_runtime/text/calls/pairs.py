@@ -23,7 +23,7 @@ class Pairs(Arguments):
     between: str
     after: str
     separator: str
-    #: How the text after the last pair begins, as far as it takes to tell it from another pair.
+    #: The call's tail begins with this, which tells it from another pair.
     end: str
 
     @property
@@ -42,6 +42,11 @@ class Pairs(Arguments):
         odd = {key for keys in named for key in keys if not plain.fullmatch(key)}
         return sorted(odd, key=lambda key: (-len(key), key))
 
+    def key_terminal(self, functions: list[Function]) -> str:
+        """Returns the body of a terminal for any key that `read_key` can read in these functions' calls."""
+        odd_keys = (key for function in functions for key in self.odd_keys(function))
+        return either([regex(self.plain_key), *map(literal, odd_keys)])
+
     def spell(self, arguments: Any) -> str:
         given = arguments if isinstance(arguments, dict) else {"arguments": arguments}
         pairs = (f"{self.before}{key}{self.between}{self.spell_value(given[key])}" for key in given)
@@ -51,8 +56,7 @@ class Pairs(Arguments):
         return to_json(value)
 
     def rule(self, schema: Json, functions: list[Function], rules: Rules) -> str:
-        odd_keys = [key for function in functions for key in self.odd_keys(function)]
-        return self.rules_class()(schema, rules, self, odd_keys).whole(only_members=True)
+        return self.rules_class()(schema, rules, self, self.key_terminal(functions)).whole(only_members=True)
 
     def rules_class(self) -> type[PairRules]:
         return PairRules
@@ -85,9 +89,9 @@ class Pairs(Arguments):
 class PairRules(JsonRules):
     """The rules for `Pairs`."""
 
-    def __init__(self, root: Json, rules: Rules, pairs: Pairs, odd_keys: list[str]) -> None:
+    def __init__(self, root: Json, rules: Rules, pairs: Pairs, any_key: str) -> None:
         super().__init__(root, rules)
-        self.pairs, self._odd_keys = pairs, odd_keys
+        self.pairs, self._any_key = pairs, any_key
         self._json = SpacedJsonRules(root, rules, outer=self)
 
     def branch(self, branch: Branch) -> str | None:
@@ -104,7 +108,7 @@ class PairRules(JsonRules):
         return literal(self.pairs.before + name + self.pairs.between)
 
     def unlisted_key(self, listed: list[str], conditions: list[str]) -> str:
-        terms = [either([regex(self.pairs.plain_key), *map(literal, self._odd_keys)]), *conditions]
+        terms = [self._any_key, *conditions]
         if listed:
             terms.append(f"~{either(map(literal, listed))}")
         before, between = literal(self.pairs.before), literal(self.pairs.between)

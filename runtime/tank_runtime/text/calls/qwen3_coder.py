@@ -9,5 +9,5 @@ QWEN3_CODER = CallFormat(
     ">\n",
     "</function>\n</tool_call>",
     "\n",
-    arguments=Elements("<parameter=", ">\n", "\n</parameter>\n", separator="", end="</"),
+    arguments=Elements("<parameter=", ">\n", "\n</parameter>\n", separator="", end="</function>"),
 )

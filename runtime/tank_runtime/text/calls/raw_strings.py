@@ -12,10 +12,15 @@ from ..reply.scanning import Scanner, Wait
 _ANY_BYTES = r"(~/[^\s\S]/)"
 
 
+def escaped(text: str) -> str:
+    """Returns `text` as it stands between the quotes of a JSON string."""
+    return to_json(text)[1:-1]
+
+
 def pass_raw_string(scan: Scanner, closing: str) -> Wait[None]:
     """Emits what comes before `closing`, as a JSON string."""
     scan.emit("arguments", '"')
-    yield from scan.pass_until(closing, "arguments", lambda text: to_json(text)[1:-1])
+    yield from scan.pass_until(closing, "arguments", escaped)
     scan.emit("arguments", '"')
 
 

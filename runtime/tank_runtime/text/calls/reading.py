@@ -41,6 +41,9 @@ class CallReader:
         scan = self._scanner
         parts, self._unsent = self._unsent + scan.push(text, False), []
         if reason is not None:
+            if self._in_arguments and cut_off.startswith(self._form.tail):
+                # In some syntaxes, only the tail shows that the arguments are whole.
+                parts += scan.push(self._form.tail, False)
             fragment = scan.held.lstrip()
             if (
                 fragment
