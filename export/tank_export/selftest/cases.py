@@ -119,6 +119,7 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
         "64 in a window": make(4, 2, 64, 16, half, half, window=300, sinks=half, parts=2),
         "128 gated": make(2, 1, 128, 256, "f16", "f16", rope_dim=64, qk_norm=NORM, gated=True),
         "256": make(2, 1, 256, 64, half, half),
+        "256 in fp8": make(2, 1, 256, 32, half, fp8, kv_scales=1, window=512),
         "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
         "latent": ops.LatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM, False),
         "latent adapted": ops.AdaptedLatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM),

@@ -1,7 +1,8 @@
 """Flash attention for runs of rows, in which one warpgroup copies pages while two others multiply.
 
 A program has 128 rows of one head, and takes them a sequence at a time. Each multiplying warpgroup has 64 of
-the rows. It computes the softmax of one tile of keys while the products of the neighbouring tiles run.
+the rows. It computes the softmax of one tile of keys while the products of the neighbouring tiles run. Sums
+for a head of 512 do not fit its registers, so then both have the same 64 rows, and half of the columns each.
 
 Tiles of keys pass through a ring of buffers in shared memory, from the newest tile to the oldest. They are
 copied by `cp.async` and not by TMA, since that writes zeros in place of unused slots, which may hold NaN.
@@ -24,8 +25,6 @@ from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .operands import left_operand, packed, widened
 from .ring import REGISTERS, await_empty, await_full, new_ring, release
 
-ROWS = gl.constexpr(128)
-
 
 @gluon.jit
 def _next_run(rows, cursor, stop, S: gl.constexpr, BN: gl.constexpr):
@@ -33,7 +32,7 @@ def _next_run(rows, cursor, stop, S: gl.constexpr, BN: gl.constexpr):
 
     A run of padding rows gets one tile, of which nothing is read.
     """
-    m = cursor + gl.arange(0, ROWS, gl.BlockedLayout([1], [32], [4], [0]))
+    m = cursor + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     read = rows + gl.minimum(m, stop - 1) * ROW_FIELDS
     first, first_page = (
         gl.load(rows + cursor * ROW_FIELDS + POSITION),
@@ -155,44 +154,63 @@ def _softmax(scores, best, total):
 
 
 @gluon.jit
-def _fold(
-    state, q, keys, values, positions, turn, newest, start, stop, S: gl.constexpr, MASKED: gl.constexpr
-):
+def _scores(q, keys, turn):
+    """Starts the product of the queries with a tile of keys."""
+    k = await_full(keys, turn).permute((1, 0))
+    BN: gl.constexpr = k.shape[1]
+    nothing = gl.zeros((64, BN), gl.float32, wgmma_sums(BN))
+    return warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _add_values(weights, acc, values, turn, LEFT: gl.constexpr):
+    """Starts to add the product of packed `weights` with a tile's values from the column `LEFT`."""
+    v = await_full(values, turn).slice(LEFT, acc.shape[1], 1)
+    SUMS: gl.constexpr = acc.type.layout
+    return warpgroup_mma(left_operand(weights, v.dtype, SUMS), v, acc, is_async=True)
+
+
+@gluon.jit
+def _fold(state, run, start, stop, S: gl.constexpr, LEFT: gl.constexpr, MASKED: gl.constexpr):
     """Takes a run's tiles `start` to `stop`. The `weights` in `state` still await their tile of values."""
     weights, acc, best, total = state
-    BN: gl.constexpr = keys[0].shape[1]
+    q, keys, values, positions, turn, newest = run
     for i in range(start, stop):
-        rounded = left_operand(weights, q.dtype, wgmma_sums(S.head_dim))
-        k = await_full(keys, turn + i).permute((1, 0))
-        scores = warpgroup_mma(
-            q, k, gl.zeros((64, BN), gl.float32, wgmma_sums(BN)), use_acc=False, is_async=True
-        )
-        sums = warpgroup_mma(rounded, await_full(values, turn + i - 1), acc, is_async=True)
+        scores = _scores(q, keys, turn + i)
+        sums = _add_values(weights, acc, values, turn + i - 1, LEFT)
         scores = warpgroup_mma_wait(1, [scores])
         release(keys, turn + i)
         if MASKED:
-            scores = _masked(scores, positions, (newest - i) * BN, S)
+            scores = _masked(scores, positions, (newest - i) * scores.shape[1], S)
         scores, fade, best, total = _softmax(scores, best, total)
         # The product reads its weights as it goes, so the next ones must be made after this wait.
         acc, scores = warpgroup_mma_wait(0, [sums, scores])
         weights = packed(scores.to(q.dtype))
         release(values, turn + i - 1)
-        acc *= gl.convert_layout(fade, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+        acc = _times(acc, fade)
     return weights, acc, best, total
 
 
 @gluon.jit
-def _attend(tensors, q, rings, span, top, S: gl.constexpr):
-    """Computes the 64 rows from `top`."""
+def _times(acc, factors):
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _attend(tensors, q, rings, span, top, S: gl.constexpr, LEFT: gl.constexpr):
+    """Computes the 64 rows from `top`, and of a wide head only the 256 columns from `LEFT`."""
     queries, qkv, rows, sinks, kv_scale, out = tensors
     keys, values = rings
     head, cursor, stop = span
     BN: gl.constexpr = keys[0].shape[1]
     D: gl.constexpr = S.head_dim
+    WIDTH: gl.constexpr = min(D, 256)
     EACH_ROW: gl.constexpr = gl.SliceLayout(1, wgmma_sums(BN))
-    m = top + gl.arange(0, 64, gl.SliceLayout(1, by_rows(D, 8, 4)))[:, None]
-    d = gl.arange(0, D, gl.SliceLayout(0, by_rows(D, 8, 4)))[None, :]
-    q.store(gl.load(queries + (gl.minimum(m, stop - 1).to(gl.int64) * S.heads + head) * D + d))
+    LAYOUT: gl.constexpr = by_rows(WIDTH, 8, 4)
+    m, d = top + along(0, 64, LAYOUT, 2), along(1, WIDTH, LAYOUT, 2)
+    at = (gl.minimum(m, stop - 1).to(gl.int64) * S.heads + head) * D + d
+    for left in gl.static_range(0, D, WIDTH):
+        q.slice(left, WIDTH, 1).store(gl.load(queries + at + left))
     fence_async_shared()
     turn = 0
     while cursor < stop:
@@ -202,63 +220,54 @@ def _attend(tensors, q, rings, span, top, S: gl.constexpr):
         if sinks is not None:
             best, total = total + gl.load(sinks + head).to(gl.float32) * LOG2_E, total + 1
 
-        k = await_full(keys, turn).permute((1, 0))
-        scores = warpgroup_mma(q, k, gl.zeros((64, BN), gl.float32, wgmma_sums(BN)), use_acc=False)
+        scores = warpgroup_mma_wait(0, [_scores(q, keys, turn)])
         release(keys, turn)
         weights, _fade, best, total = _softmax(_masked(scores, positions, newest * BN, S), best, total)
-        state = packed(weights.to(q.dtype)), gl.zeros((64, D), gl.float32, wgmma_sums(D)), best, total
+        state = packed(weights.to(q.dtype)), gl.zeros((64, WIDTH), gl.float32, wgmma_sums(WIDTH)), best, total
 
         # Only the tiles on the diagonal and at the window's edge need a mask.
-        clear = gl.minimum(gl.maximum(newest + 1 - (first + 1) // BN, 1), count)
-        edge = count
+        clear, edge = gl.minimum(gl.maximum(newest + 1 - (first + 1) // BN, 1), count), count
         if S.window > 0:
-            edge = gl.maximum(
-                gl.minimum(newest + 1 - gl.cdiv(gl.maximum(end - S.window, 0), BN), count), clear
-            )
-        state = _fold(state, q, keys, values, positions, turn, newest, 1, clear, S, True)
-        state = _fold(state, q, keys, values, positions, turn, newest, clear, edge, S, False)
+            edge = newest + 1 - gl.cdiv(gl.maximum(end - S.window, 0), BN)
+            edge = gl.maximum(gl.minimum(edge, count), clear)
+        run = q, keys, values, positions, turn, newest
+        state = _fold(state, run, 1, clear, S, LEFT, True)
+        state = _fold(state, run, clear, edge, S, LEFT, False)
         if S.window > 0:
-            state = _fold(state, q, keys, values, positions, turn, newest, edge, count, S, True)
+            state = _fold(state, run, edge, count, S, LEFT, True)
         turn += count
-        acc = warpgroup_mma(
-            left_operand(state[0], q.dtype, wgmma_sums(D)), await_full(values, turn - 1), state[1]
-        )
+        acc = warpgroup_mma_wait(0, [_add_values(state[0], state[1], values, turn - 1, LEFT)])
         release(values, turn - 1)
 
-        factor = kv_scales(kv_scale, S)[1] / gl.maximum(state[3], 1e-30)
-        acc *= gl.convert_layout(factor, gl.SliceLayout(1, wgmma_sums(D)), assert_trivial=True)[:, None]
-        result, own = (
-            gl.convert_layout(acc.to(out.dtype.element_ty), by_rows(D, 8, 4)),
-            (m >= cursor) & (m < run_end),
-        )
+        acc = _times(acc, kv_scales(kv_scale, S)[1] / gl.maximum(state[3], 1e-30))
+        result, own = gl.convert_layout(acc.to(out.dtype.element_ty), LAYOUT), (m >= cursor) & (m < run_end)
         if S.query_slots > S.heads:
-            gates = gl.load(query_heads(qkv, m, head, S) + D + d, own, 0.0).to(gl.float32)
+            gates = gl.load(query_heads(qkv, m, head, S) + D + LEFT + d, own, 0.0).to(gl.float32)
             result = result.to(gl.float32) / (1 + gl.exp(-gates))
-        gl.store(out + (m.to(gl.int64) * S.heads + head) * D + d, result, own)
+        gl.store(out + (m.to(gl.int64) * S.heads + head) * D + LEFT + d, result, own)
         cursor = run_end
 
 
 @gluon.jit
 def prefill(
     queries, qkv, rows, pages, sinks, kv_scale, cache, out, layer, first_row, row_count,
-    S: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr,
+    S: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr,
     BUFFERS: gl.constexpr, COPY_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """Late rows have the most keys, so they go first. `queries` come from `attention.prepare_queries`."""
-    head, start = gl.program_id(0), first_row + (gl.num_programs(1) - 1 - gl.program_id(1)) * ROWS
-    stop = gl.minimum(start + ROWS, row_count)
+    head, start = gl.program_id(0), first_row + (gl.num_programs(1) - 1 - gl.program_id(1)) * BM
+    span = head, start, gl.minimum(start + BM, row_count)
     TYPE: gl.constexpr = queries.dtype.element_ty
     ARRIVALS: gl.constexpr = 1 if cache.dtype.element_ty.is_fp8() else 128
-    q = gl.allocate_shared_memory(TYPE, [2, 64, S.head_dim], gl.NVMMASharedLayout(128, 16))
-    keys, values = (
-        new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS),
-        new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS),
-    )
-    tensors, rings, span = (queries, qkv, rows, sinks, kv_scale, out), (keys, values), (head, start, stop)
+    q = gl.allocate_shared_memory(TYPE, [BM // 64, 64, S.head_dim], gl.NVMMASharedLayout(128, 16))
+    keys = new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS)
+    rings = keys, new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS)
+    tensors = queries, qkv, rows, sinks, kv_scale, out
+    LEFT: gl.constexpr = max(0, S.head_dim - 256)
     gl.warp_specialize(
         [
-            (_attend, (tensors, q.index(0), rings, span, start, S)),
-            (_attend, (tensors, q.index(1), rings, span, start + 64, S)),
+            (_attend, (tensors, q.index(0), rings, span, start, S, 0)),
+            (_attend, (tensors, q.index(BM // 64 - 1), rings, span, start + BM - 64, S, LEFT)),
             (_copy_pages, (rows, pages, cache, rings, span, layer, S, PIECE)),
         ],
         [4, 4],

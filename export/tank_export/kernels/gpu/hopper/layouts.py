@@ -44,6 +44,6 @@ def along(AXIS: gl.constexpr, SIZE: gl.constexpr, LAYOUT: gl.constexpr, RANK: gl
 def tile_pointers(start, ROWS: gl.constexpr, WIDTH: gl.constexpr, STRIDE: gl.constexpr, EACH: gl.constexpr):
     """Points to a tile in `by_rows`, with a thread's addresses a constant apart to save registers."""
     LAYOUT: gl.constexpr = by_rows(WIDTH, EACH, 4)
-    AT_ONCE: gl.constexpr = 128 * EACH // WIDTH
+    AT_ONCE: gl.constexpr = max(4, 128 * EACH // WIDTH)
     row = along(0, ROWS, LAYOUT, 2)
     return start + ((row & (AT_ONCE - 1)) * STRIDE + along(1, WIDTH, LAYOUT, 2)) + (row & -AT_ONCE) * STRIDE

@@ -14,7 +14,6 @@ from sharktank_like.tensors import FP8
 from ...index import ceil_div, larger, smaller
 from ...recorder import Operands, Recorder, single_rows_of
 from ..attention import Shape
-from ..hopper.attention import ROWS
 from ..tiles import Tile, Tiles, hopper
 
 _MAX_SPLITS = 64
@@ -43,7 +42,7 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
         del given["rope"]
         r.launch(
-            "hopper.attention.prefill", [op.heads, ceil_div(rows - decode_rows, ROWS.value)],
+            "hopper.attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
             queries=queries, sinks=t.sinks, out=t.out, row_count=rows, **given, **tile,
         )  # fmt: skip
 
