@@ -67,9 +67,9 @@ def saturated_share(op: ops.Op, operands: dict[str, Any]) -> float | None:
         if not isinstance(op, ops.Linear) or op.format.activations != "static":
             return 0.0  # A scale per token is made to fit.
         values, dtype = op.normalized(operands) / operands["input_scale"], op.format.storage
-    elif isinstance(op, ops.PagedAttention) and op.kv_parts and op.kv_dtype in LARGEST:
-        scale = operands["kv_scale"].reshape(-1, 1, 1) if op.kv_scales else 1.0
-        values, dtype = op.keys_and_values(operands) / scale, op.kv_dtype
+    elif isinstance(op, ops.PagedAttention) and op.writes_cache and op.cache.dtype in LARGEST:
+        scale = operands["kv_scale"].reshape(-1, 1, 1) if op.cache.scales else 1.0
+        values, dtype = op.keys_and_values(operands) / scale, op.cache.dtype
     else:
         return None
     return (values.abs() > LARGEST[dtype]).float().mean().item()

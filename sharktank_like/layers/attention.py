@@ -34,7 +34,7 @@ class Attention(Branch):
     #: Before RoPE, q and k may each have a norm over every head alone, or one over all heads together.
     head_norms: tuple[RmsNorm, ...] = ()
     whole_norms: tuple[RmsNorm, ...] = ()
-    #: `ops.Attention` explains these four.
+    #: `ops.Qkv` explains these four.
     gated: bool = False
     query_growth: tuple[float, int] | None = None
     norms_values: bool = False
@@ -98,28 +98,18 @@ class Attention(Branch):
         return self.output(model, step, self._attend(model, step, qkv), residual=residual)
 
     def _attend(self, model: ModelContext, step: Step, qkv: Tensor) -> Tensor:
-        blk, numerics = f"blk.{self.layer}", model.numerics
-        owner = self.layer if self.source is None else self.source
-        op = ops.Attention(
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
+        blk, owner = f"blk.{self.layer}", self.layer if self.source is None else self.source
+        inputs = ops.Qkv(
             rope_dim=2 * len(self.rope.frequencies),
-            layers=model.layout.places[owner].layers,
-            page_size=numerics.page_size,
-            dtype=numerics.dtype,
-            kv_dtype=numerics.kv_dtype,
-            scale=self.scale,
-            window=self.window,
-            qk_norm=self.head_norms[0].setting(model) if self.head_norms else None,
-            kv_scales=kv_scales(model, owner),
-            sinks=model.dtype_of(blk + _SINKS) if self.sinks else None,
+            norm=self.head_norms[0].setting(model) if self.head_norms else None,
+            norms_values=self.norms_values,
             gated=self.gated,
             query_growth=self.query_growth,
-            kv_parts=self.kv_matrices,
-            norms_values=self.norms_values,
-            parts=model.layout.parts,
+            kv_matrices=self.kv_matrices,
         )
+        softmax = ops.Softmax(self.scale, self.window, model.dtype_of(blk + _SINKS) if self.sinks else None)
+        sizes = self.heads, self.kv_heads, self.head_dim
+        op = ops.Attention(*sizes, model.numerics.dtype, inputs, softmax, kv_cache(model, owner))
         norms = zip(("q_norm", "k_norm"), self.head_norms, strict=False)
         operands = {"qkv": qkv} | {key: norm.weight(model) for key, norm in norms}
         if self.sinks:
@@ -127,10 +117,11 @@ class Attention(Branch):
         return attend(model, step, f"{blk}.attention", op, owner, self.rope, operands)
 
 
-def kv_scales(model: ModelContext, layer: int) -> int:
-    """Returns how many scales a block's cache has: none, one for keys and values together, or two."""
-    scale = model.tensors.get(f"blk.{layer}{KV_SCALE}")
-    return 0 if scale is None else 1 + len(scale.type.shape)
+def kv_cache(model: ModelContext, layer: int) -> ops.KvCache:
+    scale, numerics = model.tensors.get(f"blk.{layer}{KV_SCALE}"), model.numerics
+    scales = 0 if scale is None else 1 + len(scale.type.shape)
+    layers = model.layout.places[layer].layers
+    return ops.KvCache(numerics.kv_dtype, layers, numerics.page_size, scales, model.layout.parts)
 
 
 def attend(
@@ -145,6 +136,6 @@ def attend(
     """Calls `op` on the cache of the block `owner`."""
     if rope not in step.rope_tables:
         step.rope_tables[rope] = rope(rows=step.rows)
-    if op.kv_scales:
+    if op.cache.scales:
         operands["kv_scale"] = model.parameter(f"blk.{owner}{KV_SCALE}")
     return model.apply_with_state(site, op, step, owner, rope=step.rope_tables[rope], **operands)

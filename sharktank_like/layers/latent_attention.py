@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import ops
 from ..tensor_names import WEIGHT
-from .attention import attend, kv_scales
+from .attention import attend, kv_cache
 from .base import Layer, MatrixTraits, PagedKv, SeededSize, Step
 from .context import ModelContext
 from .network import Branch
@@ -83,15 +83,15 @@ class LatentAttention(Branch):
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         latent, output, *queries = self.projections
-        numerics, q = model.numerics, x
+        q = x
         for projection, before in zip(queries, (norm, self.query_norm), strict=False):
             q = projection(model, step, q, before)
         kind = ops.LatentAttention if step.adapters is None else ops.AdaptedLatentAttention
         op = kind(
             self.heads, self.latent_norm.size, self.key_dim, self.rope_dim, self.value_dim,
-            model.layout.places[self.layer].layers, numerics.page_size, numerics.dtype, numerics.kv_dtype,
+            model.numerics.dtype, kv_cache(model, self.layer),
             model.weight_format(self.expansion).storage, self.scale,
-            self.latent_norm.setting(model), self.interleaved, kv_scales(model, self.layer),
+            self.latent_norm.setting(model), self.interleaved,
         )  # fmt: skip
         operands: dict[str, Any] = {"q": q, "kv": latent(model, step, x, norm)}
         operands |= {"norm": self.latent_norm.weight(model), **model.matrix(self.expansion)}

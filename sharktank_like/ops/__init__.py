@@ -1,6 +1,6 @@
 """The few ops that models are made of. Each has one meaning, given by its reference in plain torch."""
 
-from .attention import Attention, RopeTable
+from .attention import Attention, KvCache, Qkv, RopeTable, Softmax
 from .base import OPS, Op
 from .batching import DecodeRows, Feed, PrefillRows, TakeRows
 from .delta_net import DeltaNet
@@ -33,6 +33,7 @@ __all__ = [
     "Feed",
     "GateInput",
     "Join",
+    "KvCache",
     "LatentAttention",
     "Linear",
     "LoraDelta",
@@ -41,11 +42,13 @@ __all__ = [
     "Op",
     "PagedAttention",
     "PrefillRows",
+    "Qkv",
     "RopeTable",
     "Routing",
     "Sample",
     "Score",
     "SoftCap",
+    "Softmax",
     "TakeRows",
     "Trim",
 ]

@@ -30,9 +30,9 @@ class RopeTable(Op, name="rope_table"):
     """For each row, the cosines and then the sines of its position times each frequency."""
 
     frequencies: tuple[float, ...]
-    #: Multiplies the cosines and sines.
+    #: This multiplies the cosines and sines.
     magnitude: float = 1.0
-    #: Replace `frequencies` in sequences longer than `switch_length`, unless that is 0.
+    #: These replace `frequencies` in sequences longer than `switch_length`, unless that is 0.
     long_frequencies: tuple[float, ...] = ()
     switch_length: int = 0
 
@@ -52,74 +52,97 @@ class RopeTable(Op, name="rope_table"):
 
 
 @dataclass(frozen=True)
-class Attention(Op, name="attention"):
+class KvCache:
+    """A page has `parts` of `layers` each. A list of pages names each part, and `layer` counts on through."""
+
+    dtype: str
+    layers: int
+    page_size: int
+    #: The cache holds its values divided by no scale, by one for keys and values, or by one for each.
+    scales: int = 0
+    parts: int = 1
+
+
+@dataclass(frozen=True)
+class Qkv:
+    """What a row of attention's input holds, and what is done to it before the scores."""
+
+    rope_dim: int
+    #: This is applied to each head of q and of k.
+    norm: Norm | None = None
+    #: Whether each head of v gets `norm` too, without a weight.
+    norms_values: bool = False
+    #: Whether each head of q is followed by a gate, whose sigmoid multiplies that head's result.
+    gated: bool = False
+    #: With `(growth, span)`, q is multiplied by `1 + growth * log(1 + position // span)`.
+    query_growth: tuple[float, int] | None = None
+    #: With 2, k and v follow q. With 1, k before its norm is also v. With 0, the cache is only read.
+    kv_matrices: int = 2
+
+
+@dataclass(frozen=True)
+class Softmax:
+    scale: float
+    #: A row sees this many positions, its own included, or all of them if this is 0.
+    window: int = 0
+    #: The dtype of the sinks, if each head has one: a score with no value, which takes its share.
+    sinks: str | None = None
+
+
+@dataclass(frozen=True)
+class Attention(Op, name="attention", version=2):
     """Rotates q and k, writes k and v to the cache, and attends to what the cache then holds.
 
-    A page is `parts` times `[layers, 2, kv_heads, page_size, head_dim]`, divided by the KV scale if there is
-    one. A page list names each part of each page, and `layer` counts through the parts. Nothing before the
-    window is read. Padding rows give zeros and may write to page 0.
+    A layer's share of a page is `[2, kv_heads, page_size, head_dim]`. Nothing before the window is read.
+    Padding rows give zeros and may write to page 0.
 
-    `decode_rows` changes no result: it tells kernels how many leading rows to take one at a time. It equals
-    the row count only if no two share a sequence, and one more means all of them even so.
+    `decode_rows` changes no result: it tells kernels how many leading rows to take one at a time.
+    `kernels.recorder.single_rows_of` reads it.
     """
 
     heads: int
     kv_heads: int
     head_dim: int
-    rope_dim: int
-    layers: int
-    page_size: int
     dtype: str
-    kv_dtype: str
-    scale: float
-    #: How many positions a row sees, its own included. 0 is all.
-    window: int = 0
-    qk_norm: Norm | None = None
-    #: 0; 1, shared by keys and values; or 2, one for each.
-    kv_scales: int = 0
-    #: If each head has a sink, a score with no value that takes its share of the softmax: their dtype.
-    sinks: str | None = None
-    #: Whether each head of q is followed by a gate, whose sigmoid multiplies that head's result.
-    gated: bool = False
-    #: With `(growth, span)`, q is multiplied by `1 + growth * log(1 + position // span)`.
-    query_growth: tuple[float, int] | None = None
-    #: How many of k and v `qkv` has. With 1, k before its norm is also v. With 0, the cache is only read.
-    kv_parts: int = 2
-    #: Whether each head of v gets `qk_norm` too, without a weight.
-    norms_values: bool = False
-    parts: int = 1
+    qkv: Qkv
+    softmax: Softmax
+    cache: KvCache
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
     optional: ClassVar[tuple[str, ...]] = ("q_norm", "k_norm", "kv_scale", "sinks")
 
     @property
+    def writes_cache(self) -> bool:
+        return self.qkv.kv_matrices > 0
+
+    @property
     def query_slots(self) -> int:
-        return self.heads * (1 + self.gated)
+        return self.heads * (1 + self.qkv.gated)
 
     @property
     def slots(self) -> int:
         """The heads in a row of `qkv`."""
-        return self.query_slots + self.kv_parts * self.kv_heads
+        return self.query_slots + self.qkv.kv_matrices * self.kv_heads
 
     @property
     def cache_type(self) -> TensorType:
-        page = self.parts * self.layers * 2 * self.kv_heads * self.page_size * self.head_dim
-        return TensorType((Dim("pool"), page), self.kv_dtype)
+        page = self.cache.parts * self.cache.layers * 2 * self.kv_heads * self.cache.page_size * self.head_dim
+        return TensorType((Dim("pool"), page), self.cache.dtype)
 
     def inputs(self) -> dict[str, TensorType]:
         types = {
             "qkv": TensorType((ROWS, self.slots * self.head_dim), self.dtype),
-            "rope": TensorType((ROWS, self.rope_dim), "f32"),
+            "rope": TensorType((ROWS, self.qkv.rope_dim), "f32"),
             "rows": ROW_TABLE,
             "pages": PAGE_LIST,
             "cache": self.cache_type,
         }
-        if self.qk_norm:
-            names = ("q_norm", "k_norm") if self.kv_parts else ("q_norm",)
-            types |= dict.fromkeys(names, TensorType((self.head_dim,), self.qk_norm.dtype))
-        if self.kv_scales:
-            types["kv_scale"] = TensorType(() if self.kv_scales == 1 else (2,), "f32")
-        if self.sinks:
-            types["sinks"] = TensorType((self.heads,), self.sinks)
+        if self.qkv.norm:
+            names = ("q_norm", "k_norm") if self.qkv.kv_matrices else ("q_norm",)
+            types |= dict.fromkeys(names, TensorType((self.head_dim,), self.qkv.norm.dtype))
+        if self.cache.scales:
+            types["kv_scale"] = TensorType(() if self.cache.scales == 1 else (2,), "f32")
+        if self.softmax.sinks:
+            types["sinks"] = TensorType((self.heads,), self.softmax.sinks)
         return types
 
     def outputs(self) -> dict[str, TensorType]:
@@ -127,71 +150,82 @@ class Attention(Op, name="attention"):
 
     def queries(self, operands: dict[str, Tensor]) -> Tensor:
         """`[rows, heads, head_dim]` in f32, after the norm and RoPE."""
-        q = operands["qkv"].float().unflatten(1, (-1, self.head_dim))[:, : self.query_slots : 1 + self.gated]
-        if self.qk_norm:
-            q = self.qk_norm.apply(q, operands["q_norm"])
-        if self.query_growth:
-            spans = operands["rows"][:, POSITION, None, None].clamp(min=0) // self.query_growth[1]
-            q = q * (1 + self.query_growth[0] * (1 + spans.float()).log())
+        q = (
+            operands["qkv"]
+            .float()
+            .unflatten(1, (-1, self.head_dim))[:, : self.query_slots : 1 + self.qkv.gated]
+        )
+        if self.qkv.norm:
+            q = self.qkv.norm.apply(q, operands["q_norm"])
+        if self.qkv.query_growth:
+            spans = operands["rows"][:, POSITION, None, None].clamp(min=0) // self.qkv.query_growth[1]
+            q = q * (1 + self.qkv.query_growth[0] * (1 + spans.float()).log())
         return self._rotate(q, operands["rope"])
 
     def keys_and_values(self, operands: dict[str, Tensor]) -> Tensor:
-        """`[rows, 2, kv_heads, head_dim]` likewise, if there are `kv_parts`."""
+        """Returns `[rows, 2, kv_heads, head_dim]` in f32, as the cache is to hold them."""
         heads = operands["qkv"].float().unflatten(1, (-1, self.head_dim))[:, self.query_slots :]
-        k, v = heads[:, : self.kv_heads], heads[:, (self.kv_parts - 1) * self.kv_heads :]
-        if self.qk_norm:
-            k = self.qk_norm.apply(k, operands["k_norm"])
-            v = self.qk_norm.apply(v, v.new_ones(self.head_dim)) if self.norms_values else v
+        k, v = heads[:, : self.kv_heads], heads[:, (self.qkv.kv_matrices - 1) * self.kv_heads :]
+        if self.qkv.norm:
+            k = self.qkv.norm.apply(k, operands["k_norm"])
+            v = self.qkv.norm.apply(v, v.new_ones(self.head_dim)) if self.qkv.norms_values else v
         return torch.stack([self._rotate(k, operands["rope"]), v], dim=1)
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
-        kv_scale = operands["kv_scale"].reshape(-1, 1, 1) if self.kv_scales else None
+        kv_scale = operands["kv_scale"].reshape(-1, 1, 1) if self.cache.scales else None
         # The cache as one list of head vectors. Slicing the layer out first would copy the pool.
         q, vectors = self.queries(operands), cache.view(-1, self.head_dim)
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
-        first_page, place = rows[:, FIRST_PAGE] // self.parts, torch.zeros_like(pages[:1]) + layer
-        if self.parts > 1:
-            own = torch.arange(0, pages.shape[0], self.parts, device=pages.device) + place // self.layers
-            pages, place = pages.index_select(0, own), place % self.layers
-        if self.kv_parts:
-            page = pages.index_select(0, first_page + position // self.page_size) * live
-            written = self._vector_ids(page, position % self.page_size, place)
+        first_page, place = rows[:, FIRST_PAGE] // self.cache.parts, torch.zeros_like(pages[:1]) + layer
+        if self.cache.parts > 1:
+            own = (
+                torch.arange(0, pages.shape[0], self.cache.parts, device=pages.device)
+                + place // self.cache.layers
+            )
+            pages, place = pages.index_select(0, own), place % self.cache.layers
+        if self.qkv.kv_matrices:
+            page = pages.index_select(0, first_page + position // self.cache.page_size) * live
+            written = self._vector_ids(page, position % self.cache.page_size, place)
             # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices
             # take everything, but it cannot tell.
             every, fresh = slice(written.numel() * pages.shape[0]), self.keys_and_values(operands)
-            fresh = to_cache(fresh if kv_scale is None else fresh / kv_scale, self.kv_dtype).flatten(0, 2)
+            fresh = to_cache(fresh if kv_scale is None else fresh / kv_scale, self.cache.dtype).flatten(0, 2)
             vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
-        slots = torch.arange(pages.shape[0] * self.page_size, device=pages.device)
-        read = self._vector_ids(pages.index_select(0, slots // self.page_size), slots % self.page_size, place)
+        slots = torch.arange(pages.shape[0] * self.cache.page_size, device=pages.device)
+        read = self._vector_ids(
+            pages.index_select(0, slots // self.cache.page_size), slots % self.cache.page_size, place
+        )
         held = F.embedding(read, vectors).float().unflatten(1, (2, self.kv_heads))
         if kv_scale is not None:
             held = held * kv_scale
-        first = first_page[:, None] * self.page_size
+        first = first_page[:, None] * self.cache.page_size
         last = first + rows[:, POSITION, None]
         visible = (slots >= first) & (slots <= last)
-        if self.window:
-            visible = visible & (slots > last - self.window)
+        if self.softmax.window:
+            visible = visible & (slots > last - self.softmax.window)
         out = self._attend(q, held[:, 0], held[:, 1], visible, operands.get("sinks")) * live[:, None]
-        if self.gated:
+        if self.qkv.gated:
             gates = operands["qkv"].unflatten(1, (-1, self.head_dim))[:, 1 : self.query_slots : 2]
             out = out * gates.flatten(1).float().sigmoid()
         return out.to(operands["qkv"].dtype), vectors.view(cache.shape)
 
     def _rotate(self, x: Tensor, table: Tensor) -> Tensor:
-        half = self.rope_dim // 2
+        half = self.qkv.rope_dim // 2
         cos, sin = table[:, None, :half], table[:, None, half:]
-        low, high = x[..., :half], x[..., half : self.rope_dim]
-        rest = [x[..., self.rope_dim :]] if self.rope_dim < self.head_dim else []
+        low, high = x[..., :half], x[..., half : self.qkv.rope_dim]
+        rest = [x[..., self.qkv.rope_dim :]] if self.qkv.rope_dim < self.head_dim else []
         return torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], dim=-1)
 
     def _vector_ids(self, page: Tensor, slot: Tensor, layer: Tensor) -> Tensor:
         """`[len(page), 2 * kv_heads]`: where a token's keys and values are."""
         planes = 2 * self.kv_heads
-        plane = (page[:, None] * self.layers + layer) * planes + torch.arange(planes, device=page.device)
-        return plane * self.page_size + slot[:, None]
+        plane = (page[:, None] * self.cache.layers + layer) * planes + torch.arange(
+            planes, device=page.device
+        )
+        return plane * self.cache.page_size + slot[:, None]
 
     def _attend(
         self, q: Tensor, keys: Tensor, values: Tensor, visible: Tensor, sinks: Tensor | None
@@ -201,7 +235,7 @@ class Attention(Op, name="attention"):
         finite = values.abs() < torch.inf
         keys, values = torch.where(finite, keys, torch.nan), torch.where(finite, values, 0.0)
         keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
-        scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.scale
+        scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.softmax.scale
         scores = torch.where(visible, scores, MASKED)
         weights = torch.softmax(scores, dim=-1)
         if sinks is not None:

@@ -16,8 +16,9 @@ from torch._subclasses import FakeTensor
 
 from ..fields import unknown_key
 from ..tensors import DTYPES, TensorType, bind_dims
+from .migrations import MIGRATIONS
 
-#: By name and version.
+#: Every op is listed here under its name and version.
 OPS: dict[tuple[str, int], type[Op]] = {}
 #: While it is set, it gets each op with its operands in order, and gives the results.
 RECORDER = contextvars.ContextVar[Callable[["Op", list[Any]], Any] | None]("recorder", default=None)
@@ -29,7 +30,7 @@ class Op:
     """An op with its configuration. Call it with its operands as keywords.
 
     Exported programs hold `name`, `version` and the fields, and later releases must compile them: give a
-    new field a default that keeps the old meaning, or add a class with the next `version` beside the old.
+    new field a default that keeps the old meaning, or raise `version` and add a line to `migrations.py`.
     """
 
     name: ClassVar[str]
@@ -73,8 +74,11 @@ class Op:
     @functools.cache
     def from_json(name: str, version: int, config: str) -> Op:
         """Raises KeyError or ValueError for what only a later release knows."""
-        op = msgspec.json.decode(config, type=OPS[name, version])
-        if key := unknown_key(json.loads(config), op):
+        fields = json.loads(config)
+        while (name, version) in MIGRATIONS:
+            fields, version = MIGRATIONS[name, version](fields), version + 1
+        op = msgspec.convert(fields, OPS[name, version])
+        if key := unknown_key(fields, op):
             raise KeyError(key)
         return op
 

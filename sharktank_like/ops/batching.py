@@ -41,7 +41,7 @@ class PrefillRows(Op, name="prefill_rows"):
     """The rows, page list and output rows for the arguments of `prefill_bsN`."""
 
     batch: int
-    #: Of a page.
+    #: A page has this many parts.
     parts: int = 1
 
     def inputs(self) -> dict[str, TensorType]:
@@ -68,7 +68,7 @@ class DecodeRows(Op, name="decode_rows"):
     """The rows, page list and output rows for the arguments of `decode_bsN`."""
 
     batch: int
-    #: Of a page.
+    #: A page has this many parts.
     parts: int = 1
 
     def inputs(self) -> dict[str, TensorType]:

@@ -40,7 +40,7 @@ class DeltaNet(Op, name="delta_net"):
     page_size: int
     dtype: str
     norm: Norm
-    #: Of the convolution, the decay and the step's bias.
+    #: These are the dtypes of the convolution, the decay and the step's bias.
     vector_dtypes: tuple[str, str, str]
     #: Whether value head j has key head `j % key_heads`, as in GGUF. If not, neighbours share one.
     tiled: bool = False

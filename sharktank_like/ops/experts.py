@@ -29,7 +29,7 @@ class Routing:
     #: The experts form `groups` runs. Only the `chosen_groups` whose best two sum highest take part.
     groups: int = 1
     chosen_groups: int = 1
-    #: Multiplies the weights.
+    #: This multiplies the weights.
     scale: float = 1.0
 
     def scores(self, logits: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class Experts(Op, name="experts"):
     width: int
     inner: int
     routing: Routing
-    #: Of gate, up and down. Scales are per row, block or group, and never static.
+    #: These are the formats of gate, up and down. Scales are per row, block or group, and never static.
     formats: tuple[WeightFormat, WeightFormat, WeightFormat]
     dtype: str
     norm: Norm
@@ -92,7 +92,7 @@ class Experts(Op, name="experts"):
     #: Whether gate and up have one format and one order of columns, so that one kernel can take both.
     joint: bool = True
     has_residual: bool = True
-    #: If each expert has a factor on its weight: their dtype.
+    #: This is the dtype of the factors on the experts' weights, if they have any.
     factors: str | None = None
     optional: ClassVar[tuple[str, ...]] = ("preference", "residual", "factors")
 
@@ -106,7 +106,7 @@ class Experts(Op, name="experts"):
         return tuple(Stack(*shape, form) for shape, form in zip(shapes, self.formats, strict=True))
 
     def with_wide_inputs(self) -> Experts:
-        """What a GPU computes for a few rows."""
+        """Returns the op that a GPU computes for a few rows, which it does not round to fp8."""
         gate, up, down = (replace(form, activations="wide") for form in self.formats)
         return replace(self, formats=(gate, up, down))
 

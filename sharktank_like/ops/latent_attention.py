@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..tensors import Dim, TensorType
-from .attention import MASKED, to_cache
+from .attention import MASKED, KvCache, to_cache
 from .base import Op
 from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
 
 
 @dataclass(frozen=True)
-class LatentAttention(Op, name="latent_attention"):
+class LatentAttention(Op, name="latent_attention", version=2):
     """`kv` is a latent, which is normed, and then one rotated part that ends the key of every head.
 
     A page is `[layers, page_size, latent_dim + rope_dim]`. `weight` has, for each head, the rows that make
@@ -30,18 +30,15 @@ class LatentAttention(Op, name="latent_attention"):
     key_dim: int
     rope_dim: int
     value_dim: int
-    layers: int
-    page_size: int
     dtype: str
-    kv_dtype: str
+    #: Of two scales, only the first is used.
+    cache: KvCache
     weight_dtype: str
     scale: float
     norm: Norm
     #: Whether RoPE turns neighbours, and not elements that are half of `rope_dim` apart.
     interleaved: bool = True
-    #: Only the first of two is used.
-    kv_scales: int = 0
-    kv_parts: ClassVar[int] = 1
+    writes_cache: ClassVar[bool] = True
     scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
     optional: ClassVar[tuple[str, ...]] = ("kv_scale",)
 
@@ -51,7 +48,9 @@ class LatentAttention(Op, name="latent_attention"):
 
     @property
     def cache_type(self) -> TensorType:
-        return TensorType((Dim("pool"), self.layers * self.page_size * self.held_dim), self.kv_dtype)
+        return TensorType(
+            (Dim("pool"), self.cache.layers * self.cache.page_size * self.held_dim), self.cache.dtype
+        )
 
     def inputs(self) -> dict[str, TensorType]:
         outputs = self.heads * (self.key_dim + self.value_dim)
@@ -64,7 +63,7 @@ class LatentAttention(Op, name="latent_attention"):
             "rows": ROW_TABLE,
             "pages": PAGE_LIST,
             "cache": self.cache_type,
-        } | ({"kv_scale": TensorType((2,) * (self.kv_scales - 1), "f32")} if self.kv_scales else {})
+        } | ({"kv_scale": TensorType((2,) * (self.cache.scales - 1), "f32")} if self.cache.scales else {})
 
     def outputs(self) -> dict[str, TensorType]:
         return {"out": TensorType((ROWS, self.heads * self.value_dim), self.dtype), "cache": self.cache_type}
@@ -77,18 +76,21 @@ class LatentAttention(Op, name="latent_attention"):
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
-        kv_scale, size = operands["kv_scale"].flatten()[:1] if self.kv_scales else 1.0, self.page_size
+        kv_scale, size = (
+            operands["kv_scale"].flatten()[:1] if self.cache.scales else 1.0,
+            self.cache.page_size,
+        )
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
         page = pages.index_select(0, rows[:, FIRST_PAGE] + position // size) * live
         written, every = (
-            (page * self.layers + layer) * size + position % size,
+            (page * self.cache.layers + layer) * size + position % size,
             slice(rows.numel() * pages.numel()),
         )
-        fresh = to_cache(self.keys_and_values(operands) / kv_scale, self.kv_dtype)
+        fresh = to_cache(self.keys_and_values(operands) / kv_scale, self.cache.dtype)
         vectors = cache.view(-1, self.held_dim).index_put_((written[every],), fresh[every])
 
         slots = torch.arange(pages.shape[0] * size, device=pages.device)
-        read = (pages.index_select(0, slots // size) * self.layers + layer) * size + slots % size
+        read = (pages.index_select(0, slots // size) * self.cache.layers + layer) * size + slots % size
         held, first = F.embedding(read, vectors).float() * kv_scale, rows[:, FIRST_PAGE, None] * size
         visible = (slots >= first) & (slots <= first + rows[:, POSITION, None])
         q = operands["q"].float().unflatten(1, (self.heads, -1)).permute(1, 0, 2)

@@ -73,7 +73,7 @@ class Linear(Op, name="linear"):
     gate: str | None = None
     residual: bool = False
     delta: bool = False
-    #: Multiplies the result, before the residual is added.
+    #: This multiplies the result, before the residual is added.
     multiplier: float = 1.0
     optional: ClassVar[tuple[str, ...]] = (
         "norm",
@@ -94,7 +94,7 @@ class Linear(Op, name="linear"):
         return (self.format,)
 
     def with_wide_inputs(self) -> Linear:
-        """What a GPU computes for a single row."""
+        """Returns the op that a GPU computes for a few rows, which it does not round to fp8."""
         return replace(self, format=replace(self.format, activations="wide"))
 
     def inputs(self) -> dict[str, TensorType]:

@@ -94,7 +94,7 @@ class Calibration:
     def _observe(self, site: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
         if isinstance(op, ops.Linear) and site in self._first_sites:
             self._note(self._first_sites[site], op.normalized(operands))
-        elif isinstance(op, ops.PagedAttention) and op.kv_parts:
+        elif isinstance(op, ops.PagedAttention) and op.writes_cache:
             self._note_range(site.rpartition(".")[0], op.keys_and_values(operands))
 
     def _note(self, key: str, x: Tensor) -> None:

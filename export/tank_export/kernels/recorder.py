@@ -39,7 +39,11 @@ def padded_matrices(sizes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def single_rows_of(rows: Size, decode_rows: Size) -> tuple[Size, Size]:
-    """How many rows attention takes one at a time, and a positive number if it must first store all rows."""
+    """Returns how many rows attention takes one at a time, and a positive number if it must first store all.
+
+    A row stores its own key only if every row is alone in its sequence, which entry points signal by a count
+    equal to `rows`. To take all rows one at a time without that promise, they pass a larger count.
+    """
     return smaller(rows, decode_rows), larger(rows - decode_rows, decode_rows - rows)
 
 
@@ -51,7 +55,7 @@ class Function(str):
 class Kernel:
     """One specialization of a kernel. Its arguments are its buffers, then its scalars as i32."""
 
-    #: "file.function" within the backend's folder.
+    #: This is "file.function" within the backend's folder.
     source: str
     #: Names and dtypes, in the order of the bindings.
     buffers: tuple[tuple[str, str], ...]
@@ -64,7 +68,7 @@ class Kernel:
 class Executable:
     """A built kernel: where it is in the MLIR, and how many i32 constants it takes."""
 
-    #: As `@executable::@variant::@export`.
+    #: It has the form `@executable::@variant::@export`.
     symbol: str
     constant_count: int
 
@@ -79,7 +83,7 @@ class Recorder(ABC):
         self.backend = backend
 
     def unread(self, stand_in: Buffer, dtype: str) -> Buffer | None:
-        """For an argument that this launch does not read, so that it shares the kernel of those that do."""
+        """Fills an argument that this launch does not read, so it can share a kernel with those that do."""
         return Buffer(stand_in.handle, dtype, (1,)) if self.allows_aliases else None
 
     def launch(

@@ -12,11 +12,11 @@ from .recorder import Buffer, Operands
 
 class Stage(NamedTuple):
     linear: ops.Linear
-    #: Of its one or two stacks.
+    #: These name the one or two stacks of matrices that it multiplies.
     names: tuple[str, ...]
 
     def operand(self, t: Operands, kind: str, index: int = 0) -> Buffer | None:
-        """Such as the "scale" of its first stack."""
+        """Returns an operand of one of its stacks, such as the "scale"."""
         return getattr(t, f"{self.names[index]}_{kind}", None)
 
 
@@ -34,6 +34,6 @@ def stages(op: ops.Experts) -> list[Stage]:
 
 
 def most_tiles(routing: ops.Routing, rows: Size, height: int) -> Size:
-    """Of at most `height` choices that have one expert."""
+    """Bounds the number of tiles, each of which has at most `height` choices of one expert."""
     choices = rows * routing.chosen
     return smaller(choices, choices // height + routing.experts)

@@ -28,7 +28,7 @@ class Body:
         return name
 
     def pure(self, text: str) -> str:
-        """As `define`, but only once in a scope."""
+        """Defines a value unless the scope has it already."""
         if text not in self._known:
             self._known[text] = self.define(text)
         return self._known[text]

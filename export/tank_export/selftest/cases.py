@@ -27,6 +27,7 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
     ) -> ops.Linear:
         return ops.Linear(inputs, outputs, form, dtype, fields.pop("out_dtype", dtype), **fields)
 
+    squares = WeightFormat(fp8, "block", (128, 128), "dynamic")
     return {
         "f32": make(WeightFormat("f32"), 100, (52, 20, 20), norm=NORM, bias="f32", delta=True),
         "half": make(WeightFormat(half), 264, (70,), half, out_dtype="f32", norm=ops.Norm(1e-6, half)),
@@ -39,6 +40,8 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         "fp8-few": make(WeightFormat(fp8, "row", None, "dynamic"), 1100, (280,), half, residual=True),
         "fp8-weight": make(WeightFormat(fp8, "row"), 160, (96,), half, residual=True, multiplier=0.3),
         "fp8-blocks": make(WeightFormat(fp8, "block", (32, 128), "dynamic"), 320, (64, 40)),
+        "fp8-squares": make(squares, 384, (256, 128), half, norm=NORM, bias="f32", residual=True),
+        "fp8-squares gated": make(squares, 256, (384, 384), "f16", gate="silu", delta=True),
         "fp6": make(WeightFormat("fp6", "row"), 328, (56, 56), half, norm=NORM, gate="silu"),
         "int4": make(groups("int4", 128), 960, (72,), half, residual=True),
         "int4-reordered": make(groups("int4_zeros", 64, True), 192, (64, 16, 24), norm=NORM, bias="f32"),
@@ -87,6 +90,7 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
             160, 96, ops.Routing(5, 2, normalized=False), half, WeightFormat(fp8, "row", None, "pow2")
         ),
         "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
+        "fp8-squares": make(256, 128, plain, "f32", WeightFormat(fp8, "block", (128, 128), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
         "reordered": make(
             64, 128, plain, "f16", groups("int4_zeros", 32, True), has_residual=False, factors=half
@@ -98,35 +102,38 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
 
 
 def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.PagedAttention]:
-    def make(
-        heads: int, kv_heads: int, head_dim: int, page_size: int, dtype: str, kv_dtype: str, **fields: Any
-    ) -> ops.Attention:
-        rope_dim = fields.pop("rope_dim", head_dim)
-        return ops.Attention(
-            heads, kv_heads, head_dim, rope_dim, 2, page_size, dtype, kv_dtype, head_dim**-0.5, **fields
-        )
+    def cache(dtype: str, page_size: int, **fields: int) -> ops.KvCache:
+        return ops.KvCache(dtype, 2, page_size, **fields)
 
+    def make(
+        sizes: tuple[int, int, int], dtype: str, cache: ops.KvCache, window: int = 0,
+        sinks: str | None = None, **qkv: Any,
+    ) -> ops.Attention:  # fmt: skip
+        softmax = ops.Softmax(sizes[2] ** -0.5, window, sinks)
+        return ops.Attention(*sizes, dtype, ops.Qkv(qkv.pop("rope_dim", sizes[2]), **qkv), softmax, cache)
+
+    small = 3, 40, 20, 12, 24, "f32", cache("f32", 5), "f16", 0.2, NORM
     return {
-        "16": make(6, 2, 16, 16, "f32", "f32", query_growth=(0.5, 30)),
-        "24": make(3, 3, 24, 5, "f32", "f32", window=21, qk_norm=NORM, sinks="f32", norms_values=True),
-        "in parts": make(4, 2, 16, 8, "f32", "f32", window=30, parts=3),
-        "only reading": make(4, 2, 16, 16, "f32", "f32", qk_norm=NORM, kv_parts=0),
-        "32": make(4, 1, 32, 32, "f32", fp8, kv_scales=1),
-        "64": make(3, 1, 64, 32, "f32", "f16", kv_scales=2),
-        "80": make(2, 1, 80, 16, "f16", "f16", rope_dim=40, qk_norm=NORM, gated=True),
-        "96": make(2, 2, 96, 16, half, half, window=40, sinks=half),
-        "128": make(4, 1, 128, 32, half, fp8, kv_scales=2),
-        "64 in a window": make(4, 2, 64, 16, half, half, window=300, sinks=half, parts=2),
-        "128 gated": make(2, 1, 128, 256, "f16", "f16", rope_dim=64, qk_norm=NORM, gated=True),
-        "256": make(2, 1, 256, 64, half, half),
-        "256 in fp8": make(2, 1, 256, 32, half, fp8, kv_scales=1, window=512),
-        "512": make(8, 1, 512, 32, half, half, qk_norm=NORM, kv_parts=1, norms_values=True),
-        "latent": ops.LatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM, False),
-        "latent adapted": ops.AdaptedLatentAttention(3, 40, 20, 12, 24, 2, 5, "f32", "f32", "f16", 0.2, NORM),
+        "16": make((6, 2, 16), "f32", cache("f32", 16), query_growth=(0.5, 30)),
+        "24": make((3, 3, 24), "f32", cache("f32", 5), 21, "f32", norm=NORM, norms_values=True),
+        "in parts": make((4, 2, 16), "f32", cache("f32", 8, parts=3), 30),
+        "only reading": make((4, 2, 16), "f32", cache("f32", 16), norm=NORM, kv_matrices=0),
+        "32": make((4, 1, 32), "f32", cache(fp8, 32, scales=1)),
+        "64": make((3, 1, 64), "f32", cache("f16", 32, scales=2)),
+        "64 in a window": make((4, 2, 64), half, cache(half, 16, parts=2), 300, half),
+        "80": make((2, 1, 80), "f16", cache("f16", 16), rope_dim=40, norm=NORM, gated=True),
+        "96": make((2, 2, 96), half, cache(half, 16), 40, half),
+        "128": make((4, 1, 128), half, cache(fp8, 32, scales=2)),
+        "128 gated": make((2, 1, 128), "f16", cache("f16", 256), rope_dim=64, norm=NORM, gated=True),
+        "256": make((2, 1, 256), half, cache(half, 64)),
+        "256 in fp8": make((2, 1, 256), half, cache(fp8, 32, scales=1), 512),
+        "512": make((8, 1, 512), half, cache(half, 32), norm=NORM, kv_matrices=1, norms_values=True),
+        "latent": ops.LatentAttention(*small, interleaved=False),
+        "latent adapted": ops.AdaptedLatentAttention(*small),
         "latent in fp8": ops.LatentAttention(
-            70, 32, 16, 16, 8, 2, 16, half, fp8, half, 0.2, NORM, kv_scales=1
+            70, 32, 16, 16, 8, half, cache(fp8, 16, scales=1), half, 0.2, NORM
         ),
-        "latent 512": ops.LatentAttention(20, 512, 192, 64, 256, 2, 32, half, half, half, 0.06, NORM),
+        "latent 512": ops.LatentAttention(20, 512, 192, 64, 256, half, cache(half, 32), half, 0.06, NORM),
     }
 
 
@@ -296,12 +303,12 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 #: This spans several of the largest tiles of rows and of keys, and is too slow for Triton's interpreter.
 LONG_BATCH = "long"
 _ALL_BATCHES = BATCHES | {LONG_BATCH: ([(300, 1), (590, 270), None, (5, 140)], 1)}
-#: In "proposals", the new rows of each sequence that are not.
+#: In "proposals", each sequence starts with this many new rows that are known tokens.
 _KNOWN = {61: 2, 2: 1, 36: 0}
 
 
 def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
-    """Its rows, its shuffled pages, and the page and position of each token that is cached already."""
+    """Returns a batch's rows, its shuffled pages, and the page and position of each cached token."""
     torch.manual_seed(0)
     counts = [-(-sum(sequence) // page_size) for sequence in _ALL_BATCHES[batch][0] if sequence]
     pages, rows, held, first_page = (1 + torch.randperm(sum(counts))).int(), [], [], 0
@@ -333,24 +340,27 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
     return operands | {
         "pages": pages,
         "layer": 1,
-        "decode_rows": _ALL_BATCHES[batch][1] * (batch != "proposals"),
+        "decode_rows": 0 if batch == "proposals" else _ALL_BATCHES[batch][1],
     }
 
 
 def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     """Every slot that no row sees holds NaN."""
-    rows, pages, _ = _batch(batch, op.page_size)
-    plain = isinstance(op, ops.Attention)
+    rows, pages, _ = _batch(batch, op.cache.page_size)
+    plain, rope_dim = isinstance(op, ops.Attention), op.inputs()["rope"].shape[1]
+    assert isinstance(rope_dim, int)
     parts, window, vectors = (
-        (op.parts, op.window, 2 * op.kv_heads) if isinstance(op, ops.Attention) else (1, 0, 1)
+        (op.cache.parts, op.softmax.window, 2 * op.kv_heads) if isinstance(op, ops.Attention) else (1, 0, 1)
     )
     cache = torch.full(op.cache_type.sizes({"pool": len(pages) + 1}), torch.nan)
-    slots = cache.view(len(cache), parts * op.layers, vectors, op.page_size, -1)[:, -1]
-    written = {(first, at) for _, at, first, _, _ in rows if op.kv_parts}
+    slots = cache.view(len(cache), parts * op.cache.layers, vectors, op.cache.page_size, -1)[:, -1]
+    written = {(first, at) for _, at, first, _, _ in rows if op.writes_cache}
     seen = {(row[2], at) for row in rows for at in range(row[1] + 1)[-window:]}
     for first, at in sorted(seen - written):
-        slots[pages[first + at // op.page_size], :, at % op.page_size].normal_(std=20 if op.kv_scales else 1)
-    angles, sizes = 6 * torch.rand(len(rows), op.rope_dim // 2), {"rows": len(rows), "pages": 0, "pool": 0}
+        slots[pages[first + at // op.cache.page_size], :, at % op.cache.page_size].normal_(
+            std=20 if op.cache.scales else 1
+        )
+    angles, sizes = 6 * torch.rand(len(rows), rope_dim // 2), {"rows": len(rows), "pages": 0, "pool": 0}
     sizes |= {"slots": 0, "rank": 0, "adapter_width": 0}
     operands = {name: torch.randn(kind.sizes(sizes)) for name, kind in op.inputs().items()}
     operands |= {name: 1.5 * operands[name] for name in operands.keys() & {"qkv"}}
@@ -361,7 +371,7 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
         "pages": (pages[:, None] * parts + torch.arange(parts)).flatten(),
         "cache": cache,
         "sinks": 2 + torch.randn(op.heads),
-        "kv_scale": torch.tensor([0.05, 0.02] if op.kv_scales == 2 else 0.05),
+        "kv_scale": torch.tensor([0.05, 0.02] if op.cache.scales == 2 else 0.05),
     }
     if not plain:
         operands["weight"] /= operands["weight"].shape[1] ** 0.5
@@ -371,7 +381,7 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
             [(first + 1) % 3 - 1 if at >= 0 else -1 for _, at, first, *_ in rows]
         )
     typed = {name: operands[name].to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()}
-    scalars = {"layer": parts * op.layers - 1, "decode_rows": _ALL_BATCHES[batch][1], "column": _COLUMN}
+    scalars = {"layer": parts * op.cache.layers - 1, "decode_rows": _ALL_BATCHES[batch][1], "column": _COLUMN}
     return typed | {name: scalars[name] for name in op.scalars}
 
 
@@ -382,7 +392,7 @@ DENSE_OPS = {
     "padding-mask": ops.DenseAttention(2, 1, 16, 16, "f16", 0.25, mask="f16", mask_axes=(True, False, False)),
     "full-mask": ops.DenseAttention(2, 2, 8, 8, "f32", -0.5, mask="f32", mask_axes=(True, True, True)),
 }
-#: Batch, queries and keys. With the last, a GPU splits the keys.
+#: Each gives the batch, the queries and the keys. With the last, a GPU splits the keys.
 DENSE_SIZES = [(1, 1, 1), (2, 70, 45), (2, 5, 530)]
 
 
@@ -432,8 +442,8 @@ def expected(op: ops.Op, operands: Operands) -> dict[str, torch.Tensor]:
 
 
 def tolerance(op: ops.Op) -> float:
-    """From the narrowest type that a result is rounded to. A tie between fp8 codes may go either way."""
-    types = {getattr(op, name, "f32") for name in ("dtype", "kv_dtype")}
+    """It follows the narrowest type that a result is rounded to. A tie in fp8 may go either way."""
+    types = {getattr(op, "dtype", "f32"), op.cache.dtype if isinstance(op, ops.PagedAttention) else "f32"}
     forms = op.formats if isinstance(op, ops.Linear | ops.Experts) else ()
     types |= {"f16" if form.activations == "int8" else "fp8" for form in forms if form.activations != "wide"}
     # Experts round what they have computed themselves, so there a tie is common.

@@ -20,7 +20,7 @@ from ..lowering.graph import EntryPoint, Value, add_call
 from ..targets import Target, find_target
 from . import cases
 
-#: One for each kernel of a linear.
+#: Between them these row counts reach every kernel of a linear.
 _ROWS = (1, 2, 3, 11, 20, 33, 70, 130, 260)
 
 
@@ -105,7 +105,9 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
         # A long list of pages selects the kernel for large batches.
         operands = cases.attention_operands(attention, "decode")
-        operands["pages"] = torch.nn.functional.pad(operands["pages"], (0, 12288 // attention.page_size))
+        operands["pages"] = torch.nn.functional.pad(
+            operands["pages"], (0, 12288 // attention.cache.page_size)
+        )
         yield f"attention {name}, many keys", attention, operands
     for name, net in cases.delta_net_ops().items():
         for batch in cases.BATCHES:

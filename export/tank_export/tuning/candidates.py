@@ -93,8 +93,8 @@ def problems(used: Iterable[ops.Op], tiles: Tiles) -> Iterator[Problem]:
             for limit in ROW_LIMITS[: 1 if by_rule else -1 if bounded else None]:
                 candidates = [tiles.linear(op, limit), *linear_candidates(op, target, limit)]
                 yield Problem(linear_key(op, target, limit), op, [(limit or PREFILL_ROWS,)], candidates)
-        elif isinstance(op, ops.Attention) and op.kv_parts and op.dtype != "f32":
-            op = dataclasses.replace(op, layers=1, parts=1)
+        elif isinstance(op, ops.Attention) and op.writes_cache and op.dtype != "f32":
+            op = dataclasses.replace(op, cache=dataclasses.replace(op.cache, layers=1, parts=1))
             flash = grid(BM=[64, 128], BN=[32, 64, 128], WARPS=[4, 8], STAGES=[2, 3, 5])
             for kernel, candidates in {
                 "decode": grid(BN=[32, 64, 128], WARPS=[2, 4, 8], STAGES=[1, 3], PROGRAMS=[128, 256, 512]),

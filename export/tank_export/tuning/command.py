@@ -24,7 +24,7 @@ def add_command(subparsers: Any) -> None:
 
 
 def ops_in(bundle: Path) -> list[Op]:
-    """Those that have tiles."""
+    """Returns the ops of a program that have tiles to tune."""
     from sharktank_like.ops import Op
     from tank_runtime.bundle.folder import read_manifest
 

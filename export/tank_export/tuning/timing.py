@@ -44,7 +44,7 @@ def operands_for(op: ops.Op, work: tuple[int, ...]) -> Operands:
     dims, extra = {"rows": work[0]}, dict[str, Any]()
     if isinstance(op, ops.Attention):
         sequences, cached, new = work
-        each = -(-(cached + new) // op.page_size)
+        each = -(-(cached + new) // op.cache.page_size)
         rows = [(0, cached + i, s * each, -1, cached + new) for s in range(sequences) for i in range(new)]
         dims = {"rows": len(rows), "pool": sequences * each + 1}
         extra = {

@@ -168,7 +168,7 @@ class _Recorder:
             self.input_format = fp8.pop()
             if self.gpu:
                 self.arrays[f"{index}.wide"] = op.with_wide_inputs().reference(**operands).float().numpy()
-        narrow = "f16" if isinstance(op, ops.PagedAttention) and op.kv_dtype == "f16" else "fp8"
+        narrow = "f16" if isinstance(op, ops.PagedAttention) and op.cache.dtype == "f16" else "fp8"
         self.sites.append(Site(name, kind.dtype, tolerance, saturated_share(op, operands), narrow))
         self.outputs.append(kind)
 

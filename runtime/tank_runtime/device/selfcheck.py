@@ -54,7 +54,8 @@ def tolerance(manifest: Manifest) -> float:
     assert manifest.model
     if manifest.model.chosen_share < 1:
         return 0.5
-    dtypes = [each.dtype for each in (*manifest.parameters.values(), *manifest.model.pools)]
+    dtypes = [each.dtype for each in manifest.parameters.values()]
+    dtypes += [pool.dtype for pool in manifest.model.pools]
     return 0.3 if any(dtype.startswith("fp8") for dtype in dtypes) else 0.15
 
 

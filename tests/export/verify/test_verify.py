@@ -123,7 +123,9 @@ def test_saturation_is_measured(verify, toy_bundle, tmp_path, scale, op):
 def test_a_broken_kernel_in_the_bundles_own_program(verify, bundle, recorded):
     def broken(call):
         if isinstance(call.op, ops.Attention) and call.operands["layer"] == 0:
-            return Call(dataclasses.replace(call.op, window=8), call.operands)
+            return Call(
+                dataclasses.replace(call.op, softmax=ops.Softmax(call.op.softmax.scale, 8)), call.operands
+            )
         return call
 
     entries = read_entry_points(compiler.parse(bundle / "model.mlir").operation)

@@ -22,7 +22,7 @@ struct arguments {
 INLINE long field(const struct arguments *a, long row, int which) { return a->rows[row * ROW_FIELDS + which]; }
 INLINE float kv_scale(const struct arguments *a, int of_values) { return KV_SCALES ? a->kv_scale[of_values * (KV_SCALES - 1)] : 1; }
 // `head` counts those of q, of k and of v. With GATED, a gate follows each of q's.
-INLINE long head_at(long row, long head) { return (row * ((1 + GATED) * HEADS + KV_PARTS * KV_HEADS) + head + GATED * MIN(head, HEADS)) * HEAD_DIM; }
+INLINE long head_at(long row, long head) { return (row * ((1 + GATED) * HEADS + KV_MATRICES * KV_HEADS) + head + GATED * MIN(head, HEADS)) * HEAD_DIM; }
 
 INLINE vf gate(const struct arguments *a, long row, long head, int i) {
   return GATED ? 1.f / (1.f + exponential(-load_some(DTYPE, a->qkv, head_at(row, head) + HEAD_DIM + i * W, HEAD_DIM - i * W))) : 1.f;
@@ -58,7 +58,7 @@ INLINE void write(const struct arguments *a, long row, long kv_head) {
   vf key[VECTORS] ALIGNED;
   rotate(a, row, HEADS + kv_head, a->k_norm, key);
   long at = key_at(a, row, kv_head, field(a, row, POSITION));
-  long value = head_at(row, HEADS + (KV_PARTS - 1) * KV_HEADS + kv_head);
+  long value = head_at(row, HEADS + (KV_MATRICES - 1) * KV_HEADS + kv_head);
   float factor = NORMS_VALUES ? norm_factor(DTYPE, a->qkv, value, HEAD_DIM, EPS) : 1;
   for (int i = 0; i < VECTORS; i++) {
     long count = HEAD_DIM - i * W;
@@ -104,7 +104,7 @@ INLINE void decode(const struct arguments *a) {
   long oldest = oldest_seen(position), aligned = oldest / W * W;
   long span = MAX(4 * W, ROUND_UP(CEIL_DIV(position + 1 - aligned, a->splits), W));
   long start = aligned + a->group_x * span, end = MIN(start + span, position + 1);
-  if (KV_PARTS && !a->stored && start <= position && position < end) write(a, row, kv_head);
+  if (KV_MATRICES && !a->stored && start <= position && position < end) write(a, row, kv_head);
 
   vf q[GROUP][VECTORS] ALIGNED, sums[GROUP][VECTORS] ALIGNED, totals[GROUP], keys[W][VECTORS] ALIGNED, values[W][VECTORS] ALIGNED;
   float best[GROUP];

@@ -12,11 +12,11 @@ from tank_runtime.machine import hardware
 @dataclass(frozen=True)
 class CpuLevel:
     llvm_name: str
-    #: As /proc/cpuinfo spells them.
+    #: These are spelled as in /proc/cpuinfo.
     features: tuple[str, ...] = ()
-    #: Floats in a vector register. 0 means that there are no tuned kernels.
+    #: A vector register holds this many floats. 0 means that there are no tuned kernels.
     lanes: int = 0
-    #: What it has beyond `llvm_name`, as Clang spells it.
+    #: These features go beyond `llvm_name`, and are spelled as Clang spells them.
     extension: str = ""
 
 

@@ -14,9 +14,9 @@ from ..recorder import Operands, Recorder, padded_matrices
 
 #: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
 COLUMNS = 48
-#: The rows that one pass over widened weights serves.
+#: One pass over widened weights serves this many rows.
 _ROWS_PER_GROUP = 128
-#: The same for codes in groups, whose sums must stay in the first cache.
+#: Codes in groups take fewer rows a pass, since their sums must stay in the first cache.
 _GROUPED_ROWS = 64
 
 
@@ -46,7 +46,7 @@ def height(form: WeightFormat) -> int:
 
 
 def linear_constants(op: ops.Linear, lanes: int) -> dict[str, Any]:
-    """Those of grouped.c or of linear.c. `ROW_FLOATS` is the size of a prepared row."""
+    """Returns the constants of grouped.c or of linear.c. `ROW_FLOATS` is the size of a prepared row."""
     form, stored = op.format, op.format.stored
     constants = matrices(op) | {
         "SCALE_DTYPE": stored.scale_dtype, "SCALING": form.scaling, "ACTIVATIONS": form.activations,

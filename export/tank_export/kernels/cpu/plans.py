@@ -22,7 +22,7 @@ from .low_rank_plan import low_rank_arguments
 
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS, _LATENT_GROUPS = 12, 8
-#: The rows that share a pass over a head's matrices.
+#: This many rows share a pass over a head's matrices.
 _LATENT_ROWS = 8
 #: Workgroups keep queries and sums on a worker's stack, which is 128 KiB. A prefill's fit up to this head.
 _MAX_HEAD_DIM, _STACK_BYTES = 256, 104 << 10
@@ -36,6 +36,15 @@ def lora_delta(op: ops.LoraDelta, r: Recorder, t: Operands, lanes: int) -> None:
     )  # fmt: skip
 
 
+def _cache_constants(cache: ops.KvCache) -> dict[str, Any]:
+    return {
+        "KV_DTYPE": cache.dtype,
+        "LAYERS": cache.layers,
+        "PAGE_SIZE": cache.page_size,
+        "KV_SCALES": cache.scales,
+    }
+
+
 def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
     padded, group = -(-op.head_dim // lanes) * lanes, op.heads // op.kv_heads
     if 8 * padded * (group + lanes) > _STACK_BYTES:
@@ -44,14 +53,15 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         )
     rows = t.rows.shape[0]
     decode_rows, stored = single_rows_of(rows, t.decode_rows)
+    qkv, cache, (growth, span) = op.qkv, op.cache, op.qkv.query_growth or (0.0, 0)
     constants = {
-        "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "ROPE_DIM": op.rope_dim,
-        "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "PAGE_PARTS": op.parts,
-        "DTYPE": op.dtype, "KV_DTYPE": op.kv_dtype,
-        "SCALE": op.scale, "WINDOW": op.window, "KV_SCALES": op.kv_scales, "SINKS": op.sinks,
-        "GATED": op.gated, **dict(zip(("GROWTH", "GROWTH_SPAN"), op.query_growth or (0.0, 0), strict=True)),
-        "KV_PARTS": op.kv_parts, "NORMS_VALUES": op.norms_values, "SPILLS": op.head_dim > _MAX_HEAD_DIM,
-        "QK_NORM": op.qk_norm.dtype if op.qk_norm else None, "EPS": op.qk_norm.eps if op.qk_norm else 0.0,
+        "HEADS": op.heads, "KV_HEADS": op.kv_heads, "HEAD_DIM": op.head_dim, "DTYPE": op.dtype,
+        "SPILLS": op.head_dim > _MAX_HEAD_DIM,
+        "ROPE_DIM": qkv.rope_dim, "GATED": qkv.gated, "GROWTH": growth, "GROWTH_SPAN": span,
+        "KV_MATRICES": qkv.kv_matrices, "NORMS_VALUES": qkv.norms_values,
+        "QK_NORM": qkv.norm.dtype if qkv.norm else None, "EPS": qkv.norm.eps if qkv.norm else 0.0,
+        "SCALE": op.softmax.scale, "WINDOW": op.softmax.window, "SINKS": op.softmax.sinks,
+        "PAGE_PARTS": cache.parts, **_cache_constants(cache),
     }  # fmt: skip
     shared = {name: value for name, value in vars(t).items() if name != "decode_rows"} | constants
 
@@ -74,7 +84,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         )
         r.when(splits - 1, partial(r.launch, "attention.combine", [decode_rows], **arguments))
 
-    if op.kv_parts:
+    if op.writes_cache:
         grid = [ceil_div(rows, lanes)]
         r.when(stored, partial(r.launch, "attention.store_rows", grid, ("cache",), row_count=rows, **shared))
     r.when(rows - decode_rows, runs)
@@ -92,8 +102,8 @@ def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: i
         "parts": r.scratch("f32", rows, op.heads, splits, round_up(op.latent_dim, lanes) + lanes),
         "splits": splits, "row_count": rows, **norm_constants(op.norm),
         "HEADS": op.heads, "LATENT": op.latent_dim, "KEY_DIM": op.key_dim, "ROPE_DIM": op.rope_dim,
-        "VALUE_DIM": op.value_dim, "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "DTYPE": op.dtype,
-        "KV_DTYPE": op.kv_dtype, "WEIGHT": op.weight_dtype, "SCALE": op.scale, "KV_SCALES": op.kv_scales,
+        "VALUE_DIM": op.value_dim, "DTYPE": op.dtype, "WEIGHT": op.weight_dtype, "SCALE": op.scale,
+        **_cache_constants(op.cache),
         "INTERLEAVED": op.interleaved, "ROWS": _LATENT_ROWS,
     }  # fmt: skip
 

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
     largest: float
     #: The heads of q, and their gates if they have any.
     query_slots: int
-    kv_parts: int
+    kv_matrices: int
     norms_values: bool
     growth: float
     growth_span: int
@@ -75,7 +75,7 @@ def own_pages(pages, layer, S: tl.constexpr):
 
 @triton.jit
 def key_offsets(page, position, layer, kv_head, S: tl.constexpr):
-    """Where a token's key is. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
+    """Locates a token's key. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
     plane = (page.to(tl.int64) * S.layers + layer) * (2 * S.kv_heads) + kv_head
     return (plane * S.page_size + position % S.page_size) * S.head_dim
 
@@ -86,11 +86,11 @@ def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_h
     d = tl.arange(0, S.padded_dim)[None, :]
     own = (
         qkv
-        + (row.to(tl.int64) * (S.query_slots + S.kv_parts * S.kv_heads) + S.query_slots + kv_head)
+        + (row.to(tl.int64) * (S.query_slots + S.kv_matrices * S.kv_heads) + S.query_slots + kv_head)
         * S.head_dim
     )
     k = _rotated(own, rope + row * S.rope_dim, k_norm, S)
-    v = tl.load(own + (S.kv_parts - 1) * S.kv_heads * S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32)
+    v = tl.load(own + (S.kv_matrices - 1) * S.kv_heads * S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32)
     if S.norms_values:
         v *= tl.rsqrt(tl.sum(v * v, 1) / S.head_dim + S.eps)[:, None]
     k_scale, v_scale = kv_scales(kv_scale, S)
@@ -115,7 +115,10 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
 def query_heads(qkv, row, head, S: tl.constexpr):
     return (
         qkv
-        + (row.to(tl.int64) * (S.query_slots + S.kv_parts * S.kv_heads) + head * (S.query_slots // S.heads))
+        + (
+            row.to(tl.int64) * (S.query_slots + S.kv_matrices * S.kv_heads)
+            + head * (S.query_slots // S.heads)
+        )
         * S.head_dim
     )
 
@@ -199,10 +202,10 @@ def _empty_softmax(sinks, head, first, ROWS: tl.constexpr, S: tl.constexpr):
 
 @triton.jit
 def decode(
-    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, parts, out, layer, stored,
+    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored,
     S: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """One row, the query heads of one KV head, and one split of the keys.
+    """Attends for one row, with the query heads of one KV head, over one split of the keys.
 
     Unless the row is already `stored`, the split that holds its position writes it first.
     """
@@ -220,7 +223,7 @@ def decode(
     span = tl.cdiv(position + 1 - oldest, splits * BN) * BN
     start = oldest + split * span
     end = tl.minimum(start + span, position + 1)
-    if S.kv_parts > 0:  # noqa: SIM102
+    if S.kv_matrices > 0:  # noqa: SIM102
         if (stored == 0) & (start <= position) & (position < end):
             one = kv_head + tl.zeros((1, 1), tl.int32)
             _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
@@ -236,22 +239,22 @@ def decode(
         at = (row * S.heads + head[:, None]) * S.head_dim + d
         tl.store(out + at, result, real[:, None] & (d < S.head_dim))
     else:
-        part = parts + ((row * S.heads + head) * splits + split) * (S.padded_dim + 16)
-        tl.store(part[:, None] + d, result, real[:, None])
-        tl.store(part + S.padded_dim, best + tl.log2(tl.maximum(total, 1e-30)), real)
+        partial = partials + ((row * S.heads + head) * splits + split) * (S.padded_dim + 16)
+        tl.store(partial[:, None] + d, result, real[:, None])
+        tl.store(partial + S.padded_dim, best + tl.log2(tl.maximum(total, 1e-30)), real)
 
 
 @triton.jit
 def combine(
-    parts, out, splits,
+    partials, out, splits,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Merges a block of one head's splits. Each holds its output and then the log of its softmax's sum."""
     head, split = tl.program_id(0), tl.arange(0, MAX_SPLITS)
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    part = parts + (head * splits + split) * (PADDED + 16)
-    logs = tl.load(part + PADDED, split < splits, float("-inf"))
-    results = tl.load(part[:, None] + d[None, :], (split < splits)[:, None], 0.0)
+    partial = partials + (head * splits + split) * (PADDED + 16)
+    logs = tl.load(partial + PADDED, split < splits, float("-inf"))
+    results = tl.load(partial[:, None] + d[None, :], (split < splits)[:, None], 0.0)
     weights = tl.exp2(logs - tl.max(logs))
     tl.store(out + head * WIDTH + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < WIDTH)
 
@@ -261,7 +264,7 @@ def prefill(
     qkv, rope, rows, pages, q_norm, sinks, kv_scale, cache, out, layer, first_row, row_count,
     S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """`BM` rows of one head, a sequence at a time. Late tiles have the most keys, so they go first."""
+    """Attends for `BM` rows of one head, a sequence at a time. Late rows have most keys, so go first."""
     head, tile = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
     kv_head, cursor = head // (S.heads // S.kv_heads), first_row + tile * BM
     tile_end = tl.minimum(cursor + BM, row_count)

@@ -13,7 +13,7 @@ from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS
 
 
 class Shape(NamedTuple):
-    """`S`: as `ops.DeltaNet`."""
+    """The fields of `ops.DeltaNet`, which kernels take as `S`."""
 
     key_heads: int
     value_heads: int
@@ -30,7 +30,7 @@ class Shape(NamedTuple):
 
 @triton.jit
 def _state(cache, pages, position, layer, S: tl.constexpr):
-    """In the page that has `position`."""
+    """Points to the state in the page that has `position`."""
     page = tl.load(pages + tl.maximum(position, 0) // S.page_size).to(tl.int64)
     return cache + (page * S.layers + layer) * (S.width * S.key_dim + S.taps * S.channels)
 
@@ -60,7 +60,7 @@ def convolve(
     qkvz, conv, rows, pages, cache, mixed, layer, row_count,
     S: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """`HEADS` heads of one row. Those of q and k come first."""
+    """Convolves `HEADS` heads of one row. Those of q and k come first."""
     row, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     position, first_page = _place(rows, row)
     keyed, d = head < 2 * S.key_heads, tl.arange(0, BLOCK)[None, :]
@@ -135,7 +135,7 @@ def _dot(a, b, EXACT: tl.constexpr):
 
 @triton.jit
 def _inverse(lower, EXACT: tl.constexpr):
-    """Of one plus a strictly lower triangle: from that of its diagonal blocks, doubling their size."""
+    """Inverts one plus a strictly lower triangle, from diagonal blocks that double in size."""
     i, j = tl.arange(0, lower.shape[0])[:, None], tl.arange(0, lower.shape[0])[None, :]
     result = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0))
     for level in tl.static_range(1, 8):

@@ -21,7 +21,7 @@ class Shape(NamedTuple):
     kv_heads: int
     head_dim: int
     value_dim: int
-    #: Those two rounded up to a power of two, and to at least 16.
+    #: These are the two sizes rounded up to a power of two, and to at least 16.
     padded_head: int
     padded_value: int
     scale: float
@@ -78,7 +78,7 @@ def attend(
     query, key, value, mask, out, stats, queries, keys,
     S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """`BM` queries of one head. With `SPLITS` above 1 it sees a part of the keys, and `combine` follows."""
+    """Attends for `BM` queries of one head. With `SPLITS` it sees some keys only, and `combine` follows."""
     tiles, split = tl.cdiv(queries, BM), tl.program_id(1)
     # Under a causal mask late tiles have the most keys, so they go first.
     first, plane = (tiles - 1 - tl.program_id(0) % tiles) * BM, tl.program_id(0) // tiles
@@ -113,27 +113,29 @@ def attend(
     best, total, acc = _fold(q, m, best, total, acc, key, value, rows, start, edge, S, BN, False)
     best, total, acc = _fold(q, m, best, total, acc, key, value, rows, edge, end, S, BN, True)
 
-    part = vector * SPLITS + split
+    partial = vector * SPLITS + split
     result = acc * (1 / tl.maximum(total, 1e-30))[:, None]
-    tl.store(out + part[:, None] * S.value_dim + e, result, (m < queries)[:, None] & (e < S.value_dim))
+    tl.store(out + partial[:, None] * S.value_dim + e, result, (m < queries)[:, None] & (e < S.value_dim))
     if SPLITS > 1:
-        tl.store(stats + 2 * part, best, m < queries)
-        tl.store(stats + 2 * part + 1, total, m < queries)
+        tl.store(stats + 2 * partial, best, m < queries)
+        tl.store(stats + 2 * partial + 1, total, m < queries)
 
 
 @triton.jit
-def combine(parts, stats, out, vectors, S: tl.constexpr, BM: tl.constexpr, SPLITS: tl.constexpr):
+def combine(partials, stats, out, vectors, S: tl.constexpr, BM: tl.constexpr, SPLITS: tl.constexpr):
     """Merges the splits of `BM` output vectors. `stats` has each split's best score and softmax sum."""
     vector, e = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, S.padded_value)[None, :]
-    part = tl.minimum(vector, vectors - 1) * SPLITS
-    best = tl.load(stats + 2 * part)
+    partial = tl.minimum(vector, vectors - 1) * SPLITS
+    best = tl.load(stats + 2 * partial)
     for split in tl.static_range(1, SPLITS):
-        best = tl.maximum(best, tl.load(stats + 2 * (part + split)))
+        best = tl.maximum(best, tl.load(stats + 2 * (partial + split)))
     total, acc = tl.zeros((BM, 1), tl.float32), tl.zeros((BM, S.padded_value), tl.float32)
     for split in tl.static_range(SPLITS):
-        below = tl.load(stats + 2 * (part + split)) - best
-        weight = (tl.exp(below) if S.base_e else tl.exp2(below)) * tl.load(stats + 2 * (part + split) + 1)
+        below = tl.load(stats + 2 * (partial + split)) - best
+        weight = (tl.exp(below) if S.base_e else tl.exp2(below)) * tl.load(stats + 2 * (partial + split) + 1)
         total += weight
-        acc += weight * tl.load(parts + (part + split) * S.value_dim + e, e < S.value_dim, 0.0).to(tl.float32)
+        acc += weight * tl.load(partials + (partial + split) * S.value_dim + e, e < S.value_dim, 0.0).to(
+            tl.float32
+        )
     result = acc / tl.maximum(total, 1e-30)
     tl.store(out + vector * S.value_dim + e, result, (vector < vectors) & (e < S.value_dim))

@@ -25,7 +25,7 @@ def matvec(
     EPS: tl.constexpr, EXPERTS: tl.constexpr, CHOSEN: tl.constexpr,
     BN: tl.constexpr, BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """One choice on its row of `x`. With `weights`, it sums a row's choices, each on its own row of `x`."""
+    """Multiplies one choice's row of `x`. With `weights`, it sums the products of all a row's choices."""
     SUMMED: tl.constexpr = 1 if weights is None else CHOSEN
     WIDTH: tl.constexpr = BN if C.gate is None else BN // 2
     tile, result = tl.program_id(0), tl.program_id(1)
@@ -51,7 +51,7 @@ def matmul(
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EXPERTS: tl.constexpr,
     SHARING: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
-    """One tile of choices by `BN` rows of its expert. `SHARING` choices have one row of `x`."""
+    """Multiplies a tile of choices by `BN` rows of its expert. `SHARING` choices read one row of `x`."""
     across: tl.constexpr = (C.ends[2] + BN - 1) // BN
     tile, entry = tl.program_id(0) % across, tiles + 3 * (tl.program_id(0) // across)
     count = tl.load(entry + 2)

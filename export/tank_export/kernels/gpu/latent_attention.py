@@ -86,7 +86,7 @@ def by_head(
 
 @triton.jit
 def _operand(x, cache, S: tl.constexpr):
-    """In the type that the cache's values are multiplied in."""
+    """Rounds `x` to the type in which the cache's values are multiplied."""
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         return narrow(x, tl.float16, 65504.0)
     else:
@@ -95,19 +95,19 @@ def _operand(x, cache, S: tl.constexpr):
 
 @triton.jit
 def attend(
-    q, absorbed, rope, rows, pages, kv_scale, cache, parts, out, layer, first_row, row_count,
+    q, absorbed, rope, rows, pages, kv_scale, cache, partials, out, layer, first_row, row_count,
     S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    """`HEADS` heads of as many rows as fit `BM`, a sequence at a time, and one split of the keys."""
+    """Attends over one split of the keys, for `HEADS` heads of as many rows as fit `BM`."""
     split, splits, tile = tl.program_id(0), tl.num_programs(0), tl.num_programs(2) - 1 - tl.program_id(2)
-    lane, d, r = (
+    place, d, r = (
         tl.arange(0, BM),
         tl.arange(0, S.padded_latent)[None, :],
         tl.arange(0, S.padded_rope)[None, :],
     )
     cursor = first_row + tile * (BM // HEADS)
     tile_end = tl.minimum(cursor + BM // HEADS, row_count)
-    m, head = cursor + lane // HEADS, tl.program_id(1) * HEADS + lane % HEADS
+    m, head = cursor + place // HEADS, tl.program_id(1) * HEADS + place % HEADS
     read = tl.minimum(m, tile_end - 1)
     pair = (read.to(tl.int64) * S.heads + tl.minimum(head, S.heads - 1))[:, None]
     positions, lists = (
@@ -146,10 +146,10 @@ def attend(
             best = new_best
         result = acc * (held_scale / tl.maximum(total, 1e-30))[:, None]
         real = ((m >= cursor) & (m < run_end) & (head < S.heads))[:, None]
-        if parts is None:
+        if partials is None:
             tl.store(out + pair * S.latent_dim + d, result, real & (d < S.latent_dim))
         else:
-            part = parts + (pair * splits + split) * (S.padded_latent + 16)
-            tl.store(part + d, result, real)
-            tl.store(part + S.padded_latent, (best + tl.log2(tl.maximum(total, 1e-30)))[:, None], real)
+            partial = partials + (pair * splits + split) * (S.padded_latent + 16)
+            tl.store(partial + d, result, real)
+            tl.store(partial + S.padded_latent, (best + tl.log2(tl.maximum(total, 1e-30)))[:, None], real)
         cursor = run_end

@@ -13,18 +13,18 @@ from .numbers import dot, fp8_as_bf16, gated, load_if, load_row, narrow, round_f
 
 
 class Decoding(NamedTuple):
-    """`D`: how the decoder `LOAD` reads a row. See `formats.base.Storage`."""
+    """How the decoder `LOAD` reads a row, as `formats.base.Storage` explains. Kernels take it as `D`."""
 
     planes: int
-    parts: int
-    #: What its values are still to be multiplied by.
+    segments: int
+    #: The decoded values are still to be multiplied by this.
     factor: float
-    #: Whether it may use PTX of its own.
+    #: Whether the decoder may use inline PTX.
     ptx: bool
 
 
 class Matrix(NamedTuple):
-    """`M`."""
+    """The width of a matrix and what its scales cover. Kernels take it as `M`."""
 
     inputs: int
     scaling: str
@@ -33,16 +33,16 @@ class Matrix(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """`C`."""
+    """What becomes of the products. Kernels take it as `C`."""
 
-    #: Where each matrix ends.
+    #: Each of the joined matrices ends at one of these rows.
     ends: tuple[int, ...]
     gate: str | None
     #: With a gate, a tile's columns alternate between the two matrices in runs of this length, so that each
     #: thread holds both halves of its outputs.
     alternate: int
     multiplier: float
-    #: Of the gate.
+    #: These two belong to gpt-oss's clamped gate.
     limit: float = 0.0
     slope: float = 1.0
 
@@ -159,7 +159,7 @@ def row_products(
     BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
     """Multiplies each row of the tuple `inputs`, unrounded, by the matrix's rows `n`."""
-    SPAN: tl.constexpr = M.inputs // D.parts
+    SPAN: tl.constexpr = M.inputs // D.segments
     EVEN: tl.constexpr = SPAN % BK == 0
     factor = column_scales(scale, n, C, M, D.factor)
     matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
@@ -167,19 +167,19 @@ def row_products(
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
         # With 8 adjacent elements a thread, both operands meet without passing through shared memory.
         k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
-        parts = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
-        for part in tl.static_range(len(parts)):
-            weights = widen(parts[part]).to(tl.float32)
+        segments = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
+        for segment in tl.static_range(len(segments)):
+            weights = widen(segments[segment]).to(tl.float32)
             if M.scaling == "block":
                 block = n[:, None] // M.block_rows * tl.cdiv(M.inputs, M.block_columns) + k // M.block_columns
                 weights *= load_if(scale + block, k < SPAN, EVEN)
             updated = ()
             for i in tl.static_range(len(inputs)):
                 sums, squares = totals[i]
-                values = load_if(inputs[i] + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+                values = load_if(inputs[i] + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
                 if norm is not None:
                     squares += values * values
-                    values *= load_if(norm + part * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+                    values *= load_if(norm + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
                 updated += ((sums + weights * values, squares),)
             totals = updated
     return [normed(tl.sum(each[0], 1) * factor, each[1], norm, M.inputs, EPS) for each in totals]
@@ -248,9 +248,9 @@ def tile_products(
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
     BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr, live=None,
 ):  # fmt: skip
-    """The rows `read` of `x`, or those that are `live`, by the matrix's rows `n`, over a part of K."""
+    """The rows `read` of `x`, or those that are `live`, by the matrix's rows `n`, over a split of K."""
     K: tl.constexpr = M.inputs
-    SPAN: tl.constexpr = K // D.parts
+    SPAN: tl.constexpr = K // D.segments
     STEPS: tl.constexpr = (SPAN + BK * SPLITS - 1) // (BK * SPLITS)
     EVEN: tl.constexpr = SPAN % (BK * SPLITS) == 0
     first = split * (STEPS * BK)
@@ -265,12 +265,15 @@ def tile_products(
     for step in range(STEPS):
         inside = k + step * BK < SPAN
         if M.scaling == "group":
-            parts = (tl.trans(LOAD(weight, scale, n, first + step * BK, BK, K, x.dtype.element_ty, D)),)
+            segments = (tl.trans(LOAD(weight, scale, n, first + step * BK, BK, K, x.dtype.element_ty, D)),)
         else:
-            parts = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
-        for part in tl.static_range(len(parts)):
+            segments = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
+        for segment in tl.static_range(len(segments)):
             mask = inside[None, :] if live is None else live[:, None] & (inside[None, :] | EVEN)
-            a, b = load_if(inputs + (part * SPAN + step * BK), mask, EVEN and live is None), parts[part]
+            a, b = (
+                load_if(inputs + (segment * SPAN + step * BK), mask, EVEN and live is None),
+                segments[segment],
+            )
             if SWAP and D.ptx and b.dtype.is_fp8() and a.dtype == tl.bfloat16:
                 b = fp8_as_bf16(b)
             elif b.dtype != a.dtype:
@@ -299,7 +302,7 @@ def matmul(
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLITS: tl.constexpr, SWAP: tl.constexpr,
 ):  # fmt: skip
-    """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a part of K, and `out` takes it for `sum_splits`."""
+    """A `[BM, BN]` tile. With `SPLITS` above 1 it is of a split of K, and `out` takes it for `sum_splits`."""
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
     # Many loads of one address stall. So rows past the end wrap round, or where there are few are not read.
     n, read = matrix_rows(tile, tl.arange(0, BN), C), m % rows
@@ -320,29 +323,29 @@ def widen_matrix(
 ):  # fmt: skip
     """Decodes a matrix once, for a product with so many rows that each tile would be decoded often."""
     K: tl.constexpr = M.inputs
-    SPAN: tl.constexpr = K // D.parts
+    SPAN: tl.constexpr = K // D.segments
     start, n = tl.program_id(0) * BK, tl.program_id(1) * BN + tl.arange(0, BN)
     k = start + tl.arange(0, BK)[None, :]
     mask, n = (n < N)[:, None] & (k < SPAN), n if N % BN == 0 else tl.minimum(n, N - 1)
     row = n.to(tl.int64)[:, None]
     if M.scaling == "group":
-        parts = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
+        segments = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
     else:
-        parts = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
-    for part in tl.static_range(len(parts)):
-        values = parts[part] if D.factor == 1 else parts[part].to(tl.float32) * D.factor
-        tl.store(out + row * K + part * SPAN + k, values.to(out.dtype.element_ty), mask)
+        segments = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
+    for segment in tl.static_range(len(segments)):
+        values = segments[segment] if D.factor == 1 else segments[segment].to(tl.float32) * D.factor
+        tl.store(out + row * K + segment * SPAN + k, values.to(out.dtype.element_ty), mask)
 
 
 @triton.jit
 def sum_splits(
-    parts, bias, delta, residual, out, rows, has_delta,
+    partials, bias, delta, residual, out, rows, has_delta,
     C: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     m, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
     at = (m[:, None] * tl.num_programs(1) + tile) * (SPLITS * BN) + tl.arange(0, BN)[None, :]
     y = tl.zeros((BM, BN), tl.float32)
     for split in tl.static_range(SPLITS):
-        y += tl.load(parts + at + split * BN, (m < rows)[:, None], 0.0)
+        y += tl.load(partials + at + split * BN, (m < rows)[:, None], 0.0)
     n = matrix_rows(tile, tl.arange(0, BN), C)
     finish(y, m, m < rows, n, tile, bias, delta, has_delta, residual, out, C)

@@ -13,7 +13,7 @@ _LOWEST = tl.constexpr(-(2**31))
 
 
 class Routing(NamedTuple):
-    """`R`: as `ops.Routing`."""
+    """The fields of `ops.Routing`, which kernels take as `R`."""
 
     experts: int
     chosen: int

@@ -129,7 +129,7 @@ def ragged(
     tokens, seq_lens, start_positions, seq_block_ids, rows, pages, outputs, length, blocks,
     PARTS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """One sequence of `PrefillRows` or `DecodeRows`."""
+    """Writes the rows and pages of one sequence, for `PrefillRows` or `DecodeRows`."""
     sequence = tl.program_id(0)
     extent, start = tl.load(seq_lens + sequence), 0
     if start_positions is not None:

@@ -29,7 +29,7 @@ def load(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr):
 
 @triton.jit
 def load_ptx(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr):
-    """The same on four bytes at a time, unscaled."""
+    """Decodes as `load` does, but four bytes at a time and without the last factor."""
     a, b, c = _planes(pointers, mask, SPAN, EVEN)
     return tl.inline_asm_elementwise(
         """{ .reg .b32 t, d;

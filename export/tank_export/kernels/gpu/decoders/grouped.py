@@ -12,13 +12,13 @@ Run = tuple[str, int, int] | None
 
 
 class Groups(NamedTuple):
-    """`D`: a matrix's format."""
+    """The format of a matrix, which kernels take as `D`."""
 
     bits: int
     low_bits: int
     fixed_zero: int
     unit: float
-    #: As four words.
+    #: The 16 entries are packed into four words.
     table: tuple[int, ...] | None
     largest_code: int
     tile_bytes: int
@@ -28,13 +28,13 @@ class Groups(NamedTuple):
     zero: Run
     minimum: Run
     outer_minimum: Run
-    #: Whether it may use PTX of its own.
+    #: Whether the decoder may use inline PTX.
     ptx: bool
     #: Whether the codes are to be read by `e2m1.py`, and not through the table.
     e2m1: bool = False
-    #: As in `linear.Decoding`.
+    #: The last three let kernels treat this as a `linear.Decoding`.
     planes: int = 1
-    parts: int = 1
+    segments: int = 1
     factor: float = 1.0
 
 
@@ -216,8 +216,8 @@ def quad_values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
 def load(weight, scale, n, start, BK: tl.constexpr, K: tl.constexpr, TYPE: tl.constexpr, D: tl.constexpr):
     """The weights of rows `n` for `BK` inputs from `start`. Past the end, the last chunk repeats."""
     chunk = tl.minimum(start // 32 + tl.arange(0, BK // 32), K // 32 - 1)[None, :, None]
-    tile, lane = place(n, tl.arange(0, n.shape[0]))
-    rows = (tile[:, None, None], lane[:, None, None])
+    tile, within = place(n, tl.arange(0, n.shape[0]))
+    rows = (tile[:, None, None], within[:, None, None])
     first, second = quads(weight, rows, chunk, tl.arange(0, 4)[None, None, :], K, D)
     # One group may cover all chunks.
     k = tl.full((1, 1, 1), tl.minimum(start, K - 32), tl.int32) if D.group % BK == 0 else chunk * 32

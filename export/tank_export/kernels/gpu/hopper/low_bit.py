@@ -48,9 +48,9 @@ def _places(matrix, C: gl.constexpr, P: gl.constexpr):
     weight, scale, tile, expert = matrix
     LAYOUT: gl.constexpr = _by_chunks(P.width, gl.num_warps(), P.k_warps)
     j = gl.arange(0, P.width, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))
-    tiles, lanes = place(stack_rows(tile, j, expert, C, P.experts), j)
+    tiles, within = place(stack_rows(tile, j, expert, C, P.experts), j)
     chunk = along(0, P.k_warps, LAYOUT, 3) * 4 + along(2, 4, LAYOUT, 3)
-    return weight, scale, (tiles[None, :, None], lanes[None, :, None]), chunk
+    return weight, scale, (tiles[None, :, None], within[None, :, None]), chunk
 
 
 @gluon.jit

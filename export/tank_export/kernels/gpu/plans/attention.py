@@ -20,20 +20,27 @@ _MAX_SPLITS = 64
 _FEW_KEYS = 4096
 
 
+def _shape(op: ops.Attention) -> Shape:
+    qkv, cache, (growth, span) = op.qkv, op.cache, op.qkv.query_growth or (0.0, 0)
+    return Shape(
+        heads=op.heads, kv_heads=op.kv_heads, head_dim=op.head_dim, query_slots=op.query_slots,
+        padded_dim=max(16, next_power_of_2(op.head_dim)), scale=op.softmax.scale, window=op.softmax.window,
+        rope_dim=qkv.rope_dim, eps=qkv.norm.eps if qkv.norm else 0.0, norms_values=qkv.norms_values,
+        kv_matrices=qkv.kv_matrices, growth=growth, growth_span=span,
+        layers=cache.layers, page_size=cache.page_size, page_parts=cache.parts, kv_scales=cache.scales,
+        largest=LARGEST.get(cache.dtype, 0.0),
+    )  # fmt: skip
+
+
 def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows = t.rows.shape[0]
     decode_rows, stored = single_rows_of(rows, t.decode_rows)
-    shape = Shape(
-        op.heads, op.kv_heads, op.head_dim, max(16, next_power_of_2(op.head_dim)), op.rope_dim, op.layers,
-        op.page_size, op.scale, op.window, op.qk_norm.eps if op.qk_norm else 0.0, op.kv_scales,
-        LARGEST.get(op.kv_dtype, 0.0), op.query_slots, op.kv_parts, op.norms_values,
-        *op.query_growth or (0.0, 0), op.parts,
-    )  # fmt: skip
+    shape = _shape(op)
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
 
     def runs_on_hopper(tile: Tile) -> None:
-        queries = r.scratch("f16" if op.kv_dtype in FP8 else op.kv_dtype, rows, op.heads, op.head_dim)
+        queries = r.scratch("f16" if op.cache.dtype in FP8 else op.cache.dtype, rows, op.heads, op.head_dim)
         heads, given = math.gcd(op.heads, 2048 // op.head_dim), shared | {"first_row": decode_rows}
         r.launch(
             "attention.prepare_queries", [rows - decode_rows, op.heads // heads],
@@ -61,24 +68,24 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         splits = larger(
             1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
         )
-        parts = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
+        partials = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
-            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "parts", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, parts=parts, out=t.out,
+            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
+            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
             stored=stored, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
             **shared, **tile,
         )  # fmt: skip
-        merge = {"parts": parts, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
+        merge = {"partials": partials, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
         block = shape.padded_dim if shape.padded_dim <= 128 else 64
         merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim, "BLOCK": block}
         grid = [decode_rows * op.heads, shape.padded_dim // block]
         r.when(splits - 1, partial(r.launch, "attention.combine", grid, **merge))
 
-    if op.kv_parts:
+    if op.writes_cache:
         given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
         r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
     r.when(rows - decode_rows, runs)
     # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
-    spare = _FEW_KEYS // op.page_size * op.parts - t.pages.shape[0]
+    spare = _FEW_KEYS // op.cache.page_size * op.cache.parts - t.pages.shape[0]
     r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
     r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))

@@ -43,9 +43,9 @@ def plan(op: ops.DeltaNet, r: Recorder, t: Operands, tiles: Tiles) -> None:
         "STAGES": 1,
     }
     r.when(rows - t.decode_rows, partial(r.launch, "delta_net.chunks", grid, ("cache", "raw"), **given))
-    parts = -(-op.value_heads // _HEADS)
+    programs = -(-op.value_heads // _HEADS)
     r.launch(
-        "delta_net.finish", [rows, parts], ("cache", "out"),
+        "delta_net.finish", [rows, programs], ("cache", "out"),
         raw=raw, qkvz=t.qkvz, norm=t.norm, out=t.out, row_count=rows, **shared,
-        HEADS=_HEADS, BLOCK=next_power_of_2(op.value_dim), SHARE=next_power_of_2(-(-op.channels // parts)),
+        HEADS=_HEADS, BLOCK=next_power_of_2(op.value_dim), SHARE=next_power_of_2(-(-op.channels // programs)),
     )  # fmt: skip

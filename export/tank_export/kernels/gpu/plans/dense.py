@@ -49,18 +49,21 @@ def plan(op: DenseAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     shape = Shape._make((*fields, *op.mask_axes))
     programs, vectors = ceil_div(queries, tile["BM"]) * op.heads * batch, batch * queries * op.heads
     splits = _splits(programs, keys, tile)
-    parts, stats = t.out, None
+    partials, stats = t.out, None
     if splits > 1:
-        parts, stats = r.scratch("f32", vectors, splits, op.value_dim), r.scratch("f32", vectors, splits, 2)
+        partials, stats = (
+            r.scratch("f32", vectors, splits, op.value_dim),
+            r.scratch("f32", vectors, splits, 2),
+        )
     constants = {name: size for name, size in tile.items() if name != "PROGRAMS"}
     r.launch(
         "dense.attend", [programs, splits], ("out", "stats"),
-        query=t.query, key=t.key, value=t.value, mask=t.mask, out=parts, stats=stats, queries=queries,
+        query=t.query, key=t.key, value=t.value, mask=t.mask, out=partials, stats=stats, queries=queries,
         keys=keys, S=shape, SPLITS=splits, **constants,
     )  # fmt: skip
     if splits > 1:
         r.launch(
             "dense.combine", [ceil_div(vectors, _COMBINED_VECTORS)],
-            parts=parts, stats=stats, out=t.out, vectors=vectors, S=shape,
+            partials=partials, stats=stats, out=t.out, vectors=vectors, S=shape,
             BM=_COMBINED_VECTORS, SPLITS=splits,
         )  # fmt: skip

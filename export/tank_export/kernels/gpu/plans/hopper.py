@@ -32,7 +32,7 @@ def _sizes(op: ops.Linear, choice: Choice, experts: int, sharing: int) -> dict[s
 
 
 def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1) -> dict[str, Any]:
-    """Those of the kernels in `hopper/products.py`."""
+    """Returns the constants of the kernels in `hopper/products.py`."""
     if op.format.group:
         e2m1 = op.format.grouped.table == MXFP4.table and op.dtype == "bf16"
         file, matrix = "low_bit", groups(op.format, op.in_features, True)._replace(e2m1=e2m1)
@@ -44,7 +44,7 @@ def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1
 
 def launch_blocks(
     op: ops.Linear, r: Recorder, tiles: Tiles, choice: Choice, row_tiles: Size,
-    experts: int = 1, sharing: int = 1, **arguments: Any,
+    experts: int = 1, sharing: int = 1, /, **arguments: Any,
 ) -> None:  # fmt: skip
     items = row_tiles * ceil_div(sum(op.out_features), choice.tile["BN"])
     grid = [smaller(items, tiles.target.processors)]

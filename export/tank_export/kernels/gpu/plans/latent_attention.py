@@ -21,13 +21,13 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
     decode_rows, _ = single_rows_of(rows, t.decode_rows)
     padded, padded_rope = (max(16, next_power_of_2(size)) for size in (latent, op.rope_dim))
     shape = Shape(
-        op.heads, latent, op.key_dim, op.rope_dim, padded, padded_rope, op.layers, op.page_size, op.scale,
-        op.norm.eps, op.interleaved, LARGEST.get(op.kv_dtype, 0.0),
+        op.heads, latent, op.key_dim, op.rope_dim, padded, padded_rope, op.cache.layers, op.cache.page_size,
+        op.scale, op.norm.eps, op.interleaved, LARGEST.get(op.cache.dtype, 0.0),
     )  # fmt: skip
     shared = {"rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale, "cache": t.cache}
     shared |= {"layer": t.layer, "S": shape}
     absorbed, attended = (r.scratch(op.dtype, rows, op.heads, latent) for _ in range(2))
-    roomy = tiles.target.shared_memory > 200 << 10 and op.kv_dtype != "f32"
+    roomy = tiles.target.shared_memory > 200 << 10 and op.cache.dtype != "f32"
 
     def by_head(x: Buffer, out: Buffer, inputs: int, outputs: int, width: int, *steps: int) -> None:
         def launch(height: int, across: int, depth: int) -> None:
@@ -53,12 +53,12 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
         height = min(64 if roomy else 16, max(16, next_power_of_2(op.heads)))
         programs = larger(decode_rows, 1) * ceil_div(op.heads, height)
         splits = larger(1, smaller(_MAX_SPLITS, _PROGRAMS // programs))
-        parts = r.scratch("f32", decode_rows, op.heads, splits, padded + 16)
-        attend(0, decode_rows, height, splits, height, parts=parts)
+        partials = r.scratch("f32", decode_rows, op.heads, splits, padded + 16)
+        attend(0, decode_rows, height, splits, height, partials=partials)
         merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS}
         block = min(padded, 128)
         grid = [decode_rows * op.heads, padded // block]
-        r.launch("attention.combine", grid, parts=parts, out=attended, **merge, BLOCK=block)
+        r.launch("attention.combine", grid, partials=partials, out=attended, **merge, BLOCK=block)
 
     head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
     r.launch("latent_attention.store", [rows], ("cache",), kv=t.kv, norm=t.norm, **shared)

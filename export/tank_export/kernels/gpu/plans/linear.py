@@ -75,7 +75,7 @@ class _Launcher:
     many_rows = few_rows
 
     def blocks(self, choice: Choice, above: int, limit: None) -> None:
-        arguments = self._inputs(self.op) | self.stored | self.finish
+        arguments: dict[str, Any] = self._inputs(self.op) | self.stored | self.finish
         hopper.launch_blocks(self.op, self.r, self.tiles, choice, ceil_div(self.rows, 128), **arguments)
 
     def _inputs(self, op: ops.Linear, interleave: Interleave = None) -> dict[str, Buffer]:
@@ -95,7 +95,7 @@ class _Launcher:
             r.launch(source, grid, **self.finish | arguments)
             return
         assert limit, "Splitting K needs a bounded number of rows."
-        parts = r.scratch("f32", smaller(rows, limit), across * splits * tile["BN"])
-        r.launch(source, grid, **arguments, out=parts, rows=rows, has_delta=0, C=self.columns)
+        partials = r.scratch("f32", smaller(rows, limit), across * splits * tile["BN"])
+        r.launch(source, grid, **arguments, out=partials, rows=rows, has_delta=0, C=self.columns)
         sizes = {"BM": 8, "BN": tile["BN"], "SPLITS": splits, "WARPS": 4}
-        r.launch("linear.sum_splits", [ceil_div(rows, 8), across], parts=parts, **self.finish, **sizes)
+        r.launch("linear.sum_splits", [ceil_div(rows, 8), across], partials=partials, **self.finish, **sizes)

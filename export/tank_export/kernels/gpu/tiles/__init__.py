@@ -27,7 +27,7 @@ __all__ = ["Choice", "Tile", "Tiles"]
 TABLES = Path(__file__).parent
 #: Unless it `has_ladder`, a linear has a kernel for each of these: the most rows, None being any number.
 ROW_LIMITS = (1, 16, 64, 256, None)
-#: In bytes. An output head is larger, and rarely has many rows.
+#: A matrix of more bytes is not widened. That is an LM head, which rarely has many rows.
 _MOST_WIDENED = 2**28
 #: For fp8 products on a chip of known size: BM, BN, BK, WARPS and STAGES, and the most rows that they suit.
 _LADDER = (
@@ -91,7 +91,7 @@ def linear_key(op: Linear, target: Target, limit: int | None) -> str:
 
 
 def attention_key(op: Attention, kernel: str) -> str:
-    return f"{kernel} {op.heads}/{op.kv_heads}x{op.head_dim} {op.kv_dtype}"
+    return f"{kernel} {op.heads}/{op.kv_heads}x{op.head_dim} {op.cache.dtype}"
 
 
 class Tiles:
@@ -168,13 +168,13 @@ class Tiles:
         """`kernel` is "prefill", or for single rows "decode" (few keys in all) or "batch" (many)."""
         if tile := self.table.get(attention_key(op, kernel)):
             return tile
-        head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.kv_dtype].itemsize)
+        head_bytes = next_power_of_2(op.head_dim) * max(2, DTYPES[op.cache.dtype].itemsize)
         keys = max(16, min(64, self.target.shared_memory // (8 * head_bytes)))
         keys = power_below(keys)
         stages = 2 if 128 * head_bytes <= self.target.shared_memory or op.head_dim <= 256 else 1
         if kernel != "prefill":
             return {"BN": keys, "PROGRAMS": 256 if kernel == "decode" else 512, "WARPS": 4, "STAGES": stages}
-        if op.kv_dtype == "f32":
+        if op.cache.dtype == "f32":
             return {"BM": 16, "BN": 16, "WARPS": 4, "STAGES": 1}
         if op.head_dim > 256:
             return {"BM": 16 * stages, "BN": keys, "WARPS": 4 * stages, "STAGES": stages}

@@ -14,7 +14,7 @@ class Choice(NamedTuple):
     tile: Tile
 
 
-#: By the most rows that each takes, in ascending order. None is any number.
+#: Each choice is keyed by the most rows that it takes, in ascending order. None is any number.
 Choices = dict[int | None, Choice]
 
 

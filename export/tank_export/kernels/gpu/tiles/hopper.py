@@ -63,9 +63,9 @@ def expert_choice(height: int) -> Choice:
 def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     """None if the kernel does not take this op."""
     rows, keys = 64 if op.head_dim > 256 else 128, 2**14 // max(128, op.head_dim)
-    piece = math.gcd(op.page_size, keys)
-    fits = op.head_dim in (64, 128, 256, 512) and "f32" not in (op.dtype, op.kv_dtype) and piece >= 16
-    if not (target.warpgroups and fits) or 0 < op.window < _LEAST_WINDOW:
+    piece = math.gcd(op.cache.page_size, keys)
+    fits = op.head_dim in (64, 128, 256, 512) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
+    if not (target.warpgroups and fits) or 0 < op.softmax.window < _LEAST_WINDOW:
         return None
-    registers = 104 if op.kv_dtype.startswith("fp8") and op.head_dim < 256 else 56
+    registers = 104 if op.cache.dtype.startswith("fp8") and op.head_dim < 256 else 56
     return {"BM": rows, "BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
