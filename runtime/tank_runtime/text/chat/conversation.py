@@ -119,21 +119,15 @@ class Conversations:
 
         calls, results = functools.partial(reshaping.calls_as_text, form=form), reshaping.results_as_text
         guide = functools.partial(reshaping.with_guide, tools=tools, form=form)
-        edits: list[Edit]
+        as_text: list[list[Edit]] = [[calls], [calls, results]]
         if self._dialect.gets_tools:
             # The tools head the prompt, so their shape must not depend on which calls the history holds.
             listed = self._accepted_tools(msgspec.json.encode(tools))
-            for edits in (
-                [],
-                [reshaping.with_short_ids],
-                [reshaping.one_call_a_turn],
-                [calls],
-                [calls, results],
-            ):
-                yield _Shape(edits, listed, form)
+            as_calls: list[list[Edit]] = [[], [reshaping.with_short_ids], [reshaping.one_call_a_turn]]
+            yield from (_Shape(edits, listed, form) for edits in as_calls + as_text)
         elif self._dialect.form:
-            for edits in ([], [reshaping.arguments_as_text], [calls], [calls, results]):
-                yield _Shape([guide, *edits], [], form)
+            as_calls = [[], [reshaping.arguments_as_text]]
+            yield from (_Shape([guide, *edits], [], form) for edits in as_calls + as_text)
         yield _Shape(
             [functools.partial(guide, form=HERMES), functools.partial(calls, form=HERMES), results],
             [],
