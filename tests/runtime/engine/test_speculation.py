@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
+from sharktank_like.sources.source import Source
 from support.adapters import write_adapter
 from support.family_toys import seeded_tokens, write_family
 from support.head_toys import DRAFT_VOCAB, TAPS, add_mtp, write_eagle
@@ -228,10 +229,12 @@ def test_what_cannot_draft_is_refused_with_the_cause(toy_bundle, eagle, tmp_path
 
 def test_a_head_that_lacks_a_tensor_is_left_out_with_a_warning(tmp_path, caplog):
     add_mtp(tmp_path, write_family(tmp_path, "qwen3_5_text"))
-    assert own_head(tmp_path) and not caplog.text
+    assert own_head(Source(tmp_path)) and not caplog.text
     tensors = load_file(file := tmp_path / "model.safetensors")
     save_file({name: x.clone() for name, x in tensors.items() if name != "mtp.fc.weight"}, file)
-    assert own_head(tmp_path) is None and "head is left out" in caplog.text and "eh_proj" in caplog.text
+    assert (
+        own_head(Source(tmp_path)) is None and "head is left out" in caplog.text and "eh_proj" in caplog.text
+    )
 
 
 def test_the_commands(toy_bundle, tank):
