@@ -12,6 +12,7 @@ from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .lora import AdaptedExperts, AdaptedLatentAttention
 from .rows import AddGated, GateInput, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
+from .speculation import Accept
 
 #: The ops that attend to a paged cache.
 PagedAttention = Attention | LatentAttention
@@ -19,6 +20,7 @@ PagedAttention = Attention | LatentAttention
 __all__ = [
     "MOST_MATRICES",
     "OPS",
+    "Accept",
     "AdaptedExperts",
     "AdaptedLatentAttention",
     "AddGated",

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tank_runtime.bundle.manifest import LanguageModel, Manifest, Pool
-from tank_runtime.device.batch import Sampled
+from tank_runtime.device.batch import ROUND_SLOTS, Sampled
 from tank_runtime.model import Model
 
 VOCAB, EOS = 50, 2
@@ -40,6 +40,8 @@ class StandInSession:
         self.batches, self.samplings, self.caches = [], [], []
         #: Sequences that start with this token give NaN.
         self.poison = None
+        #: The device's list of tokens.
+        self.tokens = np.full(16 * ROUND_SLOTS, -1, np.int32)
 
     def free_bytes(self):
         return self.free
@@ -58,13 +60,23 @@ class StandInSession:
 
     def forward(self, batch, cache, streams=()):
         rows = batch.rows.copy()
+        if batch.acceptance:
+            rows = self.accept(rows, batch.acceptance.of_rows(rows), batch.acceptance.proposals)
         fed = rows[:, 0] < 0
         assert batch.fed == fed.any()
         if batch.fed:
-            rows[fed, 0] = self._drawn[~rows[fed, 0]]
+            rows[fed, 0] = self.tokens[~rows[fed, 0]]
         self._results = self._run(dataclasses.replace(batch, rows=rows), cache)
         firsts = cache.slots[batch.pages[rows[batch.outputs, 2]], 0, 0]
         self._poisoned = firsts == (self.poison is not None and _slot(0, self.poison, -1, False))
+
+    def accept(self, values, sources, proposals):
+        def accepted(first):
+            return (
+                0 if first < 0 else int((proposals[first:] != self.tokens[first : len(proposals)]).argmax())
+            )
+
+        return (values + np.where(values < 0, -1, 1) * np.vectorize(accepted)(sources)).astype(np.int32)
 
     def sample(self, cache, sampling, constraints=None, scoring=None):
         count = len(self._results)
@@ -73,8 +85,8 @@ class StandInSession:
         )
         assert sampling.top_k_seed.shape == (count, 4) and sampling.top_k_seed.dtype == np.int32
         self.samplings.append(sampling)
-        self._drawn = (self._results % VOCAB).astype(np.int32)
-        result = Sampled(self._drawn, np.where(self._poisoned, np.nan, -1).astype(np.float32))
+        self.tokens[:count] = self._results % VOCAB
+        result = Sampled(self.tokens[:count].copy(), np.where(self._poisoned, np.nan, -1).astype(np.float32))
         return lambda nap: result
 
     def _run(self, batch, cache):

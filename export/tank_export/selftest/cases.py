@@ -169,6 +169,7 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "score": ops.Score(301),
         "trim": ops.Trim(4101),
         "feed": ops.Feed(),
+        "accept": ops.Accept(),
     }
 
 
@@ -201,6 +202,12 @@ def random_groups(form: WeightFormat, outputs: int, inputs: int) -> tuple[torch.
 def operands_for(op: Any, rows: int) -> Operands:
     """Seeded operands for any op but attention."""
     torch.manual_seed(rows)
+    if isinstance(op, ops.Accept):
+        # Runs of every length match, up to more than the most. A token of -1 matches nothing.
+        tokens = _ints(0, 2**20, 70).index_fill(0, torch.tensor(45), -1)
+        proposals = tokens.index_fill(0, torch.tensor([20, 21, 30]), 7)[:64]
+        sources = torch.arange(100, dtype=torch.int32) % 50 - 1
+        return {"values": _ints(-9, 9, 100), "sources": sources, "proposals": proposals, "tokens": tokens}
     dims = {
         "rows": rows,
         "taken": 4,

@@ -81,7 +81,7 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
     for suffix, op in (("", plain), ("_lora", adapted)):
         entries |= {f"step{suffix}": _entry(op, results=1), f"streams{suffix}": _entry(op)}
     small = [kind(config.vocab_size) for kind in (ops.Sample, ops.Constrain, ops.Score, ops.Trim)]
-    entries |= {op.name: _entry(op) for op in (*small, ops.Feed())}
+    entries |= {op.name: _entry(op) for op in (*small, ops.Feed(), ops.Accept())}
     entries["hidden"] = Function(
         Transformer.final_norm, {"x": plain.outputs()["stream0"]}, reads_weights=True
     )

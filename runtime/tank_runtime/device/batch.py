@@ -14,8 +14,37 @@ TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
 ROW_FIELDS = 5
 #: How many of the likeliest tokens the entry point `score` gives.
 MOST_SCORES = 20
+#: The most proposals for one sequence in a step, as the entry point `accept` has it.
+MOST_DRAFT_TOKENS = 15
+#: The device's list of tokens has so many places for those that a step drew, and again for each draft round.
+ROUND_SLOTS = 1 << 14
 #: A token and its log-probability. As Python's objects, those of a large reply would take gigabytes.
 TOP_LOGPROB = struct.Struct("=if")
+
+
+def proposal_slot(round_: int, index: int) -> int:
+    """Where the device's list of tokens has what a round of drafting proposed for its `index`th sequence."""
+    return (1 + round_) * ROUND_SLOTS + index
+
+
+@dataclass(slots=True)
+class Acceptance:
+    """How a batch depends on the proposals of the step before, if the host has not read that step yet.
+
+    The batch is written as if all were rejected, and the entry point `accept` corrects it on the device.
+    """
+
+    #: For each output of the step before, the token that was proposed in place of its draw, or -1.
+    proposals: NDArray[np.int32]
+    #: For each row, its sequence's first output in that step, or -1 if nothing was proposed for it.
+    sources: NDArray[np.int32]
+
+    def of_rows(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
+        """The source of each element of the rows. Padding stays where it is."""
+        sources = np.full_like(rows, -1)
+        sources[:, POSITION] = sources[:, EXTENT] = np.where(rows[:, POSITION] < 0, -1, self.sources)
+        sources[:, TOKEN] = np.where(rows[:, TOKEN] == ~self.sources, self.sources, -1)
+        return sources
 
 
 @dataclass(slots=True)
@@ -25,9 +54,9 @@ class Batch:
     A sequence's rows are adjacent, at consecutive positions. Its earlier positions are in the cache.
     """
 
-    #: `[rows, 5]`: the token, or `~i` for the one drawn for output `i` of the step before; its position (-1
-    #: marks padding); where its sequence's page list starts in `pages`; its adapter slot (-1 for none); and
-    #: the length of its whole sequence as known so far. Rows beyond that length are proposals.
+    #: `[rows, 5]`: the token, or `~i` for place `i` in the device's list of tokens; its position (-1 marks
+    #: padding); where its sequence's page list starts in `pages`; its adapter slot (-1 for none); and the
+    #: length of its whole sequence as known so far. Rows beyond that length are proposals.
     rows: NDArray[np.int32]
     #: Every sequence's parts of pages, one list after another.
     pages: NDArray[np.int32]
@@ -39,6 +68,7 @@ class Batch:
     short_run_rows: int = 0
     #: Whether a row has `~i` for its token.
     fed: bool = False
+    acceptance: Acceptance | None = None
 
 
 @dataclass(slots=True)

@@ -13,9 +13,20 @@ from numpy.typing import NDArray
 
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
-from .batch import ADAPTER, MOST_SCORES, ROW_FIELDS, Batch, Constraints, Sampled, Sampling, Scoring
+from .batch import (
+    ADAPTER,
+    MOST_DRAFT_TOKENS,
+    MOST_SCORES,
+    ROW_FIELDS,
+    Acceptance,
+    Batch,
+    Constraints,
+    Sampled,
+    Sampling,
+    Scoring,
+)
 from .hal import NUMPY_TYPES
-from .steps import LEAST_BYTES, Arrays, Cache, Call, CalledSteps, Plan, RecordedSteps, Shapes, Steps
+from .steps import TOKEN_LIST, Arrays, Cache, Call, CalledSteps, Plan, RecordedSteps, Shapes, Steps
 from .weights import load_program
 
 __all__ = ["Cache", "PendingStep", "Session"]
@@ -43,10 +54,9 @@ class Session:
         self.model, self.lock, self._dtype = manifest.model, threading.Lock(), manifest.options.get("dtype")
         self.program = load_program(folder, manifest, threads, random_weights)
         tuned = manifest.compiled is not None and manifest.compiled.tuned
+        runner = RecordedSteps if tuned else CalledSteps
         #: Each has tensors of its own, so that `logits` can come between the stages of a step.
-        self.steps, self._logits_steps = (
-            (RecordedSteps if tuned else CalledSteps)(self.program) for _ in range(2)
-        )
+        self.steps, self._logits_steps = runner(self.program), runner(self.program)
         #: A bundle of an earlier release lacks some entry points, and then runs without what they offer.
         self.entry_points = frozenset(manifest.entry_points)
         #: Whether to queue a step before the last is read. A CPU has no core to spare for that.
@@ -82,9 +92,8 @@ class Session:
         """Runs a batch apart from the engine's steps, and returns `[outputs, vocab]`."""
         with self.lock:
             self._forward(self._logits_steps, batch, cache, ())
-            return self._logits_steps.fetch(
-                "logits", range(len(batch.outputs)), self.model.vocab_size, np.float32
-            )
+            rows = range(len(batch.outputs))
+            return self._logits_steps.fetch("logits", rows, self.model.vocab_size, np.float32)
 
     def release_logits_buffers(self) -> None:
         with self.lock:
@@ -102,9 +111,8 @@ class Session:
             shape, last = (self.steps.padded(row_count), self.model.width), f"stream.{self.model.layers}"
             plan = Plan([Call(self.program, "hidden", [last], ["hidden"])], {last: shape, "hidden": shape})
             self.steps.submit(cache, ("hidden", shape), lambda: plan, {})
-            return self.steps.fetch("hidden", rows, shape[1], NUMPY_TYPES[str(self._dtype)]).astype(
-                np.float32
-            )
+            hidden = self.steps.fetch("hidden", rows, shape[1], NUMPY_TYPES[str(self._dtype)])
+        return hidden.astype(np.float32)
 
     def scores_on_device(self, top: int | None) -> bool:
         """Whether the device ranks `top` tokens. If not, logits are fetched before the next `forward`."""
@@ -164,31 +172,60 @@ class Session:
             scalar = min(steps.padded(one_by_one, down=self.model.recurrent), rows - 1)
         return rows, steps.padded_list(len(batch.pages)), steps.padded(len(batch.outputs)), scalar
 
+    def padded_proposals(self, acceptance: Acceptance | None) -> int:
+        return self.steps.padded_list(len(acceptance.proposals) + MOST_DRAFT_TOKENS) if acceptance else 0
+
+    def add_accept(self, plan: Plan, name: str, proposals: int) -> str:
+        """Corrects a tensor for the accepted ones of so many `proposals`, and returns the result's name."""
+        if not proposals:
+            return name
+        sources, result = f"sources.{name}", f"accepted.{name}"
+        plan.shapes |= dict.fromkeys((sources, result), plan.shapes[name])
+        plan.shapes |= {"proposals": (proposals,), "tokens": TOKEN_LIST}
+        arguments = [name, sources, "proposals", "tokens"]
+        plan.calls.append(Call(self.program, "accept", arguments, [result], flat=True))
+        return result
+
+    def add_feed(self, plan: Plan, rows: str) -> str:
+        """Fills in the rows' tokens from the device's list, and returns the result's name."""
+        plan.shapes |= {f"fed.{rows}": plan.shapes[rows], "tokens": TOKEN_LIST}
+        plan.calls.append(Call(self.program, "feed", [rows, "tokens"], [f"fed.{rows}"]))
+        return f"fed.{rows}"
+
     def _forward(self, steps: Steps, batch: Batch, cache: Cache, streams: tuple[int, ...]) -> None:
         adapted = self._adapters is not None and bool(batch.rows[:, ADAPTER].max() >= 0)
-        key = (*self.padded_sizes(batch), batch.fed, adapted, streams)
+        key = (
+            *self.padded_sizes(batch),
+            self.padded_proposals(batch.acceptance),
+            batch.fed,
+            adapted,
+            streams,
+        )
         given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
+        if acceptance := batch.acceptance:
+            given |= {"proposals": acceptance.proposals, "sources.rows": acceptance.of_rows(batch.rows)}
         steps.submit(cache, ("forward", *key), functools.partial(self._plan_forward, cache, *key), given)
 
     def _plan_forward(
         self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
-        fed: bool, adapted: bool, streams: Collection[int],
+        proposals: int, fed: bool, adapted: bool, streams: Collection[int],
     ) -> Plan:  # fmt: skip
         shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
         held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
         held |= {"adapters": self._adapters} if adapted else {}
-        calls, results = [], {"logits": (outputs, self.model.vocab_size)}
-        if fed:
-            calls.append(Call(self.program, "feed", ["rows", "tokens"], ["fed"]))
-            shapes |= {"tokens": (LEAST_BYTES // 4,), "fed": shapes["rows"]}
         # A layer reads one stream and writes the next, so two buffers do for all that are not kept.
         layers = range(self.model.layers + 1 if streams else 0)
         kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
-        results |= dict.fromkeys(kept, (rows, self.model.width))
+        shapes |= {
+            "logits": (outputs, self.model.vocab_size),
+            **dict.fromkeys(kept, (rows, self.model.width)),
+        }
+        plan = Plan([], shapes, held)
+        table = self.add_feed(plan, self.add_accept(plan, "rows", proposals)) if fed else "rows"
         entry = ("streams" if streams else "step") + ("_lora" if adapted else "")
-        arguments = ["fed" if fed else "rows", "pages", "outputs", *held]
-        calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
-        return Plan(calls, shapes | results, held)
+        arguments = [table, "pages", "outputs", *held]
+        plan.calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
+        return plan
 
     def _plan_sampling(self, given: Arrays, outputs: int, edits: int, on_device: bool) -> Plan:
         shapes: Shapes = {name: (outputs, *array.shape[1:]) for name, array in given.items()}

@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle.manifest import LanguageModel
+from .batch import MOST_DRAFT_TOKENS, ROUND_SLOTS
 from .program import Program
 
 Arrays = dict[str, NDArray[Any]]
@@ -27,11 +28,12 @@ Shapes = dict[str, tuple[int, ...]]
 #: Waits for the results, polling every so many seconds. Call it before its stage is submitted again.
 Collect = Callable[[float], Arrays]
 #: What a padding row, output or setting holds, by the start of its name.
-_PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1}
+_PADDING = {"rows": (0, -1, 0, -1, 0), "edit_tokens": -1, "mask": -1, "sources": -1, "proposals": -1}
 _ALIGNMENT = 256
 _KEPT_RECORDINGS = 256
-#: No buffer is smaller than this, so small ones never have to grow.
-LEAST_BYTES = 1 << 20
+#: The shape of the device's list of tokens. No buffer is smaller, so that one never grows and loses them.
+TOKEN_LIST = ((1 + MOST_DRAFT_TOKENS) * ROUND_SLOTS,)
+_LEAST_BYTES = 4 * TOKEN_LIST[0]
 
 
 class Cache:
@@ -48,19 +50,23 @@ class Call(NamedTuple):
     arguments: Sequence[str]
     results: Sequence[str]
     scalars: Sequence[int] = ()
+    #: Whether the entry point takes each argument as a vector, whatever its shape.
+    flat: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     """What a stage does for one set of shapes."""
 
-    calls: Sequence[Call]
+    calls: list[Call]
     #: The padded shape of each tensor that is not `held`. An element has at most four bytes.
     shapes: Shapes
     #: Buffer views that belong to someone else, such as the cache.
     held: Mapping[str, Any] = field(default_factory=dict)
     #: The results that come back to the host, each with its type.
-    wanted: Mapping[str, type] = field(default_factory=dict)
+    wanted: dict[str, type] = field(default_factory=dict)
+    #: The tensors that lie inside another, each with that one's name and its first element there.
+    inside: dict[str, tuple[str, int]] = field(default_factory=dict)
 
 
 class CalledSteps:
@@ -214,16 +220,16 @@ class RecordedSteps:
             (-(-size[n] // _ALIGNMENT) * _ALIGNMENT for n in kinds), initial=0
         )
         at, program = dict(zip(kinds, offsets, strict=True)), self._program
-        sizes = [
-            [n for name in call.arguments for n in shapes[name]] + [*call.scalars] for call in plan.calls
-        ]
+        sizes = [_integers(call, shapes) for call in plan.calls]
         needs = (
             call.program.call(f"{call.entry}.workspace", *integers).get_variant(0)
             for call, integers in zip(plan.calls, sizes, strict=True)
         )
         workspace, inputs = self._buffer("workspace", max(needs)), self._buffer("inputs", at["receipt"])
         staging, raw = self._staged(stage, end)
-        places = {name: (self._buffer(name, size[name]), 0) for name in plan.shapes if name not in given}
+        own = (name for name in plan.shapes if name not in given and name not in plan.inside)
+        places = {name: (self._buffer(name, size[name]), 0) for name in own}
+        places |= {name: (places[outer][0], 4 * first) for name, (outer, first) in plan.inside.items()}
         places |= {name: (view.get_buffer(), 0) for name, view in plan.held.items()}
         places |= {name: (inputs, at[name]) for name in given}
 
@@ -242,7 +248,7 @@ class RecordedSteps:
         for call, integers in zip(plan.calls, sizes, strict=True):
             bound = [each for tensor in (*call.arguments, *call.results) for each in places[tensor]]
             call.program.call(f"{call.entry}.record", commands, workspace, *bound, *integers)
-        copy(*((places[name][0], staging, 0, at[name], size[name]) for name in plan.wanted))
+        copy(*((places[name][0], staging, places[name][1], at[name], size[name]) for name in plan.wanted))
         copy(*receipt)
         commands.end()
         host = {n: raw[at[n] :][: size[n]].view(kind).reshape(shapes[n]) for n, kind in kinds.items()}
@@ -253,15 +259,22 @@ class RecordedSteps:
         if name not in self._buffers or self._buffers[name].byte_length() < size:
             if self._buffers.pop(name, None) is not None:
                 self.forget()
-            self._buffers[name] = self._program.device.allocate(max(size + size // 4, LEAST_BYTES))
+            self._buffers[name] = self._program.device.allocate(max(size + size // 4, _LEAST_BYTES))
         return self._buffers[name]
 
     def _staged(self, stage: Hashable, size: int) -> tuple[Any, NDArray[np.uint8]]:
         if stage not in self._staging or len(self._staging[stage][1]) < size:
             if self._staging.pop(stage, None) is not None:
                 self.forget()
-            self._staging[stage] = self._program.device.allocate_staging(max(size + size // 4, LEAST_BYTES))
+            self._staging[stage] = self._program.device.allocate_staging(max(size + size // 4, _LEAST_BYTES))
         return self._staging[stage]
+
+
+def _integers(call: Call, shapes: Shapes) -> list[int]:
+    """What an entry point's `.record` takes after its buffers: the arguments' sizes, and the scalars."""
+    if call.flat:
+        return [*(math.prod(shapes[name]) for name in call.arguments), *call.scalars]
+    return [*(size for name in call.arguments for size in shapes[name]), *call.scalars]
 
 
 Steps = CalledSteps | RecordedSteps

@@ -13,7 +13,7 @@ from ..text.detokenizer import Detokenizer
 from .generation import FinishReason, Generation
 from .limits import Limits
 from .masks import LateMasks
-from .packing import Packed, pack
+from .packing import Packed
 from .prompt_outputs import PromptReader, prompt_readers
 from .request import Request
 from .sampling import Draw
@@ -124,13 +124,13 @@ class Engine:
     def submit(self) -> Step | None:
         """Gives a step to the device, without waiting for it. Returns None if there is nothing to compute."""
         try:
-            if not (forward := self._take_queued() or self._start_forward(ahead=False)):
+            if not (forward := self._take_queued() or self._start_forward()):
                 return None
             packed, readers = forward
             step = Step(packed, readers, Draw(self._session, self._cache, packed, packed.drawing, readers))
             self._advance(packed)
             if self._can_queue_next(step):
-                self._queued = self._start_forward(ahead=True)
+                self._queued = self._start_forward(unread=packed)
             return step
         except BaseException as error:
             self._fail_all(error)
@@ -175,16 +175,16 @@ class Engine:
                         self._stepping = False
                         self._turn.notify_all()
 
-    def _start_forward(self, ahead: bool) -> _Forward | None:
-        """Schedules a step and queues its forward pass. `ahead` means that the last step is still unread."""
+    def _start_forward(self, unread: Packed | None = None) -> _Forward | None:
+        """Schedules a step and queues its forward pass, which may follow a step that is still `unread`."""
         if self._added or self._aborted:
             self._take_requests()
-        if not ahead:
+        if unread is None:
             self._masks.wait(self._fail)
         schedule = self._masks.without_late(self.scheduler.schedule())
         if not (schedule.decodes or schedule.chunks):
             return None
-        packed = pack(schedule, self.speculation.propose(self.scheduler, schedule, ahead))
+        packed = self.speculation.pack(self.scheduler, schedule, unread)
         readers, streams = prompt_readers(self._session, self._cache, packed), self.speculation.streams
         for reader in readers:
             streams += reader.streams
@@ -196,6 +196,7 @@ class Engine:
         forward, self._queued = self._queued, None
         if forward is None:
             return None
+        self.speculation.resume(forward.packed)
         self._masks.wait(self._fail)
         packed, late = forward.packed, self._masks.late
         packed.drawing = {
@@ -210,14 +211,16 @@ class Engine:
             advance(generation, len(generation.tokens))
             generation.pending_row = row
         for run in packed.runs:
-            if run.end < len(run.generation.tokens) and run.generation.pages:
+            if run.generation.pending_row is not None:
+                run.generation.pending_proposals = len(run.proposals)
+            elif run.end < len(run.generation.tokens) and run.generation.pages:
                 advance(run.generation, run.end)
 
     def _can_queue_next(self, step: Step) -> bool:
         """Whether the next forward pass needs nothing from this step but its tokens."""
         return (
             self._session.overlaps
-            and self.speculation.allows_queueing
+            and self.speculation.allows_queueing(self.scheduler, step.packed)
             and not (step.readers or step.draw.fetches_logits)
             # A row that was queued ahead and then cannot be drawn from has to be computed a second time.
             and (self.scheduler.state.can_rewind or not step.draw.may_stall)
@@ -236,7 +239,7 @@ class Engine:
 
     def _append(self, generation: Generation, draw: Draw, row: int) -> None:
         """Gives a generation the token that was drawn in `row`, which may end it."""
-        generation.pending_row = None
+        generation.pending_row, generation.pending_proposals = None, 0
         try:
             reason = generation.append(draw.tokens[row], draw.logprobs[row], draw.top_logprobs.get(row))
         except (NumericError, RequestError) as error:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -52,6 +52,13 @@ class Packed:
     owners: list[Generation]
     #: The generations that draw a token, by output. The outputs of a generation's proposals follow its own.
     drawing: dict[int, Generation]
+
+    def spans(self) -> Iterator[tuple[Generation, slice]]:
+        """Yields each generation with its rows."""
+        for row, generation in enumerate(self.decodes):
+            yield generation, slice(row, row + 1)
+        for run in self.runs:
+            yield run.generation, slice(run.row, run.row + run.known + len(run.proposals))
 
     def add_outputs(self, rows: Mapping[Generation, range]) -> range:
         """Asks for the logits of more rows, and returns their places among the outputs."""
@@ -113,6 +120,8 @@ def pack(schedule: Schedule[Generation], proposed: Mapping[Generation, Sequence[
     for each, count in chunks:
         start, length, proposals = each.computed, len(each.tokens), proposed.get(each, ())
         tokens = [*each.tokens[start : start + count], *proposals]
+        if each.pending_row is not None:
+            tokens, length = [~each.pending_row, *proposals], length + 1
         rows.append(run_rows(tokens, start, first_page, each.adapter, length))
         runs.append(Run(each, start, row, count, proposals))
         pages.append(each.pages)
@@ -127,5 +136,5 @@ def pack(schedule: Schedule[Generation], proposed: Mapping[Generation, Sequence[
 
     # A step has at least one output. If no prompt ends in it, that is row 0, and it is thrown away.
     batch = batch_of(rows, pages, outputs or [0], len(decodes), short_end - len(decodes))
-    batch.fed = any(each.pending_row is not None for each in decodes)
+    batch.fed = any(each.pending_row is not None for each in schedule.decodes)
     return Packed(batch, sampling_for(batch, owners or [chunks[0][0]]), decodes, runs, owners, drawing)

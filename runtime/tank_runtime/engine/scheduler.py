@@ -89,8 +89,10 @@ class Scheduler(Generic[S]):
         They take only the rows and pages that are spare, so they preempt nobody.
         """
         length = len(sequence.tokens)
+        if sequence.pending_row is not None:
+            length += 1 + sequence.pending_proposals
         longest = min(self.state.room_for(sequence), sequence.limit - 1, sequence.valid_until)
-        count = min(count, self._spare_rows, longest - length)
+        count = max(0, min(count, self._spare_rows, longest - length))
         self.state.grow(sequence, length + count)
         self._spare_rows -= count
         return count
@@ -104,6 +106,13 @@ class Scheduler(Generic[S]):
             if sequence.pending_row is not None:
                 length += 1
                 if length >= sequence.limit or length > sequence.valid_until:
+                    continue
+                if sequence.pending_proposals:
+                    # All may be accepted. Without spare pages for that, it sits this step out.
+                    length += sequence.pending_proposals
+                    if length <= min(self.state.room_for(sequence), sequence.valid_until):
+                        self.state.grow(sequence, length)
+                        decodes.append(sequence)
                     continue
             if length > sequence.valid_until:
                 outgrown.append(sequence)
@@ -166,7 +175,7 @@ class Scheduler(Generic[S]):
             if sequence.group.running:
                 self._extras -= 1
         self.state.release(sequence)
-        sequence.pending_row = None
+        sequence.pending_row, sequence.pending_proposals = None, 0
 
     def _requeue(self, sequence: S) -> None:
         self.remove(sequence)

@@ -10,8 +10,8 @@ from .. import checks
 from ..bundle.building import bundle_of, draft_of
 from ..bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR, PARAMETERS
 from ..bundle.folder import check_files, unchanged
+from ..device.batch import MOST_DRAFT_TOKENS
 from ..embedding import Encoder, is_encoder
-from ..engine.speculation import MOST_DRAFT_TOKENS
 from ..engine.speculation.loader import load_proposer
 from ..errors import OptionError
 from ..lora import pack_adapters

@@ -11,6 +11,7 @@ import pytest
 from support.stand_in import EOS, VOCAB, StandInSession, expected, stand_in_config, stand_in_model
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.manifest import LanguageModel, Manifest, Pool
+from tank_runtime.device.batch import proposal_slot
 from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.engine.scheduler import Scheduler
 from tank_runtime.engine.speculation import Proposer, Speculator
@@ -65,19 +66,39 @@ def check_accounts(scheduler):
 
 
 class Oracle(Proposer):
-    """Knows the reply, and gets some of it wrong."""
+    """Knows the reply, and gets some of it wrong. It may do so from the device's tokens, as a head does."""
 
-    def __init__(self, rng, switch):
-        self.rng, self.switch = rng, switch
+    def __init__(self, rng, switch, runs_ahead):
+        self.rng, self.switch, self.runs_ahead = rng, switch, runs_ahead
 
     def offer(self, generation, most):
         return range(self.rng.randint(0, most))
 
+    def guess(self, generation, drawn, count):
+        right = expected(generation.tokens + drawn, count, generation.adapter, self.switch)
+        return [token if self.rng.random() < 0.7 else 0 for token in right]
+
     def propose(self, counts):
-        right = {
-            each: expected(each.tokens, count, each.adapter, self.switch) for each, count in counts.items()
-        }
-        return {each: [t if self.rng.random() < 0.7 else 0 for t in tokens] for each, tokens in right.items()}
+        return {each: self.guess(each, [], count) for each, count in counts.items()}
+
+    def propose_ahead(self, counts, unread, acceptance):
+        session, proposed = self.session, {}
+        for i, ((each, count), first) in enumerate(zip(counts.items(), acceptance.sources, strict=True)):
+            last = session.accept(first, first, acceptance.proposals)
+            proposed[each] = self.guess(each, session.tokens[first : last + 1].tolist(), count)
+            session.tokens[[proposal_slot(number, i) for number in range(count)]] = proposed[each]
+        return lambda: proposed
+
+
+class Fickle:
+    """A draft budget that changes its mind at random."""
+
+    def __init__(self, rng):
+        self.can_pay = lambda rows: rng.random() < 0.6
+        self.record_step = self.record_acceptance = lambda *_: None
+
+    def choose(self, offers, rows):
+        return {each: len(grades) for each, grades in offers.items()}
 
 
 class Unsteady:
@@ -110,8 +131,11 @@ def random_load(seed, overlaps, speculates):
         rope_switch=switch,
         pools=rng.choice([("kv",), ("kv", "window"), ("window",), ("kv", "state"), ("window", "wide")]),
         overlaps=overlaps,
-        proposer=speculates and Oracle(rng, switch),
+        proposer=speculates and Oracle(rng, switch, speculates == "on the device"),
     )
+    if speculates:
+        engine.speculation.proposer.session = session
+        engine.speculation.draft_budget = Fickle(rng) if seed % 3 == 0 else None
     stems = [rng.choices(range(VOCAB), k=16) for _ in range(2)]
     generations, aborted, groups = [], set(), [Group(), Group()]
     for step in range(3000):
@@ -144,14 +168,18 @@ def random_load(seed, overlaps, speculates):
         )
     counts = Counter(preemptions=engine.scheduler.preemptions, cached=engine.scheduler.cached_tokens)
     counts["fed"] = sum(batch.fed for batch in session.batches)
+    counts["moved"] = sum(batch.acceptance is not None for batch in session.batches)
     return counts + Counter(accepted=engine.speculation.counts.accepted if speculates else 0)
 
 
-@pytest.mark.parametrize(("overlaps", "speculates"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("overlaps", "speculates"), [(False, None), (True, None), (True, "on the host"), (True, "on the device")]
+)
 def test_random_load_loses_no_page_and_changes_no_token(overlaps, speculates):
     counts = sum((random_load(seed, overlaps, speculates) for seed in range(150)), Counter())
     assert counts["preemptions"] > 20 and counts["cached"] > 500
-    assert (counts["fed"] > 500, counts["accepted"] > 500) == (overlaps and not speculates, speculates)
+    assert (counts["fed"] > 300, counts["accepted"] > 500) == (overlaps, bool(speculates))
+    assert (counts["moved"] > 300) == (speculates == "on the device")
 
 
 def test_a_window_gives_back_its_pages_and_still_shares_a_prefix():
@@ -208,7 +236,8 @@ def random_proposals(seed):
                 accepted, token = proposals[: rng.randint(0, len(proposals))], rng.randint(0, 1)
                 state.advance(sequence, sequence.computed + count)
                 sequence.tokens += [*accepted, token]
-                state.settle(sequence)
+                state.keep_accepted(sequence)
+                state.trim(sequence)
                 assert len(sequence.pages) == -(-sequence.computed // size)
                 counts.update(accepted=len(accepted), rejected=len(proposals) - len(accepted))
                 if len(sequence.tokens) > 20:

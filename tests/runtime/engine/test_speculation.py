@@ -20,6 +20,7 @@ from support.servers import serving
 from support.toys import write_toy
 from tank_export.building.api import build_quickly
 from tank_export.building.heads import own_head
+from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.engine import Request
 from tank_runtime.engine.speculation.draft_budget import DraftBudget, StepTiming
@@ -143,6 +144,45 @@ def test_replies_with_latents_or_recurrent_state_are_the_same(carrier, speculate
     model = eager(carrier.bundle, carrier.bundle if speculate == "itself" else speculate, 66)
     assert_same(replies(model), replies(eager(carrier.bundle, None, 66)))
     assert model.engine.speculation.counts.accepted > {"mtp": -1, "ngram": 10, "itself": 200}[speculate]
+
+
+def checked_proposals(bundle, speculate, overlaps):
+    """Each reply, what was proposed at each of its positions, and how many steps the device corrected."""
+    model = eager(bundle, speculate, 200)
+    engine, session, proposed, corrected = model.engine, model._session, {}, 0
+    # As on CUDA, where shapes are also padded.
+    session.overlaps = session.steps._pads = overlaps
+    # The hotter the draw, the more its shared noise makes a head with the model's vocabulary agree.
+    requests = [Request(TOKENS[: 5 + 3 * i], 70, 0.5 * i**2, seed=i, ignore_eos=True) for i in range(6)]
+    engine.add(*(generations := list(map(engine.prepare, requests))))
+    while engine.busy:
+        step = engine.submit()
+        for run in step.packed.runs if step else ():
+            # Near the end, a step that is queued ahead leaves room for proposals that are still pending.
+            if run.end < run.generation.limit - 9:
+                proposed[generations.index(run.generation), run.end] = list(run.proposals)
+        corrected += bool(step and step.packed.batch.acceptance)
+        engine.commit(step)
+    assert not engine.scheduler.pool.used
+    return [each.token_ids for each in generations], proposed, corrected, engine.speculation.counts
+
+
+def test_an_eagle_head_proposes_the_same_when_steps_are_queued_ahead(toy_bundle, eagle):
+    waiting, ahead = (checked_proposals(toy_bundle(), eagle, overlaps) for overlaps in (False, True))
+    assert ahead[:2] == waiting[:2] and ahead[2] > 50 and not waiting[2]
+
+
+def test_an_mtp_head_does_too_unless_the_state_is_recurrent(carrier):
+    waiting, ahead = (checked_proposals(carrier.bundle, "mtp", overlaps) for overlaps in (False, True))
+    recurrent, counts = read_manifest(carrier.bundle).model.recurrent, ahead[3]
+    assert ahead[:2] == waiting[:2] and (ahead[2] > 50) != recurrent
+    assert 100 < counts.accepted < counts.proposed - 100
+
+
+def test_replies_are_the_same_with_every_option_when_steps_are_queued_ahead(carrier):
+    model = eager(carrier.bundle, "mtp", 66)
+    model._session.overlaps = True
+    assert_same(replies(model), replies(eager(carrier.bundle, None, 66)))
 
 
 @torch.no_grad()

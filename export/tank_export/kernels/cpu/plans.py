@@ -200,6 +200,10 @@ def feed(op: ops.Feed, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch("feed.feed", [1], **vars(t), row_count=t.rows.shape[0])
 
 
+def accept(op: ops.Accept, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("accept.accept", [1], **vars(t), count=t.values.shape[0], MOST=op.most)
+
+
 def trim(op: ops.Trim, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch("trim.trim", [t.logits.shape[0]], **vars(t), VOCAB=op.vocab_size)
 
@@ -240,6 +244,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.Embedding: embedding,
     ops.Experts: experts,
     ops.Feed: feed,
+    ops.Accept: accept,
     ops.GateInput: gate_input,
     ops.Join: join,
     ops.LatentAttention: latent_attention,

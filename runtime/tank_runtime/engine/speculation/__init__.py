@@ -5,6 +5,6 @@ The engine knows only `Speculation`. A new proposer is one file here, and a line
 
 from .interface import Speculation
 from .proposer import Proposer
-from .speculator import MOST_DRAFT_TOKENS, Speculator
+from .speculator import Speculator
 
-__all__ = ["MOST_DRAFT_TOKENS", "Proposer", "Speculation", "Speculator"]
+__all__ = ["Proposer", "Speculation", "Speculator"]

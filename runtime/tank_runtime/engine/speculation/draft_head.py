@@ -7,12 +7,12 @@ page ids, so the prefix cache, its salts and preemption hold for it too.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...device.batch import FIRST_PAGE, POSITION, TOKEN, Batch
+from ...device.batch import FIRST_PAGE, POSITION, TOKEN, Acceptance, Batch, proposal_slot
 from ..generation import Generation
 from ..packing import Packed, batch_of, run_rows, sampling_for
 from .proposer import Proposer
@@ -27,6 +27,7 @@ class DraftHead(Proposer):
         self._session, self.streams = session, session.head.taps
         self._cache, self._parts = session.new_cache(pages * len(part_windows)), len(part_windows)
         self.pinned_parts = (part_windows.index(0) if 0 in part_windows else 0,)
+        self.runs_ahead = session.can_accept
         self.reset()
 
     def reset(self) -> None:
@@ -35,46 +36,72 @@ class DraftHead(Proposer):
         self._last_rows: dict[Generation, int] = {}
 
     def offer(self, generation: Generation, most: int) -> Sequence[int]:
-        return range(most if generation in self._last_rows else 0)
+        return range(most if generation in self._last_rows or generation.pending_row is not None else 0)
 
     def observe(self, step: Packed) -> None:
-        batch, self._last_rows = self._in_own_pages(step.batch), {}
-        spans = [(each, int(batch.rows[row, POSITION]), row, 1) for row, each in enumerate(step.decodes)]
-        spans += [(run.generation, run.start, run.row, run.known + len(run.proposals)) for run in step.runs]
-        for each, start, row, count in spans:
-            # What rejected rows write is written again before anything reads it.
-            following = each.tokens[start + 1 : start + 1 + count]
-            batch.rows[row : row + len(following), TOKEN] = following
-            if following and start + 1 + len(following) == len(each.tokens):
-                self._last_rows[each] = row + len(following) - 1
-        self._unread = batch
+        self._unread, self._last_rows = self._first_round(step), {}
+        for each, rows in step.spans():
+            last = rows.start + len(each.tokens) - 2 - int(step.batch.rows[rows.start, POSITION])
+            if rows.start <= last < rows.stop:
+                self._last_rows[each] = last
 
     def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
-        first, self._unread, drafting = self._unread, None, list(counts)
-        if first is None:
-            return {}
-        first.outputs = np.array([self._last_rows[each] for each in drafting] or [0], np.int32)
-        self._last_rows = {}
-        later = [self._round(counts, number) for number in range(1, max(counts.values(), default=0))]
+        first, last_rows = self._unread, [self._last_rows[each] for each in counts]
+        self.reset()
+        return self._draft(first, last_rows, counts, None)() if first else {}
+
+    def propose_ahead(
+        self, counts: Mapping[Generation, int], unread: Packed, acceptance: Acceptance
+    ) -> Callable[[], dict[Generation, list[int]]]:
+        first, outputs = self._first_round(unread), unread.batch.outputs[: len(unread.owners)]
+        first.rows[outputs, TOKEN], first.fed = ~np.arange(len(outputs)), True
+        return self._draft(
+            first, outputs[acceptance.sources].tolist(), counts, acceptance if counts else None
+        )
+
+    def _first_round(self, step: Packed) -> Batch:
+        """The step's rows, each with the token after its own as far as that is known."""
+        batch = self._in_own_pages(step.batch)
+        # What the other rows write is written again before anything reads it.
+        batch.rows[:, TOKEN], batch.fed = 0, False
+        for each, rows in step.spans():
+            after = batch.rows[rows.start, POSITION] + 1
+            following = each.tokens[after : after + rows.stop - rows.start]
+            batch.rows[rows.start : rows.start + len(following), TOKEN] = following
+        return batch
+
+    def _draft(
+        self,
+        first: Batch,
+        last_rows: list[int],
+        counts: Mapping[Generation, int],
+        acceptance: Acceptance | None,
+    ) -> Callable[[], dict[Generation, list[int]]]:
+        first.outputs, drafting = np.array(last_rows or [0], np.int32), list(counts)
+        positions = first.rows[first.outputs, POSITION].tolist()
+        later = [
+            self._round(counts, positions, number) for number in range(1, max(counts.values(), default=0))
+        ]
         samplings = [sampling_for(batch, drafting) for batch in (first, *later)] if counts else []
         for sampling in samplings:
             sampling.top_k_seed[:, 3] += 1
             if self._session.has_own_vocabulary:
                 # The target's noise goes by its own token ids, so the best that the head can do is be greedy.
                 sampling.temperature_top_p[:, 0] = 0
-        drawn = self._session.draft(self._cache, first, later, samplings).T.tolist()
-        return {each: tokens[: counts[each]] for each, tokens in zip(drafting, drawn, strict=False)}
+        wait = self._session.draft(self._cache, first, later, samplings, acceptance)
+        return lambda: {
+            each: own[: counts[each]] for each, own in zip(counts, wait() if counts else (), strict=True)
+        }
 
-    def _round(self, counts: Mapping[Generation, int], number: int) -> Batch:
+    def _round(self, counts: Mapping[Generation, int], first_positions: list[int], number: int) -> Batch:
         """A row for each generation with the last round's token, or padding if it wants no more."""
         rows, first_page = [], 0
         for i, (each, count) in enumerate(counts.items()):
-            position = len(each.tokens) - 2 + number if number < count else -1
-            rows.append(run_rows([~i], position, first_page, -1, position + 1))
+            position = first_positions[i] + number if number < count else -1
+            rows.append(run_rows([~proposal_slot(number - 1, i)], position, first_page, -1, position + 1))
             first_page += len(each.pages)
-        return self._in_own_pages(
-            batch_of(rows, [each.pages for each in counts], range(len(rows)), len(rows))
-        )
+        pages = [each.pages for each in counts]
+        return self._in_own_pages(batch_of(rows, pages, range(len(rows)), len(rows)))
 
     def _in_own_pages(self, batch: Batch) -> Batch:
         """A copy for the head's cache, whose pages have one part."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..generation import Generation
-from ..packing import Packed
+from ..packing import Packed, pack
 from ..sampling import Draw
 from ..scheduler import Schedule, Scheduler
 
@@ -37,17 +37,22 @@ class Speculation:
     streams: tuple[int, ...] = ()
     #: The parts of a page that must stay with their sequence, whatever their window.
     pinned_parts: tuple[int, ...] = ()
-    #: Whether the next forward pass may be queued before the latest step's tokens are read.
-    allows_queueing = True
 
-    def propose(
-        self, scheduler: Scheduler[Generation], schedule: Schedule[Generation], ahead: bool
-    ) -> Mapping[Generation, Sequence[int]]:
-        """Returns tokens to add to a scheduled step, for which it has reserved rows and pages.
+    def pack(
+        self, scheduler: Scheduler[Generation], schedule: Schedule[Generation], unread: Packed | None
+    ) -> Packed:
+        """Packs a scheduled step, with proposals for which it reserves rows and pages.
 
-        `ahead` means that the step before has not been read yet.
+        If the step is queued ahead, `unread` is the one before, and `resume` follows that one's commit.
         """
-        return {}
+        return pack(schedule, {})
+
+    def allows_queueing(self, scheduler: Scheduler[Generation], step: Packed) -> bool:
+        """Whether the next step may be packed before this one's tokens are read."""
+        return True
+
+    def resume(self, step: Packed) -> None:
+        """Fills in what the host did not know about a step when it was queued ahead."""
 
     def accept(
         self,

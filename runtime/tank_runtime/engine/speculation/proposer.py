@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from ...device.batch import Acceptance
 from ..generation import Generation
 from ..packing import Packed
 
@@ -17,6 +18,8 @@ class Proposer:
     pinned_parts: tuple[int, ...] = ()
     #: Whether its last proposals took longer than most, because it first had to read what it had missed.
     caught_up = False
+    #: Whether it has `propose_ahead`.
+    runs_ahead = False
 
     def offer(self, generation: Generation, most: int) -> Sequence[int]:
         """Returns a grade for each token that it could propose now. Acceptance is measured by grade."""
@@ -30,8 +33,18 @@ class Proposer:
         """Returns up to so many tokens for each generation, which has the pages for them."""
         raise NotImplementedError
 
+    def propose_ahead(
+        self, counts: Mapping[Generation, int], unread: Packed, acceptance: Acceptance
+    ) -> Callable[[], dict[Generation, list[int]]]:
+        """Proposes on the device, from a step that the host has not read. The result waits for the tokens.
+
+        It puts exactly so many tokens for each generation into their `proposal_slot`s. `acceptance` has
+        a source for each generation.
+        """
+        raise NotImplementedError
+
     def observe(self, step: Packed) -> None:
-        """Is called after each step, once the generations have their new tokens."""
+        """Is called once a step's generations have their new tokens, unless `propose_ahead` had that step."""
 
     def forget(self, generation: Generation) -> None:
         """Frees what it holds for a generation that has ended."""

@@ -105,21 +105,22 @@ class StateCache:
                 for page in range(manager.first_needed_page(start), first):
                     self._give_back(sequence, [page * parts + part for part in manager.parts])
 
-    def settle(self, sequence: Sequence) -> None:
-        """After a step with proposals, keeps the state of the accepted ones and frees the others' pages."""
+    def keep_accepted(self, sequence: Sequence) -> None:
+        """After a step with proposals, keeps the state of those that were accepted."""
         # A state that cannot rewind was not written for proposals. It computes them in the next step.
         if self.can_rewind:
             self.advance(sequence, len(sequence.tokens) - 1)
-        self._shrink(sequence, -(-sequence.computed // self._page_size))
 
-    def release(self, sequence: Sequence) -> None:
-        self._shrink(sequence, 0)
-        sequence.computed = 0
-
-    def _shrink(self, sequence: Sequence, pages: int) -> None:
+    def trim(self, sequence: Sequence) -> None:
+        """Frees its pages beyond the computed tokens."""
+        pages = -(-sequence.computed // self._page_size)
         self.pool.release(sequence.pages[pages * self.pool.parts :])
         del sequence.pages[pages * self.pool.parts :]
         sequence.capacity = pages * self._page_size
+
+    def release(self, sequence: Sequence) -> None:
+        sequence.computed = 0
+        self.trim(sequence)
 
     def _give_back(self, sequence: Sequence, places: list[int]) -> None:
         self.pool.release([sequence.pages[place] for place in places])

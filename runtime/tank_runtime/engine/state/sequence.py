@@ -22,7 +22,7 @@ class Sequence:
 
     __slots__ = (
         "adapter", "arrival", "cache_salt", "cached_tokens", "capacity", "computed", "first_wanted", "group",
-        "keys", "limit", "pages", "pending_row", "tokens", "valid_until", "wants_logits",
+        "keys", "limit", "pages", "pending_proposals", "pending_row", "tokens", "valid_until", "wants_logits",
     )  # fmt: skip
 
     def __init__(self, tokens: list[int], adapter: int = -1, cache_salt: bytes = b"") -> None:
@@ -31,6 +31,8 @@ class Sequence:
         self.limit = ENDLESS
         #: The output row in which the device is drawing its next token, or None.
         self.pending_row: int | None = None
+        #: How many proposals that step checks. Each that is accepted adds one more token.
+        self.pending_proposals = 0
         #: The caller wants a result for each position from this one on, so no cache can supply them.
         self.first_wanted = ENDLESS
         #: Whether those results are logits, of which a step makes only a limited number.

@@ -103,6 +103,11 @@ def feed(op: ops.Feed, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch("rows.feed", [ceil_div(fields, 256)], **vars(t), fields=fields, BLOCK=256)
 
 
+def accept(op: ops.Accept, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    count, sizes = t.values.shape[0], {"MOST": op.most, "WIDTH": next_power_of_2(op.most), "BLOCK": 32}
+    r.launch("speculation.accept", [ceil_div(count, 32)], **vars(t), count=count, **sizes)
+
+
 def trim(op: ops.Trim, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch("sampling.trim", [t.logits.shape[0]], **vars(t), VOCAB=op.vocab_size, BLOCK=4096, WARPS=16)
 
@@ -145,6 +150,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Embedding: embedding,
     ops.Experts: experts.plan,
     ops.Feed: feed,
+    ops.Accept: accept,
     ops.GateInput: gate_input,
     ops.Join: join,
     ops.LatentAttention: latent_attention.plan,
