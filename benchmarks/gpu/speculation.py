@@ -39,20 +39,22 @@ class Replay(Proposer):
         }
 
 
-def check(model: tank_runtime.Model) -> None:
+def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
+    """Checks replies with the head's proposals, and with ones that are mostly right. Returns the latter's."""
     prompt = sweeps.RANDOM.integers(model.vocab_size, size=200).tolist()
     plain = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
-    speculation = model.engine.speculation = Speculator(Replay(prompt + plain), 4)
-    speculation.draft_budget = None
-    reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
-    accepted = speculation.counts.accepted
-    error = throughput.token_error(model, prompt, reply)
-    same = next(
-        (i for i, pair in enumerate(zip(plain, reply, strict=True)) if pair[0] != pair[1]), len(reply)
-    )
-    print(f"{accepted} accepted, the first {same} tokens as without, a token error of {error:.3f}")
-    if not (accepted and error <= throughput.TOLERANCE):
-        sys.exit("The reply is wrong.")
+    replay = Speculator(Replay(prompt + plain), 4)
+    for speculation in (with_head, replay):
+        model.engine.speculation, speculation.draft_budget = speculation, None
+        reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
+        counts, error = speculation.counts, throughput.token_error(model, prompt, reply)
+        same = next((i for i, token in enumerate(reply) if token != plain[i]), len(reply))
+        print(f"{counts.accepted} of {counts.proposed} accepted, the first {same} tokens as without")
+        if error > throughput.TOLERANCE or not counts.proposed:
+            sys.exit(f"The reply is wrong: its token error is {error:.3f}.")
+    if not replay.counts.accepted:
+        sys.exit("No proposal was accepted.")
+    return replay
 
 
 def build_head(bundle: Path, head: Path) -> None:
@@ -69,15 +71,16 @@ def measure(bundle: Path) -> None:
     engine.speculation = Speculation()
     plain = sweeps.step_ms(model, 1)
     print(f"a plain step: {plain:.2f} ms")
-    check(model)
-    for name, speculation, counts, goal in (
-        ("checking", engine.speculation, (1, 4, 7), 1.15),
-        ("EAGLE-3 with", with_head, (2, 3, 4), 1.45),
+    for name, speculation, ahead, counts, goal in (
+        ("checking", check(model, with_head), False, (1, 4, 7), "1.12 for 4"),
+        ("EAGLE-3, waiting for the host, with", with_head, False, (3,), "none"),
+        ("EAGLE-3 with", with_head, True, (2, 3, 4), "1.3 for 3"),
     ):
         for count in counts:
-            engine.speculation, speculation.draft_tokens, speculation.draft_budget = speculation, count, None
+            engine.speculation = speculation
+            speculation.draft_tokens, speculation.proposer.runs_ahead = count, ahead
             took = sweeps.step_ms(model, 1)
-            print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal {goal})")
+            print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal: {goal})")
 
 
 def main() -> None:
