@@ -230,7 +230,8 @@ class Session:
     def _plan_sampling(self, given: Arrays, outputs: int, edits: int, on_device: bool) -> Plan:
         shapes: Shapes = {name: (outputs, *array.shape[1:]) for name, array in given.items()}
         shapes |= {"logits": (outputs, self.model.vocab_size), "tokens": (outputs,), "logprobs": (outputs,)}
-        calls, logits, wanted = [], "logits", {"tokens": np.int32, "logprobs": np.float32}
+        calls, logits = [], "logits"
+        wanted: dict[str, type] = {"tokens": np.int32, "logprobs": np.float32}
         for entry, arguments in (("constrain", ["edit_tokens", "edits", "mask"]), ("trim", ["min_p_gap"])):
             if arguments[0] in given:
                 calls.append(Call(self.program, entry, [logits, *arguments], [logits := f"{entry}ed"]))

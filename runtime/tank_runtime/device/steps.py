@@ -70,7 +70,7 @@ class Plan:
 
 
 class CalledSteps:
-    """Calls the entry points one by one. This is all that a VMFB without tuned kernels offers."""
+    """Calls the entry points one by one. A VMFB without tuned kernels offers only that, and cannot draft."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -91,7 +91,7 @@ class CalledSteps:
             n: self._program.device.upload(a, "f32" if a.dtype.kind == "f" else "i32")
             for n, a in given.items()
         }
-        for program, entry, arguments, results, scalars in plan.calls:
+        for program, entry, arguments, results, scalars, _ in plan.calls:
             operands = (plan.held[name] if name in plan.held else views[name] for name in arguments)
             views |= zip(results, program.run(entry, *operands, *scalars), strict=True)
         wanted = {

@@ -54,6 +54,13 @@ class Engine:
     the device. Sampling is queued apart, once the host knows the penalties and masks.
     """
 
+    scheduler: Scheduler[Generation]
+    #: The forward pass of the next step, if that was queued ahead.
+    _queued: _Forward | None
+    _live: set[Generation]
+    #: The generations that have ended since the last commit, in order.
+    _ended: dict[Generation, None]
+
     def __init__(
         self,
         session: Session,
@@ -271,12 +278,8 @@ class Engine:
     def _reset(self) -> None:
         model, pages, pinned = self._session.model, self._cache.pages, self.speculation.pinned_parts
         state = StateCache(model, pages, self._step_tokens, self._prefix_cache, pinned)
-        self.scheduler: Scheduler[Generation] = Scheduler(state, self._max_batch, self._step_tokens)
-        self._masks = LateMasks()
-        self._queued: _Forward | None = None
-        self._live: set[Generation] = set()
-        #: The generations that have ended since the last commit, in order.
-        self._ended: dict[Generation, None] = {}
+        self.scheduler = Scheduler(state, self._max_batch, self._step_tokens)
+        self._masks, self._queued, self._live, self._ended = LateMasks(), None, set(), {}
         self.speculation.reset()
 
     def _fail_all(self, cause: BaseException) -> None:

@@ -39,7 +39,7 @@ def prompt_readers(session: Session, cache: Cache, packed: Packed) -> list[Promp
     runs += [run for run in packed.runs if run.generation.wanted_end]
     if not runs:
         return []
-    scored, pooled = {}, {}
+    scored, pooled = dict[Generation, range](), dict[Generation, range]()
     for run in runs:
         each, offset = run.generation, run.row - run.start
         if rows := range(offset + max(each.first_wanted, run.start), offset + min(each.wanted_end, run.end)):

@@ -173,7 +173,7 @@ def _sources(step: Packed) -> NDArray[np.int32]:
     """For each row, its sequence's first output in the unread step, if that step checks proposals for it."""
     sources = np.full(len(step.batch.rows), -1, np.int32)
     for generation, rows in step.spans():
-        if generation.pending_proposals:
+        if generation.pending_proposals and generation.pending_row is not None:
             sources[rows] = generation.pending_row
     return sources
 
