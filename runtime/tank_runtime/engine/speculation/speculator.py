@@ -69,10 +69,10 @@ class Speculator(Speculation):
         checked = _proposals_by_output(unread)
         acceptance = Acceptance(checked, np.array([each.pending_row for each in drafts.counts], np.int32))
         drafts.collect = self.proposer.propose_ahead(drafts.counts, unread, acceptance)
-        counts = enumerate(drafts.counts.items())
-        step = pack(
-            schedule, {each: [~proposal_slot(r, i) for r in range(count)] for i, (each, count) in counts}
-        )
+        slots = {}
+        for i, (each, count) in enumerate(drafts.counts.items()):
+            slots[each] = [~proposal_slot(round_, i) for round_ in range(count)]
+        step = pack(schedule, slots)
         if self._current.counts:
             step.batch.acceptance = Acceptance(checked, _sources(step))
         return step
@@ -128,9 +128,8 @@ class Speculator(Speculation):
         wanted: Mapping[Generation, int] = {each: len(grades) for each, grades in offers.items()}
         if budget and offers:
             wanted = budget.choose(offers, len(ready))
-        return _Drafts(
-            offers, {each: room for each, n in wanted.items() if (room := scheduler.reserve(each, n))}
-        )
+        counts = {each: room for each, count in wanted.items() if (room := scheduler.reserve(each, count))}
+        return _Drafts(offers, counts)
 
     def _start_checking(self) -> None:
         """Counts the time until now as that of proposing."""
@@ -144,9 +143,8 @@ class Speculator(Speculation):
                 pairs = enumerate(zip(new, run.proposals, strict=False))
                 right = next((i for i, (token, guess) in pairs if token != guess), len(run.proposals))
                 if budget and not run.generation.finish_reason:
-                    budget.record_acceptance(
-                        self._current.offers[run.generation][: len(run.proposals)], right
-                    )
+                    grades = self._current.offers[run.generation]
+                    budget.record_acceptance(grades[: len(run.proposals)], right)
                 gained, rounds = gained + len(new) - 1, max(rounds, len(run.proposals))
                 self.counts.proposed += len(run.proposals)
         self.counts.accepted += gained

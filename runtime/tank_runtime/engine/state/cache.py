@@ -102,8 +102,9 @@ class StateCache:
         for manager in self._releasing:
             first, parts = manager.first_needed_page(end), self.pool.parts
             if first and sequence.pages[(first - 1) * parts + manager.parts[0]]:
-                for page in range(manager.first_needed_page(start), first):
-                    self._give_back(sequence, [page * parts + part for part in manager.parts])
+                # The pool evicts a list from its end, and here the oldest pages are the least useful.
+                passed = reversed(range(manager.first_needed_page(start), first))
+                self._give_back(sequence, [page * parts + part for page in passed for part in manager.parts])
 
     def keep_accepted(self, sequence: Sequence) -> None:
         """After a step with proposals, keeps the state of those that were accepted."""

@@ -71,11 +71,8 @@ class WindowedState(PagedState):
         return (computed + 1 - self._window) // self.page_size if computed >= self._window else 0
 
     def longest_hit(self, cached: list[bool], limit: int) -> int:
-        for page in reversed(range(limit)):
-            if page < self.first_needed_page(limit * self.page_size):
-                break
-            if not cached[page]:
-                limit = page
+        while not all(needed := cached[(first := self.first_needed_page(limit * self.page_size)) : limit]):
+            limit = first + needed.index(False)
         return limit
 
 
