@@ -101,7 +101,8 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     for name, experts in cases.expert_ops(fp8, int8_inputs=on_cpu).items():
         yield from _by_rows(f"experts {name}", experts, cases.expert_operands(experts, max(_ROWS)))
     for name, attention in cases.attention_ops(fp8).items():
-        for batch in (*cases.BATCHES, cases.LONG_BATCH):
+        has_large_tiles = isinstance(attention, ops.Attention) and attention.dtype != "f32"
+        for batch in [*cases.BATCHES, cases.LONG_BATCH] if has_large_tiles else cases.BATCHES:
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
         # A long list of pages selects the kernel for large batches.
         operands = cases.attention_operands(attention, "decode")
