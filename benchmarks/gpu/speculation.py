@@ -17,7 +17,7 @@ from pathlib import Path
 
 import tank_runtime
 from benchmarks.common.gpu_bundles import chosen_bundles
-from benchmarks.gpu import sweeps
+from benchmarks.common.steps import RANDOM, step_time
 from benchmarks.serving import throughput
 from tank_runtime.engine.speculation import Proposer, Speculation, Speculator
 
@@ -41,7 +41,7 @@ class Replay(Proposer):
 
 def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
     """Checks replies with the head's proposals, and with ones that are mostly right. Returns the latter's."""
-    prompt = sweeps.RANDOM.integers(model.vocab_size, size=200).tolist()
+    prompt = RANDOM.integers(model.vocab_size, size=200).tolist()
     plain = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
     replay = Speculator(Replay(prompt + plain), 4)
     for speculation in (with_head, replay):
@@ -69,7 +69,7 @@ def measure(bundle: Path) -> None:
     model = tank_runtime.load(bundle, 200, random_weights=0, speculate=bundle.with_name("eagle3"))
     engine, with_head = model.engine, model.engine.speculation
     engine.speculation = Speculation()
-    plain = sweeps.step_ms(model, 1)
+    plain = step_time(model, 1).median
     print(f"a plain step: {plain:.2f} ms")
     for name, speculation, ahead, counts, goal in (
         ("checking", check(model, with_head), False, (1, 4, 7), "1.12 for 4"),
@@ -79,7 +79,7 @@ def measure(bundle: Path) -> None:
         for count in counts:
             engine.speculation = speculation
             speculation.draft_tokens, speculation.proposer.runs_ahead = count, ahead
-            took = sweeps.step_ms(model, 1)
+            took = step_time(model, 1).median
             print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal: {goal})")
 
 
@@ -88,7 +88,7 @@ def main() -> None:
         if not (head := bundle.with_name("eagle3")).exists():
             build_head(bundle, head)
 
-    builds = {"fp8": ("llama-3.1-8b", {"quant": "fp8", "kv_dtype": "fp8"})}
+    builds = {"fp8-kv": ("llama-3.1-8b", {"quant": "fp8", "kv_dtype": "fp8"})}
     for bundle in chosen_bundles(__doc__, builds, add_head):
         measure(bundle)
 
