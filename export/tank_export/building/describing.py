@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from sharktank_like.drafters.base import TARGET_IDS
 from sharktank_like.families import FAMILIES
 from sharktank_like.formats.base import SmallFloat
 from sharktank_like.layers import DeltaNet, Experts
@@ -58,6 +59,8 @@ def _seedings(checkpoint: Checkpoint) -> dict[str, Seeding]:
             seedings[owner + SCALE] = Seeding("uniform", spread / stored.seeded_rms)
             if stored.dtype in FP8:
                 seedings[owner + CODES] = Seeding("normal", stored.seeded_rms)
+    if TARGET_IDS in checkpoint.tensors:
+        seedings[TARGET_IDS] = Seeding("indices", checkpoint.tensors[TARGET_IDS].type.shape[0])
     return seedings
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
+from sharktank_like.drafters.base import TARGET_IDS
 from sharktank_like.sources.source import Source
 from support.adapters import write_adapter
 from support.family_toys import seeded_tokens, write_family
@@ -22,6 +23,7 @@ from tank_export.building.api import build_quickly
 from tank_export.building.heads import own_head
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.batch import TOP_LOGPROB
+from tank_runtime.device.seeded import seeded_weights
 from tank_runtime.engine import Request
 from tank_runtime.engine.speculation.draft_budget import DraftBudget, StepTiming
 from tank_runtime.engine.speculation.ngram import Ngram
@@ -109,6 +111,11 @@ def eagle(toy_bundle, tmp_path_factory):
     folder = tmp_path_factory.mktemp("eagle") / "head"
     write_eagle(folder, authors=True)
     return tank_export.build_head(folder, toy_bundle(), folder.with_name("bundle"))
+
+
+def test_a_seeded_head_proposes_tokens_that_exist(eagle):
+    ids = seeded_weights(read_manifest(eagle).head.parameters, 0)[TARGET_IDS].view(np.int32)
+    assert ids.tolist() == list(range(DRAFT_VOCAB))
 
 
 @pytest.mark.parametrize("kind", ["ngram", "itself", "another model", "eagle"])
