@@ -159,7 +159,10 @@ def store(
         outputs, inputs = shapes[name]
         rounding.check_shape(name, inputs, form)
         if not form.can_stack(rows := outputs // checkpoint.config.stacks.get(name, 1)) and rows < outputs:
-            raise OptionError(f"{form.storage} cannot hold the experts of {name}, of {rows} rows. Use fp8.")
+            raise OptionError(
+                f"The experts of {name} have {rows} rows each, which does not suit {form.in_words()}. "
+                "Use --quant fp8."
+            )
         for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE, ORDER):
             tensors.pop(name + suffix, None)
         errors.pop(name, None)

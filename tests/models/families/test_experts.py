@@ -104,6 +104,11 @@ def test_fp8_experts_keep_their_codes(qwen, tmp_path, name, caplog):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_rounds_the_experts_and_leaves_the_router(qwen, tmp_path, scheme):
+    if scheme == "fp8-block":
+        with pytest.raises(OptionError, match="ffn_gate_exps have 64 rows each"):
+            tank_export.convert(qwen.folder, tmp_path / "out.irpa", quant=scheme)
+        model = write_family(tmp_path / "in", "qwen3_moe", moe_intermediate_size=128, hidden_size=128)
+        qwen = SimpleNamespace(folder=tmp_path / "in", model=model)
     (tmp_path / "text").write_text("The quick brown fox jumps over the lazy dog. " * 20)
     file = tank_export.convert(
         qwen.folder, tmp_path / "out.irpa", quant=scheme, calibration=tmp_path / "text"
@@ -172,7 +177,7 @@ def test_the_portable_body_computes_the_same(oss, tmp_path, monkeypatch):
     assert distance(tank_runtime.load(bundle).logits(TOKENS), oss.logits) < 1e-4
 
 
-def test_an_adapter_is_applied_to_attention_and_refused_for_experts(oss, qwen, tmp_path):
+def test_an_adapter_is_applied_to_attention_and_refused_if_it_does_not_fit_an_expert(oss, tmp_path):
     adapter = write_adapter(
         oss.model, tmp_path / "a", r=4, lora_alpha=32, target_modules=["q_proj", "o_proj"]
     )
@@ -183,7 +188,7 @@ def test_an_adapter_is_applied_to_attention_and_refused_for_experts(oss, qwen, t
         name.replace("self_attn.o_proj", "mlp.experts.2.down_proj"): t.clone() for name, t in tensors.items()
     }
     save_file(moved, adapter.folder / "adapter_model.safetensors")
-    with pytest.raises(SourceError, match=r"experts\.2\.down_proj belongs to a router or its experts"):
+    with pytest.raises(SourceError, match=r"experts\.2\.down_proj\.lora_A has the shape \[4, 192\]"):
         tank_runtime.load(oss.bundle, adapters={"a": adapter.folder})
 
 
