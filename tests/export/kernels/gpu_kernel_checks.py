@@ -40,7 +40,7 @@ def run(op, operands, table=None):
     return recorder.outputs
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 20, 33, 70, 200, 260] if ON_GPU else [1, 2, 3, 33, 70, 260])
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 20, 33, 70, 130, 260] if ON_GPU else [1, 2, 3, 33, 70, 260])
 @pytest.mark.parametrize("name", LINEARS)
 def test_linear(name, rows):
     op = LINEARS[name]

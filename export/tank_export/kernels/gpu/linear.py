@@ -153,6 +153,15 @@ def finish(y, m, live, n, tile, bias, delta, has_delta, residual, out, C: tl.con
 
 
 @triton.jit
+def _under_blocks(weights, scale, n, start, M: tl.constexpr):
+    """Scales the columns from `start` on. A thread's 8 adjacent weights share one load of their scale."""
+    RUNS: tl.constexpr = weights.shape[1] // 8
+    across = tl.minimum(start + 8 * tl.arange(0, RUNS), M.inputs - 1) // M.block_columns
+    scales = tl.load(scale + n[:, None] // M.block_rows * tl.cdiv(M.inputs, M.block_columns) + across)
+    return (weights.reshape(n.shape[0], RUNS, 8) * scales[:, :, None]).reshape(weights.shape)
+
+
+@triton.jit
 def row_products(
     inputs, norm, order, weight, scale, n,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
@@ -171,8 +180,7 @@ def row_products(
         for segment in tl.static_range(len(segments)):
             weights = widen(segments[segment]).to(tl.float32)
             if M.scaling == "block":
-                block = n[:, None] // M.block_rows * tl.cdiv(M.inputs, M.block_columns) + k // M.block_columns
-                weights *= load_if(scale + block, k < SPAN, EVEN)
+                weights = _under_blocks(weights, scale, n, start, M)
             updated = ()
             for i in tl.static_range(len(inputs)):
                 sums, squares = totals[i]

@@ -19,14 +19,13 @@ def interleave(op: ops.Linear, choice: Choice) -> Interleave:
     """The order in which the chosen kernel gets its input. A few rows get one where that costs no launch."""
     if choice.kernel == "many_rows":
         return low_bit.MANY_ROWS_ORDER
-    if choice.kernel == "few_rows" and op.format.group and (needs_rounding(op) or choice.tile.get("REORDER")):
+    if choice.kernel == "few_rows" and op.format.group and needs_rounding(op):
         return low_bit.FEW_ROWS_ORDER
     return None
 
 
 def _sizes(op: ops.Linear, choice: Choice, experts: int, sharing: int) -> dict[str, Any]:
     tile = dict(choice.tile)
-    tile.pop("REORDER", 0)
     sizes = tile.pop("BN"), tile.pop("K_WARPS", 1), tile.pop("BUFFERS", 0)
     return {"P": Product(op.in_features, *sizes, experts, sharing, bool(interleave(op, choice)))} | tile
 

@@ -114,11 +114,14 @@ class Tiles:
 
     def choices(self, op: Linear) -> Choices:
         """The kernel for each number of rows."""
-        choices: Choices = {1: Choice("matvec", self.linear(op, 1)), 2: Choice("matvec", self._two_rows(op))}
+        choices: Choices = {1: Choice("matvec", self.linear(op, 1))}
         if hopper.takes_codes(op, self.target):
             choices |= hopper.code_choices(op)
         else:
-            if hopper.takes_few_fp8_rows(op, self.target):
+            if op.format.group:
+                # Two rows share the decoding, which is most of the work. Other formats gain nothing by that.
+                choices[2] = choices[1]
+            elif hopper.takes_few_fp8_rows(op, self.target):
                 choices[8] = hopper.few_rows(op, 8)
             choices |= {limit: Choice("matmul", tile) for limit, tile in self._matmuls(op).items()}
         if widens(op):
@@ -132,9 +135,6 @@ class Tiles:
         return max(
             limit or 0 for limit, each in self.choices(op).items() if each.kernel in ("matvec", "few_rows")
         )
-
-    def _two_rows(self, op: Linear) -> Tile:
-        return self.linear(op, 1)
 
     def _matmuls(self, op: Linear) -> dict[int | None, Tile]:
         limits = ROW_LIMITS[1:]

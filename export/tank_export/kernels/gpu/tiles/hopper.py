@@ -41,7 +41,8 @@ def few_rows(op: ops.Linear, height: int) -> Choice:
     """About 4,000 warps keep the memory busy. A wider tile reads the input less often."""
     outputs = sum(op.out_features)
     width = 32 if outputs > 8192 or (height > 8 and outputs > 2048) else 16
-    warps = min(16, max(2, power_below(4096 * width // outputs)), max(1, power_below(op.in_features // 512)))
+    least, most = 2 if height <= 8 else 1, 16 if op.format.group else 8
+    warps = min(most, max(least, power_below(4096 * width // outputs)), power_below(op.in_features // 512))
     return Choice("few_rows", {"BM": height, "BN": width, "K_WARPS": warps, "WARPS": warps, "SPLITS": 1})
 
 
@@ -67,5 +68,6 @@ def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     fits = op.head_dim in (64, 128, 256, 512) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
     if not (target.warpgroups and fits) or 0 < op.softmax.window < _LEAST_WINDOW:
         return None
-    registers = 104 if op.cache.dtype.startswith("fp8") and op.head_dim < 256 else 56
+    # Widening fp8 keys takes registers from the warps that attend, which large heads cannot spare.
+    registers = (104 if op.head_dim < 256 else 72) if op.cache.dtype.startswith("fp8") else 56
     return {"BM": rows, "BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
