@@ -23,6 +23,15 @@ def toy(tmp_path_factory):
     return SimpleNamespace(folder=folder, model=write_toy(folder))
 
 
+@pytest.fixture(autouse=True)
+def toy_stays_as_it_is(request):
+    """A test that changed the shared toy would fail other tests, and only in some orders."""
+    model = request.getfixturevalue("toy").model if "toy" in request.fixturenames else None
+    before = model and {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    yield
+    assert not model or all(model.state_dict()[name].equal(each) for name, each in before.items())
+
+
 @pytest.fixture(scope="session")
 def toy_bundle(toy, tmp_path_factory):
     """Builds the toy once for all workers, for each set of options. Do not change the bundle that it returns.

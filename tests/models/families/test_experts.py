@@ -157,7 +157,7 @@ def test_what_gguf_or_a_format_cannot_hold_is_refused(tmp_path):
     write_family(tmp_path, "qwen3_moe", norm_topk_prob=False, moe_intermediate_size=40)
     with pytest.raises(OptionError, match="normalized = False"):
         tank_export.convert(tmp_path, tmp_path / "out.gguf")
-    with pytest.raises(OptionError, match=r"experts of blk\.0\.ffn_gate_exps, of 40 rows"):
+    with pytest.raises(OptionError, match=r"experts of blk\.0\.ffn_gate_exps have 40 rows"):
         tank_export.convert(tmp_path, tmp_path / "out.irpa", quant="int8")
 
 

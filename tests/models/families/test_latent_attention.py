@@ -45,9 +45,10 @@ def test_adapters(deep, tmp_path):
     model = tank_runtime.load(deep.bundle, adapters={"a": adapter.folder})
     assert distance(model.logits(TOKENS, adapter="a"), adapter.logits) < 1e-4
     assert distance(model.logits(TOKENS), adapter.logits) > 0.05
-    within = write_adapter(deep.model, tmp_path / "b", r=4, target_modules=["kv_b_proj"])
-    with pytest.raises(SourceError, match="kv_b_proj is applied within attention"):
-        tank_runtime.load(deep.bundle, adapters={"b": within.folder})
+    within = write_adapter(deep.model, tmp_path / "b", r=4, lora_alpha=32, target_modules=["kv_b_proj"])
+    model = tank_runtime.load(deep.bundle, adapters={"b": within.folder})
+    assert distance(model.logits(TOKENS, adapter="b"), within.logits) < 1e-4
+    assert distance(model.logits(TOKENS), within.logits) > 0.05
 
 
 @pytest.mark.parametrize("scheme", ["fp8-static", "int8"])

@@ -8,10 +8,10 @@ import tank_export
 import tank_runtime
 from support.adapters import write_adapter
 from support.family_toys import reference_logits, seeded_tokens, write_family
-from support.references import TOKENS, distance, greedy
+from support.references import TOKENS, distance, greedy, ours
 from tank_runtime.bundle import sizing
 from tank_runtime.engine import Request
-from tank_runtime.errors import CompileError, SourceError
+from tank_runtime.errors import CompileError
 
 LONG = seeded_tokens(70)
 
@@ -63,8 +63,8 @@ def test_an_adapter_on_the_delta_nets(net, tmp_path):
     assert distance(model.logits(TOKENS), adapter.logits) > 0.05
 
     file = tank_export.convert(net.folder, tmp_path / "toy.gguf")
-    with pytest.raises(SourceError, match=r"in_proj|out_proj"):
-        tank_export.convert(file, tmp_path / "merged.irpa", merge_lora=adapter.folder)
+    merged = tank_export.convert(file, tmp_path / "merged.irpa", merge_lora=adapter.folder)
+    assert distance(ours(merged), adapter.logits) < 1e-4
 
 
 def test_verify_passes_and_finds_a_fault_in_the_state(net, tank, tmp_path):

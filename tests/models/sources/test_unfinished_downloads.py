@@ -1,5 +1,6 @@
 """Zeros that a download left are refused by name, and the zeros of a real model are not."""
 
+import copy
 import random
 import shutil
 
@@ -36,7 +37,9 @@ def download(request, toy, tmp_path):
     if request.param in ("one file", "shards"):
         write_toy(tmp_path, max_shard_size="300KB" if request.param == "shards" else "1GB")
         return tmp_path, sorted(tmp_path.glob("*.safetensors"))[-2:][0]
-    write_foreign(tmp_path / "toy.gguf", toy.model, lambda _: gguf.GGMLQuantizationType[request.param])
+    write_foreign(
+        tmp_path / "toy.gguf", copy.deepcopy(toy.model), lambda _: gguf.GGMLQuantizationType[request.param]
+    )
     return tmp_path / "toy.gguf", tmp_path / "toy.gguf"
 
 

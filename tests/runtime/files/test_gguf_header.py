@@ -26,8 +26,8 @@ def path(tmp_path):
     def fill(writer):
         writer.add_token_list(["a", "bc"])
         writer.add_token_scores([0.0, -1.0])
-        writer.add_tensor("first", np.zeros((2, 32), np.float16))
-        writer.add_tensor("second", np.zeros((16, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+        writer.add_tensor("first", np.ones((2, 32), np.float16))
+        writer.add_tensor("second", np.ones((16, 34), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q8_0)
 
     return write(tmp_path / "model.gguf", fill)
 
