@@ -4,6 +4,7 @@ import copy
 import itertools
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +30,7 @@ UP = "blk.1.ffn_up"
 @pytest.fixture(scope="module")
 def toy(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
-    return folder, write_toy(folder).requires_grad_(False)
+    return SimpleNamespace(folder=folder, model=write_toy(folder).requires_grad_(False))
 
 
 def converted(folder, **options):
@@ -68,8 +69,8 @@ def fake_quantized(x, scheme, kind):
 def test_weights_are_rounded_as_the_scheme_says(toy, scheme, fp8, monkeypatch):
     monkeypatch.setattr("sharktank_like.quantize.rounding.CHUNK", 1000)
     kind = ml_dtypes.float6_e3m2fn if scheme == "fp6" else getattr(ml_dtypes, f"float8_e4m3{fp8}")
-    expected = fake_quantized(toy[1].model.layers[1].mlp.up_proj.weight, scheme, kind)
-    assert torch.equal(values(converted(toy[0], quant=scheme, fp8_format=fp8), UP), expected)
+    expected = fake_quantized(toy.model.model.layers[1].mlp.up_proj.weight, scheme, kind)
+    assert torch.equal(values(converted(toy.folder, quant=scheme, fp8_format=fp8), UP), expected)
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-pow2", "fp8-block", "fp8-weight"])
@@ -77,7 +78,7 @@ def test_logits_are_those_of_transformers_with_the_same_rounding(toy, scheme):
     def rounded(x, scheme=scheme):
         return fake_quantized(x, scheme, ml_dtypes.float8_e4m3fn)
 
-    model, tokens = copy.deepcopy(toy[1]), TOKENS[:8]
+    model, tokens = copy.deepcopy(toy.model), TOKENS[:8]
     for linear in model.model.layers.modules():
         if isinstance(linear, torch.nn.Linear):
             linear.weight.data = rounded(linear.weight)
@@ -85,23 +86,23 @@ def test_logits_are_those_of_transformers_with_the_same_rounding(toy, scheme):
                 linear.register_forward_pre_hook(
                     lambda _, inputs: rounded(inputs[0], scheme.removesuffix("-block"))
                 )
-    logits = eager.logits(Transformer(converted(toy[0], quant=scheme)), tokens)
+    logits = eager.logits(Transformer(converted(toy.folder, quant=scheme)), tokens)
     torch.testing.assert_close(logits, model(torch.tensor([tokens])).logits[0], atol=1e-4, rtol=0)
 
 
 def test_head_quant_covers_the_embedding_and_the_head_and_none_widens_them(toy):
-    checkpoint = converted(toy[0], head_quant="fp8")
+    checkpoint = converted(toy.folder, head_quant="fp8")
     assert UP + ".weight" in checkpoint.tensors
     widened = quantize.dequantize(checkpoint, "f32")
-    assert widened.tensors.keys() == open_source(toy[0]).tensors.keys()
-    for name, table in (("token_embd", toy[1].model.embed_tokens), ("output", toy[1].lm_head)):
+    assert widened.tensors.keys() == open_source(toy.folder).tensors.keys()
+    for name, table in (("token_embd", toy.model.model.embed_tokens), ("output", toy.model.lm_head)):
         expected = fake_quantized(table.weight, "fp8", ml_dtypes.float8_e4m3fn)
         assert torch.equal(widened.tensors[name + ".weight"].load(), expected)
     torch.testing.assert_close(*(eager.logits(Transformer(c), TOKENS) for c in (checkpoint, widened)))
 
 
 def test_calibration_sees_what_transformers_sees(toy):
-    model, seen = copy.deepcopy(toy[1]), {}
+    model, seen = copy.deepcopy(toy.model), {}
     layer = model.model.layers[1]
     for key, linear in {"attn_qkv": layer.self_attn.k_proj, "ffn_down": layer.mlp.down_proj}.items():
         linear.register_forward_pre_hook(
@@ -109,14 +110,14 @@ def test_calibration_sees_what_transformers_sees(toy):
         )
     cache = model(torch.tensor([TOKENS]), use_cache=True).past_key_values
     seen["blk.1"] = max(cache.layers[1].keys.abs().max(), cache.layers[1].values.abs().max())
-    calibration = Calibration(open_source(toy[0]), [TOKENS[:5], TOKENS, TOKENS[:9]], moments=False)
+    calibration = Calibration(open_source(toy.folder), [TOKENS[:5], TOKENS, TOKENS[:9]], moments=False)
     assert {key: calibration.range(key) for key in seen} == pytest.approx(
         {k: v.item() for k, v in seen.items()}, rel=1e-4
     )
 
 
 def test_calibration_holds_one_layer_at_a_time(toy):
-    source, alive, together = open_source(toy[0]), weakref.WeakValueDictionary(), []
+    source, alive, together = open_source(toy.folder), weakref.WeakValueDictionary(), []
 
     def tracked(name):
         def note(tensor):
@@ -132,7 +133,7 @@ def test_calibration_holds_one_layer_at_a_time(toy):
 
 
 def test_fn_becomes_fnuz_without_loss(toy):
-    fn = converted(toy[0], quant="fp8-static", fp8_format="fn")
+    fn = converted(toy.folder, quant="fp8-static", fp8_format="fn")
     every_code = torch.tensor([code for code in range(256) if code & 0x7F != 0x7F], dtype=torch.uint8)
     codes = every_code.repeat(61)[: 160 * 96].reshape(160, 96).view(torch.float8_e4m3fn)
     fn = with_tensor(fn, UP + ".weight:qs", codes)
@@ -146,14 +147,14 @@ def test_fn_becomes_fnuz_without_loss(toy):
 
 
 def test_fnuz_becomes_fn_with_its_largest_codes_intact(toy):
-    fnuz = converted(toy[0], quant="fp8-static", fp8_format="fnuz")
+    fnuz = converted(toy.folder, quant="fp8-static", fp8_format="fnuz")
     error = values(quantize.convert_fp8(fnuz, "fp8_fn"), UP) - values(fnuz, UP)
     assert error.abs().max() <= 1.001 * 2.0**-10 * fnuz.tensors[UP + ".weight:d"].load()
 
 
 @pytest.mark.parametrize(("fp8", "largest"), [("fn", 448), ("fnuz", 240)])
 def test_an_activation_far_above_the_calibrated_range_is_clamped(toy, fp8, largest):
-    checkpoint = converted(toy[0], quant="fp8-static", fp8_format=fp8)
+    checkpoint = converted(toy.folder, quant="fp8-static", fp8_format=fp8)
     op = ops.Linear(96, (160,), checkpoint.weight_format(UP), "f32", "f32")
     weight, scale, input_scale = (
         checkpoint.tensors[UP + suffix].load() for suffix in (".weight:qs", ".weight:d", ".q_input:rscale")
@@ -172,7 +173,7 @@ def test_an_activation_far_above_the_calibrated_range_is_clamped(toy, fp8, large
 
 
 def test_q_k_and_v_share_an_input_scale_and_keep_their_weight_scales(toy):
-    checkpoint, seen = converted(toy[0], quant="fp8-static"), {}
+    checkpoint, seen = converted(toy.folder, quant="fp8-static"), {}
     names = [f"blk.0.attn_{name}" for name in "qkv"]
     assert len({checkpoint.tensors[name + ".weight:d"].load().item() for name in names}) == 3
     (scale,) = {checkpoint.tensors[name + ".q_input:rscale"].load().item() for name in names}
@@ -184,7 +185,7 @@ def test_q_k_and_v_share_an_input_scale_and_keep_their_weight_scales(toy):
 
 @pytest.mark.parametrize("kv_dtype", ["fp8_fn", "f16"])
 def test_the_cache_is_written_divided_by_its_scale_and_read_multiplied(toy, kv_dtype):
-    checkpoint, seen = converted(toy[0], kv_dtype="fp8"), {}
+    checkpoint, seen = converted(toy.folder, kv_dtype="fp8"), {}
     checkpoint = with_tensor(checkpoint, "blk.0.kv_cache.quantizer:rscale", torch.tensor(0.05))
     model = Transformer(
         checkpoint, Numerics(kv_dtype=kv_dtype), observer=lambda s, *r: seen.update({s: r[2]})
@@ -199,14 +200,14 @@ def test_the_cache_is_written_divided_by_its_scale_and_read_multiplied(toy, kv_d
 
 def test_a_calibration_file_is_used_in_any_encoding(toy, tmp_path):
     def scales(**options):
-        checkpoint = converted(toy[0], quant="fp8-static", **options)
+        checkpoint = converted(toy.folder, quant="fp8-static", **options)
         return [t.load().item() for name, t in checkpoint.tensors.items() if name.endswith(":rscale")]
 
     for encoding in ("utf-8", "utf-16"):
         (tmp_path / encoding).write_text("Déjà vu.\nAgain.", encoding=encoding)
     assert scales(calibration=tmp_path / "utf-8") == scales(calibration=tmp_path / "utf-16") != scales()
     with pytest.raises(OptionError, match="--calibration has no effect"):
-        converted(toy[0], quant="none", calibration=tmp_path / "utf-8")
+        converted(toy.folder, quant="none", calibration=tmp_path / "utf-8")
 
 
 def test_calibration_without_a_tokenizer_says_so(tmp_path):
@@ -218,16 +219,16 @@ def test_calibration_without_a_tokenizer_says_so(tmp_path):
 
 @pytest.mark.parametrize("scheme", ["fp8", "fp8-pow2", "fp6"])
 def test_zero_and_tiny_rows_stay_finite(toy, scheme):
-    weight = toy[1].model.layers[1].mlp.up_proj.weight.clone()
+    weight = toy.model.model.layers[1].mlp.up_proj.weight.clone()
     weight[0], weight[1] = 0, weight[1] * 1e-5
-    source = with_tensor(open_source(toy[0]), UP + ".weight", weight)
+    source = with_tensor(open_source(toy.folder), UP + ".weight", weight)
     error = values(quantize.quantize_blocks(source, scheme, "fp8_fn"), UP) - weight
     assert (error.abs().amax(1) <= weight.abs().amax(1) / 8).all()
 
 
 def test_weights_that_do_not_fit_are_named(toy):
     def source(value):
-        return with_tensor(open_source(toy[0]), UP + ".weight", torch.full((160, 96), value))
+        return with_tensor(open_source(toy.folder), UP + ".weight", torch.full((160, 96), value))
 
     with pytest.raises(SourceError, match=f"{UP}.weight holds NaN"):
         values(quantize.quantize_blocks(source(torch.nan), "fp8", "fp8_fn"), UP)
