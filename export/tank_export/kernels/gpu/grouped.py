@@ -64,7 +64,7 @@ def row_products(
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
     BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """As `linear.row_products`. A thread has one chunk of a few of the matrix's rows at a time."""
+    """As `linear.row_products`, for several inputs. A thread has one chunk of a few rows at a time."""
     CHUNKS: tl.constexpr = BK // 32
     K: tl.constexpr = M.inputs
     BN: tl.constexpr = n.shape[0]

@@ -167,12 +167,13 @@ def row_products(
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
     BK: tl.constexpr, UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """Multiplies each row of the tuple `inputs`, unrounded, by the matrix's rows `n`."""
+    """Multiplies the one row of the tuple `inputs`, unrounded, by the matrix's rows `n`."""
+    tl.static_assert(len(inputs) == 1)
     SPAN: tl.constexpr = M.inputs // D.segments
     EVEN: tl.constexpr = SPAN % BK == 0
     factor = column_scales(scale, n, C, M, D.factor)
     matrix = weight + n.to(tl.int64)[:, None] * (D.planes * SPAN)
-    totals = [(tl.zeros((n.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)) for _ in inputs]
+    sums, squares = tl.zeros((n.shape[0], BK), tl.float32), tl.zeros((1, BK), tl.float32)
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
         # With 8 adjacent elements a thread, both operands meet without passing through shared memory.
         k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
@@ -181,16 +182,12 @@ def row_products(
             weights = widen(segments[segment]).to(tl.float32)
             if M.scaling == "block":
                 weights = _under_blocks(weights, scale, n, start, M)
-            updated = ()
-            for i in tl.static_range(len(inputs)):
-                sums, squares = totals[i]
-                values = load_if(inputs[i] + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
-                if norm is not None:
-                    squares += values * values
-                    values *= load_if(norm + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
-                updated += ((sums + weights * values, squares),)
-            totals = updated
-    return [normed(tl.sum(each[0], 1) * factor, each[1], norm, M.inputs, EPS) for each in totals]
+            values = load_if(inputs[0] + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+            if norm is not None:
+                squares += values * values
+                values *= load_if(norm + segment * SPAN + k, k < SPAN, EVEN).to(tl.float32)
+            sums += weights * values
+    return (normed(tl.sum(sums, 1) * factor, squares, norm, M.inputs, EPS),)
 
 
 @triton.jit
