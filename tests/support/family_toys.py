@@ -2,10 +2,12 @@
 
 import copy
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
 
+import tank_export
 from support.toys import SHAPE, write_tokenizer
 
 WINDOW = 12
@@ -168,6 +170,13 @@ def write_family(folder, model_type, **overrides):
     """Saves a toy and its tokenizer as a Hugging Face folder, and returns the transformers model."""
     config = family_config(model_type, **overrides)
     return write_seeded(folder, transformers.AutoModelForCausalLM.from_config(config))
+
+
+def build_family(folder, model_type):
+    """Saves a toy, and builds it in f32 with pages so small that a short prompt fills several."""
+    model = write_family(folder, model_type)
+    bundle = tank_export.build(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
+    return SimpleNamespace(folder=folder, model=model, bundle=bundle)
 
 
 def write_with_images(folder, model_type, **overrides):

@@ -1,14 +1,12 @@
 """A compiled DeepSeek V3, which caches latents, against transformers."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import tank_export
 import tank_runtime
 from sharktank_like.sources.opening import open_source
 from support.adapters import write_adapter
-from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.family_toys import build_family, reference_logits, seeded_tokens, write_family
 from support.references import TOKENS, distance, greedy, ours, typical_distance
 from support.toys import edit_config
 from tank_runtime.errors import SourceError
@@ -18,10 +16,7 @@ LONG = seeded_tokens(70)
 
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("deep")
-    model = write_family(folder, "deepseek_v3")
-    bundle = tank_export.build(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
-    return SimpleNamespace(folder=folder, model=model, bundle=bundle)
+    return build_family(tmp_path_factory.mktemp("deep"), "deepseek_v3")
 
 
 def test_replies_with_preemption_and_from_the_prefix_cache(deep):

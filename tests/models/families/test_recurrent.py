@@ -1,13 +1,11 @@
 """A compiled model with recurrent state, in everything that the engine does, against transformers."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import tank_export
 import tank_runtime
 from support.adapters import write_adapter
-from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.family_toys import build_family, reference_logits, seeded_tokens, write_family
 from support.references import TOKENS, distance, greedy, ours
 from tank_runtime.bundle import sizing
 from tank_runtime.engine import Request
@@ -18,10 +16,7 @@ LONG = seeded_tokens(70)
 
 @pytest.fixture(scope="module")
 def net(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("net")
-    model = write_family(folder, "qwen3_5_moe_text")
-    bundle = tank_export.build(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
-    return SimpleNamespace(folder=folder, model=model, bundle=bundle)
+    return build_family(tmp_path_factory.mktemp("net"), "qwen3_5_moe_text")
 
 
 @pytest.mark.parametrize("piece", [3, 16, 128])
