@@ -16,6 +16,18 @@ from tank_runtime.cli import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def shared_folder(tmp_path_factory):
+    """The folder of this run, which all workers have in common."""
+    run = tmp_path_factory.getbasetemp()
+    return run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_kernel_cache(tmp_path_factory):
+    """All tests share their kernels, also those that have a TANK_CACHE of their own."""
+    os.environ.setdefault("TANK_KERNEL_CACHE", str(shared_folder(tmp_path_factory) / "kernels"))
+
+
 @pytest.fixture(scope="session")
 def toy(tmp_path_factory):
     """The toy Llama: its checkpoint folder, and its model in transformers."""
@@ -40,9 +52,7 @@ def toy_bundle(toy, tmp_path_factory):
     """
     import tank_export
 
-    run = tmp_path_factory.getbasetemp()
-    shared = run.parent if "PYTEST_XDIST_WORKER" in os.environ else run
-    parent = Path(os.environ.get("TANK_TEST_BUNDLES") or shared / "bundles")
+    parent = Path(os.environ.get("TANK_TEST_BUNDLES") or shared_folder(tmp_path_factory) / "bundles")
 
     def build(**given):
         options = {"target": "cpu", "dtype": "f32", "page_size": 16, "batch_sizes": (1, 3)} | given

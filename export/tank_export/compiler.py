@@ -17,6 +17,7 @@ from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 from tank_runtime.machine import hardware
 
+from .disk import kernel_cache
 from .disk.scratch import check_disk_errors, scratch_folder
 from .kernels import backend_for
 from .kernels.cpu.features import host_cpu
@@ -102,11 +103,21 @@ def target_flags(target: Target) -> list[str]:
 
 
 def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:
-    """Runs `iree-compile` in the folder of `source`. If it fails, keeps that folder as a reproducer."""
+    """Writes `output` from the kernel cache, or else runs `iree-compile` in the folder of `source`.
+
+    The program may name any file beside it, so all of them count towards its key.
+    """
+    files = sorted(path for path in source.parent.iterdir() if path.is_file())
+    key = [source.name, *flags, *(part for file in files for part in (file.name, file.read_bytes()))]
+    output.write_bytes(kernel_cache.cached(key, lambda: _run_compiler(source, output, flags)))
+
+
+def _run_compiler(source: Path, output: Path, flags: Sequence[str]) -> bytes:
+    """If it fails, keeps the folder of `source` as a reproducer."""
     command = [find_tool("iree-compile"), source.name, *flags, "-o"]
     done = subprocess.run([*command, output.absolute()], cwd=source.parent, capture_output=True, check=False)
     if done.returncode == 0:
-        return
+        return output.read_bytes()
     check_disk_errors(done.stderr)
     kept = Path(tempfile.mkdtemp(prefix="tank-reproducer-"))
     shutil.copytree(source.parent, kept, dirs_exist_ok=True)

@@ -7,7 +7,7 @@ import pytest
 from sharktank_like import progress
 from tank_export import compiler
 from tank_export.diff import programs
-from tank_export.trace import tracing
+from tank_export.portable import program as exporting
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_short_stages_add_up_and_a_stuck_bar_is_drawn(hasty, capsys):
 @pytest.mark.parametrize(
     ("command", "module", "function", "said"),
     [
-        ("export", tracing, "export_program", "Exporting: "),
+        ("export", exporting, "export_program", "Exporting: "),
         ("compile", compiler, "compile_program", "Compiling for cpu: "),
         ("diff", programs, "compare_within", "Comparing: "),
     ],

@@ -21,7 +21,7 @@ from support.parameter_files import tensors_of, write_sharktank
 from support.servers import serving
 from support.toys import PRESET, write_toy
 from tank_export import compiler
-from tank_export.trace import tracing
+from tank_export.portable import program as exporting
 from tank_runtime import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -81,7 +81,7 @@ def stage(tmp_path_factory):
         patch.setattr("sharktank_like.sources.hub.snapshot", lambda *_: None)
         small = dict.fromkeys(locate.presets(), folder / "preset.toml")
         patch.setattr(locate, "presets", lambda: small)
-        patch.setattr(tracing, "export_program", once_for_each_program(tracing.export_program, traced, 1))
+        patch.setattr(exporting, "export_program", once_for_each_program(exporting.export_program, traced, 1))
         compiling = once_for_each_program(compiler.compile_program, lambda text, *_: text.read_text(), 1)
         patch.setattr(compiler, "compile_program", compiling)
 

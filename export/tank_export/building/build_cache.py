@@ -17,6 +17,7 @@ from tank_runtime.bundle.folder import check_files, read_manifest
 from tank_runtime.errors import BundleError, OptionError
 from tank_runtime.files.cache_folder import cache_folder
 
+from ..disk import kernel_cache
 from ..disk.cache_folder import is_cache_entry
 from .api import build_head, build_quickly
 from .cache_key import checksum, entry_path, memo_files
@@ -114,11 +115,11 @@ def remove(name: str) -> None:
 
 
 def clear() -> None:
-    """Removes every finished bundle that it can, and names what it could not. A build in progress goes on."""
+    """Removes every finished bundle and kernel, and names what it could not. A build in progress goes on."""
     from ..disk.atomic import sweep
 
     sweep(cache_folder() / "bundles")
-    _remove(cached_bundles(), memo_files())
+    _remove(cached_bundles(), [*memo_files(), *kernel_cache.entries()])
 
 
 def _remove(entries: list[Path], memos: list[Path]) -> None:

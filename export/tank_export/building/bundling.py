@@ -73,7 +73,7 @@ def write_bundle(
         for name, data in checkpoint.assets.items():
             (folder / name).write_bytes(data)
         if not compiling:
-            from ..trace.tracing import export_program
+            from ..portable.program import export_program
 
             export_program(program, folder / MLIR)
         if len(description.tensors) == 1:  # shortfin knows only one cache.
@@ -91,7 +91,7 @@ def add_program(path: Path) -> None:
     """Exports the `model.mlir` of a bundle that was built without."""
     manifest = read_manifest(path)
     if manifest.model and MLIR not in manifest.files and PARAMETERS in manifest.files:
-        from ..trace.tracing import export_program
+        from ..portable.program import export_program
 
         pool, options = manifest.model.pools[0], manifest.options
         numerics = Numerics(str(options["dtype"]), pool.dtype, pool.page_size, "packed_inputs" in options)

@@ -91,7 +91,7 @@ def write_head_bundle(source: Source, bundle: Path, path: Path) -> None:
 
 def write_head(head: Checkpoint, model: Checkpoint, manifest: Manifest, target: Target, folder: Path) -> Head:
     """`model` and `manifest` are the target's. The head is quantized if the target is, as it only drafts."""
-    from ..trace.tracing import export_program
+    from ..portable.program import export_program
 
     config, options = head.config, manifest.options
     assert isinstance(config, base.Drafter) and manifest.model

@@ -44,7 +44,9 @@ def add_commands(subparsers: Any) -> None:
     removing.add_argument(
         "--remove", metavar="NAME", help="remove the bundle with this name, or this start of a name"
     )
-    removing.add_argument("--clear", action="store_true", help="remove all bundles that tank put there")
+    removing.add_argument(
+        "--clear", action="store_true", help="remove all bundles and kernels that tank put there"
+    )
     diff.add_command(subparsers)
     tune.add_command(subparsers)
 

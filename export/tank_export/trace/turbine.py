@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from iree.compiler import ir
 from iree.turbine import aot
 from iree.turbine.aot.compiled_module import ExportTargetDef
-from iree.turbine.aot.support.ir_utils import GlobalAttributes, ModuleBuilder
 from torch.export import ExportedProgram
 
 #: Turbine calls `X.isinstance(value)` on these, which the MLIR bindings no longer have.
@@ -71,16 +70,6 @@ def external(tensor: torch.Tensor, name: str) -> torch.Tensor:
     """Marks `tensor` to be exported as the parameter `name` of the scope "model"."""
     aot.ExternalTensorTrait(external_scope="model", external_name=name).set(tensor)
     return tensor
-
-
-def declare_unused(module: ir.Operation, tensors: Iterable[torch.Tensor]) -> None:
-    """Adds the globals of those `external` tensors that no function reads, which turbine leaves out."""
-    builder = ModuleBuilder(module)
-    with module.context:
-        for tensor in tensors:
-            symbol = f"__auto.{aot.ExternalTensorTrait.get(tensor).external_name}"
-            if symbol not in builder.symbol_table:
-                builder.create_tensor_global(symbol, tensor, attrs=GlobalAttributes())
 
 
 def to_mlir(programs: Mapping[str, ExportedProgram]) -> ir.Operation:

@@ -52,10 +52,11 @@ def tools(monkeypatch, tmp_path_factory):
         tools.compiled += 1
         return Compiled(target.name, target.driver, tuned=False)
 
-    monkeypatch.setattr("tank_export.trace.tracing.export_program", export_program)
+    monkeypatch.setattr("tank_export.portable.program.export_program", export_program)
     monkeypatch.setattr("tank_export.compiler.compile_directly", compile_program)
     monkeypatch.setattr("tank_export.compiler.compile_program", compile_program)
     monkeypatch.setenv("TANK_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("TANK_KERNEL_CACHE")
     return tools
 
 

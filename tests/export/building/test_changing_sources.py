@@ -144,13 +144,14 @@ def test_clearing_removes_only_what_tank_made(source, cache, tank, toy_bundle, m
     (memo,) = (path for path in cache.glob("checksums/*") if path.read_text() != "mine")
     made = {memo, plain, *plain.iterdir(), *shared.iterdir()} - {shared / "notes.txt"}
     assert "has no bundle" in tank("cache", "--remove", "data", status=2)
+    monkeypatch.delenv("TANK_KERNEL_CACHE")  # The other tests share that one.
     assert tank("cache", "--clear", "--json")["bundles"] == []
     assert set(cache.rglob("*")) == before - made
 
 
 def test_a_build_reads_each_settings_file_once(source, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "tank_export.trace.tracing.export_program", lambda _, path: path.write_text("program")
+        "tank_export.portable.program.export_program", lambda _, path: path.write_text("program")
     )
     read = []
     monkeypatch.setattr(textfiles, "decode_text", lambda data, path: read.append(path) or data.decode())

@@ -21,7 +21,7 @@ from tank_runtime.errors import OptionError
 @pytest.fixture(autouse=True)
 def no_tracing(monkeypatch):
     monkeypatch.setattr(
-        "tank_export.trace.tracing.export_program", lambda _, path: path.write_text("program")
+        "tank_export.portable.program.export_program", lambda _, path: path.write_text("program")
     )
 
 

@@ -24,7 +24,9 @@ def source(toy, tmp_path):
 
 
 def test_they_pass_through_every_container(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("tank_export.trace.tracing.export_program", lambda program, path: path.write_text(""))
+    monkeypatch.setattr(
+        "tank_export.portable.program.export_program", lambda program, path: path.write_text("")
+    )
     for name in ("a.irpa", "b.safetensors", "c.gguf", "d.irpa"):
         source = tank_export.convert(source, tmp_path / name)
         assert open_source(source).sampling == SamplingDefaults(**ASKED)

@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import importlib.util
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
 from typing import Any
 
-from tqdm import tqdm
-
 from sharktank_like.ops import Op
 from tank_runtime.errors import CompileError
-from tank_runtime.machine.hardware import cpu_count
 
+from ...disk import kernel_cache
 from ...disk.scratch import check_disk_errors
 from ...templates import render
+from ..parallel import compile_each
 from ..recorder import Backend, Executable, Kernel, Operands, Recorder
 from .features import CpuLevel, host_cpu
 from .plans import PLANS
 
+_SOURCES = Path(__file__).parent
 _FLAGS = (
     *("--target=x86_64-none-elf", "-std=gnu17", "-O2", "-fPIC", "-fvisibility=hidden"),
     "-fno-strict-aliasing",
@@ -64,12 +64,11 @@ class CpuBackend(Backend):
         PLANS[type(op)](op, recorder, Operands(op, operands), self.level.lanes)
 
     def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
-        named = {f"{kernel.source.replace('.', '_')}_{i}": kernel for i, kernel in enumerate(kernels)}
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            results = pool.map(lambda symbol: self._compile(symbol, named[symbol], folder), named)
-            list(tqdm(results, "Compiling kernels", len(named), leave=False, disable=None))
+        symbols = {kernel: f"{kernel.source.replace('.', '_')}_{_digest(kernel)}" for kernel in kernels}
+        named = {symbol: kernel for kernel, symbol in symbols.items()}
+        compile_each(lambda symbol: self._compile(symbol, named[symbol], folder), list(named))
         built = {
-            kernel: Executable(f"@kernels::@cpu::@{s}", len(kernel.scalars)) for s, kernel in named.items()
+            kernel: Executable(f"@kernels::@cpu::@{s}", len(kernel.scalars)) for kernel, s in symbols.items()
         }
         return render(__file__, "executable.mlir", kernels=named, target=self.hal_target), built
 
@@ -80,24 +79,36 @@ class CpuBackend(Backend):
         source = render(
             __file__, "entry.c", kernel=kernel, constants=constants, lanes=self.level.lanes, **names
         )
-        (folder / f"{symbol}.c").write_text(source, encoding="utf-8")
-        spec = importlib.util.find_spec("ziglang")
-        if not spec or not spec.origin:
-            raise CompileError("Compiling for a CPU needs the ziglang package: pip install ziglang.")
-        zig = Path(spec.origin).parent
-        command = [
-            zig / "zig",
-            "clang",
-            *_FLAGS,
-            "-isystem",
-            zig / "lib/include",
-            "-I",
-            Path(__file__).parent,
-        ]
-        command += [f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
-        command += [f"-m{self.level.extension}"] if self.level.extension else []
-        done = subprocess.run([*map(str, command), "-c", f"{symbol}.c"], cwd=folder, capture_output=True)
-        if done.returncode:
-            check_disk_errors(done.stderr)
-            log = done.stderr.decode(errors="replace")
-            raise CompileError(f"Could not compile the kernel {kernel.source}:\n{log[:2000]}")
+        (entry := folder / f"{symbol}.c").write_text(source, encoding="utf-8")
+        flags = [*_FLAGS, f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
+        flags += [f"-m{self.level.extension}"] if self.level.extension else []
+        key = [*flags, *(file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in))]
+        code = kernel_cache.cached(key, lambda: _run_clang(entry, flags, kernel))
+        entry.with_suffix(".o").write_bytes(code)
+
+
+def _digest(kernel: Kernel) -> str:
+    """A symbol follows from its kernel alone, so that any program can use the same object file."""
+    constants = [(name, _c_value(value)) for name, value in kernel.constants]
+    return kernel_cache.digest([repr((kernel.buffers, kernel.writes, kernel.scalars, constants))])[:12]
+
+
+def _files_named_in(file: Path) -> list[Path]:
+    """An `#include` may take its file from a macro, so each string that names one of our files counts."""
+    names = re.findall(r'"([\w./-]+\.[ch])"', file.read_text(encoding="utf-8"))
+    paths = (folder / name for name in names for folder in (file.parent, _SOURCES))
+    return [path.resolve() for path in paths if path.is_file()]
+
+
+def _run_clang(entry: Path, flags: Sequence[str], kernel: Kernel) -> bytes:
+    spec = importlib.util.find_spec("ziglang")
+    if not spec or not spec.origin:
+        raise CompileError("Compiling for a CPU needs the ziglang package: pip install ziglang.")
+    zig = Path(spec.origin).parent
+    command = [zig / "zig", "clang", *flags, "-isystem", zig / "lib/include", "-I", _SOURCES]
+    done = subprocess.run([*map(str, command), "-c", entry.name], cwd=entry.parent, capture_output=True)
+    if done.returncode:
+        check_disk_errors(done.stderr)
+        log = done.stderr.decode(errors="replace")
+        raise CompileError(f"Could not compile the kernel {kernel.source}:\n{log[:2000]}")
+    return entry.with_suffix(".o").read_bytes()

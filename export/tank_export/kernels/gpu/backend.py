@@ -6,22 +6,20 @@ import functools
 import importlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import triton
-from tqdm import tqdm
 from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from sharktank_like.ops import Experts, Linear, Op
 from sharktank_like.tensors import FP8
 from tank_runtime.errors import CompileError
-from tank_runtime.machine.hardware import cpu_count
 
 from ...targets import Target
 from ...templates import render
+from ..parallel import compile_each
 from ..recorder import Backend, Executable, Function, Kernel, Operands, Recorder
 from .objects import argument_sizes, code_object, object_kind, triton_options, triton_target
 from .plans import PLANS
@@ -128,9 +126,7 @@ class GpuBackend(Backend):
             options["num_stages"] -= 1
 
     def build(self, kernels: Sequence[Kernel], folder: Path) -> tuple[str, dict[Kernel, Executable]]:
-        with ThreadPoolExecutor(cpu_count()) as pool:
-            results = pool.map(self.compile_kernel, kernels)
-            compiled = list(tqdm(results, "Compiling kernels", len(kernels), leave=False, disable=None))
+        compiled = compile_each(self.compile_kernel, kernels)
         exports, built = [], {}
         for i, (kernel, result) in enumerate(zip(kernels, compiled, strict=True)):
             path = folder / f"kernel{i}.{object_kind(self.target)}"

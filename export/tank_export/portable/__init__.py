@@ -1,0 +1,1 @@
+"""Writes `model.mlir`, the program that stock IREE compiles without tank."""

@@ -1,0 +1,73 @@
+"""Exports a program to torch-dialect MLIR from shapes alone.
+
+Only the ops are traced, each once however many layers call it. The functions that call them are written
+from the list of their calls, so a deep model exports as quickly as a shallow one.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from pathlib import Path
+
+from iree.compiler import ir
+
+from sharktank_like.ops import Op
+from sharktank_like.progress import progress
+
+from ..lowering.direct import entry_points_of
+from ..templates import quoted
+from ..trace.bodies import body_of
+from ..trace.programs import Program
+from .functions import Callee, declared_callee, function_text, global_text
+
+
+def export_program(program: Program, path: Path) -> None:
+    entries = entry_points_of(program._replace(passes={}))
+    passes = dict.fromkeys(call.op for entry in entries for call in entry.calls if call.op in program.passes)
+    symbols = _symbols(passes)
+    inner = entry_points_of(program._replace(entry_points={symbols[op]: program.passes[op] for op in passes}))
+    symbols = _symbols(call.op for entry in (*entries, *inner) for call in entry.calls)
+
+    with ir.Context(), ir.Location.unknown():
+        bodies = _bodies([op for op in symbols if op not in passes])
+        callees = {op: declared_callee(op, symbols[op]) for op in passes}
+        for op, body in bodies.items():
+            signature = body.body.operations[0].attributes["function_type"].value
+            callees[op] = Callee(symbols[op], [*map(str, signature.inputs)], [*map(str, signature.results)])
+        parts = [global_text(name, tensor.type) for name, tensor in program.model.tensors.items()]
+        parts += [function_text(entry, callees) for entry in entries]
+        parts += [function_text(entry, callees, op) for op, entry in zip(passes, inner, strict=True)]
+        # The parser needs a declaration of each callee. Its body then takes that place.
+        parts += [
+            f"func.func private @{quoted(symbol)}({', '.join(inputs)}) -> ({', '.join(results)})"
+            for symbol, inputs, results in (callees[op] for op in bodies)
+        ]
+        module = ir.Module.parse("module @module {\n" + "\n".join(parts) + "\n}")
+        table = ir.SymbolTable(module.operation)
+        for op, body in bodies.items():
+            (function,) = body.body.operations
+            table.erase(table[symbols[op]])
+            ir.SymbolTable.set_symbol_name(function, symbols[op])
+            module.body.append(function)
+        module.operation.verify()
+        path.write_text(module.operation.get_asm(assume_verified=True), encoding="utf-8")
+
+
+def _symbols(ops: Iterable[Op]) -> dict[Op, str]:
+    counts: collections.Counter[str] = collections.Counter()
+    symbols = {}
+    for op in dict.fromkeys(ops):
+        symbols[op] = f"tank.{op.name}.v{op.version}.{counts[op.name]}"
+        counts[op.name] += 1
+    return symbols
+
+
+def _bodies(ops: list[Op]) -> dict[Op, ir.Module]:
+    """Parses all into one context, which renames constants whose names clash."""
+    bodies = {}
+    with progress("Tracing ops", len(ops), "op") as bar:
+        for op in ops:
+            bodies[op] = ir.Module.parse(body_of(op))
+            bar.update()
+    return bodies

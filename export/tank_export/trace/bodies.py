@@ -1,0 +1,59 @@
+"""The portable body of an op as MLIR text, which is traced once and then kept in the kernel cache."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import importlib.util
+from collections.abc import Iterator
+from pathlib import Path
+
+from sharktank_like import ops
+
+from ..disk import kernel_cache
+
+
+def body_of(op: ops.Op) -> str:
+    """Returns a module whose one function is the trace of the op's reference."""
+
+    def trace() -> bytes:
+        # Importing turbine and torch's tracer takes seconds, and a second build needs neither.
+        from .linking import link, trace_body
+
+        return link({}, {op: trace_body(op)}).get_asm().encode()
+
+    module = type(op).__module__
+    if not module.startswith(f"{ops.__name__}."):
+        # The reference of another package's op may depend on any file, so no key could cover it.
+        return trace().decode()
+    return kernel_cache.cached([op.name, str(op.version), op.to_json(), _code(module)], trace).decode()
+
+
+@functools.cache
+def _code(module: str) -> str:
+    """A digest of an op's file, of those that it imports, and of the tracer."""
+    files = [_file_of(name) for name in kernel_cache.closure(module, _relative_imports)]
+    files += [Path(__file__).with_name(name) for name in ("linking.py", "turbine.py")]
+    return kernel_cache.digest(file.read_bytes() for file in files)
+
+
+def _file_of(module: str) -> Path:
+    spec = importlib.util.find_spec(module)
+    assert spec and spec.origin
+    return Path(spec.origin)
+
+
+@functools.cache
+def _relative_imports(module: str) -> list[str]:
+    file = _file_of(module)
+    package = module if file.name == "__init__.py" else module.rpartition(".")[0]
+    nodes = ast.walk(ast.parse(file.read_bytes()))
+    return [name for node in nodes if isinstance(node, ast.ImportFrom) for name in _imported(node, package)]
+
+
+def _imported(node: ast.ImportFrom, package: str) -> Iterator[str]:
+    if node.level:
+        yield (base := importlib.util.resolve_name("." * node.level + (node.module or ""), package))
+        if _file_of(base).name == "__init__.py":
+            submodules = (f"{base}.{alias.name}" for alias in node.names)
+            yield from filter(importlib.util.find_spec, submodules)
