@@ -5,15 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 
+import msgspec
+
 from sharktank_like.ops import Op
 from sharktank_like.tensors import Dim, TensorType, bind_dims
 
-from ..kernels.index import Index, Size, larger
+from ..kernels.index import Index, Size, larger, smaller
 from ..kernels.recorder import Backend, Buffer
-from ..templates import render
+from ..templates import quoted, render
 from .body import Arguments, Body, placed
 from .graph import ELEMENT_TYPES, Call, EntryPoint, Value
 from .memory import Place, ScratchCounter, byte_size, place_intermediates
+from .parameters import Parameters, buffer_of
+from .sections import DIVIDED, Division, state_key
 
 _VIEW = "!hal.buffer_view"
 
@@ -45,36 +49,16 @@ def _scratch_bytes(calls: Sequence[Call], backend: Backend) -> Size:
 
 
 def entry_functions(
-    entry: EntryPoint, backend: Backend, parameters: Mapping[Value, Place], ops: Mapping[Op, str]
+    entry: EntryPoint, backend: Backend, parameters: Parameters, ops: Mapping[Op, str]
 ) -> str:
     outer = {f"arg{i}": value for i, value in enumerate(entry.arguments) if isinstance(value, Value)}
     outer |= {f"result{i}": value for i, (value, _) in enumerate(entry.results)}
-    places = dict(parameters) | {
-        value: Place(f"%{name}", Index(f"%{name}_at")) for name, value in outer.items()
-    }
+    places = parameters.places | _as_arguments(outer)
     intermediates, scratch_at = place_intermediates(entry, set(places))
     places |= intermediates
 
-    record = Body()
-    for call in entry.calls:
-        arguments, types = ["%commands", "%workspace", record.index(scratch_at)], ["!hal.buffer", "index"]
-        for place in (places[call.operands[name]] for name in tensors_of(call.op)):
-            is_global = place.buffer.startswith("@")
-            buffer = (
-                record.define(f"util.global.load {place.buffer} : !hal.buffer") if is_global else place.buffer
-            )
-            arguments += [buffer, record.index(place.offset)]
-            types += ["!hal.buffer", "index"]
-        for integer in _integers(call):
-            arguments.append(record.index(integer))
-            types.append("index")
-        record.line(
-            f"util.call @{ops[call.op]}({', '.join(arguments)}) "
-            f": (!hal.command_buffer, {', '.join(types)}) -> ()"
-        )
-
     sizing, prepare = Body(), Body()
-    if backend.copies_parameters and parameters:
+    if backend.copies_parameters and parameters.places:
         prepare.line("util.call @tank.fill() : () -> ()")
     sizes = {
         size: "index"
@@ -91,21 +75,69 @@ def entry_functions(
     for name in outer:
         prepare.line(f"%{name}_at = arith.constant 0 : index")
     given = {f"%arg{i}_in": _VIEW if isinstance(v, Value) else "i64" for i, v in enumerate(entry.arguments)}
-    return render(
+    recorded = {"%commands": "!hal.command_buffer", "%workspace": "!hal.buffer"} | placed(outer)
+    record, by_layer = Body(), ""
+    if entry.name in DIVIDED:
+        by_layer = _record_layers(entry, record, recorded, sizes, places, scratch_at, parameters, ops)
+    else:
+        for call in entry.calls:
+            _record_call(record, call, places, scratch_at, ops)
+    return by_layer + render(
         __file__,
         "entry_point.mlir",
         name=entry.name,
         given=Arguments(given),
         sizes=Arguments(sizes),
-        recorded=Arguments(
-            {"%commands": "!hal.command_buffer", "%workspace": "!hal.buffer"} | placed(outer) | sizes
-        ),
+        recorded=Arguments(recorded | sizes),
         views=Arguments({f"%view{i}": _VIEW for i in range(len(entry.results))}),
         workspace=sizing.index(scratch_at + _scratch_bytes(entry.calls, backend)),
         sizing=sizing,
         record=record,
         prepare=prepare,
     )
+
+
+def _as_arguments(values: Mapping[str, Value]) -> dict[Value, Place]:
+    return {value: Place(f"%{name}", Index(f"%{name}_at")) for name, value in values.items()}
+
+
+def _record_call(
+    body: Body, call: Call, places: Mapping[Value, Place], scratch_at: Size, ops: Mapping[Op, str]
+) -> None:
+    arguments, types = ["%commands", "%workspace", body.index(scratch_at)], ["!hal.buffer", "index"]
+    for place in (places[call.operands[name]] for name in tensors_of(call.op)):
+        arguments += [buffer_of(body, place), body.index(place.offset)]
+        types += ["!hal.buffer", "index"]
+    for integer in _integers(call):
+        arguments.append(body.index(integer))
+        types.append("index")
+    body.line(
+        f"util.call @{ops[call.op]}({', '.join(arguments)}) : (!hal.command_buffer, {', '.join(types)}) -> ()"
+    )
+
+
+def _record_layers(
+    entry: EntryPoint, record: Body, buffers: Mapping[str, str], sizes: Mapping[str, str],
+    places: Mapping[Value, Place], scratch_at: Size, parameters: Parameters, ops: Mapping[Op, str],
+) -> str:  # fmt: skip
+    """Returns the function that records a range of layers, and has `record` call it for all of them."""
+    division, body = Division(entry), Body()
+    extra = {f"carried{i}": value for i, value in enumerate(division.extra)}
+    states = {key: Index(f"%state{i}") for i, key in enumerate(division.states)}
+    own_places = {**places, **_as_arguments(extra)}
+    for layer, calls in enumerate(division.calls):
+        with body.if_positive(smaller(layer + 1 - Index("%first"), Index("%end") - layer)):
+            for call in calls:
+                state = {"layer": states[key]} if (key := state_key(call)) else {}
+                _record_call(body, Call(call.op, call.operands | state), own_places, scratch_at, ops)
+    integers = dict.fromkeys(["%first", "%end", *(state.name for state in states.values())], "index")
+    arguments = Arguments({**buffers, **placed(extra), **sizes, **integers})
+    carried = (name for v in extra.values() for name in (places[v].buffer, record.index(places[v].offset)))
+    whole = record.indices([0, len(division.calls), *(key[-1] for key in states)])
+    given = ", ".join([*buffers, *carried, *sizes, whole])
+    record.line(f"util.call @{entry.name}.record_layers({given}) : ({arguments.types}) -> ()")
+    sections = quoted(msgspec.json.encode(division.sections(parameters.segments)).decode())
+    return render(__file__, "layers.mlir", name=entry.name, arguments=arguments, sections=sections, body=body)
 
 
 def _unpack_argument(body: Body, position: int, value: Value | Index, mutable: bool) -> list[str]:

@@ -8,7 +8,6 @@ that buffer and submits it again for each step of the same shape; on CUDA it is 
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,11 +16,12 @@ from sharktank_like.ops import Op
 
 from ..kernels.index import Index, Size
 from ..kernels.recorder import Backend, Buffer, Executable, Kernel
-from ..templates import quoted, render
+from ..templates import render
 from .body import Arguments, Body, placed
 from .entry_points import dim_names, entry_functions, tensors_of
-from .graph import EntryPoint, Value
-from .memory import Place, ScratchCounter, byte_size, place_parameters
+from .graph import EntryPoint
+from .memory import Place, ScratchCounter, byte_size
+from .parameters import Parameters
 
 
 def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path) -> str:
@@ -31,7 +31,7 @@ def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path)
         for i, op in enumerate(dict.fromkeys(c.op for entry in entries for c in entry.calls))
     }
     executables, built = backend.build(kernels_of(ops, backend), folder)
-    parameters, parameter_bytes = place_parameters(entries, backend)
+    parameters = Parameters(entries, backend)
     variants = {
         symbol.split("::")[0]: symbol.rsplit("::", 1)[0] for symbol in (e.symbol for e in built.values())
     }
@@ -46,7 +46,7 @@ def write_program(entries: Sequence[EntryPoint], backend: Backend, folder: Path)
         executables=executables,
         globals="\n".join(f"util.global private {name}.loaded : !hal.executable" for name in variants),
         load_executables=loading,
-        parameters=_parameters(parameters, parameter_bytes) if parameters else "",
+        parameters=parameters.declarations(),
         ops="\n\n".join(_op_function(op, name, backend, built) for op, name in ops.items()),
         entries="\n".join(entry_functions(entry, backend, parameters, ops) for entry in entries),
     )
@@ -116,23 +116,3 @@ def _op_function(op: Op, name: str, backend: Backend, built: Mapping[Kernel, Exe
         f"// {op.name}\nutil.func public @{name}({arguments.typed}) "
         f"attributes {{inlining_policy = #util.inline.never}} {{\n{recorder.body}\n  util.return\n}}"
     )
-
-
-def _parameters(places: Mapping[Value, Place], total_bytes: int) -> str:
-    """The globals that hold the parameters, and the code that fills them."""
-    body, pieces = Body(), []
-    for value, place in places.items():
-        name = body.define(f"util.buffer.constant : !util.buffer = {quoted(value.parameter)}")
-        at, size = body.index(place.offset), body.index(byte_size(value.dtype, value.shape))
-        target = (
-            f"-> %parameters[{at} for {size}] : !hal.buffer" if total_bytes else f": !hal.buffer{{{size}}}"
-        )
-        pieces.append(f"%scope::{name}[%start] {target}")
-    shared = {"constants": body, "pieces": ",\n    ".join(pieces)}
-    if total_bytes:
-        offsets = quoted(json.dumps({value.parameter: place.offset for value, place in places.items()}))
-        return render(__file__, "copied_parameters.mlir", bytes=total_bytes, offsets=offsets, **shared)
-    buffers = [place.buffer for place in places.values()]
-    shared["globals"] = "\n".join(f"util.global private {buffer} : !hal.buffer" for buffer in buffers)
-    stores = (f"  util.global.store %mapped#{i}, {buffer} : !hal.buffer" for i, buffer in enumerate(buffers))
-    return render(__file__, "mapped_parameters.mlir", count=len(buffers), stores="\n".join(stores), **shared)

@@ -1,4 +1,4 @@
-"""Decides where each tensor lives: parameters for good, and intermediate results in a workspace."""
+"""Decides where intermediate results live in a workspace, and how much scratch memory a plan needs."""
 
 from __future__ import annotations
 
@@ -21,30 +21,10 @@ def byte_size(dtype: str, shape: tuple[Size, ...]) -> Size:
 
 @dataclass(frozen=True)
 class Place:
-    """A byte offset into the `!hal.buffer` that an SSA value or a global names."""
+    """A byte offset into the `!hal.buffer` that an SSA value or a global names, or "#N" for segment N."""
 
     buffer: str
     offset: Size = 0
-
-
-def place_parameters(entries: Sequence[EntryPoint], backend: Backend) -> tuple[dict[Value, Place], int]:
-    """Where each parameter is, and the size of the allocation `@parameters` if they are copied into one."""
-    groups: list[list[Value]] = []
-    for call in (call for entry in entries for call in entry.calls):
-        groups += [[call.operands[name] for name in names] for names in backend.adjacent(call.op)]
-        groups += [[v] for v in call.operands.values() if isinstance(v, Value) and v.parameter]
-    places: dict[Value, Place] = {}
-    end: Size = 0
-    for group in (group for group in groups if group[0] not in places):
-        end = round_up(end, ALIGNMENT)
-        for value in group:
-            if backend.copies_parameters:
-                places[value] = Place("@parameters", end)
-                end += byte_size(value.dtype, value.shape)
-            else:
-                places[value] = Place(f"@parameter{len(places)}")
-    assert isinstance(end, int)
-    return places, end
 
 
 def place_intermediates(entry: EntryPoint, placed: set[Value]) -> tuple[dict[Value, Place], Size]:

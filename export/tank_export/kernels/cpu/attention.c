@@ -34,8 +34,9 @@ INLINE long oldest_seen(long position) { return WINDOW ? MAX(0, position + 1 - W
 
 // Where the key of a position in the sequence of `row` is.
 INLINE long key_at(const struct arguments *a, long row, long kv_head, unsigned long position) {
-  long part = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE * PAGE_PARTS + a->layer / LAYERS];
-  return (((part * LAYERS + a->layer % LAYERS) * 2 * KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM;
+  unsigned room = layer_room(a->layer, LAYERS), nth = PAGE_PARTS > 1 ? layer_index(a->layer) / room : 0;
+  long part = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE * PAGE_PARTS + nth];
+  return ((layer_slot(part, a->layer - nth * room, LAYERS) * 2 * KV_HEADS + kv_head) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM;
 }
 
 // A head of `qkv` after its norm and RoPE.

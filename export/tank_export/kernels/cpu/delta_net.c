@@ -20,7 +20,7 @@ INLINE long field(const struct arguments *a, long row, int which) { return a->ro
 // The state in the page that has `position` of the sequence of `row`.
 INLINE float *state_at(const struct arguments *a, long row, long position) {
   long page = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE];
-  return a->cache + (page * LAYERS + a->layer) * (WIDTH * KEY_DIM + TAPS * CHANNELS);
+  return a->cache + layer_slot(page, a->layer, LAYERS) * (WIDTH * KEY_DIM + TAPS * CHANNELS);
 }
 
 INLINE float *input_at(const struct arguments *a, long row, long position) {

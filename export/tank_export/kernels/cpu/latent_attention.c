@@ -27,7 +27,7 @@ INLINE long weight_at(long head, long row) { return (head * (KEY_DIM + VALUE_DIM
 
 INLINE long held_at(const struct arguments *a, long row, unsigned long position) {
   long page = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE];
-  return ((page * LAYERS + a->layer) * PAGE_SIZE + position % PAGE_SIZE) * HELD_DIM;
+  return (layer_slot(page, a->layer, LAYERS) * PAGE_SIZE + position % PAGE_SIZE) * HELD_DIM;
 }
 
 // The first of every pair, and then the second.

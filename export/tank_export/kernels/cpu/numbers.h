@@ -10,6 +10,10 @@ enum { SILU = 1, GELU_TANH };
 enum { SOFTMAX, SIGMOID };
 // The fields of a row, as in ops/batching.py.
 enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
+// A stage's pages have room for fewer `layers` than the model's. It says how many in the high half of `layer`.
+INLINE unsigned layer_room(long layer, int layers) { return layer >> 16 ?: layers; }
+INLINE unsigned layer_index(long layer) { return layer & 0xFFFF; }
+INLINE long layer_slot(long page, long layer, int layers) { return page * layer_room(layer, layers) + layer_index(layer); }
 // A run of choices that have one expert, once they are sorted by that.
 struct tile { int32_t expert, first, count; };
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import dot, load_if, narrow, widen
-from .rows import FIRST_PAGE, POSITION, ROW_FIELDS
+from .rows import FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot, split_layer
 
 #: Below any score. It is finite, so that a row with nothing to see gives zeros rather than NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -69,14 +69,15 @@ def kv_scales(kv_scale, S: tl.constexpr):
 def own_pages(pages, layer, S: tl.constexpr):
     """The list from the part of a page that has the layer, and the layer's place in that part."""
     if S.page_parts > 1:
-        pages, layer = pages + layer // S.layers, layer % S.layers
+        room, index = split_layer(layer, S.layers)
+        pages, layer = pages + index // room, layer - index // room * room
     return pages, layer
 
 
 @triton.jit
 def key_offsets(page, position, layer, kv_head, S: tl.constexpr):
-    """Locates a token's key. Its value is `kv_heads` planes later. 32 bits would wrap in a large pool."""
-    plane = (page.to(tl.int64) * S.layers + layer) * (2 * S.kv_heads) + kv_head
+    """Locates a token's key. Its value is `kv_heads` planes later."""
+    plane = layer_slot(page, layer, S.layers) * (2 * S.kv_heads) + kv_head
     return (plane * S.page_size + position % S.page_size) * S.head_dim
 
 

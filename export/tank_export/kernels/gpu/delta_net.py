@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import gated
-from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS
+from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot
 
 
 class Shape(NamedTuple):
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
 def _state(cache, pages, position, layer, S: tl.constexpr):
     """Points to the state in the page that has `position`."""
     page = tl.load(pages + tl.maximum(position, 0) // S.page_size).to(tl.int64)
-    return cache + (page * S.layers + layer) * (S.width * S.key_dim + S.taps * S.channels)
+    return cache + layer_slot(page, layer, S.layers) * (S.width * S.key_dim + S.taps * S.channels)
 
 
 @triton.jit

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from .attention import FLOOR
 from .numbers import dot, load_row, narrow, widen
-from .rows import FIRST_PAGE, POSITION, ROW_FIELDS
+from .rows import FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot
 
 
 class Shape(NamedTuple):
@@ -40,7 +40,7 @@ def _rotated(x, table, r, S: tl.constexpr):
 
 @triton.jit
 def _held(cache, page, position, layer, S: tl.constexpr):
-    slot = (page.to(tl.int64) * S.layers + layer) * S.page_size + position % S.page_size
+    slot = layer_slot(page, layer, S.layers) * S.page_size + position % S.page_size
     return cache + slot * (S.latent_dim + S.rope_dim)
 
 

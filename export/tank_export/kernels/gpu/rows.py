@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from sharktank_like.ops import batching
+from tank_runtime.bundle.sections import ROOM_SHIFT
 
 from .numbers import gated, load_row, widen
 
@@ -13,6 +14,21 @@ FIRST_PAGE = tl.constexpr(batching.FIRST_PAGE)
 ADAPTER = tl.constexpr(batching.ADAPTER)
 EXTENT = tl.constexpr(batching.EXTENT)
 ROW_FIELDS = tl.constexpr(batching.ROW_FIELDS)
+_ROOM_SHIFT = tl.constexpr(ROOM_SHIFT)
+
+
+@triton.jit
+def split_layer(layer, LAYERS: tl.constexpr):
+    """The layers that a part of a page has room for, which in a stage are not `LAYERS`, and the index."""
+    room = layer >> _ROOM_SHIFT
+    return tl.where(room > 0, room, LAYERS), layer - (room << _ROOM_SHIFT)
+
+
+@triton.jit
+def layer_slot(page, layer, LAYERS: tl.constexpr):
+    """Counts the layers of the cache before this one in that page. 32 bits would wrap in a large pool."""
+    room, index = split_layer(layer, LAYERS)
+    return page.to(tl.int64) * room + index
 
 
 @triton.jit
