@@ -23,6 +23,7 @@ from .kernels import backend_for
 from .kernels.cpu.features import host_cpu
 from .kernels.recorder import Backend
 from .lowering.direct import entry_points_of
+from .lowering.generated import WithGenerated
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
 from .lowering.portable import update_in_place
@@ -49,6 +50,10 @@ def compile_directly(program: Program, vmfb: Path, target: Target) -> Compiled:
 
 
 def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target: Target, vmfb: Path) -> None:
+    def compile_op(source: Path, output: Path, flags: Sequence[str]) -> None:
+        run_compiler(source, output, [*target_flags(target), *flags])
+
+    backend = WithGenerated(backend, (call.op for entry in entries for call in entry.calls), compile_op)
     with scratch_folder() as folder:
         lowered = folder / "lowered.mlir"
         lowered.write_text(write_program(entries, backend, folder), encoding="utf-8")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+from tank_runtime.errors import SourceError
 
 from ..fields import Fields
 from ..model.config import ModelConfig
@@ -39,8 +42,31 @@ class Family:
     #: Whether the rows of gate and up alternate in the checkpoint's stacks of experts.
     gate_and_up_alternate: bool = False
 
+    def variant(
+        self,
+        model_class: str,
+        config_class: type[ModelConfig],
+        modules: Mapping[str, str] | None = None,
+        read_more: Callable[[Fields], Mapping[str, Any]] = lambda fields: {},
+    ) -> Family:
+        """Returns a family whose checkpoints are like this one's, with more `modules` and other blocks.
+
+        `read_more` gives the fields that `config_class` adds.
+        """
+
+        def read_config(fields: Fields) -> ModelConfig:
+            base = self.read_config(fields)
+            shared = {each.name: getattr(base, each.name) for each in dataclasses.fields(base)}
+            return config_class(**shared | dict(read_more(fields)))
+
+        every = {**self.modules, **(modules or {})}
+        own: dict[str, Any] = {"read_config": read_config, "modules": every, "gguf": None, "mtp": None}
+        return dataclasses.replace(self, model_class=model_class, config_class=config_class, **own)
+
     def source_name(self, name: str) -> str:
         """The checkpoint's name for our tensor `name`."""
         module, _, suffix = name.rpartition(".")
         number = re.compile(r"(?<=\.)\d+")
-        return f"{self.modules[number.sub('{}', module)].format(*number.findall(module))}.{suffix}"
+        if (pattern := number.sub("{}", module)) not in self.modules:
+            raise SourceError(f"The family of {self.model_class} has no entry {pattern!r} in its modules.")
+        return f"{self.modules[pattern].format(*number.findall(module))}.{suffix}"

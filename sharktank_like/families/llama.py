@@ -103,6 +103,6 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".rotary_emb.inv_freq")}
 
 
-FAMILY = Family(
+FAMILY = LLAMA = Family(
     "LlamaForCausalLM", Llama, read_config, MODULES, adapt, llama_gguf.STYLE, torchtune_interleaves=True
 )

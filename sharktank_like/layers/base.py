@@ -88,7 +88,7 @@ class SeededSize:
 class Layer:
     """A frozen dataclass that names its weights and holds none. It is called with the model and the step.
 
-    A layer computes only by calling ops. Kernels replace ops, so a plain torch call would not compile.
+    It may call ops, which kernels replace, and plain torch, which IREE compiles.
     """
 
     def children(self) -> tuple[Layer | None, ...]:

@@ -10,6 +10,7 @@ from .experts import Experts, Routing
 from .latent_attention import LatentAttention
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .lora import AdaptedExperts, AdaptedLatentAttention
+from .plain_torch import PlainTorch
 from .rows import AddGated, GateInput, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
 from .speculation import Accept
@@ -43,6 +44,7 @@ __all__ = [
     "NormQk",
     "Op",
     "PagedAttention",
+    "PlainTorch",
     "PrefillRows",
     "Qkv",
     "RopeTable",

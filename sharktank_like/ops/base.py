@@ -6,7 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -102,13 +102,20 @@ def _run(operands: Sequence[Tensor], scalars: Sequence[int], *identity: Any) -> 
     return op.reference(**named | {key: named[key].clone() for key in op.outputs() if key in named})
 
 
+def check_operands(op: Op, operands: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Refuses tensors of other types than the op takes. Returns the value of each of its `Dim`s."""
+    types = op.inputs()
+    for key, declared in types.items():
+        tensor = operands[key]
+        fits = tensor.dtype == DTYPES[declared.dtype] and tensor.ndim == len(declared.shape)
+        sizes = zip(declared.shape, tensor.shape, strict=False)
+        if not fits or any(isinstance(wanted, int) and wanted != size for wanted, size in sizes):
+            raise TypeError(f"{op.name}: {key} must be {declared}, not {tensor.dtype}{list(tensor.shape)}")
+    return bind_dims(types, {key: tensor.shape for key, tensor in operands.items()})
+
+
 def _infer(operands: Sequence[Tensor], scalars: Sequence[int], *identity: Any) -> Any:
     op = Op.from_json(*identity)
-    types = op.inputs()
-    dims = bind_dims(types, {key: tensor.shape for key, tensor in zip(types, operands, strict=True)})
-    for (key, declared), tensor in zip(types.items(), operands, strict=True):
-        sizes = zip(declared.shape, tensor.shape, strict=True)
-        if tensor.dtype != DTYPES[declared.dtype] or any(isinstance(d, int) and d != s for d, s in sizes):
-            raise TypeError(f"{op.name}: {key} must be {declared}, not {tensor.dtype}{list(tensor.shape)}")
+    dims = check_operands(op, dict(zip(op.inputs(), operands, strict=True)))
     results = [operands[0].new_empty(t.sizes(dims), dtype=DTYPES[t.dtype]) for t in op.outputs().values()]
     return results[0] if len(results) == 1 else tuple(results)

@@ -23,6 +23,7 @@ from tank_runtime.text.tokenization.loading import read_checkpoint_tokenizer
 from tank_runtime.text.tokenization.tokenizer import Tokenizer
 
 from ..families import FAMILIES, Family
+from ..families.registry import find_family
 from ..fields import Fields
 from ..model.checkpoint import Checkpoint, Expected, check_tensors
 from ..model.config import ModelConfig
@@ -119,12 +120,11 @@ def _family(fields: Fields, embeds: bool) -> Family:
             "model_type",
             "is 'bert', an encoder, which gives embeddings only. Use `tank build` or `tank serve`",
         )
-    if model_type not in FAMILIES:
+    if (family := find_family(model_type)) is None:
         raise fields.error(
             "model_type",
             f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}, bert",
         )
-    family = FAMILIES[model_type]
     classes = [
         family.model_class.replace("ForCausalLM", end).lower()
         for end in ("ForCausalLM", "Model", "TextModel")

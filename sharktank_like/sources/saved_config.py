@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from ..families import FAMILIES
+from ..families.registry import find_family
 from ..fields import Fields
 from ..model.config import ModelConfig
 from .migrations import flagged
 
 
 def read_saved_config(table: Fields) -> ModelConfig:
-    if (name := table.get("architecture", str)) not in FAMILIES:
-        raise table.error("architecture", f"is {name!r}. Use {', '.join(FAMILIES)}")
-    cls = FAMILIES[name].config_class
+    if (family := find_family(name := table.get("architecture", str))) is None:
+        advice = f"Install the package that has this family, or use {', '.join(FAMILIES)}"
+        raise table.error("architecture", f"is {name!r}. {advice}")
+    cls = family.config_class
     if flagged.has_flags(table, cls):
         return flagged.read_flagged(table, cls)
     config: ModelConfig = table.build(cls)

@@ -108,6 +108,13 @@ class Recorder(ABC):
         self, kernel: Kernel, grid: Sequence[Size], buffers: Sequence[Buffer], scalars: Sequence[Size]
     ) -> None: ...
 
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        """Only the plans that IREE generates copy and fill."""
+        raise NotImplementedError
+
+    def fill(self, target: Buffer, pattern: Size, bits: int) -> None:
+        raise NotImplementedError
+
     @abstractmethod
     def scratch(self, dtype: str, *shape: Size) -> Buffer:
         """Uninitialized memory that lasts until the plan, or the branch of it, ends."""
@@ -126,6 +133,10 @@ class Backend(ABC):
     copies_parameters: bool
     #: The phase that `iree-compile` starts after.
     compile_from: str
+
+    @abstractmethod
+    def has_kernels(self, op: Op) -> bool:
+        """Returns whether `plan` takes the op. IREE compiles the portable body of any other."""
 
     @abstractmethod
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from iree.compiler import ir
 
-from sharktank_like.ops import Op
+from sharktank_like.families.registry import load_installed
+from sharktank_like.ops import OPS, Op
 from sharktank_like.tensors import bind_dims
 from tank_runtime.errors import CompileError
 
@@ -44,14 +45,6 @@ class Value:
     dtype: str
     shape: tuple[Size, ...]
     parameter: str | None = None
-    #: The value whose bytes it has, if it is a `view`.
-    viewed: Value | None = None
-
-    def view(self, *shape: Size) -> Value:
-        return Value(self.dtype, shape, viewed=self)
-
-    def copy_(self, updated: Value) -> None:
-        assert updated is self, "Ops update their operands in place."
 
 
 @dataclass(frozen=True)
@@ -90,11 +83,15 @@ class EntryPoint:
 def op_of(function: ir.OpView) -> Op:
     """The op that a function is the portable body of."""
     name, version = function.attributes["tank.op"].value, function.attributes["tank.version"].value
+    if all(name != known for known, _ in OPS):
+        load_installed()
     try:
         return Op.from_json(name, version, function.attributes["tank.config"].value)
     except (KeyError, ValueError):
-        problem = f"The program uses version {version} of the op {name!r}, which needs a later tank."
-        raise CompileError(problem) from None
+        raise CompileError(
+            f"The program uses version {version} of the op {name!r}, which needs a later tank or the package "
+            "that defines it."
+        ) from None
 
 
 def tensor_type(type_: ir.Type) -> tuple[list[int | None], str]:

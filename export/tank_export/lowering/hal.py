@@ -99,6 +99,30 @@ class _CommandRecorder(ScratchCounter):
         )
         body.line("util.call @tank.barrier(%commands) : (!hal.command_buffer) -> ()")
 
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        self._transfer(
+            "copy_buffer",
+            f"source{self._at(source)}] target{self._at(target)}] length({self._bytes(target)})",
+        )
+
+    def fill(self, target: Buffer, pattern: Size, bits: int) -> None:
+        value = self.body.pure(f"arith.index_cast {self.body.index(pattern)} : index to i{bits}")
+        self._transfer(
+            "fill_buffer", f"target{self._at(target)}, {self._bytes(target)}] pattern({value} : i{bits})"
+        )
+
+    def _at(self, buffer: Buffer) -> str:
+        return f"({buffer.handle.buffer} : !hal.buffer)[{self.body.index(buffer.handle.offset)}"
+
+    def _bytes(self, buffer: Buffer) -> str:
+        return self.body.index(byte_size(buffer.dtype, buffer.shape))
+
+    def _transfer(self, command: str, operands: str) -> None:
+        self.body.line(
+            f'hal.command_buffer.{command}<%commands : !hal.command_buffer> {operands} flags("None")'
+        )
+        self.body.line("util.call @tank.barrier(%commands) : (!hal.command_buffer) -> ()")
+
     def when(self, positive: Size, body: Callable[[], None]) -> None:
         if isinstance(positive, int):
             return super().when(positive, body)

@@ -64,6 +64,12 @@ class ScratchCounter(Recorder):
     ) -> None:
         self.kernels[kernel] = None
 
+    def copy(self, source: Buffer, target: Buffer) -> None:
+        pass
+
+    def fill(self, target: Buffer, pattern: Size, bits: int) -> None:
+        pass
+
     def scratch(self, dtype: str, *shape: Size) -> Buffer:
         place = Place("%workspace", self.end)
         self.end += round_up(byte_size(dtype, shape), ALIGNMENT)

@@ -12,8 +12,8 @@ from ..disk.scratch import scratch_folder
 from ..kernels import backend_for
 from ..lowering.flow import dispatch_ops
 from ..targets import Target
+from ..trace.views import lower_views
 from .sites import named_ops
-from .views import lower_views
 
 
 def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:

@@ -25,9 +25,9 @@ from tank_runtime.bundle.signature import ENTRY_POINT, Signature
 from tank_runtime.errors import CompileError
 
 from ..trace import turbine
+from ..trace.decomposing import decompositions
 from ..trace.linking import link
-from .decomposing import decompositions
-from .repairs import repair_graph
+from ..trace.repairs import repair_graph
 from .rewriting import SITE, Rewritten, as_bytes
 from .signature import read_signature, with_assumptions
 from .sites import Site, export_error, summary

@@ -19,8 +19,8 @@ from sharktank_like.tensors import DTYPE_NAMES, DTYPES, UNQUANTIZED
 from tank_runtime.errors import CompileError
 
 from ..trace import turbine
+from ..trace.decomposing import cast
 from . import layers
-from .decomposing import cast
 from .guards import guards_of, named_arguments
 from .signature import input_nodes, is_checked_id, output_nodes
 from .sites import site_of, summary

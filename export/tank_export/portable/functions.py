@@ -132,8 +132,6 @@ class _Writer:
         return _Typed(self.body.pure(f"{read} -> {_INT}"), _INT)
 
     def _held(self, value: Value) -> _Typed:
-        if value.viewed:
-            return self.viewed(value.viewed, value.shape)
         if value not in self.latest:
             assert value.parameter
             builtin, type_ = _builtin_type(value), _torch_type(value)

@@ -15,10 +15,12 @@ import torch
 from iree.compiler import ir
 from torch.export import ExportedProgram
 
-from sharktank_like.ops import Op
+from sharktank_like.ops import Op, PlainTorch
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 
 from . import turbine
+from .decomposing import decompositions
+from .repairs import repair_graph
 
 _OPERATOR_PREFIX = "torch.tank."
 
@@ -37,6 +39,7 @@ def trace_function(
     tensors: Mapping[str, TensorType],
     scalars: Sequence[str] = (),
     functionalize: bool = True,
+    table: Mapping[Any, Any] | None = None,
 ) -> ExportedProgram:
     """Traces `body(*tensors, *scalars)` from types alone. It must not be specialized for any size."""
     names = sorted({size.name for t in tensors.values() for size in t.shape if isinstance(size, Dim)})
@@ -51,16 +54,27 @@ def trace_function(
     ]
     args += [2] * len(scalars)
     shapes += [dynamic] * len(scalars)
-    return turbine.trace(_Function(body), tuple(args), (tuple(shapes),), functionalize)
+    return turbine.trace(_Function(body), tuple(args), (tuple(shapes),), functionalize, table)
+
+
+def is_free_torch(op: Op) -> bool:
+    """tank's own references keep to what IREE gets right. Any other needs the repairs that modules get."""
+    return isinstance(op, PlainTorch) or not type(op).__module__.startswith("sharktank_like.")
 
 
 @functools.lru_cache(maxsize=256)
 def trace_body(op: Op) -> ExportedProgram:
     """Traces the op's reference, which is its portable body."""
     names = [*op.inputs(), *op.scalars]
-    program = trace_function(
-        lambda *args: op.reference(**dict(zip(names, args, strict=True))), op.inputs(), op.scalars, False
-    )
+
+    def reference(*args: Any) -> Any:
+        return op.reference(**dict(zip(names, args, strict=True)))
+
+    if is_free_torch(op):
+        program = trace_function(reference, op.inputs(), op.scalars, True, decompositions())
+        repair_graph(program.graph)
+        return program
+    program = trace_function(reference, op.inputs(), op.scalars, False)
     # References write in place only by `x = x.index_put_(...)`. Swapping that halves the time of the export.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put_.default):
         node.target = torch.ops.aten.index_put.default

@@ -60,6 +60,9 @@ class CpuBackend(Backend):
             f"native_vector_size = {4 * level.lanes} : index}}>"
         )
 
+    def has_kernels(self, op: Op) -> bool:
+        return type(op) in PLANS
+
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
         PLANS[type(op)](op, recorder, Operands(op, operands), self.level.lanes)
 

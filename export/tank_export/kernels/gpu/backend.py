@@ -79,6 +79,9 @@ class GpuBackend(Backend):
         kind = '"{}", "{}"'.format(*target.runs_on.executable_target)
         self.hal_target = f"#hal.executable.target<{kind}>"
 
+    def has_kernels(self, op: Op) -> bool:
+        return type(op) in PLANS
+
     def plan(self, op: Op, recorder: Recorder, operands: Mapping[str, Any]) -> None:
         PLANS[type(op)](op, recorder, Operands(op, operands), self.tiles)
 
