@@ -127,4 +127,4 @@ def _kind(op: ops.Op, operand: str) -> str:
 
 
 def _tensors(call: Call) -> Iterator[Value]:
-    return (value.viewed or value for value in call.operands.values() if isinstance(value, Value))
+    return (value for value in call.operands.values() if isinstance(value, Value))
