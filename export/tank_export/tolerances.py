@@ -14,6 +14,8 @@ from sharktank_like.formats import LARGEST, WeightFormat
 #: An op is allowed the relative error of the coarsest format that it rounds to. Both sides get the same
 #: input, so the 8-bit formats only have to allow for the few values that fall on the other side of a tie.
 _BY_FORMAT = {"f32": 1e-3, "f16": 5e-3, "bf16": 2e-2, "int8": 5e-3, "fp8_fn": 3e-2, "fp8_fnuz": 3e-2}
+#: The picks of an indexer are positions, of which a near tie may change one.
+_BY_FORMAT["i32"] = _BY_FORMAT["f32"]
 #: A plain module is compared value by value, where each may also move with rounding noise.
 BY_RESULT_TYPE = _BY_FORMAT | {"f16": 4e-3}
 #: A GPU's matrix units may keep as few bits as f16 has.

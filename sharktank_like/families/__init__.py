@@ -48,6 +48,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe": qwen3_5.multimodal(qwen3_5.SPARSE),
     "deepseek_v3": deepseek_v3.FAMILY,
     "glm4_moe_lite": deepseek_v3.GLM,
+    "deepseek_v32": deepseek_v3.indexed.FAMILY,
+    "glm_moe_dsa": deepseek_v3.indexed.GLM,
 }
 
 __all__ = ["FAMILIES", "Family", "GgufStyle"]

@@ -128,7 +128,7 @@ def attend(
     model: ModelContext,
     step: Step,
     site: str,
-    op: ops.PagedAttention,
+    op: ops.PagedAttention | ops.Indexer,
     owner: int,
     rope: ops.RopeTable,
     operands: dict[str, Tensor],

@@ -51,6 +51,7 @@ class MatrixTraits:
     experts: int = 0
     active_experts: int = 0
     is_embedding: bool = False
+    #: It is a small matrix that weighs experts or an indexer's heads, and `--quant` leaves it wide.
     is_router: bool = False
     #: Its kernels cannot read it in any quantized format.
     unquantized: bool = False

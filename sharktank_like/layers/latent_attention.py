@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from ..tensor_names import WEIGHT
 from .attention import attend, kv_cache
 from .base import Layer, MatrixTraits, PagedKv, SeededSize, Step
 from .context import ModelContext
+from .indexer import Indexer
 from .network import Branch
 from .norms import RmsNorm
 from .projection import Projection
@@ -32,6 +33,8 @@ class LatentAttention(Branch):
     interleaved: bool
     scale: float
     biases: tuple[str, ...] = ()
+    #: With an indexer, attention is sparse. It needs a `query_norm`.
+    indexer: Indexer | None = None
 
     @property
     def rope_dim(self) -> int:
@@ -61,7 +64,7 @@ class LatentAttention(Branch):
 
     def children(self) -> tuple[Layer | None, ...]:
         latent, output, *queries = self.projections
-        return *queries, self.query_norm, latent, self.latent_norm, output
+        return *queries, self.query_norm, latent, self.latent_norm, self.indexer, output
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {
@@ -77,15 +80,15 @@ class LatentAttention(Branch):
         return {f"{block}.attn_q": SeededSize(2.0), f"{block}.attn_output": SeededSize(blocks**-0.5)}
 
     def state(self) -> tuple[int, PagedKv]:
-        return self.layer, PagedKv(1, self.latent_norm.size + self.rope_dim, latent=True)
+        index_dim = self.indexer.head_dim if self.indexer else 0
+        return self.layer, PagedKv(1, self.latent_norm.size + self.rope_dim + index_dim, latent=True)
 
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
         latent, output, *queries = self.projections
-        q = x
-        for projection, before in zip(queries, (norm, self.query_norm), strict=False):
-            q = projection(model, step, q, before)
+        first = queries[0](model, step, x, norm)
+        q = queries[1](model, step, first, self.query_norm) if self.query_norm else first
         kind = ops.LatentAttention if step.adapters is None else ops.AdaptedLatentAttention
         op = kind(
             self.heads, self.latent_norm.size, self.key_dim, self.rope_dim, self.value_dim,
@@ -94,6 +97,9 @@ class LatentAttention(Branch):
             self.latent_norm.setting(model), self.interleaved,
         )  # fmt: skip
         operands: dict[str, Any] = {"q": q, "kv": latent(model, step, x, norm)}
+        if self.indexer:
+            op = replace(op, picked=self.indexer.picked, index_dim=self.indexer.head_dim)
+            operands["picks"] = self.indexer(model, step, x, norm, first, self.query_norm)
         operands |= {"norm": self.latent_norm.weight(model), **model.matrix(self.expansion)}
         if step.adapters is not None:
             operands |= {"adapters": step.adapters, "column": model.lora_sites[self.expansion][0]}

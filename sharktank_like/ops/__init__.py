@@ -7,6 +7,7 @@ from .delta_net import DeltaNet
 from .dense_attention import DenseAttention
 from .embedding import Embedding
 from .experts import Experts, Routing
+from .indexer import Indexer
 from .latent_attention import LatentAttention
 from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
 from .lora import AdaptedExperts, AdaptedLatentAttention
@@ -35,6 +36,7 @@ __all__ = [
     "Experts",
     "Feed",
     "GateInput",
+    "Indexer",
     "Join",
     "KvCache",
     "LatentAttention",

@@ -85,6 +85,8 @@ LATENT = {
     "moe_intermediate_size": 32,
     "routed_scaling_factor": 1.5,
 }
+#: With fewer heads, many keys would tie at a score of 0, and transformers breaks ties in no fixed way.
+INDEXER = {"index_n_heads": 20, "index_head_dim": 32, "index_topk": 11}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -147,6 +149,17 @@ TOYS = {
         "rope_parameters": SCALINGS["yarn"] | {"mscale": 1.0, "mscale_all_dim": 0.7},
     },
     "glm4_moe_lite": LATENT,
+    "deepseek_v32": LATENT
+    | INDEXER
+    | {
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": SCALINGS["yarn"] | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "glm_moe_dsa": LATENT
+    | INDEXER
+    | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "indexer_types": ["full", "shared", "full"]},
 }
 SPARSE = [name for name in TOYS if "num_experts_per_tok" in TOYS[name]]
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from support.family_toys import DELTA_NET, WINDOW, WRAPPERS, write_seeded
+from support.family_toys import DELTA_NET, INDEXER, WINDOW, WRAPPERS, write_seeded
 from support.toys import SHAPE
 
 SIZES = {key: value for key, value in SHAPE.items() if key != "tie_word_embeddings"} | {"pad_token_id": 0}
@@ -246,6 +246,23 @@ PUBLISHED = {
         LATENT | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.8, "rope_theta": 1e6},
     ),
 }
+PUBLISHED["DeepSeek V3.2"] = ("deepseek_v32", PUBLISHED["DeepSeek V3"][1] | INDEXER)
+GLM_5 = LATENT | INDEXER | {
+    "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.5, "head_dim": 8, "qk_head_dim": 40,
+    "rope_interleave": True, "indexer_rope_interleave": True,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000},
+}  # fmt: skip
+PUBLISHED["GLM-5"] = ("glm_moe_dsa", GLM_5)
+PUBLISHED["GLM-5.2"] = (
+    "glm_moe_dsa",
+    GLM_5
+    | {
+        "num_hidden_layers": 7,
+        "index_topk_freq": 4,
+        "index_skip_topk_offset": 3,
+        "max_position_embeddings": 2**20,
+    },
+)
 
 
 def write_published(folder, name):

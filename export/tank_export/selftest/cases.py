@@ -134,6 +134,10 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
             70, 32, 16, 16, 8, half, cache(fp8, 16, scales=1), half, 0.2, NORM
         ),
         "latent 512": ops.LatentAttention(20, 512, 192, 64, 256, half, cache(half, 32), half, 0.06, NORM),
+        "sparse": ops.LatentAttention(*small, picked=13, index_dim=20),
+        "sparse 512": ops.LatentAttention(
+            70, 512, 32, 64, 32, half, cache(half, 32), half, 0.06, NORM, picked=100, index_dim=128
+        ),
     }
 
 
@@ -310,11 +314,14 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 #: This spans several of the largest tiles of rows and of keys, and is too slow for Triton's interpreter.
 LONG_BATCH = "long"
 _ALL_BATCHES = BATCHES | {LONG_BATCH: ([(300, 1), (590, 270), None, (5, 140)], 1)}
+_ALL_BATCHES["far"] = ([(21000, 1), (2100, 2)], 1)
 #: In "proposals", each sequence starts with this many new rows that are known tokens.
 _KNOWN = {61: 2, 2: 1, 36: 0}
 
 
-def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
+def paged_batch(
+    batch: str, page_size: int
+) -> tuple[list[tuple[int, ...]], torch.Tensor, list[tuple[int, int]]]:
     """Returns a batch's rows, its shuffled pages, and the page and position of each cached token."""
     torch.manual_seed(0)
     counts = [-(-sum(sequence) // page_size) for sequence in _ALL_BATCHES[batch][0] if sequence]
@@ -333,7 +340,7 @@ def _batch(batch: str, page_size: int) -> tuple[list[tuple[int, ...]], torch.Ten
 
 def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
     """Whatever no token has written holds NaN."""
-    rows, pages, held = _batch(batch, op.page_size)
+    rows, pages, held = paged_batch(batch, op.page_size)
     sizes = {"rows": len(rows), "pages": len(pages), "pool": len(pages) + 1}
     operands = {
         name: torch.randn(kind.sizes(sizes)).to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()
@@ -353,7 +360,7 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
 
 def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     """Every slot that no row sees holds NaN."""
-    rows, pages, _ = _batch(batch, op.cache.page_size)
+    rows, pages, _ = paged_batch(batch, op.cache.page_size)
     plain, rope_dim = isinstance(op, ops.Attention), op.inputs()["rope"].shape[1]
     assert isinstance(rope_dim, int)
     parts, window, vectors = (
@@ -380,6 +387,10 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
         "sinks": 2 + torch.randn(op.heads),
         "kv_scale": torch.tensor([0.05, 0.02] if op.cache.scales == 2 else 0.05),
     }
+    if "picks" in operands:
+        operands["picks"].fill_(-1)
+        for picks, (_, at, *_) in zip(operands["picks"], rows, strict=True):
+            picks[: at + 1] = torch.randperm(at + 1)[: len(picks)].sort().values
     if not plain:
         operands["weight"] /= operands["weight"].shape[1] ** 0.5
     if isinstance(op, ops.AdaptedLatentAttention):

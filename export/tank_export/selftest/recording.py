@@ -19,6 +19,7 @@ from ..kernels import backend_for
 from ..lowering.graph import EntryPoint, Value, add_call
 from ..targets import Target, find_target
 from . import cases
+from .indexer_cases import indexer_batches, indexer_operands, indexer_ops
 
 #: Between them these row counts reach every kernel of a linear.
 _ROWS = (1, 2, 3, 11, 20, 33, 70, 130, 260)
@@ -110,6 +111,9 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
             operands["pages"], (0, 12288 // attention.cache.page_size)
         )
         yield f"attention {name}, many keys", attention, operands
+    for name, indexer in indexer_ops(fp8).items():
+        for batch in indexer_batches(indexer):
+            yield f"indexer {name}, {batch}", indexer, indexer_operands(indexer, batch)
     for name, net in cases.delta_net_ops().items():
         for batch in cases.BATCHES:
             yield f"delta net {name}, {batch}", net, cases.delta_net_operands(net, batch)

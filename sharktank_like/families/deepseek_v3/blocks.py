@@ -34,19 +34,21 @@ class DeepseekV3(sparse.Sparse):
     expert_scale: float = 1.0
 
     def block(self, layer: int) -> Block:
+        return (
+            Residual(self.norm(f"blk.{layer}.attn_norm"), self.latent_attention(layer)),
+            Residual(self.norm(f"blk.{layer}.ffn_norm"), self.mlp(layer)),
+        )
+
+    def latent_attention(self, layer: int) -> LatentAttention:
         def norm(name: str, size: int) -> RmsNorm:
             return RmsNorm(f"blk.{layer}.{name}", size, _LATENT_EPS)
 
-        attention = LatentAttention(
+        return LatentAttention(
             layer, self.hidden_size, self.heads, self.key_dim, self.value_dim,
             norm("attn_q_a_norm", self.query_latent_dim) if self.query_latent_dim else None,
             norm("attn_kv_a_norm", self.latent_dim), self.rope.table(), self.interleaved,
             self.sharpness * (self.key_dim + self.head_dim) ** -0.5, self.biases,
         )  # fmt: skip
-        return (
-            Residual(self.norm(f"blk.{layer}.attn_norm"), attention),
-            Residual(self.norm(f"blk.{layer}.ffn_norm"), self.mlp(layer)),
-        )
 
     def mlp(self, layer: int) -> Branch:
         if layer in self.dense_layers:

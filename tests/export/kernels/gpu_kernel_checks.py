@@ -13,6 +13,7 @@ from sharktank_like.formats import WeightFormat
 from sharktank_like.tensors import DTYPES
 from support.op_checks import assert_attends_as_torch, assert_matches, assert_overflow_spoils_its_row_alone
 from tank_export.selftest import cases
+from tank_export.selftest.indexer_cases import indexer_batches, indexer_operands, indexer_ops
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
@@ -100,8 +101,16 @@ def test_the_last_expert_of_stacks_too_large_for_32_bit_offsets(rows):
     assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
-@pytest.mark.parametrize("batch", [*cases.BATCHES, cases.LONG_BATCH] if ON_GPU else cases.BATCHES)
-@pytest.mark.parametrize("name", ATTENTIONS)
+def attention_batches(name):
+    """Sparse attention takes a program for each row, which is slow in the interpreter."""
+    if ON_GPU:
+        return [*cases.BATCHES, cases.LONG_BATCH]
+    return {"sparse": ["mixed"], "sparse 512": []}.get(name, cases.BATCHES)
+
+
+@pytest.mark.parametrize(
+    ("name", "batch"), [(n, batch) for n in ATTENTIONS for batch in attention_batches(n)]
+)
 def test_attention(name, batch):
     op = ATTENTIONS[name]
     operands = cases.attention_operands(op, batch)
@@ -110,6 +119,14 @@ def test_attention(name, batch):
     table = {} if plain else {attention_key(op, "decode"): {"BN": 64, "PROGRAMS": 6}}
     # Queries are rounded to the cache's type for the tensor cores.
     assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", indexer_ops())
+def test_indexer(name):
+    op = indexer_ops(FP8, HALF)[name]
+    for batch in indexer_batches(op) if ON_GPU else ["decode"]:
+        operands = indexer_operands(op, batch)
+        assert_matches(run(op, operands), cases.expected(op, operands), 0)
 
 
 def test_what_an_f16_cache_cannot_hold_is_not_clamped():

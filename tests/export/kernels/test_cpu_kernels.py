@@ -12,6 +12,7 @@ from tank_export.compiler import compile_entry_points, describe_build
 from tank_export.kernels.cpu.backend import CpuBackend
 from tank_export.kernels.cpu.features import LEVELS
 from tank_export.selftest import cases
+from tank_export.selftest.indexer_cases import indexer_batches, indexer_operands, indexer_ops
 from tank_export.selftest.recording import entry_point
 from tank_export.targets import TARGETS
 from tank_runtime.device.program import Program
@@ -23,7 +24,9 @@ SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
 EXPERTS = cases.expert_ops(int8_inputs=True) | {"wide mxfp4": cases.expert_ops()["mxfp4"]}
 NETS = cases.delta_net_ops()
+INDEXERS = indexer_ops()
 ALL = [
+    *INDEXERS.values(),
     *NETS.values(),
     *EXPERTS.values(),
     *LINEARS.values(),
@@ -80,6 +83,14 @@ def test_experts(run, name):
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
     operands["logits"][1, 2], operands["logits"][2] = torch.nan, torch.nan
     assert run(op, operands)["out"][:4].isfinite().any(1).tolist() == [True, False, False, True]
+
+
+@pytest.mark.parametrize("name", INDEXERS)
+def test_indexer(run, name):
+    op = INDEXERS[name]
+    for batch in indexer_batches(op):
+        operands = indexer_operands(op, batch)
+        assert_matches(run(op, operands), cases.expected(op, operands), 0)
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

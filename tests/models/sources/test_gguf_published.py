@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -22,6 +23,8 @@ from tank_runtime.errors import SourceError
 TOKENS = seeded_tokens(60)
 #: tank reads this one only as GGUF.
 GGUF_ONLY = "Granite 4.0 Micro"
+#: The llama.cpp that the tests have cannot run an indexer.
+INDEXED = [name for name, (_, settings) in PUBLISHED.items() if "index_topk" in settings]
 #: The converter can fuse the gate and up of these models' experts.
 FUSED_EXPERTS = ("Gemma 4 26B-A4B", "Qwen3.5-MoE")
 #: Configs that the converter writes under one key, though they mean different magnitudes.
@@ -102,7 +105,18 @@ def test_a_yarn_factor_that_could_mean_two_things_is_refused(converted):
     assert magnitude == pytest.approx(0.7 * (1 + 0.1 * np.log(4)))
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name != GGUF_ONLY])
+@pytest.mark.parametrize("name", INDEXED)
+def test_our_file_with_an_indexer_holds_what_the_converters_does(toys, converted, name, tmp_path):
+    ours = gguf.GGUFReader(tank_export.convert(toys[name][0], tmp_path / "toy.gguf", gguf_type="f32"))
+    theirs = gguf.GGUFReader(converted / f"{name} plain.gguf")
+    keys = [key for key in theirs.fields if "indexer" in key or key == "general.architecture"]
+    assert len(keys) > 3 and all(ours.fields[key].contents() == theirs.fields[key].contents() for key in keys)
+    wanted = {tensor.name: tensor.data for tensor in theirs.tensors}
+    assert all(np.array_equal(tensor.data, wanted[tensor.name]) for tensor in ours.tensors)
+    torch.testing.assert_close(logits(open_source(tmp_path / "toy.gguf")), toys[name][1], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in (GGUF_ONLY, *INDEXED)])
 def test_our_file_in_llama_cpp(toys, name, tmp_path):
     folder, expected = toys[name]
     # llama.cpp has no window in a Phi-3, so our file gives it no more context than that.

@@ -32,7 +32,7 @@ from tank_runtime.errors import OptionError
 
 TOKENS = seeded_tokens(80)
 CASES = {
-    **{name: (name, {}) for name in TOYS if FAMILIES[name].gguf},
+    **{name: (name, {}) for name in TOYS if FAMILIES[name].gguf and "index_topk" not in TOYS[name]},
     # llama.cpp truncates YaRN whatever the file says.
     "gpt_oss": ("gpt_oss", {"rope_parameters": SCALINGS["yarn"]}),
     "olmo3": ("olmo3", {"rope_parameters": None, "rope_scaling": SCALINGS["yarn"]}),

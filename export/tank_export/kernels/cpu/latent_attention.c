@@ -1,10 +1,10 @@
 // Latent attention. All heads of a row read the same keys, so the heads lie along the vectors.
-#include "numbers.h"
+#include "latent.h"
 
 struct arguments {
   const void *q, *kv, *norm, *weight;
   const float *rope, *kv_scale;
-  const int32_t *rows, *pages;
+  const int32_t *rows, *pages, *picks;
   void *cache, *out;
   // `queries` has each head's as long as a cached vector. `panels` is a workgroup's own.
   float *queries, *panels, *parts;
@@ -26,26 +26,14 @@ INLINE float kv_scale(const struct arguments *a) { return KV_SCALES ? a->kv_scal
 INLINE long weight_at(long head, long row) { return (head * (KEY_DIM + VALUE_DIM) + row) * LATENT; }
 
 INLINE long held_at(const struct arguments *a, long row, unsigned long position) {
-  long page = a->pages[field(a, row, FIRST_PAGE) + position / PAGE_SIZE];
-  return (layer_slot(page, a->layer, LAYERS) * PAGE_SIZE + position % PAGE_SIZE) * HELD_DIM;
-}
-
-// The first of every pair, and then the second.
-INLINE void rotate(const struct arguments *a, long row, const void *x, long at, float *out) {
-  float given[ROUND_UP(ROPE_DIM, W)] ALIGNED;
-  for (int i = 0; i < ROPE_DIM; i += W) store(F32, given, i, load_some(DTYPE, x, at + i, ROPE_DIM - i));
-  for (int i = 0, half = ROPE_DIM / 2; i < half; i++) {
-    float low = given[INTERLEAVED ? 2 * i : i], high = given[INTERLEAVED ? 2 * i + 1 : half + i];
-    float cos = a->rope[row * ROPE_DIM + i], sin = a->rope[row * ROPE_DIM + half + i];
-    out[i] = low * cos - high * sin, out[half + i] = high * cos + low * sin;
-  }
+  return vector_at(a->rows + row * ROW_FIELDS, a->pages, a->layer, position);
 }
 
 INLINE void write(const struct arguments *a, long row) {
   float held[VECTORS * W] ALIGNED, factor = norm_factor(DTYPE, a->kv, row * HELD_DIM, LATENT, EPS);
   for (int i = 0; i < LATENT; i += W)
     store(F32, held, i, load_some(DTYPE, a->kv, row * HELD_DIM + i, LATENT - i) * factor * load_some(NORM, a->norm, i, LATENT - i));
-  rotate(a, row, a->kv, row * HELD_DIM + LATENT, held + LATENT);
+  rotate(a->rope + row * ROPE_DIM, DTYPE, a->kv, row * HELD_DIM + LATENT, held + LATENT);
   long at = held_at(a, row, field(a, row, POSITION));
   for (int i = 0; i < HELD_DIM; i += W) {
     vf scaled = load_some(F32, held, i, HELD_DIM - i) / kv_scale(a);
@@ -62,7 +50,7 @@ INLINE void absorb(const struct arguments *a) {
     long at = ((first + m) * HEADS + head) * (KEY_DIM + ROPE_DIM);
     for (int i = 0; i < KEY_DIM; i += W) store(F32, given[m], i, load_some(DTYPE, a->q, at + i, KEY_DIM - i));
     for (int i = 0; i < LATENT_VECTORS; i++) sums[m][i] = 0;
-    rotate(a, first + m, a->q, at + KEY_DIM, a->queries + ((first + m) * HEADS + head) * HELD_DIM + LATENT);
+    rotate(a->rope + (first + m) * ROPE_DIM, DTYPE, a->q, at + KEY_DIM, a->queries + ((first + m) * HEADS + head) * HELD_DIM + LATENT);
     if (!head && field(a, first + m, POSITION) >= 0) write(a, first + m);
   }
   for (int d = 0; d < KEY_DIM; d += 8)
@@ -80,6 +68,7 @@ INLINE void absorb(const struct arguments *a) {
 // Up to PANEL heads of one row, and one split of its keys.
 INLINE void attend(const struct arguments *a) {
   long row = a->group_z, head = a->group_y * PANEL, count = MIN(PANEL, HEADS - head), length = field(a, row, POSITION) + 1;
+  if (PICKED) length = MIN(length, PICKED);
   long span = ROUND_UP(CEIL_DIV(length, a->splits), KEYS), start = a->group_x * span, end = MIN(start + span, length);
   long own = (row * CEIL_DIV(HEADS, PANEL) + a->group_y) * a->splits + a->group_x;
   vf (*q)[2] = (void *)(a->panels + own * 4 * VECTORS * W * W), (*sums)[2] = q + VECTORS * W;
@@ -95,7 +84,7 @@ INLINE void attend(const struct arguments *a) {
     }
   for (long base = start; base < end; base += KEYS) {
     for (int t = 0; t < KEYS; t++) {
-      long at = held_at(a, row, MIN(base + t, end - 1));
+      long key = MIN(base + t, end - 1), at = held_at(a, row, PICKED ? a->picks[row * PICKED + key] : key);
       for (int i = 0; i < VECTORS; i++) tile[t][i] = load_some(KV_DTYPE, a->cache, at + i * W, HELD_DIM - i * W);
       scores[t][0] = scores[t][1] = base + t < end ? 0 : -INFINITY;
     }

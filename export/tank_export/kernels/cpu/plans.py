@@ -17,6 +17,7 @@ from ..low_rank import with_adapters
 from ..recorder import Buffer, Operands, Recorder, single_rows_of
 from .dense_plan import dense_attention
 from .experts_plan import experts
+from .indexer_plan import indexer
 from .linear_plan import groups, linear, matrices, norm_constants
 from .low_rank_plan import low_rank_arguments
 
@@ -104,7 +105,7 @@ def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: i
         "HEADS": op.heads, "LATENT": op.latent_dim, "KEY_DIM": op.key_dim, "ROPE_DIM": op.rope_dim,
         "VALUE_DIM": op.value_dim, "DTYPE": op.dtype, "WEIGHT": op.weight_dtype, "SCALE": op.scale,
         **_cache_constants(op.cache),
-        "INTERLEAVED": op.interleaved, "ROWS": _LATENT_ROWS,
+        "INTERLEAVED": op.interleaved, "VECTOR_DIM": op.vector_dim, "PICKED": op.picked, "ROWS": _LATENT_ROWS,
     }  # fmt: skip
 
     def adapt(layout: LowRank, x: Buffer, x_stride: int, out: Buffer, out_stride: int) -> None:
@@ -246,6 +247,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.Feed: feed,
     ops.Accept: accept,
     ops.GateInput: gate_input,
+    ops.Indexer: indexer,
     ops.Join: join,
     ops.LatentAttention: latent_attention,
     ops.Linear: linear,

@@ -18,6 +18,8 @@ class Shape(NamedTuple):
     #: `latent_dim` and `rope_dim` rounded up to a power of two, and to at least 16.
     padded_latent: int
     padded_rope: int
+    vector_dim: int
+    picked: int
     layers: int
     page_size: int
     scale: float
@@ -28,7 +30,7 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _rotated(x, table, r, S: tl.constexpr):
+def rotated(x, table, r, S: tl.constexpr):
     """The elements `r` of the first of every pair, and then the second."""
     HALF: tl.constexpr = S.rope_dim // 2
     pair = r % HALF
@@ -39,9 +41,9 @@ def _rotated(x, table, r, S: tl.constexpr):
 
 
 @triton.jit
-def _held(cache, page, position, layer, S: tl.constexpr):
+def held_vector(cache, page, position, layer, S: tl.constexpr):
     slot = layer_slot(page, layer, S.layers) * S.page_size + position % S.page_size
-    return cache + slot * (S.latent_dim + S.rope_dim)
+    return cache + slot * S.vector_dim
 
 
 @triton.jit
@@ -50,9 +52,9 @@ def store(kv, norm, rope, rows, pages, kv_scale, cache, layer, S: tl.constexpr):
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
     if position >= 0:
         page = tl.load(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE) + position // S.page_size)
-        held, own = _held(cache, page, position, layer, S), kv + row * (S.latent_dim + S.rope_dim)
+        held, own = held_vector(cache, page, position, layer, S), kv + row * (S.latent_dim + S.rope_dim)
         latent = load_row(own, norm, d, S.latent_dim, S.eps)
-        key = _rotated(own + S.latent_dim, rope + row * S.rope_dim, r, S)
+        key = rotated(own + S.latent_dim, rope + row * S.rope_dim, r, S)
         if kv_scale is not None:
             latent, key = latent / tl.load(kv_scale), key / tl.load(kv_scale)
         tl.store(held + d, narrow(latent, cache.dtype.element_ty, S.largest), d < S.latent_dim)
@@ -85,7 +87,7 @@ def by_head(
 
 
 @triton.jit
-def _operand(x, cache, S: tl.constexpr):
+def operand(x, cache, S: tl.constexpr):
     """Rounds `x` to the type in which the cache's values are multiplied."""
     if cache.dtype.element_ty.primitive_bitwidth == 8:
         return narrow(x, tl.float16, 65504.0)
@@ -95,10 +97,13 @@ def _operand(x, cache, S: tl.constexpr):
 
 @triton.jit
 def attend(
-    q, absorbed, rope, rows, pages, kv_scale, cache, partials, out, layer, first_row, row_count,
+    q, absorbed, rope, rows, pages, picks, kv_scale, cache, partials, out, layer, first_row, row_count,
     S: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
-    """Attends over one split of the keys, for `HEADS` heads of as many rows as fit `BM`."""
+    """Attends over one split of the keys, for `HEADS` heads of as many rows as fit `BM`.
+
+    With `picks` that is one row, and its keys are those at the picked positions.
+    """
     split, splits, tile = tl.program_id(0), tl.num_programs(0), tl.num_programs(2) - 1 - tl.program_id(2)
     place, d, r = (
         tl.arange(0, BM),
@@ -117,10 +122,8 @@ def attend(
     held_scale = 1.0 if kv_scale is None else tl.load(kv_scale)
     factor = held_scale * (S.scale * 1.4426950408889634)
     latents = tl.load(absorbed + pair * S.latent_dim + d, d < S.latent_dim, 0.0).to(tl.float32)
-    turned = _rotated(
-        q + pair * (S.key_dim + S.rope_dim) + S.key_dim, rope + read[:, None] * S.rope_dim, r, S
-    )
-    latents, turned = _operand(latents * factor, cache, S), _operand(turned * factor, cache, S)
+    turned = rotated(q + pair * (S.key_dim + S.rope_dim) + S.key_dim, rope + read[:, None] * S.rope_dim, r, S)
+    latents, turned = operand(latents * factor, cache, S), operand(turned * factor, cache, S)
 
     while cursor < tile_end:
         best, total = tl.full((BM,), FLOOR, tl.float32), tl.zeros((BM,), tl.float32)
@@ -128,13 +131,16 @@ def attend(
         first_page = tl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE)
         run_end = tl.min(tl.where((read > cursor) & (lists != first_page), read, tile_end))
         last = tl.where((read >= cursor) & (read < run_end), positions, -1)
+        if picks is not None:
+            last = tl.minimum(last, S.picked - 1)
         length = tl.max(last) + 1
         span = tl.cdiv(length, splits * BN) * BN
         end = tl.minimum((split + 1) * span, length)
         for base in range(split * span, end, BN):
             t = base + tl.arange(0, BN)
-            page = tl.load(pages + first_page + t // S.page_size, t < end, 0)
-            held, inside = _held(cache, page, t, layer, S)[:, None], (t < end)[:, None]
+            at = t if picks is None else tl.load(picks + cursor.to(tl.int64) * S.picked + t, t < end, 0)
+            page = tl.load(pages + first_page + at // S.page_size, t < end, 0)
+            held, inside = held_vector(cache, page, at, layer, S)[:, None], (t < end)[:, None]
             latent = widen(tl.load(held + d, inside & (d < S.latent_dim), 0.0))
             key = widen(tl.load(held + S.latent_dim + r, inside & (r < S.rope_dim), 0.0))
             scores = dot(latents, tl.trans(latent), dot(turned, tl.trans(key), None))

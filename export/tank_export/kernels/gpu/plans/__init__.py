@@ -14,7 +14,7 @@ from ...index import ceil_div
 from ...low_rank import with_adapters
 from ...recorder import Operands, Recorder
 from ..tiles import Tiles
-from . import attention, delta_net, dense, experts, latent_attention, linear
+from . import attention, delta_net, dense, experts, indexer, latent_attention, linear
 from .matrices import groups, matrix_ends, whole_row
 
 _ROW_BLOCK = 1024
@@ -152,6 +152,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Feed: feed,
     ops.Accept: accept,
     ops.GateInput: gate_input,
+    ops.Indexer: indexer.plan,
     ops.Join: join,
     ops.LatentAttention: latent_attention.plan,
     ops.Linear: linear.plan,

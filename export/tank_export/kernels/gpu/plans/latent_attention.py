@@ -21,8 +21,9 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
     decode_rows, _ = single_rows_of(rows, t.decode_rows)
     padded, padded_rope = (max(16, next_power_of_2(size)) for size in (latent, op.rope_dim))
     shape = Shape(
-        op.heads, latent, op.key_dim, op.rope_dim, padded, padded_rope, op.cache.layers, op.cache.page_size,
-        op.scale, op.norm.eps, op.interleaved, LARGEST.get(op.cache.dtype, 0.0),
+        op.heads, latent, op.key_dim, op.rope_dim, padded, padded_rope, op.vector_dim, op.picked,
+        op.cache.layers, op.cache.page_size, op.scale, op.norm.eps, op.interleaved,
+        LARGEST.get(op.cache.dtype, 0.0),
     )  # fmt: skip
     shared = {"rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale, "cache": t.cache}
     shared |= {"layer": t.layer, "S": shape}
@@ -44,32 +45,31 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
     def attend(first: Size, end: Size, height: int, splits: Size, heads: int, **out: Buffer) -> None:
         grid = [splits, ceil_div(op.heads, heads), ceil_div(end - first, height // heads)]
         r.launch(
-            "latent_attention.attend", grid, tuple(out), q=t.q, absorbed=absorbed, first_row=first,
-            row_count=end, **out, **shared, BM=height, BN=32 if roomy else 16, HEADS=heads,
+            "latent_attention.attend", grid, tuple(out), q=t.q, absorbed=absorbed, picks=t.picks,
+            first_row=first, row_count=end, **out, **shared, BM=height, BN=32 if roomy else 16, HEADS=heads,
             WARPS=8 if height > 16 else 4, STAGES=1 + roomy,
         )  # fmt: skip
 
     def single_rows() -> None:
-        height = min(64 if roomy else 16, max(16, next_power_of_2(op.heads)))
-        programs = larger(decode_rows, 1) * ceil_div(op.heads, height)
+        programs = larger(decode_rows, 1) * ceil_div(op.heads, one_row)
         splits = larger(1, smaller(_MAX_SPLITS, _PROGRAMS // programs))
         partials = r.scratch("f32", decode_rows, op.heads, splits, padded + 16)
-        attend(0, decode_rows, height, splits, height, partials=partials)
+        attend(0, decode_rows, one_row, splits, one_row, partials=partials)
         merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS}
         block = min(padded, 128)
         grid = [decode_rows * op.heads, padded // block]
         r.launch("attention.combine", grid, partials=partials, out=attended, **merge, BLOCK=block)
 
     head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
+    one_row = min(tallest, max(16, next_power_of_2(op.heads)))
+    # Rows that have picked their own keys cannot share a tile.
+    height, heads = (one_row, one_row) if op.picked else (tallest, min(op.heads, tallest))
     r.launch("latent_attention.store", [rows], ("cache",), kv=t.kv, norm=t.norm, **shared)
     by_head(t.q, absorbed, op.key_dim, latent, op.key_dim + op.rope_dim, 0, head, latent, 1)
     if isinstance(op, ops.AdaptedLatentAttention):
         add_low_rank(op.for_queries, r, t, t.q, absorbed, op.heads, x_stride=op.key_dim + op.rope_dim)
     r.when(decode_rows, single_rows)
-    r.when(
-        rows - decode_rows,
-        lambda: attend(decode_rows, rows, tallest, 1, min(op.heads, tallest), out=attended),
-    )
+    r.when(rows - decode_rows, lambda: attend(decode_rows, rows, height, 1, heads, out=attended))
     by_head(attended, t.out, latent, op.value_dim, latent, op.key_dim * latent, head, 1, latent)
     if isinstance(op, ops.AdaptedLatentAttention):
         add_low_rank(op.for_values, r, t, attended, t.out, op.heads)

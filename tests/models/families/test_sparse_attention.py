@@ -1,0 +1,86 @@
+"""Compiled models whose indexer picks 11 keys of up to 250, against transformers."""
+
+import pytest
+
+import tank_export
+import tank_runtime
+from sharktank_like.sources.opening import open_source
+from support.adapters import write_adapter
+from support.family_toys import build_family, reference_logits, seeded_tokens, write_family
+from support.references import TOKENS, distance, greedy, ours
+from support.toys import edit_config
+from tank_runtime.errors import SourceError
+
+LONG = seeded_tokens(250)
+
+
+@pytest.fixture(scope="module", params=["deepseek_v32", "glm_moe_dsa"])
+def toy(request, tmp_path_factory):
+    return build_family(tmp_path_factory.mktemp("sparse"), request.param)
+
+
+def test_replies_with_preemption_and_from_the_prefix_cache(toy):
+    assert distance(tank_runtime.load(toy.bundle).logits(LONG), reference_logits(toy.model, LONG)) < 1e-4
+    prompts, model = [LONG[:count] for count in (1, 8, 21, 30)], tank_runtime.load(toy.bundle, 20)
+    expected = [greedy(toy.model, prompt, 20) for prompt in prompts]
+    for _ in range(2):
+        assert [reply.token_ids for reply in model.generate(prompts, 20, ignore_eos=True)] == expected
+    assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
+
+
+def test_the_cache_holds_the_indexers_keys_and_verify_passes(toy, tank):
+    (pool,) = tank("inspect", toy.bundle, "--json")["pools"]
+    assert pool["bytes_a_token"] == toy.model.config.num_hidden_layers * (32 + 8 + 32) * 4
+    assert tank("verify", toy.bundle, "--json")["passed"]
+
+
+def test_an_adapter_on_the_indexer_and_the_expansion(toy, tmp_path):
+    targets = ["wq_b", "wk", "kv_b_proj"]
+    adapter = write_adapter(toy.model, tmp_path, r=4, lora_alpha=32, target_modules=targets)
+    model = tank_runtime.load(toy.bundle, adapters={"a": adapter.folder})
+    assert distance(model.logits(TOKENS, adapter="a"), adapter.logits) < 1e-4
+
+
+def test_the_portable_body(tmp_path, monkeypatch):
+    monkeypatch.setenv("TANK_CPU", "portable")
+    original = write_family(tmp_path, "glm_moe_dsa", num_hidden_layers=2, indexer_types=["full", "shared"])
+    model = tank_runtime.load(
+        tank_export.build(tmp_path, tmp_path / "b", target="cpu", dtype="f32", page_size=4)
+    )
+    assert distance(model.logits(LONG[:40]), reference_logits(original, LONG[:40])) < 1e-4
+    prompts = [LONG[:3], LONG[:30]]
+    replies = model.generate(prompts, 12, ignore_eos=True)
+    assert [reply.token_ids for reply in replies] == [greedy(original, prompt, 12) for prompt in prompts]
+
+
+def test_the_picks_matter(tmp_path):
+    expected = reference_logits(write_family(tmp_path, "deepseek_v32"), TOKENS)
+    edit_config(tmp_path, index_topk=12)
+    assert distance(ours(tmp_path), expected) > 0.05
+
+
+def test_a_pattern_of_letters_names_the_sharing_layers(tmp_path):
+    write_family(tmp_path, "glm_moe_dsa")
+    edit_config(tmp_path, ["indexer_types"], index_topk_pattern="FSS")
+    checkpoint = open_source(tmp_path)
+    assert (
+        checkpoint.config.sharing_layers == (1, 2) and "blk.2.indexer.proj.weight" not in checkpoint.tensors
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"indexer_types": ["shared", "full", "full"]}, "after the first"),
+        ({"indexer_types": ["full"]}, "indexer_types"),
+        ({"indexer_rope_interleave": False}, "indexer_rope_interleave"),
+        ({"index_topk": 0}, "index_topk"),
+        ({"q_lora_rank": None}, "q_lora_rank"),
+        ({"layer_types": ["full_attention"] * 3}, "layer_types"),
+    ],
+)
+def test_what_cannot_be_followed_is_named(tmp_path, changes, named):
+    write_family(tmp_path, "glm_moe_dsa")
+    edit_config(tmp_path, **changes)
+    with pytest.raises(SourceError, match=named):
+        open_source(tmp_path)
