@@ -70,12 +70,14 @@ class Indexer(Op, name="indexer"):
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         scores, cache = self.scores(layer, operands)
-        # IREE has no stable sort. So this finds the bar that the picks reach, a bit at a time.
+        # IREE has no stable sort. So this finds the bar that the picks reach, four bits at a time.
         bits = scores.view(torch.int32).long()
         ranks = torch.where(bits < 0, -(2**31) - bits, bits) + 2**31
         bar = torch.zeros_like(ranks[:, :1])
-        for bit in reversed(range(32)):
-            bar = bar + ((ranks >= bar + (1 << bit)).long().sum(1, keepdim=True) >= self.picked) * (1 << bit)
+        digits = torch.arange(1, 16, device=scores.device)
+        for shift in range(28, -1, -4):
+            reaching = (ranks[:, None] >= (bar + digits * 2**shift)[..., None]).int().sum(2)
+            bar = bar + (reaching >= self.picked).long().sum(1, keepdim=True) * 2**shift
         above, on = ranks > bar, ranks == bar
         room = self.picked - above.long().sum(1, keepdim=True)
         kept = ((above | (on & (on.long().cumsum(1) <= room))) & (scores != -torch.inf)).long()

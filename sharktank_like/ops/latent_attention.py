@@ -28,12 +28,13 @@ def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
 def count_up_to(rising: Tensor, values: Tensor, start: Tensor | int, most: int) -> Tensor:
     """For each of a row's values, counts that row's entries from `start` on that are no larger.
 
-    It is a binary search, and gives a count of at least `most` if all `most` entries are that small.
+    It finds four bits of the count at a time, and gives at least `most` if all `most` entries are that small.
     """
-    count = torch.zeros_like(values)
-    for bit in reversed(range(most.bit_length())):
-        entries = rising.gather(1, (start + count + ((1 << bit) - 1)).clamp(max=rising.shape[1] - 1))
-        count = count + (entries <= values) * (1 << bit)
+    count, digits = torch.zeros_like(values), torch.arange(1, 16, device=values.device)
+    for shift in reversed(range(0, most.bit_length(), 4)):
+        places = ((start + count)[..., None] + (digits * 2**shift - 1)).clamp(max=rising.shape[1] - 1)
+        entries = rising[..., None].expand(-1, -1, len(digits)).gather(1, places)
+        count = count + (entries <= values[..., None]).long().sum(2) * 2**shift
     return count
 
 
