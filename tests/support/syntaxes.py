@@ -20,6 +20,7 @@ _GEMMA = """{% macro put(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is 
 _OPEN, _CLOSE, _BEGIN, _SEP, _END = DEEPSEEK = [
     f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
 ]
+_DSML = "\uff5cDSML\uff5c"
 
 
 class Syntax(NamedTuple):
@@ -88,6 +89,17 @@ SYNTAXES = {
         head=_GEMMA,
     ),
     "deepseek v3.1": Syntax(_BEGIN + "{{ c.name }}" + _SEP + _JSON + _END, _OPEN, "", _CLOSE, DEEPSEEK),
+    "deepseek v3.2": Syntax(
+        f'<{_DSML}invoke name="{{{{ c.name }}}}">\n'
+        + _each(
+            f'<{_DSML}parameter name="{{{{ k }}}}" string="{{{{ (v is string) | tojson }}}}">'
+            f"{{{{ v if v is string else v | tojson }}}}</{_DSML}parameter>\n"
+        )
+        + f"</{_DSML}invoke>\n",
+        f"<{_DSML}function_calls>\n",
+        closing=f"</{_DSML}function_calls>",
+        special=(_DSML,),
+    ),
     "deepseek v3": Syntax(
         _BEGIN + "function" + _SEP + "{{ c.name }}\n```json\n" + _JSON + "\n```" + _END, _OPEN, "\n", _CLOSE
     ),

@@ -9,6 +9,7 @@ import transformers
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.locate import presets
 from sharktank_like.tensor_names import CODES, WEIGHT
+from support.published_toys import yarn
 from tank_export.building.describing import describe_model
 from tank_export.building.plan import make_plan
 from tank_runtime.bundle.sizing import sequence_bytes
@@ -38,6 +39,10 @@ MODELS = {
         1_235_814_400,
     ),
     "glm-4.7-flash": (transformers.Glm4MoeLiteConfig(rope_parameters={"rope_theta": 1e6}), 29_943_390_976),
+    "deepseek-v3.2": (
+        transformers.DeepseekV32Config(rope_parameters={"rope_theta": 1e4} | yarn(40.0, 4096)),
+        671_877_929_216,
+    ),
     "gpt-oss-120b": (transformers.GptOssConfig(), 116_829_156_672),
     "gpt-oss-20b": (transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), 20_914_757_184),
     "qwen3-30b-a3b": QWEN_30B,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,7 @@ from .raw_strings import escaped, raw_string_terminal
 
 #: One value of each type that is not a string.
 _OTHER_TYPES: list[Any] = [None, True, 0, 0.5, [], {}]
-_NOT_JSON = object()
+NOT_JSON = object()
 _BLANKS = r" \t\r\n"
 #: A reply is read where it can hold up others. A schema that takes more steps counts as allowing anything.
 _MOST_STEPS = 3000
@@ -33,11 +34,15 @@ class Elements(Pairs):
         return value if isinstance(value, str) else to_json(value)
 
     def rules_class(self) -> type[PairRules]:
-        return _ElementRules
+        return ElementRules
+
+    def after_key(self) -> str:
+        """The body of a terminal for what comes between a key and its value."""
+        return literal(self.between)
 
     def any_arguments(self, functions: list[Function], rules: Rules, tail: str) -> str:
         """A value may hold its own closing tag, as XML may. It ends only where the call goes on."""
-        key = rules.terminal(f"{self.key_terminal(functions)} {literal(self.between)}")
+        key = rules.terminal(f"{self.key_terminal(functions)} {self.after_key()}")
         value = f"TEXT {literal(self.after)} /[{_BLANKS}]*/"
         inner, last = (rules.lazy(f"{value} {literal(following)}") for following in (self.before, self.end))
         pairs = f"{literal(self.before)} {key} ({inner} {key})* {last}"
@@ -46,20 +51,29 @@ class Elements(Pairs):
     def read_value(self, scan: Scanner, key: str, function: Function, odd_keys: list[str]) -> Wait[None]:
         parameter = _Parameter(function.parameters or {}, key)
         if parameter.is_always_text():
-            scan.emit("arguments", '"')
-            while True:
-                yield from scan.pass_before([self.after], "arguments", escaped)
-                if (yield from self._takes_closing_tag(scan)):
-                    return scan.emit("arguments", '"')
-                scan.emit("arguments", escaped(scan.take(1)))
+            return (yield from self.pass_text(scan))
+        text = yield from self.take_value(
+            scan, lambda text: function.strict and decoded(text) is NOT_JSON and not parameter.fits(text)
+        )
+        return scan.emit("arguments", parameter.as_json(text))
+
+    def pass_text(self, scan: Scanner) -> Wait[None]:
+        """Emits a value as a JSON string while it arrives."""
+        scan.emit("arguments", '"')
+        while True:
+            yield from scan.pass_before([self.after], "arguments", escaped)
+            if (yield from self._takes_closing_tag(scan)):
+                return scan.emit("arguments", '"')
+            scan.emit("arguments", escaped(scan.take(1)))
+
+    def take_value(self, scan: Scanner, is_inside_json: Callable[[str], bool]) -> Wait[str]:
+        """Returns a whole value. A strict grammar follows JSON, so it may have let a tag into a string."""
         text = ""
         while True:
             text += yield from scan.until(self.after)
             scan.held = self.after + scan.held
-            # A strict grammar follows JSON, so it may have let anything into one of its strings.
-            inside_json = function.strict and _decoded(text) is _NOT_JSON and not parameter.fits(text)
-            if not inside_json and (yield from self._takes_closing_tag(scan)):
-                return scan.emit("arguments", parameter.as_json(text))
+            if not is_inside_json(text) and (yield from self._takes_closing_tag(scan)):
+                return text
             text += scan.take(1)
 
     def _takes_closing_tag(self, scan: Scanner) -> Wait[bool]:
@@ -72,7 +86,7 @@ class Elements(Pairs):
         return False
 
 
-class _ElementRules(PairRules):
+class ElementRules(PairRules):
     def options(self, branches: list[Branch]) -> list[str]:
         after = self.pairs.after
         texts = [raw_string_terminal(each, after) for each in branches if each.type == "string"]
@@ -92,11 +106,16 @@ class _ElementRules(PairRules):
         return options
 
 
-def _decoded(text: str) -> Any:
+def as_json(text: str) -> str:
+    """Some templates write `True`, `False` and `None` as Python does."""
+    return PYTHON_WORDS.get(text.strip(), text)
+
+
+def decoded(text: str) -> Any:
     try:
-        return msgspec.json.decode(PYTHON_WORDS.get(text.strip(), text))
+        return msgspec.json.decode(as_json(text))
     except (msgspec.DecodeError, RecursionError):
-        return _NOT_JSON
+        return NOT_JSON
 
 
 class _Parameter:
@@ -115,15 +134,15 @@ class _Parameter:
 
     def as_json(self, text: str) -> str:
         """Reads `text` as JSON unless only the string fits the schema, or failing that its types."""
-        value = _decoded(text)
-        if value is _NOT_JSON or isinstance(value, str) or (text != text.strip() and self.fits(text)):
+        value = decoded(text)
+        if value is NOT_JSON or isinstance(value, str) or (text != text.strip() and self.fits(text)):
             return to_json(text)
         for only_types in (False, True):
             if self.fits(value, only_types):
                 break
             if self.fits(text, only_types):
                 return to_json(text)
-        return PYTHON_WORDS.get(text.strip(), text)
+        return as_json(text)
 
     def fits(self, value: Any, only_types: bool = False) -> bool:
         try:
