@@ -6,6 +6,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tank_runtime.errors import SourceError
@@ -37,6 +38,8 @@ class Family:
     #: a model that has only the head's block, and maps the prefixes of the head's tensors to that model's.
     #: A tensor whose new name does not start with "model." is a copy of one of the target's.
     mtp: Callable[[Any], tuple[ModelConfig, dict[str, str]]] | None = None
+    #: A checkpoint that has a tokenizer and no chat template gets the one in this file.
+    chat_template: Path | None = None
     #: Whether torchtune interleaves the rows of q and k, so that its adapters must be reordered.
     torchtune_interleaves: bool = False
     #: Whether the rows of gate and up alternate in the checkpoint's stacks of experts.

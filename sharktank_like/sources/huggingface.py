@@ -56,6 +56,8 @@ def read(source: Source) -> Checkpoint:
     fields, family, config = read_settings(source)
     folder, path = source.path, source.path / GENERATION_CONFIG
     tokenizer, assets = _read_tokenizer(folder)
+    if tokenizer and family.chat_template:
+        assets.setdefault(CHAT_TEMPLATE, family.chat_template.read_bytes())
     generation = Fields.from_file(path) if _present(path) else Fields({}, str(path))
     sampling = from_generation_config(generation.values, generation.where)
     # Some configs say -1 for "none". The model can never give such an id.

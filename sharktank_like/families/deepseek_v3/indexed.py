@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ...fields import Fields
@@ -163,5 +164,12 @@ _MODULES = huggingface.MODULES | {
 FAMILY = replace(
     huggingface.FAMILY, model_class="DeepseekV32ForCausalLM", config_class=Indexed, read_config=read_config,
     modules=_MODULES, gguf=_STYLE, makers_code=None, separate=_separate, mtp=_mtp,
+    chat_template=Path(__file__).with_name("v3_2.jinja"),
 )  # fmt: skip
-GLM = replace(FAMILY, model_class="GlmMoeDsaForCausalLM", read_config=read_glm_config, gguf=_GLM_STYLE)
+GLM = replace(
+    FAMILY,
+    model_class="GlmMoeDsaForCausalLM",
+    read_config=read_glm_config,
+    gguf=_GLM_STYLE,
+    chat_template=None,
+)

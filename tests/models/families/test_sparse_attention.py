@@ -1,5 +1,7 @@
 """Compiled models whose indexer picks 11 keys of up to 250, against transformers."""
 
+import json
+
 import pytest
 
 import tank_export
@@ -10,6 +12,9 @@ from support.family_toys import build_family, reference_logits, seeded_tokens, w
 from support.references import TOKENS, distance, greedy, ours
 from support.toys import edit_config
 from tank_runtime.errors import SourceError
+from tank_runtime.text.calls.dsml import DSML
+from tank_runtime.text.chat.dialect import Dialect
+from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 LONG = seeded_tokens(250)
 
@@ -57,6 +62,22 @@ def test_the_picks_matter(tmp_path):
     expected = reference_logits(write_family(tmp_path, "deepseek_v32"), TOKENS)
     edit_config(tmp_path, index_topk=12)
     assert distance(ours(tmp_path), expected) > 0.05
+
+
+def test_a_checkpoint_with_no_template_gets_one_with_thoughts_and_calls(tmp_path):
+    write_family(tmp_path, "deepseek_v32")
+    (tmp_path / "chat_template.jinja").unlink(missing_ok=True)
+    settings = json.loads((tmp_path / "tokenizer_config.json").read_text()) | {"chat_template": None}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    tokenizer = tokenizer_from_files(open_source(tmp_path).assets)
+    assert Dialect(tokenizer).form is DSML and Dialect(tokenizer).tags.opening == "<think>"
+    arguments = {"text": "1", "list": [1]}
+    call = {"function": {"name": "f", "arguments": arguments}}
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call] * 2}]
+    messages += [{"role": "tool", "content": "Done"}] * 2
+    prompt = tokenizer.template.render(messages, add_generation_prompt=True, thinking=True)
+    results = "<function_results>" + "\n<result>Done</result>" * 2 + "\n</function_results>"
+    assert DSML.spell(*[("f", arguments)] * 2) in prompt and prompt.endswith(f"{results}\n\n<think>")
 
 
 def test_a_pattern_of_letters_names_the_sharing_layers(tmp_path):
