@@ -12,7 +12,6 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from sharktank_like.ops import OPS
 from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 from tank_runtime.machine import hardware
@@ -26,7 +25,6 @@ from .lowering.direct import entry_points_of
 from .lowering.generated import WithGenerated
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
-from .lowering.portable import update_in_place
 from .targets import Target
 from .trace.programs import Program
 
@@ -69,18 +67,10 @@ def compile_to_bytes(entries: Sequence[EntryPoint], backend: Backend, target: Ta
 
 def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
     text = mlir.read_text(encoding="utf-8")
-    for (name, _), op in OPS.items():
-        if not op.portable and f'tank.op = "{name}"' in text:
-            raise CompileError(
-                f"The op {name} runs only on tank's kernels, which need a GPU or x86-64 with AVX2."
-            )
+    if 'tank.op = "delta_net"' in text and 'tank.op = "recur"' not in text:
+        raise CompileError(f"The recurrent layers in {mlir} run only on tank's kernels. Export it again.")
     with scratch_folder() as folder:
-        lowered, flags = folder / "lowered.mlir", target_flags(target)
-        run_compiler(Path(shutil.copy(mlir, folder)), lowered, [*flags, "--compile-to=input"])
-        module = parse(lowered)
-        update_in_place(module.operation)
-        lowered.write_text(module.operation.get_asm(), encoding="utf-8")
-        run_compiler(lowered, vmfb, [*flags, "--compile-from=input"])
+        run_compiler(Path(shutil.copy(mlir, folder)), vmfb, target_flags(target))
 
 
 def describe_build(target: Target, tuned: bool) -> Compiled:

@@ -14,6 +14,7 @@ from ..tensors import Dim, TensorType
 from .base import Op
 from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
+from .paging import indices, put_vectors
 
 MASKED = -1e30
 
@@ -172,29 +173,25 @@ class Attention(Op, name="attention", version=2):
         return torch.stack([self._rotate(k, operands["rope"]), v], dim=1)
 
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
-        rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
+        rows, pages, cache = operands["rows"], operands["pages"], operands["cache"]
         kv_scale = operands["kv_scale"].reshape(-1, 1, 1) if self.cache.scales else None
         # The cache as one list of head vectors. Slicing the layer out first would copy the pool.
         q, vectors = self.queries(operands), cache.view(-1, self.head_dim)
         live, position = rows[:, POSITION] >= 0, rows[:, POSITION].clamp(min=0)
         first_page, place = rows[:, FIRST_PAGE] // self.cache.parts, torch.zeros_like(pages[:1]) + layer
         if self.cache.parts > 1:
-            own = (
-                torch.arange(0, pages.shape[0], self.cache.parts, device=pages.device)
-                + place // self.cache.layers
-            )
+            own = indices(pages.shape[0] // self.cache.parts, pages) * self.cache.parts
+            own = own + place // self.cache.layers
             pages, place = pages.index_select(0, own), place % self.cache.layers
         if self.qkv.kv_matrices:
             page = pages.index_select(0, first_page + position // self.cache.page_size) * live
             written = self._vector_ids(page, position % self.cache.page_size, place)
-            # IREE makes an invalid scatter when it learns the row count, as in `decode_bsN`. These slices
-            # take everything, but it cannot tell.
-            every, fresh = slice(written.numel() * pages.shape[0]), self.keys_and_values(operands)
+            fresh = self.keys_and_values(operands)
             fresh = to_cache(fresh if kv_scale is None else fresh / kv_scale, self.cache.dtype).flatten(0, 2)
-            vectors = vectors.index_put_((written.flatten()[every],), fresh[every])
+            vectors = put_vectors(vectors, written.flatten(), fresh, pages)
 
         # The batch's pages as one run of keys, of which each row sees its own sequence's part.
-        slots = torch.arange(pages.shape[0] * self.cache.page_size, device=pages.device)
+        slots = indices(pages.shape[0] * self.cache.page_size, pages)
         read = self._vector_ids(
             pages.index_select(0, slots // self.cache.page_size), slots % self.cache.page_size, place
         )
@@ -222,9 +219,7 @@ class Attention(Op, name="attention", version=2):
     def _vector_ids(self, page: Tensor, slot: Tensor, layer: Tensor) -> Tensor:
         """`[len(page), 2 * kv_heads]`: where a token's keys and values are."""
         planes = 2 * self.kv_heads
-        plane = (page[:, None] * self.cache.layers + layer) * planes + torch.arange(
-            planes, device=page.device
-        )
+        plane = (page[:, None] * self.cache.layers + layer) * planes + indices(planes, page)
         return plane * self.cache.page_size + slot[:, None]
 
     def _attend(

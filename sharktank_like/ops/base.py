@@ -39,10 +39,10 @@ class Op:
     scalars: ClassVar[tuple[str, ...]] = ()
     #: The inputs that only some configurations have.
     optional: ClassVar[tuple[str, ...]] = ()
-    #: False if its reference cannot be traced, so that it runs only where there are kernels.
-    portable: ClassVar[bool] = True
 
-    def __init_subclass__(cls, name: str, version: int = 1) -> None:
+    def __init_subclass__(cls, name: str | None = None, version: int = 1) -> None:
+        if name is None:  # It is only a base of other ops.
+            return
         cls.name, cls.version = name, version
         if OPS.setdefault((name, version), cls) is not cls:
             raise TypeError(f"There is already a version {version} of the op {name!r}.")
@@ -81,6 +81,22 @@ class Op:
         if key := unknown_key(fields, op):
             raise KeyError(key)
         return op
+
+
+class Loop(Op):
+    """The body of a loop in another op's reference, since a trace cannot hold a Python loop over the rows.
+
+    Its one scalar is the index, and all of its outputs update an input.
+    """
+
+    def repeat(self, count: int, **operands: Tensor) -> tuple[Tensor, ...]:
+        """Runs the body for each index below `count`, and returns the last outputs."""
+        (index,) = self.scalars
+        if any(isinstance(tensor, FakeTensor) for tensor in operands.values()):
+            return self(**operands, **{index: count})
+        for i in range(count):
+            operands |= zip(self.outputs(), self.reference(**operands, **{index: i}), strict=True)
+        return tuple(operands[name] for name in self.outputs())
 
 
 @functools.cache

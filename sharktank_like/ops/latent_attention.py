@@ -15,6 +15,7 @@ from .attention import MASKED, KvCache, to_cache
 from .base import Op
 from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
+from .paging import indices, put_vectors
 
 
 def rotate(x: Tensor, table: Tensor, interleaved: bool) -> Tensor:
@@ -46,11 +47,11 @@ def update_cache(
     Returns those elements of every slot of the batch's pages, the position that each slot would have in each
     row's sequence, and the cache.
     """
-    rows, pages, cache = operands["rows"].long(), operands["pages"].long(), operands["cache"]
+    rows, pages, cache = operands["rows"], operands["pages"], operands["cache"]
     size, width = kind.page_size, fresh.shape[1]
     # The cache as one list of pieces, of which `fresh` fills whole ones. Slicing it would copy the pool.
     piece = math.gcd(start, width, vector_dim)
-    own = torch.arange(start // piece, (start + width) // piece, device=cache.device)
+    own = start // piece + indices(width // piece, cache)
 
     def piece_ids(page: Tensor, position: Tensor) -> Tensor:
         vector = (page * kind.layers + layer) * size + position % size
@@ -60,14 +61,12 @@ def update_cache(
     written = piece_ids(
         pages.index_select(0, rows[:, FIRST_PAGE] + position // size) * (rows[:, POSITION] >= 0), position
     )
-    # These slices take everything. `Attention.reference` says why they are needed.
-    every = slice(written.numel() * pages.numel())
-    pieces = cache.view(-1, piece).index_put_(
-        (written[every],), to_cache(fresh, kind.dtype).reshape(-1, piece)[every]
+    pieces = put_vectors(
+        cache.view(-1, piece), written, to_cache(fresh, kind.dtype).reshape(-1, piece), pages
     )
-    slots = torch.arange(pages.shape[0] * size, device=pages.device)
+    slots = indices(pages.shape[0] * size, pages)
     held = F.embedding(piece_ids(pages.index_select(0, slots // size), slots), pieces).reshape(-1, width)
-    return held.float(), slots - rows[:, FIRST_PAGE, None] * size, pieces.view(cache.shape)
+    return held.float(), (slots - rows[:, FIRST_PAGE, None] * size).long(), pieces.view(cache.shape)
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def compile(bundle: StrPath, target: str | None = None) -> Path:
 
 
 def build(source: StrPath, bundle: StrPath, **options: Any) -> Path:
-    """Exports and compiles. If either fails, an earlier bundle in that folder stays as it was."""
+    """Exports and compiles. An earlier bundle in that folder stays as it was unless both succeed."""
     return _write_bundle(source, Path(bundle), parse_options(options), compiled=True)
 
 

@@ -27,6 +27,8 @@ from .options import parse_options
 def cached_bundle(source: str, **options: Any) -> Path:
     """Returns the bundle of `source` with these build options, and builds it if the cache lacks it."""
     options = parse_options(options)
+    if "entry_points" in options:
+        raise OptionError("--entry-points is for `tank export` and `tank build`. tank itself needs them all.")
     revision = options.pop("revision", None)
     return _cached(source, revision, options, lambda found, entry: build_quickly(found, entry, **options))
 

@@ -20,16 +20,16 @@ from sharktank_like.sources.source import Source
 from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG, VMFB
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.bundle.manifest import LanguageModel, Manifest
-from tank_runtime.errors import BundleError
+from tank_runtime.errors import BundleError, CompileError
 from tank_runtime.verify.parameters import stored_checksums
 from tank_runtime.versions import tool_versions
 
 from ..disk import atomic
 from ..disk.bundle_folder import new_bundle
 from ..kernels import backend_for
-from ..trace.programs import language_program
+from ..trace.programs import language_program, only_entry_points
 from .describing import describe_model, describe_parameters, shortfin_config
-from .finishing import finish
+from .finishing import finish, keep_export
 from .heads import copy_head, head_fits, own_head, stored_head, write_head
 from .in_place import is_in_place, loss_error, refuse_lost_weights
 from .plan import Plan, make_plan
@@ -47,6 +47,8 @@ def write_bundle(
     config = replace(checkpoint.config, max_seq_len=plan.max_seq_len)
     model = Transformer(replace(checkpoint, config=config), plan.numerics)
     program, description = language_program(model, plan.batch_sizes), describe_model(model, plan.batch_sizes)
+    if chosen := plan.options.get("entry_points"):
+        program = only_entry_points(program, str(chosen).split(","))
     manifest = _manifest(plan, tuple(program.entry_points), description)
 
     new_head, stored = own_head(source), stored_head(source)
@@ -57,6 +59,8 @@ def write_bundle(
     if stored and not head_fits(stored, manifest):
         _LOG.warning("The bundle's mtp head is left out, as it was built with other options.")
         stored = None
+    if chosen:
+        new_head = None  # Only tank's own engine could use it.
     if new_head and not has_kernels:
         _LOG.warning("The checkpoint's mtp head is left out, as it needs tank's kernels.")
         new_head = None
@@ -76,14 +80,20 @@ def write_bundle(
             from ..portable.program import export_program
 
             export_program(program, folder / MLIR)
-        if len(description.tensors) == 1:  # shortfin knows only one cache.
+        rectangular = {f"{kind}_bs{size}" for kind in ("prefill", "decode") for size in plan.batch_sizes}
+        # shortfin calls these, and knows only one cache.
+        if rectangular <= program.entry_points.keys() and len(description.tensors) == 1:
             (folder / SHORTFIN_CONFIG).write_text(json.dumps(shortfin_config(description), indent=1) + "\n")
         if new_head:
             manifest = replace(manifest, head=write_head(new_head, checkpoint, manifest, plan.target, folder))
         elif stored:
             copy_head(source.path, folder)
             manifest = replace(manifest, head=stored.head)
-        finish(folder, manifest, plan.target if compiled else None, compiling)
+        try:
+            finish(folder, manifest, plan.target if compiled else None, compiling)
+        except CompileError as error:
+            source.check_unchanged()
+            raise error if quick else keep_export(folder, manifest, path, error) from None
         source.check_unchanged()
 
 

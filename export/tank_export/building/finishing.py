@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import shlex
+import shutil
 from concurrent.futures import Future
 from pathlib import Path
 
 from sharktank_like.progress import stage
 from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_VMFB, MLIR, VMFB
-from tank_runtime.bundle.folder import check_files, file_sum, read_manifest, write_manifest
+from tank_runtime.bundle.folder import check_files, file_sum, holds_bundle, read_manifest, write_manifest
 from tank_runtime.bundle.manifest import Compiled, Manifest
-from tank_runtime.errors import BundleError, OptionError
+from tank_runtime.errors import BundleError, CompileError, OptionError
 from tank_runtime.versions import COMPILING, tool_versions
 
 from ..disk import atomic
+from ..disk.bundle_folder import new_bundle
 from ..kernels import backend_for
 from ..targets import Target, find_target
 
@@ -23,6 +27,27 @@ def finish(
 ) -> None:
     """Compiles for `target`, if any, and writes the manifest. `compiling` is a VMFB that is under way."""
     _seal(folder, _compile(folder, folder, manifest, target, compiling) if target else manifest)
+
+
+def keep_export(folder: Path, manifest: Manifest, path: Path, error: CompileError) -> CompileError:
+    """Keeps what a build for `path` wrote before it failed to compile. Returns `error`, and says where.
+
+    An earlier bundle at `path` stays, and the export then goes beside it.
+    """
+    path = Path(os.path.abspath(path))
+    kept = path.with_name(f"{path.name}.uncompiled") if holds_bundle(path) else path
+    try:
+        for name in (VMFB, HEAD_VMFB):
+            (folder / name).unlink(missing_ok=True)
+        _seal(folder, manifest)
+        with new_bundle(kept) as fresh:
+            for file in folder.iterdir():
+                shutil.move(file, fresh)
+    except (OSError, OptionError):
+        return error
+    return CompileError(
+        f"{error}\nThe export is kept. To try again: {shlex.join(['tank', 'compile', str(kept)])}"
+    )
 
 
 def compile_bundle(path: Path, target: Target | None) -> None:

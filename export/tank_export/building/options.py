@@ -82,12 +82,17 @@ def _file(value: Any) -> str:
     return os.fspath(value)
 
 
-def _patterns(value: Any) -> tuple[str, ...]:
-    items = [value] if isinstance(value, str) or not isinstance(value, Collection) else list(value)
-    parts = [part.strip() for item in items for part in (item.split(",") if isinstance(item, str) else [""])]
-    if not parts or not all(parts):
-        raise ValueError("patterns of layer names, as in blk.0,ffn_down")
-    return tuple(sorted(set(parts)))
+def _names(allowed: str) -> Callable[[Any], tuple[str, ...]]:
+    def parse(value: Any) -> tuple[str, ...]:
+        items = [value] if isinstance(value, str) or not isinstance(value, Collection) else list(value)
+        parts = [
+            part.strip() for item in items for part in (item.split(",") if isinstance(item, str) else [""])
+        ]
+        if not parts or not all(parts):
+            raise ValueError(allowed)
+        return tuple(sorted(set(parts)))
+
+    return parse
 
 
 def _rope_theta(value: Any) -> float:
@@ -128,7 +133,10 @@ OPTIONS = {
         "a text for error-compensating rounding, and for static and KV scales", "FILE", _file
     ),
     "keep_unquantized": Option(
-        "layers to leave unquantized, as in blk.0,ffn_down", "PATTERN", _patterns, True
+        "layers to leave unquantized, as in blk.0,ffn_down",
+        "PATTERN",
+        _names("patterns of layer names, as in blk.0,ffn_down"),
+        True,
     ),
     "rope_theta": Option(
         "the RoPE base, for a source that lacks it (default: the source's)", "N", _rope_theta
@@ -144,6 +152,11 @@ OPTIONS = {
     ),
     "max_seq_len": Option("the most tokens in a sequence (default: the model's)", "N", _count(2**30)),
     "batch_sizes": Option("the N of prefill_bsN and decode_bsN, as in 1,4 (default: 1)", "N,N", _batch_sizes),
+    "entry_points": Option(
+        "write only these functions, for another host, as in prefill,decode (default: all)",
+        "NAME,NAME",
+        _names("names of entry points, as in prefill,decode"),
+    ),
 }
 #: `convert` takes these options. The target picks the fp8 format, and an fp8 cache needs KV scales.
 WEIGHT_OPTIONS = (

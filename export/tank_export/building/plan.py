@@ -81,8 +81,9 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
         filled["packed_inputs"] = "int8"
     if "group_size" in options:
         filled["group_size"] = options["group_size"]
-    if "keep_unquantized" in options:
-        filled["keep_unquantized"] = ",".join(options["keep_unquantized"])
+    for name in ("keep_unquantized", "entry_points"):
+        if name in options:
+            filled[name] = ",".join(options[name])
     if "merge_lora" in options:
         filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
     return Plan(original, converted, numerics, target, max_seq_len, batch_sizes, filled)

@@ -119,7 +119,9 @@ def add_call(op: Op, arguments: list[Any], calls: list[Call]) -> list[Value]:
 def read_entry_points(module: ir.Operation) -> list[EntryPoint]:
     reader = _Reader(module)
     functions = (op for op in module.regions[0].blocks[0] if op.operation.name == "func.func")
-    return [reader.entry_point(function) for function in functions if "tank.op" not in function.attributes]
+    return [
+        reader.entry_point(function) for function in functions if "sym_visibility" not in function.attributes
+    ]
 
 
 class _Reader:
@@ -167,6 +169,8 @@ class _Reader:
         return [known[operand] for operand in terminator.operands]
 
     def _call(self, callee: ir.OpView, arguments: list[Any], calls: list[Call]) -> list[Any]:
+        if "tank.alias" in callee.attributes:
+            return arguments[:1]
         if callee.attributes["tank.op"].value == "forward":
             return self._inline(callee, arguments, calls)
         return add_call(op_of(callee), arguments, calls)

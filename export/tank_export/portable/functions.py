@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sharktank_like.ops import Op
-from sharktank_like.tensors import TensorType
+from sharktank_like.tensors import DTYPES, TensorType
 
-from ..kernels.index import Index, Size
+from ..kernels.index import Index, Size, smaller
 from ..lowering.body import Body
 from ..lowering.graph import ELEMENT_TYPES, Call, EntryPoint, Value
-from ..templates import quoted
+from ..templates import quoted, render
 
 _INT = "!torch.int"
 #: The torch dialect says whether an integer has a sign.
@@ -41,6 +41,26 @@ def global_text(name: str, type_: TensorType) -> str:
     return f"util.global private {_global_symbol(name)} = {parameter} : {_builtin_type(type_)}"
 
 
+def in_place_text(entries: Iterable[EntryPoint]) -> str:
+    """The functions that `function_text` calls for each kind of pool."""
+    arguments = (pair for entry in entries for pair in zip(entry.arguments, entry.mutable, strict=True))
+    pools = {_pool_name(value): value for value, mutable in arguments if mutable}
+    return "\n".join(
+        render(
+            __file__,
+            "in_place.mlir",
+            name=name,
+            type=_torch_type(pool),
+            builtin=_builtin_type(pool),
+            element=ELEMENT_TYPES[pool.dtype],
+            bits=f"i{8 * DTYPES[pool.dtype].itemsize}",
+            elements=pool.shape[1],
+            probed=smaller(pool.shape[1], 16),
+        )
+        for name, pool in pools.items()
+    )
+
+
 def function_text(entry: EntryPoint, callees: Mapping[Op, Callee], body_of: Op | None = None) -> str:
     """Writes a public function, or else the private one that is the body of an op."""
     writer, arguments = _Writer(), []
@@ -50,11 +70,7 @@ def function_text(entry: EntryPoint, callees: Mapping[Op, Callee], body_of: Op |
         writer.call(call, callees[call.op])
     for argument, value, mutable in zip(arguments, entry.arguments, entry.mutable, strict=True):
         if mutable:
-            updated = writer.tensor(value, _torch_type(value))
-            writer.body.line(
-                f"torch.overwrite.tensor.contents {updated.name} overwrites {argument.name} "
-                f": {updated.type}, {argument.type}"
-            )
+            writer.write_back(value, argument)
     results = [writer.viewed(value, shape) for value, shape in entry.results]
     attributes = ["torch.assume_strict_symbolic_shapes"]
     if body_of:
@@ -75,6 +91,8 @@ class _Writer:
         self.latest: dict[Value, _Typed] = {}
         #: Each dynamic size is an axis of an argument.
         self.axes: dict[Index, tuple[_Typed, int]] = {}
+        #: Each pool as the caller gave it.
+        self.pools: dict[Value, _Typed] = {}
         self.calls = 0
 
     def argument(self, name: str, value: Value | Index, mutable: bool) -> _Typed:
@@ -83,10 +101,24 @@ class _Writer:
         given = held = _Typed(name, _torch_type(value))
         if mutable:
             given = _Typed(name, held.type.replace("vtensor", "tensor"))
-            held = _Typed(self.body.define(f"torch.copy.to_vtensor {name} : {held.type}"), held.type)
+            pool = _Typed(self.body.define(f"torch.copy.to_vtensor {name} : {held.type}"), held.type)
+            self.pools[value], held = pool, self._in_place("borrow", value, [pool])
         self.latest[value] = held
         self.axes |= {size: (held, axis) for axis, size in enumerate(value.shape) if isinstance(size, Index)}
         return given
+
+    def write_back(self, value: Value, argument: _Typed) -> None:
+        pending = self._in_place(
+            "pending", value, [self.tensor(value, _torch_type(value)), self.pools[value]]
+        )
+        self.body.line(
+            f"torch.overwrite.tensor.contents {pending.name} overwrites {argument.name} "
+            f": {pending.type}, {argument.type}"
+        )
+
+    def _in_place(self, function: str, pool: Value, arguments: list[_Typed]) -> _Typed:
+        call = f"call @tank.{function}.{_pool_name(pool)}({_names(arguments)}) : ({_types(arguments)})"
+        return _Typed(self.body.define(f"{call} -> {_torch_type(pool)}"), _torch_type(pool))
 
     def call(self, call: Call, callee: Callee) -> None:
         operands = [call.operands[name] for name in (*call.op.inputs(), *call.op.scalars)]
@@ -139,6 +171,10 @@ class _Writer:
             converted = self.body.define(f"torch_c.from_builtin_tensor {loaded} : {builtin} -> {type_}")
             self.latest[value] = _Typed(converted, type_)
         return self.latest[value]
+
+
+def _pool_name(pool: Value) -> str:
+    return f"{pool.shape[1]}x{pool.dtype}"
 
 
 def _global_symbol(parameter: str) -> str:

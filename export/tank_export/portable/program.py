@@ -19,7 +19,7 @@ from ..lowering.direct import entry_points_of
 from ..templates import quoted
 from ..trace.bodies import body_of
 from ..trace.programs import Program
-from .functions import Callee, declared_callee, function_text, global_text
+from .functions import Callee, declared_callee, function_text, global_text, in_place_text
 
 
 def export_program(program: Program, path: Path) -> None:
@@ -38,6 +38,7 @@ def export_program(program: Program, path: Path) -> None:
         parts = [global_text(name, tensor.type) for name, tensor in program.model.tensors.items()]
         parts += [function_text(entry, callees) for entry in entries]
         parts += [function_text(entry, callees, op) for op, entry in zip(passes, inner, strict=True)]
+        parts += [in_place_text(entries)]
         # The parser needs a declaration of each callee. Its body then takes that place.
         parts += [
             f"func.func private @{quoted(symbol)}({', '.join(inputs)}) -> ({', '.join(results)})"
@@ -46,10 +47,9 @@ def export_program(program: Program, path: Path) -> None:
         module = ir.Module.parse("module @module {\n" + "\n".join(parts) + "\n}")
         table = ir.SymbolTable(module.operation)
         for op, body in bodies.items():
-            (function,) = body.body.operations
             table.erase(table[symbols[op]])
-            ir.SymbolTable.set_symbol_name(function, symbols[op])
-            module.body.append(function)
+            for function in _renamed(body, symbols[op]):
+                module.body.append(function)
         module.operation.verify()
         path.write_text(module.operation.get_asm(assume_verified=True), encoding="utf-8")
 
@@ -61,6 +61,19 @@ def _symbols(ops: Iterable[Op]) -> dict[Op, str]:
         symbols[op] = f"tank.{op.name}.v{op.version}.{counts[op.name]}"
         counts[op.name] += 1
     return symbols
+
+
+def _renamed(body: ir.Module, symbol: str) -> list[ir.OpView]:
+    """Returns the functions of a body. The first is called `symbol`, and the others are named after it."""
+    first, *callees = body.body.operations
+    ir.SymbolTable.set_symbol_name(first, symbol)
+    for callee in callees:
+        old = callee.attributes["sym_name"].value
+        new = f"{symbol}.{old.removeprefix('tank.')}"
+        for function in (first, *callees):
+            ir.SymbolTable.replace_all_symbol_uses(old, new, function)
+        ir.SymbolTable.set_symbol_name(callee, new)
+    return [first, *callees]
 
 
 def _bodies(ops: list[Op]) -> dict[Op, ir.Module]:

@@ -14,7 +14,7 @@ from ..disk import kernel_cache
 
 
 def body_of(op: ops.Op) -> str:
-    """Returns a module whose one function is the trace of the op's reference."""
+    """Returns a module whose first function is the trace of the op's reference. It calls any others."""
 
     def trace() -> bytes:
         # Importing turbine and torch's tracer takes seconds, and a second build needs neither.
@@ -31,10 +31,10 @@ def body_of(op: ops.Op) -> str:
 
 @functools.cache
 def _code(module: str) -> str:
-    """A digest of an op's file, of those that it imports, and of the tracer."""
-    files = [_file_of(name) for name in kernel_cache.closure(module, _relative_imports)]
-    files += [Path(__file__).with_name(name) for name in ("linking.py", "turbine.py")]
-    return kernel_cache.digest(file.read_bytes() for file in files)
+    """A digest of an op's file, of the tracer's, and of those that they import."""
+    roots = (module, f"{__package__}.linking")
+    names = [name for root in roots for name in kernel_cache.closure(root, _relative_imports)]
+    return kernel_cache.digest(_file_of(name).read_bytes() for name in names)
 
 
 def _file_of(module: str) -> Path:

@@ -16,10 +16,12 @@ from iree.compiler import ir
 from torch.export import ExportedProgram
 
 from sharktank_like.ops import Op, PlainTorch
+from sharktank_like.ops.base import Loop
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 
 from . import turbine
 from .decomposing import decompositions
+from .loops import repeat_call
 from .repairs import repair_graph
 
 _OPERATOR_PREFIX = "torch.tank."
@@ -133,7 +135,8 @@ def _operators_to_calls(function: ir.OpView, symbols: Mapping[Op, str], table: i
             arguments = map(_cast, [*tensors.operands, *scalars.operands], signature.inputs)
             callee = {"callee": ir.FlatSymbolRefAttr.get(symbols[op])}
             call = ir.Operation.create("func.call", list(signature.results), list(arguments), callee)
-            for old, new in zip(operator.results, call.results, strict=True):
+            results = repeat_call(call, op) if isinstance(op, Loop) else call.results
+            for old, new in zip(operator.results, results, strict=True):
                 old.replace_all_uses_with(_cast(new, old.type))
         for dead in (operator, tensors, scalars, *identity):
             if not any(True for result in dead.results for _ in result.uses):

@@ -15,6 +15,7 @@ from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE, ROWS
 from sharktank_like.ops.linear import adapters_type
 from sharktank_like.tensors import Dim, TensorType
+from tank_runtime.errors import OptionError
 
 
 class Function(NamedTuple):
@@ -89,6 +90,16 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
         op: Function(_forward, op.inputs(), op.scalars, True) for op in (plain, adapted)
     }
     return Program(model, entries, passes)
+
+
+def only_entry_points(program: Program, names: Sequence[str]) -> Program:
+    """Keeps the entry points that `names` lists. "prefill" and "decode" stand for all their batch sizes."""
+    kinds = {name: name.partition("_bs")[0] for name in program.entry_points}
+    if unknown := [name for name in names if name not in {*kinds, *kinds.values()}]:
+        known = ", ".join(dict.fromkeys(kinds.values()))
+        raise OptionError(f"--entry-points names {unknown[0]!r}, which this model lacks. It has {known}.")
+    kept = {name: each for name, each in program.entry_points.items() if {name, kinds[name]} & set(names)}
+    return program._replace(entry_points=kept)
 
 
 def drafter_program(model: Transformer) -> Program:

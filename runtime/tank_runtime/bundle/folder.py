@@ -64,6 +64,10 @@ def read_manifest(folder: str | os.PathLike[str]) -> Manifest:
 
 def write_manifest(folder: str | os.PathLike[str], manifest: Manifest) -> None:
     fields = json.loads(msgspec.json.encode(manifest)) | {"format_version": FORMAT_VERSION}
+    if manifest.model and manifest.model.paged_pools:
+        # This follows from the pools, and is written only so that other hosts need not work it out.
+        tensors = manifest.model.tensors
+        fields["model"]["caches"] = [{"page_elements": size, "dtype": dtype} for size, dtype in tensors]
     fields = {"format_version": FORMAT_VERSION, "checksum": _fields_sum(fields)} | fields
     (Path(folder) / MANIFEST).write_text(json.dumps(fields, indent=1) + "\n", encoding="utf-8")
 

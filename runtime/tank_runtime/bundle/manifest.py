@@ -136,6 +136,8 @@ class LanguageModel:
     width: int = 0
     layers: int = 0
     lora_order: LoraOrder = LoraOrder()
+    #: Other hosts call the entry points as docs/export.md describes this version of them.
+    interface_version: int = 1
 
     @property
     def page_size(self) -> int:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 BUILD_OPTIONS = (
     "target", "revision", "quant", "head_quant", "group_size", "fp8_format", "dtype", "kv_dtype",
     "calibration", "keep_unquantized", "rope_theta", "merge_lora", "gguf_type", "page_size", "max_seq_len",
-    "batch_sizes",
+    "batch_sizes", "entry_points",
 )  # fmt: skip
 BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff", "tune")
 

@@ -49,6 +49,11 @@ def language_model(folder: Path, manifest: Manifest) -> LanguageModel:
         raise BundleError(f"{folder} holds a draft head for another model. Give it to --speculate.")
     if manifest.model is None:
         raise BundleError(f"{folder} holds a plain module, not a language model. Use `load_module`.")
+    if "entry_points" in manifest.options:
+        raise BundleError(
+            f"{folder} has only {', '.join(manifest.entry_points)}, which is for another host. "
+            "To run it with tank, build it again without --entry-points."
+        )
     return manifest.model
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
@@ -16,6 +15,7 @@ import tank_export
 import tank_runtime
 from sharktank_like import ops
 from support import ROOT
+from support.stock import Host
 from tank_export.building.api import build_quickly
 from tank_export.compiler import compile_program, parse
 from tank_export.kernels.cpu.backend import CpuBackend
@@ -27,25 +27,6 @@ from tank_runtime.errors import CompileError, DeviceError
 
 GRAPH = ROOT.parent / "shared/graphs/llama-3.1-8b-fp8-prefill.mlir.txt"
 TOKENS = np.random.default_rng(0).integers(320, size=(3, 48))
-
-
-class Host:
-    """Uses nothing of ours but the files."""
-
-    def __init__(self, bundle, pages):
-        self.config, index = rt.Config("local-task"), rt.ParameterIndex()
-        index.load(str(bundle / "params.irpa"))
-        instance = self.config.vm_instance
-        *_, self.module = rt.load_vm_modules(
-            rt.create_io_parameters_module(instance, index.create_provider(scope="model")),
-            rt.create_hal_module(instance, self.config.device),
-            rt.VmModule.copy_buffer(instance, (bundle / "model.vmfb").read_bytes()),
-            config=self.config,
-        )
-        self.cache = rt.asdevicearray(self.config.device, np.full((pages, 2048), np.nan, np.float32))
-
-    def __call__(self, name, *arrays):
-        return self.module[name](*(np.array(a, np.int64) for a in arrays), self.cache).to_host().copy()
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +77,7 @@ def test_the_pool_is_not_copied(bundle):
     host("decode_bs1", [[5]], [1], [0], [[4095]])
     after = allocator.statistics["device_bytes_allocated"] + allocator.statistics["host_bytes_allocated"]
     assert 0 < after - before < 4096 * 2048
-    held = host.cache.to_host()
+    held = host.caches[0].to_host()
     assert np.isfinite(held[4095]).sum() == 2048 // 16 and np.isnan(held[1:4095]).all()
 
 

@@ -9,7 +9,6 @@ from support.family_toys import build_family, reference_logits, seeded_tokens, w
 from support.references import TOKENS, distance, greedy, ours
 from tank_runtime.bundle import sizing
 from tank_runtime.engine import Request
-from tank_runtime.errors import CompileError
 
 LONG = seeded_tokens(70)
 
@@ -74,9 +73,3 @@ def test_inspect_gives_the_bytes_of_each_pool(net, tank):
     pools = {pool["kind"]: pool for pool in tank("inspect", net.bundle, "--json")["pools"]}
     assert pools["recurrent"]["page_bytes"] == 2 * (4 * 16 * 16 + 4 * 128) * 4
     assert pools["paged_kv"]["bytes_a_token"] == 2 * net.model.config.num_key_value_heads * 32 * 4
-
-
-def test_a_target_without_the_kernel_is_refused(net, tmp_path, monkeypatch):
-    monkeypatch.setenv("TANK_CPU", "portable")
-    with pytest.raises(CompileError, match="delta_net"):
-        tank_export.build(net.folder, tmp_path / "bundle", target="cpu")
