@@ -16,17 +16,37 @@ _QUIET = 5.0
 _open: list[threading.Event] = []
 #: This is when anything was last shown, or else when the outermost work began.
 _shown = 0.0
+_bars: list[tqdm] = []
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int, unit: str) -> Iterator[tqdm]:
     """Gives a bar that appears once the work has taken a second. In a log it is redrawn only now and then."""
     interval = 0.2 if sys.stderr.isatty() else _QUIET
-    bar = tqdm(
-        desc=title, total=total, unit=unit, unit_scale=unit == "B", delay=1, mininterval=interval, miniters=0
-    )
-    with bar, _ticking(lambda: bar.update(0)):
-        yield bar
+    # Work comes in bursts, such as a layer's calibration, so only the overall rate predicts the end.
+    timing = {"delay": 1, "mininterval": interval, "miniters": 0, "smoothing": 0}
+    bar = tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", **timing)
+    _bars.append(bar)
+    try:
+        with bar, _ticking(lambda: bar.update(0)):
+            yield bar
+    finally:
+        _bars.pop()
+
+
+@contextlib.contextmanager
+def activity(title: str) -> Iterator[None]:
+    """Names what the innermost bar is waiting for. Without a bar it is a stage of its own."""
+    if not _bars:
+        with stage(title):
+            yield
+        return
+    bar, before = _bars[-1], _bars[-1].desc
+    bar.desc = title
+    try:
+        yield
+    finally:
+        bar.desc = before
 
 
 @contextlib.contextmanager

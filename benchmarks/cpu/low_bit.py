@@ -58,8 +58,9 @@ def write_seeded(preset: str, path: Path) -> None:
         )
         for name, t in shape.tensors.items()
     }
-    output = GgufOutput(dataclasses.replace(shape, tensors=tensors, has_weights=True), "f16")
-    output.write(path, lambda writer: writer.add_tokenizer_model("none"))
+    checkpoint = dataclasses.replace(shape, tensors=tensors, has_weights=True)
+    output = GgufOutput(checkpoint, lambda writer: writer.add_tokenizer_model("none"))
+    output.write(path, dict.fromkeys(output.tensors.matrices, "f16"), "f16")
 
 
 def prepare(folder: Path, preset: str, case: str) -> tuple[Path, Path]:

@@ -67,6 +67,11 @@ class WeightFormat:
         return TILE if self.group else self.block[0] if self.block else 1
 
     @property
+    def has_tensor_scale(self) -> bool:
+        """Whether rounding gives the whole matrix one scale, alone or above those of its groups."""
+        return self.scaling == "tensor" or self.storage == "nvfp4"
+
+    @property
     def is_valid(self) -> bool:
         if self.storage not in STORAGES or (self.scaling == "block") != bool(self.block):
             return False
@@ -130,6 +135,7 @@ SCHEMES = {
     "fp6": WeightFormat("fp6", "row"),
     "int8": WeightFormat.in_groups("int8", 32),
     "int4": WeightFormat.in_groups("int4", 32),
+    "nvfp4": WeightFormat.in_groups("nvfp4"),
 }
 #: Each value of `--head-quant` stands for one of the schemes above.
 LM_HEAD_SCHEMES = {"fp8": "fp8-weight", "int8": "int8", "int4": "int4"}
@@ -138,7 +144,7 @@ LM_HEAD_SCHEMES = {"fp8": "fp8-weight", "int8": "int8", "int4": "int4"}
 def scheme_format(scheme: str, fp8: str, group: int | None = None) -> WeightFormat:
     form = SCHEMES[scheme]
     storage = fp8 if form.storage == "fp8" else form.storage
-    return replace(form, storage=storage, group=form.group and (group or form.group))
+    return replace(form, storage=storage, group=group if group and scheme in ("int4", "int8") else form.group)
 
 
 def saturate(values: Tensor, dtype: str) -> Tensor:

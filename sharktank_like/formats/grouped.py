@@ -130,18 +130,17 @@ class Grouped(Storage):
 
     def unpack(self, codes: Tensor) -> Tensor:
         """Returns `table[code]` in f32, with the rows that pad the last tile."""
-        words = codes.unflatten(1, (-1, self.bits, TILE)).permute(0, 3, 1, 2).flatten(0, 1)
-        quads, start = [], 0
-        for shift, bits in self._planes():
-            plane = words[..., start : start + bits]
-            quads.append(torch.cat([(plane >> i) & _mask(bits) for i in range(0, 8, bits)], 2) * 2**shift)
-            start += bits
-        whole = (quads[0] + quads[1] if quads[1:] else quads[0]).unflatten(2, (2, 4))
+        whole = self._quads(codes)
         pairs = [torch.stack([(whole >> i) & 255, (whole >> (i + 8)) & 255], 4) for i in (0, 16)]
         values = torch.stack(pairs, 3).flatten(1)
         if self.table:
             return F.embedding(values, torch.tensor(self.table, device=codes.device).float()[:, None])[..., 0]
         return values.float()
+
+    def unpack_codes(self, codes: Tensor) -> Tensor:
+        """Undoes `pack`. It is quicker than `unpack`, which must be traceable and so cannot view bytes."""
+        quads = self._quads(codes).contiguous().view(torch.int16).unflatten(-1, (4, 2))
+        return quads.transpose(3, 4).flatten(1).view(torch.uint8)
 
     def unpack_factors(self, scales: Tensor, inputs: int, group: int) -> dict[str, Tensor]:
         """Returns each factor in f32, as `[rows, its groups]`."""
@@ -167,6 +166,16 @@ class Grouped(Storage):
         if "minimum" in spread:
             values = values - spread["minimum"] * spread.get("outer_minimum", 1.0)
         return values.flatten(1)
+
+    def _quads(self, codes: Tensor) -> Tensor:
+        """Returns a word for each quad, as `[rows, chunks, 2, 4]`."""
+        words = codes.unflatten(1, (-1, self.bits, TILE)).permute(0, 3, 1, 2).flatten(0, 1)
+        quads, start = [], 0
+        for shift, bits in self._planes():
+            plane = words[..., start : start + bits]
+            quads.append(torch.cat([(plane >> i) & _mask(bits) for i in range(0, 8, bits)], 2) * 2**shift)
+            start += bits
+        return (quads[0] + quads[1] if quads[1:] else quads[0]).unflatten(2, (2, 4))
 
     def _planes(self) -> list[tuple[int, int]]:
         """Returns the lowest bit and the number of bits of each plane."""

@@ -62,7 +62,10 @@ class Checkpoint:
         def place(name: str) -> int:
             if name.startswith("blk."):
                 return int(name.split(".")[1])
-            return -1 if name.startswith("token_embd") else self.config.layers
+            # A tied table that is calibrated as the LM head can be rounded only after all the blocks.
+            error = self.errors.get(name.partition(".")[0])
+            calibrated = error is not None and error.type.shape == (2,)
+            return -1 if name.startswith("token_embd") and not calibrated else self.config.layers
 
         return replace(self, tensors={name: tensors[name] for name in sorted(tensors, key=place)})
 

@@ -11,13 +11,17 @@ from torch import Tensor
 
 from tank_runtime.errors import OptionError, SourceError
 
-from ..formats import CODED, LM_HEAD_SCHEMES, WeightFormat, scheme_format
-from ..layers import Projection
+from ..formats import CODED, LM_HEAD_SCHEMES, WeightFormat, integers, scheme_format
+from ..layers import Experts, Projection
 from ..model.checkpoint import Checkpoint
-from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
-from ..tensors import DTYPES, FP8, UNQUANTIZED, LazyTensor, TensorType
+from ..model.config import ModelConfig
+from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
+from ..tensors import DTYPES, FP8, LazyTensor, TensorType
 from . import ranges, rounding
 from .calibrate import Calibration
+from .reading import dequantize as dequantize
+from .reading import read_matrix, without
+from .recoding import can_hold, recode
 
 #: Calibrated scales leave room for values this many times the largest that was seen.
 HEADROOM = 2.0
@@ -30,12 +34,16 @@ def quantize_blocks(
     calibration: Calibration | None = None,
     skip: Collection[str] = (),
     group: int | None = None,
+    others_dtype: str | None = None,
 ) -> Checkpoint:
     """Stores the blocks' linears, except routers and those in `skip`, as `scheme` says.
 
     Static scales, the KV scale too, come from `calibration`. If it has moments, rounding compensates.
+    `others_dtype` says that transformers and vLLM are to run the result, and in which type.
     """
     form = scheme_format(scheme, fp8, group)
+    if scheme in ("int4", "int8") and others_dtype == "bf16":  # They cast the scales to that type.
+        form = replace(form, storage=integers.name_of(form.grouped.bits, "bf16"))
     config = checkpoint.config
     unquantized = {*skip, *config.routers, *config.unquantized_matrices}
     names = [name for name in config.matrices() if name.startswith("blk.") and name not in unquantized]
@@ -45,7 +53,8 @@ def quantize_blocks(
     result = store(
         checkpoint, [n for n in names if n in config.stacks], scheme_format("fp8", fp8), calibration
     )
-    result = store(result, [name for name in names if name not in config.stacks], form, calibration)
+    linears = [name for name in names if name not in config.stacks]
+    result = store(result, linears, form, calibration, shares_scales=bool(others_dtype))
     # Matrices that read the same input share its scale.
     scales = {
         matrix.name + INPUT_SCALE: _calibrated(calibration, projection.name, fp8)
@@ -80,12 +89,6 @@ def add_kv_scales(checkpoint: Checkpoint, fp8: str, calibration: Calibration | N
 def drop_kv_scales(checkpoint: Checkpoint) -> Checkpoint:
     tensors = {k: v for k, v in checkpoint.tensors.items() if not k.endswith(KV_SCALE)}
     return replace(checkpoint, kv_fp8=None).with_tensors(tensors)
-
-
-def dequantize(checkpoint: Checkpoint, dtype: str, names: Iterable[str] | None = None) -> Checkpoint:
-    """Stores every quantized matrix, or only those among `names`, unquantized in `dtype`."""
-    chosen = checkpoint.config.matrices() if names is None else names
-    return store(checkpoint, [name for name in chosen if name in checkpoint.formats], WeightFormat(dtype))
 
 
 def cast(checkpoint: Checkpoint, dtype: str) -> Checkpoint:
@@ -132,19 +135,36 @@ def _to_fn(codes: Tensor) -> Tensor:
 
 
 def store(
-    checkpoint: Checkpoint, names: Iterable[str], form: WeightFormat, calibration: Calibration | None = None
+    checkpoint: Checkpoint,
+    names: Iterable[str],
+    form: WeightFormat,
+    calibration: Calibration | None = None,
+    shares_scales: bool = False,
 ) -> Checkpoint:
-    """Stores the matrices `names` in `form`, whatever their present format."""
-    tensors, errors, shapes = dict(checkpoint.tensors), dict(checkpoint.errors), checkpoint.config.matrices()
-    measured: dict[str, Tensor] = {}
-    formats = dict(checkpoint.formats)
+    """Stores the matrices `names` in the quantized format `form`, whatever their present format.
+
+    With `shares_scales`, a scale for a whole tensor is the same for the matrices that vLLM fuses.
+    """
+    chosen, shapes, measured = list(names), checkpoint.config.matrices(), dict[str, Tensor]()
+    kept = {
+        name for name in chosen if name in checkpoint.formats and can_hold(form, checkpoint.formats[name])
+    }
+    calibrated = {name for name in chosen if calibration and calibration.covers(name)} - kept
+
+    @functools.cache
+    def peak(name: str) -> float:
+        return rounding.peak(name + WEIGHT, shapes[name], read_matrix(checkpoint, name))
 
     # Codes and their scales are computed together, and asked for one after the other.
     @functools.lru_cache(maxsize=1)
     def encode(name: str) -> tuple[Tensor, Tensor]:
-        seen = calibration.moments(name) if calibration and calibration.covers(name) else None
-        chunks = _chunked(checkpoint, name, rounding.COMPENSATED_CHUNK if seen else rounding.CHUNK)
-        codes, scale, measured[name] = rounding.encode(name + WEIGHT, shapes[name], chunks, form, seen)
+        if name in kept:
+            return rounding.pack(shapes[name], form, recode(checkpoint, name, form))
+        shares = form.has_tensor_scale and (shares_scales or bool(form.group))
+        shared = max(map(peak, _fused_with(checkpoint.config, name))) if shares else None
+        seen = calibration.moments(name) if calibration and name in calibrated else None
+        matrix = rounding.Unrounded(name + WEIGHT, shapes[name], read_matrix(checkpoint, name), seen, shared)
+        codes, scale, measured[name] = rounding.encode(matrix, form)
         return codes, scale
 
     def encoded(name: str, index: int) -> Callable[[], Tensor]:
@@ -155,7 +175,9 @@ def store(
             encode(name)
         return measured[name]
 
-    for name in names:
+    rest = without(checkpoint, chosen)
+    tensors, errors = dict(rest.tensors), dict(rest.errors)
+    for name in chosen:
         outputs, inputs = shapes[name]
         rounding.check_shape(name, inputs, form)
         if not form.can_stack(rows := outputs // checkpoint.config.stacks.get(name, 1)) and rows < outputs:
@@ -163,45 +185,21 @@ def store(
                 f"The experts of {name} have {rows} rows each, which does not suit {form.in_words()}. "
                 "Use --quant fp8."
             )
-        for suffix in (WEIGHT, CODES, SCALE, INPUT_SCALE, ORDER):
-            tensors.pop(name + suffix, None)
-        errors.pop(name, None)
-        formats.pop(name, None)
-        if form.storage in UNQUANTIZED:
-            load = functools.partial(_dequantized, checkpoint, name, form.storage)
-            tensors[name + WEIGHT] = LazyTensor(form.codes_type(outputs, inputs), load)
-        else:
-            formats[name] = form
-            tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), encoded(name, 0))
-            tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), encoded(name, 1))
-            if checkpoint.has_weights:
-                kind = TensorType((2 if calibration and calibration.covers(name) else 1,), "f32")
-                errors[name] = LazyTensor(kind, functools.partial(error, name))
-    return replace(checkpoint, formats=formats, errors=errors).with_tensors(tensors)
+        tensors[name + CODES] = LazyTensor(form.codes_type(outputs, inputs), encoded(name, 0))
+        tensors[name + SCALE] = LazyTensor(form.scale_type(outputs, inputs), encoded(name, 1))
+        if checkpoint.has_weights and name not in kept:
+            kind = TensorType((2 if name in calibrated else 1,), "f32")
+            errors[name] = LazyTensor(kind, functools.partial(error, name))
+    return replace(rest, formats=rest.formats | dict.fromkeys(chosen, form), errors=errors).with_tensors(
+        tensors
+    )
 
 
-def _dequantized(checkpoint: Checkpoint, name: str, dtype: str) -> Tensor:
-    matrix = torch.empty(checkpoint.config.matrices()[name], dtype=DTYPES[dtype])
-    check = ranges.f16_check(name + WEIGHT)
-    for span, rows in _chunked(checkpoint, name, rounding.CHUNK)():
-        matrix[span] = rows
-        if dtype == "f16":
-            check.add(rows, matrix[span])
-    check.finish()
-    return matrix
-
-
-def _chunked(checkpoint: Checkpoint, name: str, size: int) -> rounding.Chunks:
-    form, tensors = checkpoint.weight_format(name), checkpoint.tensors
-    shape = checkpoint.config.matrices()[name]
-    if form.scaling == "none":
-        return rounding.chunked(tensors[name + WEIGHT].load(), None, form, shape, size)
-    chunks = rounding.chunked(tensors[name + CODES].load(), tensors[name + SCALE].load(), form, shape, size)
-    if not form.reordered:
-        return chunks
-    columns = tensors[name + ORDER].load().view(-1, shape[1]).argsort()
-    expert = torch.arange(shape[0]) // (shape[0] // len(columns))
-    return lambda: ((span, rows.gather(1, columns[expert[span]])) for span, rows in chunks())
+def _fused_with(config: ModelConfig, name: str) -> list[str]:
+    """Returns `name` and the other matrices that multiply its input."""
+    groups = [[matrix.stored for matrix in each.matrices] for each in config.network.each(Projection)]
+    groups += [[stack.name for stack in each.stacks[:-1]] for each in config.network.each(Experts)]
+    return next((group for group in groups if name in group), [name])
 
 
 def _calibrated(calibration: Calibration | None, key: str, fp8: str) -> LazyTensor:

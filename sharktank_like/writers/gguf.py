@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-import logging
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as GgmlType
 from gguf import GGUFValueType as ValueType
 from torch import Tensor
 
@@ -24,34 +24,38 @@ from tank_runtime.errors import OptionError
 
 from .. import quantize
 from ..families import FAMILIES, GgufStyle
+from ..families.tensor_names import Tensors
 from ..fields import Fields
 from ..layers import Attention
 from ..layers.rope import RopeConfig, yarn_magnitude
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..progress import progress
+from ..quantize.calibrate import Calibration
 from ..sources.gguf import layout
 from ..tensor_names import WEIGHT
 from ..tensors import LazyTensor, TensorType
-from .gguf_values import encode
+from .gguf_matrices import GgufTensors
+from .gguf_mixes import ggml_type
+from .origins import Origins
 
-_LOG = logging.getLogger(__name__)
-#: `--gguf-type` takes these values.
-TYPES = {"f32": GgmlType.F32, "f16": GgmlType.F16, "bf16": GgmlType.BF16, "q8_0": GgmlType.Q8_0}
+#: A file of mixed types is labelled by its commonest type. These have another name as a label.
+_FILE_TYPES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "mxfp4": "mxfp4_moe"}
 _PATTERN = "attention.sliding_window_pattern"
 _VALUE_TYPES = {bool: ValueType.BOOL, int: ValueType.UINT32, float: ValueType.FLOAT32, str: ValueType.STRING}
 
 
 class GgufOutput:
-    """Plans a GGUF file whose matrices are `kind`. What llama.cpp could not run is refused at once."""
+    """Plans a GGUF file. What llama.cpp could not run is refused at once."""
 
-    def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
+    def __init__(self, checkpoint: Checkpoint, add_tokenizer: Callable[[gguf.GGUFWriter], None]) -> None:
         config, family = checkpoint.config, FAMILIES.get(checkpoint.config.architecture)
         if family is None or family.gguf is None:
             raise OptionError(
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
-        self._style, self._kind, self._eos_ids = family.gguf, kind, list(config.eos_token_ids)
+        self._style = style = family.gguf
+        self._add_tokenizer, self._eos_ids = add_tokenizer, list(config.eos_token_ids)
         self._sampling = checkpoint.sampling.as_options()
         self._max_seq_len, self._pooling_json = config.max_seq_len, checkpoint.assets.get(POOLING)
         if feature := self._style.lacks(config):
@@ -60,25 +64,50 @@ class GgufOutput:
         self._settings = (
             _shape(config) | rope_settings | _window(config, self._style) | _own(config, self._style)
         )
-        more, self._tensors = self._style.write(config, rope_tensors | _tensors(checkpoint, self._style))
+        checkpoint = quantize.drop_kv_scales(checkpoint)
+        given = rope_tensors | quantize.dequantize(checkpoint, "f32").tensors
+        more, values = _arranged(config, style, given)
         self._settings |= more | _pooling(checkpoint)
-        layout.respell(self._tensors, self._style.names)
-        self._types = {name: _stored_type(t.type, TYPES[kind]) for name, t in self._tensors.items()}
-        self._types |= {name + WEIGHT: GgmlType.F32 for name in config.routers}
-        self._shapes = {name: t.type.shape for name, t in self._tensors.items()} | layout.own_shapes(config)
-        if TYPES[kind] != GgmlType.F16 and (odd := [n for n, t in self._types.items() if t == GgmlType.F16]):
-            _LOG.warning("%d matrices, such as %s, are F16: Q8_0 needs rows in 32s.", len(odd), odd[0])
+        origins = Origins(lambda tensors: _arranged(config, style, tensors)[1], given, config.matrices())
+        self.tensors = GgufTensors(checkpoint, values, origins)
+        self._shapes = {name: t.type.shape for name, t in self.tensors.values.items()}
+        self._shapes |= layout.own_shapes(config)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(map(self._size, self._tensors))
+    def nbytes(self, types: Mapping[str, str]) -> int:
+        """`types` gives the type of each of `tensors.matrices`."""
+        return sum(self.tensors.size(name, types.get(name, "f32")) for name in self._shapes)
 
-    def write(self, path: Path, add_tokenizer: Callable[[gguf.GGUFWriter], None]) -> None:
-        architecture = self._style.architecture
+    def overhead(self, scratch: Path) -> int:
+        """Returns the most bytes that the file needs beside its matrices. It writes a header to find out."""
+        with self._header(scratch, {}, "f32"):
+            vectors = sum(
+                self.tensors.size(name, "f32") for name in self._shapes.keys() - self.tensors.matrices
+            )
+        return scratch.stat().st_size + vectors + gguf.GGUF_DEFAULT_ALIGNMENT * (1 + len(self._shapes))
+
+    def write(
+        self, path: Path, types: Mapping[str, str], mix: str | None, calibration: Calibration | None = None
+    ) -> None:
+        """Without a `calibration`, the model is probed for its large inputs if a matrix is to be rounded."""
+        calibration = calibration or Calibration.probing(self.tensors.checkpoint)
+        shares: Counter[str] = Counter()
+        for name, kind in types.items():
+            shares[kind] += math.prod(self._shapes[name])
+        label = mix or shares.most_common(1)[0][0]
+        with (
+            self._header(path, types, label) as writer,
+            progress("Writing weights", self.nbytes(types), "B") as bar,
+        ):
+            for name in self._shapes:
+                encoded = self.tensors.encode(name, types.get(name, "f32"), calibration)
+                writer.write_tensor_data(encoded)
+                bar.update(encoded.nbytes)
+
+    @contextlib.contextmanager
+    def _header(self, path: Path, types: Mapping[str, str], label: str) -> Iterator[gguf.GGUFWriter]:
+        architecture, label = self._style.architecture, _FILE_TYPES.get(label, label).upper()
         writer = gguf.GGUFWriter(path, architecture)
-        writer.add_file_type(
-            gguf.LlamaFileType[f"{'ALL' if self._kind == 'f32' else 'MOSTLY'}_{self._kind.upper()}"]
-        )
+        writer.add_file_type(gguf.LlamaFileType[f"{'ALL' if label == 'F32' else 'MOSTLY'}_{label}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_array(layout.EOS_IDS, self._eos_ids)
         for name, value in self._sampling.items():
@@ -87,7 +116,7 @@ class GgufOutput:
             writer.add_uint32(layout.CONTEXT_LENGTH, self._max_seq_len)
         if self._pooling_json:
             writer.add_string(layout.POOLING_JSON, self._pooling_json.decode())
-        add_tokenizer(writer)
+        self._add_tokenizer(writer)
         settings = {f"{architecture}.{key}": value for key, value in self._settings.items()}
         for key, value in settings.items():
             if isinstance(value, list):
@@ -95,20 +124,17 @@ class GgufOutput:
             else:
                 writer.add_key_value(key, value, _VALUE_TYPES[type(value)])
         for name, shape in self._shapes.items():
-            writer.add_tensor_info(name, shape, np.dtype("f4"), self._size(name), self._types[name])
+            kind = types.get(name, "f32")
+            writer.add_tensor_info(
+                name, shape, np.dtype("f4"), self.tensors.size(name, kind), ggml_type(kind)
+            )
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
-            with progress("Writing weights", self.nbytes, "B") as bar:
-                for name, tensor in self._tensors.items():
-                    writer.write_tensor_data(encode(name, tensor.load(), self._types[name]))
-                    bar.update(self._size(name))
+            yield writer
         finally:
             writer.close()
-
-    def _size(self, name: str) -> int:
-        return math.prod(gguf.quant_shape_to_byte_shape(self._tensors[name].type.shape, self._types[name]))
 
 
 def _shape(config: ModelConfig) -> dict[str, Any]:
@@ -209,8 +235,8 @@ def _window(config: ModelConfig, style: GgufStyle) -> dict[str, Any]:
     return settings | {_PATTERN: period, "rope.freq_base_swa": float(rope.theta)}
 
 
-def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
-    config = checkpoint.config
+def _arranged(config: ModelConfig, style: GgufStyle, given: Tensors) -> tuple[dict[str, Any], Tensors]:
+    """Returns the family's further keys, and the tensors as the file must name and hold them."""
     if config.activation != style.activation:
         raise _cannot_run(style, f"activation {config.activation}")
     if ignored := set(config.biases) - set(style.biases):
@@ -221,7 +247,7 @@ def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
         for c in (config, style.complete(config))
     )
 
-    tensors = dict(quantize.dequantize(quantize.drop_kv_scales(checkpoint), "f32").tensors)
+    tensors = dict(given)
     for name, tensor in tensors.items():
         if style.interleaved and layout.is_rotated(name):
             tensors[name] = tensor.map(lambda rows: layout.interleave(rows, config))
@@ -232,17 +258,13 @@ def _tensors(checkpoint: Checkpoint, style: GgufStyle) -> dict[str, LazyTensor]:
             parts = [tensors.pop(f"blk.{layer}.{member}{WEIGHT}") for member in members]
             kind = TensorType((sum(part.type.shape[0] for part in parts), config.hidden_size), "f32")
             tensors[f"blk.{layer}.{fused}{WEIGHT}"] = LazyTensor(kind, functools.partial(_joined, parts))
-    return tensors
+    settings, tensors = style.write(config, tensors)
+    layout.respell(tensors, style.names)
+    return settings, tensors
 
 
 def _joined(parts: list[LazyTensor]) -> Tensor:
     return torch.cat([part.load().float() for part in parts])
-
-
-def _stored_type(kind: TensorType, wanted: GgmlType) -> GgmlType:
-    if len(kind.shape) == 1:
-        return GgmlType.F32
-    return GgmlType.F16 if kind.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] else wanted
 
 
 def _cannot_run(style: GgufStyle, feature: str) -> OptionError:

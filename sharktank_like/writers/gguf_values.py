@@ -12,7 +12,7 @@ from tank_runtime.errors import OptionError
 
 from ..quantize.ranges import RangeCheck
 
-_ADVICE = "Use --gguf-type bf16."
+ADVICE = "Use --gguf-type bf16."
 _FLOATS = {GgmlType.F32: torch.float32, GgmlType.F16: torch.float16, GgmlType.BF16: torch.bfloat16}
 _LARGEST = {GgmlType.F16: 65504, GgmlType.Q8_0: 65504 * 127}
 _TOLERANCES = {GgmlType.F16: 0.01, GgmlType.Q8_0: 0.02}
@@ -25,11 +25,11 @@ def encode(name: str, values: Tensor, kind: GgmlType) -> np.ndarray:
     rows = values.reshape(-1, values.shape[-1])
     out = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(1, 2**20 // rows.shape[1])
-    check = RangeCheck(name, kind.name, _TOLERANCES.get(kind, 0), _ADVICE)
+    check = RangeCheck(name, kind.name, _TOLERANCES.get(kind, 0), ADVICE)
     for start in range(0, len(rows), step):
         chunk, encoded = rows[start : start + step].float().contiguous(), out[start : start + step]
         if not chunk.abs().max() <= _LARGEST.get(kind, torch.finfo(torch.float32).max):
-            raise OptionError(f"{name} holds NaN or values too large for {kind.name}. {_ADVICE}")
+            raise OptionError(f"{name} holds NaN or values too large for {kind.name}. {ADVICE}")
         if kind == GgmlType.Q8_0:
             blocks = _q8_0(chunk.numpy())
             encoded[:] = blocks.view(np.uint8).reshape(encoded.shape)

@@ -14,11 +14,17 @@ from .options import WEIGHT_OPTIONS, input_files, parse_options
 if TYPE_CHECKING:
     from sharktank_like.sources.source import Source
 
+    from .parameter_output import Conversion
+
 StrPath = str | os.PathLike[str]
 
 
 def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
     """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
+    return run_conversion(source, file, **options).output
+
+
+def run_conversion(source: StrPath, file: StrPath, **options: Any) -> Conversion:
     parsed = parse_options(options, WEIGHT_OPTIONS)
     from tank_runtime.bundle.outputs import check_output
 
@@ -28,8 +34,7 @@ def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
         check_output(Path(file), "parameter file", opened.inputs)
         from .parameter_output import write_parameter_file
 
-        write_parameter_file(opened, Path(file), parsed)
-    return Path(file)
+        return write_parameter_file(opened, Path(file), parsed)
 
 
 def export(source: StrPath, bundle: StrPath, **options: Any) -> Path:

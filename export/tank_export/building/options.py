@@ -19,6 +19,28 @@ from tank_runtime.errors import OptionError
 from ..targets import find_target
 
 PAGE_SIZE = 32
+#: A sequence's first token has by far the largest activations, so many short ones beat one long one.
+CALIBRATION_SAMPLES, CALIBRATION_LENGTH = 64, 256
+_FLOATS = ("f16", "bf16", "f32")
+_MIXES = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_k_s", "q4_0", "iq4_nl", "iq4_xs", "mxfp4", "q3_k_m", "q2_k")
+_TENSOR_TYPES = (
+    *(
+        "q8_0",
+        "q6_k",
+        "q5_k",
+        "q5_1",
+        "q5_0",
+        "q4_k",
+        "q4_1",
+        "q4_0",
+        "iq4_nl",
+        "iq4_xs",
+        "mxfp4",
+        "q3_k",
+        "q2_k",
+    ),
+    *_FLOATS,
+)
 
 
 @dataclass(frozen=True)
@@ -95,6 +117,39 @@ def _names(allowed: str) -> Callable[[Any], tuple[str, ...]]:
     return parse
 
 
+def _gguf_type(value: Any) -> str:
+    """llama.cpp's users know these names in capitals."""
+    return _choice("", *_FLOATS, *_MIXES).parse(str(value).lower())
+
+
+def _tensor_types(value: Any) -> tuple[tuple[str, str], ...]:
+    items = (
+        value.items() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else [value]
+    )
+    rules = []
+    for item in items:
+        pattern, _, kind = ("=".join(map(str, item)) if isinstance(item, tuple) else str(item)).rpartition(
+            "="
+        )
+        if not pattern or kind.lower() not in _TENSOR_TYPES:
+            raise ValueError(f"PATTERN=TYPE, as in attn_v=q6_k, with one of {', '.join(_TENSOR_TYPES)}")
+        try:
+            re.compile(pattern)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"a regular expression before its = ({error})") from None
+        rules.append((pattern, kind.lower()))
+    return tuple(rules)
+
+
+def _size(value: Any) -> int:
+    """A bare number counts bytes. A small one is refused, as it more likely lacks its unit."""
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([kmgt])(i?))?b?", str(value).strip().lower()):
+        number, prefix, binary = match.groups("")
+        if (size := float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")) >= 1000:
+            return round(size)
+    raise ValueError("a size such as 4.5GB, 4GiB or 800MB")
+
+
 def _rope_theta(value: Any) -> float:
     try:
         number = float(value)
@@ -117,7 +172,19 @@ def _revision(value: Any) -> str:
     return value
 
 
-_QUANT = ("keep", "none", "fp8", "fp8-static", "fp8-pow2", "fp8-block", "fp8-weight", "fp6", "int8", "int4")
+_QUANT = (
+    "keep",
+    "none",
+    "fp8",
+    "fp8-static",
+    "fp8-pow2",
+    "fp8-block",
+    "fp8-weight",
+    "fp6",
+    "int8",
+    "int4",
+    "nvfp4",
+)
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
     "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
@@ -132,6 +199,12 @@ OPTIONS = {
     "calibration": Option(
         "a text for error-compensating rounding, and for static and KV scales", "FILE", _file
     ),
+    "calibration_samples": Option(
+        f"the most sequences to take from that text (default: {CALIBRATION_SAMPLES})", "N", _count(4096)
+    ),
+    "calibration_length": Option(
+        f"the tokens in each of them (default: {CALIBRATION_LENGTH})", "N", _count(8192)
+    ),
     "keep_unquantized": Option(
         "layers to leave unquantized, as in blk.0,ffn_down",
         "PATTERN",
@@ -142,9 +215,18 @@ OPTIONS = {
         "the RoPE base, for a source that lacks it (default: the source's)", "N", _rope_theta
     ),
     "merge_lora": Option("a LoRA adapter to add to the weights before they are quantized", "PATH", _adapter),
-    "gguf_type": _choice(
-        "the type of a .gguf file's matrices (default: the source's)", "f16", "bf16", "q8_0", "f32"
+    "gguf_type": Option(
+        "the type, or llama.cpp's mix of types, of a .gguf file's matrices (default: the source's)",
+        "{" + ",".join([*_FLOATS, *_MIXES]) + "}",
+        _gguf_type,
     ),
+    "tensor_type": Option(
+        "the type of a .gguf file's matrices that match a regular expression",
+        "PATTERN=TYPE",
+        _tensor_types,
+        True,
+    ),
+    "target_size": Option("choose a .gguf file's types for the best model of this size", "SIZE", _size),
     "page_size": Option(
         f"tokens in a page of the KV cache (default: {PAGE_SIZE}; more with recurrent layers)",
         "N",
@@ -158,6 +240,8 @@ OPTIONS = {
         _names("names of entry points, as in prefill,decode"),
     ),
 }
+CALIBRATION_OPTIONS = ("calibration", "calibration_samples", "calibration_length")
+GGUF_OPTIONS = ("gguf_type", "tensor_type", "target_size")
 #: `convert` takes these options. The target picks the fp8 format, and an fp8 cache needs KV scales.
 WEIGHT_OPTIONS = (
     "target",
@@ -168,10 +252,10 @@ WEIGHT_OPTIONS = (
     "fp8_format",
     "dtype",
     "kv_dtype",
-    "calibration",
+    *CALIBRATION_OPTIONS,
     "keep_unquantized",
     "rope_theta",
-    "gguf_type",
+    *GGUF_OPTIONS,
     "merge_lora",
 )
 
@@ -189,6 +273,8 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
                 raise
             except ValueError as error:
                 raise OptionError(f"{flag(name)} must be {error}, not {value!r}.") from None
+    if "calibration" not in parsed and (unused := parsed.keys() & CALIBRATION_OPTIONS):
+        raise OptionError(f"{flag(min(unused))} has no effect without --calibration FILE.")
     return parsed
 
 
@@ -207,8 +293,8 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTION
     for name in names:
         option = OPTIONS[name]
         action = "append" if option.repeatable else "store"
-        # Only `convert` can use it. The other commands take it in order to say so.
-        shown = argparse.SUPPRESS if name == "gguf_type" and names is not WEIGHT_OPTIONS else option.help
+        # Only `convert` can use these. The other commands take them in order to say so.
+        shown = argparse.SUPPRESS if name in GGUF_OPTIONS and names is not WEIGHT_OPTIONS else option.help
         group.add_argument(flag(name), action=action, metavar=option.metavar, help=shown)
 
 

@@ -15,18 +15,21 @@ from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
 from sharktank_like.quantize.calibrate import Calibration
 from sharktank_like.sources.source import Source
+from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError
 
 from ..targets import Target, find_target
-from .calibration import calibration_tokens
+from .calibration import calibration_text
 from .merging import merge_lora
 from .opening import open_model
-from .options import OPTIONS, PAGE_SIZE, parse_options
+from .options import CALIBRATION_OPTIONS, GGUF_OPTIONS, OPTIONS, PAGE_SIZE, parse_options
 
 
 @dataclass(frozen=True)
 class Plan:
     original: Checkpoint
+    #: This is `original` with the adapter of `--merge-lora`, if there is one.
+    merged: Checkpoint
     #: Its weights are converted when they are loaded.
     checkpoint: Checkpoint
     numerics: Numerics
@@ -39,12 +42,15 @@ class Plan:
 
 def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any], compiled: bool) -> Plan:
     """Opens the source. Nothing is converted yet. `compiled` says that a VMFB is to follow."""
-    if "gguf_type" in given:
-        raise OptionError("--gguf-type applies only to `tank convert -o FILE.gguf`. Use --quant or --dtype.")
+    if name := next((name for name in GGUF_OPTIONS if name in given), None):
+        raise OptionError(
+            f"{flag(name)} applies only to `tank convert -o FILE.gguf`. Use --quant or --dtype."
+        )
     checkpoint = original = open_model(source, given.get("rope_theta"), given.get("dtype"))
     try:
         options = parse_options(
-            checkpoint.options, OPTIONS.keys() - {"calibration", "rope_theta", "merge_lora", "gguf_type"}
+            checkpoint.options,
+            OPTIONS.keys() - {*CALIBRATION_OPTIONS, *GGUF_OPTIONS, "rope_theta", "merge_lora"},
         ) | dict(given)
     except OptionError as error:
         raise OptionError(f"{source}, [options]: {error}") from None
@@ -86,7 +92,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
             filled[name] = ",".join(options[name])
     if "merge_lora" in options:
         filled["merge_lora"] = os.path.basename(os.path.abspath(options["merge_lora"]))
-    return Plan(original, converted, numerics, target, max_seq_len, batch_sizes, filled)
+    return Plan(original, checkpoint, converted, numerics, target, max_seq_len, batch_sizes, filled)
 
 
 def _page_size(config: ModelConfig) -> int:
@@ -142,7 +148,9 @@ def _calibration(source: Checkpoint, options: Mapping[str, Any], new_kv_scales: 
     if not (source.has_weights and (file or static or new_kv_scales)):
         return None
     why = "--calibration" if file else "--quant fp8-static" if static else "--kv-dtype fp8"
-    return Calibration(source, calibration_tokens(source, file, why), moments=bool(file) and rounds)
+    return Calibration(
+        source, calibration_text(source, options, why).sequences, moments=bool(file) and rounds
+    )
 
 
 def _unquantized(source: Checkpoint, options: Mapping[str, Any]) -> set[str]:

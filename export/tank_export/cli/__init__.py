@@ -28,7 +28,7 @@ def add_commands(subparsers: Any) -> None:
         ("export", "write a bundle without compiling it", "BUNDLE", tuple(OPTIONS)),
         ("build", "export and compile a bundle", "BUNDLE", tuple(OPTIONS)),
     ):
-        parser = command(name, summary, _write)
+        parser = command(name, summary, _convert if name == "convert" else _write)
         parser.set_defaults(write=getattr(api, name))
         parser.add_argument("source", metavar="SOURCE", help=_SOURCE)
         parser.add_argument("-o", "--output", metavar=output, required=True)
@@ -49,6 +49,23 @@ def add_commands(subparsers: Any) -> None:
     )
     diff.add_command(subparsers)
     tune.add_command(subparsers)
+
+
+def _convert(args: argparse.Namespace) -> None:
+    from tank_runtime.bundle.sizing import format_bytes
+
+    summary = api.run_conversion(args.source, args.output, **given_options(args)).summary()
+    if args.json:
+        return common.print_json(summary)
+    rows = [
+        ["output", str(summary["output"])],
+        ["size", format_bytes(summary["bytes"])],
+        ["bits a weight", f"{summary['bits_per_weight']:.2f}"],
+    ]
+    if "kl_divergence" in summary:
+        held_out = f"on {summary['held_out_tokens']:,} held-out tokens"
+        rows.append(["KL from the source", f"{summary['kl_divergence']:.3g} {held_out}"])
+    common.print_table(rows)
 
 
 def _write(args: argparse.Namespace) -> None:

@@ -17,7 +17,7 @@ from sharktank_like.fields import Fields, read_start
 from sharktank_like.formats import WeightFormat
 from sharktank_like.formats.grouped import CHUNK, TILE
 from sharktank_like.progress import progress
-from sharktank_like.quantize import rounding
+from sharktank_like.quantize import reading
 from sharktank_like.sources.gguf.reader import read_part
 from sharktank_like.sources.parameter_file import read_formats
 from sharktank_like.tensor_names import CODES, SCALE, WEIGHT
@@ -141,7 +141,9 @@ def _join_groups(tensors: dict[str, LazyTensor], name: str, form: WeightFormat) 
 
     def load() -> torch.Tensor:
         values = torch.empty(shape)
-        for span, rows in rounding.chunked(codes.load(), scale.load(), form, shape, _CHUNK)():
+        for span, rows in reading.chunked(codes.load(), scale.load(), form, shape)(
+            reading.rows_in(_CHUNK, shape[1])
+        ):
             values[span] = rows
         return values
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sharktank_like.formats import CODED, WeightFormat
-from sharktank_like.quantize import HEADROOM, rounding
+from sharktank_like.quantize import HEADROOM, reading, rounding
 from sharktank_like.tensor_names import CODES, INPUT_SCALE, SCALE, WEIGHT
 from sharktank_like.tensors import DTYPE_NAMES, LazyTensor, TensorType
 from tank_runtime.errors import OptionError
@@ -55,5 +55,5 @@ class Weights:
 def _encode(name: str, matrix: Tensor, form: WeightFormat) -> tuple[Tensor, ...]:
     outputs, inputs = matrix.shape
     stored = WeightFormat(DTYPE_NAMES[matrix.dtype])
-    chunks = rounding.chunked(matrix.detach().cpu(), None, stored, matrix.shape, rounding.CHUNK)
-    return rounding.encode(name, (outputs, inputs), chunks, form)
+    chunks = reading.chunked(matrix.detach().cpu(), None, stored, matrix.shape)
+    return rounding.encode(rounding.Unrounded(name, (outputs, inputs), chunks), form)

@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 #: What the full install has, so that the serving-only one can say so.
 BUILD_OPTIONS = (
     "target", "revision", "quant", "head_quant", "group_size", "fp8_format", "dtype", "kv_dtype",
-    "calibration", "keep_unquantized", "rope_theta", "merge_lora", "gguf_type", "page_size", "max_seq_len",
-    "batch_sizes", "entry_points",
+    "calibration", "calibration_samples", "calibration_length", "keep_unquantized", "rope_theta",
+    "merge_lora", "gguf_type", "tensor_type", "target_size", "page_size", "max_seq_len", "batch_sizes",
+    "entry_points",
 )  # fmt: skip
 BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff", "tune")
 

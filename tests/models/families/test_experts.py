@@ -115,10 +115,7 @@ def test_every_scheme_rounds_the_experts_and_leaves_the_router(qwen, tmp_path, s
     )
     stored, errors = open_source(file), open_source(file).quantization_errors()
     assert stored.config.stacks.keys() <= stored.formats.keys() and "blk.0.ffn_gate_inp" not in stored.formats
-    assert (
-        "output_error" in errors["blk.0.ffn_up_exps"]
-        and 0 < errors["blk.0.ffn_down_exps"]["weight_error"] < 0.1
-    )
+    assert all(0 < errors[f"blk.0.ffn_{part}_exps"]["output_error"] < 0.1 for part in ("gate", "up", "down"))
     assert typical_distance(ours(file), reference_logits(qwen.model, TOKENS)) < 0.45
 
 

@@ -11,11 +11,12 @@ from sharktank_like.formats import CODED, SCHEMES
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.quantize.calibrate import Calibration
-from sharktank_like.quantize.compensate import Compensator, Moments
+from sharktank_like.quantize.compensate import Compensator
+from sharktank_like.quantize.moments import Moments
 from sharktank_like.sources.opening import open_source
 from support.toys import write_toy
 from tank_export.building.calibration import BUILT_IN_TEXT as TEXT
-from tank_export.building.calibration import calibration_tokens
+from tank_export.building.calibration import calibration_text
 from tank_runtime.cli import main
 from tank_runtime.errors import OptionError
 
@@ -39,7 +40,7 @@ def correlated(tokens, seed):
 def test_compensation_helps_on_inputs_that_it_has_not_seen(tokens, share):
     seen, unseen, rows = correlated(tokens, 1), correlated(1000, 2), torch.empty(64, 200)
     rows.normal_(std=6, generator=torch.Generator().manual_seed(4))
-    rounded = Compensator(Moments(seen.T @ seen, tokens)).round(rows, round_to_fp6)
+    rounded = Compensator(Moments((seen.T @ seen)[None], torch.tensor([tokens]))).round(rows, round_to_fp6)
     assert torch.equal(rounded, round_to_fp6(rounded))
     ours, plain = (((result - rows) @ unseen.T).square().sum() for result in (rounded, round_to_fp6(rows)))
     assert ours < share * plain
@@ -48,7 +49,10 @@ def test_compensation_helps_on_inputs_that_it_has_not_seen(tokens, share):
 @pytest.mark.parametrize("products", [torch.zeros(200, 200), torch.arange(200.0).diag()])
 def test_without_correlation_rounding_is_to_nearest(products):
     rows = correlated(8, 5)
-    assert torch.equal(Compensator(Moments(products, 100)).round(rows, round_to_fp6), round_to_fp6(rows))
+    assert torch.equal(
+        Compensator(Moments(products[None], torch.tensor([100]))).round(rows, round_to_fp6),
+        round_to_fp6(rows),
+    )
 
 
 @pytest.mark.parametrize("options", [*({"quant": s} for s in SCHEMES), {"head_quant": "fp8"}], ids=str)
@@ -61,7 +65,7 @@ def test_calibration_lowers_the_output_error_of_every_scheme(toy, tmp_path, opti
         name, path = "output", "lm_head"
     linear, inputs = toy.model.get_submodule(path), []
     with torch.no_grad(), linear.register_forward_pre_hook(lambda _, x: inputs.append(x[0][0])):
-        for sequence in calibration_tokens(plain, str(TEXT), "a test"):
+        for sequence in calibration_text(plain, {"calibration": TEXT}, "a test").sequences:
             toy.model(torch.tensor([sequence]))
     x, weight = torch.cat(inputs), linear.weight.detach()
     before, after = (
