@@ -69,6 +69,10 @@ class LazyTensor:
         kind = TensorType(self.type.shape, dtype or self.type.dtype)
         return LazyTensor(kind, lambda: function(self.load()))
 
+    def shuffled(self, shuffle: Callable[[torch.Tensor], torch.Tensor]) -> LazyTensor:
+        """Returns the tensor with its rows reordered. Unlike `map`, this also suits a packed matrix."""
+        return self.map(shuffle)
+
     def rows(self, start: int, count: int) -> LazyTensor:
         kind = TensorType((count, *self.type.shape[1:]), self.type.dtype)
         return LazyTensor(kind, lambda: self.load()[start : start + count])

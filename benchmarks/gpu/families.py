@@ -42,12 +42,15 @@ PRESETS = {
 OPTIONS = {"glm-4.7-flash": {"quant": "int4"}}
 
 
-def check(model: tank_runtime.Model, bundle: Path) -> None:
+def check(model: tank_runtime.Model, bundle: Path, preset: str) -> None:
     """A recurrent state moves on with each token, so every case starts with a prefill of its own."""
-    eager, _ = agreement.eager_model(bundle, model.manifest, bundle.name)
+    eager, _ = agreement.eager_model(bundle, model.manifest, preset)
     report, tokens = agreement.Report(agreement.TOLERANCES["other"]), agreement.prompt(model, 1060)
     blocks = -(-len(tokens) // model.page_size)
     want, cache = agreement.eager_logits(eager, tokens), model.new_cache(4 * blocks + 1)
+    if eager.config.routers:
+        report.tolerance = agreement.sparse_tolerance(eager, tokens, want)
+    print(f"{bundle.name}: tolerance {report.tolerance:.3f}")
     for lengths in ([1050], [1022], [1, 9, 100, 300]):
         ends, table = np.array(lengths), np.arange(4 * blocks, 0, -1).reshape(4, -1)[: len(lengths)]
         have = model.prefill(np.tile(tokens[: ends.max()], (len(ends), 1)), ends, table, cache)
@@ -77,7 +80,7 @@ def measure(bundle: Path) -> None:
     pages = 200 if "qwen" in bundle.name else 1000
     model = tank_runtime.load(bundle, pages, prefix_cache=False, random_weights=agreement.SEED)
     if model.manifest.model.chosen_share == 1:
-        check(model, bundle)
+        check(model, bundle, bundle.name)
     elif not agreement.check(model, *agreement.eager_model(bundle, model.manifest, bundle.name), 1060).passed:
         sys.exit(f"{bundle} does not agree with the eager model.")
     timed(model, bundle.name)

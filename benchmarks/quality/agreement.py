@@ -92,6 +92,16 @@ class Report:
         print(f"{'planted: ' * fault + case:44} {value:8.4f}  {'ok' if good else 'WRONG'}", flush=True)
 
 
+def sparse_tolerance(eager: Transformer, tokens: np.ndarray, want: np.ndarray) -> float:
+    formats = {
+        name: dataclasses.replace(f, activations="wide") for name, f in eager.checkpoint.formats.items()
+    }
+    unrounded = Transformer(
+        dataclasses.replace(eager.checkpoint, formats=formats), Numerics(), eager.parameter
+    )
+    return max(TOLERANCES["other"], SPARSE_FACTOR * error(want[:400], eager_logits(unrounded, tokens[:400])))
+
+
 def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -> Report:
     rounds = model.manifest.options["quant"] in ("fp8", "fp8-static", "fp8-pow2", "fp8-block")
     pools = model.manifest.model.pools
@@ -100,15 +110,7 @@ def check(model: Model, eager: Transformer, tensors: dict, length: int = 2048) -
     tokens = prompt(model, length)
     want, blocks = eager_logits(eager, tokens), -(-length // size)
     if eager.config.routers:
-        formats = {
-            name: dataclasses.replace(f, activations="wide") for name, f in eager.checkpoint.formats.items()
-        }
-        unrounded = Transformer(
-            dataclasses.replace(eager.checkpoint, formats=formats), Numerics(), eager.parameter
-        )
-        report.tolerance = max(
-            TOLERANCES["other"], SPARSE_FACTOR * error(want[:400], eager_logits(unrounded, tokens[:400]))
-        )
+        report.tolerance = sparse_tolerance(eager, tokens, want)
     print(f"{'case':44} {'error':>8}  tolerance {report.tolerance:.3f}")
     # The last pages of a pool that is too large for 32-bit offsets, in no order.
     pool = blocks + 1 + (2**32 // model.manifest.model.tensors[0][0] if DEVICE == "cuda" else 0)

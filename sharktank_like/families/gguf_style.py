@@ -44,7 +44,9 @@ class GgufStyle:
     inner_key: str = "feed_forward_length"
     #: The key that holds `head_dim`. With any other, `read` must read the lengths of keys and values.
     head_key: str = "attention.key_length"
-    #: These keys may have a value for each layer. The config gets the first, and `read` must check the rest.
+    #: The first of these keys that a file has holds the norms' epsilon.
+    eps_keys: tuple[str, ...] = ("attention.layer_norm_rms_epsilon",)
+    #: These keys may have a value for each layer. The config gets the first above 0, and `read` checks all.
     by_layer: tuple[str, ...] = ()
     #: Maps the endings of our tensors' names to GGUF's, where the two differ.
     names: Mapping[str, str] = field(default_factory=dict)
@@ -58,3 +60,8 @@ class GgufStyle:
     join: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
     #: Names a feature of the model that llama.cpp lacks, or returns None.
     lacks: Callable[[Any], str | None] = lambda config: None
+    #: The style of the family's models with experts, if llama.cpp takes those for another architecture.
+    with_experts: GgufStyle | None = None
+
+    def of(self, config: ModelConfig) -> GgufStyle:
+        return self.with_experts if self.with_experts and config.stacks else self

@@ -60,7 +60,7 @@ MODULES |= {
     f"blk.{{}}.ffn_{ours}_shexp": f"model.layers.{{}}.shared_mlp.{theirs}"
     for ours, theirs in (("gate", "gate_proj"), ("up", "up_proj"), ("down", "output_linear"))
 }
-_GGUF = replace(
+GGUF = replace(
     granite.GGUF,
     architecture="granitemoe",
     settings={
@@ -70,7 +70,7 @@ _GGUF = replace(
     },
     optional=(*granite.GGUF.optional, "expert_shared_feed_forward_length"),
 )
-FAMILY = Family("GraniteMoeForCausalLM", GraniteMoe, read_config, MODULES, adapt, _GGUF, separate=separate)
+FAMILY = Family("GraniteMoeForCausalLM", GraniteMoe, read_config, MODULES, adapt, GGUF, separate=separate)
 SHARED = replace(
     FAMILY, model_class="GraniteMoeSharedForCausalLM", read_config=functools.partial(read_config, shared=True)
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..fields import Fields
-from ..layers import Attention, Block, GatedMlp, Residual
+from ..layers import Attention, Block, GatedMlp, Residual, RmsNorm
 from ..layers.network import Branch
 from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
@@ -55,6 +55,11 @@ class Llama(ModelConfig):
             window=self.window if layer in self.windowed_layers else 0,
             biases=self.biases,
         )
+
+    def whole_norms(self, layer: int) -> tuple[RmsNorm, ...]:
+        """Returns one norm over all heads of q and one over those of k, for the families that have them."""
+        sizes = {"q": self.heads * self.head_dim, "k": self.kv_heads * self.head_dim}
+        return tuple(self.norm(f"blk.{layer}.attn_{part}_norm", size) for part, size in sizes.items())
 
     def mlp(self, layer: int) -> Branch:
         return GatedMlp(layer, self.hidden_size, self.intermediate_size, self.activation, self.biases)

@@ -25,9 +25,7 @@ class Olmo3(TwoRopes):
         )
 
     def attention(self, layer: int) -> Attention:
-        sizes = {"q": self.heads * self.head_dim, "k": self.kv_heads * self.head_dim}
-        norms = tuple(self.norm(f"blk.{layer}.attn_{part}_norm", size) for part, size in sizes.items())
-        return replace(super().attention(layer), whole_norms=norms)
+        return replace(super().attention(layer), whole_norms=self.whole_norms(layer))
 
 
 def _with_rope_by_layer_type(fields: Fields) -> Fields:

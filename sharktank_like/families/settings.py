@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -44,6 +45,19 @@ def refuse_features(fields: Fields, supported: tuple[str, ...] = ()) -> None:
             continue
         if not harmless or fields.get(key, bool if isinstance(harmless[0], bool) else float) not in harmless:
             raise fields.error(key, f"is {fields.values[key]!r:.60}, which is not supported in this family")
+
+
+def require(fields: Fields, fixed: Mapping[str, Any]) -> None:
+    """Refuses a config that gives one of these keys another value."""
+    for key, value in fixed.items():
+        if fields.get(key, type(value), value) != value:
+            raise fields.error(key, f"must be {value!r}")
+
+
+def narrowed(config: ModelConfig, cls: type[C], architecture: str) -> C:
+    """Returns the config as one of its base class `cls`, for a model that uses nothing more."""
+    shared = {field.name: getattr(config, field.name) for field in dataclasses.fields(cls)}
+    return replace(cls(**shared), architecture=architecture)
 
 
 def read_activation(fields: Fields, key: str, default: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from torch import Tensor
 
@@ -26,7 +26,7 @@ PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 KEYS = ("num_experts", "num_local_experts")
 GGUF_KEYS = {"expert_count": "experts", "expert_used_count": "chosen_experts"}
 _MOST_EXPERTS, _MOST_CHOSEN = 1024, 64
-_JOINED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj(?:[._](\w+))?")
+_JOINED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj(?:[._](\w+))?")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Sparse(llama.Llama):
     chosen_experts: int = 0
     #: The inner size of an expert. With 0 it is `intermediate_size`.
     expert_size: int = 0
+    #: Whether the family also has models without any experts.
+    may_be_dense: ClassVar[bool] = False
 
     def mlp(self, layer: int) -> Branch:
         return self.mixture(layer)
@@ -47,6 +49,8 @@ class Sparse(llama.Llama):
 
     def problems(self) -> Iterator[str]:
         yield from super().problems()
+        if self.may_be_dense and not self.experts:
+            return
         if (
             not 1 <= self.chosen_experts <= self.experts <= _MOST_EXPERTS
             or self.chosen_experts > _MOST_CHOSEN
@@ -94,8 +98,9 @@ def by_expert(
             rows = shape[1] if len(shape) > 1 else 1
             if shape[:1] != (config.experts,) or (match[2] == "gate_up" and rows > 1 and rows % 2):
                 raise SourceError(f"{name} is {tensor.type}, which does not fit {config.experts} experts.")
-            if match[2] == "down" or rows == 1:
-                spans = dict.fromkeys(projections[2:] if match[2] == "down" else projections[:2], slice(None))
+            if match[2] != "gate_up" or rows == 1:
+                held = {"gate_up": projections[:2], "up": projections[1:2], "down": projections[2:]}[match[2]]
+                spans = dict.fromkeys(held, slice(None))
             elif interleaved:
                 spans = {projections[0]: slice(0, None, 2), projections[1]: slice(1, None, 2)}
             else:

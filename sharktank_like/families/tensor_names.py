@@ -12,6 +12,11 @@ from ..tensors import LazyTensor
 Tensors = dict[str, LazyTensor]
 
 
+def in_blocks(modules: Mapping[str, str]) -> dict[str, str]:
+    """Turns the names of modules within a block, ours and the checkpoint's, into whole names."""
+    return {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in modules.items()}
+
+
 def renamed(tensors: Tensors, spellings: Mapping[str, str]) -> Tensors:
     """Replaces each key of `spellings` in the tensors' names with its value.
 

@@ -7,12 +7,15 @@ from .delta_net import DeltaNet
 from .embedding import Embedding
 from .experts import Experts
 from .latent_attention import LatentAttention
+from .mamba2 import Mamba2
 from .mlp import GatedMlp
 from .network import Block, Network, Residual
 from .norms import RmsNorm
 from .projection import Matrix, Projection
+from .short_conv import ShortConv
 
 __all__ = [
     "Attention", "Block", "DeltaNet", "Embedding", "Experts", "GatedMlp", "LatentAttention", "Layer",
-    "Matrix", "ModelContext", "Network", "Numerics", "Observer", "Projection", "Residual", "RmsNorm", "Step",
+    "Mamba2", "Matrix", "ModelContext", "Network", "Numerics", "Observer", "Projection", "Residual",
+    "RmsNorm", "ShortConv", "Step",
 ]  # fmt: skip

@@ -100,6 +100,10 @@ class Layer:
         """Returns the unquantized shapes of this layer's own tensors, without those of its children."""
         return {}
 
+    def axes(self) -> dict[str, tuple[int, ...]]:
+        """Gives the axes that other programs see in tensors which are vectors to tank."""
+        return {}
+
     def matrix_traits(self) -> dict[str, MatrixTraits]:
         """Describes each of its matrices that is not a plain linear's, by its name without a suffix."""
         return {}

@@ -56,6 +56,9 @@ class DeltaNet(Branch):
         )
         return {f"blk.{self.layer}.{name}": (size,) for name, size in sizes}
 
+    def axes(self) -> dict[str, tuple[int, ...]]:
+        return {f"blk.{self.layer}.{VECTORS['conv']}": (self.channels, self.taps)}
+
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
         sizes = {
             "ssm_out": SeededSize(blocks**-0.5),

@@ -45,6 +45,8 @@ class Experts(Branch):
     router_norm: RmsNorm | None = None
     #: If this is set, each expert has a learned factor on its routing weight.
     scaled: bool = False
+    #: If this is not 0, the experts work on rows of this width, between two linears.
+    latent_size: int = 0
 
     @property
     def router(self) -> Projection:
@@ -63,9 +65,24 @@ class Experts(Branch):
 
     @property
     def stacks(self) -> tuple[Matrix, ...]:
-        sizes = zip(STACKS, (self.intermediate_size, self.intermediate_size, self.hidden_size), strict=True)
+        sizes = dict(zip(STACKS, (self.intermediate_size, self.intermediate_size, self.width), strict=True))
         return tuple(
-            Matrix(f"blk.{self.layer}.{name}", self.routing.experts * n, self.biased) for name, n in sizes
+            Matrix(f"blk.{self.layer}.{name}", self.routing.experts * sizes[name], self.biased)
+            for name in (STACKS[1:] if self.activation == ops.RELU2 else STACKS)
+        )
+
+    @property
+    def width(self) -> int:
+        """The size of an expert's input and output."""
+        return self.latent_size or self.hidden_size
+
+    @property
+    def latent_projections(self) -> tuple[Projection, ...]:
+        sizes = {"down": (self.hidden_size, self.width), "up": (self.width, self.hidden_size)}
+        return tuple(
+            Projection.in_block(self.layer, f"ffn_latent_{name}", inputs, {f"ffn_latent_{name}": outputs}, ())
+            for name, (inputs, outputs) in sizes.items()
+            if self.latent_size
         )
 
     @property
@@ -75,29 +92,29 @@ class Experts(Branch):
         return names | ({"factors": f"blk.{self.layer}.ffn_exps_scale{WEIGHT}"} if self.scaled else {})
 
     def children(self) -> tuple[Layer | None, ...]:
-        return self.shared, self.shared_gate, self.router_norm, self.router
+        return self.shared, self.shared_gate, self.router_norm, self.router, *self.latent_projections
 
     def weights(self) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._vectors.values(), (self.routing.experts,))
-        for stack, inputs in zip(
-            self.stacks, (self.hidden_size, self.hidden_size, self.intermediate_size), strict=True
-        ):
+        for stack in self.stacks:
+            inputs = self.intermediate_size if stack == self.stacks[-1] else self.width
             shapes[stack.name + WEIGHT] = (stack.outputs, inputs)
             shapes |= {stack.name + BIAS: (stack.outputs,)} if self.biased else {}
         return shapes
 
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
-        return {self.stacks[2].name: SeededSize(blocks**-0.5)}
+        return {self.stacks[-1].name: SeededSize(blocks**-0.5)}
 
     def matrix_traits(self) -> dict[str, MatrixTraits]:
-        gate, up, down = self.stacks
+        *first, down = self.stacks
         stacked = MatrixTraits(self.routing.experts, self.routing.chosen, adapted_by_op=True)
         # What reaches `down` differs for each expert, so no projection sees it.
-        first = stacked if self.router_norm else replace(stacked, same_input_as=self.router.name)
+        unseen = self.router_norm or self.latent_size
+        seen = stacked if unseen else replace(stacked, same_input_as=self.router.name)
         routers = {
             each.name: MatrixTraits(is_router=True) for each in (self.router, self.shared_gate) if each
         }
-        return {gate.name: first, up.name: first, down.name: stacked} | routers
+        return {stack.name: seen for stack in first} | {down.name: stacked} | routers
 
     def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         biases = (tensors.get(stack.name + BIAS) for stack in self.stacks)
@@ -117,26 +134,35 @@ class Experts(Branch):
             residual = model.apply(f"blk.{self.layer}.ffn_shexp", adding, **given, residual=residual)
         elif self.shared:
             residual = self.shared(model, step, x, norm, residual)
-        operands: dict[str, Any] = {"x": x, "norm": norm.weight(model)}
+        logits = self.router(model, step, x, self.router_norm or norm)
+        if not self.latent_size:
+            return self._routed(model, step, x, norm, residual, logits)
+        narrow, widen = self.latent_projections
+        latents = self._routed(model, step, narrow(model, step, x, norm), None, None, logits)
+        return widen(model, step, latents, residual=residual)
+
+    def _routed(
+        self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None,
+        logits: Tensor,
+    ) -> Tensor:  # fmt: skip
+        operands: dict[str, Any] = {"x": x, "logits": logits} | ({"norm": norm.weight(model)} if norm else {})
         if residual is not None:
             operands["residual"] = residual
-        operands["logits"] = self.router(model, step, x, self.router_norm or norm)
         vectors = {operand: model.dtype_of(name) for operand, name in self._vectors.items()}
-        gate, up, down = (model.input_format(stack.name) for stack in self.stacks)
         kind = ops.Experts if step.adapters is None else ops.AdaptedExperts
         op = kind(
-            self.hidden_size,
+            self.width,
             self.intermediate_size,
             self.routing,
-            (gate, up, down),
+            tuple(model.input_format(stack.name) for stack in self.stacks),
             model.numerics.dtype,
-            norm.setting(model),
+            norm.setting(model) if norm else None,
             self.activation,
             self.limit,
             self.slope,
             bias=model.dtype_of(self.stacks[0].name + BIAS) if self.biased else None,
             preference=vectors.get("preference"),
-            joint=can_fuse(model, *self.stacks[:2]),
+            joint=self.activation == ops.RELU2 or can_fuse(model, *self.stacks[:2]),
             has_residual=residual is not None,
             factors=vectors.get("factors"),
         )

@@ -39,6 +39,8 @@ class Projection(Layer):
     #: Without this, the result has the type of the activations.
     out_dtype: str | None = None
     multiplier: float = 1.0
+    #: A projection of one matrix may end in this activation.
+    activation: str | None = None
 
     @staticmethod
     def in_block(
@@ -102,6 +104,7 @@ class Projection(Layer):
             residual=residual is not None,
             delta=step.adapters is not None,
             multiplier=self.multiplier,
+            activation=self.activation,
         )
         operands = {"x": x, "norm": norm.weight(model)} if norm else {"x": x}
         if op.delta:

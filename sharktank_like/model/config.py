@@ -44,7 +44,7 @@ class ModelConfig:
     rope: RopeConfig
     tied_embeddings: bool = False
     eos_token_ids: tuple[int, ...] = ()
-    #: The MLP's activation is "silu" or "gelu_tanh".
+    #: The MLP's activation is "silu", "gelu_tanh" or "relu2".
     activation: str = "silu"
     #: These linears of each block have a bias. They are named like "attn_q".
     biases: tuple[str, ...] = ()
@@ -144,7 +144,7 @@ class ModelConfig:
             yield f"{self.heads} attention heads cannot share {self.kv_heads} key-value heads evenly"
         if self.norm_eps <= 0:
             yield f"the norms' epsilon is {self.norm_eps}, and must be positive"
-        if self.activation not in ("silu", "gelu_tanh"):
+        if self.activation not in ("silu", "gelu_tanh", "relu2"):
             yield f"the activation {self.activation!r} is unknown"
         for name in set(self.biases) - {*LINEARS, *LATENT_BIASES}:
             yield f"biases names {name!r}, which is not a linear"

@@ -9,19 +9,24 @@ from .embedding import Embedding
 from .experts import Experts, Routing
 from .indexer import Indexer
 from .latent_attention import LatentAttention
-from .linear import MOST_MATRICES, AddNorm, Join, Linear, LoraDelta, Norm
+from .linear import MOST_MATRICES, RELU2, AddNorm, Join, Linear, LoraDelta, Norm
 from .lora import AdaptedExperts, AdaptedLatentAttention
+from .mamba2 import Mamba2
 from .plain_torch import PlainTorch
 from .rows import AddGated, GateInput, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
+from .short_conv import ShortConv
 from .speculation import Accept
 
 #: The ops that attend to a paged cache.
 PagedAttention = Attention | LatentAttention
+#: The ops that keep a state of a fixed size.
+Recurrence = DeltaNet | Mamba2 | ShortConv
 
 __all__ = [
     "MOST_MATRICES",
     "OPS",
+    "RELU2",
     "Accept",
     "AdaptedExperts",
     "AdaptedLatentAttention",
@@ -42,6 +47,7 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "LoraDelta",
+    "Mamba2",
     "Norm",
     "NormQk",
     "Op",
@@ -49,10 +55,12 @@ __all__ = [
     "PlainTorch",
     "PrefillRows",
     "Qkv",
+    "Recurrence",
     "RopeTable",
     "Routing",
     "Sample",
     "Score",
+    "ShortConv",
     "SoftCap",
     "Softmax",
     "TakeRows",

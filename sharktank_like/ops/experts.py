@@ -13,7 +13,7 @@ from ..formats import WeightFormat
 from ..tensors import DTYPES, TensorType
 from .base import Op
 from .batching import ROWS
-from .linear import Norm, gated, rounded_input
+from .linear import RELU2, Norm, gated, rounded_input
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,17 @@ class Stack(NamedTuple):
 class Experts(Op, name="experts"):
     """`residual + sum(weight * down(gate(norm(x)) * up(norm(x))))` over the experts that `logits` choose.
 
-    Each product rounds its input and sums as a `Linear` does, and its result is rounded to `dtype`.
+    Each product rounds its input and sums as a `Linear` does, and its result is rounded to `dtype`. Experts
+    with a squared ReLU have no matrix `gate`.
     """
 
     width: int
     inner: int
     routing: Routing
     #: These are the formats of gate, up and down. Scales are per row, block or group, and never static.
-    formats: tuple[WeightFormat, WeightFormat, WeightFormat]
+    formats: tuple[WeightFormat, ...]
     dtype: str
-    norm: Norm
+    norm: Norm | None
     gate: str
     #: With a limit, the gate is gpt-oss's: see `gated`.
     limit: float = 0.0
@@ -89,12 +90,12 @@ class Experts(Op, name="experts"):
     #: The dtypes of the experts' biases and of the router's preference, if they are there.
     bias: str | None = None
     preference: str | None = None
-    #: Whether gate and up have one format and one order of columns, so that one kernel can take both.
+    #: Whether one kernel can take gate, up and the activation. That needs one format and order of columns.
     joint: bool = True
     has_residual: bool = True
     #: This is the dtype of the factors on the experts' weights, if they have any.
     factors: str | None = None
-    optional: ClassVar[tuple[str, ...]] = ("preference", "residual", "factors")
+    optional: ClassVar[tuple[str, ...]] = ("norm", "preference", "residual", "factors")
 
     @property
     def stacks(self) -> tuple[Stack, ...]:
@@ -103,16 +104,16 @@ class Experts(Op, name="experts"):
             ("up", self.inner, self.width),
             ("down", self.width, self.inner),
         )
-        return tuple(Stack(*shape, form) for shape, form in zip(shapes, self.formats, strict=True))
+        present = shapes[1:] if self.gate == RELU2 else shapes
+        return tuple(Stack(*shape, form) for shape, form in zip(present, self.formats, strict=True))
 
     def with_wide_inputs(self) -> Experts:
         """Returns the op that a GPU computes for a few rows, which it does not round to fp8."""
-        gate, up, down = (replace(form, activations="wide") for form in self.formats)
-        return replace(self, formats=(gate, up, down))
+        return replace(self, formats=tuple(replace(form, activations="wide") for form in self.formats))
 
     def inputs(self) -> dict[str, TensorType]:
         rows, experts = TensorType((ROWS, self.width), self.dtype), self.routing.experts
-        types = {"x": rows, "norm": TensorType((self.width,), self.norm.dtype)}
+        types = {"x": rows} | ({"norm": TensorType((self.width,), self.norm.dtype)} if self.norm else {})
         types |= {"residual": rows} if self.has_residual else {}
         types["logits"] = TensorType((ROWS, experts), "f32")
         if self.preference:
@@ -133,7 +134,7 @@ class Experts(Op, name="experts"):
         return {"out": TensorType((ROWS, self.width), self.dtype)}
 
     def reference(self, **operands: Tensor) -> Tensor:
-        x = self.norm.apply(operands["x"], operands["norm"])
+        x = self.norm.apply(operands["x"], operands["norm"]) if self.norm else operands["x"].float()
         total = operands["residual"].float() if self.has_residual else torch.zeros_like(x)
         chosen, weights = self.routing.weights(operands["logits"], operands.get("preference"))
         if self.factors:
@@ -178,10 +179,9 @@ class Experts(Op, name="experts"):
             y = self._adapted(y, unrounded, stack, experts, rows, operands)
             return y + own["bias"].float()[:, None] if self.bias else y
 
-        gate, up, down = self.stacks
-        first, second = (
-            product(stack, x[rows][None]).to(DTYPES["f32" if self.joint else self.dtype])
-            for stack in (gate, up)
-        )
-        hidden = gated(self.gate, first.float(), second.float(), self.limit, self.slope)
+        *first, down = self.stacks
+        parts = [
+            product(stack, x[rows][None]).to(DTYPES["f32" if self.joint else self.dtype]) for stack in first
+        ]
+        hidden = gated(self.gate, parts[0].float(), parts[-1].float(), self.limit, self.slope)
         return product(down, hidden.to(DTYPES[self.dtype]).float()).to(DTYPES[self.dtype]).float()

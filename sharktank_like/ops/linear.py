@@ -17,6 +17,8 @@ from .batching import ADAPTER, ROW_TABLE, ROWS
 
 #: The most matrices that the kernels take in one op.
 MOST_MATRICES = 3
+#: The squared ReLU needs no second matrix: it is a product that gates itself.
+RELU2 = "relu2"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ def gated(gate: str, first: Tensor, second: Tensor, limit: float = 0.0, slope: f
     if limit:
         first = first.clamp(max=limit)
         return first * torch.sigmoid(slope * first) * (second.clamp(-limit, limit) + 1)
+    if gate == RELU2:
+        return first.relu() * second
     return (F.silu(first) if gate == "silu" else F.gelu(first, approximate="tanh")) * second
 
 
@@ -75,6 +79,8 @@ class Linear(Op, name="linear"):
     delta: bool = False
     #: This multiplies the result, before the residual is added.
     multiplier: float = 1.0
+    #: Without a gate, the products may pass through this. It can only be `RELU2`.
+    activation: str | None = None
     optional: ClassVar[tuple[str, ...]] = (
         "norm",
         "input_scale",
@@ -141,6 +147,8 @@ class Linear(Op, name="linear"):
             parts.append(part)
             start += outputs
         out = gated(self.gate, parts[0], parts[1]) if self.gate else torch.cat(parts, dim=1)
+        if self.activation:
+            out = gated(self.activation, out, out)
         if self.multiplier != 1:
             out = out * self.multiplier
         if self.residual:

@@ -80,7 +80,7 @@ class RecurrentState:
         self.last_stored = torch.where(self.stored, self.row, 0).amax(0, keepdim=True)
         self.writes: list[tuple[Tensor, Tensor]] = []
 
-    def convolve(self, x: Tensor, weight: Tensor) -> Tensor:
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Convolves the rows `x` with `weight`, which is `[channels, taps]` with the oldest tap first."""
         offsets = indices(self.taps, x) - (self.taps - 1)
         positions, near = self.position[:, None] + offsets, self._row_at(offsets)
@@ -94,7 +94,8 @@ class RecurrentState:
         source = torch.where(self.stored & ~is_replaced, self.row, self.last_stored)
         ids = self._input_ids(self.position.clamp(min=0)[:, None], self.stored[:, None])
         self.writes.append((F.embedding(source, ids.flatten(1)), F.embedding(source, x)))
-        return (seen * weight.float().view(-1, self.taps).T).sum(1)
+        total = (seen * weight.float().view(-1, self.taps).T).sum(1)
+        return total if bias is None else total + bias.float()
 
     def recur(self, q: Tensor, k: Tensor, v: Tensor, fade: Tensor, strength: Tensor, erases: bool) -> Tensor:
         """Runs `Recur` on `[rows, heads, size]` and `[rows, heads]`. Gives zeros for padding rows."""

@@ -18,6 +18,7 @@ _LOG = logging.getLogger(__name__)
 _OPTIONAL = (
     file_names.GENERATION_CONFIG,
     file_names.TOKENIZER,
+    file_names.TIKTOKEN,
     file_names.TOKENIZER_CONFIG,
     file_names.SPECIAL_TOKENS,
     file_names.ADDED_TOKENS,

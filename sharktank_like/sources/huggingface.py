@@ -12,6 +12,7 @@ from tank_runtime.bundle.file_names import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
     POOLING,
+    TIKTOKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
 )
@@ -128,13 +129,13 @@ def _family(fields: Fields, embeds: bool) -> Family:
             f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}, bert",
         )
     classes = [
-        family.model_class.replace("ForCausalLM", end).lower()
+        family.model_class.replace("ForCausalLM", end).lower().replace("_", "")
         for end in ("ForCausalLM", "Model", "TextModel")
     ]
     for name in fields.get("architectures", tuple[str, ...], ()):
-        if name.lower() not in classes:
+        if name.lower().replace("_", "") not in classes:
             raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
-        embeds |= name.lower() != classes[0]
+        embeds |= name.lower().replace("_", "") != classes[0]
     if embeds and "AutoModel" in fields.table("auto_map"):
         raise fields.error("auto_map", OWN_CODE)
     code = fields.table("auto_map").get("AutoModelForCausalLM", str, None)
@@ -179,7 +180,7 @@ def _merge_tied(found: dict[str, LazyTensor], family: Family) -> bool:
 
 
 def _read_tokenizer(folder: Path) -> tuple[Tokenizer | None, dict[str, bytes]]:
-    if _present(folder / TOKENIZER):
+    if _present(folder / TOKENIZER) or _present(folder / TIKTOKEN):
         return read_checkpoint_tokenizer(folder)
     if any(_present(folder / name) for name in (TOKENIZER_CONFIG, CHAT_TEMPLATE, "tokenizer.model")):
         _LOG.warning("%s has no tokenizer.json, so the model will work on token ids only.", folder)

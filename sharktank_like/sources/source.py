@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tank_runtime.bundle.file_names import BUNDLE_FILES, MORE_TEMPLATES
+from tank_runtime.bundle.file_names import BUNDLE_FILES, MORE_TEMPLATES, TIKTOKEN
 from tank_runtime.bundle.folder import change_stamp, holds_bundle
 from tank_runtime.bundle.pooling import MODULES, pooling_file
 from tank_runtime.errors import SourceError
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: The authors of EAGLE-3 publish their heads as this file.
 PICKLED_WEIGHTS = "pytorch_model.bin"
-_SETTINGS = ("*.json", "*.jinja", f"{MORE_TEMPLATES}/*.jinja")
+_SETTINGS = ("*.json", "*.jinja", TIKTOKEN, f"{MORE_TEMPLATES}/*.jinja")
 
 
 class Source:

@@ -54,7 +54,7 @@ class GgufOutput:
             raise OptionError(
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
-        self._style = style = family.gguf
+        self._style = style = family.gguf.of(config)
         self._add_tokenizer, self._eos_ids = add_tokenizer, list(config.eos_token_ids)
         self._sampling = checkpoint.sampling.as_options()
         self._max_seq_len, self._pooling_json = config.max_seq_len, checkpoint.assets.get(POOLING)
@@ -71,7 +71,8 @@ class GgufOutput:
         origins = Origins(lambda tensors: _arranged(config, style, tensors)[1], given, config.matrices())
         self.tensors = GgufTensors(checkpoint, values, origins)
         self._shapes = {name: t.type.shape for name, t in self.tensors.values.items()}
-        self._shapes |= layout.own_shapes(config)
+        layout.respell(own_shapes := layout.own_shapes(config), style.names)
+        self._shapes |= own_shapes
 
     def nbytes(self, types: Mapping[str, str]) -> int:
         """`types` gives the type of each of `tensors.matrices`."""

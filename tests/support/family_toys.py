@@ -1,6 +1,7 @@
 """A seeded toy of each family, with whatever sets the family apart turned on and large enough to matter."""
 
 import copy
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -87,6 +88,30 @@ LATENT = {
 }
 #: With fewer heads, many keys would tie at a score of 0, and transformers breaks ties in no fixed way.
 INDEXER = {"index_n_heads": 20, "index_head_dim": 32, "index_topk": 11}
+SIGMOID_ROUTED = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 1.5,
+    "n_group": 4,
+    "topk_group": 2,
+}
+NEMOTRON = {
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 32,
+    "chunk_size": 16,
+    "layer_norm_epsilon": 1e-3,
+}
+GRANITE_MAMBA = {
+    "mamba_n_heads": 3,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 16,
+    "shared_intermediate_size": 32,
+}
+LFM2 = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "norm_eps": 1e-3}
 #: What each `model_type` adds to `SHAPE`.
 TOYS = {
     "llama": {},
@@ -160,6 +185,24 @@ TOYS = {
     "glm_moe_dsa": LATENT
     | INDEXER
     | {"num_hidden_layers": 3, "first_k_dense_replace": 1, "indexer_types": ["full", "shared", "full"]},
+    "gemma4_unified_text": {key: GEMMA_4[key] for key in GEMMA_4 if not re.search("expert|moe|_input", key)},
+    "qwen3_next": DELTA_NET
+    | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}}
+    | {"num_experts": 5, "num_experts_per_tok": 2, "linear_value_head_dim": 24}
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 32},
+    "nemotron_h": NEMOTRON
+    | SIGMOID_ROUTED
+    | {"hybrid_override_pattern": "ME*M", "num_hidden_layers": 4, "moe_shared_expert_intermediate_size": 64},
+    "granitemoehybrid": EXPERTS
+    | GRANITE
+    | GRANITE_MAMBA
+    | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]},
+    "lfm2": LFM2 | {"block_multiple_of": 32, "block_ffn_dim_multiplier": 1.25},
+    "lfm2_moe": LFM2
+    | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_dense_layers": 1},
+    "glm4_moe": SIGMOID_ROUTED
+    | {"head_dim": 32, "use_qk_norm": True, "attention_bias": True, "n_shared_experts": 2},
+    "minimax_m2": EXPERTS | {"head_dim": 32, "rotary_dim": 8},
 }
 SPARSE = [name for name in TOYS if "num_experts_per_tok" in TOYS[name]]
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -168,6 +211,8 @@ QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
 WRAPPERS = {
     "gemma3": ("gemma3_text", VISION | {"image_size": 4, "patch_size": 2}),
     "gemma4": ("gemma4_text", VISION | {"num_key_value_heads": 1, "head_dim": 8}),
+    "gemma4_unified": ("gemma4_unified_text", {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4}),
+    "kimi_k25": ("deepseek_v3", VISION | {"patch_size": 2, "pos_emb_height": 2, "pos_emb_width": 2}),
     "mistral3": ("ministral3", VISION | {"image_size": 4, "patch_size": 2}),
     "qwen3_5": ("qwen3_5_text", QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe_text", QWEN_VISION),
@@ -209,7 +254,7 @@ def write_seeded(folder, model):
     generator = torch.Generator().manual_seed(0)
     # Gemma's norms add the one themselves. Its table is scaled up on the way in, and is also its head.
     neutral, table = (0, 0.1) if "gemma3" in model.config.model_type else (1, 0.3)
-    neutral *= "qwen3_5" not in model.config.model_type
+    neutral *= not model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     scalars = [
         (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_scalar", "_bias"))
     ]
@@ -220,6 +265,8 @@ def write_seeded(folder, model):
             parameter.data = (0.3 if "q_norm" in name else 1) * (1 + 0.2 * noise)
         elif "linear_attn.norm" in name or name.endswith("A_log"):
             parameter.data = 1 + 0.2 * noise if "norm" in name else noise - 2
+        elif name.endswith(".D"):
+            parameter.data = 1 + 0.5 * noise
         elif "norm" in name:
             parameter.data = neutral + 0.2 * noise
         elif name.endswith("bias"):

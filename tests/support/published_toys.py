@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from support.family_toys import DELTA_NET, INDEXER, WINDOW, WRAPPERS, write_seeded
+from support.family_toys import DELTA_NET, INDEXER, NEMOTRON, WINDOW, WRAPPERS, write_seeded
 from support.toys import SHAPE
 
 SIZES = {key: value for key, value in SHAPE.items() if key != "tie_word_embeddings"} | {"pad_token_id": 0}
@@ -113,6 +113,50 @@ LATENT = {
     "topk_method": "noaux_tc",
     "num_nextn_predict_layers": 1,
 }
+MAMBA_IN_GRANITE = {"mamba_n_heads": 3, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_expand": 2}
+MAMBA_IN_GRANITE |= {"mamba_d_conv": 4, "mamba_d_state": 16, "mamba_conv_bias": True, "mamba_chunk_size": 16}
+GRANITE_H = GRANITE | MAMBA_IN_GRANITE | {"position_embedding_type": "nope", "num_hidden_layers": 3}
+GRANITE_H["layer_types"] = ["mamba", "attention", "mamba"]
+NEMOTRON_H = NEMOTRON | {
+    "num_hidden_layers": 5,
+    "mamba_head_dim": 64,
+    "mamba_num_heads": 2,
+    "conv_kernel": 4,
+    "expand": 2,
+    "layer_norm_epsilon": 1e-5,
+    "mlp_hidden_act": "relu2",
+    "sliding_window": None,
+    "time_step_limit": [0.0, float("inf")],
+    "auto_map": {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"},
+}
+NEMOTRON_3 = NEMOTRON_H | {
+    "hybrid_override_pattern": "MEM*E",
+    "rope_theta": 10000,
+    "partial_rotary_factor": 1.0,
+}
+ROUTED = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+ROUTED |= {"n_group": 1, "topk_group": 1, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+NEMOTRON_3 |= ROUTED | {"moe_shared_expert_intermediate_size": 64}
+LFM2 = {"num_hidden_layers": 3, "conv_L_cache": 3, "conv_bias": False, "norm_eps": 1e-5, "rope_theta": 1e6}
+GLM_4_5 = ROUTED | {
+    "head_dim": 32,
+    "partial_rotary_factor": 0.5,
+    "attention_bias": True,
+    "rope_theta": 1000000,
+}
+GLM_4_5 |= {"first_k_dense_replace": 1, "num_nextn_predict_layers": 1, "rope_scaling": None}
+KIMI = LATENT | {
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "scoring_func": "sigmoid",
+    "rope_theta": 50000.0,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    "auto_map": {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"},
+}
+del KIMI["num_nextn_predict_layers"]
 #: Each model's `model_type`, and what it adds to `SIZES`. A wrapper's settings are those of its text model.
 PUBLISHED = {
     "Llama 2": ("llama", {"num_key_value_heads": 6, "rope_scaling": None}),
@@ -212,6 +256,60 @@ PUBLISHED = {
         | {"mamba_n_heads": 12, "mamba_d_head": 16, "mamba_n_groups": 1, "mamba_expand": 2}
         | {"mamba_d_conv": 4, "mamba_d_state": 256},
     ),
+    "Granite 4.0 H Tiny": ("granitemoehybrid", GRANITE_H | EXPERTS | {"shared_intermediate_size": 32}),
+    "Granite 4.0 H Micro": (
+        "granitemoehybrid",
+        GRANITE_H | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 160},
+    ),
+    "Nemotron Nano 2": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M-M*-"}),
+    "Nemotron 3 Nano": ("nemotron_h", NEMOTRON_3),
+    "Nemotron 3 Super": ("nemotron_h", NEMOTRON_3 | {"moe_latent_size": 64}),
+    "LFM2": (
+        "lfm2",
+        LFM2
+        | {"layer_types": ["conv", "full_attention", "conv"], "tie_embedding": True, "block_ff_dim": 160}
+        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 32},
+    ),
+    "LFM2-8B-A1B": (
+        "lfm2_moe",
+        LFM2
+        | {"layer_types": ["conv", "full_attention", "conv"], "num_dense_layers": 1, "use_expert_bias": True}
+        | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "Qwen3-Next": (
+        "qwen3_next",
+        {key: DELTA_NET[key] for key in DELTA_NET if key.startswith("linear_")}
+        | {"num_hidden_layers": 4, "full_attention_interval": 4, "head_dim": 32, "linear_conv_kernel_dim": 4}
+        | {"rope_theta": 10000000, "partial_rotary_factor": 0.25, "rope_scaling": None}
+        | {"num_experts": 5, "num_experts_per_tok": 2, "decoder_sparse_step": 1, "mlp_only_layers": []}
+        | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 32, "norm_topk_prob": True},
+    ),
+    "Gemma 4 12B": ("gemma4_unified", GEMMA_4_LARGE),
+    "GLM-4.5-Air": ("glm4_moe", GLM_4_5 | {"use_qk_norm": False, "routed_scaling_factor": 1.0}),
+    "GLM-4.7": ("glm4_moe", GLM_4_5 | {"use_qk_norm": True}),
+    "MiniMax M2": (
+        "minimax_m2",
+        EXPERTS
+        | {"head_dim": 32, "rotary_dim": 16, "rope_theta": 5000000, "attn_type_list": [1, 1]}
+        | {
+            "use_qk_norm": True,
+            "qk_norm_type": "per_layer",
+            "scoring_func": "sigmoid",
+            "use_routing_bias": True,
+        }
+        | {"shared_intermediate_size": 0, "sliding_window": None, "use_mtp": True, "num_mtp_modules": 3}
+        | {"auto_map": {"AutoModelForCausalLM": "modeling_minimax_m2.MiniMaxM2ForCausalLM"}},
+    ),
+    "Kimi K2": ("kimi_k2", KIMI),
+    "Kimi K2.5": (
+        "kimi_k25",
+        KIMI
+        | {"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}
+        | {
+            "rope_scaling": KIMI["rope_scaling"] | {"factor": 64.0, "beta_fast": 32.0},
+            "max_position_embeddings": 262144,
+        },
+    ),
     "gpt-oss": (
         "gpt_oss",
         EXPERTS
@@ -272,7 +370,9 @@ def write_published(folder, name):
     if model_type in WRAPPERS:
         text_type, vision = WRAPPERS[model_type]
         saved = {"text_config": {"model_type": text_type} | saved, "vision_config": vision}
-        saved["mm_tokens_per_image"] = 4
+        saved |= {"mm_tokens_per_image": 4} | (
+            {"tie_word_embeddings": False} if model_type == "kimi_k25" else {}
+        )
         auto = transformers.AutoModelForImageTextToText
     meant = copy.deepcopy(saved)
     if name == "Mistral Small 3.1":
@@ -281,16 +381,22 @@ def write_published(folder, name):
     if name == "DeepSeek-R1-0528-Qwen3-8B":
         # Its attn_factor cancels YaRN's magnitude. transformers knows that setting only by another name.
         meant["rope_scaling"] = yarn(4.0, 32768, attention_factor=1.0)
-    model = write_seeded(folder, auto.from_config(transformers.AutoConfig.for_model(model_type, **meant)))
+    known_as = "deepseek_v3" if model_type == "kimi_k2" else model_type
+    model = write_seeded(folder, auto.from_config(transformers.AutoConfig.for_model(known_as, **meant)))
 
     tensors = load_file(folder / "model.safetensors")
-    if own.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"}:
+    if model_type == "kimi_k25":  # transformers calls the layers blocks when it saves, and the makers do not.
+        tensors = {name.replace("model.blocks.", "model.layers."): tensor for name, tensor in tensors.items()}
+    if own.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"} or model_type == "qwen3_next":
         tensors |= _mtp_head(tensors, model.config.get_text_config().num_hidden_layers, model_type)
     if model_type == "gpt_oss":
         _pack_experts(tensors, model)
         saved["quantization_config"] = {"quant_method": "mxfp4"}
     save_file(tensors, folder / "model.safetensors")
     about = {"model_type": model_type, "architectures": [type(model).__name__], "torch_dtype": "float32"}
+    if model_type == "kimi_k25":
+        code = {"AutoModelForCausalLM": "modeling_kimi_k25.KimiK25ForConditionalGeneration"}
+        about |= {"architectures": ["KimiK25ForConditionalGeneration"], "auto_map": code}
     (folder / "config.json").write_text(json.dumps(about | saved))
     return model
 

@@ -21,6 +21,10 @@ _OPEN, _CLOSE, _BEGIN, _SEP, _END = DEEPSEEK = [
     f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "sep", "call▁end")
 ]
 _DSML = "\uff5cDSML\uff5c"
+KIMI = [
+    f"<|tool_{name}|>"
+    for name in ("calls_section_begin", "calls_section_end", "call_begin", "call_argument_begin", "call_end")
+]
 
 
 class Syntax(NamedTuple):
@@ -68,6 +72,34 @@ SYNTAXES = {
         + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _BARE + "</arg_value>")
         + "</tool_call>",
         special=("<tool_call>", "<arg_value>", "</arg_value>"),
+    ),
+    "glm 4.5": Syntax(
+        "<tool_call>{{ c.name }}\n"
+        + _each("<arg_key>{{ k }}</arg_key>\n<arg_value>" + _BARE + "</arg_value>\n")
+        + "</tool_call>",
+        separator="\n",
+    ),
+    "minimax m2": Syntax(
+        '<invoke name="{{ c.name }}">\n'
+        + _each('<parameter name="{{ k }}">' + _BARE + "</parameter>\n")
+        + "</invoke>\n",
+        "<minimax:tool_call>\n",
+        closing="</minimax:tool_call>",
+    ),
+    "kimi k2": Syntax(
+        KIMI[2] + "functions.{{ c.name }}:{{ loop.index0 }}" + KIMI[3] + _JSON + KIMI[4],
+        KIMI[0],
+        "",
+        KIMI[1],
+        KIMI,
+    ),
+    "nemotron nano 2": Syntax(_OBJECT + "}", "<TOOLCALL>[", ", ", "]</TOOLCALL>"),
+    "lfm2": Syntax(
+        "{{ c.name }}(" + _each("{{ k }}={{ ([v] | string)[1:-1] }}", ", ") + ")",
+        "<|tool_call_start|>[",
+        ", ",
+        "]<|tool_call_end|>",
+        ("<|tool_call_start|>", "<|tool_call_end|>"),
     ),
     "granite 3": Syntax(_OBJECT + "}", "<|tool_call|>[", ", ", "]", ("<|tool_call|>",)),
     "nemo": Syntax(_OBJECT + "}", "[TOOL_CALLS][", ", ", "]", ("[TOOL_CALLS]",)),

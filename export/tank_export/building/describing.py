@@ -115,6 +115,7 @@ def lora_order(config: ModelConfig) -> LoraOrder:
         torchtune_head_dim=config.head_dim if family.torchtune_interleaves else 0,
         gate_and_up_alternate=family.gate_and_up_alternate,
         tiled_heads=(tiled.key_heads, tiled.value_heads, tiled.value_dim) if tiled else None,
+        key_heads=next((net.key_heads for net in config.network.each(DeltaNet)), 0),
     )
 
 

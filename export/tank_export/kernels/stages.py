@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from sharktank_like import ops
@@ -27,10 +28,12 @@ def stages(op: ops.Experts) -> list[Stage]:
         (name, outputs, inputs, form), count = stacks[0], len(stacks)
         norm, gate = None if name == "down" else op.norm, op.gate if count > 1 else None
         linear = ops.Linear(inputs, (outputs,) * count, form, op.dtype, op.dtype, norm, op.bias, gate)
+        if op.joint and name == "up":
+            linear = replace(linear, activation=op.gate)
         return Stage(linear, tuple(stack.name for stack in stacks))
 
-    gate, up, down = op.stacks
-    return [stage(gate, up), stage(down)] if op.joint else [stage(gate), stage(up), stage(down)]
+    *first, down = op.stacks
+    return [stage(*first), stage(down)] if op.joint else [stage(stack) for stack in op.stacks]
 
 
 def most_tiles(routing: ops.Routing, rows: Size, height: int) -> Size:

@@ -42,6 +42,8 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         "fp8-blocks": make(WeightFormat(fp8, "block", (32, 128), "dynamic"), 320, (64, 40)),
         "fp8-squares": make(squares, 384, (256, 128), half, norm=NORM, bias="f32", residual=True),
         "fp8-squares gated": make(squares, 256, (384, 384), "f16", gate="silu", delta=True),
+        "fp8-squares relu2": make(squares, 256, (256,), half, norm=NORM, activation=ops.RELU2),
+        "int4 relu2": make(groups("int4", 64), 128, (48,), "f16", activation=ops.RELU2, delta=True),
         "fp6": make(WeightFormat("fp6", "row"), 328, (56, 56), half, norm=NORM, gate="silu"),
         "int4": make(groups("int4", 128), 960, (72,), half, residual=True),
         "int4-reordered": make(groups("int4_zeros", 64, True), 192, (64, 16, 24), norm=NORM, bias="f32"),
@@ -74,10 +76,10 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         forms = tuple(
             dataclasses.replace(form, activations=rounding) if form.group else form for form in forms
         )
-        gate, up, down = (*forms, forms[-1], forms[-1])[:3]
-        return fields.pop("kind", ops.Experts)(
-            width, inner, routing, (gate, up, down), dtype, NORM, "silu", joint=gate == up, **fields
-        )
+        fields = {"norm": NORM, "gate": "silu"} | fields
+        forms = (*forms, forms[-1], forms[-1])[: 2 if fields["gate"] == ops.RELU2 else 3]
+        kind = fields.pop("kind", ops.Experts)
+        return kind(width, inner, routing, forms, dtype, joint=forms[0] == forms[-2], **fields)
 
     plain, picky = ops.Routing(6, 2), ops.Routing(12, 3, "sigmoid", groups=3, chosen_groups=2, scale=2.5)
     clamped: dict[str, Any] = {"limit": 1.5, "slope": 1.702}
@@ -92,6 +94,10 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         "fp8-blocks": make(128, 64, plain, "f32", WeightFormat(fp8, "block", (32, 64), "dynamic")),
         "fp8-squares": make(256, 128, plain, "f32", WeightFormat(fp8, "block", (128, 128), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
+        "no gate": make(96, 64, plain, half, groups("q8_0"), gate=ops.RELU2, norm=None),
+        "adapted, no gate": make(
+            72, 50, plain, "f32", WeightFormat("f32"), kind=ops.AdaptedExperts, gate=ops.RELU2
+        ),
         "reordered": make(
             64, 128, plain, "f16", groups("int4_zeros", 32, True), has_residual=False, factors=half
         ),
@@ -141,11 +147,15 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
     }
 
 
-def delta_net_ops(half: str = "bf16") -> dict[str, ops.DeltaNet]:
+def recurrent_ops(half: str = "bf16") -> dict[str, ops.Recurrence]:
     return {
-        "f32": ops.DeltaNet(2, 6, 20, 40, 4, 2, 37, "f32", NORM, ("f32", "f32", "f32")),
-        "short pages": ops.DeltaNet(2, 4, 8, 8, 3, 2, 2, "f32", NORM, ("f16", "f32", "f16"), tiled=True),
-        "128": ops.DeltaNet(1, 2, 128, 128, 4, 2, 64, half, NORM, (half, "f32", half)),
+        "delta net": ops.DeltaNet(2, 6, 20, 40, 4, 2, 37, "f32", NORM, ("f32", "f32", "f32")),
+        "tiled delta net": ops.DeltaNet(2, 4, 8, 8, 3, 2, 2, "f32", NORM, ("f16", "f32", "f16"), tiled=True),
+        "delta net 128": ops.DeltaNet(1, 2, 128, 128, 4, 2, 64, half, NORM, (half, "f32", half)),
+        "mamba2": ops.Mamba2(6, 40, 3, 20, 3, 2, 37, "f32", NORM, "f16", "f32", "f32", "f16"),
+        "mamba2 128": ops.Mamba2(2, 64, 1, 128, 4, 2, 64, half, NORM, half, "f32", half, half, half),
+        "short conv": ops.ShortConv(530, 3, 2, 2, "f32", "f32", "f16"),
+        "short conv in 16 bits": ops.ShortConv(72, 4, 2, 37, half, half),
     }
 
 
@@ -283,11 +293,11 @@ def expert_operands(op: ops.Experts, rows: int) -> Operands:
             own["weight0"] = (own["weight0"].float() * kept).to(own["weight0"].dtype)
             own["scale0"] = own["scale0"] * inputs**0.5
         operands |= {f"{name}_{key[:-1]}": value for key, value in own.items() if key.endswith("0")}
-    if op.joint:
+    if op.joint and "gate_order" in operands:
         operands["up_order"] = operands["gate_order"]
     if isinstance(op, ops.AdaptedExperts):
         operands["rows"] = _ints(-1, 2, rows, ROW_FIELDS)
-        operands["adapters"] = _adapters(3 * count * (op.width + op.inner))
+        operands["adapters"] = _adapters(len(op.stacks) * count * (op.width + op.inner))
     given = {
         name: torch.randn(t.sizes({"rows": rows})) for name, t in op.inputs().items() if name not in operands
     }
@@ -338,7 +348,7 @@ def paged_batch(
     return list(rows), pages, held
 
 
-def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
+def recurrent_operands(op: ops.Recurrence, batch: str) -> Operands:
     """Whatever no token has written holds NaN."""
     rows, pages, held = paged_batch(batch, op.page_size)
     sizes = {"rows": len(rows), "pages": len(pages), "pool": len(pages) + 1}
@@ -346,12 +356,13 @@ def delta_net_operands(op: ops.DeltaNet, batch: str) -> Operands:
         name: torch.randn(kind.sizes(sizes)).to(DTYPES[kind.dtype]) for name, kind in op.inputs().items()
     }
     cache = operands["cache"].fill_(torch.nan).view(len(pages) + 1, op.layers, -1)[:, 1]
-    states, inputs = cache.split([op.width * op.key_dim, op.taps * op.channels], 1)
+    states, inputs = cache.tensor_split([-op.taps * op.channels], 1)
     for page, position in held:
         states[page].normal_(std=0.3)
         inputs[page].view(op.taps, -1)[position % op.taps].normal_()
-    operands |= {"decay": -0.1 * operands["decay"].exp(), "rows": torch.tensor(rows, dtype=torch.int32)}
+    operands |= {"decay": -0.1 * operands["decay"].exp()} if "decay" in operands else {}
     return operands | {
+        "rows": torch.tensor(rows, dtype=torch.int32),
         "pages": pages,
         "layer": 1,
         "decode_rows": 0 if batch == "proposals" else _ALL_BATCHES[batch][1],

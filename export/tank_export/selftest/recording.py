@@ -114,9 +114,9 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     for name, indexer in indexer_ops(fp8).items():
         for batch in indexer_batches(indexer):
             yield f"indexer {name}, {batch}", indexer, indexer_operands(indexer, batch)
-    for name, net in cases.delta_net_ops().items():
+    for name, net in cases.recurrent_ops().items():
         for batch in cases.BATCHES:
-            yield f"delta net {name}, {batch}", net, cases.delta_net_operands(net, batch)
+            yield f"{name}, {batch}", net, cases.recurrent_operands(net, batch)
     for name, dense in cases.DENSE_OPS.items():
         for sizes in cases.DENSE_SIZES:
             yield f"dense attention {name}, {sizes[2]} keys", dense, cases.dense_operands(dense, *sizes)

@@ -24,3 +24,5 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MORE_TEMPLATES = "additional_chat_templates"
+#: Kimi's checkpoints have this in place of TOKENIZER, and a build turns it into that.
+TIKTOKEN = "tiktoken.model"

@@ -107,6 +107,8 @@ class LoraOrder:
     gate_and_up_alternate: bool = False
     #: A delta net's key heads, value heads and value size, if its value heads are in GGUF's order.
     tiled_heads: tuple[int, int, int] | None = None
+    #: A delta net's key heads, by which Qwen3-Next's checkpoints order the rows of fused linears.
+    key_heads: int = 0
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,10 @@ class _Reader:
                     "this model. Use the copy that torchtune saves in PEFT's format."
                 )
             b = ordering.pairs_to_halves(b, self.order.torchtune_head_dim)
+        if module.is_by_key_head:
+            if not self.order.key_heads:
+                raise self._no_match(path)
+            b = ordering.sort_by_linear(b, [self.sites[name].outputs for name in names], self.order.key_heads)
         yield from self._split(names, expert, a, b)
 
     def _all_experts(
@@ -115,10 +119,14 @@ class _Reader:
         """PEFT saves A as `[experts * rank, inputs]` and B as `[outputs, rank * experts]`."""
         if (down := self.sites.get(block + DOWN_STACK)) is None:
             raise self._no_match(path)
+        if down.inputs == down.outputs and block + GATE_UP_STACKS[0] not in self.sites:
+            raise SourceError(f"{self.file}: {path} could be for up or for down. {MERGE_ELSEWHERE}")
         is_down = "A" in pair and "B" in pair and pair["A"].shape[-1:] == (down.inputs,)
         is_down = is_down and pair["B"].shape[:1] == (down.outputs,)
         names = [block + name for name in ((DOWN_STACK,) if is_down else GATE_UP_STACKS)]
-        parameter = path.removesuffix(".base_layer") + (".down_proj" if is_down else ".gate_up_proj")
+        names = [name for name in names if name in self.sites]  # Some experts have no gate.
+        first = ".gate_up_proj" if len(names) > 1 else ".up_proj"
+        parameter = path.removesuffix(".base_layer") + (".down_proj" if is_down else first)
         a, b = self._scaled(path, parameter, pair, names, down.experts)
         if self.order.gate_and_up_alternate and not is_down:
             b = ordering.gate_then_up(b)

@@ -7,12 +7,14 @@ from collections.abc import Container
 from typing import NamedTuple
 
 #: Only pictures and sound pass through these modules, so adapting them has no effect on text.
-TOWERS = re.compile(r"\b(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\b")
+TOWERS = re.compile(
+    r"\b(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio|mm_projector)\b"
+)
 GATE_UP_STACKS, DOWN_STACK = ("ffn_gate_exps", "ffn_up_exps"), "ffn_down_exps"
 
 _MLP = {"gate_proj": "ffn_gate", "up_proj": "ffn_up", "down_proj": "ffn_down"}
 _NUMBERED_MLP = {"w1": "ffn_gate", "w3": "ffn_up", "w2": "ffn_down"}
-_ROUTERS = ["mlp.gate", "mlp.router", "router.proj"]
+_ROUTERS = ["mlp.gate", "mlp.router", "router.proj", "mixer.gate", "feed_forward.gate"]
 _ROUTERS += ["block_sparse_moe.gate", "block_sparse_moe.router", "block_sparse_moe.router.layer"]
 #: Maps each module of a block to our linears. A fused module has several, in the order of its outputs.
 #: Where there is a choice, which `|` marks, the first that the model has is meant.
@@ -34,6 +36,17 @@ _IN_BLOCK = {
     "linear_attn.in_proj_b": "ssm_beta",
     "linear_attn.in_proj_a": "ssm_alpha",
     "linear_attn.out_proj": "ssm_out",
+    "linear_attn.in_proj_qkvz": "attn_qkv attn_gate",
+    "linear_attn.in_proj_ba": "ssm_beta ssm_alpha",
+    "self_attn.out_proj": "attn_output",
+    **{f"{mixer}.{part}_proj": f"ssm_{part}" for mixer in ("mamba", "mixer") for part in ("in", "out")},
+    **{f"conv.{part}_proj": f"shortconv.{part}_proj" for part in ("in", "out")},
+    **{f"feed_forward.{theirs}": ours for theirs, ours in _NUMBERED_MLP.items()},
+    **{f"mixer.{part[0]}_proj": f"attn_{part}" for part in ("q", "k", "v", "output")},
+    **{f"mixer.{theirs}": ours for theirs, ours in _MLP.items()},
+    **{f"mixer.shared_experts.{theirs}": f"{ours}_shexp" for theirs, ours in _MLP.items()},
+    "mixer.fc1_latent_proj": "ffn_latent_down",
+    "mixer.fc2_latent_proj": "ffn_latent_up",
     "per_layer_input_gate": "inp_gate",
     "per_layer_projection": "proj",
     "mlp.gate_up_proj": "ffn_gate ffn_up",
@@ -52,8 +65,8 @@ _IN_BLOCK = {
     **{f"mlp.{theirs}": ours for theirs, ours in _NUMBERED_MLP.items()},
 }
 _OUTSIDE_BLOCKS = {"lm_head": "output", "output": "output", "per_layer_model_projection": "token_embd_proj"}
-_PATH = re.compile(r"(?:(?:model|language_model)\.)*(?:layers\.([0-9]{1,9})\.)?(.*)", re.DOTALL)
-_EXPERTS = r"(?:mlp\.|block_sparse_moe\.)?experts"
+_PATH = re.compile(r"(?:(?:model|language_model|backbone)\.)*(?:layers\.([0-9]{1,9})\.)?(.*)", re.DOTALL)
+_EXPERTS = r"(?:mlp\.|block_sparse_moe\.|mixer\.|feed_forward\.)?experts"
 _ONE_EXPERT = re.compile(rf"{_EXPERTS}\.([0-9]{{1,9}})\.({'|'.join(_MLP | _NUMBERED_MLP)})")
 #: PEFT wraps the module once for each of its two parameters, and the names do not say which is which.
 _ALL_EXPERTS = re.compile(rf"{_EXPERTS}(\.base_layer)?")
@@ -85,6 +98,11 @@ class Module(NamedTuple):
     @property
     def is_torchtune_q_or_k(self) -> bool:
         return self.name in ("attn.q_proj", "attn.k_proj")
+
+    @property
+    def is_by_key_head(self) -> bool:
+        """Whether its rows come key head by key head, as in Qwen3-Next."""
+        return self.name in ("linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba")
 
     def is_unused(self, linears: Container[str]) -> bool:
         """Whether it makes keys or values in a layer that reads another's cache, and so never runs."""

@@ -20,6 +20,14 @@ def gate_then_up(b: Matrix) -> Matrix:
     return np.concatenate([b[0::2], b[1::2]])
 
 
+def sort_by_linear(b: Matrix, outputs: list[int], key_heads: int) -> Matrix:
+    """Separates rows that come key head by key head. `outputs` are those of qkv and z, or of b and a."""
+    first, last = (count // key_heads for count in outputs)
+    keys = (first - last) // 2
+    runs = np.split(b.reshape(key_heads, first + last, -1), [keys, 2 * keys, first], axis=1)
+    return np.concatenate([run.reshape(-1, b.shape[1]) for run in runs])
+
+
 def tile_value_heads(linear: str, a: Matrix, b: Matrix, order: LoraOrder) -> tuple[Matrix, Matrix]:
     """Puts the value heads of a delta net's `linear` in GGUF's order, if the model has them so."""
     if order.tiled_heads is None:

@@ -13,23 +13,12 @@ from torch import Tensor
 from ...fields import Fields
 from ...layers.rope import yarn_magnitude
 from ...tensors import LazyTensor, TensorType
-from .. import sparse
+from .. import sigmoid_routed
 from ..gguf_style import GgufStyle
 from ..tensor_names import Tensors
 from .blocks import DeepseekV3
 
-_OPTIONAL = {
-    "attention.q_lora_rank": "query_latent_dim",
-    "expert_group_count": "expert_groups",
-    "expert_group_used_count": "chosen_groups",
-    "expert_weights_scale": "expert_scale",
-}
-_KEYS = {
-    "attention.kv_lora_rank": "latent_dim",
-    "expert_feed_forward_length": "expert_size",
-    "expert_shared_count": "shared_experts",
-}
-_GATING, _SIGMOID = "expert_gating_func", 2
+_KEYS = {"attention.q_lora_rank": "query_latent_dim", "attention.kv_lora_rank": "latent_dim"}
 #: This key holds a tenth of the config's `mscale_all_dim`.
 _MULTIPLIER = "rope.scaling.yarn_log_multiplier"
 #: The layers and experts of DeepSeek V3 and R1, whose first files do not say that experts come in groups.
@@ -37,12 +26,7 @@ _V3_SHAPE = (61, 256)
 
 
 def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> DeepseekV3:
-    # GLM's config does not name its scoring. Only sigmoid routers have this bias.
-    biased = any(name.endswith(".exp_probs_b.bias") for name in tensors)
-    if fields.get(_GATING, int, _SIGMOID * biased) != _SIGMOID:
-        raise fields.error(
-            _GATING, f"must be {_SIGMOID}, for sigmoid. DeepSeek V2's softmax is not supported"
-        )
+    config = sigmoid_routed.read_gguf(config, fields, tensors)
     if (config.layers, config.experts) == _V3_SHAPE and "expert_group_count" not in fields:
         config = replace(config, expert_groups=8, chosen_groups=4)
     # Where a file has the `_mla` lengths, the plain ones are those of the cache.
@@ -63,9 +47,6 @@ def _read(config: DeepseekV3, fields: Fields, tensors: dict[str, Any]) -> Deepse
         value_dim=value,
         rope=rope,
         sharpness=yarn_magnitude(rope.factor, 10 * multiplier) ** 2,
-        dense_layers=tuple(range(min(fields.get("leading_dense_block_count", int, 0), config.layers, 2**11))),
-        normalized=fields.get("expert_weights_norm", bool, False),
-        expert_scale=config.expert_scale or 1.0,
     )
 
 
@@ -108,12 +89,8 @@ def _write(config: DeepseekV3, tensors: Tensors) -> tuple[dict[str, Any], Tensor
         "attention.value_length": config.latent_dim,
         "attention.key_length_mla": config.key_dim + config.head_dim,
         "attention.value_length_mla": config.value_dim,
-        "leading_dense_block_count": len(config.dense_layers),
-        "expert_weights_norm": config.normalized,
-        _GATING: _SIGMOID,
+        **sigmoid_routed.write_gguf(config, tensors)[0],
     }
-    if config.chosen_groups == config.expert_groups:  # llama.cpp insists that some group is left out.
-        settings |= {"expert_group_count": 1, "expert_group_used_count": 1}
     if config.rope.factor > 1:
         settings[_MULTIPLIER] = (config.sharpness**0.5 - 1) / math.log(config.rope.factor)
         settings["rope.scaling.attn_factor"] = 1.0
@@ -123,17 +100,15 @@ def _write(config: DeepseekV3, tensors: Tensors) -> tuple[dict[str, Any], Tensor
 def _lacks(config: DeepseekV3) -> str | None:
     if not math.isclose(config.rope.magnitude, 1) or (config.rope.factor > 1) != (config.sharpness > 1):
         return "YaRN whose mscale and mscale_all_dim differ or are absent"
-    if config.dense_layers != tuple(range(len(config.dense_layers))):
-        return "a dense layer after a sparse one"
-    return None if config.shared_experts else "no shared expert"
+    return sigmoid_routed.gguf_lacks(config) if config.shared_experts else "no shared expert"
 
 
 STYLE = GgufStyle(
     "deepseek2",
     scalings=("default", "yarn"),
     dtype="bf16",
-    settings=sparse.GGUF_KEYS | _KEYS | _OPTIONAL,
-    optional=tuple(_OPTIONAL),
+    settings=sigmoid_routed.GGUF_KEYS | _KEYS,
+    optional=(*sigmoid_routed.GGUF_OPTIONAL, "attention.q_lora_rank"),
     head_key="rope.dimension_count",
     read=_read,
     write=_write,

@@ -10,10 +10,10 @@ from ...fields import Fields
 from ...layers.rope import yarn_magnitude
 from ...model.config import ModelConfig
 from ...tensor_names import LATENT_BIASES
-from .. import llama, sparse
+from .. import llama, sigmoid_routed
 from ..family import Family
 from ..settings import refuse_features
-from ..tensor_names import Tensors, renamed
+from ..tensor_names import in_blocks
 from .blocks import DeepseekV3
 from .gguf import STYLE
 
@@ -25,17 +25,12 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "key_dim": ("qk_nope_head_dim", 128, 192),
     "value_dim": ("v_head_dim", 128, 256),
     "interleaved": ("rope_interleave", True, True),
-    "experts": ("n_routed_experts", 256, 64),
-    "chosen_experts": ("num_experts_per_tok", 8, 4),
-    "expert_size": ("moe_intermediate_size", 2048, 1536),
-    "shared_experts": ("n_shared_experts", 1, 1),
-    "expert_groups": ("n_group", 8, 1),
-    "chosen_groups": ("topk_group", 4, 1),
-    "normalized": ("norm_topk_prob", True, True),
-    "expert_scale": ("routed_scaling_factor", 2.5, 1.8),
 }
-#: transformers ignores these keys and computes as if they had these values.
-_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+_ROUTINGS = (
+    {"experts": 256, "chosen_experts": 8, "expert_size": 2048, "expert_scale": 2.5}
+    | {"expert_groups": 8, "chosen_groups": 4},
+    {"experts": 64, "chosen_experts": 4, "expert_size": 1536, "expert_scale": 1.8},
+)
 
 
 def read_shape(
@@ -46,13 +41,11 @@ def read_shape(
     defaults: Mapping[str, Any],
     more: Mapping[str, Any],
 ) -> D:
-    """`column` chooses among the defaults in `_SETTINGS`, and `more` has the fields that `cls` adds."""
+    """`column` chooses among the defaults above, and `more` has the fields that `cls` adds."""
     refuse_features(fields)
-    for key, value in _FIXED.items():
-        if fields.get(key, type(value), value) != value:
-            raise fields.error(key, f"must be {value!r}")
     rotated = {"head_dim": fields.get("qk_rope_head_dim", int, 64), "num_key_value_heads": 1}
     config = llama.read_shape(fields.with_values(rotated), cls, architecture, defaults)
+    config = sigmoid_routed.with_routing(config, fields, _ROUTINGS[column])
     own = {name: fields.get(key, type(both[0]), both[column]) for name, (key, *both) in _SETTINGS.items()}
     if "q_lora_rank" in fields.nulls:
         own["query_latent_dim"] = 0
@@ -80,29 +73,13 @@ def dense_layers(fields: Fields, leading: int) -> tuple[int, ...]:
 def read_config(fields: Fields) -> ModelConfig:
     defaults = {"rms_norm_eps": 1e-6, "max_position_embeddings": 4096}
     config = read_shape(fields, DeepseekV3, "deepseek_v3", 0, defaults, {})
-    dense = min(fields.get("first_k_dense_replace", int, 3), config.layers)
-    return replace(config, dense_layers=tuple(range(dense)))
+    return sigmoid_routed.with_first_dense(config, fields.get("first_k_dense_replace", int, 3))
 
 
 def read_glm_config(fields: Fields) -> ModelConfig:
     defaults = {"rms_norm_eps": 1e-5, "max_position_embeddings": 202752}
     config = read_shape(fields, DeepseekV3, "glm4_moe_lite", 1, defaults, {})
     return replace(config, dense_layers=dense_layers(fields, 1))
-
-
-def separate(config: DeepseekV3, tensors: Tensors) -> Tensors:
-    """Leaves out the layer after the last: it is the multi-token prediction head, which `mtp` describes."""
-    if (prefix := f"model.layers.{config.layers}.") + "enorm.weight" in tensors:
-        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(prefix)}
-    tensors = renamed(tensors, {".e_score_correction_bias": ".e_score_correction.bias"})
-    return sparse.by_expert(config, tensors)
-
-
-def mtp(config: DeepseekV3) -> tuple[ModelConfig, dict[str, str]]:
-    names = {"enorm.": "model.enorm.", "hnorm.": "model.hnorm.", "shared_head.norm.": "model.norm."}
-    names |= {"shared_head.head.": "copy.head.", "embed_tokens.": "copy.embedding.", "": "model.layers.0."}
-    spellings = {f"model.layers.{config.layers}.{theirs}": ours for theirs, ours in names.items()}
-    return replace(config, layers=1, dense_layers=()), spellings
 
 
 _OWN = {
@@ -112,13 +89,11 @@ _OWN = {
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_kv_a_norm": "self_attn.kv_a_layernorm",
     "attn_kv_b": "self_attn.kv_b_proj",
-    "exp_probs_b": "mlp.gate.e_score_correction",
-    **{f"ffn_{part}_shexp": f"mlp.shared_experts.{part}_proj" for part in ("gate", "up", "down")},
 }
-MODULES = llama.MODULES | sparse.modules("mlp", "gate")
-MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
+MODULES = llama.MODULES | sigmoid_routed.modules("mlp") | in_blocks(_OWN)
 FAMILY = Family(
     "DeepseekV3ForCausalLM", DeepseekV3, read_config, MODULES, llama.adapt, STYLE,
-    makers_code="modeling_deepseek.DeepseekV3ForCausalLM", separate=separate, mtp=mtp,
+    makers_code="modeling_deepseek.DeepseekV3ForCausalLM",
+    separate=sigmoid_routed.separate, mtp=sigmoid_routed.mtp,
 )  # fmt: skip
 GLM = replace(FAMILY, model_class="Glm4MoeLiteForCausalLM", read_config=read_glm_config, makers_code=None)

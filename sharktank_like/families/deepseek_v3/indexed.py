@@ -12,6 +12,7 @@ from ...fields import Fields
 from ...layers import LatentAttention
 from ...layers.indexer import Indexer
 from ...model.config import ModelConfig
+from .. import sigmoid_routed
 from ..tensor_names import Tensors
 from . import gguf, huggingface
 from .blocks import DeepseekV3
@@ -117,11 +118,11 @@ def _without_idle_indexers(config: Indexed, tensors: dict[str, T], prefix: str) 
 
 def _separate(config: Indexed, tensors: Tensors) -> Tensors:
     tensors = _without_idle_indexers(config, tensors, "model.layers.{}.self_attn.indexer.")
-    return huggingface.separate(config, tensors)
+    return sigmoid_routed.separate(config, tensors)
 
 
 def _mtp(config: Indexed) -> tuple[ModelConfig, dict[str, str]]:
-    return huggingface.mtp(replace(config, sharing_layers=()))
+    return sigmoid_routed.mtp(replace(config, sharing_layers=()))
 
 
 def _read_glm_gguf(config: Indexed, fields: Fields, tensors: dict[str, Any]) -> Indexed:

@@ -1,5 +1,5 @@
 """Gemma 4."""
 
-from .huggingface import FAMILY, MULTIMODAL
+from .huggingface import FAMILY, MULTIMODAL, UNIFIED, UNIFIED_MULTIMODAL
 
-__all__ = ["FAMILY", "MULTIMODAL"]
+__all__ = ["FAMILY", "MULTIMODAL", "UNIFIED", "UNIFIED_MULTIMODAL"]

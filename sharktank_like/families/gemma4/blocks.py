@@ -30,6 +30,7 @@ class Gemma4(sparse.Sparse):
     double_mlp: bool = False
     layer_input_size: int = 0
     logit_cap: float = 0.0
+    may_be_dense = True
 
     def embedding(self) -> Embedding:
         sizes = "token_embd", self.vocab_size, self.hidden_size, self.hidden_size**0.5
@@ -99,7 +100,7 @@ class Gemma4(sparse.Sparse):
         return replace(super().build_network(), logit_cap=self.logit_cap)
 
     def problems(self) -> Iterator[str]:
-        yield from super().problems() if self.experts else ModelConfig.problems(self)
+        yield from super().problems()
         full = replace(self, head_dim=self.full_head_dim, kv_heads=self.full_kv_heads, rope=self.full_rope)
         yield from (f"in full layers, {each}" for each in ModelConfig.problems(full))
         if self.full_rope.long_divisors or self.rope.long_divisors:

@@ -97,7 +97,9 @@ def _with_full_layers(config: Gemma4, fields: Fields, rope: Fields) -> Gemma4:
 
 
 def separate(config: Gemma4, tensors: Tensors) -> Tensors:
-    tensors = wrappers.language_model(tensors, ("vision_tower", "embed_vision", "audio_tower", "embed_audio"))
+    tensors = wrappers.language_model(
+        tensors, ("vision_tower", "embed_vision", "audio_tower", "embed_audio", "vision_embedder")
+    )
     layers = "|".join(map(str, range(config.layers - config.sharing_layers, config.layers)))
     if spare := {
         name for name in tensors if re.match(rf"model\.layers\.({layers})\.self_attn\.(k|v|kv)_", name)
@@ -137,4 +139,20 @@ MODULES |= {
 FAMILY = Family("Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, STYLE, separate=separate)
 MULTIMODAL = replace(
     FAMILY, model_class="Gemma4ForConditionalGeneration", read_config=read_wrapper, gguf=None
+)
+
+
+def read_unified(fields: Fields) -> ModelConfig:
+    """Gemma 4 12B's class has other defaults, and neither experts nor per-layer embeddings."""
+    fields = fields.with_defaults({"sliding_window": 1024, "max_position_embeddings": 262144})
+    return read_config(fields.with_values({"hidden_size_per_layer_input": 0, "enable_moe_block": False}))
+
+
+UNIFIED = replace(FAMILY, model_class="Gemma4UnifiedForCausalLM", read_config=read_unified, gguf=None)
+UNIFIED_MULTIMODAL = replace(
+    UNIFIED,
+    model_class="Gemma4UnifiedForConditionalGeneration",
+    read_config=lambda fields: wrappers.tied_as_wrapper(
+        read_unified(fields.table("text_config")), fields, True
+    ),
 )

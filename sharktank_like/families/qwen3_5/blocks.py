@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ...layers import Attention, Block, DeltaNet, Experts, GatedMlp, Residual
-from .. import qwen3, sparse
+from .. import qwen3, recurrent, sparse
 
 #: Maps each of our fields to its key in config.json and to transformers' default.
 DELTA_NET_SIZES = {
@@ -19,14 +19,11 @@ DELTA_NET_SIZES = {
 
 
 @dataclass(frozen=True)
-class Qwen35(qwen3.Qwen3):
-    #: These layers have a delta net in place of attention.
-    recurrent_layers: tuple[int, ...] = ()
+class Qwen35(recurrent.Hybrid, qwen3.Qwen3):
     key_heads: int = 0
     value_heads: int = 0
     key_dim: int = 0
     value_dim: int = 0
-    taps: int = 0
     #: Whether value head `j` uses key head `j % key_heads`, as in GGUF. Otherwise neighbours share one.
     tiled: bool = False
 
@@ -53,8 +50,6 @@ class Qwen35(qwen3.Qwen3):
                 yield f"{key} is {getattr(self, name)}, and must be from 1 to 256"
         if self.value_heads % self.key_heads:
             yield f"{self.value_heads} value heads cannot share {self.key_heads} key heads evenly"
-        if not set(self.recurrent_layers) < set(range(self.layers)):
-            yield "the delta nets must be in layers of the model, and leave one to attention"
         if self.activation != "silu":
             yield "the activation must be silu"
 

@@ -25,6 +25,10 @@ _MARKS, _INTERVAL = "attention.recurrent_layers", "full_attention_interval"
 
 
 def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
+    return replace(read_layers(config, fields, tensors), tiled=config.value_heads > config.key_heads)
+
+
+def read_layers(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
     fields.get("rope.dimension_sections", tuple[int, ...], ())
     layers = min(config.layers, 2**11)
     interval = max(fields.get(_INTERVAL, int, 4), 1)
@@ -33,13 +37,20 @@ def _read(config: Qwen35, fields: Fields, tensors: dict[str, Any]) -> Qwen35:
         config,
         recurrent_layers=tuple(i for i, mark in enumerate(marks[:layers]) if mark),
         value_dim=fields.get("ssm.inner_size", int) // max(config.value_heads, 1),
-        tiled=config.value_heads > config.key_heads,
     )
 
 
 def _interval(config: Qwen35) -> int:
     """Older builds of llama.cpp know only this, and not `_MARKS`. They refuse a file that has no period."""
     return 1 + min(set(range(config.layers)) - set(config.recurrent_layers))
+
+
+def layer_keys(config: Qwen35) -> dict[str, Any]:
+    return {
+        _INTERVAL: _interval(config),
+        "ssm.inner_size": config.value_heads * config.value_dim,
+        _MARKS: [layer in config.recurrent_layers for layer in range(config.layers)],
+    }
 
 
 def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
@@ -68,12 +79,8 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
             tensor = tensor.map(functools.partial(reordered, axis=place[0], each=place[1]))
         written[name] = tensor
     pairs = config.rope.dim // 2
-    return {
-        _INTERVAL: _interval(config),
-        "ssm.inner_size": heads * size,
-        "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
-        _MARKS: [layer in config.recurrent_layers for layer in range(config.layers)],
-    }, written
+    sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
+    return layer_keys(config) | {"rope.dimension_sections": sections}, written
 
 
 DENSE_STYLE = GgufStyle(

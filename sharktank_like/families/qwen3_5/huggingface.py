@@ -8,12 +8,12 @@ from typing import TypeVar
 
 from ...fields import Fields
 from ...model.config import ModelConfig
-from ...tensors import UNQUANTIZED, LazyTensor, TensorType
-from .. import llama, qwen3, sparse, wrappers
+from ...tensors import UNQUANTIZED, LazyTensor
+from .. import llama, qwen3, recurrent, sparse, wrappers
 from ..family import Family
 from ..rope_settings import read_rope
 from ..settings import refuse_features
-from ..tensor_names import Tensors, renamed
+from ..tensor_names import Tensors, in_blocks
 from .blocks import DELTA_NET_SIZES, Qwen35, Qwen35Moe
 from .gguf import DENSE_STYLE, SPARSE_STYLE
 
@@ -41,15 +41,9 @@ def _read_shape(fields: Fields, cls: type[Q], architecture: str, kv_heads: int) 
         config, **{name: fields.get(key, int, size) for name, (key, size) in DELTA_NET_SIZES.items()}
     )
     interval = max(fields.get("full_attention_interval", int, 4), 1)
-    usual = [
-        "linear_attention" if (i + 1) % interval else "full_attention"
-        for i in range(min(config.layers, 2**11))
-    ]
-    kinds = fields.get("layer_types", tuple[str, ...], usual)
-    if len(kinds) != config.layers or set(kinds) - {"full_attention", "linear_attention"}:
-        raise fields.error("layer_types", "must say full_attention or linear_attention for each layer")
-    recurrent = tuple(i for i, kind in enumerate(kinds) if kind == "linear_attention")
-    return replace(config, recurrent_layers=recurrent, biases=llama.attention_biases(fields))
+    usual = (i for i in range(min(config.layers, 2**11)) if (i + 1) % interval)
+    layers = recurrent.read_layers(fields, config.layers, ("linear_attention",), usual)
+    return replace(config, recurrent_layers=layers, biases=llama.attention_biases(fields))
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -73,20 +67,14 @@ def separate(config: Qwen35, tensors: Tensors) -> Tensors:
 
 
 def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
-    """Norms outside the delta net multiply by one plus their weight. The decay is saved as a logarithm."""
+    """Norms outside the delta net multiply by one plus their weight."""
 
     def adapted(name: str, tensor: LazyTensor) -> LazyTensor:
-        shape, dtype = tensor.type.shape, tensor.type.dtype
-        if name.endswith("conv1d.weight") and shape[1:] == (1, config.taps):
-            return LazyTensor(TensorType((shape[0] * config.taps,), dtype), lambda: tensor.load().flatten())
-        if dtype in UNQUANTIZED and name.endswith("A_log.weight"):
-            return tensor.map(lambda values: -values.float().exp(), "f32")
-        if dtype in UNQUANTIZED and name.endswith("norm.weight") and ".linear_attn." not in name:
+        if tensor.type.dtype in UNQUANTIZED and name.endswith("norm.weight") and ".linear_attn." not in name:
             return tensor.map(lambda weight: weight.float() + 1, "f32")
         return tensor
 
-    tensors = renamed(tensors, {".A_log": ".A_log.weight", ".dt_bias": ".dt.bias"})
-    return {name: adapted(name, tensor) for name, tensor in tensors.items()}
+    return {name: adapted(name, tensor) for name, tensor in recurrent.adapt(config, tensors).items()}
 
 
 def _mtp(config: Qwen35) -> tuple[ModelConfig, dict[str, str]]:
@@ -115,7 +103,7 @@ _OWN = {
     **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
 }
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
-MODULES |= {f"blk.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in _OWN.items()}
+MODULES |= in_blocks(_OWN)
 FAMILY = Family(
     "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, DENSE_STYLE, separate=separate, mtp=_mtp
 )

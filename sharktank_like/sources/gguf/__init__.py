@@ -19,7 +19,7 @@ from ...fields import Fields, read_start
 from ...model.checkpoint import Checkpoint
 from ...model.config import ModelConfig
 from ...tensor_names import BIAS, WEIGHT
-from ..packed import Packed, lay_out
+from ..packed import lay_out
 from . import layout, reader, settings
 
 _LOG = logging.getLogger(__name__)
@@ -52,11 +52,11 @@ def read(path: Path, dtype: str | None = None) -> Checkpoint:
         )
     if not any(tensor.is_packed for tensor in stored.values()):
         dtype = tensors[f"blk.{config.network.cached_layers[0]}.attn_output{WEIGHT}"].type.dtype
-    tensors |= {name: tensor.packed() for name, tensor in stored.items() if tensor.stays_packed}
+    kept = {name: t.packed() if t.stays_packed else t.lazy(dtype) for name, t in stored.items()}
+    tensors = style.join(config, kept)
     shuffle = functools.partial(layout.deinterleave, config=config)
     for name in filter(layout.is_rotated, tensors if style.interleaved else ()):
-        tensor = tensors[name]
-        tensors[name] = tensor.shuffled(shuffle) if isinstance(tensor, Packed) else tensor.map(shuffle)
+        tensors[name] = tensors[name].shuffled(shuffle)
     tensors, formats = lay_out(tensors)
     pooling = _pooling(metadata, style.architecture)
     assets = {POOLING: pooling.to_json()} if pooling else {}

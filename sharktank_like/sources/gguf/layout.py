@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...layers.delta_net import VECTORS, DeltaNet
+from ...layers import Layer
 from ...model.config import ModelConfig
 from ...tensor_names import GATE_UP, QKV
 
@@ -40,8 +40,9 @@ def own_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
             shapes[name] = (experts, shape[0] // experts, *shape[1:])
         elif name.endswith("_inp_shexp.weight"):
             shapes[name] = shape[1:]
-    nets = config.network.each(DeltaNet)
-    return shapes | {f"blk.{net.layer}.{VECTORS['conv']}": (net.channels, net.taps) for net in nets}
+    return shapes | {
+        name: axes for layer in config.network.each(Layer) for name, axes in layer.axes().items()
+    }
 
 
 def respell(tensors: dict[str, Any], endings: Mapping[str, str]) -> None:

@@ -39,10 +39,11 @@ _ORIGINAL = "rope.scaling.original_context_length"
 def find_family(top: Fields) -> tuple[str, GgufStyle]:
     if (kind := top.get("general.type", str, "model")) != "model":
         raise top.error("general.type", f"is {kind!r:.60}. Give the file of a whole language model")
-    name, styles = top.get("general.architecture", str), {n: f.gguf for n, f in FAMILIES.items() if f.gguf}
-    known = [(family, style) for family, style in styles.items() if style.architecture == name]
+    name, styles = top.get("general.architecture", str), [(n, f.gguf) for n, f in FAMILIES.items() if f.gguf]
+    styles += [(family, style.with_experts) for family, style in styles if style.with_experts]
+    known = [(family, style) for family, style in styles if style.architecture == name]
     if not known:
-        supported = ", ".join(sorted({style.architecture for style in styles.values()}))
+        supported = ", ".join(sorted({style.architecture for _, style in styles}))
         raise top.error("general.architecture", f"is {name!r:.60}. Supported: {supported}")
     sparse = bool(top.get(f"{name}.expert_count", int, 0))
     return next((each for each in known if ("expert_count" in each[1].settings) == sparse), known[0])
@@ -59,7 +60,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
 
     def size(key: str, *default: int) -> int:
         if key in style.by_layer and fields.values.get(key):
-            return fields.get(key, tuple[int, ...])[0]
+            return next(filter(None, fields.get(key, tuple[int, ...])), 0)
         return fields.get(key, int, *default)
 
     hidden, heads = size("embedding_length"), size("attention.head_count")
@@ -70,7 +71,10 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     ):
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
-    fused_biases = layout.FUSED["attn_qkv"] if "blk.0.attn_qkv" + BIAS in tensors else ()
+    biased = {name.removesuffix(BIAS).rpartition(".")[2] for name in tensors if name.endswith(BIAS)}
+    biased |= set(layout.FUSED["attn_qkv"] if "attn_qkv" in biased else ())
+    eps_keys = [key for key in style.eps_keys if key in fields] or style.eps_keys[-1:]
+    eps, *_ = (fields.get(key, float) for key in eps_keys)
     cls = FAMILIES[family].config_class
     own: dict[str, Any] = {
         name: _decimal(value)
@@ -89,14 +93,12 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
         heads=heads,
         kv_heads=size("attention.head_count_kv", heads),
         head_dim=head_dim,
-        norm_eps=_decimal(fields.get("attention.layer_norm_rms_epsilon", float)),
+        norm_eps=_decimal(eps),
         max_seq_len=top.get(layout.CONTEXT_LENGTH, int, fields.get("context_length", int)),
         rope=_rope(fields, head_dim, tensors, style),
         activation=style.activation,
         tied_embeddings="output" + WEIGHT not in tensors,
-        biases=tuple(
-            name for name in style.biases if f"blk.0.{name}{BIAS}" in tensors or name in fused_biases
-        ),
+        biases=tuple(name for name in style.biases if name in biased),
     )
     size("feed_forward_length", 0)
     config = style.read(config, fields, tensors)

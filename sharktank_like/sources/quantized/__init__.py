@@ -38,6 +38,8 @@ def read_scheme(folder: Path, config: Fields) -> Scheme | None:
             by_modelopt = "quant_method" not in table and ("quant_algo" in table or "quantization" in table)
             method = "modelopt" if by_modelopt else table.get("quant_method", str)
             return _read(table, method)
+    if "quantization_config" in config.table("text_config"):  # Kimi K2.5 has it only there.
+        return read_scheme(folder, config.table("text_config"))
     for name, method in SETTINGS_FILES.items():
         if os.path.lexists(folder / name):
             table = Fields.from_file(folder / name)

@@ -7,7 +7,7 @@ from .scheme import Scheme, choice, read_block
 
 
 def read(table: Fields) -> Scheme:
-    choice(table, "fmt", ["e4m3"], "e4m3")
+    choice(table, "fmt", ["e4m3", "float8_e4m3fn"], "e4m3")
     choice(table, "kv_cache_scheme", ["static"], "static")
     activations = choice(table, "activation_scheme", ["dynamic", "static"], "dynamic")
     # Quark writes a null here for a model whose activations it left alone.

@@ -134,10 +134,10 @@ def test_what_an_f16_cache_cannot_hold_is_not_clamped():
 
 
 @pytest.mark.parametrize("batch", cases.BATCHES if ON_GPU else ["decode", "mixed", "proposals"])
-@pytest.mark.parametrize("name", cases.delta_net_ops())
-def test_delta_net(name, batch):
-    op = cases.delta_net_ops(HALF)[name]
-    operands = cases.delta_net_operands(op, batch)
+@pytest.mark.parametrize("name", cases.recurrent_ops())
+def test_recurrent_layers(name, batch):
+    op = cases.recurrent_ops(HALF)[name]
+    operands = cases.recurrent_operands(op, batch)
     assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 

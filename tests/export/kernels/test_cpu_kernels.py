@@ -23,8 +23,8 @@ ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["3
 SMALL = cases.small_ops()
 SAMPLE = ops.Sample(5003)
 EXPERTS = cases.expert_ops(int8_inputs=True) | {"wide mxfp4": cases.expert_ops()["mxfp4"]}
-NETS = cases.delta_net_ops()
 INDEXERS = indexer_ops()
+NETS = cases.recurrent_ops()
 ALL = [
     *INDEXERS.values(),
     *NETS.values(),
@@ -106,10 +106,10 @@ def test_what_an_f16_cache_cannot_hold_is_not_clamped(run):
 
 
 @pytest.mark.parametrize("name", NETS)
-def test_delta_net(run, name):
+def test_recurrent_layers(run, name):
     op = NETS[name]
     for batch in cases.BATCHES:
-        operands = cases.delta_net_operands(op, batch)
+        operands = cases.recurrent_operands(op, batch)
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 

@@ -77,9 +77,12 @@ def test_each_target_gets_matrix_instructions_and_the_arguments_that_iree_passes
 
 
 @pytest.mark.parametrize("name", ["gfx942", "sm_89"])
-def test_delta_nets_and_the_widest_heads_fit_a_small_shared_memory(name):
+def test_recurrent_layers_and_the_widest_heads_fit_a_small_shared_memory(name):
     backend = GpuBackend(TARGETS[name])
-    kernels = kernels_of([cases.delta_net_ops()["128"], cases.attention_ops()["512"]], backend)
+    kernels = kernels_of(
+        [*(op for name, op in cases.recurrent_ops().items() if "128" in name), cases.attention_ops()["512"]],
+        backend,
+    )
     sizes = [backend.compile_kernel(kernel).metadata.shared for kernel in kernels]
     assert 0 < max(sizes) <= TARGETS[name].shared_memory
 

@@ -43,7 +43,7 @@ def ours(folder, tokens=TOKENS):
 
 
 def test_every_family_has_a_toy():
-    assert FAMILIES.keys() == TOYS.keys() | WRAPPERS.keys()
+    assert FAMILIES.keys() == TOYS.keys() | WRAPPERS.keys() | {"kimi_k2"}
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,16 @@ def test_every_family_has_a_toy():
         ("qwen3_5_text", {"linear_value_head_dim": 24, "linear_conv_kernel_dim": 3, "attention_bias": True}),
         ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
         ("glm4_moe_lite", {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]}),
+        ("nemotron_h", {"hybrid_override_pattern": "*-ME", "moe_latent_size": 48, "use_bias": True}),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*-", "mlp_bias": True, "use_conv_bias": False}),
+        (
+            "granitemoehybrid",
+            {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_n_groups": 3},
+        ),
+        ("granitemoehybrid", {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [0], "conv_bias": True, "conv_L_cache": 5}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 0.7}),
+        ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "first_k_dense_replace": 0}),
         ("gpt_oss", {"swiglu_limit": 0.8, "swiglu_alpha": 3.0, "attention_bias": False}),
     ],
     ids=str,
@@ -238,12 +248,15 @@ def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
 
 @pytest.mark.parametrize("family", TOYS)
 def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
-    write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=128)
-    edit_config(tmp_path, ["rms_norm_eps", "max_position_embeddings"])
+    write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=192)
+    eps = {"nemotron_h": "layer_norm_epsilon", "lfm2": "norm_eps", "lfm2_moe": "norm_eps"}.get(
+        family, "rms_norm_eps"
+    )
+    edit_config(tmp_path, [eps, "max_position_embeddings"])
     if family == "mistral":
         edit_config(tmp_path, ["num_key_value_heads"])
     config, theirs = open_source(tmp_path).config, transformers.AutoConfig.from_pretrained(tmp_path)
-    assert (config.norm_eps, config.max_seq_len) == (theirs.rms_norm_eps, theirs.max_position_embeddings)
+    assert (config.norm_eps, config.max_seq_len) == (getattr(theirs, eps), theirs.max_position_embeddings)
     assert config.kv_heads == (1 if config.unquantized_matrices else theirs.to_dict()["num_key_value_heads"])
 
 

@@ -18,23 +18,38 @@ def net(tmp_path_factory):
     return build_family(tmp_path_factory.mktemp("net"), "qwen3_5_moe_text")
 
 
+@pytest.fixture(scope="module", params=["qwen3_5_moe_text", "nemotron_h", "lfm2_moe"])
+def hybrid(request, tmp_path_factory):
+    """There is one for each kind of recurrent layer."""
+    if request.param == "qwen3_5_moe_text":
+        return request.getfixturevalue("net")
+    return build_family(tmp_path_factory.mktemp("hybrid"), request.param)
+
+
 @pytest.mark.parametrize("piece", [3, 16, 128])
-def test_logits_however_the_prompt_is_cut(net, piece, monkeypatch):
+def test_logits_however_the_prompt_is_cut(hybrid, piece, monkeypatch):
     monkeypatch.setattr(sizing, "step_tokens", lambda manifest: piece)
-    model = tank_runtime.load(net.bundle, max_batch=1)
-    assert distance(model.logits(LONG), reference_logits(net.model, LONG)) < 1e-4
-    assert model.generate([LONG], 5, ignore_eos=True)[0].token_ids == greedy(net.model, LONG, 5)
+    model = tank_runtime.load(hybrid.bundle, max_batch=1)
+    assert distance(model.logits(LONG), reference_logits(hybrid.model, LONG)) < 1e-4
+    assert model.generate([LONG], 5, ignore_eos=True)[0].token_ids == greedy(hybrid.model, LONG, 5)
 
 
-def test_replies_with_preemption_and_from_the_prefix_cache(net):
+@pytest.mark.parametrize("speculate", [None, "itself"])
+def test_replies_with_preemption_and_from_the_prefix_cache(hybrid, speculate):
     """The prompts end before, at and after the end of a page, and two are the same."""
     prompts = [LONG[:count] for count in (1, 7, 8, 8, 21, 30)]
-    expected, model = [greedy(net.model, prompt, 14) for prompt in prompts], tank_runtime.load(net.bundle, 20)
+    expected = [greedy(hybrid.model, prompt, 14) for prompt in prompts]
+    model = tank_runtime.load(
+        hybrid.bundle, 20, speculate=hybrid.bundle if speculate == "itself" else speculate
+    )
+    if speculate:
+        model.engine.speculation.draft_budget = None
     for _ in range(2):
         assert [reply.token_ids for reply in model.generate(prompts, 14, ignore_eos=True)] == expected
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
+    assert speculate != "itself" or model.engine.speculation.counts.accepted > 20
     followed = prompts[-1] + expected[-1] + [5]
-    assert model.generate([followed], 6, ignore_eos=True)[0].token_ids == greedy(net.model, followed, 6)
+    assert model.generate([followed], 6, ignore_eos=True)[0].token_ids == greedy(hybrid.model, followed, 6)
 
 
 def test_choices_that_share_a_prompt_keep_their_own_states(net):

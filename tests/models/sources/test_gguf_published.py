@@ -18,11 +18,9 @@ from support.family_toys import WINDOW, reference_logits, seeded_tokens
 from support.gguf_vocabularies import llama_logits
 from support.published_toys import PUBLISHED, write_published, yarn
 from support.references import distance
-from tank_runtime.errors import SourceError
+from tank_runtime.errors import OptionError, SourceError
 
 TOKENS = seeded_tokens(60)
-#: tank reads this one only as GGUF.
-GGUF_ONLY = "Granite 4.0 Micro"
 #: The llama.cpp that the tests have cannot run an indexer.
 INDEXED = [name for name, (_, settings) in PUBLISHED.items() if "index_topk" in settings]
 #: The converter can fuse the gate and up of these models' experts.
@@ -50,7 +48,8 @@ def converted(toys, tmp_path_factory):
     """The folder of the converter's files."""
     out, jobs = tmp_path_factory.mktemp("converted"), []
     for name, (folder, _) in toys.items():
-        jobs.append([folder, out / f"{name} plain.gguf"])
+        # With transformers 5's defaults, the converter takes every Nemotron for one with experts.
+        jobs.append([folder, out / f"{name} plain.gguf", *["--raw-config"] * (name == "Nemotron Nano 2")])
         jobs.append([folder, out / f"{name} fused.gguf", "--raw-config", "--fuse-qkv"])
         if name in FUSED_EXPERTS:
             jobs[-1].append("--fuse-gate-up-exps")
@@ -79,7 +78,7 @@ def test_every_family_has_a_published_toy():
     assert kinds >= {model_type.removesuffix("_text") for model_type in FAMILIES}
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name != GGUF_ONLY])
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_the_checkpoint(toys, name):
     folder, expected = toys[name]
     torch.testing.assert_close(logits(open_source(folder)), expected, atol=1e-4, rtol=0)
@@ -90,11 +89,10 @@ def test_the_checkpoint(toys, name):
 def test_the_converters_file(toys, converted, name, form):
     (folder, expected), checkpoint = toys[name], open_source(converted / f"{name} {form}.gguf")
     torch.testing.assert_close(logits(checkpoint), expected, atol=1e-4, rtol=0)
-    if name != GGUF_ONLY:
-        # A short text says little of the slowest frequencies, and nothing of the length.
-        original = open_source(folder)
-        np.testing.assert_allclose(rope_numbers(checkpoint), rope_numbers(original), rtol=1e-5, atol=1e-20)
-        assert checkpoint.config.max_seq_len == original.config.max_seq_len
+    # A short text says little of the slowest frequencies, and nothing of the length.
+    original = open_source(folder)
+    np.testing.assert_allclose(rope_numbers(checkpoint), rope_numbers(original), rtol=1e-5, atol=1e-20)
+    assert checkpoint.config.max_seq_len == original.config.max_seq_len
 
 
 def test_a_yarn_factor_that_could_mean_two_things_is_refused(converted):
@@ -116,7 +114,12 @@ def test_our_file_with_an_indexer_holds_what_the_converters_does(toys, converted
     torch.testing.assert_close(logits(open_source(tmp_path / "toy.gguf")), toys[name][1], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in (GGUF_ONLY, *INDEXED)])
+def test_we_write_no_file_whose_yarn_llama_cpp_would_get_wrong(toys, tmp_path):
+    with pytest.raises(OptionError, match="beta_fast"):
+        tank_export.convert(toys["Kimi K2"][0], tmp_path / "toy.gguf")
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in ("Kimi K2", *INDEXED)])
 def test_our_file_in_llama_cpp(toys, name, tmp_path):
     folder, expected = toys[name]
     # llama.cpp has no window in a Phi-3, so our file gives it no more context than that.

@@ -51,11 +51,12 @@ MODELS = {
         published("qwen3_5_text", (248320, 2560, 9216, 32, 16), 4, 1e7, tie_word_embeddings=True),
         4_205_751_296,
     ),
+    "qwen3-next-80b-a3b": (transformers.Qwen3NextConfig(rope_parameters={"rope_theta": 1e7}), 79_674_391_296),
     "qwen3-8b": (published("qwen3", (151936, 4096, 12288, 36, 32), 8, 1e6), 8_190_735_360),
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(presets()) - {"gemma-4-e2b"}))
+@pytest.mark.parametrize("name", sorted(set(presets()) - {"gemma-4-e2b", "nemotron-3-nano"}))
 def test_parameter_counts_and_rope_are_those_of_transformers(name):
     config, count = MODELS[name]
     with torch.device("meta"):
@@ -67,6 +68,19 @@ def test_parameter_counts_and_rope_are_those_of_transformers(name):
     assert sum(map(math.prod, checkpoint.config.tensor_shapes().values())) == count + biases
     frequencies = torch.tensor(checkpoint.config.rope.table().frequencies)
     torch.testing.assert_close(frequencies, type(model.model.rotary_emb)(config).inv_freq, rtol=1e-6, atol=0)
+
+
+def test_the_nemotron_preset():
+    config = transformers.NemotronHConfig(
+        hidden_size=2688, num_key_value_heads=2, mamba_num_heads=64, n_routed_experts=128,
+        num_experts_per_tok=6, moe_intermediate_size=1856, moe_shared_expert_intermediate_size=3712,
+        hybrid_override_pattern="MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    )  # fmt: skip
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    ours = make_plan("nemotron-3-nano", {}, compiled=False).checkpoint.config
+    assert ours.parameter_counts()[0] == sum(tensor.numel() for tensor in model.state_dict().values())
+    assert ours.attention_layers == tuple(i for i, kind in enumerate(config.layer_types) if "full" in kind)
 
 
 def test_the_gemma_4_preset():

@@ -43,6 +43,10 @@ CASES = {
     ),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
     "glm4_moe_lite": ("glm4_moe_lite", {"qk_nope_head_dim": 32, "q_lora_rank": None}),
+    # llama.cpp's delta nets have keys and values of one size.
+    "qwen3_next": ("qwen3_next", {"linear_value_head_dim": 16}),
+    # In Q8_0, tokens that go to other experts would hide the format's own error.
+    "minimax_m2": ("minimax_m2", {"num_experts_per_tok": 5}),
     "gemma4, dense": ("gemma4_text", {"enable_moe_block": False, "attention_k_eq_v": False}),
     "qwen3, yarn": ("qwen3", {"rope_parameters": SCALINGS["yarn"] | {"attention_factor": 1.5}}),
     "phi3, longrope": (
@@ -72,7 +76,7 @@ def test_llama_cpp_gives_the_logits_of_transformers(family, kind, tmp_path):
     folder, model = family
     file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type=kind)
     matrices = (t for t in gguf.GGUFReader(file).tensors if len(t.shape) > 1 and t.name.endswith("weight"))
-    in_f32 = ("ffn_gate_inp", "ssm_conv1d")
+    in_f32 = ("ffn_gate_inp", "ssm_conv1d", "ssm_norm", "shortconv.conv")
     assert {t.tensor_type.name for t in matrices if not any(n in t.name for n in in_f32)} == {kind.upper()}
     # llama.cpp applies no window to these two.
     tokens = TOKENS[:WINDOW] if model.config.model_type in ("mistral", "mixtral") else TOKENS

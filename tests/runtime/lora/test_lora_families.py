@@ -24,8 +24,20 @@ from tank_runtime.lora import pack_adapters
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:The following rank_pattern")
 ALL_LINEAR = {"r": 3, "lora_alpha": 12, "target_modules": "all-linear"}
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
-#: These have the modules of another toy, or tank reads them only as GGUF.
-LEFT_OUT = ("Llama 2", "Llama 3.1", "Qwen2.5 with YaRN", "DeepSeek-R1-0528-Qwen3-8B", "Granite 4.0 Micro")
+#: These have the modules of another toy.
+LEFT_OUT = (
+    "Llama 2",
+    "Llama 3.1",
+    "Qwen2.5 with YaRN",
+    "DeepSeek-R1-0528-Qwen3-8B",
+    "Kimi K2",
+    "GLM-4.5-Air",
+)
+
+
+def all_linear(name):
+    """PEFT refuses to adapt the output of Nemotron's Mamba-2."""
+    return ALL_LINEAR | ({"target_modules": r".*(?<!out)_proj"} if "Nemotron" in name else {})
 
 
 def logits_at_run_time(checkpoint, folder):
@@ -47,7 +59,7 @@ def assert_gives_pefts_logits(source, adapter):
 
 @pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in LEFT_OUT])
 def test_all_linear(name, tmp_path, caplog):
-    adapter = write_adapter(write_published(tmp_path, name), tmp_path / "adapter", **ALL_LINEAR)
+    adapter = write_adapter(write_published(tmp_path, name), tmp_path / "adapter", **all_linear(name))
     assert_gives_pefts_logits(tmp_path, adapter)
     keys = load_file(adapter.folder / WEIGHTS)
     if any("language_model" in key for key in keys):
@@ -61,6 +73,7 @@ def test_all_linear(name, tmp_path, caplog):
         ("Qwen3.5-MoE", [*STACKS, "mlp.gate.weight"]),
         ("Gemma 4 26B-A4B", STACKS),
         ("Granite with a shared expert", [*STACKS, "router.weight"]),
+        ("Nemotron 3 Super", ["experts.up_proj", "experts.down_proj"]),
         ("Mixtral", ["1.mlp.experts.down_proj"]),
         ("Mixtral", ["0.mlp.experts.gate_up_proj"]),
     ],
@@ -95,9 +108,9 @@ def test_experts_that_are_modules_of_their_own_as_in_transformers_4(tmp_path):
 def test_on_the_files_of_llama_cpps_converter(tmp_path):
     """It reorders the heads of delta nets, splits `kv_b_proj` and renames Granite's MLP."""
     adapters = {}
-    for name in ("Qwen3.5-MoE", "DeepSeek V3", "Granite 4.0 Micro"):
+    for name in ("Qwen3.5-MoE", "DeepSeek V3", "Granite 4.0 Micro", "Nemotron 3 Nano"):
         model = write_published(tmp_path / name, name)
-        adapters[name] = write_adapter(model, tmp_path / name / "adapter", **ALL_LINEAR)
+        adapters[name] = write_adapter(model, tmp_path / name / "adapter", **all_linear(name))
     llama_cpp_converter.convert([[tmp_path / name, tmp_path / f"{name}.gguf"] for name in adapters])
     for name, adapter in adapters.items():
         assert_gives_pefts_logits(tmp_path / f"{name}.gguf", adapter)

@@ -306,6 +306,41 @@ def test_a_stop_string_that_is_the_call_s_tail_loses_no_call(tmp_path):
     assert call["function"] == {"name": "say", "arguments": '{"count": 1}'} and reader.has_whole_calls
 
 
+def test_kimi_gets_the_ids_of_calls_as_it_wrote_them(tmp_path):
+    call = "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}"
+    template = (
+        "{{ tools }}{% for m in messages %}{{ m.tool_call_id }} {{ m.content }}{% if m.tool_calls %}"
+        "<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
+        + call
+        + "{% endfor %}{% endif %}{% endfor %}"
+    )
+    family, messages = Family(tmp_path, SYNTAXES["kimi k2"], template), [*HI]
+    for name in ("say", "a.open"):
+        made = {"id": "call_1", "type": "function", "function": {"name": name, "arguments": "{}"}}
+        messages += [{"role": "assistant", "tool_calls": [made]}]
+        messages += [{"role": "tool", "tool_call_id": "call_1", "content": "Done"}]
+    prompt = family.prompt(messages=messages, **TOOLS)
+    assert (
+        prompt.count("functions.say:0") == prompt.count("functions.a.open:1") == 2 and "call_1" not in prompt
+    )
+    calls = [("f", {}), ("f:1", {})]
+    assert family.said(family.spell(calls), tools=tools_of(dict(calls))).calls == calls
+
+
+def test_lfm2_writes_values_as_python_or_json_under_a_template_that_only_lists_tools(tmp_path):
+    template = "List of tools: {{ tools }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    family, tools = Family(tmp_path, SYNTAXES["lfm2"], template), tools_of({"f": None})
+    text = (
+        """<|tool_call_start|>[f(a="it's\n\\u00e9", b='\\d\\'"', c=[True, {'k': null}])]<|tool_call_end|>"""
+    )
+    expected = {"a": "it's\n\u00e9", "b": "\\d'\"", "c": [True, {"k": None}]}
+    assert family.said(text, tools=tools).calls == [("f", expected)]
+    made = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": "b"}'}}
+    chat = checked({"messages": [*HI, {"role": "assistant", "tool_calls": [made]}], "tools": tools}, Chat)
+    tokens = family.tokenizer.template.tokenize(family.prompter.render(chat)[0])
+    assert tokens[-1] == family.tokenizer.backend.token_to_id("<|tool_call_end|>")
+
+
 def test_mistral_small_may_write_any_id_or_none(tmp_path):
     family = Family(tmp_path, SYNTAXES["mistral small 3.2"])
     text = "[TOOL_CALLS]say_no[CALL_ID]aB3dE6gH9[ARGS]{}[TOOL_CALLS]say_no[ARGS]{}"

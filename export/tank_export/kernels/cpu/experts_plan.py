@@ -57,9 +57,11 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int, low_rank: Low
 
     *first, down = stages(op)
     hidden, *up = (product(stage, t.x) for stage in first)
-    if up:
+    if not op.joint:
         sizes = {"FIRST": op.inner, "SECOND": op.inner, "DTYPE": op.dtype, "GATE": op.gate}
-        r.launch("rows.join", [choices], first=hidden, second=up[0], out=hidden, **sizes, **clamping)
+        r.launch(
+            "rows.join", [choices], first=hidden, second=[hidden, *up][-1], out=hidden, **sizes, **clamping
+        )
     r.launch(
         "routing.mix", [rows], terms=product(down, hidden), residual=t.residual, **chosen, out=t.out,
         CHOSEN=routing.chosen, WIDTH=op.width, DTYPE=op.dtype,

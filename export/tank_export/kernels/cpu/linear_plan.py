@@ -52,6 +52,7 @@ def linear_constants(op: ops.Linear, lanes: int) -> dict[str, Any]:
         "SCALE_DTYPE": stored.scale_dtype, "SCALING": form.scaling, "ACTIVATIONS": form.activations,
         "BIAS": op.bias, "GATE": op.gate, "RESIDUAL": op.residual, "OUT_DTYPE": op.out_dtype,
         "MULTIPLIER": float(op.multiplier), "COLUMNS": COLUMNS, "GATHERED": False,
+        "ACTIVATION": op.activation,
     }  # fmt: skip
     if form.group:
         floats = op.in_features // CHUNK * (CHUNK if form.activations == "wide" else CHUNK // 4 + 4)

@@ -6,7 +6,7 @@
 enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, U8, I32, I8, E8M0, LOW4, HIGH4 };
 enum { TENSOR = 1, ROW, BLOCK, GROUP };
 enum { WIDE, STATIC, DYNAMIC, POW2, INT8 };
-enum { SILU = 1, GELU_TANH };
+enum { SILU = 1, GELU_TANH, RELU2 };
 enum { SOFTMAX, SIGMOID };
 // The fields of a row, as in ops/batching.py.
 enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
@@ -100,6 +100,7 @@ INLINE vf gated(int gate, vf first, vf second) {
   first = at_most(first, (float)GATE_LIMIT), second = at_least(at_most(second, (float)GATE_LIMIT), -(float)GATE_LIMIT);
   return first / (1.f + exponential(-(float)GATE_SLOPE * first)) * (second + 1.f);
 #endif
+  if (gate == RELU2) return at_least(first, 0.f) * second;
   // The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
   vf inner = gate == SILU ? first : 1.59576912f * first * (1.f + 0.044715f * first * first);
   return first / (1.f + exponential(-inner)) * second;

@@ -20,6 +20,7 @@ from .experts_plan import experts
 from .indexer_plan import indexer
 from .linear_plan import groups, linear, matrices, norm_constants
 from .low_rank_plan import low_rank_arguments
+from .recurrence_plans import delta_net, mamba2, short_conv
 
 #: Decode attention splits the keys until it has this many workgroups.
 _ATTENTION_GROUPS, _LATENT_GROUPS = 12, 8
@@ -125,21 +126,6 @@ def latent_attention(op: ops.LatentAttention, r: Recorder, t: Operands, lanes: i
         adapt(op.for_values, attended, op.latent_dim, t.out, op.value_dim)
     else:
         r.launch("latent_attention.expand", by_head, **given)
-
-
-def delta_net(op: ops.DeltaNet, r: Recorder, t: Operands, lanes: int) -> None:
-    rows = t.rows.shape[0]
-    given = vars(t) | {"mixed": r.scratch("f32", rows, op.channels), "raw": r.scratch("f32", rows, op.width)}
-    given["spare"] = r.scratch("f32", op.width, op.key_dim)
-    given |= dict(zip(("CONV", "DECAY", "STEP_BIAS"), op.vector_dtypes, strict=True))
-    given |= norm_constants(op.norm) | {
-        "KEY_HEADS": op.key_heads, "VALUE_HEADS": op.value_heads, "KEY_DIM": op.key_dim, "TAPS": op.taps,
-        "VALUE_DIM": op.value_dim, "LAYERS": op.layers, "PAGE_SIZE": op.page_size, "TILED": op.tiled,
-        "DTYPE": op.dtype, "row_count": rows,
-    }  # fmt: skip
-    r.launch("delta_net.convolve", [rows], ("mixed",), **given)
-    r.launch("delta_net.recur", [op.value_heads, t.decode_rows + 1], ("cache", "raw", "spare"), **given)
-    r.launch("delta_net.finish", [rows], ("cache", "out"), **given)
 
 
 def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:
@@ -252,11 +238,13 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.LatentAttention: latent_attention,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
+    ops.Mamba2: mamba2,
     ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,
+    ops.ShortConv: short_conv,
     ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
     ops.Trim: trim,

@@ -91,7 +91,7 @@ class GpuBackend(Backend):
         )
 
     def adjacent(self, op: Op) -> list[list[str]]:
-        if isinstance(op, Experts) and op.joint:
+        if isinstance(op, Experts) and op.joint and len(op.stacks) > 2:
             kinds = (kind for kind in ("weight", "scale", "bias") if f"up_{kind}" in op.inputs())
             return [[f"gate_{kind}", f"up_{kind}"] for kind in kinds]
         if not isinstance(op, Linear):

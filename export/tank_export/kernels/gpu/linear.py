@@ -45,6 +45,7 @@ class Columns(NamedTuple):
     #: These two belong to gpt-oss's clamped gate.
     limit: float = 0.0
     slope: float = 1.0
+    activation: str | None = None
 
 
 @triton.jit
@@ -122,6 +123,8 @@ def activated(y, C: tl.constexpr):
         runs = tl.permute(tl.reshape(y, BM, HALF // C.alternate, 2, C.alternate), (0, 1, 3, 2))
         first, second = tl.split(tl.reshape(runs, BM, HALF, 2))
         y = gated(first, second, C.gate, C.limit, C.slope)
+    elif C.activation is not None:
+        y = gated(y, y, C.activation, 0.0, 1.0)
     return y if C.multiplier == 1 else y * C.multiplier
 
 

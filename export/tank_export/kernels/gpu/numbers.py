@@ -57,6 +57,14 @@ def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
 
 @triton.jit
 def gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
+    if GATE == "relu2":
+        return tl.maximum(first, 0.0) * second
+    else:
+        return _smoothly_gated(first, second, GATE, LIMIT, SLOPE)
+
+
+@triton.jit
+def _smoothly_gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
     if LIMIT > 0:
         first = tl.minimum(first, LIMIT, propagate_nan=tl.PropagateNan.ALL)
         inner, second = first * SLOPE, narrow(second, tl.float32, LIMIT) + 1

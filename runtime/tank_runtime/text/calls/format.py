@@ -34,6 +34,10 @@ class CallFormat:
     leading_token: str = ""
     #: If set, the name may be followed by this and by an id of the model's choosing.
     id_marker: str = ""
+    #: Whether that id is always there, and is the call's number in the conversation.
+    numbered: bool = False
+    #: A template that writes no calls, and never names the trigger, shows by this text that it is meant.
+    cue: str = ""
 
     @property
     def after_trigger(self) -> str:

@@ -49,7 +49,10 @@ class CallRules:
         for function, rule in zip(allowed.functions, arguments, strict=True):
             stem = self._stems[function.name]
             if form.id_marker:
-                marked_id = f"({literal(form.id_marker)} /[A-Za-z0-9_-]{{1,64}}/)?"
+                marker = literal(form.id_marker)
+                marked_id = (
+                    f"{marker} /[0-9]{{1,9}}/" if form.numbered else f"({marker} /[A-Za-z0-9_-]{{1,64}}/)?"
+                )
                 rest = f"{literal(function.name.removeprefix(stem))} {marked_id} {literal(form.middle)}"
             else:
                 rest = literal((function.name + form.middle).removeprefix(stem))

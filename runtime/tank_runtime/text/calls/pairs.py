@@ -89,10 +89,13 @@ class Pairs(Arguments):
 class PairRules(JsonRules):
     """The rules for `Pairs`."""
 
+    #: This writes the arrays and objects within a value.
+    nested: type[JsonRules] = SpacedJsonRules
+
     def __init__(self, root: Json, rules: Rules, pairs: Pairs, any_key: str) -> None:
         super().__init__(root, rules)
         self.pairs, self._any_key = pairs, any_key
-        self._json = SpacedJsonRules(root, rules, outer=self)
+        self._json = self.nested(root, rules, outer=self)
 
     def branch(self, branch: Branch) -> str | None:
         return self._json.branch(branch) if branch.type in ("array", "object") else super().branch(branch)

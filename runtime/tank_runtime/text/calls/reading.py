@@ -73,7 +73,9 @@ class CallReader:
         while more:
             self.has_whole_calls = False
             name = yield from scan.span(NAME_CHARACTERS)
-            if form.id_marker and (yield from scan.takes(form.id_marker)):
+            if form.numbered:
+                name = name.rpartition(form.id_marker)[0]  # The marker and the number could be in a name.
+            elif form.id_marker and (yield from scan.takes(form.id_marker)):
                 yield from scan.span(r"\w-")
             if name not in self._functions or not (yield from scan.takes(form.middle)):
                 return False

@@ -61,7 +61,8 @@ class Conversations:
             raise FieldError("The chat template leaves out the final message.", "continue_final_message")
         if messages[-1]["role"] == "tool":
             text += self._missing_opening(text, variables)
-        return text.partition(_CUT)[0].replace(reshaping.TRIGGER, form.trigger), form
+        text = text.partition(_CUT)[0]
+        return text.replace(reshaping.TRIGGER, form.trigger).replace(reshaping.CLOSING, form.closing), form
 
     def _missing_opening(self, text: str, variables: Json) -> str:
         """After a call that came with text, Gemma 4's template ends the model's turn and opens no other."""
@@ -117,16 +118,17 @@ class Conversations:
             yield _Shape([], tools, form)
             return
 
+        numbered: list[Edit] = [reshaping.with_numbered_ids] if form.numbered else []
         calls, results = functools.partial(reshaping.calls_as_text, form=form), reshaping.results_as_text
         guide = functools.partial(reshaping.with_guide, tools=tools, form=form)
         as_text: list[list[Edit]] = [[calls], [calls, results]]
         if self._dialect.gets_tools:
             # The tools head the prompt, so their shape must not depend on which calls the history holds.
             listed = self._accepted_tools(msgspec.json.encode(tools))
-            as_calls: list[list[Edit]] = [[], [reshaping.with_short_ids], [reshaping.one_call_a_turn]]
+            as_calls: list[list[Edit]] = [numbered, [reshaping.with_short_ids], [reshaping.one_call_a_turn]]
             yield from (_Shape(edits, listed, form) for edits in as_calls + as_text)
         elif self._dialect.form:
-            as_calls = [[], [reshaping.arguments_as_text]]
+            as_calls = [numbered, [*numbered, reshaping.arguments_as_text]]
             yield from (_Shape([guide, *edits], [], form) for edits in as_calls + as_text)
         yield _Shape(
             [functools.partial(guide, form=HERMES), functools.partial(calls, form=HERMES), results],

@@ -10,6 +10,7 @@ from ...errors import TankError
 from ..calls import FORMATS
 from ..calls.format import EXAMPLE_ID, CallFormat
 from ..calls.hermes import HERMES
+from ..calls.kimi import call_id
 from ..grammars.schemas import to_json
 from ..reply.thoughts import find_tags
 from ..tokenization.tokenizer import Tokenizer
@@ -26,7 +27,7 @@ class Dialect:
         self.form = next((form for form in FORMATS if _writes(form, text)), None)
         if self.form is None and lists_tools and "7319" not in text:
             # It writes no calls, but may tell the model how to.
-            self.form = next((form for form in FORMATS if form.tagged and form.trigger in text), None)
+            self.form = next((form for form in FORMATS if _names(form, text, tokenizer)), None)
         self.gets_tools = bool(
             (self.form and lists_tools) or "tool_use" in tokenizer.templates or tokenizer.channels
         )
@@ -41,7 +42,14 @@ class Dialect:
 
 def _writes(form: CallFormat, text: str) -> bool:
     """The end of the call is not compared, as some templates put an id after the arguments."""
-    return form.spell(("probe", _ARGUMENTS)).removesuffix(form.tail + form.closing) in text
+    call = form.spell(("probe", _ARGUMENTS)).removesuffix(form.tail + form.closing)
+    # Some templates number the calls themselves.
+    return call in text or (form.numbered and call.partition(EXAMPLE_ID)[0] in text)
+
+
+def _names(form: CallFormat, text: str, tokenizer: Tokenizer) -> bool:
+    cued = form.cue and form.cue in text and tokenizer.backend.token_to_id(form.trigger) is not None
+    return form.tagged and bool(form.trigger in text or cued)
 
 
 def _probe(tokenizer: Tokenizer) -> str:
@@ -49,8 +57,9 @@ def _probe(tokenizer: Tokenizer) -> str:
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "Any."}}}
     function = {"name": "probe", "description": _DESCRIPTION, "parameters": parameters}
     texts = []
-    for count, content, arguments in itertools.product((2, 3), ("", None), (_ARGUMENTS, to_json(_ARGUMENTS))):
-        call = {"id": EXAMPLE_ID, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+    shapes = itertools.product((2, 3), ("", None), (_ARGUMENTS, to_json(_ARGUMENTS)), [EXAMPLE_ID])
+    for count, content, arguments, id_ in (*shapes, (2, "", _ARGUMENTS, call_id("probe", EXAMPLE_ID))):
+        call = {"id": id_, "type": "function", "function": {"name": "probe", "arguments": arguments}}
         messages: list[Any] = [
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": content, "tool_calls": [call]},

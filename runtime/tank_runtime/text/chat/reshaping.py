@@ -11,13 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from ..calls.format import CallFormat
+from ..calls.kimi import call_id
 from ..grammars.schemas import to_json
 from ..messages import Json
 
 Messages = list[Json]
 Edit = Callable[[Messages], Messages]
-#: While a template renders, this unguessable text stands for a call's trigger, which may be a special token.
-TRIGGER = f"{secrets.randbits(96):029d}"
+#: While a template renders, these unguessable texts stand for the ends of calls, which may be special tokens.
+TRIGGER, CLOSING = (f"{secrets.randbits(96):029d}" for _ in range(2))
 _BLANK_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -45,7 +46,7 @@ def with_arguments(call: Json, arguments: Any) -> Json:
 
 
 def _spelled(form: CallFormat, *calls: tuple[str, Any]) -> str:
-    return TRIGGER + form.spell(*calls).removeprefix(form.trigger)
+    return TRIGGER + form.spell(*calls).removeprefix(form.trigger).removesuffix(form.closing) + CLOSING
 
 
 def with_guide(messages: Messages, tools: list[Json], form: CallFormat) -> Messages:
@@ -107,6 +108,21 @@ def with_short_ids(messages: Messages) -> Messages:
         )
 
     return list(map(edited, messages))
+
+
+def with_numbered_ids(messages: Messages) -> Messages:
+    """Kimi's template writes a call's id in place of its name, so the id must be what the model wrote."""
+    ids: dict[str, str] = {}
+    numbers, edited = itertools.count(), []
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls", ()):
+            ids[call["id"]] = call_id(call["function"]["name"], str(next(numbers)))
+            calls.append(call | {"id": ids[call["id"]]})
+        answered = message.get("tool_call_id", "")
+        changes = {"tool_calls": calls, "tool_call_id": ids.get(answered)}
+        edited.append(message | {key: value for key, value in changes.items() if value})
+    return edited
 
 
 def one_call_a_turn(messages: Messages) -> Messages:

@@ -28,11 +28,11 @@ _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 _UNESCAPED = r'[^"\\\x00-\x1F]'
 #: A character by its number. Half of a surrogate pair is no character.
-_NUMBERED = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
+NUMBERED = r"\\u(?i:[0-9a-cef][0-9a-f]{3}|d[0-7][0-9a-f]{2}|d[89ab][0-9a-f]{2}(?-i:\\u)d[c-f][0-9a-f]{2})"
 _UNCONSTRAINED = {
     "integer": r"/-?(0|[1-9][0-9]*)/",
     "number": r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/",
-    "string": rf'/"({_UNESCAPED}|\\["\\\/bfnrt]|{_NUMBERED})*"/',
+    "string": rf'/"({_UNESCAPED}|\\["\\\/bfnrt]|{NUMBERED})*"/',
 }
 #: llguidance writes a bounded number without an exponent, which would cut 1e-05 to 1.
 _SMALL_NUMBER = r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/"

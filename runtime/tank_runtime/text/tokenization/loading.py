@@ -9,11 +9,12 @@ from pathlib import Path
 
 import tokenizers
 
-from ...bundle.file_names import CHAT_TEMPLATE, MORE_TEMPLATES, TOKENIZER, TOKENIZER_CONFIG
+from ...bundle.file_names import CHAT_TEMPLATE, MORE_TEMPLATES, TIKTOKEN, TOKENIZER, TOKENIZER_CONFIG
 from ...bundle.folder import holds_bundle, read_manifest
 from ...errors import SourceError
 from ...files.gguf_header import is_gguf, read_metadata
 from ...files.textfiles import decode_text, read_text
+from . import tiktoken
 from .settings import TokenizerFiles, TokenizerSettings
 from .tokenizer import Tokenizer
 
@@ -55,9 +56,10 @@ def tokenizer_from_files(files: Mapping[str, bytes], where: str = "the source") 
 
 def _load(files: TokenizerFiles, check_ids: bool = True) -> tuple[Tokenizer, dict[str, str]]:
     """The ids of a bundle's tokenizer need no check, as they passed it when the bundle was built."""
-    if TOKENIZER not in files.names:
+    if TOKENIZER not in files.names and TIKTOKEN not in files.names:
         raise SourceError(f"{files.folder} has no {TOKENIZER}, so it works on token ids and not on text.")
-    path, text = files.folder / TOKENIZER, files.read(TOKENIZER)
+    path = files.folder / TOKENIZER
+    text = files.read(TOKENIZER) if TOKENIZER in files.names else tiktoken.as_tokenizer_json(files)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing narrower.

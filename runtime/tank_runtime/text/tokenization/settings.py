@@ -78,6 +78,10 @@ class TokenizerSettings:
         #: This maps names such as "bos_token" to their token's text.
         self.roles = {role: text for role, token in self._named.items() if (text := _text(token))}
 
+    def listed_texts(self) -> dict[int, str]:
+        """Returns the text of each added token that the settings list, by its id."""
+        return {id_: token.content for id_, token in self._get(_LISTED, dict[int, _Token], {}).items()}
+
     def apply(self, backend: tokenizers.Tokenizer) -> None:
         """Gives `backend` the tokens that only these settings name."""
         held = backend.get_added_tokens_decoder()

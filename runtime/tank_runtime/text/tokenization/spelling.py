@@ -10,9 +10,9 @@ BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 _CHARACTER_OF = {byte: character for character, byte in BYTE_OF.items()}
 
 
-def byte_level_spelling(text: str) -> str:
+def byte_level_spelling(text: str | bytes) -> str:
     """How a byte-level vocabulary writes `text`."""
-    return "".join(_CHARACTER_OF[byte] for byte in text.encode())
+    return "".join(_CHARACTER_OF[byte] for byte in (text.encode() if isinstance(text, str) else text))
 
 
 def check_text(text: object) -> None:

@@ -122,6 +122,8 @@ def _copy_tiles(x, weight, work, ring, weights, C: gl.constexpr, P: gl.constexpr
 
 @gluon.jit
 def _store(y, batch, top, start, residual, out, C: gl.constexpr):
+    if C.activation is not None:
+        y = gated(y, y, C.activation, 0.0, 1.0)
     y = y if C.multiplier == 1 else y * C.multiplier
     if residual is None:
         y = y.to(out.dtype.element_ty)

@@ -14,7 +14,7 @@ from ...index import ceil_div
 from ...low_rank import with_adapters
 from ...recorder import Operands, Recorder
 from ..tiles import Tiles
-from . import attention, delta_net, dense, experts, indexer, latent_attention, linear
+from . import attention, dense, experts, indexer, latent_attention, linear, recurrence
 from .matrices import groups, matrix_ends, whole_row
 
 _ROW_BLOCK = 1024
@@ -145,7 +145,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Attention: attention.plan,
     ops.Constrain: constrain,
     ops.DecodeRows: ragged,
-    ops.DeltaNet: delta_net.plan,
+    ops.DeltaNet: recurrence.delta_net,
     ops.DenseAttention: dense.plan,
     ops.Embedding: embedding,
     ops.Experts: experts.plan,
@@ -157,11 +157,13 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.LatentAttention: latent_attention.plan,
     ops.Linear: linear.plan,
     ops.LoraDelta: lora_delta,
+    ops.Mamba2: recurrence.mamba2,
     ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,
+    ops.ShortConv: recurrence.short_conv,
     ops.SoftCap: soft_cap,
     ops.TakeRows: take_rows,
     ops.Trim: trim,

@@ -59,9 +59,10 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
 
     def hidden_rows(product: Callable[[Stage, Buffer], Buffer]) -> Buffer:
         hidden, *up = (adapted(product, stage, t.x) for stage in first)
-        if up:
+        if not op.joint:
             r.launch(
-                "rows.join", [choices, ceil_div(op.inner, _BLOCK)], first=hidden, second=up[0], out=hidden,
+                "rows.join", [choices, ceil_div(op.inner, _BLOCK)],
+                first=hidden, second=[hidden, *up][-1], out=hidden,
                 FIRST=op.inner, SECOND=op.inner, GATE=op.gate, LIMIT=op.limit, SLOPE=op.slope, BLOCK=_BLOCK,
             )  # fmt: skip
         return hidden

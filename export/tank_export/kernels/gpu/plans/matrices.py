@@ -69,7 +69,8 @@ def for_gpu(op: ops.Linear) -> ops.Linear:
 
 def columns_of(op: ops.Linear) -> Columns:
     """Rows in groups are read eight at a time."""
-    return Columns(matrix_ends(op.out_features), op.gate, 8 if op.format.group else 1, op.multiplier)
+    ends, alternate = matrix_ends(op.out_features), 8 if op.format.group else 1
+    return Columns(ends, op.gate, alternate, op.multiplier, activation=op.activation)
 
 
 def row_products(op: ops.Linear) -> dict[str, Any]:

@@ -42,9 +42,10 @@ def _words(number: str, signs: str = _SIGNS + r"[\r\n]*", letter: str = r"\p{L}"
     return f"{_ENDING}|{_LEAD}{letter}+|{number}|{signs}|{_SPACES}"
 
 
-def _words_by_case(number: str, ending: str = "") -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{number}|{_SIGNS}[\r\n/]*|{_SPACES}"
+def _words_by_case(number: str, ending: str = "", after_signs: str = r"[\r\n/]", han: bool = True) -> str:
+    upper, lower = (case if han else rf"[{case}&&[^\p{{Han}}]]" for case in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{number}|{_SIGNS}{after_signs}*|{_SPACES}"
 
 
 _BY_NAMES = {
@@ -62,6 +63,9 @@ _BY_NAMES = {
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
     "tekken pixtral": Splitting((_words_by_case(_DIGIT),), True, True),
     "gpt-4o llama4 kanana2 minimax-m2": Splitting((_words_by_case(_DIGITS, _ENDING + "?"),)),
+    "kimi-k2": Splitting(
+        (r"\p{Han}+|" + _words_by_case(_DIGITS, _ENDING + "?", r"[\r\n]", han=False),), True
+    ),
     "falcon": Splitting((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "bloom poro-chat gpt3-finnish": Splitting((_BLOOM,)),
     "viking": Splitting((_BLOOM, _DIGIT)),
