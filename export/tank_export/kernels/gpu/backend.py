@@ -21,7 +21,7 @@ from ...targets import Target
 from ...templates import render
 from ..parallel import compile_each
 from ..recorder import Backend, Executable, Function, Kernel, Operands, Recorder
-from .objects import argument_sizes, code_object, object_kind, triton_options, triton_target
+from .objects import argument_sizes, code_object, in_clusters, object_kind, triton_options, triton_target
 from .plans import PLANS
 from .tiles import Tiles
 
@@ -64,6 +64,7 @@ def split_constants(kernel: Kernel) -> tuple[dict[str, Any], dict[str, int]]:
     """The kernel's `constexpr` arguments, with None for absent buffers, and its launch options."""
     constants = {name: _constant(value) for name, value in kernel.constants}
     options = {"num_warps": constants.pop("WARPS", 4), "num_stages": constants.pop("STAGES", 2)}
+    constants.pop("CLUSTER", None)
     given = {*dict(kernel.buffers), *kernel.scalars}
     names = triton_function(kernel.source).arg_names
     return {name: constants.get(name) for name in names if name not in given} | constants, options
@@ -120,7 +121,8 @@ class GpuBackend(Backend):
             except RuntimeError as error:
                 raise CompileError(f"Triton cannot compile {kernel.source} for {name}: {error}") from error
             if compiled.metadata.shared <= self.target.shared_memory:
-                return compiled
+                cluster = dict(kernel.constants).get("CLUSTER")
+                return in_clusters(compiled, cluster) if cluster else compiled
             if options["num_stages"] == 1:
                 raise CompileError(
                     f"For this shape, {kernel.source} needs {compiled.metadata.shared} bytes of shared "

@@ -52,12 +52,13 @@ class Columns(NamedTuple):
 def round_rows(
     x, norm, input_scale, order, ids, out, out_scale,
     K: tl.constexpr, EPS: tl.constexpr, ACTIVATIONS: tl.constexpr, LARGEST: tl.constexpr,
-    SHARING: tl.constexpr, INTERLEAVE: tl.constexpr, BLOCK: tl.constexpr,
+    SATURATES: tl.constexpr, SHARING: tl.constexpr, INTERLEAVE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Normalizes a row and rounds it for the tensor cores. Without fp8 units, the codes are kept as f16.
 
     With `ids` there is a row for each choice of an expert, in that expert's order of columns, and `SHARING`
     choices read one row of `x`. `INTERLEAVE` is one of the orders that `hopper/low_bit.py` describes.
+    `SATURATES` says that the chip's own conversion to fp8 clamps and rounds exactly.
     """
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     if ids is not None:
@@ -80,7 +81,7 @@ def round_rows(
         values = tl.fma(tl.fma(-rough, scale, values), inverse, rough)
         if out.dtype.element_ty == tl.float16:
             values = round_fp8(narrow(values, tl.float32, LARGEST))
-        else:
+        elif not SATURATES:
             values = narrow(values, out.dtype.element_ty, LARGEST)
     values = values.to(out.dtype.element_ty)
     if INTERLEAVE is not None:
@@ -112,7 +113,7 @@ def column_scales(scale, n, C: tl.constexpr, M: tl.constexpr, FACTOR: tl.constex
     elif M.scaling == "tensor":
         return tl.load(scale + (n >= C.ends[0]).to(tl.int32) + (n >= C.ends[1]).to(tl.int32))
     else:
-        return tl.full(n.shape, 1.0, tl.float32)
+        return (n * 0 + 1).to(tl.float32)
 
 
 @triton.jit

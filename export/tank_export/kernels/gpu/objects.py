@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from triton.backends.compiler import GPUTarget
-from triton.compiler import CompiledKernel
+from triton.compiler import CompiledKernel, make_backend
 
 from tank_runtime.machine.cuda import MACHINE_CODE_TARGETS
 
@@ -44,6 +44,16 @@ def code_object(compiled: CompiledKernel, target: Target) -> bytes:
         return amd.hsaco(compiled)
     code = compiled.asm[object_kind(target)]
     return code.encode() if isinstance(code, str) else code
+
+
+def in_clusters(compiled: CompiledKernel, size: int) -> CompiledKernel:
+    """Makes the kernel itself ask for clusters of `size` programs, since IREE passes no launch attributes."""
+    ptx = compiled.asm["ptx"].replace(".reqntid", f".reqnctapercluster {size}\n.reqntid", 1)
+    target = compiled.metadata.target
+    backend = make_backend(target)
+    compiled.kernel = backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch)
+    compiled.asm.update(ptx=ptx, cubin=compiled.kernel)
+    return compiled
 
 
 def argument_sizes(compiled: CompiledKernel) -> list[int]:

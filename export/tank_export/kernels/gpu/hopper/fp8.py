@@ -14,7 +14,7 @@ from ..linear import biased, column_scales, store_outputs
 from ..numbers import gated
 from .layouts import along, by_rows, mma_sums, tile_pointers, wgmma_sums
 from .operands import widened
-from .products import STEP, batch_rows, summed_over_warps
+from .products import STEP, batch_rows, own_items, summed_over_warps
 from .ring import REGISTERS, await_empty, await_full, new_ring, release
 
 #: The side of a block of scales. A tile of `blocks` is one block high, and two wide.
@@ -101,7 +101,8 @@ def _copy_tiles(x, weight, work, ring, weights, C: gl.constexpr, P: gl.constexpr
     members, tiles, rows, items = work
     LAYOUT: gl.constexpr = by_rows(STEP, 16, 4)
     j, k, turn = along(0, BLOCK, LAYOUT, 2), along(1, STEP, LAYOUT, 2), 0
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+    start, stop, stride = own_items(items)
+    for item in range(start, stop, stride):
         first, count, expert, block = _work(item, members, tiles, rows, C)
         if count > 0:
             inputs = x + (batch_rows((members, first, count), j) // P.sharing).to(gl.int64) * P.inputs + k
@@ -142,7 +143,8 @@ def _multiply(tensors, work, ring, weights, has_delta, C: gl.constexpr, P: gl.co
     SUMS: gl.constexpr = wgmma_sums(BLOCK, 4, 32)
     STEPS: gl.constexpr = P.inputs // STEP
     turn = 0
-    for item in range(gl.program_id(0), items, gl.num_programs(0)):
+    start, stop, stride = own_items(items)
+    for item in range(start, stop, stride):
         first, count, expert, block = _work(item, members, tiles, rows, C)
         if count > 0:
             n, other_n = _first_row(block, expert, C, P), _first_row(block + 1, expert, C, P)

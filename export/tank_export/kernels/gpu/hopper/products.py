@@ -43,6 +43,14 @@ def batch_rows(batch, m):
 
 
 @gluon.jit
+def own_items(items):
+    """The start, stop and step of a program's loop over `items`. A smaller chip leaves some programs idle."""
+    processors = gl.inline_asm_elementwise("mov.u32 $0, %nsmid;", "=r", [], gl.int32, True, 1)
+    programs = gl.minimum(gl.num_programs(0), gl.maximum(processors & -2, 2))
+    return gl.program_id(0), items * (gl.program_id(0) < programs), programs
+
+
+@gluon.jit
 def summed_over_warps(sums):
     K_WARPS: gl.constexpr = sums.shape[0]
     if K_WARPS > 1:

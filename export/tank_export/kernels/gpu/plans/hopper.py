@@ -9,7 +9,7 @@ from sharktank_like.formats.fp4 import MXFP4
 
 from ...index import Size, ceil_div, smaller
 from ...recorder import Function, Recorder
-from ..hopper import low_bit
+from ..hopper import low_bit, paired, tma
 from ..hopper.products import Product
 from ..tiles import Choice, Tiles
 from .matrices import Interleave, decoding, groups, needs_rounding
@@ -48,3 +48,15 @@ def launch_blocks(
     items = row_tiles * ceil_div(sum(op.out_features), choice.tile["BN"])
     grid = [smaller(items, tiles.target.processors)]
     r.launch("hopper.fp8.blocks", grid, **arguments, items=items, **_sizes(op, choice, experts, sharing))
+
+
+def launch_paired(op: ops.Linear, r: Recorder, tiles: Tiles, choice: Choice, /, **arguments: Any) -> None:
+    across = ceil_div(sum(op.out_features), choice.tile["BN"]) * choice.tile["SPLITS"]
+    items = ceil_div(arguments["rows"], 2 * paired.HEIGHT.value) * 2 * across
+    # This kernel has no registers to spare for a delta that it may not need.
+    arguments["delta"] = arguments.get("delta") if op.delta else None
+    descriptors = r.scratch("u8", tiles.target.processors, 2, tma.DESCRIPTOR_BYTES.value)
+    r.launch(
+        "hopper.paired.linear", [smaller(items, tiles.target.processors)], ("descriptors", "out"),
+        **arguments, descriptors=descriptors, items=items, **_sizes(op, choice, 1, 1), CLUSTER=2,
+    )  # fmt: skip

@@ -99,6 +99,7 @@ def rounded_rows(
         "linear.round_rows", [rows], ("out", "out_scale"),
         **given, out=rounded["x"], out_scale=rounded.get("x_scale"),
         K=op.in_features, EPS=op.norm.eps if op.norm else 0.0, ACTIVATIONS=op.format.activations,
-        LARGEST=LARGEST.get(op.format.storage), SHARING=sharing, INTERLEAVE=interleave, **sizes,
+        LARGEST=LARGEST.get(op.format.storage), SATURATES=tiles.target.warpgroups, SHARING=sharing,
+        INTERLEAVE=interleave, **sizes,
     )  # fmt: skip
     return rounded

@@ -6,13 +6,11 @@ The tables are `<target>.json` in this folder, and the user's own from `tank tun
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 from triton import knobs, next_power_of_2
 
-from sharktank_like.formats import WeightFormat
 from sharktank_like.ops import Attention, Linear
 from sharktank_like.tensors import DTYPES, FP8
 from tank_runtime.errors import OptionError
@@ -125,10 +123,15 @@ class Tiles:
                 choices[8] = hopper.few_rows(op, 8)
             choices |= {limit: Choice("matmul", tile) for limit, tile in self._matmuls(op).items()}
         if widens(op):
-            choices[None] = Choice("widened", self.linear(replace(op, format=WeightFormat(op.dtype)), None))
+            choices[None] = Choice("widened", {})
         elif hopper.takes_blocks(op, self.target):
             choices[None] = hopper.BLOCKS
+        elif hopper.takes_pairs(op, self.target):
+            choices[None] = hopper.paired()
         return choices
+
+    def many_rows(self, op: Linear) -> Choice:
+        return self.choices(op)[None]
 
     def wide_rows(self, op: Linear) -> int:
         """The most rows that it multiplies without rounding them to fp8."""

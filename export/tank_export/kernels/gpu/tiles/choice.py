@@ -9,8 +9,8 @@ Tile = dict[str, int]
 
 
 class Choice(NamedTuple):
-    #: The last three are Hopper's own. "widened" first decodes the matrix into scratch memory.
-    kernel: Literal["matvec", "matmul", "widened", "few_rows", "many_rows", "blocks"]
+    #: The last four are Hopper's own. "widened" first decodes the matrix into scratch memory.
+    kernel: Literal["matvec", "matmul", "widened", "few_rows", "many_rows", "blocks", "paired"]
     tile: Tile
 
 

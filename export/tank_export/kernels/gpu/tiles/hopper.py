@@ -32,6 +32,17 @@ def takes_blocks(op: ops.Linear, target: Target) -> bool:
     return target.warpgroups and op.format.block == (128, 128) and op.format.activations != "wide" and whole
 
 
+def takes_pairs(op: ops.Linear, target: Target) -> bool:
+    """The tensor cores must take the weights as they are stored, and the TMA needs rows of whole vectors."""
+    form = op.format
+    plain = form.storage == (op.dtype if form.activations == "wide" else "fp8_fn") and not form.block
+    return target.warpgroups and plain and form.storage != "f32" and op.in_features % 16 == 0
+
+
+def paired(width: int = 256, splits: int = 1) -> Choice:
+    return Choice("paired", {"BN": width, "BUFFERS": 1536 // (128 + width), "SPLITS": splits, "WARPS": 4})
+
+
 def code_choices(op: ops.Linear) -> Choices:
     few: Choices = {limit: few_rows(op, limit) for limit in (8, FEW_ROWS)}
     return few | {limit: _many_rows(op, limit) for limit in (32, 64, 128, 256, None)}
