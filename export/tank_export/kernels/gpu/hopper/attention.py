@@ -8,53 +8,20 @@ Tiles of keys pass through a ring of buffers in shared memory, from the newest t
 copied by `cp.async` and not by TMA, since that writes zeros in place of unused slots, which may hold NaN.
 """
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
-    mbarrier,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from ..attention import FLOOR, LOG2_E, key_offsets, kv_scales, own_pages, query_heads
-from ..rows import FIRST_PAGE, POSITION, ROW_FIELDS
+from .flash import masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .operands import left_operand, packed, widened
-from .ring import REGISTERS, await_empty, await_full, new_ring, release
-
-
-@gluon.jit
-def _next_run(rows, cursor, stop, S: gl.constexpr, BN: gl.constexpr):
-    """The rows from `cursor` that share a sequence: where they end, their positions and their tiles of keys.
-
-    A run of padding rows gets one tile, of which nothing is read.
-    """
-    m = cursor + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    read = rows + gl.minimum(m, stop - 1) * ROW_FIELDS
-    first, first_page = (
-        gl.load(rows + cursor * ROW_FIELDS + POSITION),
-        gl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE),
-    )
-    padding = gl.load(read + POSITION) < 0
-    differs = gl.where(first < 0, ~padding, padding | (gl.load(read + FIRST_PAGE) != first_page))
-    run_end = gl.minimum(gl.min(gl.where(differs, m, stop), 0), stop)
-    end = gl.where(first < 0, 0, first + run_end - cursor)
-    oldest = gl.maximum(first + 1 - S.window, 0) // BN if S.window > 0 else 0
-    newest = gl.maximum(end - 1, 0) // BN
-    return run_end, first, end, first_page, newest, newest + 1 - oldest
-
-
-@gluon.jit
-def _page_ids(table, base, end, S: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr):
-    """A tile of keys is made of pieces that each lie in one page."""
-    ids = ()
-    for i in gl.static_range(BN // PIECE):
-        start = base + i * PIECE
-        ids += (gl.load(table + start // S.page_size * S.page_parts, (start >= 0) & (start < end), 0),)
-    return ids
+from .ring import REGISTERS, await_empty, await_full, new_ring, publish, release
 
 
 @gluon.jit
@@ -99,9 +66,7 @@ def _store_widened(ring, turn, codes):
     for i in gl.static_range(len(codes)):
         words = gl.join(codes[i].to(gl.int32), (codes[i] >> 32).to(gl.int32))
         tile.slice(i * PIECE, PIECE).store(gl.reshape(widened(words, gl.float16), PIECE, tile.shape[1]))
-    fence_async_shared()
-    tl.debug_barrier()
-    mbarrier.arrive(full)
+    publish(full)
 
 
 @gluon.jit
@@ -114,14 +79,14 @@ def _copy_pages(rows, pages, cache, rings, span, layer, S: gl.constexpr, PIECE: 
     kv_head, turn = head // (S.heads // S.kv_heads), 0
     pages, layer = own_pages(pages, layer, S)
     while cursor < stop:
-        cursor, first, end, first_page, newest, count = _next_run(rows, cursor, stop, S, BN)
+        cursor, first, end, first_page, newest, count = next_run(rows, cursor, stop, S.window, BN)
         source = cache, layer, kv_head, first, end
-        ids = _page_ids(pages + first_page, newest * BN, end, S, BN, PIECE)
+        ids = page_ids(pages + first_page, newest * BN, end, S.page_size, S.page_parts, BN, PIECE)
         if WIDENS:
             key_codes = _load_codes(source, ids, newest * BN, 0, S, PIECE)
         for i in range(count):
             base = (newest - i) * BN
-            next_ids = _page_ids(pages + first_page, base - BN, end, S, BN, PIECE)
+            next_ids = page_ids(pages + first_page, base - BN, end, S.page_size, S.page_parts, BN, PIECE)
             if WIDENS:
                 value_codes = _load_codes(source, ids, base, 1, S, PIECE)
                 _store_widened(keys, turn, key_codes)
@@ -132,25 +97,6 @@ def _copy_pages(rows, pages, cache, rings, span, layer, S: gl.constexpr, PIECE: 
                 _copy(values, turn, source, ids, base, 1, S)
             ids = next_ids
             turn += 1
-
-
-@gluon.jit
-def _masked(scores, positions, base, S: gl.constexpr):
-    back = (
-        positions[:, None]
-        - base
-        - gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-    )
-    visible = (back >= 0) & (back < S.window) if S.window > 0 else back >= 0
-    return gl.where(visible, scores, float("-inf"))
-
-
-@gluon.jit
-def _softmax(scores, best, total):
-    """Gives the tile's weights, what earlier sums must be multiplied by, and the new `best` and `total`."""
-    new_best = gl.maximum(best, gl.max(scores, 1))
-    weights, fade = gl.exp2(scores - new_best[:, None]), gl.exp2(best - new_best)
-    return weights, fade, new_best, total * fade + gl.sum(weights, 1)
 
 
 @gluon.jit
@@ -181,19 +127,14 @@ def _fold(state, run, start, stop, S: gl.constexpr, LEFT: gl.constexpr, MASKED: 
         scores = warpgroup_mma_wait(1, [scores])
         release(keys, turn + i)
         if MASKED:
-            scores = _masked(scores, positions, (newest - i) * scores.shape[1], S)
-        scores, fade, best, total = _softmax(scores, best, total)
+            scores = masked(scores, positions, (newest - i) * scores.shape[1], S.window)
+        scores, fade, best, total = softmax(scores, best, total)
         # The product reads its weights as it goes, so the next ones must be made after this wait.
         acc, scores = warpgroup_mma_wait(0, [sums, scores])
         weights = packed(scores.to(q.dtype))
         release(values, turn + i - 1)
-        acc = _times(acc, fade)
+        acc = times(acc, fade)
     return weights, acc, best, total
-
-
-@gluon.jit
-def _times(acc, factors):
-    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
 
 
 @gluon.jit
@@ -214,7 +155,7 @@ def _attend(tensors, q, rings, span, top, S: gl.constexpr, LEFT: gl.constexpr):
     fence_async_shared()
     turn = 0
     while cursor < stop:
-        run_end, first, end, _, newest, count = _next_run(rows, cursor, stop, S, BN)
+        run_end, first, end, _, newest, count = next_run(rows, cursor, stop, S.window, BN)
         positions = first - cursor + top + gl.arange(0, 64, EACH_ROW)
         best, total = gl.full((64,), FLOOR, gl.float32, EACH_ROW), gl.zeros((64,), gl.float32, EACH_ROW)
         if sinks is not None:
@@ -222,7 +163,7 @@ def _attend(tensors, q, rings, span, top, S: gl.constexpr, LEFT: gl.constexpr):
 
         scores = warpgroup_mma_wait(0, [_scores(q, keys, turn)])
         release(keys, turn)
-        weights, _fade, best, total = _softmax(_masked(scores, positions, newest * BN, S), best, total)
+        weights, _fade, best, total = softmax(masked(scores, positions, newest * BN, S.window), best, total)
         state = packed(weights.to(q.dtype)), gl.zeros((64, WIDTH), gl.float32, wgmma_sums(WIDTH)), best, total
 
         # Only the tiles on the diagonal and at the window's edge need a mask.
@@ -239,7 +180,7 @@ def _attend(tensors, q, rings, span, top, S: gl.constexpr, LEFT: gl.constexpr):
         acc = warpgroup_mma_wait(0, [_add_values(state[0], state[1], values, turn - 1, LEFT)])
         release(values, turn - 1)
 
-        acc = _times(acc, kv_scales(kv_scale, S)[1] / gl.maximum(state[3], 1e-30))
+        acc = times(acc, kv_scales(kv_scale, S)[1] / gl.maximum(state[3], 1e-30))
         result, own = gl.convert_layout(acc.to(out.dtype.element_ty), LAYOUT), (m >= cursor) & (m < run_end)
         if S.query_slots > S.heads:
             gates = gl.load(query_heads(qkv, m, head, S) + D + LEFT + d, own, 0.0).to(gl.float32)

@@ -4,9 +4,10 @@ A ring is a tuple of the buffers, the barriers that say when each is full, and t
 again. Both sides count their *turns* through it.
 """
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 #: The registers that three warpgroups have between them, for each thread of one.
 REGISTERS = gl.constexpr(504)
@@ -21,10 +22,10 @@ def _barriers(BUFFERS: gl.constexpr, ARRIVALS: gl.constexpr):
 
 
 @gluon.jit
-def new_ring(TYPE: gl.constexpr, SHAPE: gl.constexpr, ARRIVALS: gl.constexpr):
+def new_ring(TYPE: gl.constexpr, SHAPE: gl.constexpr, ARRIVALS: gl.constexpr, READERS: gl.constexpr = 2):
     """A buffer is full after `ARRIVALS`: one from each thread that copies, or one for all that store."""
     buffers = gl.allocate_shared_memory(TYPE, SHAPE, gl.NVMMASharedLayout(128, TYPE.primitive_bitwidth))
-    return buffers, _barriers(SHAPE[0], ARRIVALS), _barriers(SHAPE[0], 2)
+    return buffers, _barriers(SHAPE[0], ARRIVALS), _barriers(SHAPE[0], READERS)
 
 
 @gluon.jit
@@ -40,6 +41,14 @@ def await_empty(ring, turn):
     BUFFERS: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[2].index(turn % BUFFERS), (turn // BUFFERS & 1) ^ 1)
     return ring[0].index(turn % BUFFERS), ring[1].index(turn % BUFFERS)
+
+
+@gluon.jit
+def publish(full):
+    """Marks a buffer as full once the whole warpgroup has stored into it."""
+    fence_async_shared()
+    tl.debug_barrier()
+    mbarrier.arrive(full)
 
 
 @gluon.jit

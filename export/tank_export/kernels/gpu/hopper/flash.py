@@ -1,0 +1,61 @@
+"""What Hopper's attention kernels share: finding runs of rows and their pages, and a running softmax."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..rows import FIRST_PAGE, POSITION, ROW_FIELDS
+
+
+@gluon.jit
+def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr):
+    """The rows from `cursor` that share a sequence: where they end, their positions and their tiles of keys.
+
+    A run of padding rows gets one tile, of which nothing is read.
+    """
+    m = cursor + gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    read = rows + gl.minimum(m, stop - 1) * ROW_FIELDS
+    first, first_page = (
+        gl.load(rows + cursor * ROW_FIELDS + POSITION),
+        gl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE),
+    )
+    padding = gl.load(read + POSITION) < 0
+    differs = gl.where(first < 0, ~padding, padding | (gl.load(read + FIRST_PAGE) != first_page))
+    run_end = gl.minimum(gl.min(gl.where(differs, m, stop), 0), stop)
+    end = gl.where(first < 0, 0, first + run_end - cursor)
+    oldest = gl.maximum(first + 1 - WINDOW, 0) // BN if WINDOW > 0 else 0
+    newest = gl.maximum(end - 1, 0) // BN
+    return run_end, first, end, first_page, newest, newest + 1 - oldest
+
+
+@gluon.jit
+def page_ids(table, base, end, PAGE: gl.constexpr, PARTS: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr):
+    """A tile of keys is made of pieces that each lie in one page."""
+    ids = ()
+    for i in gl.static_range(BN // PIECE):
+        start = base + i * PIECE
+        ids += (gl.load(table + start // PAGE * PARTS, (start >= 0) & (start < end), 0),)
+    return ids
+
+
+@gluon.jit
+def masked(scores, positions, base, WINDOW: gl.constexpr):
+    back = (
+        positions[:, None]
+        - base
+        - gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+    )
+    visible = (back >= 0) & (back < WINDOW) if WINDOW > 0 else back >= 0
+    return gl.where(visible, scores, float("-inf"))
+
+
+@gluon.jit
+def softmax(scores, best, total):
+    """Gives the tile's weights, what earlier sums must be multiplied by, and the new `best` and `total`."""
+    new_best = gl.maximum(best, gl.max(scores, 1))
+    weights, fade = gl.exp2(scores - new_best[:, None]), gl.exp2(best - new_best)
+    return weights, fade, new_best, total * fade + gl.sum(weights, 1)
+
+
+@gluon.jit
+def times(acc, factors):
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
