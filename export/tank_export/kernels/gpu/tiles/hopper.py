@@ -72,6 +72,13 @@ def expert_choice(height: int) -> Choice:
     return Choice("many_rows", {"BN": 64, "BUFFERS": 2, "WARPS": 4})
 
 
+def latent_tile(op: ops.LatentAttention, target: Target) -> Tile | None:
+    """None if the kernel does not take this op. Every published model has these sizes."""
+    piece = math.gcd(op.cache.page_size, 64)
+    fits = (op.latent_dim, op.rope_dim) == (512, 64) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
+    return {"PIECE": piece, "COPY_REGISTERS": 96, "WARPS": 4} if target.warpgroups and fits else None
+
+
 def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     """None if the kernel does not take this op."""
     rows, keys = 64 if op.head_dim > 256 else 128, 2**14 // max(128, op.head_dim)
