@@ -41,11 +41,10 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def _rotated(heads, tables, norm, S: tl.constexpr):
-    """The head vectors that start at the pointers `heads`, after their norm and RoPE, in f32."""
+def _rotated(heads, tables, norm, d, S: tl.constexpr):
+    """The elements `d` of the head vectors at the pointers `heads`, after their norm and RoPE, in f32."""
     HALF: tl.constexpr = S.rope_dim // 2
     FULL: tl.constexpr = S.rope_dim == S.padded_dim
-    d = tl.arange(0, S.padded_dim)[None, :]
     turns, partner = d < S.rope_dim, (d + HALF) % S.rope_dim
     own = load_if(heads + d, d < S.head_dim, FULL).to(tl.float32)
     other = tl.load(heads + partner).to(tl.float32)
@@ -82,15 +81,14 @@ def key_offsets(page, position, layer, kv_head, S: tl.constexpr):
 
 
 @triton.jit
-def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S: tl.constexpr):
+def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S: tl.constexpr):
     """Puts one row's keys and values for the heads `kv_head`, a column, into the cache."""
-    d = tl.arange(0, S.padded_dim)[None, :]
     own = (
         qkv
         + (row.to(tl.int64) * (S.query_slots + S.kv_matrices * S.kv_heads) + S.query_slots + kv_head)
         * S.head_dim
     )
-    k = _rotated(own, rope + row * S.rope_dim, k_norm, S)
+    k = _rotated(own, rope + row * S.rope_dim, k_norm, d, S)
     v = tl.load(own + (S.kv_matrices - 1) * S.kv_heads * S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32)
     if S.norms_values:
         v *= tl.rsqrt(tl.sum(v * v, 1) / S.head_dim + S.eps)[:, None]
@@ -109,7 +107,8 @@ def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexp
     if position >= 0:
         pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
         kv_head = tl.minimum(tl.arange(0, HEADS), S.kv_heads - 1)[:, None]
-        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, S)
+        d = tl.arange(0, S.padded_dim)[None, :]
+        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
 
 
 @triton.jit
@@ -125,17 +124,16 @@ def query_heads(qkv, row, head, S: tl.constexpr):
 
 
 @triton.jit
-def _gated(result, heads, S: tl.constexpr):
+def _gated(result, heads, d, S: tl.constexpr):
     if S.query_slots > S.heads:
-        d = tl.arange(0, S.padded_dim)[None, :]
         result /= 1 + tl.exp(-tl.load(heads + S.head_dim + d, d < S.head_dim, 0.0).to(tl.float32))
     return result
 
 
 @triton.jit
-def _queries(heads, tables, positions, q_norm, k_scale, cache, S: tl.constexpr):
+def _queries(heads, tables, positions, q_norm, k_scale, cache, d, S: tl.constexpr):
     """Scaled queries, in the type that the cache's values are multiplied in."""
-    q = _rotated(heads, tables, q_norm, S) * (k_scale * (S.scale * LOG2_E))
+    q = _rotated(heads, tables, q_norm, d, S) * (k_scale * (S.scale * LOG2_E))
     if S.growth_span > 0:
         q *= tl.log((1 + tl.maximum(positions, 0) // S.growth_span).to(tl.float32)) * S.growth + 1
     if cache.dtype.element_ty.primitive_bitwidth == 8:
@@ -152,8 +150,9 @@ def prepare_queries(
     row, head = first_row + tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
     k_scale, _ = kv_scales(kv_scale, S)
-    q = _queries(query_heads(qkv, row, head, S), rope + row * S.rope_dim, position, q_norm, k_scale, cache, S)
-    tl.store(out + (row.to(tl.int64) * S.heads + head) * S.head_dim + tl.arange(0, S.head_dim)[None, :], q)
+    own, d = query_heads(qkv, row, head, S), tl.arange(0, S.head_dim)[None, :]
+    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, d, S)
+    tl.store(out + (row.to(tl.int64) * S.heads + head) * S.head_dim + d, q)
 
 
 @triton.jit
@@ -192,13 +191,58 @@ def _attend(
 
 
 @triton.jit
-def _empty_softmax(sinks, head, first, ROWS: tl.constexpr, S: tl.constexpr):
-    """The `first` split starts with the head's sink: one score, and no value."""
+def _empty_softmax(sinks, head, ROWS: tl.constexpr, S: tl.constexpr):
+    """A softmax starts with the head's sink: one score, and no value."""
     best, total = tl.full((ROWS,), FLOOR, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        best = tl.where(first, tl.load(sinks + head).to(tl.float32) * LOG2_E, best)
-        total = tl.where(first, 1.0, total)
+        best, total = total + tl.load(sinks + head).to(tl.float32) * LOG2_E, total + 1
     return best, total, tl.zeros((ROWS, S.padded_dim), tl.float32)
+
+
+@triton.jit
+def take_split(
+    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d,
+    S: tl.constexpr, ALIGNMENT: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Finds the queries and the keys of a program of `decode`. `member` is a column that counts its heads.
+
+    Unless the row is already `stored`, the split that holds its position writes it first.
+    """
+    split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
+    position = tl.load(rows + row * ROW_FIELDS + POSITION)
+    pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
+    head = kv_head * (S.heads // S.kv_heads) + tl.where(member < S.heads // S.kv_heads, member, 0)
+    own, k_scale = query_heads(qkv, row, head, S), kv_scales(kv_scale, S)[0]
+    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, d, S)
+
+    oldest = tl.maximum(position + 1 - S.window, 0) // ALIGNMENT * ALIGNMENT if S.window > 0 else 0
+    span = tl.cdiv(position + 1 - oldest, splits * STEP) * STEP
+    start = oldest + split * span
+    end = tl.minimum(start + span, position + 1)
+    if S.kv_matrices > 0:  # noqa: SIM102
+        if (stored == 0) & (start <= position) & (position < end):
+            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
+            tl.debug_barrier()
+    return q, head, position, start, end, pages, layer
+
+
+@triton.jit
+def store_split(acc, best, total, qkv, sinks, kv_scale, partials, out, head, member, d, S: tl.constexpr):
+    """Stores what a program of `decode` has found. The first split adds each head's sink to its softmax."""
+    split, row, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(0)
+    real, factor = member < S.heads // S.kv_heads, kv_scales(kv_scale, S)[1]
+    if sinks is not None:
+        sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        fade, best = tl.exp2(best - tl.maximum(best, sink)), tl.maximum(best, sink)
+        factor, total = factor * fade, total * fade + tl.exp2(sink - best)
+    total = tl.maximum(total, 1e-30)
+    result = _gated(acc * (factor / total), query_heads(qkv, row, head, S), d, S)
+    if splits == 1:
+        tl.store(out + (row * S.heads + head) * S.head_dim + d, result, real & (d < S.head_dim))
+    else:
+        partial = partials + ((row * S.heads + head) * splits + split) * (S.padded_dim + 16)
+        tl.store(partial + d, result, real)
+        tl.store(partial + S.padded_dim, best + tl.log2(total), real)
 
 
 @triton.jit
@@ -206,43 +250,16 @@ def decode(
     qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored,
     S: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """Attends for one row, with the query heads of one KV head, over one split of the keys.
-
-    Unless the row is already `stored`, the split that holds its position writes it first.
-    """
-    split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
-    position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
-    member = tl.arange(0, GROUP)
-    real = member < S.heads // S.kv_heads
-    head = kv_head * (S.heads // S.kv_heads) + tl.where(real, member, 0)
-    k_scale, v_scale = kv_scales(kv_scale, S)
-    own = query_heads(qkv, row, head[:, None], S)
-    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, S)
-
-    oldest = tl.maximum(position + 1 - S.window, 0) // BN * BN if S.window > 0 else 0
-    span = tl.cdiv(position + 1 - oldest, splits * BN) * BN
-    start = oldest + split * span
-    end = tl.minimum(start + span, position + 1)
-    if S.kv_matrices > 0:  # noqa: SIM102
-        if (stored == 0) & (start <= position) & (position < end):
-            one = kv_head + tl.zeros((1, 1), tl.int32)
-            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, one, S)
-            tl.debug_barrier()
-    best, total, acc = _empty_softmax(sinks, head, split == 0, GROUP, S)
+    """Attends for one row, with the query heads of one KV head, over one split of the keys."""
+    member, d = tl.arange(0, GROUP)[:, None], tl.arange(0, S.padded_dim)[None, :]
+    q, head, position, start, end, pages, layer = take_split(
+        qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d, S, BN, BN
+    )
+    kv_head, (best, total, acc) = tl.program_id(1), _empty_softmax(None, head, GROUP, S)
     best, total, acc = _attend(
         q, position, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
     )
-
-    d = tl.arange(0, S.padded_dim)[None, :]
-    result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
-    if splits == 1:
-        at = (row * S.heads + head[:, None]) * S.head_dim + d
-        tl.store(out + at, result, real[:, None] & (d < S.head_dim))
-    else:
-        partial = partials + ((row * S.heads + head) * splits + split) * (S.padded_dim + 16)
-        tl.store(partial[:, None] + d, result, real[:, None])
-        tl.store(partial + S.padded_dim, best + tl.log2(tl.maximum(total, 1e-30)), real)
+    store_split(acc, best[:, None], total[:, None], qkv, sinks, kv_scale, partials, out, head, member, d, S)
 
 
 @triton.jit
@@ -275,7 +292,7 @@ def prefill(
     k_scale, v_scale = kv_scales(kv_scale, S)
     own = query_heads(qkv, read[:, None], head, S)
     places = tl.load(rows + read * ROW_FIELDS + POSITION)[:, None]
-    q = _queries(own, rope + read[:, None] * S.rope_dim, places, q_norm, k_scale, cache, S)
+    q = _queries(own, rope + read[:, None] * S.rope_dim, places, q_norm, k_scale, cache, d, S)
     while cursor < tile_end:
         first = tl.load(rows + cursor * ROW_FIELDS + POSITION)
         first_page = tl.load(rows + cursor * ROW_FIELDS + FIRST_PAGE)
@@ -286,7 +303,7 @@ def prefill(
         end = tl.where(first < 0, 0, first + run_end - cursor)
         positions = (first + m - cursor)[:, None]
 
-        best, total, acc = _empty_softmax(sinks, head + 0 * m, m >= 0, BM, S)
+        best, total, acc = _empty_softmax(sinks, head, BM, S)
         table = pages + first_page
         if S.window > 0:
             edge = tl.maximum(first + 1 - S.window, 0) // BN * BN
@@ -298,7 +315,7 @@ def prefill(
         best, total, acc = _attend(
             q, positions, first, best, total, acc, table, cache, layer, kv_head, edge, end, S, BN, True
         )
-        result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, S)
+        result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, d, S)
         at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d
         tl.store(out + at, result, ((m >= cursor) & (m < run_end))[:, None] & (d < S.head_dim))
         cursor = run_end

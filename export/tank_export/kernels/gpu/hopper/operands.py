@@ -15,11 +15,17 @@ def packed(x):
 
 
 @gluon.jit
-def left_operand(words, TYPE: gl.constexpr, SUMS: gl.constexpr):
+def unpacked(words, TYPE: gl.constexpr):
+    """The two elements of each word, along one more axis."""
     low, high = gl.inline_asm_elementwise(
         "mov.b32 {$0, $1}, $2;", "=h,=h,r", [words], (gl.int16, gl.int16), True, 1
     )
-    x = gl.reshape(gl.join(low, high), words.shape[0], 2 * words.shape[1]).to(TYPE, bitcast=True)
+    return gl.join(low, high).to(TYPE, bitcast=True)
+
+
+@gluon.jit
+def left_operand(words, TYPE: gl.constexpr, SUMS: gl.constexpr):
+    x = gl.reshape(unpacked(words, TYPE), words.shape[0], 2 * words.shape[1])
     return gl.convert_layout(x, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
 
 

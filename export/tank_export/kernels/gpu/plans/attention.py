@@ -64,15 +64,16 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
-        tile = dict(tiles.attention(op, kind))
+        own = hopper.decode_tile(op, tiles.target, kind)
+        tile, source = dict(own or tiles.attention(op, kind)), "hopper.decode" if own else "attention"
         splits = larger(
             1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
         )
         partials = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
-            "attention.decode", [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
+            f"{source}.decode", [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
             q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
-            stored=stored, GROUP=max(16, next_power_of_2(op.heads // op.kv_heads)),
+            stored=stored, GROUP=max(8 if own else 16, next_power_of_2(op.heads // op.kv_heads)),
             **shared, **tile,
         )  # fmt: skip
         merge = {"partials": partials, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}

@@ -9,8 +9,9 @@ from sharktank_like.formats import LARGEST
 
 from ...index import Size, ceil_div, larger, smaller
 from ...recorder import Buffer, Operands, Recorder, single_rows_of
+from ..hopper.latent_attention import PAIRS
 from ..latent_attention import Shape
-from ..tiles import Tiles
+from ..tiles import Tiles, hopper
 from .low_rank import add_low_rank
 
 _MAX_SPLITS, _PROGRAMS = 32, 256
@@ -60,6 +61,14 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
         grid = [decode_rows * op.heads, padded // block]
         r.launch("attention.combine", grid, partials=partials, out=attended, **merge, BLOCK=block)
 
+    def runs() -> None:
+        if not (tile := hopper.latent_tile(op, tiles.target)):
+            return attend(decode_rows, rows, height, 1, heads, out=attended)
+        r.launch(
+            "hopper.latent_attention.prefill", [ceil_div((rows - decode_rows) * op.heads, PAIRS.value)],
+            q=t.q, absorbed=absorbed, first_row=decode_rows, row_count=rows, out=attended, **shared, **tile,
+        )  # fmt: skip
+
     head, tallest = (op.key_dim + op.value_dim) * latent, 64 if roomy else 16
     one_row = min(tallest, max(16, next_power_of_2(op.heads)))
     # Rows that have picked their own keys cannot share a tile.
@@ -69,7 +78,7 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
     if isinstance(op, ops.AdaptedLatentAttention):
         add_low_rank(op.for_queries, r, t, t.q, absorbed, op.heads, x_stride=op.key_dim + op.rope_dim)
     r.when(decode_rows, single_rows)
-    r.when(rows - decode_rows, lambda: attend(decode_rows, rows, height, 1, heads, out=attended))
+    r.when(rows - decode_rows, runs)
     by_head(attended, t.out, latent, op.value_dim, latent, op.key_dim * latent, head, 1, latent)
     if isinstance(op, ops.AdaptedLatentAttention):
         add_low_rank(op.for_values, r, t, attended, t.out, op.heads)

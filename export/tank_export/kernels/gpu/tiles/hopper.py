@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from sharktank_like import ops
+from sharktank_like.tensors import DTYPES
 
 from ....targets import Target
 from .choice import Choice, Choices, Tile, power_below
@@ -72,11 +73,22 @@ def expert_choice(height: int) -> Choice:
     return Choice("many_rows", {"BN": 64, "BUFFERS": 2, "WARPS": 4})
 
 
+def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile | None:
+    """None if the kernel does not take this op. Wider heads, or more of them, would not fit its registers."""
+    fits = op.head_dim in (64, 128) and op.heads <= 16 * op.kv_heads and op.cache.page_size % 16 == 0
+    if not (target.warpgroups and fits) or "f32" in (op.dtype, op.cache.dtype):
+        return None
+    keys = math.gcd(op.cache.page_size, 4096 // (op.head_dim * DTYPES[op.cache.dtype].itemsize), 32)
+    return {"BN": keys, "PROGRAMS": 512, "WARPS": 4}
+
+
 def latent_tile(op: ops.LatentAttention, target: Target) -> Tile | None:
     """None if the kernel does not take this op. Every published model has these sizes."""
     piece = math.gcd(op.cache.page_size, 64)
     fits = (op.latent_dim, op.rope_dim) == (512, 64) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
-    return {"PIECE": piece, "COPY_REGISTERS": 96, "WARPS": 4} if target.warpgroups and fits else None
+    if not (target.warpgroups and fits) or op.picked:
+        return None
+    return {"PIECE": piece, "COPY_REGISTERS": 96, "WARPS": 4}
 
 
 def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
