@@ -18,7 +18,7 @@ from ..compiler import compile_to_bytes, describe_build
 from ..kernels import backend_for
 from ..lowering.graph import EntryPoint, Value, add_call
 from ..targets import Target, find_target
-from . import cases
+from . import cases, hopper_cases
 from .indexer_cases import indexer_batches, indexer_operands, indexer_ops
 
 #: Between them these row counts reach every kernel of a linear.
@@ -97,12 +97,15 @@ def entry_point(name: str, op: ops.Op, parameters: Collection[str] = ()) -> Entr
 def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     fp8 = target.fp8[0]
     linears, on_cpu = cases.linear_ops(fp8), not target.runs_on.is_gpu
+    attentions = cases.attention_ops(fp8)
+    if target.warpgroups:
+        linears, attentions = linears | hopper_cases.linear_ops(), attentions | hopper_cases.attention_ops()
     for name, linear in (cases.with_int8_inputs(linears) if on_cpu else linears).items():
         yield from _by_rows(f"linear {name}", linear, cases.operands_for(linear, max(_ROWS)))
     for name, experts in cases.expert_ops(fp8, int8_inputs=on_cpu).items():
         yield from _by_rows(f"experts {name}", experts, cases.expert_operands(experts, max(_ROWS)))
-    for name, attention in cases.attention_ops(fp8).items():
-        has_large_tiles = isinstance(attention, ops.Attention) and attention.dtype != "f32"
+    for name, attention in attentions.items():
+        has_large_tiles = attention.dtype != "f32"
         for batch in [*cases.BATCHES, cases.LONG_BATCH] if has_large_tiles else cases.BATCHES:
             yield f"attention {name}, {batch}", attention, cases.attention_operands(attention, batch)
         # A long list of pages selects the kernel for large batches.

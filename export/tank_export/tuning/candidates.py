@@ -88,7 +88,7 @@ def problems(used: Iterable[ops.Op], tiles: Tiles) -> Iterator[Problem]:
     target = tiles.target
     for op in used:
         if isinstance(op, ops.Linear) and not op.delta and op.dtype != "f32":
-            bounded = op.out_dtype == "f32" or widens(op)
+            bounded = op.out_dtype == "f32" or widens(op) or hopper.takes_pairs(op, target)
             by_rule = has_ladder(op, target) or hopper.takes_codes(op, target)
             for limit in ROW_LIMITS[: 1 if by_rule else -1 if bounded else None]:
                 candidates = [tiles.linear(op, limit), *linear_candidates(op, target, limit)]
@@ -101,5 +101,11 @@ def problems(used: Iterable[ops.Op], tiles: Tiles) -> Iterator[Problem]:
                 "batch": grid(BN=[32, 64, 128], WARPS=[1, 2, 4], STAGES=[2, 3, 5], PROGRAMS=[512, 1024]),
                 "prefill": [tile for tile in flash if tile["BM"] >= 16 * tile["WARPS"]],
             }.items():
+                if (
+                    hopper.attention_tile(op, target)
+                    if kernel == "prefill"
+                    else hopper.decode_tile(op, target)
+                ):
+                    continue
                 candidates = [tiles.attention(op, kernel), *candidates]
                 yield Problem(attention_key(op, kernel), op, ATTENTION_WORK[kernel], candidates)

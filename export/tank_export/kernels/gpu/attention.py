@@ -255,7 +255,8 @@ def decode(
     q, head, position, start, end, pages, layer = take_split(
         qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d, S, BN, BN
     )
-    kv_head, (best, total, acc) = tl.program_id(1), _empty_softmax(None, head, GROUP, S)
+    kv_head = tl.program_id(1)
+    best, total, acc = _empty_softmax(None, head, GROUP, S)
     best, total, acc = _attend(
         q, position, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
     )

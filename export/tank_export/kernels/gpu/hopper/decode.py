@@ -70,9 +70,7 @@ def _merged(sums, best, total, EACH: gl.constexpr, LAYOUT: gl.constexpr):
     D: gl.constexpr = sums.shape[1]
     GROUP: gl.constexpr = sums.shape[2]
     sums = gl.permute(gl.reshape(sums, WARPS, D // (8 * EACH), EACH, 8, GROUP), (0, 4, 1, 3, 2))
-    ALL: gl.constexpr = gl.BlockedLayout(
-        [WARPS, 1, 4], [1, 32 // (D // 4), D // 4], [1, WARPS, 1], [2, 1, 0]
-    )
+    ALL: gl.constexpr = gl.BlockedLayout([WARPS, 1, 4], [1, 32 // (D // 4), D // 4], [1, WARPS, 1], [2, 1, 0])
     sums = gl.convert_layout(gl.reshape(sums, WARPS, GROUP, D), ALL)
     best, total = gl.split(gl.convert_layout(gl.join(best, total), _pairs_of(ALL)))
     best = gl.convert_layout(best, gl.SliceLayout(2, ALL), assert_trivial=True)
@@ -124,7 +122,10 @@ def decode(
     q = gl.convert_layout(gl.permute(q, (1, 0)), gl.SliceLayout(0, RIGHT))
     q, _ = gl.broadcast(q[None, :, :], along(0, WARPS, RIGHT, 3))
     best = gl.full((WARPS, GROUP), FLOOR, gl.float32, gl.SliceLayout(1, SUMS))
-    totals, sums = gl.zeros((WARPS, BN, GROUP), gl.float32, SUMS), gl.zeros((WARPS, D, GROUP), gl.float32, SUMS)
+    totals, sums = (
+        gl.zeros((WARPS, BN, GROUP), gl.float32, SUMS),
+        gl.zeros((WARPS, D, GROUP), gl.float32, SUMS),
+    )
     for base in range(start, end, STEP):
         left = gl.convert_layout(_elements(keys, q.dtype, S), gl.DotOperandLayout(0, SUMS, KEY_RUN), True)
         scores = mma_v2(left, q, gl.zeros_like(totals))
@@ -138,7 +139,9 @@ def decode(
         left = gl.reshape(_elements(values, q.dtype, S), WARPS, BN, D // (8 * VALUE_RUN), 8, VALUE_RUN)
         left = gl.reshape(gl.permute(left, (0, 2, 4, 3, 1)), WARPS, D, BN)
         left = gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
-        sums = mma_v2(left, gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, SUMS, 2)), sums * fade)
+        sums = mma_v2(
+            left, gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(1, SUMS, 2)), sums * fade
+        )
         values = _fetch(source, gl.convert_layout(following, VALUES, True), base + STEP, span, S, BN, 1)
         following = _pages(table, base + 2 * STEP, end, S, BN, KEYS)
 

@@ -28,7 +28,9 @@ def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr):
 
 
 @gluon.jit
-def page_ids(table, base, end, PAGE: gl.constexpr, PARTS: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr):
+def page_ids(
+    table, base, end, PAGE: gl.constexpr, PARTS: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr
+):
     """A tile of keys is made of pieces that each lie in one page."""
     ids = ()
     for i in gl.static_range(BN // PIECE):

@@ -31,7 +31,9 @@ def _copy_piece(target, vectors, count, S: gl.constexpr):
         target.store(gl.reshape(widened(codes, gl.float16), PIECE, WIDTH))
     else:
         pointers = tile_pointers(vectors, PIECE, WIDTH, S.vector_dim, 8)
-        async_copy.async_copy_global_to_shared(target, pointers, along(0, PIECE, pointers.type.layout, 2) < count)
+        async_copy.async_copy_global_to_shared(
+            target, pointers, along(0, PIECE, pointers.type.layout, 2) < count
+        )
 
 
 @gluon.jit
@@ -49,7 +51,9 @@ def _copy_pages(rows, pages, cache, latents, keys, span, layer, S: gl.constexpr,
                 start = base + j * PIECE
                 vectors = held_vector(cache, ids[j], start, layer, S)
                 _copy_piece(tile.slice(j * PIECE, PIECE), vectors, end - start, S)
-                _copy_piece(keys.index(turn % 2).slice(j * PIECE, PIECE), vectors + S.latent_dim, end - start, S)
+                _copy_piece(
+                    keys.index(turn % 2).slice(j * PIECE, PIECE), vectors + S.latent_dim, end - start, S
+                )
             if cache.dtype.element_ty.is_fp8():
                 publish(full)
             else:
@@ -64,7 +68,9 @@ def _stage_queries(tensors, queries, span, held_scale, S: gl.constexpr):
     LAYOUT: gl.constexpr = by_rows(64, 8, 4)
     pair, d = gl.minimum(top + along(0, PAIRS, LAYOUT, 2), stop * S.heads - 1), along(1, 64, LAYOUT, 2)
     factor, at = held_scale * (S.scale * LOG2_E), pair.to(gl.int64)
-    parts = [gl.load(absorbed + at * S.latent_dim + left + d) for left in (0, 64, 128, 192, 256, 320, 384, 448)]
+    parts = [
+        gl.load(absorbed + at * S.latent_dim + left + d) for left in (0, 64, 128, 192, 256, 320, 384, 448)
+    ]
     turned = rotated(q + at * (S.key_dim + S.rope_dim) + S.key_dim, rope + pair // S.heads * S.rope_dim, d, S)
     queries[1].store(operand(turned * factor, cache, S))
     for i in gl.static_range(len(parts)):
@@ -94,7 +100,10 @@ def _lead(tensors, rows, kv_scale, out, queries, latents, keys, passed, span, S:
     while cursor < stop:
         run_end, first, _end, _page, newest, count = next_run(rows, cursor, stop, 0, KEYS)
         positions = first - cursor + (top + gl.arange(0, PAIRS, EACH_PAIR)) // S.heads
-        best, total = gl.full((PAIRS,), FLOOR, gl.float32, EACH_PAIR), gl.zeros((PAIRS,), gl.float32, EACH_PAIR)
+        best, total = (
+            gl.full((PAIRS,), FLOOR, gl.float32, EACH_PAIR),
+            gl.zeros((PAIRS,), gl.float32, EACH_PAIR),
+        )
         sums = gl.zeros((PAIRS, HALF), gl.float32, wgmma_sums(HALF))
         for i in range(count):
             tile, scores = await_full(latents, turn), gl.zeros((PAIRS, KEYS), gl.float32, wgmma_sums(KEYS))
@@ -125,7 +134,10 @@ def _follow(rows, out, latents, passed, span, S: gl.constexpr):
     turn = 0
     while cursor < stop:
         run_end, _first, _end, _page, _newest, count = next_run(rows, cursor, stop, 0, KEYS)
-        sums, last = gl.zeros((PAIRS, HALF), gl.float32, wgmma_sums(HALF)), gl.zeros((PAIRS,), gl.float32, EACH_PAIR)
+        sums, last = (
+            gl.zeros((PAIRS, HALF), gl.float32, wgmma_sums(HALF)),
+            gl.zeros((PAIRS,), gl.float32, EACH_PAIR),
+        )
         for _ in range(count):
             tile, staged = await_full(latents, turn), await_full(weights, turn)
             fade, last = factors.index(0).load(EACH_PAIR), factors.index(1).load(EACH_PAIR)
@@ -158,7 +170,10 @@ def prefill(
     passed = new_ring(TYPE, (1, PAIRS, KEYS), 1, 1), factors
     gl.warp_specialize(
         [
-            (_lead, ((q, absorbed, rope, cache), rows, kv_scale, out, queries, latents, keys, passed, span, S)),
+            (
+                _lead,
+                ((q, absorbed, rope, cache), rows, kv_scale, out, queries, latents, keys, passed, span, S),
+            ),
             (_follow, (rows, out, latents, passed, span, S)),
             (_copy_pages, (rows, pages, cache, latents, keys, span, layer, S, PIECE)),
         ],

@@ -31,13 +31,12 @@ def _addresses(P: gl.constexpr):
 
 
 @gluon.jit
-def _work(item, rows, STEPS: gl.constexpr, C: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr):
-    """Returns an item's first row, its tile of columns, its split of K, and the steps of that split."""
-    ACROSS: gl.constexpr = (C.ends[2] + P.width - 1) // P.width * SPLITS
+def _work(item, rows, C: gl.constexpr, P: gl.constexpr):
+    """Returns an item's first row, and its tile of columns."""
+    ACROSS: gl.constexpr = (C.ends[2] + P.width - 1) // P.width
     band, within = item // (_BAND * ACROSS) * _BAND, item % (_BAND * ACROSS)
     down = gl.minimum(gl.cdiv(rows, 2 * HEIGHT) * 2 - band, _BAND)
-    top, tile, split = (band + within % down) * HEIGHT, within // down // SPLITS, within // down % SPLITS
-    return top, tile, split, split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
+    return (band + within % down) * HEIGHT, within // down
 
 
 @gluon.jit
@@ -46,29 +45,31 @@ def _first_row(tile, half, C: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr, OF_X: gl.constexpr):
+def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.constexpr):
     """One warp copies either the inputs or the weights."""
     BYTES: gl.constexpr = P.inputs * matrix.dtype.element_ty.primitive_bitwidth // 8
-    STEPS: gl.constexpr = (BYTES + tma.ROW_BYTES - 1) // tma.ROW_BYTES
     BOX: gl.constexpr = HEIGHT if OF_X else P.width // 2
     BUFFER_BYTES: gl.constexpr = (HEIGHT if OF_X else P.width) * tma.ROW_BYTES
     rows, items = work
     weights, inputs, full, empty = _addresses(P)
-    half, descriptor = gl.program_id(0) % 2, descriptors + (2 * gl.program_id(0) + OF_X) * tma.DESCRIPTOR_BYTES
+    half, descriptor = (
+        gl.program_id(0) % 2,
+        descriptors + (2 * gl.program_id(0) + OF_X) * tma.DESCRIPTOR_BYTES,
+    )
     draft = full + (2 + OF_X) * tma.DESCRIPTOR_BYTES
     tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, BOX)
     tma.meet_partner()
     targets, turn = inputs if OF_X else weights + half * BOX * tma.ROW_BYTES, 0
     first, last, stride = own_items(items)
     for item in range(first, last, stride):
-        top, tile, _, start, stop = _work(item, rows, STEPS, C, P, SPLITS)
+        top, tile = _work(item, rows, C, P)
         row = top if OF_X else _first_row(tile, half, C, P)
-        for step in range(start, stop):
+        for byte in range(0, BYTES, tma.ROW_BYTES):
             slot = turn % P.buffers
             tma.wait(empty + 8 * slot, (turn // P.buffers & 1) ^ 1)
             tma.expect(full + 8 * slot, BUFFER_BYTES)
             target = targets + slot * BUFFER_BYTES
-            tma.copy(target, descriptor, row, step * tma.ROW_BYTES, full + 8 * slot, not OF_X)
+            tma.copy(target, descriptor, row, byte, full + 8 * slot, not OF_X)
             turn += 1
     # A program must not end while its partner may still arrive at its barriers.
     for late in range(turn, turn + P.buffers):
@@ -76,12 +77,12 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, SPLITS: g
 
 
 @gluon.jit
-def _copy_both(x, weight, descriptors, work, C: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr):
+def _copy_both(x, weight, descriptors, work, C: gl.constexpr, P: gl.constexpr):
     warp = tma.warp_in_group()
     if warp == 0:
-        _copy(weight, descriptors, work, C, P, SPLITS, 0)
+        _copy(weight, descriptors, work, C, P, 0)
     elif warp == 1:
-        _copy(x, descriptors, work, C, P, SPLITS, 1)
+        _copy(x, descriptors, work, C, P, 1)
     else:
         tma.meet_partner()
 
@@ -122,7 +123,9 @@ def _columns(first_row, LAYOUT: gl.constexpr, C: gl.constexpr, P: gl.constexpr):
 def _fetch(tensors, top, first_row, rows, C: gl.constexpr, M: gl.constexpr, P: gl.constexpr):
     """Starts to load a half's scales, and its residual if there is one."""
     _, scale, _, _, residual, _ = tensors
-    fetched = (column_scales(scale, _columns(first_row, gl.BlockedLayout([1], [32], [4], [0]), C, P), C, M, 1.0),)
+    fetched = (
+        column_scales(scale, _columns(first_row, gl.BlockedLayout([1], [32], [4], [0]), C, P), C, M, 1.0),
+    )
     if residual is not None:
         pointers, inside = _half_of(residual, top, first_row, rows, C, P)
         fetched += (gl.load(pointers, inside, 0.0),)
@@ -150,17 +153,9 @@ def _store(y, fetched, top, left, rows, out, C: gl.constexpr, P: gl.constexpr):
 
 
 @gluon.jit
-def _store_split(y, top, tile, split, rows, out, C: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr):
-    """Stores a half of the sums as `linear.sum_splits` takes them. `out` points to that half."""
-    ACROSS: gl.constexpr = (C.ends[2] + P.width - 1) // P.width
-    m, j = top + along(0, 64, y.type.layout, 2), along(1, P.width // 2, y.type.layout, 2)
-    gl.store(out + ((m * ACROSS + tile) * SPLITS + split) * P.width + j, y, m < rows)
-
-
-@gluon.jit
 def _multiply(
     tensors, buffers, work, has_delta,
-    C: gl.constexpr, M: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr, GROUP: gl.constexpr,
+    C: gl.constexpr, M: gl.constexpr, P: gl.constexpr, GROUP: gl.constexpr,
 ):  # fmt: skip
     """Computes 64 rows of each tile. What its end needs from memory arrives while its products run."""
     x_scale, out = tensors[0], tensors[5]
@@ -171,7 +166,7 @@ def _multiply(
     turn = 0
     first, last, stride = own_items(items)
     for item in range(first, last, stride):
-        top, tile, split, start, stop = _work(item, rows, (P.inputs + DEPTH - 1) // DEPTH, C, P, SPLITS)
+        top, tile = _work(item, rows, C, P)
         top, left, right = top + 64 * GROUP, _first_row(tile, 0, C, P), _first_row(tile, 1, C, P)
         x, w = _operands(buffers, turn, P, GROUP)
         running = warpgroup_mma(x, w, gl.zeros((64, P.width), gl.float32, SUMS), use_acc=False, is_async=True)
@@ -179,7 +174,7 @@ def _multiply(
         row_scales = gl.full((64,), 1, gl.float32, m.type.layout) if x_scale is None else gl.load(x_scale + m)
         fetched = _fetch(tensors, top, left, rows, C, M, P)
         other_fetched = _fetch(tensors, top, right, rows, C, M, P)
-        for _ in range(start + 1, stop):
+        for _ in range(DEPTH, P.inputs, DEPTH):
             turn += 1
             x, w = _operands(buffers, turn, P, GROUP)
             running = warpgroup_mma(x, w, running, is_async=True)
@@ -189,25 +184,25 @@ def _multiply(
         _release(turn, P)
         turn += 1
 
-        y, other = gl.split(gl.permute(gl.reshape(sums * row_scales[:, None], 64, 2, P.width // 2), (0, 2, 1)))
+        y, other = gl.split(
+            gl.permute(gl.reshape(sums * row_scales[:, None], 64, 2, P.width // 2), (0, 2, 1))
+        )
         y = _scaled(y, fetched, tensors, top, left, rows, has_delta, C, M, P)
-        if SPLITS > 1:
-            _store_split(y, top, tile, split, rows, out, C, P, SPLITS)
-        elif C.gate is None:
+        if C.gate is None:
             _store(activated(y, C), fetched, top, left, rows, out, C, P)
         other = _scaled(other, other_fetched, tensors, top, right, rows, has_delta, C, M, P)
-        if SPLITS > 1:
-            _store_split(other, top, tile, split, rows, out + P.width // 2, C, P, SPLITS)
-        elif C.gate is None:
+        if C.gate is None:
             _store(activated(other, C), other_fetched, top, right, rows, out, C, P)
         else:
-            _store(gated(y, other, C.gate, C.limit, C.slope) * C.multiplier, fetched, top, left, rows, out, C, P)
+            _store(
+                gated(y, other, C.gate, C.limit, C.slope) * C.multiplier, fetched, top, left, rows, out, C, P
+            )
 
 
 @gluon.jit
 def linear(
     x, x_scale, weight, scale, bias, delta, residual, descriptors, out, rows, items, has_delta,
-    C: gl.constexpr, M: gl.constexpr, P: gl.constexpr, SPLITS: gl.constexpr,
+    C: gl.constexpr, M: gl.constexpr, P: gl.constexpr,
 ):  # fmt: skip
     """As `linear.matmul`. A program stays on its processor and takes `items` in turn."""
     TYPE: gl.constexpr = x.dtype.element_ty
@@ -226,9 +221,9 @@ def linear(
     tensors, work = (x_scale, scale, bias, delta, residual, out), (rows, items)
     gl.warp_specialize(
         [
-            (_multiply, (tensors, buffers, work, has_delta, C, M, P, SPLITS, 0)),
-            (_multiply, (tensors, buffers, work, has_delta, C, M, P, SPLITS, 1)),
-            (_copy_both, (x, weight, descriptors, work, C, P, SPLITS)),
+            (_multiply, (tensors, buffers, work, has_delta, C, M, P, 0)),
+            (_multiply, (tensors, buffers, work, has_delta, C, M, P, 1)),
+            (_copy_both, (x, weight, descriptors, work, C, P)),
         ],
         [4, 4],
         [240, 24],

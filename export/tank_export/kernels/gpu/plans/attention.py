@@ -64,7 +64,7 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
-        own = hopper.decode_tile(op, tiles.target, kind)
+        own = hopper.decode_tile(op, tiles.target)
         tile, source = dict(own or tiles.attention(op, kind)), "hopper.decode" if own else "attention"
         splits = larger(
             1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))

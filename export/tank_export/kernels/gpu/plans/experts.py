@@ -124,6 +124,6 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
             matvec(down, hidden_rows(matvec))
 
     heights = experts.heights(op)
-    r.when(experts.few_rows(routing) + 1 - rows, few)
-    for above, limit in itertools.pairwise((experts.few_rows(routing), *heights)):
+    r.when(experts.few_rows(op) + 1 - rows, few)
+    for above, limit in itertools.pairwise((experts.few_rows(op), *heights)):
         r.when(within(rows, above or 0, limit), partial(grouped, heights[limit]))

@@ -51,7 +51,7 @@ def launch_blocks(
 
 
 def launch_paired(op: ops.Linear, r: Recorder, tiles: Tiles, choice: Choice, /, **arguments: Any) -> None:
-    across = ceil_div(sum(op.out_features), choice.tile["BN"]) * choice.tile["SPLITS"]
+    across = ceil_div(sum(op.out_features), choice.tile["BN"])
     items = ceil_div(arguments["rows"], 2 * paired.HEIGHT.value) * 2 * across
     # This kernel has no registers to spare for a delta that it may not need.
     arguments["delta"] = arguments.get("delta") if op.delta else None

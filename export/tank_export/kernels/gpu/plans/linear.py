@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,7 +16,6 @@ from . import hopper
 from .matrices import Interleave, columns_of, decoding, for_gpu, needs_rounding, rounded_rows, row_products
 
 _WIDENING_TILE = {"BN": 64, "BK": 128}
-Launch = Callable[..., None]
 
 
 def plan(op: ops.Linear, r: Recorder, t: Operands, tiles: Tiles) -> None:
@@ -53,43 +51,43 @@ class _Launcher:
 
     def matmul(self, choice: Choice, above: int, limit: int | None) -> None:
         tile = choice.tile | {"SWAP": swaps(self.op, self.tiles.target, choice.tile)}
-        self._product(self._tiled("linear.matmul", tile), tile, limit, self._inputs(self.op) | self.decoded | tile)
+        self._product("linear.matmul", tile, limit, self._inputs(self.op) | self.decoded | tile)
 
     def widened(self, choice: Choice, above: int, limit: None) -> None:
-        op = self.op
+        op, plain = self.op, replace(self.op, format=WeightFormat(self.op.dtype))
         # This takes no memory in a step that has too few rows for it.
         wide = self.r.scratch(op.dtype, smaller(1, self.rows // (above + 1)), self.outputs, op.in_features)
         span = op.in_features // op.format.stored.segments
         grid = [ceil_div(span, _WIDENING_TILE["BK"]), ceil_div(self.outputs, _WIDENING_TILE["BN"])]
         self.r.launch("linear.widen_matrix", grid, **self.decoded, out=wide, N=self.outputs, **_WIDENING_TILE)
-        plain = replace(op, format=WeightFormat(op.dtype))
-        decoder = decoding(plain, False)
+        decoder, product = decoding(plain, False), self.tiles.choices(plain)[None]
         given = self._inputs(op) | {"weight": wide, "C": self.columns._replace(alternate=1)}
         given |= {"M": decoder["M"]} if op.format.group else {"scale": self.t.scale0, "M": self.decoded["M"]}
-        if (product := self.tiles.many_rows(plain)).kernel == "paired":
-            launch = partial(hopper.launch_paired, plain, self.r, self.tiles, product)
+        if product.kernel == "paired":
+            hopper.launch_paired(plain, self.r, self.tiles, product, **self.finish | given)
         else:
-            launch = partial(self._tiled("linear.matmul", product.tile), SWAP=False, **decoder, **product.tile)
-        self._product(launch, product.tile, None, given)
+            self._product(
+                "linear.matmul", product.tile, None, decoder | given | product.tile | {"SWAP": False}
+            )
 
     def few_rows(self, choice: Choice, above: int, limit: int | None) -> None:
         op = self.op.with_wide_inputs()
         arguments = (
             self._inputs(op, hopper.interleave(op, choice)) | self.stored | hopper.constants(op, choice)
         )
-        self._product(self._tiled("hopper.products.linear", choice.tile), choice.tile, limit, arguments)
+        self._product("hopper.products.linear", choice.tile, limit, arguments)
 
     many_rows = few_rows
 
     def blocks(self, choice: Choice, above: int, limit: None) -> None:
-        arguments: dict[str, Any] = self._inputs(self.op) | self.stored | self.finish
+        arguments: dict[str, Any] = self._inputs(self.op, many=True) | self.stored | self.finish
         hopper.launch_blocks(self.op, self.r, self.tiles, choice, ceil_div(self.rows, 128), **arguments)
 
     def paired(self, choice: Choice, above: int, limit: int | None) -> None:
-        launch = partial(hopper.launch_paired, self.op, self.r, self.tiles, choice)
-        self._product(launch, choice.tile, limit, self._inputs(self.op) | self.stored | {"M": self.decoded["M"]})
+        arguments: dict[str, Any] = self._inputs(self.op, many=True) | self.stored | self.finish
+        hopper.launch_paired(self.op, self.r, self.tiles, choice, **arguments, M=self.decoded["M"])
 
-    def _inputs(self, op: ops.Linear, interleave: Interleave = None) -> dict[str, Buffer]:
+    def _inputs(self, op: ops.Linear, interleave: Interleave = None, many: bool = False) -> dict[str, Buffer]:
         if not (interleave or needs_rounding(op)):
             return {"x": self.t.x}
         given = {
@@ -97,20 +95,16 @@ class _Launcher:
             for name in ("x", "norm", "order", "input_scale")
             if name in op.inputs()
         }
-        return rounded_rows(op, self.r, self.tiles, self.rows, interleave, **given)
+        return rounded_rows(op, self.r, self.tiles, self.rows, interleave, many=many, **given)
 
-    def _tiled(self, source: str, tile: Tile) -> Launch:
-        """For a kernel that has a program for each tile and each split of K."""
-        grid = [ceil_div(self.rows, tile["BM"]), ceil_div(self.outputs, tile["BN"]), tile["SPLITS"]]
-        return partial(self.r.launch, source, grid)
-
-    def _product(self, launch: Launch, tile: Tile, limit: int | None, arguments: dict[str, Any]) -> None:
+    def _product(self, source: str, tile: Tile, limit: int | None, arguments: dict[str, Any]) -> None:
         r, rows, splits, across = self.r, self.rows, tile["SPLITS"], ceil_div(self.outputs, tile["BN"])
+        grid = [ceil_div(rows, tile["BM"]), across, splits]
         if splits == 1:
-            launch(**self.finish | arguments)
+            r.launch(source, grid, **self.finish | arguments)
             return
         assert limit, "Splitting K needs a bounded number of rows."
         partials = r.scratch("f32", smaller(rows, limit), across * splits * tile["BN"])
-        launch(**arguments, out=partials, rows=rows, has_delta=0, C=self.columns)
+        r.launch(source, grid, **arguments, out=partials, rows=rows, has_delta=0, C=self.columns)
         sizes = {"BM": 8, "BN": tile["BN"], "SPLITS": splits, "WARPS": 4}
         r.launch("linear.sum_splits", [ceil_div(rows, 8), across], partials=partials, **self.finish, **sizes)

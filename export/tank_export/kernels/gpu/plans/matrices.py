@@ -84,7 +84,7 @@ def needs_rounding(op: ops.Linear) -> bool:
 
 def rounded_rows(
     op: ops.Linear, r: Recorder, tiles: Tiles, rows: Size, interleave: Interleave, sharing: int = 1,
-    **given: Buffer | None,
+    many: bool = False, **given: Buffer | None,
 ) -> dict[str, Buffer]:  # fmt: skip
     """Gives `x` as the tensor cores take it, and `x_scale` if it is fp8. `given` are the inputs."""
     width = -(-op.in_features // 128) * 128 if interleave else op.in_features
@@ -95,6 +95,9 @@ def rounded_rows(
     if interleave == FEW_ROWS_ORDER:
         # With few rows the time is one program's latency, which more warps shorten.
         sizes["WARPS"] = min(16, 4 * sizes["WARPS"])
+    elif many:
+        # With `many` rows it is bandwidth, and small programs keep more of their loads in flight.
+        sizes["WARPS"] = min(sizes["WARPS"], max(4, sizes["BLOCK"] // 4096))
     r.launch(
         "linear.round_rows", [rows], ("out", "out_scale"),
         **given, out=rounded["x"], out_scale=rounded.get("x_scale"),

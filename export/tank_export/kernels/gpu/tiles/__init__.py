@@ -116,22 +116,27 @@ class Tiles:
         if hopper.takes_codes(op, self.target):
             choices |= hopper.code_choices(op)
         else:
-            if op.format.group:
+            if self.takes_few_codes(op):
+                choices |= {limit: hopper.few_rows(op, limit) for limit in (8, hopper.FEW_ROWS)}
+            elif op.format.group:
                 # Two rows share the decoding, which is most of the work. Other formats gain nothing by that.
                 choices[2] = choices[1]
             elif hopper.takes_few_fp8_rows(op, self.target):
                 choices[8] = hopper.few_rows(op, 8)
-            choices |= {limit: Choice("matmul", tile) for limit, tile in self._matmuls(op).items()}
+            choices |= {
+                n: Choice("matmul", tile) for n, tile in self._matmuls(op).items() if n not in choices
+            }
         if widens(op):
             choices[None] = Choice("widened", {})
         elif hopper.takes_blocks(op, self.target):
             choices[None] = hopper.BLOCKS
         elif hopper.takes_pairs(op, self.target):
-            choices[None] = hopper.paired()
+            return hopper.with_pairs(op, self.target, choices)
         return choices
 
-    def many_rows(self, op: Linear) -> Choice:
-        return self.choices(op)[None]
+    def takes_few_codes(self, op: Linear) -> bool:
+        """Hopper's kernel for a few rows of codes in groups needs only `mma`, which every NVIDIA target has."""
+        return self.inline_ptx and bool(op.format.group) and op.dtype != "f32"
 
     def wide_rows(self, op: Linear) -> int:
         """The most rows that it multiplies without rounding them to fp8."""
@@ -225,6 +230,9 @@ class Tiles:
                 "SPLITS": 1,
                 "WARPS": 4,
             }
+        if sum(op.out_features) <= 256:
+            # So few columns, as a router has, make enough programs only with the smallest tiles.
+            limit = 16
         wide_enough = sum(op.out_features) >= 128 * 64
         height, width = {16: (16, 32), 64: (64, 64 if wide_enough else 32), 256: (64, 64), None: (128, 128)}[
             limit

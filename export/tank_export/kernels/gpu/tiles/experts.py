@@ -10,9 +10,10 @@ from sharktank_like.tensors import DTYPES
 from . import Choice, Tile, Tiles, hopper, operand_dtype
 
 
-def few_rows(routing: ops.Routing) -> int:
-    """Up to this many rows seldom share an expert, so each choice is a mat-vec."""
-    return max(1, routing.experts // (4 * routing.chosen))
+def few_rows(op: ops.Experts) -> int:
+    """Up to this many rows seldom share an expert, so each choice is a mat-vec. That decodes codes slowly."""
+    most = max(1, op.routing.experts // (4 * op.routing.chosen))
+    return min(most, 4) if any(form.group for form in op.formats) else most
 
 
 def heights(op: ops.Experts) -> dict[int | None, int]:
@@ -40,7 +41,9 @@ def heights_within(height: int) -> tuple[int, ...]:
 
 
 def product(tiles: Tiles, linear: ops.Linear, height: int) -> Choice:
-    if hopper.takes_codes(linear, tiles.target):
+    if hopper.takes_codes(linear, tiles.target) or (
+        height <= hopper.FEW_ROWS and tiles.takes_few_codes(linear)
+    ):
         return hopper.expert_choice(height)
     if height == 128 and hopper.takes_blocks(linear, tiles.target):
         return hopper.BLOCKS

@@ -35,18 +35,33 @@ def takes_blocks(op: ops.Linear, target: Target) -> bool:
 
 def takes_pairs(op: ops.Linear, target: Target) -> bool:
     """The tensor cores must take the weights as they are stored, and the TMA needs rows of whole vectors."""
-    form = op.format
+    form, narrow = op.format, sum(op.out_features) <= 256
     plain = form.storage == (op.dtype if form.activations == "wide" else "fp8_fn") and not form.block
-    return target.warpgroups and plain and form.storage != "f32" and op.in_features % 16 == 0
+    return target.warpgroups and plain and form.storage != "f32" and op.in_features % 16 == 0 and not narrow
 
 
-def paired(width: int = 256, splits: int = 1) -> Choice:
-    return Choice("paired", {"BN": width, "BUFFERS": 1536 // (128 + width), "SPLITS": splits, "WARPS": 4})
+def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
+    """Gives `paired` the rows that fill the chip with its tiles. Narrower tiles fill it sooner."""
+
+    def paired(width: int) -> Choice:
+        return Choice("paired", {"BN": width, "BUFFERS": 1536 // (128 + width), "WARPS": 4})
+
+    outputs = sum(op.out_features)
+    kept = {limit: choice for limit, choice in choices.items() if limit}
+    if outputs >= 128 * target.processors:
+        kept = {limit: choice for limit, choice in kept.items() if limit <= 128}
+    if (one_wave := target.processors // math.ceil(outputs / 128) // 2 * 256) > max(kept):
+        kept[one_wave] = paired(128)
+    return {**kept, None: paired(256)}
 
 
 def code_choices(op: ops.Linear) -> Choices:
-    few: Choices = {limit: few_rows(op, limit) for limit in (8, FEW_ROWS)}
-    return few | {limit: _many_rows(op, limit) for limit in (32, 64, 128, 256, None)}
+    """A wide matrix has enough tiles for `wgmma` to pay from 9 rows on."""
+    few = (8,) if sum(op.out_features) > 16384 else (8, FEW_ROWS)
+    return {
+        limit: few_rows(op, limit) if limit and limit in few else _many_rows(op, limit)
+        for limit in (8, FEW_ROWS, 32, 64, 128, 256, None)
+    }
 
 
 def few_rows(op: ops.Linear, height: int) -> Choice:
@@ -62,8 +77,10 @@ def _many_rows(op: ops.Linear, limit: int | None) -> Choice:
     """K is split until there are about as many programs as fit the chip at once."""
     height = min(limit or 128, 128)
     programs = math.ceil(sum(op.out_features) / 64) * ((limit or 2**20) // height)
-    splits = power_below(min((512 if height < 128 else 256) // programs, op.in_features // 512, 8))
-    buffers = 3 if limit in (64, 128) else 2
+    splits = power_below(
+        min((1024 if height == 16 else 512 if height < 128 else 256) // programs, op.in_features // 512, 8)
+    )
+    buffers = 3 if limit in (16, 64, 128) else 2
     return Choice("many_rows", {"BM": height, "BN": 64, "BUFFERS": buffers, "WARPS": 4, "SPLITS": splits})
 
 
@@ -73,7 +90,7 @@ def expert_choice(height: int) -> Choice:
     return Choice("many_rows", {"BN": 64, "BUFFERS": 2, "WARPS": 4})
 
 
-def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile | None:
+def decode_tile(op: ops.Attention, target: Target) -> Tile | None:
     """None if the kernel does not take this op. Wider heads, or more of them, would not fit its registers."""
     fits = op.head_dim in (64, 128) and op.heads <= 16 * op.kv_heads and op.cache.page_size % 16 == 0
     if not (target.warpgroups and fits) or "f32" in (op.dtype, op.cache.dtype):
@@ -85,7 +102,9 @@ def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile | None:
 def latent_tile(op: ops.LatentAttention, target: Target) -> Tile | None:
     """None if the kernel does not take this op. Every published model has these sizes."""
     piece = math.gcd(op.cache.page_size, 64)
-    fits = (op.latent_dim, op.rope_dim) == (512, 64) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
+    fits = (
+        (op.latent_dim, op.rope_dim) == (512, 64) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
+    )
     if not (target.warpgroups and fits) or op.picked:
         return None
     return {"PIECE": piece, "COPY_REGISTERS": 96, "WARPS": 4}

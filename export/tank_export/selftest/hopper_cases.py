@@ -1,0 +1,32 @@
+"""Ops that are large enough to reach the kernels that only Hopper has."""
+
+from __future__ import annotations
+
+from sharktank_like import ops
+from sharktank_like.formats import WeightFormat
+
+from .cases import NORM, groups
+
+
+def linear_ops() -> dict[str, ops.Linear]:
+    """No size is a whole number of tiles. The widest give a program several of them."""
+    fp8, static = (
+        WeightFormat("fp8_fn", *each) for each in (("row", None, "pow2"), ("tensor", None, "static"))
+    )
+    return {
+        "wide fp8 gated": ops.Linear(656, (8456, 8456), fp8, "bf16", "bf16", NORM, gate="silu"),
+        "wide fp8": ops.Linear(48, (16384, 300, 230), static, "f16", "f16", bias="f32", residual=True),
+        "wide q4_k": ops.Linear(1024, (8200, 8200), groups("q4_k"), "f16", "f16", NORM, gate="gelu_tanh"),
+        "wide fp6": ops.Linear(336, (520,), WeightFormat("fp6", "row"), "bf16", "f32", multiplier=0.3),
+        "wide bf16": ops.Linear(528, (600,), WeightFormat("bf16"), "bf16", "bf16", residual=True, delta=True),
+    }
+
+
+def attention_ops() -> dict[str, ops.PagedAttention]:
+    fp8, plain = ops.KvCache("fp8_fn", 2, 16, scales=1), ops.KvCache("bf16", 2, 32)
+    softmax, qkv = ops.Softmax(0.12, 0, "f32"), ops.Qkv(64)
+    return {
+        "64 in fp8": ops.Attention(16, 2, 64, "bf16", qkv, softmax, fp8),
+        "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
+        "latent 512 in fp8": ops.LatentAttention(70, 512, 32, 64, 16, "bf16", fp8, "bf16", 0.06, NORM),
+    }
