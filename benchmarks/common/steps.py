@@ -51,9 +51,11 @@ def prefill_time(model: Model, length: int) -> Milliseconds:
     return repeated(lambda: start(model, 1, length, 1), *(7, 2) if length <= 2048 else (3, 1))
 
 
-def step_time(model: Model, batch: int, **options: Any) -> Milliseconds:
-    generations = start(model, batch, CONTEXT, None, **options)
-    figure = repeated(model.engine.step, STEPS, 4)
+def step_time(
+    model: Model, batch: int, context: int = CONTEXT, steps: int = STEPS, **options: Any
+) -> Milliseconds:
+    generations = start(model, batch, context, None, **options)
+    figure = repeated(model.engine.step, steps, 4)
     if ended := [each for each in generations if each.finish_reason]:
         sys.exit(f"A request ended: {ended[0].error}")
     model.engine.abort(*generations)

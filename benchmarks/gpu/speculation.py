@@ -1,11 +1,11 @@
 """What a round of speculation costs on this GPU, beside a plain step.
 
-    python -m benchmarks.gpu.speculation FOLDER [--build-only TARGET]
+    python -m benchmarks.gpu.speculation FOLDER [BUNDLE ...] [--build-only TARGET]
 
-FOLDER holds the Llama-3.1-8B shape in fp8, and an EAGLE-3 head of the shape that is published for it. They
-are built if they are missing, which needs the compiler. Weights are seeded, so they say nothing of how many
-proposals a real head gets accepted: this times rounds, at a context of 1,024. A reply made with proposals
-that are mostly right is first scored alone, as in throughput.py.
+FOLDER holds the Llama-3.1-8B shape in fp8 and in Q4_K_M, each with an EAGLE-3 head of the published shape.
+They are built if they are missing, which needs the compiler. Weights are seeded, so they say nothing of how
+many proposals a real head gets accepted: this times rounds, at a context of 1,024. A reply made with
+proposals that are right is first scored alone, as in throughput.py.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from pathlib import Path
 import tank_runtime
 from benchmarks.common.gpu_bundles import chosen_bundles
 from benchmarks.common.steps import RANDOM, step_time
+from benchmarks.gpu.steps import SHAPES
 from benchmarks.serving import throughput
 from tank_runtime.engine.speculation import Proposer, Speculation, Speculator
 
@@ -25,6 +26,7 @@ HEAD = {
     "model_type": "llama", "vocab_size": 128256, "draft_vocab_size": 32000, "hidden_size": 4096,
     "intermediate_size": 14336, "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 8,
 }  # fmt: skip
+CHECKING_GOALS = {"fp8-kv": 1.12, "q4_k_m": 1.35}
 
 
 class Replay(Proposer):
@@ -42,6 +44,9 @@ class Replay(Proposer):
 def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
     """Checks replies with the head's proposals, and with ones that are mostly right. Returns the latter's."""
     prompt = RANDOM.integers(model.vocab_size, size=200).tolist()
+    # Seeded weights leave near ties, which a step of one row and a step of five would break differently.
+    replay = model.engine.speculation = Speculator(Replay([]), 4)
+    replay.draft_budget = None
     plain = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
     replay = Speculator(Replay(prompt + plain), 4)
     for speculation in (with_head, replay):
@@ -49,12 +54,18 @@ def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
         reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
         counts, error = speculation.counts, throughput.token_error(model, prompt, reply)
         same = next((i for i, token in enumerate(reply) if token != plain[i]), len(reply))
-        print(f"{counts.accepted} of {counts.proposed} accepted, the first {same} tokens as without")
+        print(
+            f"{counts.accepted} of {counts.proposed} accepted, the first {same} tokens as before"
+        )
         if error > throughput.TOLERANCE or not counts.proposed:
             sys.exit(f"The reply is wrong: its token error is {error:.3f}.")
-    if not replay.counts.accepted:
-        sys.exit("No proposal was accepted.")
+    if replay.counts.accepted < 50:
+        sys.exit("Too few of the right proposals were accepted.")
     return replay
+
+
+def head_of(bundle: Path) -> Path:
+    return bundle.with_name(f"{bundle.name}-eagle3")
 
 
 def build_head(bundle: Path, head: Path) -> None:
@@ -66,13 +77,13 @@ def build_head(bundle: Path, head: Path) -> None:
 
 
 def measure(bundle: Path) -> None:
-    model = tank_runtime.load(bundle, 200, random_weights=0, speculate=bundle.with_name("eagle3"))
+    model = tank_runtime.load(bundle, 200, random_weights=0, speculate=head_of(bundle))
     engine, with_head = model.engine, model.engine.speculation
     engine.speculation = Speculation()
     plain = step_time(model, 1).median
-    print(f"a plain step: {plain:.2f} ms")
+    print(f"{bundle.name}, a plain step: {plain:.2f} ms")
     for name, speculation, ahead, counts, goal in (
-        ("checking", check(model, with_head), False, (1, 4, 7), "1.12 for 4"),
+        ("checking", check(model, with_head), False, (1, 4, 7), f"{CHECKING_GOALS[bundle.name]} for 4"),
         ("EAGLE-3, waiting for the host, with", with_head, False, (3,), "none"),
         ("EAGLE-3 with", with_head, True, (2, 3, 4), "1.3 for 3"),
     ):
@@ -85,10 +96,10 @@ def measure(bundle: Path) -> None:
 
 def main() -> None:
     def add_head(bundle: Path) -> None:
-        if not (head := bundle.with_name("eagle3")).exists():
+        if not (head := head_of(bundle)).exists():
             build_head(bundle, head)
 
-    builds = {"fp8-kv": ("llama-3.1-8b", {"quant": "fp8", "kv_dtype": "fp8"})}
+    builds = {name: (SHAPES[name].preset, SHAPES[name].options) for name in CHECKING_GOALS}
     for bundle in chosen_bundles(__doc__, builds, add_head):
         measure(bundle)
 

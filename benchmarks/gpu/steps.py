@@ -55,16 +55,14 @@ SHAPES = {
         {1: None, 2: 2.5, 4: 2.6, 16: 3.4, 64: None},
         {2048: None},
     ),
-    "q4_k_m": Shape(
-        f"{LLAMA}-q4_k_m", {}, {1: 2.4, 2: 3.0, 4: 3.2, 8: None, 16: 4.2, 17: None, 64: 8.5}, {2048: None}
-    ),
-    "qwen3-30b-a3b": Shape(
-        "qwen3-30b-a3b-q4_k", {}, {1: None, 2: None, 4: None, 5: None, 16: 7.5}, {2048: 50}
-    ),
+    "q4_k_m": Shape(f"{LLAMA}-q4_k_m", {}, {1: 2.4, 2: 3.0, 4: 3.2, 8: None, 16: 4.2, 64: 8.5}, {2048: None}),
+    "qwen3-30b-a3b": Shape("qwen3-30b-a3b-q4_k", {}, {1: None, 2: None, 4: None, 16: 7.5}, {2048: 50}),
     "gpt-oss-20b": Shape("gpt-oss-20b", {}, {1: None, 2: None, 4: None, 16: None, 64: None}, {2048: None}),
-    "gpt-oss-120b": Shape("gpt-oss-120b", {}, {1: None, 4: None, 8: None, 9: None, 16: 13}, {2048: 75}),
+    "gpt-oss-120b": Shape("gpt-oss-120b", {}, {1: None, 4: None, 8: None, 16: 13}, {2048: 75}),
 }
 PAGES = 2400
+#: These lie on both sides of each change of kernel.
+NEIGHBOURS = (1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256)
 
 
 def report(label: str, figure: Milliseconds, goal: float | None = None) -> None:
@@ -107,21 +105,26 @@ def time_llama_cpp(programs: Path, file: str, batches: list[int]) -> None:
             print(f"llama.cpp, batch {run['pl']}: {1e3 * run['t_tg'] / run['tg']:.2f} ms", flush=True)
 
 
+def compare_neighbours(name: str, model: Model) -> None:
+    """No step should be slower than one with more rows. A short context leaves the products to decide."""
+    steps = {batch: step_time(model, batch, context=8, steps=5).median for batch in NEIGHBOURS}
+    print(f"{name}, context 8:", ", ".join(f"{batch}: {took:.2f}" for batch, took in steps.items()))
+    excess, fewer, more = max((steps[a] / steps[b] - 1, a, b) for a, b in itertools.combinations(steps, 2))
+    print(f"{name}: batch {fewer} against batch {more} is the worst pair, at {excess:+.1%}", flush=True)
+
+
 def time_shape(name: str, model: Model) -> None:
-    shape, steps = SHAPES[name], {}
+    shape = SHAPES[name]
     for batch, goal in shape.batches.items():
-        steps[batch] = step_time(model, batch)
-        report(f"{name}, batch {batch}", steps[batch], goal)
-    for fewer, more in itertools.pairwise(steps):
-        if steps[fewer].median > steps[more].median:
-            print(f"{name}: batch {fewer} is slower than batch {more}")
+        report(f"{name}, batch {batch}", step_time(model, batch), goal)
+    compare_neighbours(name, model)
     for length, goal in shape.prompts.items():
         report(f"{name}, prefill of {length:,}", prefill_time(model, length), goal)
 
 
 def measure(bundle: Path) -> None:
     name = bundle.name
-    model = tank_runtime.load(bundle, PAGES, prefix_cache=False, random_weights=agreement.SEED)
+    model = tank_runtime.load(bundle, PAGES, max_batch=256, prefix_cache=False, random_weights=agreement.SEED)
     if name != "gpt-oss-120b":
         eager, tensors = agreement.eager_model(bundle, model.manifest, SHAPES[name].preset)
         if not agreement.check(model, eager, tensors).passed:

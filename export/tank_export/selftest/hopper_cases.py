@@ -5,7 +5,7 @@ from __future__ import annotations
 from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
 
-from .cases import NORM, groups
+from .cases import LONG_BATCH, NORM, Operands, attention_operands, groups
 
 
 def linear_ops() -> dict[str, ops.Linear]:
@@ -16,7 +16,9 @@ def linear_ops() -> dict[str, ops.Linear]:
     return {
         "wide fp8 gated": ops.Linear(656, (8456, 8456), fp8, "bf16", "bf16", NORM, gate="silu"),
         "wide fp8": ops.Linear(48, (16384, 300, 230), static, "f16", "f16", bias="f32", residual=True),
-        "wide q4_k": ops.Linear(1024, (8200, 8200), groups("q4_k"), "f16", "f16", NORM, gate="gelu_tanh"),
+        "wide int4": ops.Linear(
+            1024, (8208, 8208), groups("int4", 128), "f16", "f16", NORM, gate="gelu_tanh"
+        ),
         "wide fp6": ops.Linear(336, (520,), WeightFormat("fp6", "row"), "bf16", "f32", multiplier=0.3),
         "wide bf16": ops.Linear(528, (600,), WeightFormat("bf16"), "bf16", "bf16", residual=True, delta=True),
     }
@@ -30,3 +32,9 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
         "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
         "latent 512 in fp8": ops.LatentAttention(70, 512, 32, 64, 16, "bf16", fp8, "bf16", 0.06, NORM),
     }
+
+
+def many_single_rows(op: ops.Attention) -> Operands:
+    """Takes each row of a long batch alone, so that the programs outnumber the processors."""
+    operands = attention_operands(op, LONG_BATCH)
+    return operands | {"decode_rows": len(operands["rows"]) + 1}

@@ -101,11 +101,8 @@ def problems(used: Iterable[ops.Op], tiles: Tiles) -> Iterator[Problem]:
                 "batch": grid(BN=[32, 64, 128], WARPS=[1, 2, 4], STAGES=[2, 3, 5], PROGRAMS=[512, 1024]),
                 "prefill": [tile for tile in flash if tile["BM"] >= 16 * tile["WARPS"]],
             }.items():
-                if (
-                    hopper.attention_tile(op, target)
-                    if kernel == "prefill"
-                    else hopper.decode_tile(op, target)
-                ):
+                takes = hopper.attention_tile if kernel == "prefill" else hopper.takes_single_rows
+                if takes(op, target):
                     continue
                 candidates = [tiles.attention(op, kernel), *candidates]
                 yield Problem(attention_key(op, kernel), op, ATTENTION_WORK[kernel], candidates)

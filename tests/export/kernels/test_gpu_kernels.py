@@ -23,7 +23,7 @@ from tank_export.kernels.gpu.backend import GpuBackend
 from tank_export.kernels.gpu.objects import argument_sizes, code_object
 from tank_export.kernels.gpu.tiles import Tiles, linear_key
 from tank_export.lowering.hal import kernels_of
-from tank_export.selftest import cases
+from tank_export.selftest import cases, hopper_cases
 from tank_export.targets import TARGETS
 from tank_runtime.errors import CompileError, DeviceError, OptionError
 from tank_runtime.machine import drivers, hardware
@@ -184,13 +184,35 @@ def test_a_target_that_cannot_read_the_codes_is_refused_and_the_bundle_stays_who
 def test_hopper_s_fp8_tiles_grow_with_the_rows(width):
     op = ops.Linear(4096, (width,), WeightFormat("fp8_fn", "row", activations="dynamic"), "bf16", "bf16")
     choices = Tiles(TARGETS["sm_90"]).choices(op)
-    products = {limit: choice.tile for limit, choice in choices.items() if choice.kernel == "matmul"}
+    products = {
+        limit: (choice.tile.get("BM", 128), choice.tile["BN"])
+        for limit, choice in choices.items()
+        if choice.kernel in ("matmul", "paired")
+    }
     *limits, last = products
-    areas = [tile["BM"] * tile["BN"] for tile in products.values()]
+    areas = [height * across for height, across in products.values()]
     assert last is None and limits == sorted(limits) and areas == sorted(set(areas))
     for limit in limits:
-        tile = products[limit]
-        assert limit == tile["BM"] or limit // tile["BM"] * -(-width // tile["BN"]) <= 132
+        height, across = products[limit]
+        assert limit == height or limit // height * -(-width // across) <= 132
+
+
+def test_a_paired_product_asks_for_its_cluster_and_finds_its_buffers_at_the_first_address():
+    backend = GpuBackend(TARGETS["sm_90"])
+    kernels = kernels_of([hopper_cases.linear_ops()["wide fp8"]], backend)
+    (compiled,) = (backend.compile_kernel(each) for each in kernels if each.source == "hopper.paired.linear")
+    assert ".reqnctapercluster 2" in compiled.asm["ptx"] and compiled.kernel == compiled.asm["cubin"]
+    # The buffers take over half of what the kernel has, so they come first if all else lies beyond them.
+    offsets = {int(at) for at in re.findall(r"global_smem\+(\d+)", compiled.asm["ptx"])}
+    assert offsets and min(offsets) >= 193 * 1024
+
+
+@pytest.mark.parametrize("name", ["sm_80", "sm_120"])
+def test_other_nvidia_targets_get_the_kernel_for_a_few_rows_of_codes(name):
+    backend = GpuBackend(TARGETS[name])
+    kernels = kernels_of([cases.linear_ops()["q4_k"], cases.expert_ops()["mxfp4"]], backend)
+    codes = [backend.compile_kernel(each).asm["ptx"] for each in kernels if each.source.startswith("hopper.")]
+    assert len(codes) == 4 and all("mma.sync" in code and "wgmma" not in code for code in codes)
 
 
 def test_a_tile_beyond_the_lds_is_refused():

@@ -65,8 +65,6 @@ def split_constants(kernel: Kernel) -> tuple[dict[str, Any], dict[str, int]]:
     constants = {name: _constant(value) for name, value in kernel.constants}
     options = {"num_warps": constants.pop("WARPS", 4), "num_stages": constants.pop("STAGES", 2)}
     constants.pop("CLUSTER", None)
-    if most := constants.pop("REGISTERS", 0):
-        options["maxnreg"] = most
     given = {*dict(kernel.buffers), *kernel.scalars}
     names = triton_function(kernel.source).arg_names
     return {name: constants.get(name) for name in names if name not in given} | constants, options

@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..attention import FLOOR, LOG2_E, key_offsets, kv_scales, own_pages, query_heads
 from .flash import masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
-from .operands import left_operand, packed, widened
+from .operands import left_operand, packed, widened_rows
 from .ring import REGISTERS, await_empty, await_full, new_ring, publish, release
 
 
@@ -64,8 +64,7 @@ def _store_widened(ring, turn, codes):
     tile, full = await_empty(ring, turn)
     PIECE: gl.constexpr = tile.shape[0] // len(codes)
     for i in gl.static_range(len(codes)):
-        words = gl.join(codes[i].to(gl.int32), (codes[i] >> 32).to(gl.int32))
-        tile.slice(i * PIECE, PIECE).store(gl.reshape(widened(words, gl.float16), PIECE, tile.shape[1]))
+        tile.slice(i * PIECE, PIECE).store(widened_rows(codes[i]))
     publish(full)
 
 

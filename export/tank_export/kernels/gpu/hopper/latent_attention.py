@@ -1,7 +1,7 @@
-"""Latent attention for runs of rows. A program has 64 *pairs* of a row and a head, which all read the same keys.
+"""Latent attention for runs of rows. A program has 64 *pairs* of a row and a head, which read the same keys.
 
-One warpgroup copies pages. The sums of 512 columns do not fit the registers of another, so two have half each.
-The first of those also computes the scores, and passes the softmax's weights to the second.
+One warpgroup copies pages. The sums of 512 columns do not fit one warpgroup's registers, so two have half
+each. The first of those also computes the scores, and passes the softmax's weights to the second.
 """
 
 from triton.experimental import gluon
@@ -12,7 +12,7 @@ from ..attention import FLOOR, LOG2_E
 from ..latent_attention import held_vector, operand, rotated
 from .flash import masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
-from .operands import widened
+from .operands import widened_rows
 from .ring import await_empty, await_full, new_ring, publish, release
 
 #: The pairs of a program, and the keys of a tile.
@@ -24,16 +24,15 @@ def _copy_piece(target, vectors, count, S: gl.constexpr):
     """Of a piece's vectors, `count` are held. The others may be NaN, and become zeros."""
     PIECE: gl.constexpr = target.shape[0]
     WIDTH: gl.constexpr = target.shape[1]
-    if vectors.dtype.element_ty.is_fp8():
-        words = tile_pointers(vectors.to(gl.pointer_type(gl.int64)), PIECE, WIDTH // 8, S.vector_dim // 8, 1)
-        codes = gl.load(words, along(0, PIECE, words.type.layout, 2) < count, 0)
-        codes = gl.join(codes.to(gl.int32), (codes >> 32).to(gl.int32))
-        target.store(gl.reshape(widened(codes, gl.float16), PIECE, WIDTH))
+    EACH: gl.constexpr = 8 if vectors.dtype.element_ty.is_fp8() else 1
+    if EACH > 1:
+        vectors = vectors.to(gl.pointer_type(gl.int64))
+    pointers = tile_pointers(vectors, PIECE, WIDTH // EACH, S.vector_dim // EACH, 8 // EACH)
+    held = along(0, PIECE, by_rows(WIDTH // EACH, 8 // EACH, 4), 2) < count
+    if EACH > 1:
+        target.store(widened_rows(gl.load(pointers, held, 0)))
     else:
-        pointers = tile_pointers(vectors, PIECE, WIDTH, S.vector_dim, 8)
-        async_copy.async_copy_global_to_shared(
-            target, pointers, along(0, PIECE, pointers.type.layout, 2) < count
-        )
+        async_copy.async_copy_global_to_shared(target, pointers, held)
 
 
 @gluon.jit

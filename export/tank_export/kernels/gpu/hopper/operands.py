@@ -1,4 +1,4 @@
-"""Carries a left operand of `wgmma` from one turn of a loop to the next.
+"""Operands of the tensor cores as 32-bit words, in which form a loop can carry them from turn to turn.
 
 Triton would keep each 16-bit element in a register of its own there, and spend an instruction on each.
 """
@@ -50,3 +50,10 @@ def widened(words, TYPE: gl.constexpr):
         1,
     )
     return gl.join(gl.join(a, c), gl.join(b, d)).to(TYPE, bitcast=True)
+
+
+@gluon.jit
+def widened_rows(codes):
+    """Rows of fp8 codes, eight to an element, as f16."""
+    words = gl.join(codes.to(gl.int32), (codes >> 32).to(gl.int32))
+    return gl.reshape(widened(words, gl.float16), codes.shape[0], 8 * codes.shape[1])

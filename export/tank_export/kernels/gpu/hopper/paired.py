@@ -106,9 +106,10 @@ def _half_of(tensor, top, left, rows, C: gl.constexpr, P: gl.constexpr):
     """Points to a warpgroup's half of a tile in the output or the residual, and says what lies inside it."""
     WIDTH: gl.constexpr = C.ends[2] if C.gate is None else C.ends[0]
     pointers = tile_pointers(tensor + (top.to(gl.int64) * WIDTH + left), 64, P.width // 2, WIDTH, 8)
-    inside = along(0, 64, pointers.type.layout, 2) < rows - top
+    LAYOUT: gl.constexpr = pointers.type.layout
+    inside = along(0, 64, LAYOUT, 2) < rows - top
     if WIDTH % P.width != 0:
-        inside &= left + along(1, P.width // 2, pointers.type.layout, 2) < WIDTH
+        inside &= left + along(1, P.width // 2, LAYOUT, 2) < WIDTH
     return pointers, inside
 
 

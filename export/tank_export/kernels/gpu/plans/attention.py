@@ -35,7 +35,7 @@ def _shape(op: ops.Attention) -> Shape:
 def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows = t.rows.shape[0]
     decode_rows, stored = single_rows_of(rows, t.decode_rows)
-    shape = _shape(op)
+    shape, on_hopper = _shape(op), hopper.takes_single_rows(op, tiles.target)
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
 
@@ -64,16 +64,16 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
-        own = hopper.decode_tile(op, tiles.target)
-        tile, source = dict(own or tiles.attention(op, kind)), "hopper.decode" if own else "attention"
+        tile = hopper.decode_tile(op, tiles.target, kind) if on_hopper else dict(tiles.attention(op, kind))
         splits = larger(
             1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
         )
         partials = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
-            f"{source}.decode", [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
+            "hopper.decode.decode" if on_hopper else "attention.decode",
+            [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
             q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
-            stored=stored, GROUP=max(8 if own else 16, next_power_of_2(op.heads // op.kv_heads)),
+            stored=stored, GROUP=max(8 if on_hopper else 16, next_power_of_2(op.heads // op.kv_heads)),
             **shared, **tile,
         )  # fmt: skip
         merge = {"partials": partials, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
@@ -88,5 +88,8 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.when(rows - decode_rows, runs)
     # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
     spare = _FEW_KEYS // op.cache.page_size * op.cache.parts - t.pages.shape[0]
+    if on_hopper:
+        # There it matters whether each row's KV head gets a processor of its own.
+        spare = tiles.target.processors // op.kv_heads - decode_rows
     r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
     r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))

@@ -135,7 +135,7 @@ class Tiles:
         return choices
 
     def takes_few_codes(self, op: Linear) -> bool:
-        """Hopper's kernel for a few rows of codes in groups needs only `mma`, which every NVIDIA target has."""
+        """Hopper's kernel for a few rows of codes needs only `mma`, which every NVIDIA target has."""
         return self.inline_ptx and bool(op.format.group) and op.dtype != "f32"
 
     def wide_rows(self, op: Linear) -> int:

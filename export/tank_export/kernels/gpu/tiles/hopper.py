@@ -56,8 +56,8 @@ def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
 
 
 def code_choices(op: ops.Linear) -> Choices:
-    """A wide matrix has enough tiles for `wgmma` to pay from 9 rows on."""
-    few = (8,) if sum(op.out_features) > 16384 else (8, FEW_ROWS)
+    """A wide matrix has enough tiles for `wgmma` to pay from 9 rows on, if its scales are few."""
+    few = (8,) if sum(op.out_features) > 16384 and op.format.group >= 128 else (8, FEW_ROWS)
     return {
         limit: few_rows(op, limit) if limit and limit in few else _many_rows(op, limit)
         for limit in (8, FEW_ROWS, 32, 64, 128, 256, None)
@@ -90,13 +90,18 @@ def expert_choice(height: int) -> Choice:
     return Choice("many_rows", {"BN": 64, "BUFFERS": 2, "WARPS": 4})
 
 
-def decode_tile(op: ops.Attention, target: Target) -> Tile | None:
-    """None if the kernel does not take this op. Wider heads, or more of them, would not fit its registers."""
+def takes_single_rows(op: ops.Attention, target: Target) -> bool:
+    """Wider heads, or more of them, would not fit the registers of `hopper/decode.py`."""
     fits = op.head_dim in (64, 128) and op.heads <= 16 * op.kv_heads and op.cache.page_size % 16 == 0
-    if not (target.warpgroups and fits) or "f32" in (op.dtype, op.cache.dtype):
-        return None
-    keys = math.gcd(op.cache.page_size, 4096 // (op.head_dim * DTYPES[op.cache.dtype].itemsize), 32)
-    return {"BN": keys, "PROGRAMS": 512, "WARPS": 4}
+    return target.warpgroups and fits and "f32" not in (op.dtype, op.cache.dtype)
+
+
+def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile:
+    """For "decode" a processor has one large program, and for "batch" as many small ones as fit it."""
+    vector = op.head_dim * DTYPES[op.cache.dtype].itemsize
+    read, warps, each = (4096, 8, 1) if kind == "decode" else (2048, 4, 4) if vector <= 128 else (4096, 2, 6)
+    keys = math.gcd(op.cache.page_size, read // vector, 32)
+    return {"BN": keys, "PROGRAMS": each * target.processors, "WARPS": warps}
 
 
 def latent_tile(op: ops.LatentAttention, target: Target) -> Tile | None:
