@@ -54,9 +54,7 @@ def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
         reply = model.generate([prompt], 100, ignore_eos=True)[0].token_ids
         counts, error = speculation.counts, throughput.token_error(model, prompt, reply)
         same = next((i for i, token in enumerate(reply) if token != plain[i]), len(reply))
-        print(
-            f"{counts.accepted} of {counts.proposed} accepted, the first {same} tokens as before"
-        )
+        print(f"{counts.accepted} of {counts.proposed} accepted, the first {same} tokens as before")
         if error > throughput.TOLERANCE or not counts.proposed:
             sys.exit(f"The reply is wrong: its token error is {error:.3f}.")
     if replay.counts.accepted < 50:
