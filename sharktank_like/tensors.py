@@ -73,6 +73,9 @@ class LazyTensor:
         """Returns the tensor with its rows reordered. Unlike `map`, this also suits a packed matrix."""
         return self.map(shuffle)
 
+    def reshaped(self, *shape: int) -> LazyTensor:
+        return LazyTensor(TensorType(shape, self.type.dtype), lambda: self.load().reshape(shape))
+
     def rows(self, start: int, count: int) -> LazyTensor:
         kind = TensorType((count, *self.type.shape[1:]), self.type.dtype)
         return LazyTensor(kind, lambda: self.load()[start : start + count])

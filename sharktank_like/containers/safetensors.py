@@ -32,7 +32,7 @@ _DTYPES = {
     "U8": "u8",
     "I32": "i32",
 }
-_FILE_NAMES = {ours: theirs for theirs, ours in _DTYPES.items()}
+_FILE_NAMES = {ours: theirs for theirs, ours in _DTYPES.items()} | {"i64": "I64"}
 _CHECKSUMS = "tank.xxh3"
 
 

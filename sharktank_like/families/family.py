@@ -13,6 +13,7 @@ from tank_runtime.errors import SourceError
 
 from ..fields import Fields
 from ..model.config import ModelConfig
+from .folder_style import FolderStyle
 from .gguf_style import GgufStyle
 from .tensor_names import Tensors
 
@@ -44,6 +45,8 @@ class Family:
     torchtune_interleaves: bool = False
     #: Whether the rows of gate and up alternate in the checkpoint's stacks of experts.
     gate_and_up_alternate: bool = False
+    #: How `tank convert --format hf` writes the family. The default suits one that is saved as Llama is.
+    folder: FolderStyle = dataclasses.field(default_factory=FolderStyle)
 
     def variant(
         self,

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention, Block, Embedding, Residual, RmsNorm
 from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
 from ..tensors import UNQUANTIZED
-from . import llama, qwen3, wrappers
+from . import llama, qwen3, windowed, wrappers
 from .family import Family
+from .folder_style import FolderStyle, activation_name
 from .gguf_style import GgufStyle
 from .rope_settings import read_ropes
 from .settings import read_activation, read_window, refuse_features, with_window
-from .tensor_names import Tensors
+from .tensor_names import Tensors, with_one_taken_off
 from .windowed import TwoRopes
 
 MODULES = qwen3.MODULES | {
@@ -95,6 +97,12 @@ def _ropes(fields: Fields, head_dim: int) -> tuple[RopeConfig, RopeConfig]:
     )
 
 
+def _settings(config: Gemma3) -> dict[str, Any]:
+    scalar = round(config.attention_scale**-2) if config.attention_scale else config.head_dim
+    own = {"query_pre_attn_scalar": scalar, "hidden_activation": activation_name(config)}
+    return own | windowed.settings(config)
+
+
 def _complete(config: Gemma3) -> ModelConfig:
     width = config.hidden_size / config.heads if config.layers == _LAYERS_27B else config.head_dim
     return replace(config, attention_scale=width**-0.5)
@@ -123,7 +131,8 @@ def adapt_multimodal(config: ModelConfig, tensors: Tensors) -> Tensors:
 _GGUF = GgufStyle(
     "gemma3", _complete, window_period=6, activation="gelu_tanh", dtype="bf16", handled=("attention_scale",)
 )
-FAMILY = Family("Gemma3ForCausalLM", Gemma3, read_config, MODULES, adapt, _GGUF)
+_FOLDER = FolderStyle(settings=_settings, restore=lambda config, tensors: with_one_taken_off(tensors))
+FAMILY = Family("Gemma3ForCausalLM", Gemma3, read_config, MODULES, adapt, _GGUF, folder=_FOLDER)
 MULTIMODAL = Family(
     "Gemma3ForConditionalGeneration", Gemma3, read_multimodal_config, MODULES, adapt_multimodal
 )

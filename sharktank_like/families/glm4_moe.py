@@ -43,6 +43,12 @@ def read_config(fields: Fields) -> ModelConfig:
     )
 
 
+def _settings(config: Glm4Moe) -> dict[str, Any]:
+    return sigmoid_routed.folder_settings(config) | {
+        "partial_rotary_factor": config.rope.dim / config.head_dim
+    }
+
+
 def _read_gguf(config: Glm4Moe, fields: Fields, tensors: dict[str, Any]) -> Glm4Moe:
     # The language model of GLM-4.5V shares RoPE out among three axes. Text has the same position on all.
     fields.get("rope.dimension_sections", tuple[int, ...], ())
@@ -63,7 +69,10 @@ _GGUF = GgufStyle(
     handled=("dense_layers", "normalized", "norms_heads"),
     lacks=sigmoid_routed.gguf_lacks,
 )
+_FOLDER = replace(
+    sigmoid_routed.FOLDER, keys=sigmoid_routed.KEYS | {"norms_heads": "use_qk_norm"}, settings=_settings
+)
 FAMILY = Family(
     "Glm4MoeForCausalLM", Glm4Moe, read_config, MODULES, llama.adapt, _GGUF,
-    separate=sigmoid_routed.separate, mtp=sigmoid_routed.mtp,
+    separate=sigmoid_routed.separate, mtp=sigmoid_routed.mtp, folder=_FOLDER,
 )  # fmt: skip

@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 
 from ..fields import Fields
 from ..layers import Attention, Block, Experts, Residual
+from ..layers.experts import STACKS
 from ..model.config import ModelConfig
 from ..tensor_names import OUTPUT, QKV
 from ..tensors import LazyTensor, TensorType
 from . import llama, sparse
 from .family import Family
+from .folder_style import FolderStyle, window_types
 from .gguf_style import GgufStyle
 from .settings import read_window, refuse_features, with_window
 from .tensor_names import Tensors, renamed
@@ -63,18 +65,28 @@ def read_config(fields: Fields) -> ModelConfig:
     )
 
 
-def separate(config: GptOss, tensors: Tensors) -> Tensors:
+def _transposed(name: str, tensor: LazyTensor) -> LazyTensor:
     """Unless they are in MXFP4, the experts' matrices are saved transposed."""
+    if not re.search(r"\.experts\.(gate_up|down)_proj$", name) or len(shape := tensor.type.shape) != 3:
+        return tensor
+    return LazyTensor(TensorType((shape[0], shape[2], shape[1]), tensor.type.dtype), lambda: tensor.load().mT)
 
-    def upright(name: str, tensor: LazyTensor) -> LazyTensor:
-        if not re.search(r"\.experts\.(gate_up|down)_proj$", name) or len(shape := tensor.type.shape) != 3:
-            return tensor
-        return LazyTensor(
-            TensorType((shape[0], shape[2], shape[1]), tensor.type.dtype), lambda: tensor.load().mT
-        )
 
+def separate(config: GptOss, tensors: Tensors) -> Tensors:
     tensors = renamed(tensors, {".sinks": ".sinks.weight"})
-    return sparse.by_expert(config, {name: upright(name, t) for name, t in tensors.items()}, interleaved=True)
+    return sparse.by_expert(
+        config, {name: _transposed(name, t) for name, t in tensors.items()}, interleaved=True
+    )
+
+
+def _restore(config: GptOss, tensors: Tensors) -> Tensors:
+    """MXFP4's codes are saved in blocks of 16 bytes."""
+    return {
+        name: tensor.reshaped(*tensor.type.shape[:2], tensor.type.shape[2] // 16, 16)
+        if name.endswith("_blocks")
+        else _transposed(name, tensor)
+        for name, tensor in sparse.joined(config, tensors, interleaved=True).items()
+    }
 
 
 MODULES = llama.MODULES | sparse.modules("mlp", "router")
@@ -91,6 +103,16 @@ _GGUF = GgufStyle(
     dtype="bf16",
     settings=sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"},
 )
+_FOLDER = FolderStyle(
+    sparse.FOLDER_KEYS | {"gate_limit": "swiglu_limit", "gate_slope": "swiglu_alpha"},
+    lambda config: {
+        "intermediate_size": config.expert_size or config.intermediate_size,
+        **window_types(config),
+    },
+    _restore,
+    {".sinks.weight": ".sinks"},
+    STACKS,
+)
 FAMILY = Family(
     "GptOssForCausalLM",
     GptOss,
@@ -100,4 +122,5 @@ FAMILY = Family(
     _GGUF,
     separate=separate,
     gate_and_up_alternate=True,
+    folder=_FOLDER,
 )

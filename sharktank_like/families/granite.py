@@ -12,6 +12,7 @@ from ..layers.network import Branch
 from ..model.config import ModelConfig
 from . import llama, llama_gguf
 from .family import Family
+from .folder_style import FolderStyle
 from .settings import C, refuse_features
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 2048}
@@ -90,4 +91,5 @@ GGUF = replace(
     optional=("embedding_scale", "residual_scale"),
     read=_read_gguf,
 )
-FAMILY = Family("GraniteForCausalLM", Granite, read_config, llama.MODULES, llama.adapt, GGUF)
+FOLDER = FolderStyle({name: name for name in _MULTIPLIERS.values()})
+FAMILY = Family("GraniteForCausalLM", Granite, read_config, llama.MODULES, llama.adapt, GGUF, folder=FOLDER)

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 from ..fields import Fields
 from ..layers import Experts, GatedMlp
+from ..layers.experts import STACKS
 from ..model.config import ModelConfig
 from . import granite, llama, sparse
 from .family import Family
-from .tensor_names import Tensors, renamed, split_fused
+from .folder_style import FolderStyle
+from .tensor_names import Tensors, join_fused, renamed, split_fused
 
 _SPELLINGS = {
     "block_sparse_moe.input_linear.": "block_sparse_moe.experts.gate_up_proj.",
@@ -55,6 +57,10 @@ def adapt(config: GraniteMoe, tensors: Tensors) -> Tensors:
     return split_fused(tensors, {"input_linear": halves} if config.shared_size else {})
 
 
+def restore(config: GraniteMoe, tensors: Tensors) -> Tensors:
+    return join_fused(sparse.joined(config, tensors), {"input_linear": ("gate_proj", "up_proj")})
+
+
 MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "router.layer")
 MODULES |= {
     f"blk.{{}}.ffn_{ours}_shexp": f"model.layers.{{}}.shared_mlp.{theirs}"
@@ -70,7 +76,17 @@ GGUF = replace(
     },
     optional=(*granite.GGUF.optional, "expert_shared_feed_forward_length"),
 )
-FAMILY = Family("GraniteMoeForCausalLM", GraniteMoe, read_config, MODULES, adapt, GGUF, separate=separate)
+FOLDER = FolderStyle(
+    {**granite.FOLDER.keys, **sparse.FOLDER_KEYS, "shared_size": "shared_intermediate_size"},
+    restore=restore,
+    spellings={
+        ours.rstrip("."): theirs + "weight" for theirs, ours in _SPELLINGS.items() if "_linear" in theirs
+    },
+    unquantized=STACKS,
+)
+FAMILY = Family(
+    "GraniteMoeForCausalLM", GraniteMoe, read_config, MODULES, adapt, GGUF, separate=separate, folder=FOLDER
+)
 SHARED = replace(
     FAMILY, model_class="GraniteMoeSharedForCausalLM", read_config=functools.partial(read_config, shared=True)
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..fields import Fields
 from ..layers import Block, Residual
@@ -10,6 +11,7 @@ from ..layers.network import Branch
 from ..model.config import ModelConfig
 from . import granite, granitemoe, mamba2, recurrent, sparse
 from .family import Family
+from .folder_style import by_layer
 from .settings import narrowed
 from .tensor_names import Tensors, in_blocks, split_fused
 
@@ -77,6 +79,15 @@ def adapt(config: granite.Granite, tensors: Tensors) -> Tensors:
     return recurrent.adapt(config, tensors) if isinstance(config, GraniteHybrid) else tensors
 
 
+def _settings(config: GraniteHybrid) -> dict[str, Any]:
+    return {
+        "layer_types": by_layer(config, config.recurrent_layers, "mamba", "attention"),
+        "shared_intermediate_size": config.shared_size if config.experts else config.intermediate_size,
+        "position_embedding_type": "rope" if config.rotates else "nope",
+        "mamba_expand": config.mamba_heads * config.mamba_head_dim // config.hidden_size,
+    }
+
+
 MODULES = granitemoe.MODULES | in_blocks({ours: f"mamba.{theirs}" for ours, theirs in mamba2.MODULES.items()})
 MODULES |= {name: MODULES[name + "_shexp"] for name in MODULES if name + "_shexp" in MODULES}
 _GGUF = replace(
@@ -87,6 +98,21 @@ _GGUF = replace(
     optional=(*granitemoe.GGUF.optional, *sparse.GGUF_KEYS),
     complete=lambda config: config if config.experts else replace(config, shared_size=0, chosen_experts=0),
 )
+_KEYS = {"mamba_heads": "mamba_n_heads", "mamba_groups": "mamba_n_groups", "state_size": "mamba_d_state"}
+_KEYS |= {"taps": "mamba_d_conv", "conv_bias": "mamba_conv_bias", "mamba_bias": "mamba_proj_bias"}
+_FOLDER = replace(
+    granitemoe.FOLDER,
+    keys={**granitemoe.FOLDER.keys, **_KEYS},
+    settings=_settings,
+    restore=lambda config, tensors: recurrent.restore(config, granitemoe.restore(config, tensors)),
+)
 FAMILY = Family(
-    "GraniteMoeHybridForCausalLM", GraniteHybrid, read_config, MODULES, adapt, _GGUF, separate=separate
+    "GraniteMoeHybridForCausalLM",
+    GraniteHybrid,
+    read_config,
+    MODULES,
+    adapt,
+    _GGUF,
+    separate=separate,
+    folder=_FOLDER,
 )

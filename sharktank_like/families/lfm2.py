@@ -10,6 +10,7 @@ from ..layers import Block, Experts, Residual, ShortConv
 from ..model.config import ModelConfig
 from . import llama, qwen3, recurrent, sigmoid_routed, sparse
 from .family import Family
+from .folder_style import FolderStyle, by_layer
 from .gguf_style import GgufStyle
 from .settings import refuse_features
 from .tensor_names import Tensors, in_blocks, renamed
@@ -81,6 +82,12 @@ def separate(config: Lfm2Moe, tensors: Tensors) -> Tensors:
     return sparse.by_expert(config, renamed(tensors, {".expert_bias": ".expert.bias"}), _PROJECTIONS)
 
 
+def _settings(config: Lfm2) -> dict[str, Any]:
+    kinds = by_layer(config, config.recurrent_layers, "conv", "full_attention")
+    dense = {"num_dense_layers": len(config.dense_layers)} if isinstance(config, Lfm2Moe) else {}
+    return {"layer_types": kinds, "block_auto_adjust_ff_dim": False, **dense}
+
+
 def _read_gguf(config: L, fields: Fields, tensors: dict[str, Any]) -> L:
     config = replace(
         config, recurrent_layers=recurrent.gguf_layers_without(recurrent.KV_HEADS, config, fields)
@@ -127,7 +134,20 @@ _SPARSE = replace(
     handled=("recurrent_layers", "dense_layers"),
     lacks=sigmoid_routed.gguf_lacks,
 )
-FAMILY = Family("Lfm2ForCausalLM", Lfm2, read_config, MODULES, recurrent.adapt, _DENSE)
+_KEYS = {"norm_eps": "norm_eps", "taps": "conv_L_cache", "conv_bias": "conv_bias"}
+_FOLDER = FolderStyle(_KEYS, _settings, recurrent.restore, {".expert.bias": ".expert_bias"})
+_SPARSE_FOLDER = replace(
+    _FOLDER,
+    keys=_KEYS | sigmoid_routed.KEYS | {"experts": "num_experts", "has_preference": "use_expert_bias"},
+)
+FAMILY = Family("Lfm2ForCausalLM", Lfm2, read_config, MODULES, recurrent.adapt, _DENSE, folder=_FOLDER)
 SPARSE = Family(
-    "Lfm2MoeForCausalLM", Lfm2Moe, read_sparse_config, MODULES, recurrent.adapt, _SPARSE, separate=separate
+    "Lfm2MoeForCausalLM",
+    Lfm2Moe,
+    read_sparse_config,
+    MODULES,
+    recurrent.adapt,
+    _SPARSE,
+    separate=separate,
+    folder=_SPARSE_FOLDER,
 )

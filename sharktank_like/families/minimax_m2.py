@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
 from . import llama, mixtral, qwen3, sigmoid_routed, sparse
 from .family import Family
+from .folder_style import FolderStyle
 from .gguf_style import GgufStyle
 from .rope_settings import read_rope
 from .settings import refuse_features, require
@@ -54,6 +56,13 @@ def read_config(fields: Fields) -> ModelConfig:
     )
 
 
+def _settings(config: MiniMaxM2) -> dict[str, Any]:
+    return {
+        "rotary_dim": config.rope.dim,
+        "intermediate_size": config.expert_size or config.intermediate_size,
+    }
+
+
 def separate(config: MiniMaxM2, tensors: Tensors) -> Tensors:
     return mixtral.separate(config, sigmoid_routed.with_preference_as_bias(tensors))
 
@@ -66,7 +75,8 @@ _GGUF = GgufStyle(
     read=functools.partial(sigmoid_routed.read_gguf, normalized=True),
     write=sigmoid_routed.write_gguf,
 )
+_FOLDER = FolderStyle(sparse.FOLDER_KEYS, _settings, spellings=sigmoid_routed.FOLDER.spellings)
 FAMILY = Family(
     "MiniMaxM2ForCausalLM", MiniMaxM2, read_config, MODULES, llama.adapt, _GGUF,
-    makers_code="modeling_minimax_m2.MiniMaxM2ForCausalLM", separate=separate,
+    makers_code="modeling_minimax_m2.MiniMaxM2ForCausalLM", separate=separate, folder=_FOLDER,
 )  # fmt: skip

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention
 from ..model.config import ModelConfig
 from . import llama, llama_gguf, mistral, wrappers
 from .family import Family
+from .folder_style import FolderStyle
+from .rope_tables import rope_table
 from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {
@@ -51,6 +54,11 @@ def read_config(fields: Fields) -> ModelConfig:
     )
 
 
+def _settings(config: Ministral3) -> dict[str, Any]:
+    table = {"original_max_position_embeddings": config.max_seq_len, _GROWTH: config.query_growth}
+    return {"rope_parameters": table | rope_table(config.rope, config.head_dim), "rope_scaling": None}
+
+
 def read_wrapper(fields: Fields) -> ModelConfig:
     """Mistral Small 3.1 has the same wrapper around a plain Mistral."""
     text, readers = fields.table("text_config"), {"ministral3": read_config, "mistral": mistral.read_config}
@@ -65,7 +73,10 @@ _GGUF = replace(
     settings={"attention.temperature_scale": "query_growth"},
     optional=("attention.temperature_scale",),
 )
-FAMILY = Family("Ministral3ForCausalLM", Ministral3, read_config, llama.MODULES, llama.adapt, _GGUF)
+_FOLDER = FolderStyle(settings=_settings)
+FAMILY = Family(
+    "Ministral3ForCausalLM", Ministral3, read_config, llama.MODULES, llama.adapt, _GGUF, folder=_FOLDER
+)
 MULTIMODAL = Family(
     "Mistral3ForConditionalGeneration",
     Ministral3,

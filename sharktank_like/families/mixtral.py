@@ -8,6 +8,7 @@ from ..fields import Fields
 from ..model.config import ModelConfig
 from . import llama, llama_gguf, sparse
 from .family import Family
+from .folder_style import FolderStyle
 from .settings import read_window, refuse_features, with_window
 from .tensor_names import Tensors, renamed
 
@@ -29,6 +30,14 @@ def separate(config: sparse.Sparse, tensors: Tensors) -> Tensors:
 
 MODULES = llama.MODULES | sparse.modules("block_sparse_moe", "gate", _PROJECTIONS)
 _GGUF = replace(llama_gguf.STYLE, settings=sparse.GGUF_KEYS)
+_FOLDER = FolderStyle(sparse.FOLDER_KEYS)
 FAMILY = Family(
-    "MixtralForCausalLM", sparse.Sparse, read_config, MODULES, llama.adapt, _GGUF, separate=separate
+    "MixtralForCausalLM",
+    sparse.Sparse,
+    read_config,
+    MODULES,
+    llama.adapt,
+    _GGUF,
+    separate=separate,
+    folder=_FOLDER,
 )

@@ -16,6 +16,7 @@ from ..ops import RELU2
 from ..tensor_names import LINEARS
 from . import llama, mamba2, recurrent, sigmoid_routed, sparse
 from .family import Family
+from .folder_style import FolderStyle
 from .settings import refuse_features, require
 from .tensor_names import Tensors, in_blocks, renamed
 
@@ -126,6 +127,17 @@ def separate(config: NemotronH, tensors: Tensors) -> Tensors:
     return sparse.by_expert(config, sigmoid_routed.with_preference_as_bias(tensors))
 
 
+def _settings(config: NemotronH) -> dict[str, Any]:
+    kinds = {"M": config.recurrent_layers, "*": config.attention_layers, "-": config.dense_layers}
+    letters = (next((kind for kind in kinds if layer in kinds[kind]), "E") for layer in range(config.layers))
+    return {
+        "hybrid_override_pattern": "".join(letters),
+        "hidden_act": "silu",
+        "mlp_hidden_act": RELU2,
+        "moe_latent_size": config.latent_size or None,
+    }
+
+
 def _read_gguf(config: NemotronH, fields: Fields, tensors: dict[str, Any]) -> NemotronH:
     """A layer with neither KV heads nor an inner size is Mamba-2."""
     if config.experts:
@@ -188,7 +200,21 @@ _SPARSE = replace(
     lacks=lambda config: "both MLPs and experts" if config.dense_layers else None,
 )
 _GGUF = replace(_DENSE, with_experts=_SPARSE)
+_KEYS = {
+    "norm_eps": "layer_norm_epsilon",
+    "shared_size": "moe_shared_expert_intermediate_size",
+    "mamba_heads": "mamba_num_heads",
+    "mamba_head_dim": "mamba_head_dim",
+    "mamba_groups": "n_groups",
+    "state_size": "ssm_state_size",
+    "taps": "conv_kernel",
+    "conv_bias": "use_conv_bias",
+    "mamba_bias": "use_bias",
+}
+_FOLDER = FolderStyle(
+    sigmoid_routed.KEYS | _KEYS, _settings, recurrent.restore, sigmoid_routed.FOLDER.spellings
+)
 FAMILY = Family(
     "NemotronHForCausalLM", NemotronH, read_config, MODULES, recurrent.adapt, _GGUF,
-    makers_code="modeling_nemotron_h.NemotronHForCausalLM", separate=separate,
+    makers_code="modeling_nemotron_h.NemotronHForCausalLM", separate=separate, folder=_FOLDER,
 )  # fmt: skip

@@ -7,8 +7,9 @@ from dataclasses import replace
 from ..fields import Fields
 from ..layers import Attention, Block, Residual
 from ..model.config import ModelConfig
-from . import gemma3, llama
+from . import gemma3, llama, windowed
 from .family import Family
+from .folder_style import FolderStyle
 from .gguf_style import GgufStyle
 from .rope_settings import read_ropes
 from .settings import read_window, refuse_features, with_window
@@ -52,4 +53,5 @@ def read_config(fields: Fields) -> ModelConfig:
 
 
 _GGUF = GgufStyle("olmo2", window_period=4, window_theta=None, dtype="bf16")
-FAMILY = Family("Olmo3ForCausalLM", Olmo3, read_config, gemma3.MODULES, llama.adapt, _GGUF)
+_FOLDER = FolderStyle(settings=windowed.settings)
+FAMILY = Family("Olmo3ForCausalLM", Olmo3, read_config, gemma3.MODULES, llama.adapt, _GGUF, folder=_FOLDER)

@@ -9,10 +9,11 @@ from ..model.config import ModelConfig
 from ..tensor_names import GATE_UP, QKV
 from . import llama
 from .family import Family
+from .folder_style import FolderStyle
 from .gguf_style import GgufStyle
 from .rope_settings import read_rope
 from .settings import read_window, refuse_features, with_window
-from .tensor_names import Tensors, split_fused
+from .tensor_names import Tensors, join_fused, split_fused
 
 #: Maps each fused module to the linears in it, under our names and under Llama's.
 _FUSED = {
@@ -38,6 +39,18 @@ def adapt(config: ModelConfig, tensors: Tensors) -> Tensors:
 
 
 _GGUF = GgufStyle("phi3", fused=True, scalings=("default", "longrope"))
+_FOLDER = FolderStyle(
+    restore=lambda config, tensors: join_fused(
+        tensors, {module: parts for module, (_, parts) in _FUSED.items()}
+    )
+)
 FAMILY = Family(
-    "Phi3ForCausalLM", llama.Llama, read_config, llama.MODULES, adapt, _GGUF, "modeling_phi3.Phi3ForCausalLM"
+    "Phi3ForCausalLM",
+    llama.Llama,
+    read_config,
+    llama.MODULES,
+    adapt,
+    _GGUF,
+    "modeling_phi3.Phi3ForCausalLM",
+    folder=_FOLDER,
 )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ..fields import Fields
 from ..model.config import ModelConfig
 from ..tensor_names import QKV
 from . import llama
 from .family import Family
+from .folder_style import FolderStyle, window_types
 from .gguf_style import GgufStyle
 from .settings import C, read_window, refuse_features, with_window
 
@@ -27,5 +29,12 @@ def read_shape(fields: Fields, cls: type[C], architecture: str) -> C:
     return with_window(config, fields, window, range(first, config.layers))
 
 
+def _settings(config: ModelConfig) -> dict[str, Any]:
+    return {"use_sliding_window": bool(config.window), **window_types(config)}
+
+
 _GGUF = GgufStyle("qwen2", biases=QKV)
-FAMILY = Family("Qwen2ForCausalLM", llama.Llama, read_config, llama.MODULES, llama.adapt, _GGUF)
+FOLDER = FolderStyle(settings=_settings)
+FAMILY = Family(
+    "Qwen2ForCausalLM", llama.Llama, read_config, llama.MODULES, llama.adapt, _GGUF, folder=FOLDER
+)

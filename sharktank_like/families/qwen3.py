@@ -28,4 +28,6 @@ def read_config(fields: Fields) -> ModelConfig:
     return replace(config, biases=llama.attention_biases(fields))
 
 
-FAMILY = Family("Qwen3ForCausalLM", Qwen3, read_config, MODULES, llama.adapt, GgufStyle("qwen3"))
+FAMILY = Family(
+    "Qwen3ForCausalLM", Qwen3, read_config, MODULES, llama.adapt, GgufStyle("qwen3"), folder=qwen2.FOLDER
+)

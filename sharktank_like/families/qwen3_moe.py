@@ -9,6 +9,7 @@ from ..layers.network import Branch
 from ..model.config import ModelConfig
 from . import llama, qwen3, sparse
 from .family import Family
+from .folder_style import FolderStyle
 from .gguf_style import GgufStyle
 from .settings import read_window, refuse_features, with_window
 
@@ -48,6 +49,18 @@ def read_config(fields: Fields) -> ModelConfig:
 
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
 _GGUF = GgufStyle("qwen3moe", settings=sparse.GGUF_KEYS | {"expert_feed_forward_length": "expert_size"})
+_FOLDER = FolderStyle(
+    sparse.FOLDER_KEYS
+    | {"experts": "num_experts", "expert_size": "moe_intermediate_size", "normalized": "norm_topk_prob"},
+    lambda config: {"use_sliding_window": bool(config.window), "mlp_only_layers": list(config.dense_layers)},
+)
 FAMILY = Family(
-    "Qwen3MoeForCausalLM", Qwen3Moe, read_config, MODULES, llama.adapt, _GGUF, separate=sparse.by_expert
+    "Qwen3MoeForCausalLM",
+    Qwen3Moe,
+    read_config,
+    MODULES,
+    llama.adapt,
+    _GGUF,
+    separate=sparse.by_expert,
+    folder=_FOLDER,
 )

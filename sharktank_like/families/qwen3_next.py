@@ -17,7 +17,7 @@ from ..tensors import LazyTensor, TensorType
 from . import qwen3_5
 from .qwen3_5.blocks import Qwen35
 from .settings import require
-from .tensor_names import Tensors, split_fused
+from .tensor_names import Tensors, join_fused, split_fused
 
 #: Each fused module of a checkpoint and of a GGUF file, with the linears that it holds.
 _FUSED = {"in_proj_qkvz": ("in_proj_qkv", "in_proj_z"), "in_proj_ba": ("in_proj_b", "in_proj_a")}
@@ -64,6 +64,20 @@ def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
     return qwen3_5.SPARSE.adapt(config, _unfused(config, tensors, _FUSED))
 
 
+def _restore(config: Qwen35, tensors: Tensors) -> Tensors:
+    def by_head(rows: Tensor, runs: list[int]) -> Tensor:
+        """Undoes `_sorted`."""
+        parts = rows.split([config.key_heads * run for run in runs])
+        return torch.cat([part.unflatten(0, (config.key_heads, -1)) for part in parts], 1).flatten(0, 1)
+
+    tensors = join_fused(qwen3_5.SPARSE.folder.restore(config, tensors), _FUSED)
+    for module, runs in zip(_FUSED, _runs(config), strict=True):
+        tensors |= {
+            n: t.map(functools.partial(by_head, runs=runs)) for n, t in tensors.items() if f".{module}." in n
+        }
+    return tensors
+
+
 def _by_head(parts: list[LazyTensor], heads: int) -> LazyTensor:
     kind = TensorType(
         (sum(part.type.shape[0] for part in parts), parts[0].type.shape[1]), parts[0].type.dtype
@@ -88,6 +102,12 @@ _GGUF = replace(
     write=_write_gguf,
     join=functools.partial(_unfused, fused=_FUSED_IN_GGUF),
 )
+_FOLDER = replace(qwen3_5.SPARSE.folder, restore=_restore)
 FAMILY = replace(
-    qwen3_5.SPARSE, model_class="Qwen3NextForCausalLM", read_config=read_config, adapt=adapt, gguf=_GGUF
+    qwen3_5.SPARSE,
+    model_class="Qwen3NextForCausalLM",
+    read_config=read_config,
+    adapt=adapt,
+    gguf=_GGUF,
+    folder=_FOLDER,
 )

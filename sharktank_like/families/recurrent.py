@@ -13,6 +13,7 @@ from .tensor_names import Tensors, renamed
 
 #: A GGUF file marks the layers without attention by a 0 under this key.
 KV_HEADS = "attention.head_count_kv"
+_VECTORS = {".A_log": ".A_log.weight", ".dt_bias": ".dt.bias", ".D": ".D.weight"}
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,23 @@ def adapt(config: Hybrid, tensors: Tensors) -> Tensors:
             return tensor.map(lambda values: -values.float().exp(), "f32")
         return tensor
 
-    tensors = renamed(tensors, {".A_log": ".A_log.weight", ".dt_bias": ".dt.bias", ".D": ".D.weight"})
+    tensors = renamed(tensors, _VECTORS)
     return {name: adapted(name, tensor) for name, tensor in tensors.items()}
+
+
+def restore(config: Hybrid, tensors: Tensors) -> Tensors:
+    def restored(name: str, tensor: LazyTensor) -> LazyTensor:
+        if name.endswith(("conv1d.weight", "conv.weight")):
+            return tensor.reshaped(tensor.type.shape[0] // config.taps, 1, config.taps)
+        return (
+            tensor.map(lambda values: (-values.float()).log(), "f32")
+            if name.endswith("A_log.weight")
+            else tensor
+        )
+
+    return renamed(
+        {name: restored(name, t) for name, t in tensors.items()}, {v: k for k, v in _VECTORS.items()}
+    )
 
 
 def gguf_layers_without(key: str, config: ModelConfig, fields: Fields) -> tuple[int, ...]:

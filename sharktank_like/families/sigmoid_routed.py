@@ -12,6 +12,7 @@ from ..layers.network import Branch
 from ..model.config import ModelConfig
 from ..ops import Routing
 from . import llama, sparse
+from .folder_style import FolderStyle
 from .settings import require
 from .tensor_names import Tensors, in_blocks, renamed
 
@@ -136,3 +137,12 @@ def write_gguf(config: SigmoidRouted, tensors: Tensors) -> tuple[dict[str, Any],
 def gguf_lacks(config: SigmoidRouted) -> str | None:
     in_front = config.dense_layers == tuple(range(len(config.dense_layers)))
     return None if in_front else "a dense layer after a sparse one"
+
+
+def folder_settings(config: SigmoidRouted) -> dict[str, Any]:
+    return {"first_k_dense_replace": len(config.dense_layers)}
+
+
+FOLDER = FolderStyle(
+    KEYS, folder_settings, spellings={".e_score_correction.bias": ".e_score_correction_bias"}
+)

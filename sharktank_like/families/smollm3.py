@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..fields import Fields
 from ..layers import Attention
@@ -10,6 +11,7 @@ from ..model.config import ModelConfig
 from ..ops import RopeTable
 from . import llama, llama_gguf
 from .family import Family
+from .folder_style import FolderStyle, by_layer, window_types
 from .settings import read_window, refuse_features, with_window
 
 _DEFAULTS = {
@@ -53,6 +55,11 @@ def read_config(fields: Fields) -> ModelConfig:
     return replace(with_window(config, fields, window, config.unrotated_layers), biases=biases)
 
 
+def _settings(config: SmolLm3) -> dict[str, Any]:
+    rotates = by_layer(config, config.unrotated_layers, 0, 1)
+    return {"no_rope_layers": rotates, "use_sliding_window": bool(config.window), **window_types(config)}
+
+
 def _read_gguf(config: SmolLm3, fields: Fields, tensors: object) -> SmolLm3:
     rotates = fields.get("attention.rope_pattern", tuple[bool, ...], ())
     if any(mark == (layer % 4 == 3) for layer, mark in enumerate(rotates)):
@@ -68,4 +75,5 @@ _GGUF = replace(
     biases=(),
     scalings=("default", "linear", "yarn"),
 )
-FAMILY = Family("SmolLM3ForCausalLM", SmolLm3, read_config, llama.MODULES, llama.adapt, _GGUF)
+_FOLDER = FolderStyle(settings=_settings)
+FAMILY = Family("SmolLM3ForCausalLM", SmolLm3, read_config, llama.MODULES, llama.adapt, _GGUF, folder=_FOLDER)

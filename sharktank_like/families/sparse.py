@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
+import torch
 from torch import Tensor
 
 from tank_runtime.errors import SourceError
@@ -24,6 +25,7 @@ S = TypeVar("S", bound="Sparse")
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 #: config.json gives the number of experts under either of these keys.
 KEYS = ("num_experts", "num_local_experts")
+FOLDER_KEYS = {"experts": KEYS[1], "chosen_experts": "num_experts_per_tok"}
 GGUF_KEYS = {"expert_count": "experts", "expert_used_count": "chosen_experts"}
 _MOST_EXPERTS, _MOST_CHOSEN = 1024, 64
 _JOINED = re.compile(r"(.+\.experts)\.(gate_up|up|down)_proj(?:[._](\w+))?")
@@ -117,6 +119,29 @@ def by_expert(
             raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a joined tensor.")
         result |= pieces
     return result
+
+
+def joined(config: Sparse, tensors: Tensors, interleaved: bool = False) -> Tensors:
+    """Returns the stacks as `experts.gate_up_proj` and `experts.down_proj`, which `by_expert` takes apart."""
+    endings = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "weight_scale": "_scales"}
+    result = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for name in tensors:
+        if (match := re.fullmatch(r"(.+\.experts)\.(gate|down)_proj\.(\w+)", name)) and match[3] in endings:
+            members = ("gate", "up") if match[2] == "gate" else ("down",)
+            parts = [tensors[f"{match[1]}.{member}_proj.{match[3]}"] for member in members]
+            whole = f"{match[1]}.{'_'.join(members)}_proj{endings[match[3]]}"
+            result[whole] = _side_by_side(parts, config.experts, 2 if interleaved else 1)
+    return result
+
+
+def _side_by_side(stacks: list[LazyTensor], experts: int, axis: int) -> LazyTensor:
+    (rows, *rest), dtypes = stacks[0].type.shape, {stack.type.dtype for stack in stacks}
+    kind = TensorType(
+        (experts, rows // experts * len(stacks), *rest), dtypes.pop() if len(dtypes) == 1 else "f32"
+    )
+    return LazyTensor(
+        kind, lambda: torch.stack([s.load().unflatten(0, (experts, -1)) for s in stacks], axis).flatten(1, 2)
+    )
 
 
 def _piece(tensor: LazyTensor, expert: int, span: slice) -> Callable[[], Tensor]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
-from tank_runtime.errors import SourceError
+import torch
 
-from ..tensors import LazyTensor
+from tank_runtime.errors import OptionError, SourceError
+
+from ..tensors import DTYPES, LazyTensor, TensorType
 
 Tensors = dict[str, LazyTensor]
 
@@ -41,6 +43,43 @@ def split_fused(tensors: Tensors, fused: Mapping[str, Mapping[str, int]]) -> Ten
             raise SourceError(f"The checkpoint holds {min(repeated)} both alone and in a fused tensor.")
         result |= pieces
     return result
+
+
+def join_fused(tensors: Tensors, fused: Mapping[str, Sequence[str]]) -> Tensors:
+    """Undoes `split_fused`, for tensors that all have a row for each output."""
+    result: Tensors = {}
+    for name, tensor in tensors.items():
+        module, own = next(((m, p) for m in fused for p in fused[m] if f".{p}." in name), (None, None))
+        if module is None:
+            result[name] = tensor
+            continue
+        whole, names = (
+            name.replace(f".{own}.", f".{module}."),
+            [name.replace(f".{own}.", f".{p}.") for p in fused[module]],
+        )
+        if set(names) - tensors.keys():
+            raise OptionError(
+                f"{whole.rpartition('.')[0]} is one matrix in a checkpoint, so its parts must have one "
+                "format. Quantize all of them or none."
+            )
+        result[whole] = _below_each_other([tensors[each] for each in names])
+    return result
+
+
+def _below_each_other(parts: list[LazyTensor]) -> LazyTensor:
+    dtype = parts[0].type.dtype if len({part.type.dtype for part in parts}) == 1 else "f32"
+    kind = TensorType((sum(part.type.shape[0] for part in parts), *parts[0].type.shape[1:]), dtype)
+    return LazyTensor(kind, lambda: torch.cat([part.load().to(DTYPES[dtype]) for part in parts]))
+
+
+def with_one_taken_off(tensors: Tensors, chosen: Callable[[str], bool] = lambda name: True) -> Tensors:
+    """For the norms that a checkpoint saves as their weight less one."""
+    return {
+        name: tensor.map(lambda weight: weight.float() - 1, "f32")
+        if name.endswith("norm.weight") and chosen(name)
+        else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def _split(name: str, tensor: LazyTensor, rows: list[int]) -> list[LazyTensor]:

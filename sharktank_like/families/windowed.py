@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..layers.rope import RopeConfig
 from . import llama
+from .folder_style import window_types
+from .rope_tables import rope_table
 
 
 @dataclass(frozen=True)
@@ -23,3 +26,10 @@ class TwoRopes(llama.Llama):
             yield from self.window_rope.problems(self.head_dim)
             if self.window_rope.dim != self.rope.dim or self.window_rope.long_divisors:
                 yield "window_rope must rotate as many elements as rope, and cannot be longrope"
+
+
+def settings(config: TwoRopes) -> dict[str, Any]:
+    """Returns the keys of config.json that give each kind of layer its RoPE."""
+    ropes = {"full_attention": config.rope, "sliding_attention": config.window_rope or config.rope}
+    tables = {kind: rope_table(rope, config.head_dim) for kind, rope in ropes.items()}
+    return {"rope_parameters": tables, "rope_scaling": None, **window_types(config)}

@@ -189,6 +189,14 @@ def split_bytes(raw: Tensor, bits: int, run: int = 1) -> Tensor:
     return torch.cat([(runs >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
 
+def join_bytes(values: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Undoes `split_bytes`, from the low `bits` of each value."""
+    first, *others = (values & (2**bits - 1)).unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
+    for i, other in enumerate(others, 1):
+        first = first | other << (i * bits)
+    return first.flatten(-2)
+
+
 def _mask(bits: int) -> int:
     """Returns a mask for the low bits of each byte of a signed word."""
     return -1 if bits == 8 else (2**bits - 1) * 0x01010101

@@ -12,7 +12,7 @@ from torch import Tensor
 from tank_runtime.errors import OptionError, SourceError
 
 from ..formats import CODED, LM_HEAD_SCHEMES, WeightFormat, integers, scheme_format
-from ..layers import Experts, Projection
+from ..layers import Experts, LatentAttention, Projection
 from ..model.checkpoint import Checkpoint
 from ..model.config import ModelConfig
 from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, SCALE, WEIGHT
@@ -199,6 +199,8 @@ def _fused_with(config: ModelConfig, name: str) -> list[str]:
     """Returns `name` and the other matrices that multiply its input."""
     groups = [[matrix.stored for matrix in each.matrices] for each in config.network.each(Projection)]
     groups += [[stack.name for stack in each.stacks[:-1]] for each in config.network.each(Experts)]
+    for latent, _, queries, *_ in (each.projections for each in config.network.each(LatentAttention)):
+        groups.insert(0, [latent.matrices[0].stored, queries.matrices[0].stored])
     return next((group for group in groups if name in group), [name])
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..formats import ggml
+from ..formats.grouped import join_bytes
 
 #: tank can round to these types, and write them.
 WRITTEN = (
@@ -22,9 +23,9 @@ def join_blocks(kind: str, codes: Tensor, factors: Mapping[str, Tensor]) -> Tens
     bits, low = block.storage.bits, block.storage.low_bits
     codes = codes.unflatten(1, (-1, 256 if "outer_scale" in factors else 32))
     by_block = {role: values.reshape(*codes.shape[:2], -1) for role, values in factors.items()}
-    fields = {"low": codes ^ 0x80 if bits == 8 else _join_bytes(codes, low, block.runs[0])}
+    fields = {"low": codes ^ 0x80 if bits == 8 else join_bytes(codes, low, block.runs[0])}
     if bits > low:
-        fields["high"] = _join_bytes(codes >> low, bits - low, block.runs[1])
+        fields["high"] = join_bytes(codes >> low, bits - low, block.runs[1])
     if "s" in block.sizes:
         fields["s"] = _SMALL_SCALES[kind](by_block["scale"], by_block.get("minimum", by_block["scale"]))
         halves = {"d": by_block.get("outer_scale"), "m": by_block.get("outer_minimum")}
@@ -35,16 +36,8 @@ def join_blocks(kind: str, codes: Tensor, factors: Mapping[str, Tensor]) -> Tens
     return torch.cat([fields[name] for name in block.sizes], 2).flatten(1)
 
 
-def _join_bytes(values: Tensor, bits: int, run: int = 1) -> Tensor:
-    """Undoes `split_bytes`, from the low `bits` of each value."""
-    first, *others = (values & (2**bits - 1)).unflatten(-1, (-1, 8 // bits, run)).unbind(-2)
-    for i, other in enumerate(others, 1):
-        first = first | other << (i * bits)
-    return first.flatten(-2)
-
-
 def _q3_k(scales: Tensor, _: Tensor) -> Tensor:
-    return torch.cat([_join_bytes(scales + 32, 4, 8), _join_bytes((scales + 32) >> 4, 2, 4)], -1)
+    return torch.cat([join_bytes(scales + 32, 4, 8), join_bytes((scales + 32) >> 4, 2, 4)], -1)
 
 
 def _q4_k(scales: Tensor, minima: Tensor) -> Tensor:
@@ -53,7 +46,7 @@ def _q4_k(scales: Tensor, minima: Tensor) -> Tensor:
 
 
 def _iq4_xs(scales: Tensor, _: Tensor) -> Tensor:
-    return torch.cat([_join_bytes((scales + 32) >> 4, 2), _join_bytes(scales + 32, 4)], -1)
+    return torch.cat([join_bytes((scales + 32) >> 4, 2), join_bytes(scales + 32, 4)], -1)
 
 
 _SMALL_SCALES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tank_runtime.errors import OptionError
+
 from ..targets import find_target
 from .options import WEIGHT_OPTIONS, input_files, parse_options
 
@@ -20,12 +22,26 @@ StrPath = str | os.PathLike[str]
 
 
 def convert(source: StrPath, file: StrPath, **options: Any) -> Path:
-    """Writes `source` as a self-contained parameter file. Takes the build options that concern weights."""
+    """Writes `source` as a self-contained parameter file. Takes the build options that concern weights.
+
+    With `format="hf"`, `file` is a Hugging Face folder.
+    """
     return run_conversion(source, file, **options).output
 
 
 def run_conversion(source: StrPath, file: StrPath, **options: Any) -> Conversion:
+    if (kind := options.pop("format", None)) not in (None, "hf"):
+        raise OptionError(f"--format must be hf, not {kind!r}. A file's suffix says what it is.")
     parsed = parse_options(options, WEIGHT_OPTIONS)
+    if kind:
+        from ..disk.checkpoint_folder import own_weights
+
+        own_weights(Path(file), [source])
+        with _opening("Converting", source, parsed) as opened:
+            own_weights(Path(file), [opened.path, *(each.resolve().parent for each in opened.files())])
+            from .folder_output import write_folder
+
+            return write_folder(opened, Path(file), parsed)
     from tank_runtime.bundle.outputs import check_output
 
     # The first check saves a download, and the second knows every input.

@@ -63,18 +63,18 @@ class Conversion:
 def write_parameter_file(source: Source, path: Path, options: Mapping[str, Any]) -> Conversion:
     if path.suffix.lower() not in (*parameter_file.WRITERS, ".gguf"):
         raise OptionError(
-            f"Cannot write {path}: its name must end in {', '.join(parameter_file.WRITERS)} or .gguf."
+            f"Cannot write {path}: its name must end in {', '.join(parameter_file.WRITERS)} or .gguf. "
+            "For a Hugging Face folder, give --format hf."
         )
     write = _write_gguf if path.suffix.lower() == ".gguf" else _write_own_format
     unrounded = write(source, path, options)
-    if own_head(source) or stored_head(source):
-        _LOG.warning("A parameter file leaves out the checkpoint's mtp head. `tank build` keeps it.")
+    warn_of_head(source)
     return Conversion(path, path.stat().st_size, unrounded, options)
 
 
 def _write_own_format(source: Source, path: Path, options: Mapping[str, Any]) -> Checkpoint:
     plan = make_plan(source, options, compiled=False)
-    _require_weights(plan.checkpoint, source)
+    require_weights(plan.checkpoint, source)
     with atomic.new_file(path) as file:
         atomic.require_space(file.parent, plan.checkpoint.nbytes, path)
         parameter_file.write(plan.checkpoint, file)
@@ -85,7 +85,7 @@ def _write_own_format(source: Source, path: Path, options: Mapping[str, Any]) ->
 def _write_gguf(source: Source, path: Path, options: Mapping[str, Any]) -> Checkpoint:
     kind = _gguf_kind(options)
     checkpoint = open_model(source, options.get("rope_theta"), kind if kind in UNQUANTIZED else None)
-    _require_weights(checkpoint, source)
+    require_weights(checkpoint, source)
     if "merge_lora" in options:
         checkpoint = merge_lora(checkpoint, {**options, "quant": "none", "dtype": "f32"})
     config, target = checkpoint.config, options.get("target_size")
@@ -129,6 +129,11 @@ def _gguf_kind(options: Mapping[str, Any]) -> str | None:
     return options.get("gguf_type", options.get("dtype"))
 
 
-def _require_weights(checkpoint: Checkpoint, source: Source) -> None:
+def warn_of_head(source: Source) -> None:
+    if own_head(source) or stored_head(source):
+        _LOG.warning("`tank convert` leaves out the checkpoint's mtp head. `tank build` keeps it.")
+
+
+def require_weights(checkpoint: Checkpoint, source: Source) -> None:
     if not checkpoint.has_weights:
         raise SourceError(f"{source} is a preset and has no weights to convert. Use `tank export`.")

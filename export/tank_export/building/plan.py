@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,7 +65,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
     on_cpu, wide = target.name == "cpu", options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
     kv_dtype = options.get("kv_dtype", wide)
-    converted = _convert(checkpoint, options, fp8)
+    converted = convert_weights(checkpoint, options, fp8)
     int8_inputs = on_cpu and "dtype" not in options and any(form.group for form in converted.formats.values())
     page_size = options.get("page_size") or _page_size(checkpoint.config)
     numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, page_size, int8_inputs)
@@ -112,10 +112,17 @@ def _fp8_dtype(checkpoint: Checkpoint, asked: str | None, target: Target, target
     return own if own and (own in target.fp8 or not target_is_fixed) else target.fp8[0]
 
 
-def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkpoint:
+def convert_weights(
+    source: Checkpoint,
+    options: Mapping[str, Any],
+    fp8: str,
+    unquantized: Collection[str] = (),
+    for_others: bool = False,
+) -> Checkpoint:
+    """`for_others` says that transformers and vLLM are to run the result."""
     quant, fp8_cache = options["quant"], options.get("kv_dtype") == "fp8"
     new_kv_scales = fp8_cache and (not source.has_kv_scales or "calibration" in options)
-    wide, skip = options.get("dtype", source.dtype), _unquantized(source, options)
+    wide, skip = options.get("dtype", source.dtype), {*_unquantized(source, options), *unquantized}
     calibration, group = _calibration(source, options, new_kv_scales), options.get("group_size")
     if group and not {quant, options["head_quant"]} & {"int4", "int8"}:
         raise OptionError("--group-size has no effect without int4 or int8 as --quant or --head-quant.")
@@ -126,7 +133,9 @@ def _convert(source: Checkpoint, options: Mapping[str, Any], fp8: str) -> Checkp
     if quant == "none":
         checkpoint = quantize.dequantize(checkpoint, wide)
     elif quant != "keep":
-        checkpoint = quantize.quantize_blocks(checkpoint, quant, fp8, calibration, skip, group)
+        checkpoint = quantize.quantize_blocks(
+            checkpoint, quant, fp8, calibration, skip, group, wide if for_others else None
+        )
     if options["head_quant"] != "keep":
         checkpoint = quantize.quantize_lm_head(
             checkpoint, fp8, calibration, skip, options["head_quant"], group

@@ -24,7 +24,7 @@ _SOURCE = (
 def add_commands(subparsers: Any) -> None:
     command = functools.partial(common.new_command, subparsers)
     for name, summary, output, options in (
-        ("convert", "write a self-contained parameter file", "FILE", WEIGHT_OPTIONS),
+        ("convert", "write a parameter file, a GGUF file or a Hugging Face folder", "FILE", WEIGHT_OPTIONS),
         ("export", "write a bundle without compiling it", "BUNDLE", tuple(OPTIONS)),
         ("build", "export and compile a bundle", "BUNDLE", tuple(OPTIONS)),
     ):
@@ -32,6 +32,8 @@ def add_commands(subparsers: Any) -> None:
         parser.set_defaults(write=getattr(api, name))
         parser.add_argument("source", metavar="SOURCE", help=_SOURCE)
         parser.add_argument("-o", "--output", metavar=output, required=True)
+        if name == "convert":
+            parser.add_argument("--format", metavar="hf", help="-o is a Hugging Face folder")
         add_options(parser, options)
     parser.add_argument("--head-for", metavar="BUNDLE", help="SOURCE is an EAGLE-3 head for this model")
 
@@ -54,7 +56,9 @@ def add_commands(subparsers: Any) -> None:
 def _convert(args: argparse.Namespace) -> None:
     from tank_runtime.bundle.sizing import format_bytes
 
-    summary = api.run_conversion(args.source, args.output, **given_options(args)).summary()
+    summary = api.run_conversion(
+        args.source, args.output, format=args.format, **given_options(args)
+    ).summary()
     if args.json:
         return common.print_json(summary)
     rows = [

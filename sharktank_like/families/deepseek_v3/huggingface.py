@@ -12,6 +12,8 @@ from ...model.config import ModelConfig
 from ...tensor_names import LATENT_BIASES
 from .. import llama, sigmoid_routed
 from ..family import Family
+from ..folder_style import by_layer
+from ..rope_tables import rope_keys, rope_table
 from ..settings import refuse_features
 from ..tensor_names import in_blocks
 from .blocks import DeepseekV3
@@ -82,6 +84,25 @@ def read_glm_config(fields: Fields) -> ModelConfig:
     return replace(config, dense_layers=dense_layers(fields, 1))
 
 
+def folder_settings(config: DeepseekV3) -> dict[str, Any]:
+    table = rope_table(config.rope, config.head_dim)
+    if config.sharpness != 1:
+        size, unit = config.sharpness**0.5, yarn_magnitude(config.rope.factor) - 1
+        table.pop("attention_factor", None)
+        table["mscale"] = round((size * config.rope.magnitude - 1) / unit, 6)
+        table["mscale_all_dim"] = round((size - 1) / unit, 6)
+    return (
+        sigmoid_routed.folder_settings(config)
+        | rope_keys(table)
+        | {
+            "qk_rope_head_dim": config.head_dim,
+            "num_key_value_heads": config.heads,
+            "q_lora_rank": config.query_latent_dim or None,
+            "mlp_layer_types": by_layer(config, config.dense_layers, "dense", "sparse"),
+        }
+    )
+
+
 _OWN = {
     "attn_q_a": "self_attn.q_a_proj",
     "attn_q_a_norm": "self_attn.q_a_layernorm",
@@ -91,9 +112,14 @@ _OWN = {
     "attn_kv_b": "self_attn.kv_b_proj",
 }
 MODULES = llama.MODULES | sigmoid_routed.modules("mlp") | in_blocks(_OWN)
+FOLDER = replace(
+    sigmoid_routed.FOLDER,
+    keys=sigmoid_routed.KEYS | {name: key for name, (key, *_) in _SETTINGS.items()},
+    settings=folder_settings,
+)
 FAMILY = Family(
     "DeepseekV3ForCausalLM", DeepseekV3, read_config, MODULES, llama.adapt, STYLE,
     makers_code="modeling_deepseek.DeepseekV3ForCausalLM",
-    separate=sigmoid_routed.separate, mtp=sigmoid_routed.mtp,
+    separate=sigmoid_routed.separate, mtp=sigmoid_routed.mtp, folder=FOLDER,
 )  # fmt: skip
 GLM = replace(FAMILY, model_class="Glm4MoeLiteForCausalLM", read_config=read_glm_config, makers_code=None)

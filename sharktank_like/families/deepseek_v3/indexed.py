@@ -13,6 +13,7 @@ from ...layers import LatentAttention
 from ...layers.indexer import Indexer
 from ...model.config import ModelConfig
 from .. import sigmoid_routed
+from ..folder_style import by_layer
 from ..tensor_names import Tensors
 from . import gguf, huggingface
 from .blocks import DeepseekV3
@@ -121,6 +122,11 @@ def _separate(config: Indexed, tensors: Tensors) -> Tensors:
     return sigmoid_routed.separate(config, tensors)
 
 
+def _glm_settings(config: Indexed) -> dict[str, Any]:
+    kinds = by_layer(config, config.sharing_layers, "shared", "full")
+    return huggingface.folder_settings(config) | {"indexer_types": kinds}
+
+
 def _mtp(config: Indexed) -> tuple[ModelConfig, dict[str, str]]:
     return sigmoid_routed.mtp(replace(config, sharing_layers=()))
 
@@ -162,10 +168,14 @@ _MODULES = huggingface.MODULES | {
     f"blk.{{}}.indexer.{ours}": f"model.layers.{{}}.self_attn.indexer.{theirs}"
     for ours, theirs in _OWN.items()
 }
+_FOLDER = replace(
+    huggingface.FOLDER,
+    keys={**huggingface.FOLDER.keys, **{name: key for name, (key, *_) in _SETTINGS.items()}},
+)
 FAMILY = replace(
     huggingface.FAMILY, model_class="DeepseekV32ForCausalLM", config_class=Indexed, read_config=read_config,
     modules=_MODULES, gguf=_STYLE, makers_code=None, separate=_separate, mtp=_mtp,
-    chat_template=Path(__file__).with_name("v3_2.jinja"),
+    chat_template=Path(__file__).with_name("v3_2.jinja"), folder=_FOLDER,
 )  # fmt: skip
 GLM = replace(
     FAMILY,
@@ -173,4 +183,5 @@ GLM = replace(
     read_config=read_glm_config,
     gguf=_GLM_STYLE,
     chat_template=None,
+    folder=replace(_FOLDER, settings=_glm_settings),
 )

@@ -5,13 +5,17 @@ from __future__ import annotations
 import logging
 import re
 from dataclasses import replace
+from typing import Any
 
 from ...fields import Fields
+from ...layers.experts import STACKS
 from ...layers.rope import RopeConfig
 from ...model.config import ModelConfig
 from .. import gemma3, llama, sparse, wrappers
 from ..family import Family
+from ..folder_style import FolderStyle, activation_name, window_types
 from ..rope_settings import read_rope_table
+from ..rope_tables import rope_table
 from ..settings import read_activation, refuse_features, with_window
 from ..tensor_names import Tensors, renamed
 from .blocks import Gemma4
@@ -19,6 +23,7 @@ from .gguf import STYLE
 
 _LOG = logging.getLogger(__name__)
 _DEFAULTS = gemma3.DEFAULTS | {"vocab_size": 262144, "num_hidden_layers": 30}
+_VECTORS = (".layer_scalar", ".router.scale", ".router.per_expert_scale")
 _ROPES = {
     "sliding_attention": {"rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -106,9 +111,29 @@ def separate(config: Gemma4, tensors: Tensors) -> Tensors:
     }:
         _LOG.warning("Layers that share a cache do not use their %d tensors for k and v.", len(spare))
     tensors = {name: tensor for name, tensor in tensors.items() if name not in spare}
-    vectors = (".layer_scalar", ".router.scale", ".router.per_expert_scale")
-    tensors = renamed(tensors, {name: f"{name}.weight" for name in vectors})
+    tensors = renamed(tensors, {name: f"{name}.weight" for name in _VECTORS})
     return sparse.by_expert(config, tensors) if config.experts else tensors
+
+
+def _settings(config: Gemma4) -> dict[str, Any]:
+    rope, share = config.full_rope, 2 * config.turning_pairs / config.full_head_dim
+    full = {"rope_type": "proportional", "rope_theta": rope.theta, "partial_rotary_factor": share}
+    # A GGUF file has a divisor for each frequency, and the first frequency is 1 without it.
+    full["factor"] = round(1 / rope.table().frequencies[0], 4)
+    settings = {
+        "rope_parameters": {
+            "full_attention": full,
+            "sliding_attention": rope_table(config.rope, config.head_dim),
+        },
+        "rope_scaling": None,
+        "hidden_activation": activation_name(config),
+        "vocab_size_per_layer_input": config.vocab_size,
+        "final_logit_softcapping": config.logit_cap or None,
+        "enable_moe_block": bool(config.experts),
+        **window_types(config),
+    }
+    experts = {"num_experts": config.experts, "top_k_experts": config.chosen_experts}
+    return settings | (experts | {"moe_intermediate_size": config.expert_size} if config.experts else {})
 
 
 def read_wrapper(fields: Fields) -> ModelConfig:
@@ -136,7 +161,23 @@ MODULES |= {
     "token_embd_proj": "model.per_layer_model_projection",
     "token_embd_norm": "model.per_layer_projection_norm",
 }
-FAMILY = Family("Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, STYLE, separate=separate)
+_FOLDER = FolderStyle(
+    {
+        "full_head_dim": "global_head_dim",
+        "full_kv_heads": "num_global_key_value_heads",
+        "keys_are_values": "attention_k_eq_v",
+        "sharing_layers": "num_kv_shared_layers",
+        "double_mlp": "use_double_wide_mlp",
+        "layer_input_size": "hidden_size_per_layer_input",
+    },
+    _settings,
+    sparse.joined,
+    {f"{name}.weight": name for name in _VECTORS},
+    STACKS,
+)
+FAMILY = Family(
+    "Gemma4ForCausalLM", Gemma4, read_config, MODULES, llama.adapt, STYLE, separate=separate, folder=_FOLDER
+)
 MULTIMODAL = replace(
     FAMILY, model_class="Gemma4ForConditionalGeneration", read_config=read_wrapper, gguf=None
 )

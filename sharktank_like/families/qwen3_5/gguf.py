@@ -53,11 +53,10 @@ def layer_keys(config: Qwen35) -> dict[str, Any]:
     }
 
 
-def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+def _with_heads_transposed(config: Qwen35, tensors: Tensors, rows: int) -> Tensors:
+    """Lays the value heads out in this many `rows`, and takes them by columns."""
     heads, size = config.value_heads, config.value_dim
-    order = (
-        torch.arange(heads) if config.tiled else torch.arange(heads).view(config.key_heads, -1).T.flatten()
-    )
+    order = torch.arange(heads).view(rows, -1).T.flatten()
 
     def reordered(values: Tensor, axis: int, each: int) -> Tensor:
         """Reorders the value heads, which are at the end of `axis` and have `each` elements."""
@@ -78,6 +77,19 @@ def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
         if place := places.get(name.split(".")[-2]):
             tensor = tensor.map(functools.partial(reordered, axis=place[0], each=place[1]))
         written[name] = tensor
+    return written
+
+
+def untiled(config: Qwen35, tensors: Tensors) -> tuple[Qwen35, Tensors]:
+    """Returns the model with its value heads in transformers' order."""
+    if not config.tiled:
+        return config, tensors
+    rows = config.value_heads // config.key_heads
+    return replace(config, tiled=False), _with_heads_transposed(config, tensors, rows)
+
+
+def _write(config: Qwen35, tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    written = tensors if config.tiled else _with_heads_transposed(config, tensors, config.key_heads)
     pairs = config.rope.dim // 2
     sections = [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0]
     return layer_keys(config) | {"rope.dimension_sections": sections}, written

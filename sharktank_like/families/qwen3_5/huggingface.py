@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...fields import Fields
 from ...model.config import ModelConfig
 from ...tensors import UNQUANTIZED, LazyTensor
 from .. import llama, qwen3, recurrent, sparse, wrappers
 from ..family import Family
+from ..folder_style import FolderStyle, by_layer
 from ..rope_settings import read_rope
 from ..settings import refuse_features
-from ..tensor_names import Tensors, in_blocks
+from ..tensor_names import Tensors, in_blocks, with_one_taken_off
 from .blocks import DELTA_NET_SIZES, Qwen35, Qwen35Moe
-from .gguf import DENSE_STYLE, SPARSE_STYLE
+from .gguf import DENSE_STYLE, SPARSE_STYLE, untiled
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "max_position_embeddings": 32768, "head_dim": 256}
 
@@ -77,6 +78,15 @@ def adapt(config: Qwen35, tensors: Tensors) -> Tensors:
     return {name: adapted(name, tensor) for name, tensor in recurrent.adapt(config, tensors).items()}
 
 
+def _restore(config: Qwen35, tensors: Tensors) -> Tensors:
+    return recurrent.restore(config, with_one_taken_off(tensors, lambda name: ".linear_attn." not in name))
+
+
+def _settings(config: Qwen35) -> dict[str, Any]:
+    kinds = by_layer(config, config.recurrent_layers, "linear_attention", "full_attention")
+    return {"layer_types": kinds, "partial_rotary_factor": config.rope.dim / config.head_dim}
+
+
 def _mtp(config: Qwen35) -> tuple[ModelConfig, dict[str, str]]:
     names = {
         "pre_fc_norm_embedding.": "enorm.",
@@ -104,8 +114,24 @@ _OWN = {
 }
 MODULES = qwen3.MODULES | sparse.modules("mlp", "gate")
 MODULES |= in_blocks(_OWN)
+_SIZES = {name: key for name, (key, _) in DELTA_NET_SIZES.items()}
+_EXPERTS = {"experts": "num_experts", "expert_size": "moe_intermediate_size"}
+# The two rates of a delta net have too few rows for vLLM's kernels.
+_FOLDER = FolderStyle(_SIZES, _settings, _restore, unquantized=("ssm_alpha", "ssm_beta"), prepare=untiled)
+_SPARSE_FOLDER = replace(
+    _FOLDER,
+    keys=_SIZES | sparse.FOLDER_KEYS | _EXPERTS | {"intermediate_size": "shared_expert_intermediate_size"},
+)
 FAMILY = Family(
-    "Qwen3_5ForCausalLM", Qwen35, read_config, MODULES, adapt, DENSE_STYLE, separate=separate, mtp=_mtp
+    "Qwen3_5ForCausalLM",
+    Qwen35,
+    read_config,
+    MODULES,
+    adapt,
+    DENSE_STYLE,
+    separate=separate,
+    mtp=_mtp,
+    folder=_FOLDER,
 )
 SPARSE = Family(
     "Qwen3_5MoeForCausalLM",
@@ -116,6 +142,7 @@ SPARSE = Family(
     SPARSE_STYLE,
     separate=separate,
     mtp=_mtp,
+    folder=_SPARSE_FOLDER,
 )
 
 

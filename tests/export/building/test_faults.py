@@ -55,12 +55,13 @@ def start(toy, toy_bundle, tmp_path):
     def run(script, command, name):
         output, temporary = tmp_path / name, tmp_path / "temporary"
         temporary.mkdir()
+        flags = ["--format", "hf"] if name == "folder" else []
         if command == "convert":
-            tank_export.convert(toy.folder, output, dtype="bf16")
+            tank_export.convert(toy.folder, output, dtype="bf16", format=flags[1] if flags else None)
         else:
             subprocess.run(["cp", "-r", toy_bundle(), output], check=True)
         before = files()
-        arguments = [output] if command == "compile" else [toy.folder, "-o", output]
+        arguments = [output] if command == "compile" else [toy.folder, "-o", output, *flags]
         process = subprocess.Popen(
             [sys.executable, "-c", script, command, *arguments],
             env=os.environ | {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(toy_bundle().parent)},
@@ -79,6 +80,7 @@ def start(toy, toy_bundle, tmp_path):
     [
         ("convert", "toy.irpa", signal.SIGKILL, -9),
         ("convert", "toy.gguf", signal.SIGTERM, 143),
+        ("convert", "folder", signal.SIGKILL, -9),
         ("build", "bundle", signal.SIGINT, 130),
         ("compile", "bundle", signal.SIGKILL, -9),
     ],
@@ -92,7 +94,8 @@ def test_a_signal_leaves_the_earlier_output_and_no_litter(start, command, name, 
 
 
 @pytest.mark.parametrize(
-    ("command", "name"), [("convert", "toy.safetensors"), ("convert", "toy.gguf"), ("build", "bundle")]
+    ("command", "name"),
+    [("convert", "toy.safetensors"), ("convert", "toy.gguf"), ("convert", "folder"), ("build", "bundle")],
 )
 def test_a_full_disk_leaves_the_earlier_output_and_no_litter(start, command, name):
     process, unchanged = start(LIMITED, command, name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tank_export
-from sharktank_like import quantize
+from sharktank_like import progress, quantize
 from sharktank_like.formats import CODED, SCHEMES
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
@@ -75,15 +75,24 @@ def test_calibration_lowers_the_output_error_of_every_scheme(toy, tmp_path, opti
     assert tuned.quantization_errors()[name]["output_error"] == pytest.approx(after.item(), rel=0.05)
 
 
-def test_a_calibrated_conversion_runs_each_layer_once(toy, tmp_path, monkeypatch):
-    layers, block = [], Transformer.block
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("out.irpa", {"quant": "fp8-static", "head_quant": "fp8"}),
+        ("out.gguf", {"gguf_type": "q4_0"}),
+        ("out", {"format": "hf", "quant": "int4"}),
+    ],
+)
+def test_a_calibrated_conversion_runs_each_layer_once_and_says_so(tmp_path, monkeypatch, name, options):
+    write_toy(tmp_path / "toy", tie_word_embeddings=True)
+    seen, block = [], Transformer.block
     monkeypatch.setattr(
-        Transformer, "block", lambda self, i, *rest: layers.append(i) or block(self, i, *rest)
+        Transformer,
+        "block",
+        lambda self, i, *rest: seen.append((i, progress._bars[-1].desc)) or block(self, i, *rest),
     )
-    tank_export.convert(
-        toy.folder, tmp_path / "out.irpa", quant="fp8-static", head_quant="fp8", calibration=TEXT
-    )
-    assert layers == sorted(layers) and set(layers) == {0, 1}
+    tank_export.convert(tmp_path / "toy", tmp_path / name, calibration=TEXT, calibration_samples=2, **options)
+    assert seen == [(i, f"Calibrating layer {i + 1} of 2") for i in (0, 1) for _ in range(3)]
 
 
 def test_moments_do_not_depend_on_the_order_of_asking(toy):
