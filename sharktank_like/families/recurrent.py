@@ -73,7 +73,7 @@ def restore(config: Hybrid, tensors: Tensors) -> Tensors:
 
 def gguf_layers_without(key: str, config: ModelConfig, fields: Fields) -> tuple[int, ...]:
     """Returns the layers for which `key` is 0. The others must agree on its value."""
-    sizes = fields.get(key, tuple[int, ...], (1,))
+    sizes = fields.get(key, tuple[int, ...], (1,))[: config.layers]  # A head for drafting may follow.
     if len(sizes) not in (1, config.layers) or len(set(sizes) - {0}) > 1:
         raise fields.error(key, "must have a value for each layer, and all but the zeros must be equal")
     return tuple(layer for layer in range(min(config.layers, 2**11)) if not sizes[layer % len(sizes)])

@@ -263,7 +263,11 @@ PUBLISHED = {
     ),
     "Nemotron Nano 2": ("nemotron_h", NEMOTRON_H | {"hybrid_override_pattern": "M-M*-"}),
     "Nemotron 3 Nano": ("nemotron_h", NEMOTRON_3),
-    "Nemotron 3 Super": ("nemotron_h", NEMOTRON_3 | {"moe_latent_size": 64}),
+    "Nemotron 3 Super": (
+        "nemotron_h",
+        NEMOTRON_3
+        | {"moe_latent_size": 64, "num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"},
+    ),
     "LFM2": (
         "lfm2",
         LFM2
@@ -403,6 +407,14 @@ def write_published(folder, name):
 
 def _mtp_head(tensors, layers, model_type):
     """A head for multi-token prediction, whose block is a copy of the last layer."""
+    if model_type == "nemotron_h":
+        blocks = {f"backbone.layers.{layers - 2 + i}.": f"mtp.layers.{i}." for i in range(2)}
+        return {
+            new + n.removeprefix(old): t.clone()
+            for old, new in blocks.items()
+            for n, t in tensors.items()
+            if old in n
+        }
     if model_type.startswith("qwen"):
         block, top = "mtp.layers.0.", "mtp."
         projection, norms = "fc", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")

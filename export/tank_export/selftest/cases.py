@@ -78,7 +78,7 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         )
         fields = {"norm": NORM, "gate": "silu"} | fields
         forms = (*forms, forms[-1], forms[-1])[: 2 if fields["gate"] == ops.RELU2 else 3]
-        kind = fields.pop("kind", ops.Experts)
+        kind: Any = fields.pop("kind", ops.Experts)
         return kind(width, inner, routing, forms, dtype, joint=forms[0] == forms[-2], **fields)
 
     plain, picky = ops.Routing(6, 2), ops.Routing(12, 3, "sigmoid", groups=3, chosen_groups=2, scale=2.5)
