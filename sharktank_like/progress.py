@@ -20,16 +20,20 @@ _bars: list[tqdm] = []
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int, unit: str) -> Iterator[tqdm]:
-    """Gives a bar that appears once the work has taken a second. In a log it is redrawn only now and then."""
+def progress(title: str, total: int, unit: str, done: Callable[[], int] | None = None) -> Iterator[tqdm]:
+    """Gives a bar that appears once the work has taken a second. In a log it is redrawn only now and then.
+
+    Work that cannot update the bar itself, such as another program's, passes a function that counts `done`.
+    """
     interval = 0.2 if sys.stderr.isatty() else _QUIET
     # Work comes in bursts, such as a layer's calibration, so only the overall rate predicts the end.
     timing = {"delay": 1, "mininterval": interval, "miniters": 0, "smoothing": 0}
     bar = tqdm(desc=title, total=total, unit=unit, unit_scale=unit == "B", **timing)
     _bars.append(bar)
     try:
-        with bar, _ticking(lambda: bar.update(0)):
+        with bar, _ticking(lambda: bar.update(done() - bar.n if done else 0)):
             yield bar
+            bar.n = total if done else bar.n
     finally:
         _bars.pop()
 

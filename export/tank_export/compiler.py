@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
+from sharktank_like.progress import progress
 from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
 from tank_runtime.machine import hardware
@@ -25,8 +28,12 @@ from .lowering.direct import entry_points_of
 from .lowering.generated import WithGenerated
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
+from .portable.program import export_again
 from .targets import Target
 from .trace.programs import Program
+
+#: `iree-compile` has this many phases, from "input" to "vm".
+_PHASES = 12
 
 
 def compile_program(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -> Compiled:
@@ -66,11 +73,10 @@ def compile_to_bytes(entries: Sequence[EntryPoint], backend: Backend, target: Ta
 
 
 def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
-    text = mlir.read_text(encoding="utf-8")
-    if 'tank.op = "delta_net"' in text and 'tank.op = "recur"' not in text:
-        raise CompileError(f"The recurrent layers in {mlir} run only on tank's kernels. Export it again.")
+    """The bodies in an earlier release's file may be wrong or copy the cache, so every op gets today's."""
     with scratch_folder() as folder:
-        run_compiler(Path(shutil.copy(mlir, folder)), vmfb, target_flags(target))
+        export_again(read_entry_points(parse(mlir).operation), folder / mlir.name)
+        run_compiler(folder / mlir.name, vmfb, target_flags(target))
 
 
 def describe_build(target: Target, tuned: bool) -> Compiled:
@@ -110,7 +116,9 @@ def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:
 def _run_compiler(source: Path, output: Path, flags: Sequence[str]) -> bytes:
     """If it fails, keeps the folder of `source` as a reproducer."""
     command = [find_tool("iree-compile"), source.name, *flags, "-o"]
-    done = subprocess.run([*command, output.absolute()], cwd=source.parent, capture_output=True, check=False)
+    with _phases_shown(flags) as more_flags:
+        whole = [*command, output.absolute(), *more_flags]
+        done = subprocess.run(whole, cwd=source.parent, capture_output=True, check=False)
     if done.returncode == 0:
         return output.read_bytes()
     check_disk_errors(done.stderr)
@@ -121,6 +129,19 @@ def _run_compiler(source: Path, output: Path, flags: Sequence[str]) -> bytes:
     (kept / "reproduce.sh").write_text(script, encoding="utf-8")
     error = _first_error(done.stderr.decode(errors="replace")) or f"exit status {done.returncode}"
     raise CompileError(f"iree-compile failed: {error}\nTo see it again: sh {kept / 'reproduce.sh'}")
+
+
+@contextlib.contextmanager
+def _phases_shown(flags: Sequence[str]) -> Iterator[list[str]]:
+    """Yields the flags for a progress bar. IREE reports nothing, but can write a file after each phase."""
+    if any(flag.startswith(("--compile-from", "--compile-to")) for flag in flags):
+        yield []  # These runs are short.
+        return
+    with (
+        scratch_folder() as folder,
+        progress("Compiling with IREE", _PHASES, "phase", lambda: len(os.listdir(folder))),
+    ):
+        yield [f"--dump-compilation-phases-to={folder}"]
 
 
 def _first_error(log: str) -> str:

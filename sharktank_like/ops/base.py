@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import json
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -22,6 +23,8 @@ from .migrations import MIGRATIONS
 OPS: dict[tuple[str, int], type[Op]] = {}
 #: While it is set, it gets each op with its operands in order, and gives the results.
 RECORDER = contextvars.ContextVar[Callable[["Op", list[Any]], Any] | None]("recorder", default=None)
+#: An op's file that was changed after this time may not be the code that is running.
+IMPORTED_AT = time.time()
 _LIBRARY = torch.library.Library("tank", "DEF")
 
 

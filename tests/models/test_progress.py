@@ -1,5 +1,6 @@
 """Progress on a standard error that is not a terminal."""
 
+import contextlib
 import time
 
 import pytest
@@ -8,6 +9,7 @@ from sharktank_like import progress
 from tank_export import compiler
 from tank_export.diff import programs
 from tank_export.portable import program as exporting
+from tank_export.targets import TARGETS
 
 
 @pytest.fixture
@@ -30,6 +32,22 @@ def test_short_stages_add_up_and_a_stuck_bar_is_drawn(hasty, capsys):
             time.sleep(1.4)
     before, _, after = capsys.readouterr().err.partition("Stuck")
     assert "Short: 0 s\n" in before and "0/2" in after and "Outer" not in after
+
+
+def test_irees_phases_are_counted(tmp_path, monkeypatch):
+    counted, bar = [], progress.progress
+
+    @contextlib.contextmanager
+    def counting(title, total, unit, done):
+        with bar(title, total, unit, done):
+            yield
+            counted.append((done(), total))
+
+    monkeypatch.setattr(compiler, "progress", counting)
+    monkeypatch.setenv("TANK_KERNEL_CACHE", str(tmp_path / "kernels"))
+    (source := tmp_path / "empty.mlir").write_text("func.func @f() {\n  return\n}")
+    compiler.run_compiler(source, tmp_path / "out.vmfb", compiler.target_flags(TARGETS["cpu"]))
+    assert counted == [(12, 12)]
 
 
 @pytest.mark.parametrize(

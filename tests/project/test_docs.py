@@ -5,7 +5,10 @@ import io
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +16,7 @@ import torch
 import tank_export
 import tank_runtime
 from sharktank_like.sources import locate
-from support import ROOT
+from support import ROOT, stock
 from support.adapters import write_adapter
 from support.gguf_toys import write_foreign
 from support.graphs import mlir
@@ -109,6 +112,12 @@ def run_shell(code, servers):
                 ROOT / (words[1].replace(".", "/") + ".py" if words[0] == "-m" else words[0])
             ).read_text()
             assert all(f'"{word}"' in script for word in words if word.startswith("--"))
+            if words[0] == "examples/host.py":
+                subprocess.run([sys.executable, ROOT / words[0], *words[1:]], check=True)
+        elif program.startswith("iree-"):
+            # The toy's pages are smaller than those of the model in the manual.
+            words = [word.replace("x368640x", "x4096x") for word in words]
+            subprocess.run([Path(sys.executable).with_name(program), *words], check=True)
         elif program not in INSTALLING:
             assert program == "tank" and cli.make_parser().parse_args(words)
             if PARSED.search(code):
@@ -154,6 +163,12 @@ def test_each_command_and_flag_is_in_the_manual():
     for line in (ROOT / "tests/samples/interface.txt").read_text().splitlines():
         if line.startswith("tank ") and (name := line.split()[2]).startswith("--"):
             assert name in manual or name == "--output", line
+
+
+def test_the_manual_gives_the_flags_that_stock_iree_is_tested_with():
+    assert all(
+        f"`{' '.join(flags)}`" in (ROOT / "docs/export.md").read_text() for flags in stock.FLAGS.values()
+    )
 
 
 def test_the_serving_only_install_asks_for_the_same_versions():

@@ -146,7 +146,9 @@ class _Writer:
         type_ = _torch_type(TensorType(shape, value.dtype))
         if shape == value.shape:
             return self.tensor(value, type_)
-        held, sizes = self._held(value), [self.integer(size) for size in shape]
+        # The view works out a size that is not an argument's.
+        sizes = [self.integer(size if isinstance(size, int) or size in self.axes else -1) for size in shape]
+        held = self._held(value)
         listed = self.body.pure(
             f"torch.prim.ListConstruct {_names(sizes)} : ({_types(sizes)}) -> !torch.list<int>"
         )

@@ -7,15 +7,17 @@ from the list of their calls, so a deep model exports as quickly as a shallow on
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from iree.compiler import ir
 
 from sharktank_like.ops import Op
 from sharktank_like.progress import progress
+from sharktank_like.tensors import TensorType
 
 from ..lowering.direct import entry_points_of
+from ..lowering.graph import EntryPoint, Value
 from ..templates import quoted
 from ..trace.bodies import body_of
 from ..trace.programs import Program
@@ -27,17 +29,33 @@ def export_program(program: Program, path: Path) -> None:
     passes = dict.fromkeys(call.op for entry in entries for call in entry.calls if call.op in program.passes)
     symbols = _symbols(passes)
     inner = entry_points_of(program._replace(entry_points={symbols[op]: program.passes[op] for op in passes}))
-    symbols = _symbols(call.op for entry in (*entries, *inner) for call in entry.calls)
+    parameters = {name: tensor.type for name, tensor in program.model.tensors.items()}
+    _write(entries, dict(zip(passes, inner, strict=True)), parameters, path)
 
+
+def export_again(entries: Sequence[EntryPoint], path: Path) -> None:
+    """Writes entry points that were read from a file, with today's bodies for their ops."""
+    operands = (value for entry in entries for call in entry.calls for value in call.operands.values())
+    values = (value for value in operands if isinstance(value, Value))
+    _write(entries, {}, {v.parameter: TensorType(v.shape, v.dtype) for v in values if v.parameter}, path)
+
+
+def _write(
+    entries: Sequence[EntryPoint],
+    passes: Mapping[Op, EntryPoint],
+    parameters: Mapping[str, TensorType],
+    path: Path,
+) -> None:
+    symbols = _symbols(call.op for entry in (*entries, *passes.values()) for call in entry.calls)
     with ir.Context(), ir.Location.unknown():
         bodies = _bodies([op for op in symbols if op not in passes])
         callees = {op: declared_callee(op, symbols[op]) for op in passes}
         for op, body in bodies.items():
             signature = body.body.operations[0].attributes["function_type"].value
             callees[op] = Callee(symbols[op], [*map(str, signature.inputs)], [*map(str, signature.results)])
-        parts = [global_text(name, tensor.type) for name, tensor in program.model.tensors.items()]
+        parts = [global_text(name, type_) for name, type_ in parameters.items()]
         parts += [function_text(entry, callees) for entry in entries]
-        parts += [function_text(entry, callees, op) for op, entry in zip(passes, inner, strict=True)]
+        parts += [function_text(entry, callees, op) for op, entry in passes.items()]
         parts += [in_place_text(entries)]
         # The parser needs a declaration of each callee. Its body then takes that place.
         parts += [

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from sharktank_like import ops
+from sharktank_like.ops.base import IMPORTED_AT
 
 from ..disk import kernel_cache
 
@@ -22,19 +23,21 @@ def body_of(op: ops.Op) -> str:
 
         return link({}, {op: trace_body(op)}).get_asm().encode()
 
-    module = type(op).__module__
-    if not module.startswith(f"{ops.__name__}."):
-        # The reference of another package's op may depend on any file, so no key could cover it.
-        return trace().decode()
-    return kernel_cache.cached([op.name, str(op.version), op.to_json(), _code(module)], trace).decode()
+    if code := _code(type(op).__module__):
+        return kernel_cache.cached([op.name, str(op.version), op.to_json(), code], trace).decode()
+    return trace().decode()
 
 
 @functools.cache
-def _code(module: str) -> str:
-    """A digest of an op's file, of the tracer's, and of those that they import."""
+def _code(module: str) -> str | None:
+    """A digest of an op's file, of the tracer's, and of those that they import, if that is all its code."""
+    if not module.startswith(f"{ops.__name__}."):
+        return None  # The reference of another package's op may depend on any file.
     roots = (module, f"{__package__}.linking")
-    names = [name for root in roots for name in kernel_cache.closure(root, _relative_imports)]
-    return kernel_cache.digest(_file_of(name).read_bytes() for name in names)
+    files = [_file_of(name) for root in roots for name in kernel_cache.closure(root, _relative_imports)]
+    if any(file.stat().st_mtime > IMPORTED_AT for file in files):
+        return None  # This process may be running the file as it was before.
+    return kernel_cache.digest(file.read_bytes() for file in files)
 
 
 def _file_of(module: str) -> Path:

@@ -46,7 +46,8 @@ def trace_function(
     """Traces `body(*tensors, *scalars)` from types alone. It must not be specialized for any size."""
     names = sorted({size.name for t in tensors.values() for size in t.shape if isinstance(size, Dim)})
     # The sizes are distinct and above 1, so that the tracer takes none for a constant or for another.
-    sizes = {name: 3 + 2 * i for i, name in enumerate(names)}
+    # A page list is divided by the number of a page's parts, and that quotient must be above 1 too.
+    sizes = {name: 1021 if name == "pages" else 3 + 2 * i for i, name in enumerate(names)}
     # The examples are never written to, so they take no memory. Constants made beside them keep their values.
     args: list[Any] = [torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype]) for t in tensors.values()]
     dynamic = torch.export.Dim.DYNAMIC

@@ -106,7 +106,6 @@ def test_compile_needs_no_weights_and_refuses_a_target_that_cannot_read_them(tmp
 @pytest.mark.parametrize(
     ("fault", "raised"),
     [
-        (CompileError("no"), CompileError),
         (KeyboardInterrupt(), KeyboardInterrupt),
         (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), OptionError),
     ],
@@ -119,6 +118,29 @@ def test_a_fault_leaves_the_earlier_bundle_and_no_litter(source, tmp_path, tools
     with pytest.raises(raised):
         tank_export.compile(bundle, target="sm_90")
     assert snapshot(tmp_path) == before
+
+
+def test_a_build_that_fails_to_compile_keeps_its_export_and_the_earlier_bundle(source, tmp_path, tools):
+    bundle, beside = tmp_path / "b", tmp_path / "b.uncompiled"
+    for kept, quant in ((bundle, "none"), (beside, "fp8")):
+        before, tools.fault = bundle.exists() and snapshot(bundle), CompileError("no")
+        with pytest.raises(CompileError, match=rf"(?s)^no.*tank compile {re.escape(str(kept))}$"):
+            tank_export.build(source, bundle, target="cpu", quant=quant)
+        assert not before or snapshot(bundle) == before
+        manifest = read_manifest(kept)
+        check_files(kept, manifest)
+        assert (
+            manifest.options["quant"] == quant
+            and not manifest.compiled
+            and not (kept / "model.vmfb").exists()
+        )
+        exported = snapshot(tmp_path)
+        with pytest.raises(CompileError):
+            tank_export.compile(kept)
+        assert snapshot(tmp_path) == exported
+        tools.fault = None
+        assert read_manifest(tank_export.compile(kept)).compiled
+    assert set(tmp_path.iterdir()) == {bundle, beside}
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])

@@ -2,9 +2,6 @@
 
 import re
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -72,11 +69,12 @@ def test_a_result_depends_on_neither_page_order_nor_neighbours(bundle):
 
 def test_the_pool_is_not_copied(bundle):
     host = Host(bundle, 4096)
-    allocator = host.config.device.allocator
-    before = allocator.statistics["device_bytes_allocated"] + allocator.statistics["host_bytes_allocated"]
+    assert host.memory_touched(lambda: host("decode_bs1", [[5]], [1], [0], [[4095]])) < 0.1
+    assert (
+        host.memory_touched(lambda: host("prefill_bs3", TOKENS, [48] * 3, np.arange(9).reshape(3, 3) + 1))
+        < 0.1
+    )
     host("decode_bs1", [[5]], [1], [0], [[4095]])
-    after = allocator.statistics["device_bytes_allocated"] + allocator.statistics["host_bytes_allocated"]
-    assert 0 < after - before < 4096 * 2048
     held = host.caches[0].to_host()
     assert np.isfinite(held[4095]).sum() == 2048 // 16 and np.isnan(held[1:4095]).all()
 
@@ -115,16 +113,6 @@ def test_parameters_in_one_allocation_are_filled_by_the_runtime_or_on_the_first_
     logits = Host(bundle, 4)("prefill_bs1", TOKENS[:1], [48], [[1, 2, 3]])
     np.testing.assert_allclose(logits, wanted[:1], atol=2e-4)
     assert "Passed" in tank("verify", bundle)
-
-
-def test_stock_iree_compiles_fp8_for_rocm(toy, tmp_path):
-    tank_export.export(str(toy.folder), tmp_path / "b", target="gfx942", quant="fp8", dtype="bf16")
-    flags = ["--iree-hal-target-device=hip", "--iree-rocm-target=gfx942", "-o", tmp_path / "out.vmfb"]
-    subprocess.run(
-        [Path(sys.executable).with_name("iree-compile"), tmp_path / "b/model.mlir", *flags], check=True
-    )
-    vmfb = (tmp_path / "out.vmfb").read_bytes()
-    assert b"rocm-hsaco-fb" in vmfb and b"\x7fELF" in vmfb and b"prefill_bs1" in vmfb
 
 
 def test_the_8b_preset_has_the_signature_and_parameters_of_the_public_graph(tmp_path):

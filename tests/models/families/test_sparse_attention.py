@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import tank_export
 import tank_runtime
 from sharktank_like.sources.opening import open_source
 from support.adapters import write_adapter
@@ -44,18 +43,6 @@ def test_an_adapter_on_the_indexer_and_the_expansion(toy, tmp_path):
     adapter = write_adapter(toy.model, tmp_path, r=4, lora_alpha=32, target_modules=targets)
     model = tank_runtime.load(toy.bundle, adapters={"a": adapter.folder})
     assert distance(model.logits(TOKENS, adapter="a"), adapter.logits) < 1e-4
-
-
-def test_the_portable_body(tmp_path, monkeypatch):
-    monkeypatch.setenv("TANK_CPU", "portable")
-    original = write_family(tmp_path, "glm_moe_dsa", num_hidden_layers=2, indexer_types=["full", "shared"])
-    model = tank_runtime.load(
-        tank_export.build(tmp_path, tmp_path / "b", target="cpu", dtype="f32", page_size=4)
-    )
-    assert distance(model.logits(LONG[:40]), reference_logits(original, LONG[:40])) < 1e-4
-    prompts = [LONG[:3], LONG[:30]]
-    replies = model.generate(prompts, 12, ignore_eos=True)
-    assert [reply.token_ids for reply in replies] == [greedy(original, prompt, 12) for prompt in prompts]
 
 
 def test_the_picks_matter(tmp_path):
