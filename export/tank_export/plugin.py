@@ -92,7 +92,10 @@ def record_kernels(target: str, only: str | None) -> tuple[Suite, dict[str, Any]
 def describe_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Returns the shape and the tensors of any SOURCE, ready for JSON."""
     from sharktank_like.model.describe import describe
+    from sharktank_like.sources.locate import find_source
 
     from .building.opening import open_model
 
-    return describe(open_model(path))
+    source = find_source(path)
+    source.is_compared = False
+    return describe(open_model(source))

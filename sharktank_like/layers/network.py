@@ -106,6 +106,20 @@ class Network(Layer):
         sublayers = (sublayer for block in self.blocks for sublayer in block)
         return self.embedding, self.merge, *sublayers, self.norm, self.lm_head
 
+    def hidden(self, model: ModelContext, x: Tensor) -> Tensor:
+        """Turns the last residual stream into the model's hidden states."""
+        return self.norm(model, x)
+
+    def lm_head_input(self, model: ModelContext, x: Tensor) -> Tensor:
+        """Returns what the LM head's matrix is multiplied with, in f32."""
+        return self.norm.setting(model).apply(x, self.norm.weight(model))
+
+    def logits(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
+        logits = self.lm_head(model, step, x, self.norm)
+        if not self.logit_cap:
+            return logits
+        return model.apply("output_cap", ops.SoftCap(logits.shape[1], self.logit_cap), x=logits)
+
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
         # A tied table is as small as an output matrix, but a recurrent layer would magnify its rounding.
         if self.lm_head.matrices[0].stored == self.embedding.name and not self.layout.recurrent:

@@ -34,4 +34,4 @@ class RmsNorm(Layer):
 
     def __call__(self, model: ModelContext, x: Tensor) -> Tensor:
         op = ops.AddNorm(self.size, model.numerics.dtype, self.setting(model), has_residual=False)
-        return op(x=x, norm=self.weight(model))
+        return model.apply(self.name, op, x=x, norm=self.weight(model))

@@ -25,7 +25,11 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         about = {"name": name, "shape": list(kind.shape), "dtype": kind.dtype, "bytes": kind.nbytes}
         tensors.append(about | {"format": form, "scales": scales})
     return {
-        "config": dataclasses.asdict(checkpoint.config),
+        "config": {
+            k: v
+            for k, v in dataclasses.asdict(checkpoint.config).items()
+            if k not in ("sections", "final", "paths")
+        },
         "dtype": checkpoint.dtype,
         "has_weights": checkpoint.has_weights,
         "assets": sorted(checkpoint.assets),

@@ -98,14 +98,13 @@ class Transformer(ModelContext):
         return x
 
     def final_norm(self, x: Tensor) -> Tensor:
-        return self.network.norm(self, x)
+        return self.network.hidden(self, x)
 
     def lm_head(self, x: Tensor, step: Step, outputs: Tensor | None = None) -> Tensor:
         """Turns the last residual stream into the logits of the rows `outputs`, or of all rows."""
         if outputs is not None:
             x, step = self._only(outputs, x, step)
-        logits, cap = self.network.lm_head(self, step, x, self.network.norm), self.network.logit_cap
-        return self.apply("output_cap", ops.SoftCap(self.config.vocab_size, cap), x=logits) if cap else logits
+        return self.network.logits(self, step, x)
 
 
 def _input_transforms(checkpoint: Checkpoint) -> dict[str, object]:

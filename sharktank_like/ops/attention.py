@@ -88,6 +88,8 @@ class Softmax:
     window: int = 0
     #: The dtype of the sinks, if each head has one: a score with no value, which takes its share.
     sinks: str | None = None
+    #: Unless this is 0, each score becomes `cap * tanh(score / cap)`.
+    cap: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -231,6 +233,8 @@ class Attention(Op, name="attention", version=2):
         keys, values = torch.where(finite, keys, torch.nan), torch.where(finite, values, 0.0)
         keys, values = (x.permute(1, 0, 2)[:, None].expand(-1, group, -1, -1) for x in (keys, values))
         scores = torch.bmm(q.permute(1, 0, 2), keys.flatten(0, 1).transpose(1, 2)) * self.softmax.scale
+        if self.softmax.cap:
+            scores = self.softmax.cap * (scores / self.softmax.cap).tanh()
         scores = torch.where(visible, scores, MASKED)
         weights = torch.softmax(scores, dim=-1)
         if sinks is not None:

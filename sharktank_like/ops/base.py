@@ -50,6 +50,11 @@ class Op:
         if OPS.setdefault((name, version), cls) is not cls:
             raise TypeError(f"There is already a version {version} of the op {name!r}.")
 
+    @property
+    def is_free_torch(self) -> bool:
+        """tank's own references keep to what IREE gets right. Any other needs repairs, and has no kernel."""
+        return not type(self).__module__.startswith("sharktank_like.")
+
     def inputs(self) -> dict[str, TensorType]:
         raise NotImplementedError
 

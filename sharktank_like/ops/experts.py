@@ -22,7 +22,7 @@ class Routing:
 
     experts: int
     chosen: int
-    #: "softmax" over all experts, or "sigmoid".
+    #: "softmax" over all experts, "sigmoid", or "given" if the logits are the weights themselves.
     scoring: str = "softmax"
     #: Whether the chosen scores are divided by their sum. For a softmax, that is top-k before it.
     normalized: bool = True
@@ -33,6 +33,8 @@ class Routing:
     scale: float = 1.0
 
     def scores(self, logits: Tensor) -> Tensor:
+        if self.scoring == "given":
+            return logits
         return logits.softmax(1) if self.scoring == "softmax" else logits.sigmoid()
 
     def keys(self, logits: Tensor, preference: Tensor | None) -> Tensor:

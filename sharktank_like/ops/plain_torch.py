@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ class PlainTorch(Op, name="plain_torch"):
     takes: tuple[Port, ...]
     gives: tuple[Port, ...]
     code: str
+    is_free_torch: ClassVar[bool] = True
 
     def inputs(self) -> dict[str, TensorType]:
         return {f"x{i}": TensorType(port.shape, port.dtype) for i, port in enumerate(self.takes)}

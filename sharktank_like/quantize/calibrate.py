@@ -106,9 +106,8 @@ class Calibration:
                 with activity(f"{work} layer {run.layer + 1} of {layers}"), watching:
                     run.advance()
             if wanted == layers:
-                norm, model = self._config.network.norm, run.model
                 for stream in run.streams:
-                    x = norm.setting(model).apply(stream, norm.weight(model))
+                    x = self._config.network.lm_head_input(run.model, stream)
                     self._tally(self._config.lm_head_name).add(x)
         self._gathered = wanted
 

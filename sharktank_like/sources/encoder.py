@@ -43,7 +43,7 @@ def read_settings(source: Source) -> tuple[BertConfig, str | None]:
     for name in set(fields.get("architectures", tuple[str, ...], ())) - set(_CLASSES):
         raise fields.error("architectures", f"names {name}, but tank runs only BertModel, for embeddings")
     if "AutoModel" in fields.table("auto_map"):
-        raise fields.error("auto_map", huggingface.OWN_CODE)
+        raise fields.error("auto_map", huggingface.EMBEDDING_CODE)
     for key, plain in _PLAIN.items():
         if fields.values.get(key, plain) != plain:
             raise fields.error(key, f"is {fields.values[key]!r:.60}, which is not supported in an encoder")

@@ -12,7 +12,7 @@ from tank_runtime.bundle import file_names, pooling
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
-from .source import CONFIG, INDEX, PICKLED_WEIGHTS, WEIGHTS, Source
+from .source import CONFIG, INDEX, PICKLED_WEIGHTS, WEIGHTS, Code, Source
 
 _LOG = logging.getLogger(__name__)
 _OPTIONAL = (
@@ -52,10 +52,10 @@ def snapshot(model_id: str, revision: str | None = None) -> Path | None:
     return folder / found[0] if whole else None
 
 
-def download(model_id: str, revision: str | None = None) -> Path:
+def download(model_id: str, revision: str | None = None, code: Code | None = None) -> Path:
     """Fetches a model's settings, tokenizer and safetensors files, and returns their folder.
 
-    For `ID:TAG` it returns the GGUF file whose name is that tag or ends in it. No code is ever fetched.
+    For `ID:TAG` it returns the GGUF file whose name is that tag or ends in it. Only trusted code is fetched.
     """
     known = snapshot(model_id, revision)
     model_id, _, tag = model_id.partition(":")
@@ -64,7 +64,7 @@ def download(model_id: str, revision: str | None = None) -> Path:
         folder = snapshot(model_id, revision)
         if not repository.answers(known.relative_to(folder).as_posix() if tag and folder else CONFIG):
             return known
-    return _download_gguf(repository, tag) if tag else _download_folder(repository)
+    return _download_gguf(repository, tag) if tag else _download_folder(repository, code)
 
 
 def _download_gguf(repository: _Repository, tag: str) -> Path:
@@ -104,7 +104,7 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
     return [name for name in _models(names) if name == tag or ending.search(name)]
 
 
-def _download_folder(repository: _Repository) -> Path:
+def _download_folder(repository: _Repository, code: Code | None) -> Path:
     from . import encoder, huggingface, quantized
 
     fetch = repository.fetch
@@ -120,8 +120,10 @@ def _download_folder(repository: _Repository) -> Path:
         for name in (pooling.pooling_file(folder), pooling.INPUT, pooling.MODEL):
             fetch(name)
         pooling.from_modules(folder)
+    if (source := Source(folder, code=code)).code.trusted:
+        _download_code(repository, source)
     # A model that tank cannot run is refused before its weights are fetched.
-    if not (source := Source(folder)).is_draft_head:
+    if not source.is_draft_head:
         (encoder if source.is_encoder else huggingface).read_settings(source)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:
@@ -136,6 +138,19 @@ def _download_folder(repository: _Repository) -> Path:
             if not fetch(shard):
                 raise SourceError(f"{repository} lacks {shard}, which its {INDEX} names.")
     return folder
+
+
+def _download_code(repository: _Repository, source: Source) -> None:
+    """Fetches the Python files that `auto_map` names, and those that they import from beside them."""
+    classes = (
+        source.config.table("auto_map").get(key, str, "") for key in ("AutoConfig", "AutoModelForCausalLM")
+    )
+    # transformers itself fetches a class of another repository, whose name has "--" in it.
+    modules = [match[1] for name in classes if (match := re.fullmatch(r"(\w+)\.\w+", name))]
+    for module in modules:
+        if repository.fetch(f"{module}.py"):
+            text = (source.path / f"{module}.py").read_text(encoding="utf-8", errors="replace")
+            modules += sorted(set(re.findall(r"(?m)^\s*from\s+\.(\w+)\s+import", text)) - set(modules))
 
 
 def _is_complete(folder: Path) -> bool:

@@ -28,6 +28,7 @@ from ..families.registry import find_family
 from ..fields import Fields
 from ..model.checkpoint import Checkpoint, Expected, check_tensors
 from ..model.config import ModelConfig
+from ..model.traced import TracedConfig
 from ..tensor_names import CODES, WEIGHT
 from ..tensors import UNQUANTIZED, LazyTensor
 from . import quantized
@@ -36,7 +37,9 @@ from .source import Source
 from .stacks import stack_experts
 
 _LOG = logging.getLogger(__name__)
-OWN_CODE = "asks for the checkpoint's own code, which tank never runs"
+OWN_CODE = "asks for the checkpoint's own code, which tank runs only with --trust-remote-code"
+EMBEDDING_CODE = "asks for the checkpoint's own code, which tank never runs for embeddings"
+_FAMILIES = f"tank's own families are {', '.join(FAMILIES)}, bert"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -45,8 +48,8 @@ def read_settings(source: Source) -> tuple[Fields, Family, ModelConfig]:
     folder, fields = source.path, source.config
     if source.is_draft_head:
         raise SourceError(f"{fields.where} is of a head that drafts for a model. Give it to --speculate.")
-    family = _family(fields, _present(folder / MODULES))
     quantized.read_scheme(folder, fields)
+    family = _own_family(source) or _traced_family(source)
     config = family.read_config(fields)
     config.check(fields.where)
     declared_dtype(fields)
@@ -80,9 +83,12 @@ def read(source: Source) -> Checkpoint:
         )
     if pooling:
         assets[POOLING] = pooling.to_json()
-    return dataclasses.replace(
-        assemble(folder, fields, family, config, found), assets=assets, sampling=sampling
-    )
+    checkpoint = assemble(folder, fields, family, config, found)
+    if isinstance(config, TracedConfig) and source.is_compared:
+        from .transformers import check_equal
+
+        check_equal(source, family, checkpoint)
+    return dataclasses.replace(checkpoint, assets=assets, sampling=sampling)
 
 
 def assemble(
@@ -116,18 +122,45 @@ def assemble(
     return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
 
 
-def _family(fields: Fields, embeds: bool) -> Family:
+def _traced_family(source: Source) -> Family:
+    # Importing transformers takes seconds.
+    from .transformers import has_model, traced_family
+
+    fields = source.config
+    if "AutoModelForCausalLM" in fields.table("auto_map"):
+        if not source.code.trusted and not has_model(fields.get("model_type", str)):
+            raise fields.error("auto_map", OWN_CODE)
+    elif not has_model(fields.get("model_type", str)):
+        raise _unknown(fields, f"transformers has no causal language model of that type either. {_FAMILIES}")
+    source.traced_family = source.traced_family or traced_family(source)
+    return source.traced_family
+
+
+def _unknown(fields: Fields, advice: str) -> SourceError:
+    return fields.error(
+        "model_type", f"is the unknown architecture {fields.get('model_type', str)!r}. {advice}"
+    )
+
+
+def _own_family(source: Source) -> Family | None:
+    """Returns None if transformers is to define the model."""
+    fields, embeds, (model_impl, trusted) = source.config, _present(source.path / MODULES), source.code
     model_type = fields.get("model_type", str)
-    if model_type == "bert":
+    if source.is_encoder:
         raise fields.error(
             "model_type",
             "is 'bert', an encoder, which gives embeddings only. Use `tank build` or `tank serve`",
         )
-    if (family := find_family(model_type)) is None:
-        raise fields.error(
-            "model_type",
-            f"is the unknown architecture {model_type!r}. Supported: {', '.join(FAMILIES)}, bert",
-        )
+    if model_impl == "transformers" or (family := find_family(model_type)) is None:
+        if model_impl == "tank":
+            raise _unknown(fields, f"Leave out --model-impl tank to try transformers' model. {_FAMILIES}")
+        return None
+    code = fields.table("auto_map").get("AutoModelForCausalLM", str, None)
+    # A fine-tune puts "owner/repository--" before the name of its base model's code.
+    if code is not None and code.rpartition("--")[2] != family.makers_code:
+        if trusted and model_impl == "auto":
+            return None
+        raise fields.error("auto_map", OWN_CODE)
     classes = [
         family.model_class.replace("ForCausalLM", end).lower().replace("_", "")
         for end in ("ForCausalLM", "Model", "TextModel")
@@ -137,11 +170,7 @@ def _family(fields: Fields, embeds: bool) -> Family:
             raise fields.error("architectures", f"names {name}, but tank runs only {family.model_class}")
         embeds |= name.lower().replace("_", "") != classes[0]
     if embeds and "AutoModel" in fields.table("auto_map"):
-        raise fields.error("auto_map", OWN_CODE)
-    code = fields.table("auto_map").get("AutoModelForCausalLM", str, None)
-    # A fine-tune puts "owner/repository--" before the name of its base model's code.
-    if code is not None and code.rpartition("--")[2] != family.makers_code:
-        raise fields.error("auto_map", OWN_CODE)
+        raise fields.error("auto_map", EMBEDDING_CODE)
     return family
 
 

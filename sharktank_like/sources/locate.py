@@ -10,7 +10,7 @@ import tank_presets
 from tank_runtime.errors import OptionError, SourceError
 
 from . import hub
-from .source import Source
+from .source import Code, Source
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(:.+)?", re.ASCII)
 _FILE_SUFFIXES = (".irpa", ".safetensors", ".gguf", ".toml", ".json", ".bin")
@@ -30,13 +30,15 @@ def locate_offline(source: str | os.PathLike[str], revision: str | None = None) 
     return _local(source, revision) or hub.snapshot(os.fspath(source), revision)
 
 
-def find_source(source: str | os.PathLike[str] | Source, revision: str | None = None) -> Source:
+def find_source(
+    source: str | os.PathLike[str] | Source, revision: str | None = None, code: Code | None = None
+) -> Source:
     """As `locate`, for code that goes on to read the source. A `Source` is returned as it is."""
     if isinstance(source, Source):
         return source
     if path := _local(source, revision):
-        return Source(path, os.fspath(source))
-    return Source(hub.download(os.fspath(source), revision))
+        return Source(path, os.fspath(source), code)
+    return Source(hub.download(os.fspath(source), revision, code), code=code)
 
 
 def _local(source: str | os.PathLike[str], revision: str | None) -> Path | None:

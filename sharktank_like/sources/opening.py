@@ -6,10 +6,11 @@ import logging
 import os
 from dataclasses import replace
 
-from tank_runtime.errors import SourceError
+from tank_runtime.errors import OptionError, SourceError
 
 from ..fields import read_start
 from ..model.checkpoint import Checkpoint
+from ..model.traced import TracedConfig
 from ..quantize import dequantize
 from . import gguf, huggingface, parameter_file, preset
 from .locate import find_source
@@ -34,6 +35,8 @@ def open_source(
 def _read(source: Source, widen_to: str | None) -> Checkpoint:
     if source.is_checkpoint_folder:
         return huggingface.read(source)
+    if source.code.model_impl == "transformers":
+        raise OptionError(f"--model-impl transformers needs a checkpoint's folder, and {source} is not one.")
     if preset.matches(path := source.path):
         return preset.read(path)
     if gguf.matches(path):
@@ -49,6 +52,8 @@ def _read(source: Source, widen_to: str | None) -> Checkpoint:
 
 def _with_theta(checkpoint: Checkpoint, theta: float | None, source: Source) -> Checkpoint:
     config = checkpoint.config
+    if theta is not None and isinstance(config, TracedConfig):
+        raise OptionError("--rope-theta does not apply to a model from transformers. Change its config.json.")
     if theta is not None:
         config = replace(config, rope=replace(config.rope, theta=theta))
         return replace(checkpoint, config=config, assumed_theta=False)

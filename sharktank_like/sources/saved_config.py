@@ -6,15 +6,19 @@ from ..families import FAMILIES
 from ..families.registry import find_family
 from ..fields import Fields
 from ..model.config import ModelConfig
+from ..model.traced import PREFIX, TracedConfig
 from .migrations import flagged
 
 
 def read_saved_config(table: Fields) -> ModelConfig:
-    if (family := find_family(name := table.get("architecture", str))) is None:
+    if (name := table.get("architecture", str)).startswith(PREFIX):
+        cls: type[ModelConfig] = TracedConfig
+    elif family := find_family(name):
+        cls = family.config_class
+    else:
         advice = f"Install the package that has this family, or use {', '.join(FAMILIES)}"
         raise table.error("architecture", f"is {name!r}. {advice}")
-    cls = family.config_class
-    if flagged.has_flags(table, cls):
+    if cls is not TracedConfig and flagged.has_flags(table, cls):
         return flagged.read_flagged(table, cls)
     config: ModelConfig = table.build(cls)
     config.check(table.where)

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tank_runtime.bundle.file_names import BUNDLE_FILES, MORE_TEMPLATES, TIKTOKEN
 from tank_runtime.bundle.folder import change_stamp, holds_bundle
@@ -28,12 +28,27 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 _SETTINGS = ("*.json", "*.jinja", TIKTOKEN, f"{MORE_TEMPLATES}/*.jinja")
 
 
+class Code(NamedTuple):
+    """Whose code may define the model: --model-impl and --trust-remote-code."""
+
+    model_impl: str = "auto"
+    trusted: bool = False
+
+    @staticmethod
+    def of(options: Mapping[str, Any]) -> Code:
+        return Code(options.get("model_impl", "auto"), options.get("trust_remote_code", False))
+
+
 class Source:
     """Reads a checkpoint's config and its shards' headers at most once, and notices when its files change."""
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
+    def __init__(self, path: Path, name: str | None = None, code: Code | None = None) -> None:
         #: `name` is what the user typed, which is how messages call the source.
-        self.path, self.name = path, name or str(path)
+        self.path, self.name, self.code = path, name or str(path), code or Code()
+        #: Whether a model that is traced from transformers is also compared with it, which reads all weights.
+        self.is_compared = True
+        #: A trace takes seconds, and several readers ask for it.
+        self.traced_family: Any = None
         self.is_bundle = holds_bundle(path)
         self.is_checkpoint_folder = path.is_dir() and not self.is_bundle
         self._stamps: dict[Path, tuple[int, ...]] = {}
@@ -49,7 +64,8 @@ class Source:
 
     @property
     def is_encoder(self) -> bool:
-        return self._has_config and self.config.values.get("model_type") == "bert"
+        is_bert = self._has_config and self.config.values.get("model_type") == "bert"
+        return is_bert and not self.config.get("is_decoder", bool, False)
 
     @property
     def is_draft_head(self) -> bool:
@@ -84,6 +100,7 @@ class Source:
         if not self.is_checkpoint_folder:
             return gguf_parts(self.path)
         files = [path for pattern in _SETTINGS for path in self.path.glob(pattern)]
+        files += self.path.glob("*.py") if self.code.trusted else ()
         if (self.path / MODULES).exists():
             files.append(self.path / pooling_file(self.path))
         files += [self.path / name for name in self.shards or [PICKLED_WEIGHTS]]

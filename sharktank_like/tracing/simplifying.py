@@ -18,6 +18,7 @@ _RESHAPES = {
     *(aten.view, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.alias, aten.detach, aten.clone, aten._to_copy, aten.repeat, aten.slice, aten.select),
 }
+_MOST_RANKED = 1024
 _NEUTRAL = {aten.mul: 1, aten.div: 1, aten.add: 0, aten.sub: 0}
 
 
@@ -65,10 +66,34 @@ def _layer_norm(
     return (out if bias is None else out + bias.float()).to(x.dtype), mean, factor
 
 
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    """Ranks a router's few scores by comparing all pairs, which fuses. IREE would sort them in one thread."""
+    if x.shape[dim] > _MOST_RANKED or not x.is_floating_point():
+        return NotImplemented
+    x, places = x.transpose(dim, -1), torch.arange(x.shape[dim], dtype=torch.int32)
+    keys = torch.where(x != x, torch.inf, x) * (1 if largest else -1)
+    own, others = keys[..., None], keys[..., None, :]
+    ranks = torch.where((others > own) | ((others == own) & (places < places[:, None])), 1.0, 0.0).sum(-1)
+    taken = ranks[..., None, :] == torch.arange(k, dtype=torch.float32)[:, None]
+    values, indices = (torch.where(taken, each, 0).sum(-1) for each in (x[..., None, :], places.float()))
+    return values.transpose(dim, -1), indices.long().transpose(dim, -1)
+
+
+def _scatter_value(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    x, index = x.transpose(dim, -1), index.transpose(dim, -1)
+    if x.shape[-1] > _MOST_RANKED or x.shape[:-1] != index.shape[:-1]:
+        return NotImplemented
+    hits = torch.where(index[..., None, :] == torch.arange(x.shape[-1])[:, None], 1.0, 0.0).sum(-1)
+    return x.masked_fill(hits > 0, value).transpose(dim, -1)
+
+
+#: One that returns NotImplemented leaves the op as it is.
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.split.Tensor: _split,
     aten.split_with_sizes.default: _split,
     aten.unbind.int: lambda x, dim=0: [x.select(dim, i) for i in range(x.shape[dim])],
+    aten.topk.default: _topk,
+    aten.scatter.value: _scatter_value,
     aten.native_layer_norm.default: _layer_norm,
     aten.addmm.default: lambda bias, x, y, beta=1, alpha=1: x.mm(y) * alpha + bias * beta,
     aten.copy.default: lambda x, new, non_blocking=False: new.to(x.dtype).expand(x.shape).clone(),

@@ -98,9 +98,12 @@ class Tracer(TorchDispatchMode):
         leaves = tree_leaves((args, kwargs))
         if not any(isinstance(x, Traced) or (type(x) is int and self.sizes.factors(x)[1]) for x in leaves):
             return func(*args, **kwargs)
-        if func in DECOMPOSITIONS:
+        if func in DECOMPOSITIONS or func._can_decompose():
             with self:
-                return DECOMPOSITIONS[func](*args, **kwargs)
+                if (
+                    result := DECOMPOSITIONS.get(func, func.decompose)(*args, **kwargs)
+                ) is not NotImplemented:
+                    return result
         if func.namespace != "aten" or func.overloadpacket in (aten.as_strided, aten.as_strided_):
             raise TraceError(f"IREE cannot compile {func}")
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & _tags(func, leaves):

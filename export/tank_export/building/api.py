@@ -111,9 +111,10 @@ def _opening(work: str, source: StrPath | Source, options: dict[str, Any]) -> It
     """Downloads the source, which uses up the option `revision`, and starts to watch the inputs."""
     from sharktank_like.progress import stage
     from sharktank_like.sources.locate import find_source
+    from sharktank_like.sources.source import Code
 
     with stage(work):
-        opened = find_source(source, options.pop("revision", None))
+        opened = find_source(source, options.pop("revision", None), Code.of(options))
         opened.watch(input_files(options))
         yield opened
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sharktank_like.sources.locate import find_source, locate_offline
-from sharktank_like.sources.source import Source
+from sharktank_like.sources.source import Code, Source
 from tank_runtime.bundle.file_names import MANIFEST, PARAMETERS, PROGRAMS
 from tank_runtime.bundle.folder import check_files, read_manifest
 from tank_runtime.errors import BundleError, OptionError
@@ -55,7 +55,7 @@ def _cached(
     name: str, revision: str | None, options: Mapping[str, Any], build: Callable[[Source, Path], object]
 ) -> Path:
     if (known := locate_offline(name, revision)) and _is_intact(
-        entry := entry_path(name, Source(known), options)
+        entry := entry_path(name, Source(known, code=Code.of(options)), options)
     ):
         with contextlib.suppress(OSError):
             os.utime(entry)  # `tank cache` gives this as its last use.
@@ -63,7 +63,7 @@ def _cached(
     from sharktank_like.progress import stage
 
     with stage(f"Opening {name}"):
-        source = find_source(name, revision)
+        source = find_source(name, revision, Code.of(options))
     entry = entry_path(name, source, options)
     with _build_lock(entry):
         if not _is_intact(entry):

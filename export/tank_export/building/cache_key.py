@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +44,7 @@ def entry_path(name: str, source: Source, options: Mapping[str, Any]) -> Path:
         "tiles": tile_table(target).exists() and checksum(tile_table(target)),
         "tools": tool_versions(),
         "code": _code_checksum(),
+        "other code": [tool_versions(["transformers"]), list(map(checksum, _family_files()))],
     }
     label = re.sub(r"[^\w.-]", "_", Path(os.path.abspath(name)).name, flags=re.ASCII).lstrip(".")[:60]
     digest = xxhash.xxh3_128_hexdigest(json.dumps(key, sort_keys=True).encode())
@@ -80,6 +84,22 @@ def _read_memo(path: Path) -> str | None:
         if match := re.fullmatch(rb'"(xxh3:[0-9a-f]{32})"', file.read(64)):
             return match[1].decode()
     return None
+
+
+def _family_files() -> list[Path]:
+    """Lists the Python files of the families that are not tank's. This imports none of them."""
+    modules = {entry.module for entry in entry_points(group="tank.families")}
+    if registry := sys.modules.get("sharktank_like.families.registry"):
+        own = (family.config_class.__module__ for family in registry.REGISTERED.values())
+        modules.update(name for name in own if not name.startswith("sharktank_like."))
+    files = []
+    for top in sorted({name.partition(".")[0] for name in modules}):
+        spec = None if top in sys.modules else importlib.util.find_spec(top)
+        origin = Path(
+            spec.origin if spec and spec.origin else getattr(sys.modules.get(top), "__file__", None) or ""
+        )
+        files += sorted(origin.parent.rglob("*.py")) if origin.name == "__init__.py" else [origin]
+    return [file for file in files if file.is_file()]
 
 
 def _code_checksum() -> str:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from sharktank_like.drafters.base import TARGET_IDS
-from sharktank_like.families import FAMILIES
+from sharktank_like.families.registry import REGISTERED, find_family
 from sharktank_like.formats.base import SmallFloat
 from sharktank_like.layers import DeltaNet, Experts
 from sharktank_like.layers.base import Layer, SeededSize
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
+from sharktank_like.model.traced import TracedConfig
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.tensor_names import BIAS, CODES, ORDER, SCALE, WEIGHT
 from sharktank_like.tensors import DTYPES, FP8
@@ -104,11 +105,16 @@ def _pools(model: Transformer) -> Iterator[Pool]:
 
 
 def lora_sites(config: ModelConfig) -> dict[str, LoraSite]:
-    return {name: LoraSite(*site) for name, site in config.network.lora_sites.items()}
+    sites, paths = config.network.lora_sites, dict(config.paths) if isinstance(config, TracedConfig) else {}
+    if family := REGISTERED.get(config.architecture):
+        paths = {name: family.source_name(name + WEIGHT).removesuffix(WEIGHT) for name in sites}
+    return {name: LoraSite(*site, paths.get(name, "")) for name, site in sites.items()}
 
 
 def lora_order(config: ModelConfig) -> LoraOrder:
-    if (family := FAMILIES.get(config.architecture)) is None:
+    if isinstance(config, TracedConfig):
+        return LoraOrder(gate_and_up_alternate=config.gate_and_up_alternate)
+    if (family := find_family(config.architecture)) is None:
         return LoraOrder()
     tiled = next((net for net in config.network.each(DeltaNet) if net.tiled), None)
     return LoraOrder(

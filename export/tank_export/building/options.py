@@ -52,6 +52,10 @@ class Option:
     #: The flag may be given several times, and `parse` then gets a list.
     repeatable: bool = False
 
+    @property
+    def is_switch(self) -> bool:
+        return not self.metavar
+
 
 def _choice(help: str, *choices: str) -> Option:
     def parse(value: Any) -> str:
@@ -166,6 +170,12 @@ def _adapter(value: Any) -> str:
     return os.fspath(value)
 
 
+def _switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("True or False")
+    return value
+
+
 def _revision(value: Any) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", value):
         raise ValueError("the name of a branch, a tag or a commit")
@@ -188,6 +198,11 @@ _QUANT = (
 OPTIONS = {
     "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
     "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
+    "model_impl": _choice(
+        "whose code defines the model (default: auto, which is tank's if it has the family)",
+        *("auto", "tank", "transformers"),
+    ),
+    "trust_remote_code": Option("run the Python code that comes with the checkpoint", "", _switch),
     "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
     "head_quant": _choice(
         "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
@@ -246,6 +261,8 @@ GGUF_OPTIONS = ("gguf_type", "tensor_type", "target_size")
 WEIGHT_OPTIONS = (
     "target",
     "revision",
+    "model_impl",
+    "trust_remote_code",
     "quant",
     "head_quant",
     "group_size",
@@ -295,7 +312,10 @@ def add_options(parser: argparse.ArgumentParser, names: Collection[str] = OPTION
         action = "append" if option.repeatable else "store"
         # Only `convert` can use these. The other commands take them in order to say so.
         shown = argparse.SUPPRESS if name in GGUF_OPTIONS and names is not WEIGHT_OPTIONS else option.help
-        group.add_argument(flag(name), action=action, metavar=option.metavar, help=shown)
+        if option.is_switch:
+            group.add_argument(flag(name), action="store_true", default=None, help=shown)
+        else:
+            group.add_argument(flag(name), action=action, metavar=option.metavar, help=shown)
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

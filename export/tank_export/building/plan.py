@@ -13,8 +13,10 @@ from sharktank_like.formats import SCHEMES
 from sharktank_like.layers import Numerics
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
+from sharktank_like.model.traced import TracedConfig
 from sharktank_like.quantize.calibrate import Calibration
-from sharktank_like.sources.source import Source
+from sharktank_like.sources.locate import find_source
+from sharktank_like.sources.source import Code, Source
 from tank_runtime.cli.common import flag
 from tank_runtime.errors import OptionError
 
@@ -46,7 +48,9 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
         raise OptionError(
             f"{flag(name)} applies only to `tank convert -o FILE.gguf`. Use --quant or --dtype."
         )
-    checkpoint = original = open_model(source, given.get("rope_theta"), given.get("dtype"))
+    checkpoint = original = open_model(
+        find_source(source, code=Code.of(given)), given.get("rope_theta"), given.get("dtype")
+    )
     try:
         options = parse_options(
             checkpoint.options,
@@ -83,6 +87,8 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
         "max_seq_len": max_seq_len,
         "batch_sizes": ",".join(map(str, batch_sizes)),
     }
+    if isinstance(checkpoint.config, TracedConfig):
+        filled["model_impl"] = "transformers"
     if int8_inputs:
         filled["packed_inputs"] = "int8"
     if "group_size" in options:

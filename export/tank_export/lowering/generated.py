@@ -26,11 +26,11 @@ from .replaying import Replay
 
 #: This runs `iree-compile` for the target: from a file, to a file, with more flags.
 Compile = Callable[[Path, Path, Sequence[str]], None]
+_TORCH = "--iree-input-type=torch"
 _FLAGS = (
-    "--iree-input-type=torch",
     "--compile-to=hal",
     "--iree-opt-strip-assertions",
-    # The commands must be recorded in the function itself, and its constants must lie in its kernels.
+    # The commands must be recorded in the function itself.
     "--iree-hal-indirect-command-buffers=false",
     "--iree-hal-memoization=false",
     f"--iree-flow-inline-constants-max-byte-length={2**20}",
@@ -77,7 +77,7 @@ class WithGenerated(Backend):
         own = [kernel for kernel in kernels if kernel not in generated]
         text, built = self._backend.build(own, folder) if own else ("", {})
         return "\n".join(
-            [text, *(replay.executables for replay in self._replays.values())]
+            [text, *(replay.declarations for replay in self._replays.values())]
         ), built | generated
 
 
@@ -101,8 +101,26 @@ def _compiled(op: Op, program: str, compile: Compile) -> str:
     with scratch_folder() as folder, scratch_folder() as output:
         (folder / "op.mlir").write_text(program, encoding="utf-8")
         try:
-            compile(folder / "op.mlir", output / "hal.mlir", _FLAGS)
+            if updated := [i for i, name in enumerate(op.inputs()) if name in op.outputs()]:
+                compile(folder / "op.mlir", output / "input.mlir", [_TORCH, "--compile-to=input"])
+                (folder / "op.mlir").write_text(_in_place(output / "input.mlir", updated), encoding="utf-8")
+            compile(
+                folder / "op.mlir",
+                output / "hal.mlir",
+                ["--compile-from=input" if updated else _TORCH, *_FLAGS],
+            )
         except CompileError as error:
             what = f"torch's {', '.join(op.called)}" if isinstance(op, PlainTorch) else f"the op {op.name}"
             raise CompileError(f"IREE cannot compile a layer that calls {what}. {error}") from None
         return (output / "hal.mlir").read_text(encoding="utf-8")
+
+
+def _in_place(program: Path, positions: Sequence[int]) -> str:
+    """Lets IREE write into these arguments. Otherwise it would copy the whole cache at each call."""
+    module = ir.Module.parse(program.read_bytes(), ir.Context())
+    block = ir.SymbolTable(module.operation)["op$async"].regions[0].blocks[0]
+    pools = [block.arguments[position] for position in positions]
+    for each in block:
+        if each.operation.name == "hal.tensor.import" and each.operands[0] in pools:
+            each.attributes["consume"] = ir.UnitAttr.get(module.context)
+    return module.operation.get_asm()

@@ -88,7 +88,7 @@ class _CommandRecorder(ScratchCounter):
             body.i32(size) for size in [*scalars, *[0] * (built.constant_count - len(scalars))]
         )
         bindings = ", ".join(
-            f"({b.handle.buffer} : !hal.buffer)"
+            f"({self._buffer(b)} : !hal.buffer)"
             f"[{body.indices([b.handle.offset, byte_size(b.dtype, b.shape)])}]"
             for b in buffers
         )
@@ -111,8 +111,12 @@ class _CommandRecorder(ScratchCounter):
             "fill_buffer", f"target{self._at(target)}, {self._bytes(target)}] pattern({value} : i{bits})"
         )
 
+    def _buffer(self, buffer: Buffer) -> str:
+        name = buffer.handle.buffer
+        return self.body.pure(f"util.global.load {name} : !hal.buffer") if name.startswith("@") else name
+
     def _at(self, buffer: Buffer) -> str:
-        return f"({buffer.handle.buffer} : !hal.buffer)[{self.body.index(buffer.handle.offset)}"
+        return f"({self._buffer(buffer)} : !hal.buffer)[{self.body.index(buffer.handle.offset)}"
 
     def _bytes(self, buffer: Buffer) -> str:
         return self.body.index(byte_size(buffer.dtype, buffer.shape))

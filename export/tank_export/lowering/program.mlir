@@ -1,6 +1,5 @@
 {# The frame of a tuned language model. hal.py fills it in. #}
 module @module {
-{{ executables }}
 {{ globals }}
 util.global private @device : !hal.device
 
@@ -12,6 +11,8 @@ util.initializer {
 {{ load_executables }}
   util.return
 }
+
+{{ executables }}
 
 {{ parameters }}
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..kernels.index import Index, Size, round_up, smaller
 from ..kernels.recorder import Buffer, Executable, Kernel, Recorder
 from .memory import Place
 
+_CONSTANT = "@__constant"
 _CASTS = ("arith.index_cast", "arith.index_castui", "arith.extui", "arith.extsi")
 _PREDICATES = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
 #: These allocate, submit, wait and check. Our command buffer and its barriers take their place.
@@ -28,8 +30,8 @@ _REPLACED = (
 
 class Replay:
     def __init__(self, op: Op, program: str, prefix: str) -> None:
-        """The executables get names that start with `prefix`, so that several ops can share a module."""
-        self._op, self._module = op, ir.Module.parse(program, ir.Context())
+        """The names of its executables and constants start with `prefix`, so that ops can share a module."""
+        self._op, self._module = op, ir.Module.parse(_self_contained(program), ir.Context())
         self._names: dict[str, str] = {}
         texts = []
         with self._module.context:
@@ -37,8 +39,13 @@ class Replay:
                 if each.operation.name == "hal.executable":
                     name = self._names[each.attributes["sym_name"].value] = f"{prefix}_{len(texts)}"
                     ir.SymbolTable.set_symbol_name(each, name)
-                    texts.append(each.operation.get_asm(use_local_scope=True, assume_verified=True))
-        self.executables = "\n".join(texts)
+                    texts.append(_text(each))
+            # The constants that IREE keeps in buffers come along, with the code that loads them.
+            kinds = ("util.global", "util.initializer")
+            loading = (_text(each) for each in self._module.body if each.operation.name in kinds)
+            texts += (text.replace("@__device_0", "@device") for text in loading if _CONSTANT in text)
+        self._constant = f"@{prefix}_constant"
+        self.declarations = "\n".join(texts).replace(_CONSTANT, self._constant)
         blocks = ir.SymbolTable(self._module.operation)["op$async"].regions[0].blocks
         self._block = blocks[0]
         dispatches = (each for each in self._block if each.operation.name == "hal.command_buffer.dispatch")
@@ -60,6 +67,10 @@ class Replay:
             name = each.operation.name
             if name == "hal.device.queue.alloca":
                 known[each.result] = recorder.scratch("u8", read(each.result_size))
+            elif name == "util.global.load" and (symbol := str(each.attributes["global"])).startswith(
+                _CONSTANT
+            ):
+                known[each.result] = Buffer(Place(symbol.replace(_CONSTANT, self._constant)), "u8", ())
             elif name.startswith(_REPLACED) or name == "hal.executable.lookup.function":
                 continue
             elif name.startswith("hal.command_buffer."):
@@ -117,6 +128,17 @@ class Replay:
             f"IREE compiles the op {self._op.name} to code that needs the host during a step ({what}). "
             "Its sizes must follow from those of its operands, and not from their values."
         )
+
+
+def _text(op: ir.OpView) -> str:
+    return op.operation.get_asm(use_local_scope=True, assume_verified=True)
+
+
+def _self_contained(program: str) -> str:
+    """Writes each constant where it is used. A blob at the module's end starts with its alignment."""
+    body, _, resources = program.partition("{-#")
+    blobs = dict(re.findall(r'([\w.]+): "0x\w{8}(\w*)"', resources))
+    return re.sub(r"dense_resource<([\w.]+)>", lambda match: f'dense<"0x{blobs[match[1]]}">', body)
 
 
 def _part(buffer: Buffer, offset: Size, length: Size) -> Buffer:

@@ -27,7 +27,8 @@ def compile_module(mlir: Path, vmfb: Path, target: Target, tuned: bool = True) -
         if backend and dispatch_ops(module, backend, folder):
             # Linking would make our executable and IREE's two variants of one, of which only one is loaded.
             flags.append("--iree-hal-link-executables=false")
-        lower_views(module)
+        for function in (op for op in module.body if op.operation.name == "func.func"):
+            lower_views(function)
         lowered.write_text(text := module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
         try:
             run_compiler(lowered, vmfb, [*flags, "--iree-input-type=torch"])

@@ -95,6 +95,9 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         "fp8-squares": make(256, 128, plain, "f32", WeightFormat(fp8, "block", (128, 128), "dynamic")),
         "mxfp4": make(96, 96, plain, half, groups("mxfp4"), bias=half, **clamped),
         "no gate": make(96, 64, plain, half, groups("q8_0"), gate=ops.RELU2, norm=None),
+        "given weights": make(
+            72, 50, ops.Routing(6, 2, "given", False), "f32", WeightFormat("f32"), norm=None
+        ),
         "adapted, no gate": make(
             72, 50, plain, "f32", WeightFormat("f32"), kind=ops.AdaptedExperts, gate=ops.RELU2
         ),
@@ -113,15 +116,16 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
 
     def make(
         sizes: tuple[int, int, int], dtype: str, cache: ops.KvCache, window: int = 0,
-        sinks: str | None = None, **qkv: Any,
+        sinks: str | None = None, cap: float = 0.0, **qkv: Any,
     ) -> ops.Attention:  # fmt: skip
-        softmax = ops.Softmax(sizes[2] ** -0.5, window, sinks)
+        softmax = ops.Softmax(sizes[2] ** -0.5, window, sinks, cap)
         return ops.Attention(*sizes, dtype, ops.Qkv(qkv.pop("rope_dim", sizes[2]), **qkv), softmax, cache)
 
     small = 3, 40, 20, 12, 24, "f32", cache("f32", 5), "f16", 0.2, NORM
     return {
         "16": make((6, 2, 16), "f32", cache("f32", 16), query_growth=(0.5, 30)),
         "24": make((3, 3, 24), "f32", cache("f32", 5), 21, "f32", norm=NORM, norms_values=True),
+        "capped": make((4, 2, 64), half, cache(half, 16), cap=1.5),
         "in parts": make((4, 2, 16), "f32", cache("f32", 8, parts=3), 30),
         "only reading": make((4, 2, 16), "f32", cache("f32", 16), norm=NORM, kv_matrices=0),
         "32": make((4, 1, 32), "f32", cache(fp8, 32, scales=1)),

@@ -33,6 +33,7 @@ _WIDENED = {
 }
 
 
+@functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = dict(torch.export.default_decompositions().materialize()) | current_aot_decompositions()
     for op, repair in [*REPAIRS, *_widenings()]:

@@ -23,7 +23,9 @@ from . import turbine
 from .decomposing import decompositions
 from .loops import repeat_call
 from .repairs import repair_graph
+from .views import lower_views
 
+Trace = ExportedProgram | torch.fx.GraphModule
 _OPERATOR_PREFIX = "torch.tank."
 
 
@@ -60,23 +62,22 @@ def trace_function(
     return turbine.trace(_Function(body), tuple(args), (tuple(shapes),), functionalize, table)
 
 
-def is_free_torch(op: Op) -> bool:
-    """tank's own references keep to what IREE gets right. Any other needs the repairs that modules get."""
-    return isinstance(op, PlainTorch) or not type(op).__module__.startswith("sharktank_like.")
-
-
 @functools.lru_cache(maxsize=256)
-def trace_body(op: Op) -> ExportedProgram:
+def trace_body(op: Op) -> Trace:
     """Traces the op's reference, which is its portable body."""
     names = [*op.inputs(), *op.scalars]
 
     def reference(*args: Any) -> Any:
         return op.reference(**dict(zip(names, args, strict=True)))
 
-    if is_free_torch(op):
-        program = trace_function(reference, op.inputs(), op.scalars, True, decompositions())
-        repair_graph(program.graph)
-        return program
+    if op.is_free_torch:
+        repaired = (
+            turbine.trace_pure(reference, list(op.inputs().values()), decompositions())
+            if isinstance(op, PlainTorch)
+            else trace_function(reference, op.inputs(), op.scalars, True, decompositions())
+        )
+        repair_graph(repaired.graph)
+        return repaired
     program = trace_function(reference, op.inputs(), op.scalars, False)
     # References write in place only by `x = x.index_put_(...)`. Swapping that halves the time of the export.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put_.default):
@@ -84,9 +85,7 @@ def trace_body(op: Op) -> ExportedProgram:
     return program
 
 
-def link(
-    public: Mapping[str, ExportedProgram], given: Mapping[Op, ExportedProgram] | None = None
-) -> ir.Operation:
+def link(public: Mapping[str, ExportedProgram], given: Mapping[Op, Trace] | None = None) -> ir.Operation:
     """Returns a module with the `public` functions. Ops in `given` get that body and not their reference."""
     bodies = dict(given or {})
     for program in [*public.values(), *bodies.values()]:
@@ -100,7 +99,7 @@ def link(
         counts[op.name] += 1
 
     module = turbine.to_mlir({**public, **{symbols[op]: body for op, body in bodies.items()}})
-    table = ir.SymbolTable(module)
+    table, ops = ir.SymbolTable(module), {symbol: op for op, symbol in symbols.items()}
     with module.context, ir.Location.unknown():
         for op, symbol in symbols.items():
             attributes = table[symbol].attributes
@@ -111,11 +110,13 @@ def link(
         for function in module.regions[0].blocks[0]:
             if function.operation.name == "func.func":
                 _operators_to_calls(function, symbols, table)
+            if "tank.op" in function.attributes and ops[function.attributes["sym_name"].value].is_free_torch:
+                lower_views(function, but_rows=True)
     module.verify()
     return module
 
 
-def _ops_of(program: ExportedProgram) -> Iterator[Op]:
+def _ops_of(program: Trace) -> Iterator[Op]:
     for node in program.graph.nodes:
         if getattr(node.target, "namespace", None) == "tank":
             yield Op.from_json(*node.args[2:])

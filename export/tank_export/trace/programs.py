@@ -83,9 +83,10 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
         entries |= {f"step{suffix}": _entry(op, results=1), f"streams{suffix}": _entry(op)}
     small = [kind(config.vocab_size) for kind in (ops.Sample, ops.Constrain, ops.Score, ops.Trim)]
     entries |= {op.name: _entry(op) for op in (*small, ops.Feed(), ops.Accept())}
-    entries["hidden"] = Function(
-        Transformer.final_norm, {"x": plain.outputs()["stream0"]}, reads_weights=True
-    )
+    if model.network.norm:
+        entries["hidden"] = Function(
+            Transformer.final_norm, {"x": plain.outputs()["stream0"]}, reads_weights=True
+        )
     passes: dict[ops.Op, Function] = {
         op: Function(_forward, op.inputs(), op.scalars, True) for op in (plain, adapted)
     }

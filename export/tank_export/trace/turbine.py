@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from iree.compiler import ir
+from iree.compiler.extras.fx_importer import FxImporter
 from iree.turbine import aot
 from iree.turbine.aot.compiled_module import ExportTargetDef
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from sharktank_like.tensors import DTYPES, Dim, TensorType
 
 #: Turbine calls `X.isinstance(value)` on these, which the MLIR bindings no longer have.
 LOST_ISINSTANCE = (
@@ -58,12 +66,35 @@ def trace(
         )
         if functionalize:
             program = program.run_decompositions(dict(decompositions or {}))
-    for node in list(program.graph.nodes):
+    _tidy(program.graph)
+    return program
+
+
+def trace_pure(
+    function: Callable[..., Any], types: Sequence[TensorType], decompositions: Mapping[Any, Any]
+) -> GraphModule:
+    """As `trace`, for a function of tensors that changes none. It takes a quarter of the time."""
+    sizes = ShapeEnv(duck_shape=False)
+    names = sorted({size.name for each in types for size in each.shape if isinstance(size, Dim)})
+    dims = {}
+    for i, name in enumerate(names):
+        symbol = sizes.create_symbol(3 + 2 * i, ConstantSource(name), DimDynamic.DYNAMIC)
+        dims[name] = sizes.create_symintnode(symbol, hint=3 + 2 * i)
+    with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True):
+        examples = [torch.empty(each.sizes(dims), dtype=DTYPES[each.dtype]) for each in types]
+    traced = make_fx(function, dict(decompositions), tracing_mode="symbolic")(*examples)
+    if not all(dim.node.expr.is_symbol for dim in dims.values()):
+        raise ValueError("its trace holds for only one number of rows")
+    _tidy(traced.graph)
+    return traced
+
+
+def _tidy(graph: Graph) -> None:
+    for node in list(graph.nodes):
         node.target = _SYNONYMS.get(node.target, node.target)
         if str(node.target).startswith(_ASSERTS):
-            program.graph.erase_node(node)
-    program.graph.eliminate_dead_code()
-    return program
+            graph.erase_node(node)
+    graph.eliminate_dead_code()
 
 
 def external(tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -72,8 +103,17 @@ def external(tensor: torch.Tensor, name: str) -> torch.Tensor:
     return tensor
 
 
-def to_mlir(programs: Mapping[str, ExportedProgram]) -> ir.Operation:
+def to_mlir(programs: Mapping[str, ExportedProgram | GraphModule]) -> ir.Operation:
     """Returns a torch-dialect module named "module" with one public function for each program."""
     named = aot.FxPrograms()
-    named.programs.update({name: ExportTargetDef(program) for name, program in programs.items()})
-    return aot.export(named).mlir_module
+    named.programs.update(
+        {n: ExportTargetDef(p) for n, p in programs.items() if isinstance(p, ExportedProgram)}
+    )
+    module = aot.export(named).mlir_module
+    for name, program in programs.items():
+        if isinstance(program, GraphModule):
+            importer = FxImporter(context=module.context, config_check=False)
+            function = importer.import_stateless_graph(program.graph, func_name=name)
+            function.attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get(module.context)
+            module.regions[0].blocks[0].append(function)
+    return module

@@ -7,6 +7,7 @@ It pairs the axes of a view by their types, in which all dynamic sizes look alik
 from __future__ import annotations
 
 import functools
+import math
 import re
 
 from iree.compiler import ir
@@ -14,14 +15,25 @@ from iree.compiler import ir
 _VIEWS = ("torch.aten.view", "torch.aten._unsafe_view", "torch.aten.reshape")
 
 
-def lower_views(module: ir.Module) -> None:
-    """Makes each a `tensor.reshape`, which is told every size and so has nothing to guess."""
-    functions = [op for op in module.body if op.operation.name == "func.func"]
-    for op in [op for function in functions for op in function.regions[0].blocks[0]]:
-        if op.operation.name in _VIEWS and "?" in f"{op.operands[0].type}{op.result.type}":
-            with module.context, ir.InsertionPoint(op), op.location:
+def lower_views(function: ir.OpView, but_rows: bool = False) -> None:
+    """Makes each a `tensor.reshape`, which is told every size and so has nothing to guess.
+
+    IREE fuses nothing across one, so `but_rows` spares the views that keep their one dynamic axis first.
+    """
+    for op in list(function.regions[0].blocks[0]):
+        if op.operation.name in _VIEWS and _is_doubtful([op.operands[0].type, op.result.type], but_rows):
+            with function.context, ir.InsertionPoint(op), op.location:
                 op.result.replace_all_uses_with(_reshape(op.operands[0], op.operands[1], op.result.type))
             op.erase()
+
+
+def _is_doubtful(types: list[ir.Type], but_rows: bool) -> bool:
+    shapes = [str(each).partition("[")[2].partition("]")[0].split(",") for each in types]
+    if not any("?" in shape for shape in shapes):
+        return False
+    if not but_rows or any(shape[0] != "?" or "?" in shape[1:] for shape in shapes):
+        return True
+    return len({math.prod(map(int, shape[1:])) for shape in shapes}) > 1
 
 
 def _reshape(tensor: ir.Value, sizes: ir.Value, result: ir.Type) -> ir.Value:

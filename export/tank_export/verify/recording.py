@@ -106,7 +106,7 @@ def record(
         ties = zip(noises, (max(map(overall, errors)) for errors in phases), strict=True)
         drifts = tuple(drift_tolerance(noise, numerics.dtype, gpu, moved) for noise, moved in ties)
 
-    arrays = recorder.arrays | {"kv": np.stack(rounded[:-1])}
+    arrays = recorder.arrays | {"kv": np.stack(rounded[:-1]), "logits": rounded[-1].astype(np.float32)}
     probes: tuple[Probe, ...] = ()
     if compiled.tuned:
         target = find_target(compiled.target)
@@ -155,6 +155,8 @@ class _Recorder:
         self.input_format: str | None = None
 
     def add(self, name: str, op: ops.Op, operands: dict[str, Any], result: Any) -> None:
+        if op.is_free_torch:
+            return
         out, index = result[0] if isinstance(result, tuple) else result, len(self.sites)
         tolerance, kind = op_tolerance(op, self.gpu), op.outputs()["out"]
         values = out.float().numpy()

@@ -52,7 +52,15 @@ def source_weights(source: str, manifest: Manifest, repeated: Mapping[str, Any])
         )
     options: dict[str, Any] = {
         name: built.get(name)
-        for name in ("target", "quant", "head_quant", "group_size", "fp8_format", "keep_unquantized")
+        for name in (
+            "target",
+            "quant",
+            "head_quant",
+            "group_size",
+            "fp8_format",
+            "keep_unquantized",
+            "model_impl",
+        )
     }
     options |= {"kv_dtype": built["kv_dtype"] if built["kv_dtype"] == "fp8" else None, **repeated}
     wanted = {name: TensorType(each.shape, each.dtype) for name, each in manifest.parameters.items()}

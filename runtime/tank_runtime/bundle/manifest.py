@@ -91,6 +91,8 @@ class LoraSite:
     outputs: int
     #: A stack of experts repeats those columns for each of them. Stacks come after all other linears.
     experts: int = 0
+    #: The path that adapters give it, if the model is not of one of tank's own families.
+    module: str = ""
 
     @property
     def end(self) -> int:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..verify.checking import Report
 
 #: Build options that a manifest cannot hold, and that --against needs to repeat the build.
-_REPEATED = {"calibration": "FILE", "merge_lora": "PATH", "rope_theta": "N"}
+_REPEATED = {"calibration": "FILE", "merge_lora": "PATH", "rope_theta": "N", "trust_remote_code": None}
 _RECORDING = ("against", "prompt", "prompt_tokens", "decode_tokens", "record", *_REPEATED)
 
 
@@ -34,7 +34,8 @@ def add_command(subparsers: Any) -> None:
     add("--record", type=Path, metavar="FILE", help="only save the reference; needs no device")
     add("--reference", type=Path, metavar="FILE", help="check against a saved reference; needs no torch")
     for name, metavar in _REPEATED.items():
-        add(flag(name), metavar=metavar, help="with --against: as given to the build")
+        kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true", "default": None}
+        add(flag(name), **kind, help="with --against: as given to the build")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -96,7 +96,8 @@ class _Reader:
         if module.holds_all_experts:
             yield from self._all_experts(path, module.block, pair)
             return
-        names, expert = module.linears(self.sites), module.expert or 0
+        named = [name for name, site in self.sites.items() if site.module == path]
+        names, expert = named or module.linears(self.sites), 0 if named else module.expert or 0
         if not names or expert >= max(self.sites[names[0]].experts, 1):
             raise self._no_match(path)
         a, b = self._scaled(path, self.settings.pattern_key(path), pair, names, experts=1)

@@ -106,7 +106,9 @@ def check(folder: Path, manifest: Manifest, reference: Reference) -> Report:
         logits, cached, greedy = run_whole(*arguments)
     layers = zip(model.cached_layers, cached, arrays["kv"], strict=True)
     drifts = {f"blk.{layer}.kv_cache": row_errors(got, expected) for layer, got, expected in layers}
-    drifts["logits"] = row_errors(centred(logits), centred(arrays[f"{len(outline.sites) - 1}.out"]))
+    # In the references of earlier releases, the last op gives the logits.
+    last = "logits" if "logits" in arrays else f"{len(outline.sites) - 1}.out"
+    drifts["logits"] = row_errors(centred(logits), centred(arrays[last]))
     whole = [
         measure(*drift, most) for drift, most in zip(drifts.items(), outline.drift_tolerances, strict=True)
     ]

@@ -77,7 +77,7 @@ class Outline:
 @dataclass(frozen=True)
 class Reference:
     outline: Outline
-    #: It holds the sites' arrays; "kv", as `[layers, tokens, values]`; and "probes", the bytes of a VMFB.
+    #: It holds the sites' arrays; "kv", as `[layers, tokens, values]`; "logits"; and "probes", a VMFB.
     arrays: dict[str, NDArray[Any]]
 
 

@@ -28,6 +28,12 @@ INLINE vf gate(const struct arguments *a, long row, long head, int i) {
   return GATED ? 1.f / (1.f + exponential(-load_some(DTYPE, a->qkv, head_at(row, head) + HEAD_DIM + i * W, HEAD_DIM - i * W))) : 1.f;
 }
 
+INLINE vf capped(vf scores) {
+  if (SCORE_CAP == 0) return scores;
+  vf fade = exponential(magnitude(scores) * (-2 / (float)SCORE_CAP));
+  return pick(scores < 0, -(float)SCORE_CAP, (float)SCORE_CAP) * (1.f - fade) / (1.f + fade);
+}
+
 // A softmax that starts with a sink has seen one score, and no value.
 INLINE float sink(const struct arguments *a, long head) { return SINKS ? load_some(SINKS, a->sinks, head, 1)[0] : FLOOR; }
 INLINE long oldest_seen(long position) { return WINDOW ? MAX(0, position + 1 - WINDOW) : 0; }
@@ -127,7 +133,7 @@ INLINE void decode(const struct arguments *a) {
         products[t] = q[g][0] * keys[t][0];
         UNROLL for (int i = 1; i < VECTORS; i++) products[t] += q[g][i] * keys[t][i];
       }
-      vf scores = pick(seen, sum_each(products) * ((float)SCALE * kv_scale(a, 0)), -INFINITY);
+      vf scores = pick(seen, capped(sum_each(products) * ((float)SCALE * kv_scale(a, 0))), -INFINITY);
       if (__builtin_reduce_or(scores > best[g])) {
         float top = largest(scores);
         vf fade = exponential(best[g] - top);
@@ -203,6 +209,7 @@ INLINE void attend_run(const struct arguments *a, long row, long count, long hea
     for (int half = 0; half < 2; half++) {
       vf top = best[half];
       for (int t = 0; t < KEYS; t++) {
+        scores[t][half] = capped(scores[t][half]);
         if (WINDOW || base + KEYS > first) {
           vi age = LANE_IDS + (int)(first + half * W - base - t);
           scores[t][half] = pick(WINDOW ? (age >= 0) & (age < WINDOW) : age >= 0, scores[t][half], -INFINITY);

@@ -7,7 +7,7 @@ enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, U8, I32, I8, E8M0, LOW4, HIGH4 };
 enum { TENSOR = 1, ROW, BLOCK, GROUP };
 enum { WIDE, STATIC, DYNAMIC, POW2, INT8 };
 enum { SILU = 1, GELU_TANH, RELU2 };
-enum { SOFTMAX, SIGMOID };
+enum { SOFTMAX, SIGMOID, GIVEN };
 // The fields of a row, as in ops/batching.py.
 enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
 // A stage's pages have room for fewer `layers` than the model's. It says how many in the high half of `layer`.

@@ -62,6 +62,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         "ROPE_DIM": qkv.rope_dim, "GATED": qkv.gated, "GROWTH": growth, "GROWTH_SPAN": span,
         "KV_MATRICES": qkv.kv_matrices, "NORMS_VALUES": qkv.norms_values,
         "QK_NORM": qkv.norm.dtype if qkv.norm else None, "EPS": qkv.norm.eps if qkv.norm else 0.0,
+        "SCORE_CAP": float(op.softmax.cap),
         "SCALE": op.softmax.scale, "WINDOW": op.softmax.window, "SINKS": op.softmax.sinks,
         "PAGE_PARTS": cache.parts, **_cache_constants(cache),
     }  # fmt: skip

@@ -38,7 +38,7 @@ INLINE void choose(const struct arguments *a, long row) {
   for (int e = 0; e < EXPERTS; e++) total += scores[e];
   for (int e = 0; e < EXPERTS; e++) {
     // Either way a logit that is NaN reaches every weight.
-    scores[e] = SCORING == SOFTMAX ? scores[e] / total : scores[e] + 0 * total;
+    scores[e] = SCORING == GIVEN ? logits[e] : SCORING == SOFTMAX ? scores[e] / total : scores[e] + 0 * total;
     keys[e] = PREFERENCE ? scores[e] + load_some(PREFERENCE, a->preference, e, 1)[0] : GROUPS > 1 ? scores[e] : logits[e];
   }
   if (GROUPS > 1) {

@@ -38,6 +38,7 @@ class Shape(NamedTuple):
     growth: float
     growth_span: int
     page_parts: int
+    cap: float
 
 
 @triton.jit
@@ -177,6 +178,10 @@ def _attend(
         k = load_if(keys, held, FULL)
         v = load_if(keys + S.kv_heads * S.page_size * S.head_dim, held, FULL)
         scores = dot(q, tl.trans(widen(k)), None)
+        if S.cap > 0:
+            # The scores are in base 2, and so is their cap.
+            small = tl.exp2(tl.abs(scores) * (-2 / S.cap))
+            scores = tl.where(scores < 0, -S.cap, S.cap) * LOG2_E * (1 - small) / (1 + small)
         if MASKED:
             visible = t[None, :] <= positions
             if S.window > 0:

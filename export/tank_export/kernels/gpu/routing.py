@@ -49,6 +49,8 @@ def route(logits, preference, factors, ids, weights, R: tl.constexpr, BLOCK: tl.
     if R.scoring == "softmax":
         scores = tl.exp(keys - tl.max(keys))
         scores /= tl.sum(scores)
+    elif R.scoring == "given":
+        scores = keys
     else:
         scores = 1 / (1 + tl.exp(-keys))
         scores += 0 * tl.sum(scores)  # A logit that is NaN reaches every weight.

@@ -120,7 +120,7 @@ def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     rows, keys = 64 if op.head_dim > 256 else 128, 2**14 // max(128, op.head_dim)
     piece = math.gcd(op.cache.page_size, keys)
     fits = op.head_dim in (64, 128, 256, 512) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
-    if not (target.warpgroups and fits) or 0 < op.softmax.window < _LEAST_WINDOW:
+    if not (target.warpgroups and fits) or op.softmax.cap or 0 < op.softmax.window < _LEAST_WINDOW:
         return None
     # Widening fp8 keys takes registers from the warps that attend, which large heads cannot spare.
     registers = (104 if op.head_dim < 256 else 72) if op.cache.dtype.startswith("fp8") else 56
