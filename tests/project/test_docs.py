@@ -34,6 +34,7 @@ PARSED = re.compile(r"-m benchmarks|--replicas|--kernels")
 INSTALLING = ("pip", "pytest")
 #: A piece of tank's source, and a model that test_modules.py runs in the same way.
 QUOTED = {
+    "class GatedAttention": "examples/gated_llama/gated_llama.py",
     "def read_config": "sharktank_like/families/qwen3.py",
     "all-MiniLM": "tests/export/modules/test_modules.py",
 }

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import iree.runtime
 
+import sharktank_like
 import tank_export
 import tank_runtime
 from support import ROOT
@@ -47,6 +48,7 @@ def parameters(name, function):
 
 
 def python_names():
+    yield from (f"python sharktank_like.{name}" for name in sharktank_like.__all__)
     for package in (tank_runtime, tank_export):
         for name in package.__all__:
             yield f"python {package.__name__}.{name}"
@@ -61,7 +63,7 @@ def python_names():
     yield from (f"python option {name}" for name in ChatOptions.__annotations__)
     yield from (f"python errors.{name}" for name in vars(errors) if name.endswith("Error"))
     yield from (
-        f"build option {name} {option.metavar}"
+        f"build option {name} {option.metavar}".rstrip()
         for name, option in OPTIONS.items()
         if "{" not in option.metavar
     )

@@ -80,7 +80,7 @@ def test_eos_ids_come_from_every_file(folder):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "mamba"}, "unknown architecture 'mamba'"),
+        ({"model_type": "mine"}, "unknown architecture 'mine'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),

@@ -93,7 +93,7 @@ def expert_choice(height: int) -> Choice:
 def takes_single_rows(op: ops.Attention, target: Target) -> bool:
     """Wider heads, or more of them, would not fit the registers of `hopper/decode.py`."""
     fits = op.head_dim in (64, 128) and op.heads <= 16 * op.kv_heads and op.cache.page_size % 16 == 0
-    return target.warpgroups and fits and "f32" not in (op.dtype, op.cache.dtype)
+    return target.warpgroups and fits and not op.softmax.cap and "f32" not in (op.dtype, op.cache.dtype)
 
 
 def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile:
