@@ -119,10 +119,8 @@ class FolderOutput:
             raise OptionError(f"The folder of this model would not load: {problem} {advice}") from error
         for name, shape in ours.config.tensor_shapes().items():
             if name in ours.tensors and (len(shape) == 1 or name.startswith("blk.0.")):
-                pair = (each.tensors[name].load() for each in (ours, found))
-                if not torch.allclose(
-                    *(t.flatten()[: 2**16].float() for t in pair), 1e-5, 1e-6, equal_nan=True
-                ):
+                given, read = (each.tensors[name].load().flatten()[: 2**16].float() for each in (ours, found))
+                if not torch.allclose(given, read, 1e-5, 1e-6, equal_nan=True):
                     raise OptionError(f"The family of this model does not say how to save {name}. {advice}")
 
 

@@ -33,7 +33,7 @@ def folder_tensors(checkpoint: Checkpoint, family: Family) -> tuple[Tensors, dic
     def cached(tensors: Tensors) -> Tensors:
         return {name: LazyTensor(t.type, functools.partial(load, t)) for name, t in tensors.items()}
 
-    source, tensors = checkpoint.with_tensors(cached(checkpoint.tensors)), {}
+    source, tensors = checkpoint.with_tensors(cached(checkpoint.tensors)), Tensors()
     for name, shape in config.tensor_shapes().items():
         matrix, theirs = name.removesuffix(WEIGHT), family.source_name(name)
         module, form = theirs.rpartition(".")[0], checkpoint.formats.get(matrix)

@@ -28,7 +28,7 @@ _FIXED = {"head_quant": "keep", "fp8_format": "fn", **dict.fromkeys(GGUF_OPTIONS
 
 
 def write_folder(source: Source, path: Path, given: Mapping[str, Any]) -> Conversion:
-    options = {"quant": "keep", "head_quant": "keep"} | dict(given)
+    options: dict[str, Any] = {"quant": "keep", "head_quant": "keep"} | dict(given)
     _check(options)
     checkpoint = open_model(source, options.get("rope_theta"), options.get("dtype"))
     require_weights(checkpoint, source)
