@@ -29,7 +29,7 @@ def chosen_bundles(
         if not bundle.exists():
             import tank_export
 
-            tank_export.build(preset, bundle, target=args.build_only, **options)
+            tank_export.build(preset, bundle, **{"target": args.build_only} | options)
         built(bundle)
         if not args.build_only:
             yield bundle

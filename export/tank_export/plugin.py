@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .building.options import add_options as add_build_options
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     import numpy as np
 
+    from tank_runtime.placement.outline import Outline
     from tank_runtime.verify.kernels import Suite
     from tank_runtime.verify.reference import Reference
 
@@ -24,17 +25,25 @@ __all__ = [
     "cached_bundle",
     "cached_draft",
     "describe_file",
+    "outline",
     "record_kernels",
     "record_reference",
     "reference_logits",
 ]
 
 
-def cached_bundle(source: str, **options: Any) -> Path:
+def cached_bundle(source: str, before_build: Callable[[], None] | None = None, /, **options: Any) -> Path:
     """Returns the bundle of `source` in the user's cache, which is built on first use."""
     from .building import build_cache
 
-    return build_cache.cached_bundle(source, **options)
+    return build_cache.cached_bundle(source, before_build, **options)
+
+
+def outline(source: str, options: Mapping[str, Any], least_bytes: int = 0) -> Outline | None:
+    """Returns the sizes of the language model that these options would build, without its weights."""
+    from .building import outlining
+
+    return outlining.outline(source, options, least_bytes)
 
 
 def cached_draft(source: str, bundle: Path) -> Path:

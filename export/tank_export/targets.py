@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tank_runtime.errors import OptionError
 from tank_runtime.machine.driver import Driver
@@ -28,6 +28,12 @@ class Target:
     processors: int = 0
     #: Whether it has Hopper's `wgmma`, and so gets the kernels of `kernels/gpu/hopper`.
     warpgroups: bool = False
+    #: The rest of a list of targets. A build's defaults follow the first.
+    others: tuple[Target, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *(each.name for each in self.others)
 
     @property
     def runs_on(self) -> Driver:
@@ -63,7 +69,12 @@ TARGETS = {
 
 
 def find_target(name: str) -> Target:
-    """The target called `name`. "auto" is this machine's GPU, or else its CPU."""
+    """The target called `name`. "auto" is this machine's GPU, or else its CPU. Commas make a list."""
+    if "," in name:
+        listed = dict.fromkeys(find_target(each.strip()) for each in name.split(","))
+        # A CPU can run whatever types suit a GPU.
+        first, *others = sorted(listed, key=lambda target: not target.runs_on.is_gpu)
+        return replace(first, others=tuple(others))
     if name == "auto":
         name = find_gpu() or "cpu"
     if name in TARGETS:

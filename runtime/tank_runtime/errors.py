@@ -25,6 +25,15 @@ class DeviceError(TankError):
     """The device that a bundle needs is absent, unsuitable or too small."""
 
 
+class StageLostError(DeviceError):
+    """A stage on another machine has ended, and its share of the cache with it."""
+
+    def __init__(self, message: str, is_back: bool = False) -> None:
+        super().__init__(message)
+        #: Whether another has taken its place.
+        self.is_back = is_back
+
+
 class RequestError(TankError, ValueError):
     """A prompt, a sampling setting or an array given to a model is not valid."""
 

@@ -57,17 +57,27 @@ def download(model_id: str, revision: str | None = None, code: Code | None = Non
 
     For `ID:TAG` it returns the GGUF file whose name is that tag or ends in it. Only trusted code is fetched.
     """
-    known = snapshot(model_id, revision)
+    known = complete_snapshot(model_id, revision)
     model_id, _, tag = model_id.partition(":")
-    repository = _Repository(model_id, revision)
-    if known and (tag or _is_complete(known)):
+    repository = Repository(model_id, revision)
+    if known:
         folder = snapshot(model_id, revision)
         if not repository.answers(known.relative_to(folder).as_posix() if tag and folder else CONFIG):
             return known
+    return fetch_model(repository, tag, code)
+
+
+def complete_snapshot(model_id: str, revision: str | None = None) -> Path | None:
+    """As `snapshot`, if that download has the weights."""
+    known = snapshot(model_id, revision)
+    return known if known and (":" in model_id or _is_complete(known)) else None
+
+
+def fetch_model(repository: Repository, tag: str, code: Code | None) -> Path:
     return _download_gguf(repository, tag) if tag else _download_folder(repository, code)
 
 
-def _download_gguf(repository: _Repository, tag: str) -> Path:
+def _download_gguf(repository: Repository, tag: str) -> Path:
     stem = re.sub("[-_.]gguf$", "", repository.name.partition("/")[2], flags=re.IGNORECASE)
     if tag.lower().endswith(".gguf"):
         names, advice = [tag], "Check the names"
@@ -104,7 +114,7 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
     return [name for name in _models(names) if name == tag or ending.search(name)]
 
 
-def _download_folder(repository: _Repository, code: Code | None) -> Path:
+def _download_folder(repository: Repository, code: Code | None) -> Path:
     from . import encoder, huggingface, quantized
 
     fetch = repository.fetch
@@ -140,7 +150,7 @@ def _download_folder(repository: _Repository, code: Code | None) -> Path:
     return folder
 
 
-def _download_code(repository: _Repository, source: Source) -> None:
+def _download_code(repository: Repository, source: Source) -> None:
     """Fetches the Python files that `auto_map` names, and those that they import from beside them."""
     classes = (
         source.config.table("auto_map").get(key, str, "") for key in ("AutoConfig", "AutoModelForCausalLM")
@@ -158,7 +168,7 @@ def _is_complete(folder: Path) -> bool:
     return all((folder / name).exists() for name in (CONFIG, *shards))
 
 
-class _Repository:
+class Repository:
     def __init__(self, name: str, revision: str | None) -> None:
         self.name, self.revision = name, revision
         self._folder: Path | None = None
@@ -176,7 +186,7 @@ class _Repository:
         except Exception as error:  # The client's network errors share no base, and change between releases.
             if not constants.HF_HUB_OFFLINE:
                 _LOG.warning(
-                    "Using the last download of %s. The hub did not serve it: %s.", self, _reason(error)
+                    "Using the last download of %s. The hub did not serve it: %s.", self, reason(error)
                 )
             return False
         return True
@@ -226,11 +236,9 @@ class _Repository:
             elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                 problem = f"cannot be saved to {error.filename or 'the Hugging Face cache'}: {error.strerror}"
             else:
-                problem = (
-                    f"could not be downloaded, as the Hugging Face hub is unreachable ({_reason(error)})"
-                )
+                problem = f"could not be downloaded, as the Hugging Face hub is unreachable ({reason(error)})"
             raise SourceError(f"{self} {problem}.") from error
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return str(error.__cause__ or error).partition("\n")[0].rstrip(".")[:200]

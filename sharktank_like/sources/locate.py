@@ -41,6 +41,10 @@ def find_source(
     return Source(hub.download(os.fspath(source), revision, code), code=code)
 
 
+def is_hub_id(source: str) -> bool:
+    return _on_disk(source) is None
+
+
 def _local(source: str | os.PathLike[str], revision: str | None) -> Path | None:
     if (path := _on_disk(source)) and revision:
         raise OptionError(f"--revision applies only to a Hugging Face id, and {source} is on this machine.")

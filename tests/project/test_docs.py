@@ -29,7 +29,7 @@ from tank_runtime import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: These are only parsed: they need a GPU, a cluster or many minutes. test_replicas.py runs replicas.
-PARSED = re.compile(r"-m benchmarks|--replicas|--kernels")
+PARSED = re.compile(r"-m benchmarks|--replicas|--stages|generate .*cuda:|--kernels")
 #: .ci/run does these.
 INSTALLING = ("pip", "pytest")
 #: A piece of tank's source, and a model that test_modules.py runs in the same way.
@@ -82,6 +82,7 @@ def stage(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANK_CACHE", str(folder / "cache"))
         patch.setattr("sharktank_like.sources.hub.download", lambda *_: source)
+        patch.setattr("sharktank_like.sources.hub.complete_snapshot", lambda *_: source)
         patch.setattr("sharktank_like.sources.hub.snapshot", lambda *_: None)
         small = dict.fromkeys(locate.presets(), folder / "preset.toml")
         patch.setattr(locate, "presets", lambda: small)

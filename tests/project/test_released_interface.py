@@ -7,6 +7,7 @@ After adding to the interface, this prints the lines to add:
 
 import argparse
 import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -105,7 +106,8 @@ def vmfb_functions(bundle):
     )
     for name in module.function_names:
         if not name.startswith(("__", "tank.op")) and "_bs3" not in name:
-            yield f"vmfb {module.lookup_function(name)!r}"
+            # The sections describe the toy, and `Sections` is their interface.
+            yield re.sub("(?<='sections': )'.*'", "...", f"vmfb {module.lookup_function(name)!r}")
 
 
 def interface(bundle):

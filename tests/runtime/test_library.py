@@ -175,7 +175,7 @@ def test_loading_a_source(toy, toy_bundle, monkeypatch, tmp_path):
         tank_runtime.load(toy.folder, quantize="fp8")
     with pytest.raises(OptionError, match="quant is not an option"):
         tank_runtime.load(toy_bundle(), quant="fp8")
-    monkeypatch.setattr(builder, "cached_bundle", lambda *a, **k: built.append((*a, k)) or toy_bundle())
+    monkeypatch.setattr(builder, "cached_bundle", lambda *a, **k: built.append((a[0], k)) or toy_bundle())
     assert tank_runtime.load("owner/name", quant="fp8").vocab_size == tank_runtime.load(toy.folder).vocab_size
     assert built == [("owner/name", {"quant": "fp8"}), (str(toy.folder), {})]
     monkeypatch.setattr(building, "find_builder", lambda: None)

@@ -11,8 +11,10 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tank_runtime.bundle import sizing
 from tank_runtime.bundle.manifest import LanguageModel, Manifest, Pool
 from tank_runtime.device.batch import ROUND_SLOTS, Sampled
+from tank_runtime.errors import StageLostError
 from tank_runtime.model import Model
 
 VOCAB, EOS = 50, 2
@@ -34,6 +36,7 @@ def expected(prompt, count, adapter=-1, rope_switch=0):
 
 class StandInSession:
     entry_points, overlaps = frozenset({"feed", "trim", "hidden"}), False
+    stages, streams_experts, step_tokens = 1, False, 512
 
     def __init__(self, config, free=None):
         self.model, self.free = config, free
@@ -43,8 +46,8 @@ class StandInSession:
         #: The device's list of tokens.
         self.tokens = np.full(16 * ROUND_SLOTS, -1, np.int32)
 
-    def free_bytes(self):
-        return self.free
+    def rooms(self):
+        return [sizing.Room(False, self.free, self.model.page_bytes)]
 
     def scores_on_device(self, top):
         return False
@@ -69,6 +72,20 @@ class StandInSession:
         self._results = self._run(dataclasses.replace(batch, rows=rows), cache)
         firsts = cache.slots[batch.pages[rows[batch.outputs, 2]], 0, 0]
         self._poisoned = firsts == (self.poison is not None and _slot(0, self.poison, -1, False))
+        if self.stages == 1:
+            return None
+        own = self._results, self._poisoned
+
+        def finish():
+            if self.loses_stage():
+                cache.slots[:] = cache.states[:] = -1
+                raise StageLostError("Lost.", is_back=True)
+            self._results, self._poisoned = own
+
+        return finish
+
+    def loses_stage(self):
+        return False
 
     def accept(self, values, sources, proposals):
         def accepted(first):

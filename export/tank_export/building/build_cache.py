@@ -24,13 +24,18 @@ from .cache_key import checksum, entry_path, memo_files
 from .options import parse_options
 
 
-def cached_bundle(source: str, **options: Any) -> Path:
-    """Returns the bundle of `source` with these build options, and builds it if the cache lacks it."""
+def cached_bundle(source: str, before_build: Callable[[], None] | None = None, /, **options: Any) -> Path:
+    """Returns the bundle of `source` with these build options, and builds it if the cache lacks it.
+
+    `before_build` may refuse that, before anything is downloaded.
+    """
     options = parse_options(options)
     if "entry_points" in options:
         raise OptionError("--entry-points is for `tank export` and `tank build`. tank itself needs them all.")
     revision = options.pop("revision", None)
-    return _cached(source, revision, options, lambda found, entry: build_quickly(found, entry, **options))
+    return _cached(
+        source, revision, options, lambda found, entry: build_quickly(found, entry, **options), before_build
+    )
 
 
 def cached_draft(source: str, bundle: Path) -> Path:
@@ -39,7 +44,7 @@ def cached_draft(source: str, bundle: Path) -> Path:
     options = {
         "quant": str(manifest.options["quant"]).removesuffix("-static"),
         "head_quant": manifest.options["head_quant"],
-        "target": manifest.compiled.target if manifest.compiled else manifest.options["target"],
+        "target": ",".join(manifest.targets),
     }
 
     def build(found: Source, entry: Path) -> None:
@@ -52,7 +57,11 @@ def cached_draft(source: str, bundle: Path) -> Path:
 
 
 def _cached(
-    name: str, revision: str | None, options: Mapping[str, Any], build: Callable[[Source, Path], object]
+    name: str,
+    revision: str | None,
+    options: Mapping[str, Any],
+    build: Callable[[Source, Path], object],
+    before_build: Callable[[], None] | None = None,
 ) -> Path:
     if (known := locate_offline(name, revision)) and _is_intact(
         entry := entry_path(name, Source(known, code=Code.of(options)), options)
@@ -63,6 +72,8 @@ def _cached(
     from sharktank_like.progress import stage
 
     with stage(f"Opening {name}"):
+        if before_build:
+            before_build()
         source = find_source(name, revision, Code.of(options))
     entry = entry_path(name, source, options)
     with _build_lock(entry):

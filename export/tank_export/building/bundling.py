@@ -68,7 +68,7 @@ def write_bundle(
     writes = [*checkpoint.assets, PARAMETERS] if checkpoint.has_weights else []
     with new_bundle(path, writes) as folder, ThreadPoolExecutor(1) as background:
         compiling = None
-        if quick and has_kernels and checkpoint.has_weights:
+        if quick and has_kernels and not plan.target.others and checkpoint.has_weights:
             from ..compiler import compile_directly
 
             compiling = background.submit(compile_directly, program, folder / VMFB, plan.target)
@@ -115,7 +115,7 @@ def add_program(path: Path) -> None:
 
 def _manifest(plan: Plan, entry_points: tuple[str, ...], model: LanguageModel) -> Manifest:
     return Manifest(
-        target=plan.target.name,
+        target=",".join(plan.target.names),
         entry_points=entry_points,
         parameters=describe_parameters(plan.checkpoint),
         options=plan.options,

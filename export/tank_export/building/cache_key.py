@@ -32,16 +32,16 @@ from .options import input_files
 def entry_path(name: str, source: Source, options: Mapping[str, Any]) -> Path:
     """Also starts to watch the inputs, so that a build refuses any that are no longer what the key says."""
     source.watch(others := input_files(options))
-    target = find_target(options.get("target", "auto")).name
+    targets = find_target(options.get("target", "auto")).names
     root = source.path if source.path.is_dir() else source.path.parent
     key = {
         "source": [
             (str(file.relative_to(root)), checksum(file)) for file in source.files() if file.is_file()
         ],
         "other inputs": list(map(checksum, others)),
-        "options": {**options, "target": target, "calibration": None, "merge_lora": None},
-        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if target == "cpu" else None,
-        "tiles": tile_table(target).exists() and checksum(tile_table(target)),
+        "options": {**options, "target": targets, "calibration": None, "merge_lora": None},
+        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if "cpu" in targets else None,
+        "tiles": [checksum(table) for table in map(tile_table, targets) if table.exists()],
         "tools": tool_versions(),
         "code": _code_checksum(),
         "other code": [tool_versions(["transformers"]), list(map(checksum, _family_files()))],

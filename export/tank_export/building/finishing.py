@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from sharktank_like.progress import stage
-from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_VMFB, MLIR, VMFB
+from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_VMFB, MLIR, VMFB, later_programs
 from tank_runtime.bundle.folder import check_files, file_sum, holds_bundle, read_manifest, write_manifest
 from tank_runtime.bundle.manifest import Compiled, Manifest
 from tank_runtime.errors import BundleError, CompileError, OptionError
@@ -55,7 +55,11 @@ def compile_bundle(path: Path, target: Target | None) -> None:
     if not (sources := {name: manifest.files[name] for name in manifest.files.keys() & {MLIR, HEAD_MLIR}}):
         raise BundleError(f"{path} has no {MLIR}. Export it again.")
     check_files(path, manifest, sources)
-    with atomic.new_folder(path) as folder:
+    stale = later_programs(manifest.files)
+    manifest = dataclasses.replace(
+        manifest, files={n: f for n, f in manifest.files.items() if n not in stale}
+    )
+    with atomic.new_folder(path, superseded=stale) as folder:
         _seal(folder, _compile(path, folder, manifest, target or find_target(manifest.target)))
         if not sources.items() <= read_manifest(path).files.items():
             raise BundleError(f"{path} was exported again while it compiled. Run `tank compile` once more.")
@@ -64,6 +68,21 @@ def compile_bundle(path: Path, target: Target | None) -> None:
 def _compile(
     source: Path, folder: Path, manifest: Manifest, target: Target, compiling: Future[Compiled] | None = None
 ) -> Manifest:
+    if target.others and manifest.module:
+        raise OptionError("A list of targets is for the stages of a language model. Give one --target.")
+    later = []
+    for other in target.others:
+        later.append(dataclasses.replace(_compile_for(source, folder, manifest, other), is_later=True))
+        for name in (name for name in (VMFB, HEAD_VMFB) if (folder / name).exists()):
+            (folder / name).rename(folder / later[-1].file(name))
+    compiled = _compile_for(source, folder, manifest, dataclasses.replace(target, others=()), compiling)
+    tools = manifest.tools | tool_versions(COMPILING)
+    return dataclasses.replace(manifest, compiled=compiled, also_compiled=tuple(later), tools=tools)
+
+
+def _compile_for(
+    source: Path, folder: Path, manifest: Manifest, target: Target, compiling: Future[Compiled] | None = None
+) -> Compiled:
     for name, parameter in (
         *manifest.parameters.items(),
         *(manifest.head.parameters.items() if manifest.head else ()),
@@ -86,8 +105,7 @@ def _compile(
             compiled = compiling.result()
         elif manifest.model:
             compiled = compile_program(source / MLIR, folder / VMFB, target)
-    tools = manifest.tools | tool_versions(COMPILING)
-    return dataclasses.replace(manifest, compiled=compiled, tools=tools)
+    return compiled
 
 
 def _seal(folder: Path, manifest: Manifest) -> None:

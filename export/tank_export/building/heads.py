@@ -72,7 +72,7 @@ def write_head_bundle(source: Source, bundle: Path, path: Path) -> None:
         )
     if not source.is_draft_head:
         raise SourceError(f"{source} is not an EAGLE-3 head: it has no config.json with a draft_vocab_size.")
-    has_weights, target = PARAMETERS in manifest.files, find_target(manifest.compiled.target)
+    has_weights, target = PARAMETERS in manifest.files, find_target(",".join(manifest.targets))
     head = eagle3.read(source, manifest.model.layers, has_weights)
     assert isinstance(head.config, base.Drafter)
     for what, own, theirs in (

@@ -196,7 +196,9 @@ _QUANT = (
     "nvfp4",
 )
 OPTIONS = {
-    "target": Option("auto (the default: this machine), cpu, sm_90, gfx942, ...", "NAME", _target),
+    "target": Option(
+        "auto (the default: this machine), cpu, sm_90, gfx942, ...; a list, as in sm_90,cpu", "NAME", _target
+    ),
     "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
     "model_impl": _choice(
         "whose code defines the model (default: auto, which is tank's if it has the family)",

@@ -79,7 +79,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
         raise OptionError(f"--max-seq-len {max_seq_len} is more than the model's {longest} positions.")
 
     filled = {name: options[name] for name in ("quant", "head_quant")} | {
-        "target": target.name,
+        "target": ",".join(target.names),
         "fp8_format": fp8.removeprefix("fp8_"),
         "dtype": dtype,
         "kv_dtype": kv_dtype,

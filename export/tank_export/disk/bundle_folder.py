@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from tank_runtime.bundle.file_names import BUNDLE_FILES, MANIFEST, PROGRAMS
+from tank_runtime.bundle.file_names import BUNDLE_FILES, MANIFEST, PROGRAMS, later_programs
 from tank_runtime.bundle.folder import holds_bundle, read_manifest
 from tank_runtime.bundle.outputs import is_same_file
 from tank_runtime.errors import BundleError, OptionError
@@ -32,11 +32,12 @@ def own_files(path: Path) -> Collection[str]:
     """Returns the names of the files that tank wrote into `path`. Refuses a folder that is not a bundle."""
     folder = Path(os.path.realpath(path))
     try:
-        return {MANIFEST, *PROGRAMS, *read_manifest(folder).files} & set(BUNDLE_FILES)
+        files = read_manifest(folder).files
+        return {MANIFEST, *PROGRAMS, *files} & set(BUNDLE_FILES) | later_programs(files)
     except BundleError:
         # Building again is how a damaged bundle is repaired.
         if holds_bundle(folder) or is_cache_entry(folder):
-            return BUNDLE_FILES
+            return {*BUNDLE_FILES, *later_programs(os.listdir(folder) if folder.is_dir() else ())}
     with atomic.reporting_errors(path):
         if folder.exists() and (not folder.is_dir() or atomic.contents(folder)):
             raise OptionError(f"{path} exists and is not a bundle, so it stays. Choose another output.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -32,8 +32,8 @@ def require_builder(work: str) -> Any:
     return builder
 
 
-def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path:
-    """Returns `given` if it is a bundle. A source is built into the user's cache on first use."""
+def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any], build: Callable[..., Path]) -> Path:
+    """Returns `given` if it is a bundle. For a source it calls `build` with the builder and the source."""
     path = Path(given)
     if is_bundle(path):
         if options:
@@ -47,7 +47,7 @@ def bundle_of(given: str | os.PathLike[str], options: Mapping[str, Any]) -> Path
         return path
     try:
         builder = require_builder(f"{given} is not a bundle, and building one")
-        return Path(builder.cached_bundle(os.fspath(given), **options))
+        return build(builder, os.fspath(given))
     except (OptionError, SourceError) as error:
         if path.exists() or options:
             raise

@@ -1,5 +1,8 @@
 """The names of a bundle's files, and of the files in a checkpoint that a build folds into them."""
 
+import re
+from collections.abc import Iterable
+
 MANIFEST = "manifest.json"
 MLIR = "model.mlir"
 VMFB = "model.vmfb"
@@ -18,6 +21,12 @@ PROGRAMS = (MLIR, VMFB, HEAD_MLIR, HEAD_VMFB)
 #: A parameter file carries these too.
 ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
 BUNDLE_FILES = (MANIFEST, *PROGRAMS, PARAMETERS, HEAD_PARAMETERS, CASES, SHORTFIN_CONFIG, *ASSETS)
+
+
+def later_programs(names: Iterable[str]) -> set[str]:
+    """Those of the names that are VMFBs for a bundle's later targets."""
+    return {name for name in names if re.fullmatch(r"(model|head)\.[\w-]+\.vmfb", name)}
+
 
 #: A build folds this file of a checkpoint into the manifest, and the next three into TOKENIZER_CONFIG.
 GENERATION_CONFIG = "generation_config.json"

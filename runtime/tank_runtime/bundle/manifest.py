@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..machine.driver import Driver
@@ -218,6 +218,11 @@ class Compiled:
     cpu_features: tuple[str, ...] = ()
     #: A driver older than this version of CUDA cannot load the kernels.
     cuda_version: tuple[int, int] | None = None
+    #: A bundle's later targets have their names in those of their VMFBs.
+    is_later: bool = False
+
+    def file(self, vmfb: str) -> str:
+        return vmfb.replace(".vmfb", f".{self.target}.vmfb") if self.is_later else vmfb
 
     @property
     def runs_on(self) -> Driver:
@@ -258,6 +263,22 @@ class Manifest:
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     #: This is the version of the file that was read. A manifest is always written in today's version.
     format_version: int = FORMAT_VERSION
+    #: A bundle that was built with a list of targets has the first in `compiled`, and the others here.
+    also_compiled: tuple[Compiled, ...] = ()
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        """Those that it is compiled for, or else those that it was exported for."""
+        programs = (self.compiled, *self.also_compiled) if self.compiled else ()
+        return tuple(each.target for each in programs) or tuple(self.target.split(","))
+
+    def on(self, device: Driver) -> Manifest:
+        """The same bundle, with the program that suits this device as `compiled`, if it has one."""
+        if not (self.compiled and self.also_compiled):
+            return self
+        programs = {each.target: each for each in (self.compiled, *self.also_compiled)}
+        chosen = programs.pop(device.target_among(list(programs)) or self.compiled.target)
+        return replace(self, compiled=chosen, also_compiled=tuple(programs.values()))
 
     @property
     def as_target(self) -> tuple[int, int, int, int, str]:

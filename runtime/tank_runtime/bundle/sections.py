@@ -54,10 +54,6 @@ class Sections:
     carried: tuple[Carried, ...]
     states: tuple[StateUse, ...]
 
-    def crossing(self, cut: int) -> list[Carried]:
-        """What the layers before `cut` hand to those from there on."""
-        return [each for each in self.carried if each.made < cut <= each.last_read]
-
     def segments_of(self, layers: range) -> dict[int, Segment]:
         """The segments that these layers read, by their index."""
         return {i: each for i, each in enumerate(self.segments) if any(n in layers for n in each.layers)}

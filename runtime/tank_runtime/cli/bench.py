@@ -45,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         prefix_cache=False,
         random_weights=args.seed if args.random_weights else None,
         **common.speculation(args),
+        **common.device_options(args).keywords(),
     )
     with common.progress(1 + args.repeats, "Timing", "round") as bar:
         figures = measure_speed(model, work, args.repeats, args.seed, bar.update)

@@ -15,8 +15,10 @@ from ..errors import OptionError
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+    from ..bundle.manifest import Parameter
     from ..completions.stream import Stream
     from ..model import Model
+    from ..placement.options import DeviceOptions
 
 #: What the full install has, so that the serving-only one can say so.
 BUILD_OPTIONS = (
@@ -57,12 +59,31 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "model", metavar="BUNDLE|SOURCE", help="a bundle, or a source to build once into the cache folder"
     )
     parser.add_argument("--threads", type=at_least(1), metavar="N", help="CPU threads (default: all cores)")
+    add_device_options(parser)
+    add_build_options(parser)
+
+
+def add_build_options(parser: argparse.ArgumentParser) -> None:
     if builder := find_builder():
         builder.add_build_options(parser)
     else:
         parser.add_argument(
             *map(flag, BUILD_OPTIONS), action=_NeedsBuilder, nargs="?", help=argparse.SUPPRESS
         )
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("devices").add_argument
+    add("--devices", metavar="LIST", help="one for each stage, as in cuda:0,cuda:1,cpu (default: as needed)")
+    add("--layer-split", metavar="LIST", help="each stage's layers, or its share (default: by free memory)")
+    add("--host-experts", metavar="N|auto", help="layers whose experts stay in host memory (default: auto)")
+    add("--gpu-memory", metavar="SIZE", help="the most to use of each GPU, as in 24GiB (default: all)")
+
+
+def device_options(args: argparse.Namespace) -> DeviceOptions:
+    from ..placement.options import DeviceOptions
+
+    return DeviceOptions.parse(args.devices, args.layer_split, args.host_experts, args.gpu_memory)
 
 
 class _NeedsBuilder(argparse.Action):
@@ -121,26 +142,44 @@ def load_for_sampling(args: argparse.Namespace) -> tuple[Model, dict[str, Any]]:
 def load_model(args: argparse.Namespace, **options: Any) -> Model:
     from ..model import Model, load
 
+    options |= device_options(args).keywords()
     if not isinstance(model := load(find_bundle(args), threads=args.threads, **options), Model):
         raise OptionError(f"{args.model} only embeds. Use `tank serve`, or `embed` in Python.")
     return model
 
 
-def find_bundle(args: argparse.Namespace) -> Path:
+def find_bundle(args: argparse.Namespace, runs_here: bool = True) -> Path:
     """The bundle that the model argument names, built first if that is a source."""
-    if not is_bundle(Path(args.model)):
-        builder = require_builder(f"{args.model} is not a bundle, and building one")
+    if is_bundle(Path(args.model)):
+        refuse_build_options(args, args.model)
+        return Path(args.model)
+    builder = require_builder(f"{args.model} is not a bundle, and building one")
+    if not runs_here:
         return Path(builder.cached_bundle(args.model, **builder.build_options(args)))
+    from ..placement.outline import built_for
+
+    kv_pages = getattr(args, "kv_pages", None)
+    return built_for(builder, args.model, builder.build_options(args), device_options(args), kv_pages)
+
+
+def refuse_build_options(args: argparse.Namespace, bundle: str) -> None:
     if builder := find_builder():
         blank = argparse.ArgumentParser()
         builder.add_build_options(blank)
         for name, default in vars(blank.parse_args([])).items():
             if getattr(args, name) != default:
                 raise OptionError(
-                    f"{flag(name)} is a build option, and {args.model} is already built. "
+                    f"{flag(name)} is a build option, and {bundle} is already built. "
                     "Leave it out, or give the source in place of the bundle."
                 )
-    return Path(args.model)
+
+
+def tensor_rows(parameters: Mapping[str, Parameter]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "dtype": each.dtype, "shape": each.shape, "bytes": each.nbytes}
+        | {"format": each.format or each.dtype}
+        for name, each in parameters.items()
+    ]
 
 
 def progress(total: int, description: str, unit: str) -> tqdm:

@@ -4,21 +4,37 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from ..bundle.file_names import PARAMETERS
+from ..errors import OptionError
 from . import common
+
+#: A longer table of tensors has one row for each kind.
+_MOST_ROWS = 64
 
 
 def add_command(subparsers: Any) -> None:
     parser = common.new_command(subparsers, "inspect", "describe a bundle or any source", run)
     parser.add_argument("path", metavar="FILE|BUNDLE", help="a bundle, or any SOURCE")
+    parser.add_argument("--all-tensors", action="store_true", help="list every tensor of a large model")
+    common.add_device_options(parser)
+    common.add_build_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    if common.is_bundle(Path(args.path)):
+    plans = any((args.devices, args.layer_split, args.host_experts, args.gpu_memory))
+    given = [name for name in common.BUILD_OPTIONS if getattr(args, name, None)]
+    if given and not plans:
+        raise OptionError(f"Here {common.flag(given[0])} applies only to a plan. Add --devices.")
+    if plans:
+        from .inspect_devices import describe_placement
+
+        description = describe_placement(args)
+    elif common.is_bundle(Path(args.path)):
         description = _describe_bundle(Path(args.path))
     else:
         builder = common.require_builder(f"{args.path} is not a bundle, and reading other files")
@@ -26,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         common.print_json(description)
     else:
-        _print(description)
+        _print(description, args.all_tensors)
 
 
 def _describe_bundle(folder: Path) -> dict[str, Any]:
@@ -40,16 +56,12 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     for parameter in manifest.parameters.values():
         by_dtype[parameter.dtype] += parameter.nbytes
     description: dict[str, Any] = {
-        "tensors": [
-            {"name": name, "dtype": parameter.dtype, "shape": parameter.shape, "bytes": parameter.nbytes}
-            | {"format": parameter.format or parameter.dtype}
-            for name, parameter in manifest.parameters.items()
-        ],
+        "tensors": common.tensor_rows(manifest.parameters),
         "quantization_errors": manifest.quantization_errors,
         "files": [{"name": name, "bytes": file.size} for name, file in manifest.files.items()],
         "missing_files": sorted(manifest.files.keys() - present),
         "format_version": manifest.format_version,
-        "target": manifest.compiled.target if manifest.compiled else manifest.target,
+        "target": ",".join(manifest.targets),
         "compiled": manifest.compiled is not None,
         "tuned_kernels": manifest.compiled is not None and manifest.compiled.tuned,
         "has_weights": PARAMETERS in manifest.files,
@@ -83,13 +95,15 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     return description
 
 
-def _print(description: dict[str, Any]) -> None:
+def _print(description: dict[str, Any], all_tensors: bool) -> None:
     """The summary, and then lists of records as tables, the shortest first."""
     summary, tables = [], []
     for name, value in description.items():
         if isinstance(value, dict) and value and all(isinstance(item, dict) for item in value.values()):
             value = [{"name": key} | item for key, item in value.items()]
         if isinstance(value, list) and value and isinstance(value[0], dict):
+            if len(value) > _MOST_ROWS and not all_tensors and "name" in value[0]:
+                value = _by_kind(value)
             columns = list(dict.fromkeys(column for record in value for column in record))
             rows = [[_show(column, record.get(column, "")) for column in columns] for record in value]
             tables.append([[name, *columns[1:]], *rows])
@@ -99,6 +113,22 @@ def _print(description: dict[str, Any]) -> None:
     for table in sorted(tables, key=len):
         print()
         common.print_table(table)
+
+
+def _by_kind(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Joins the records that differ only in their layer. It sums their bytes, and keeps the worst error."""
+    kinds: dict[str, dict[str, Any]] = {}
+    for record in records:
+        name = re.sub(r"\.[0-9]+\.", ".N.", record["name"])
+        same = {key: record[key] for key in ("dtype", "shape", "format") if key in record}
+        kind = kinds.setdefault(repr((name, same)), {"name": name, "count": 0} | same)
+        kind["count"] += 1
+        for key, value in record.items():
+            if key == "bytes":
+                kind[key] = kind.get(key, 0) + value
+            elif isinstance(value, float):
+                kind[key] = max(kind.get(key, value), value)
+    return list(kinds.values())
 
 
 def _show(name: str, value: Any) -> str:

@@ -17,6 +17,7 @@ from ..errors import OptionError
 from . import common, generation_config
 
 if TYPE_CHECKING:
+    from ..placement.options import DeviceOptions
     from ..server.backend import Sizes
 
 
@@ -60,14 +61,15 @@ def add_command(subparsers: Any) -> None:
         "--log-requests", "--enable-log-requests", action="store_true", help="log each request, but no prompt"
     )
     add("--replicas", type=count, metavar="N", help="run N copies of the model on Ray Serve")
-    add("--ray-address", metavar="ADDRESS", help="the cluster for --replicas (default: start a local one)")
+    add("--stages", type=count, metavar="N", help="share each copy's layers among N devices of a Ray cluster")
+    add("--ray-address", metavar="ADDRESS", help="the cluster for those two (default: start a local one)")
     common.add_speculation_options(parser)
     common.add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     name, keys = args.served_model_name or args.model, _api_keys(args)
-    sampling = generation_config.chosen(args)
+    sampling, placement = generation_config.chosen(args), common.device_options(args)
     adapters = _adapters(args.lora, name)
     if args.port > 65535:
         raise OptionError(f"--port must be at most 65535, not {args.port}.")
@@ -79,12 +81,10 @@ def run(args: argparse.Namespace) -> None:
     for host in args.allowed_host:
         if not re.fullmatch(r"\*|[\w.:\[\]-]+", host):
             raise OptionError(f"--allowed-host takes * or a host's name, as in llm.example, not {host!r}.")
-    if args.ray_address and not args.replicas:
-        raise OptionError("--ray-address needs --replicas.")
-    if args.replicas and importlib.util.find_spec("ray") is None:
-        raise OptionError(
-            "--replicas needs Ray. Install the extra: `pip install './runtime[ray]'` or `'.[ray]'`."
-        )
+    if on_ray := bool(args.replicas or args.stages):
+        _check_cluster_options(args, placement)
+    elif args.ray_address:
+        raise OptionError("--ray-address needs --replicas or --stages.")
 
     from ..server.backend import Backend
     from ..server.http import listening
@@ -95,7 +95,7 @@ def run(args: argparse.Namespace) -> None:
 
     with listening.bind(args.host, args.port) as listener:
         settings = Settings(
-            bundle := common.find_bundle(args).absolute(),
+            bundle := common.find_bundle(args, runs_here=not on_ray).absolute(),
             name,
             adapters,
             args.kv_pages,
@@ -107,12 +107,14 @@ def run(args: argparse.Namespace) -> None:
             args.draft_tokens,
             args.share_prefix_cache,
             sampling,
+            placement,
+            args.stages or 1,
         )
         backend: Backend
-        if args.replicas:
+        if on_ray:
             from ..server.cluster.replicas import Replicas
 
-            backend = Replicas(settings, args.replicas, args.ray_address)
+            backend = Replicas(settings, args.replicas or 1, args.ray_address)
         else:
             backend = Service.load(settings)
         # A server that is open to the network goes by names that only its owner knows.
@@ -123,6 +125,18 @@ def run(args: argparse.Namespace) -> None:
             listening.serve(
                 app, listener, functools.partial(_announce, args, [name, *adapters], backend.sizes())
             )
+
+
+def _check_cluster_options(args: argparse.Namespace, placement: DeviceOptions) -> None:
+    option = "--stages" if args.stages else "--replicas"
+    if not all(map(importlib.util.find_spec, ["ray", "zmq"] if args.stages else ["ray"])):
+        raise OptionError(
+            f"{option} needs Ray. Install the extra: `pip install './runtime[ray]'` or `'.[ray]'`."
+        )
+    if placement.devices:
+        raise OptionError(f"With {option}, Ray chooses the devices. Leave out --devices; --stages N takes N.")
+    if len(placement.layer_split) not in (0, args.stages or 1):
+        raise OptionError(f"--layer-split needs one number for each of the {args.stages or 1} --stages.")
 
 
 def _announce(args: argparse.Namespace, models: list[str], sizes: Sizes, url: str) -> None:

@@ -36,7 +36,7 @@ class DraftHeadSession:
         samplings: Sequence[Sampling],
         acceptance: Acceptance | None,
     ) -> Callable[[], list[list[int]]]:
-        """Queues all rounds as one stage. The result waits for each output's proposals, in the target's ids.
+        """Queues all rounds as one phase. The result waits for each output's proposals, in the target's ids.
 
         `first` has the rows of the target's step. Each of `later` is fed the tokens and the features of the
         round before, and they have the same pages. With no `samplings`, the head only fills its cache.

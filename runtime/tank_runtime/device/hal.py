@@ -8,7 +8,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -37,9 +37,12 @@ _TYPES: dict[str, tuple[Any, Any]] = {
     "i64": (_HAL.INT_64, np.int64),
 }
 NUMPY_TYPES = {name: np.dtype(numpy) for name, (_, numpy) in _TYPES.items()}
-_CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 16 << 20
 #: A device calls each of its guards after every wait. One raises if the results cannot be trusted.
 Guard = Callable[[], None]
+#: An offset, and the buffers of bytes that follow each other from there. They may be made as they are read.
+Piece = tuple[int, Iterable[Any]]
+_COPYING_THREADS = 16
 
 # IREE registers its types once for a process, and reads its flags when a driver is made.
 INSTANCE = rt.VmInstance()
@@ -49,10 +52,11 @@ _binding.disable_leak_checker()
 
 
 @functools.cache
-def open_device(driver: Driver, threads: int | None, scheduled: bool) -> Any:
+def open_device(driver: Driver, threads: int | None, scheduled: bool, lane: Hashable = 0) -> Any:
     """A device is shared and never closed: freeing a buffer or a command buffer after its device crashes.
 
     A program that IREE `scheduled` allocates on every call, so on a GPU it gets a caching allocator.
+    Each `lane` has a stream of its own on a GPU, and threads of its own on a CPU.
     """
     if threads is not None and not 1 <= threads <= 64:
         raise OptionError(f"--threads must be from 1 to 64, not {threads}.")
@@ -78,21 +82,22 @@ def summary(error: Exception) -> str:
 class Device:
     """One ordered queue on a device. Only `wait` may be called from several threads at once."""
 
-    def __init__(self, driver: Driver, threads: int | None, scheduled: bool) -> None:
+    def __init__(self, driver: Driver, threads: int | None, scheduled: bool, lane: Hashable = 0) -> None:
         driver.enter()
-        self.driver, self.threads, self.hal = driver, threads, open_device(driver, threads, scheduled)
+        self.driver, self.threads, self.lane = driver, threads, lane
+        self.hal = open_device(driver, threads, scheduled, lane)
         self.guards: list[Guard] = []
-        self._timeline, self._submitted = self.hal.create_semaphore(0), 0
+        self._timeline, self.submitted = self.hal.create_semaphore(0), 0
 
     def submit(self, commands: Any) -> int:
         """Queues a command buffer behind the others, and returns its number. Keep it until it has run."""
         self.driver.enter()
         # A wait that is not needed would hold the commands back on the host.
-        ordered = self.driver.runs_in_order or self._timeline.query() >= self._submitted
-        after = [] if ordered else [(self._timeline, self._submitted)]
-        self.hal.queue_execute(commands, after, [(self._timeline, self._submitted + 1)])
-        self._submitted += 1
-        return self._submitted
+        ordered = self.driver.runs_in_order or self._timeline.query() >= self.submitted
+        after = [] if ordered else [(self._timeline, self.submitted)]
+        self.hal.queue_execute(commands, after, [(self._timeline, self.submitted + 1)])
+        self.submitted += 1
+        return self.submitted
 
     def wait(
         self, number: int = 0, arrived: Callable[[], bool] | None = None, poll_seconds: float = 0
@@ -103,7 +108,7 @@ class Device:
         staging memory passes `arrived`, and this polls that instead.
         """
         self.driver.enter()
-        number = number or self._submitted
+        number = number or self.submitted
         while arrived and self._timeline.query() < number:
             if arrived():
                 break
@@ -113,6 +118,9 @@ class Device:
             self._timeline.wait(number)
         for guard in self.guards:
             guard()
+
+    def has_run(self, number: int) -> bool:
+        return bool(self._timeline.query() >= number)
 
     def allocate(self, size: int) -> Any:
         """Returns uninitialized device memory. It is not host-visible, which on CUDA would be managed."""
@@ -144,30 +152,54 @@ class Device:
         self._copy(staging, view.get_buffer(), array.nbytes)
         return view
 
-    def fill(self, target: Any, pieces: Sequence[tuple[int, Any]]) -> None:
-        """Copies each piece, a buffer of bytes, to its offset in `target`, on several threads.
+    def fill(self, target: Any, pieces: Sequence[Piece]) -> None:
+        """Copies each piece to its offset in `target`, on several threads.
 
         IREE's own loader uses one thread and pins new memory for each tensor, at about 1 GB/s.
         """
-        arrays = [(offset, np.frombuffer(piece, np.uint8)) for offset, piece in pieces]
-        chunks = [
-            (offset + start, array[start : start + _CHUNK_BYTES])
-            for offset, array in arrays
-            for start in range(0, len(array), _CHUNK_BYTES)
-        ]
-        workers = min(8, hardware.cpu_count())
+        own = threading.local()
 
-        def copy(worker: int) -> None:
-            (staging, raw), done = self.allocate_staging(_CHUNK_BYTES), self.hal.create_semaphore(0)
-            for count, (offset, chunk) in enumerate(chunks[worker::workers], 1):
-                raw[: len(chunk)] = chunk
-                commands = rt.HalCommandBuffer(self.hal)
-                commands.copy(staging, target, 0, offset, len(chunk), end=True)
-                self.hal.queue_execute(commands, [], [(done, count)])
-                done.wait(count)
+        def flush(at: int, size: int) -> None:
+            commands, own.count = rt.HalCommandBuffer(self.hal), own.count + 1
+            commands.copy(own.staging, target, 0, at, size, end=True)
+            self.hal.queue_execute(commands, [], [(own.done, own.count)])
+            own.done.wait(own.count)
 
-        with ThreadPoolExecutor(workers) as pool:
-            list(pool.map(copy, range(workers)))
+        def copy(piece: Piece) -> None:
+            if not hasattr(own, "done"):
+                own.staging, own.raw = self.allocate_staging(CHUNK_BYTES)
+                own.done, own.count = self.hal.create_semaphore(0), 0
+            (at, chunks), held = piece, 0
+            for chunk in chunks:
+                rest = np.frombuffer(chunk, np.uint8)
+                while size := min(len(rest), CHUNK_BYTES - held):
+                    own.raw[held : held + size], rest, held = rest[:size], rest[size:], held + size
+                    if held == CHUNK_BYTES:
+                        flush(at, held)
+                        at, held = at + held, 0
+            if held:
+                flush(at, held)
+
+        with ThreadPoolExecutor(min(_COPYING_THREADS, hardware.cpu_count())) as pool:
+            list(pool.map(copy, pieces))
+
+    def pin(self, contents: Sequence[tuple[int, Sequence[Piece]]]) -> list[Any]:
+        """Returns host memory that kernels can read, for each size with its pieces."""
+
+        def copy(raw: NDArray[np.uint8], piece: Piece) -> None:
+            end, chunks = piece
+            for chunk in chunks:
+                raw[end : (end := end + len(chunk))] = np.frombuffer(chunk, np.uint8)
+
+        buffers, copies = [], []
+        with ThreadPoolExecutor(min(_COPYING_THREADS, hardware.cpu_count())) as pool:
+            for size, pieces in contents:
+                buffer, raw = self.allocate_staging(size)
+                buffers.append(buffer)
+                copies += [pool.submit(copy, raw, piece) for piece in pieces]
+        for each in copies:
+            each.result()
+        return buffers
 
     def download(self, view: Any, dtype: Any) -> NDArray[Any]:
         staging, raw = self.allocate_staging(view.byte_length)

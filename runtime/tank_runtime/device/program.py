@@ -6,17 +6,27 @@ from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
+import msgspec
 
 from ..bundle.manifest import Compiled
+from ..bundle.sections import Sections
 from ..errors import BundleError, DeviceError
 from ..machine import cuda, hardware
+from ..machine.driver import Driver
 from ..versions import IREE_RUNTIME, tool_versions
 from .hal import INSTANCE, Device, summary
 
 
-def check_hardware(compiled: Compiled, bundle: Path | str, advice: str | None = None) -> None:
-    """Refuses a VMFB that this machine cannot run, before any of its code is loaded."""
-    driver, target, built = compiled.runs_on, compiled.target, f"{bundle} is compiled for"
+def check_hardware(
+    compiled: Compiled, bundle: Path | str, advice: str | None = None, driver: Driver | None = None
+) -> None:
+    """Refuses a VMFB that this machine, or that device of it, cannot run, before its code is loaded."""
+    driver, target, built = driver or compiled.runs_on, compiled.target, f"{bundle} is compiled for"
+    if driver.name != compiled.driver:
+        raise DeviceError(
+            f"{built} {target}, so it cannot run on {driver.label}. "
+            f"Add that with `tank compile {bundle} --target {target},{driver.present_target()}`."
+        )
     again = advice or f"Recompile it here with `tank compile {bundle} --target auto`."
     if (present := driver.present_target()) is None:
         raise DeviceError(f"{built} {target}, and needs such a GPU and {driver.library}. {again}")
@@ -34,23 +44,34 @@ def check_hardware(compiled: Compiled, bundle: Path | str, advice: str | None = 
         )
 
 
+def read_reflection(vmfb: Path, function: str) -> dict[str, str] | None:
+    """As `Program.reflection`, with no device. A VMFB that does not load has none: `Program` says why."""
+    try:
+        module = rt.VmModule.copy_buffer(INSTANCE, vmfb.read_bytes())
+        return (
+            dict(module.lookup_function(function).reflection) if function in module.function_names else None
+        )
+    except (OSError, RuntimeError, ValueError, IndexError):
+        return None
+
+
+def read_sections(vmfb: Path, adapted: bool = False) -> Sections | None:
+    """Returns None if the VMFB cannot run a range of layers."""
+    reflection = read_reflection(vmfb, f"streams{'_lora' if adapted else ''}.record_layers")
+    return msgspec.json.decode(reflection["sections"], type=Sections) if reflection else None
+
+
 class Program:
     """One context on one device. It is not safe to use from two threads at once."""
 
-    def __init__(
-        self,
-        vmfb: Path,
-        compiled: Compiled,
-        parameters: Any,
-        threads: int | None = None,
-        scheduled: bool = False,
-    ) -> None:
-        """`parameters` is an `iree.runtime.ParameterIndex`. `scheduled` is that of `open_device`."""
+    def __init__(self, vmfb: Path, compiled: Compiled, parameters: Any, device: Device | None = None) -> None:
+        """`parameters` is an `iree.runtime.ParameterIndex`. The default device is that of its driver."""
         if not vmfb.is_file():
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
         #: These own the memory that the program reads.
-        self.parameters, self.lenders = parameters, tuple[Any, ...]()
-        self.device = Device(compiled.runs_on, threads, scheduled)
+        self.parameters = parameters
+        self.weights: Any = None
+        self.device = device or Device(compiled.runs_on, None, False)
         self._functions: dict[str, Any] = {}
         try:
             self._module = rt.VmModule.copy_buffer(INSTANCE, vmfb.read_bytes())

@@ -7,7 +7,7 @@ must give the same logits whether they pass all at once, a few at a time or one 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import xxhash
@@ -25,11 +25,18 @@ _STEPS = {1: 4, 2: 2, 4: 1, 12: 1, 24: 1, 48: 1, 96: 1, 192: 1}
 _COMPARED = 12
 
 
-def check_once(manifest: Manifest, find_fault: Callable[[], str | None]) -> None:
-    """Refuses the bundle if `find_fault` gives one. A pass is remembered for these files and this GPU."""
-    if manifest.compiled is None or not (driver := manifest.compiled.runs_on).is_gpu:
+def check_once(
+    manifest: Manifest, find_fault: Callable[[], str | None], gpus: Collection[str] | None = None
+) -> None:
+    """Refuses the bundle if `find_fault` gives one. A pass is remembered for these files and these GPUs.
+
+    `gpus` describes them, if they are not just the default one of the bundle's target.
+    """
+    if gpus is None and manifest.compiled and (driver := manifest.compiled.runs_on).is_gpu:
+        gpus = [driver.description()]
+    if not gpus:
         return
-    gpu = driver.description()
+    gpu = "; ".join(sorted(gpus))
     passed = (
         cache_folder()
         / "checked"

@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..bundle import sizing
 from ..bundle.manifest import Manifest
 from ..errors import BundleError, RequestError
+from ..machine.driver import Driver
 from .batch import (
     ADAPTER,
     MOST_DRAFT_TOKENS,
@@ -26,7 +28,8 @@ from .batch import (
     Scoring,
 )
 from .hal import NUMPY_TYPES
-from .steps import TOKEN_LIST, Arrays, Cache, Call, CalledSteps, Plan, RecordedSteps, Shapes, Steps
+from .program import Program
+from .steps import TOKEN_LIST, Arrays, Cache, Call, CalledSteps, Collect, Plan, RecordedSteps, Shapes, Steps
 from .weights import load_program
 
 __all__ = ["Cache", "PendingStep", "Session"]
@@ -41,6 +44,11 @@ class Session:
     Neither of the two waits for the device, so the next `forward` can follow before the tokens are read.
     """
 
+    #: How many batches can be in flight, each on a stage of its own.
+    stages = 1
+    #: Whether a long step copies experts from the host, and so takes about as long whatever its rows.
+    streams_experts = False
+
     def __init__(
         self,
         folder: Path,
@@ -48,14 +56,22 @@ class Session:
         *,
         threads: int | None = None,
         random_weights: int | None = None,
+        driver: Driver | None = None,
     ) -> None:
         if manifest.model is None:
             raise BundleError(f"{folder} does not hold a language model.")
+        self._start(manifest, load_program(folder, manifest, threads, random_weights, driver))
+
+    def _start(self, manifest: Manifest, program: Program) -> None:
+        assert manifest.model
         self.model, self.lock, self._dtype = manifest.model, threading.Lock(), manifest.options.get("dtype")
-        self.program = load_program(folder, manifest, threads, random_weights)
+        self.program, self._page_bytes = program, manifest.model.page_bytes
+        self.step_tokens = sizing.step_size(program.device.driver.is_gpu)
+        #: The kinds of GPU that it runs on, in words.
+        self.gpus = {program.device.driver.description()} if program.device.driver.is_gpu else set()
         tuned = manifest.compiled is not None and manifest.compiled.tuned
         runner = RecordedSteps if tuned else CalledSteps
-        #: Each has tensors of its own, so that `logits` can come between the stages of a step.
+        #: Each has tensors of its own, so that `logits` can come between the phases of a step.
         self.steps, self._logits_steps = runner(self.program), runner(self.program)
         #: A bundle of an earlier release lacks some entry points, and then runs without what they offer.
         self.entry_points = frozenset(manifest.entry_points)
@@ -65,9 +81,14 @@ class Session:
         self._splits_runs = "feed" in self.entry_points and not self.model.recurrent
         self._scores = tuned and "score" in manifest.entry_points
         self._adapters: Any = None
+        #: So much of the device's free memory lies beyond what `gpu_memory` allows.
+        self.withheld = 0
 
-    def free_bytes(self) -> int | None:
-        return self.program.device.driver.free_bytes()
+    def rooms(self) -> list[sizing.Room]:
+        """What each device has left for the cache. The last one is the device that samples."""
+        driver = self.program.device.driver
+        free = driver.free_bytes()
+        return [sizing.Room(driver.is_gpu, free and max(0, free - self.withheld), self._page_bytes)]
 
     def new_cache(self, pages: int) -> Cache:
         with self.lock:
@@ -92,18 +113,21 @@ class Session:
         """Runs a batch apart from the engine's steps, and returns `[outputs, vocab]`."""
         with self.lock:
             self._forward(self._logits_steps, batch, cache, ())
-            rows = range(len(batch.outputs))
-            return self._logits_steps.fetch("logits", rows, self.model.vocab_size, np.float32)
+            return self._fetch_logits(batch)
 
     def release_logits_buffers(self) -> None:
         with self.lock:
             self._logits_steps.forget()
             self._logits_steps = type(self._logits_steps)(self.program)
 
-    def forward(self, batch: Batch, cache: Cache, streams: tuple[int, ...] = ()) -> None:
-        """Starts a step. It keeps the residual stream that enters each layer of `streams`, as "stream.N"."""
+    def forward(self, batch: Batch, cache: Cache, streams: tuple[int, ...] = ()) -> Callable[[], None] | None:
+        """Starts a step. It keeps the residual stream that enters each layer of `streams`, as "stream.N".
+
+        A model in stages returns what has to be called before `sample`.
+        """
         with self.lock:
             self._forward(self.steps, batch, cache, streams)
+        return None
 
     def hidden(self, cache: Cache, row_count: int, rows: Sequence[int]) -> NDArray[np.float32]:
         """The final hidden states of these rows of the latest step, which must have kept its last stream."""
@@ -192,29 +216,43 @@ class Session:
         plan.calls.append(Call(self.program, "feed", [rows, "tokens"], [f"fed.{rows}"]))
         return f"fed.{rows}"
 
-    def _forward(self, steps: Steps, batch: Batch, cache: Cache, streams: tuple[int, ...]) -> None:
-        adapted = self._adapters is not None and bool(batch.rows[:, ADAPTER].max() >= 0)
+    def _fetch_logits(self, batch: Batch) -> NDArray[np.float32]:
+        return self._logits_steps.fetch(
+            "logits", range(len(batch.outputs)), self.model.vocab_size, np.float32
+        )
+
+    def _is_adapted(self, batch: Batch) -> bool:
+        return self._adapters is not None and bool(batch.rows[:, ADAPTER].max() >= 0)
+
+    def _forward(self, steps: Steps, batch: Batch, cache: Cache, streams: tuple[int, ...]) -> Collect:
+        key, given = self._forward_inputs(batch, streams)
+        return steps.submit(
+            cache, ("forward", *key), functools.partial(self._plan_forward, cache, *key), given
+        )
+
+    def _forward_inputs(self, batch: Batch, streams: tuple[int, ...]) -> tuple[tuple[Any, ...], Arrays]:
+        """The arguments of `_plan_forward`, which decide the recording, and the arrays that it is given."""
         key = (
             *self.padded_sizes(batch),
             self.padded_proposals(batch.acceptance),
             batch.fed,
-            adapted,
+            self._is_adapted(batch),
             streams,
         )
         given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
         if acceptance := batch.acceptance:
             given |= {"proposals": acceptance.proposals, "sources.rows": acceptance.of_rows(batch.rows)}
-        steps.submit(cache, ("forward", *key), functools.partial(self._plan_forward, cache, *key), given)
+        return key, given
 
     def _plan_forward(
         self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
-        proposals: int, fed: bool, adapted: bool, streams: Collection[int],
+        proposals: int, fed: bool, adapted: bool, streams: Collection[int], every_stream: bool = False,
     ) -> Plan:  # fmt: skip
         shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
         held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
         held |= {"adapters": self._adapters} if adapted else {}
         # A layer reads one stream and writes the next, so two buffers do for all that are not kept.
-        layers = range(self.model.layers + 1 if streams else 0)
+        layers = range(self.model.layers + 1 if streams or every_stream else 0)
         kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
         shapes |= {
             "logits": (outputs, self.model.vocab_size),
@@ -222,7 +260,7 @@ class Session:
         }
         plan = Plan([], shapes, held)
         table = self.add_feed(plan, self.add_accept(plan, "rows", proposals)) if fed else "rows"
-        entry = ("streams" if streams else "step") + ("_lora" if adapted else "")
+        entry = ("streams" if kept else "step") + ("_lora" if adapted else "")
         arguments = [table, "pages", "outputs", *held]
         plan.calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
         return plan

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import DeviceError, NumericError, RequestError
+from ..errors import DeviceError, NumericError, RequestError, StageLostError
 from ..text.detokenizer import Detokenizer
 from .generation import FinishReason, Generation
 from .limits import Limits
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 #: After a step of up to so many rows, the time to wake a sleeping thread would show, so the host spins.
 _SHORT_ROWS, _POLL_SECONDS = 64, 1e-4
+#: A sequence that has outlived more stages than this may be what ends them.
+_MOST_LOSSES = 2
 
 
 class _Forward(NamedTuple):
@@ -34,6 +36,8 @@ class _Forward(NamedTuple):
 
     packed: Packed
     readers: list[PromptReader]
+    #: For a model in stages, this waits for the earlier ones and starts the last.
+    finish: Callable[[], None] | None
 
 
 class Step(NamedTuple):
@@ -52,11 +56,15 @@ class Engine:
 
     On a GPU the forward pass of the next step is queued before this one's tokens are read, and gets them on
     the device. Sampling is queued apart, once the host knows the penalties and masks.
+
+    A model in stages has a forward pass in flight for each. A step finishes the oldest.
     """
 
     scheduler: Scheduler[Generation]
     #: The forward pass of the next step, if that was queued ahead.
     _queued: _Forward | None
+    #: The forward passes that the scheduler has accounted for and no step has finished, the oldest first.
+    _in_flight: deque[_Forward]
     _live: set[Generation]
     #: The generations that have ended since the last commit, in order.
     _ended: dict[Generation, None]
@@ -77,6 +85,11 @@ class Engine:
         self._max_batch, self._step_tokens = max_batch, max(step_tokens, max_batch)
         self._prefix_cache = prefix_cache
         self.speculation = speculation or Speculation()
+        # A proposer works from the step before, so with one a single batch passes through the stages.
+        self._depth = 1 if speculation else session.stages
+        self._overlaps_proposals = session.stages == 1 or not speculation
+        #: Whether a step takes about as long whatever its rows, so that shortening it would gain nothing.
+        self.prefers_long_steps = session.streams_experts
         self.generated_tokens = 0
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
@@ -131,14 +144,26 @@ class Engine:
     def submit(self) -> Step | None:
         """Gives a step to the device, without waiting for it. Returns None if there is nothing to compute."""
         try:
-            if not (forward := self._take_queued() or self._start_forward()):
+            while len(self._in_flight) < self._depth and (
+                forward := self._take_queued() or self._start_forward()
+            ):
+                self._advance(forward.packed)
+                self._in_flight.append(forward)
+            if not self._in_flight:
                 return None
-            packed, readers = forward
+            packed, readers, finish = self._in_flight.popleft()
+            if finish:
+                finish()
+                # Some may have been aborted or preempted on the way.
+                drawing = packed.drawing.items()
+                packed.drawing = {row: each for row, each in drawing if each.pending_row is not None}
             step = Step(packed, readers, Draw(self._session, self._cache, packed, packed.drawing, readers))
-            self._advance(packed)
             if self._can_queue_next(step):
                 self._queued = self._start_forward(unread=packed)
             return step
+        except StageLostError as error:
+            self._compute_again(error)
+            return None
         except BaseException as error:
             self._fail_all(error)
             raise
@@ -188,15 +213,23 @@ class Engine:
             self._take_requests()
         if unread is None:
             self._masks.wait(self._fail)
-        schedule = self._masks.without_late(self.scheduler.schedule())
+        schedule = self._masks.without_late(self.scheduler.schedule(self._awaited(), self._depth))
         if not (schedule.decodes or schedule.chunks):
             return None
         packed = self.speculation.pack(self.scheduler, schedule, unread)
         readers, streams = prompt_readers(self._session, self._cache, packed), self.speculation.streams
         for reader in readers:
             streams += reader.streams
-        self._session.forward(packed.batch, self._cache, streams)
-        return _Forward(packed, readers)
+        return _Forward(packed, readers, self._session.forward(packed.batch, self._cache, streams))
+
+    def _awaited(self) -> set[Generation]:
+        """The generations that cannot go on before a pass in flight has given its results."""
+        awaited: set[Generation] = set()
+        for packed, readers, _ in self._in_flight:
+            awaited.update(packed.drawing.values())
+            if readers:
+                awaited.update(each for each, _ in packed.spans() if each.wanted_end)
+        return awaited
 
     def _take_queued(self) -> _Forward | None:
         """The forward pass that was queued ahead, if it still computes something that is wanted."""
@@ -227,6 +260,7 @@ class Engine:
         """Whether the next forward pass needs nothing from this step but its tokens."""
         return (
             self._session.overlaps
+            and self._overlaps_proposals
             and self.speculation.allows_queueing(self.scheduler, step.packed)
             and not (step.readers or step.draw.fetches_logits)
             # A row that was queued ahead and then cannot be drawn from has to be computed a second time.
@@ -276,11 +310,24 @@ class Engine:
         self.speculation.forget(generation)
 
     def _reset(self) -> None:
-        model, pages, pinned = self._session.model, self._cache.pages, self.speculation.pinned_parts
-        state = StateCache(model, pages, self._step_tokens, self._prefix_cache, pinned)
-        self.scheduler = Scheduler(state, self._max_batch, self._step_tokens)
-        self._masks, self._queued, self._live, self._ended = LateMasks(), None, set(), {}
+        self.scheduler = Scheduler(self._empty_state(), self._max_batch, self._step_tokens)
+        self._masks, self._live, self._ended = LateMasks(), set(), {}
+
+    def _empty_state(self) -> StateCache:
+        """Forgets all that has been given to the device."""
+        self._queued, self._in_flight = None, deque()
         self.speculation.reset()
+        model, pages, pinned = self._session.model, self._cache.pages, self.speculation.pinned_parts
+        return StateCache(model, pages, self._step_tokens, self._prefix_cache, pinned)
+
+    def _compute_again(self, loss: StageLostError) -> None:
+        """A stage has lost its cache. A sequence starts over, unless that has happened to it too often."""
+        for generation in self.scheduler.running:
+            generation.losses += 1
+        for generation in list(self._live):
+            if not loss.is_back or generation.losses > _MOST_LOSSES:
+                self._fail(generation, loss)
+        self.scheduler.restart(self._empty_state())
 
     def _fail_all(self, cause: BaseException) -> None:
         """After a step that broke off, neither the pages nor their accounts can be trusted."""

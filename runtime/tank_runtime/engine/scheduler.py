@@ -71,16 +71,27 @@ class Scheduler(Generic[S]):
         for sequence in sequences:
             self._release(sequence)
 
-    def schedule(self) -> Schedule[S]:
-        """Chooses the next step's rows, and gives their sequences the pages for them."""
-        decodes, prompts = self._continue_running()
+    def restart(self, state: StateCache) -> None:
+        """Goes on with an empty cache, in which every sequence is computed again."""
+        for sequence in self.running.copy():
+            self._requeue(sequence)
+        self.state, self.pool = state, state.pool
+
+    def schedule(self, awaited: Collection[S] = (), batches: int = 1) -> Schedule[S]:
+        """Chooses the next step's rows, and gives their sequences the pages for them.
+
+        With several `batches` in flight, each takes its share of the sequences, and none that is `awaited`.
+        """
+        decodes, prompts = self._continue_running(awaited)
         if self._extras and self.waiting and self._preempt_extras():
             decodes, prompts = ([each for each in kind if each.pages] for kind in (decodes, prompts))
         self.hit_prefill_budget = self._extras >= self.prefill_budget
         if self.hit_prefill_budget:
             decodes = self._take_turns(decodes)
+        if batches > 1:
+            del decodes[-(-(len(self.running) - len(prompts)) // batches) :]
         schedule: Schedule[S] = Schedule(decodes, [])
-        self._add_prompts(schedule, prompts)
+        self._add_prompts(schedule, prompts, awaited)
         return schedule
 
     def reserve(self, sequence: S, count: int) -> int:
@@ -97,11 +108,13 @@ class Scheduler(Generic[S]):
         self._spare_rows -= count
         return count
 
-    def _continue_running(self) -> tuple[list[S], list[S]]:
+    def _continue_running(self, awaited: Collection[S]) -> tuple[list[S], list[S]]:
         """Returns the running sequences that lack one token, and those that lack more."""
         decodes, prompts, outgrown = [], [], []
         # Preemption shortens the list from its end, beyond the sequence in hand.
         for sequence in self.running:
+            if sequence in awaited:
+                continue
             length = len(sequence.tokens)
             if sequence.pending_row is not None:
                 length += 1
@@ -126,7 +139,7 @@ class Scheduler(Generic[S]):
             self._requeue(sequence)
         return decodes, prompts
 
-    def _add_prompts(self, schedule: Schedule[S], prompts: list[S]) -> None:
+    def _add_prompts(self, schedule: Schedule[S], prompts: list[S], awaited: Collection[S]) -> None:
         """Fills the rest of the step with running `prompts`, and then with waiting sequences."""
         free = self.step_tokens - len(schedule.decodes)
         budget, short_budget, logits_budget = min(free, self.prefill_budget), free // 2, _LOGITS_BUDGET
@@ -138,6 +151,8 @@ class Scheduler(Generic[S]):
                 admitted += len(prompt.tokens)
             else:
                 break
+            if prompt in awaited:  # It was preempted while a batch in flight has it.
+                continue
             missing = len(prompt.tokens) - prompt.computed
             if missing >= budget and short_budget and self.waiting:
                 short = self._admit_short(min(budget + withheld, short_budget))

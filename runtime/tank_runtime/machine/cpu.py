@@ -20,6 +20,15 @@ class Cpu(Driver):
         "--iree-llvmcpu-target-cpu={target}",
     )
 
+    target_prefix = typical_target = "cpu"
+
+    @property
+    def label(self) -> str:
+        return "cpu"
+
+    def present(self) -> list[Driver]:
+        return [self]
+
     def present_target(self) -> str:
         return "cpu"
 

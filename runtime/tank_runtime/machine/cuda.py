@@ -1,4 +1,4 @@
-"""The first NVIDIA GPU, as the CUDA driver that IREE loads sees it."""
+"""NVIDIA GPUs, as the CUDA driver that IREE loads sees them."""
 
 from __future__ import annotations
 
@@ -25,10 +25,11 @@ def _library() -> ctypes.CDLL | None:
 
 
 @functools.cache
-def _context() -> ctypes.c_void_p | None:
+def _context(index: int) -> ctypes.c_void_p | None:
     """The primary context, which IREE uses too. It is kept, since making it takes most of a second."""
     library, context = _library(), ctypes.c_void_p()
-    return None if library is None or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) else context
+    failed = library is None or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), index)
+    return None if failed else context
 
 
 def version() -> tuple[int, int]:
@@ -44,13 +45,15 @@ class Cuda(Driver):
     # IREE's own code is PTX that any later GPU runs. It knows no sm_90.
     compiler_flags = ("--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80")
     executable_target, object_kind = ("cuda", "cuda-nvptx-fb"), "ptx"
-    runs_in_order = True
+    target_prefix, typical_target, runs_in_order = "sm_", "sm_90", True
 
     def present_target(self) -> str | None:
         library, major, minor = _library(), ctypes.c_int(), ctypes.c_int()
-        if library is None or library.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_MAJOR, 0):
+        if library is None or library.cuDeviceGetAttribute(
+            ctypes.byref(major), _COMPUTE_MAJOR, self.index or 0
+        ):
             return None
-        library.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_MINOR, 0)
+        library.cuDeviceGetAttribute(ctypes.byref(minor), _COMPUTE_MINOR, self.index or 0)
         return f"sm_{major.value}{minor.value}"
 
     def auto_target(self) -> str | None:
@@ -65,7 +68,7 @@ class Cuda(Driver):
     def description(self) -> str:
         library, name = _library(), ctypes.create_string_buffer(256)
         assert library is not None
-        library.cuDeviceGetName(name, len(name), 0)
+        library.cuDeviceGetName(name, len(name), self.index or 0)
         return "{}, driver for CUDA {}.{}".format(name.value.decode(), *version())
 
     def free_bytes(self) -> int | None:
@@ -77,12 +80,16 @@ class Cuda(Driver):
 
     def iree_flags(self, threads: int | None, scheduled: bool) -> dict[str, tuple[object, object]]:
         # With streams off, a reusable command buffer is a CUDA graph.
-        return {"cuda_async_allocations" if scheduled else "cuda_use_streams": ("false", "true")}
+        return {
+            "cuda_async_allocations" if scheduled else "cuda_use_streams": ("false", "true"),
+            "cuda_default_index": (self.index or 0, 0),
+            "cuda_default_index_from_mpi": ("false", "true"),
+        }
 
     def enter(self) -> None:
         # IREE makes the GPU current only in the thread that opened the device.
         if library := _library():
-            library.cuCtxSetCurrent(_context())
+            library.cuCtxSetCurrent(_context(self.index or 0))
 
     def notes(self) -> Iterator[str]:
         if not self.auto_target():

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 
 
 class Driver:
-    """The defaults are those of a GPU."""
+    """A driver, and one of its devices. The defaults are those of a GPU."""
 
     #: IREE's name for it, which manifests hold.
     name: str
     is_gpu = True
+    #: The names of its targets start so. A plan for an absent device assumes the typical one.
+    target_prefix: str
+    typical_target: str
     #: What has to be installed for the driver to open.
     library: str
     #: A file that exists if the hardware does.
@@ -26,6 +30,33 @@ class Driver:
     #: Whether command buffers run in the order of their submission, with no semaphore between them.
     #: Then the host can queue a step ahead, and can poll staging memory for its end.
     runs_in_order = False
+
+    def __init__(self, index: int | None = None) -> None:
+        #: Which of the visible devices this is. None is the one that tank would choose.
+        self.index = index
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Driver) and other.label == self.label
+
+    def __hash__(self) -> int:
+        return hash(self.label)
+
+    @property
+    def label(self) -> str:
+        """The device as --devices names it."""
+        return f"{self.name}:{self.index or 0}"
+
+    def present(self) -> list[Driver]:
+        """All visible devices of this driver."""
+        devices = (type(self)(index) for index in itertools.count())
+        return list(itertools.takewhile(lambda device: device.present_target(), devices))
+
+    def target_among(self, targets: Sequence[str]) -> str | None:
+        """The target that suits this device best, of those that it can run."""
+        present = self.present_target()
+        own = (target for target in targets if present and target.startswith(self.target_prefix))
+        runnable = [target for target in own if self.can_run(target, str(present))]
+        return present if present in runnable else next(iter(runnable), None)
 
     def present_target(self) -> str | None:
         """The device that a bundle would run on, as a target's name, or None if there is none."""

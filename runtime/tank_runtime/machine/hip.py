@@ -46,11 +46,10 @@ def _runtime() -> ctypes.CDLL | None:
 
 
 @functools.cache
-def gpu() -> Gpu | None:
-    """The one that tank uses: the first that is not minor, or else the first."""
+def _gpus() -> list[Gpu]:
     runtime, count, found = _runtime(), ctypes.c_int(), []
     if runtime is None or runtime.hipGetDeviceCount(ctypes.byref(count)):
-        return None
+        return []
     for index in range(count.value):
         properties = ctypes.create_string_buffer(_PROPERTIES_BYTES)
         if not runtime.hipGetDevicePropertiesR0600(properties, index):
@@ -59,6 +58,12 @@ def gpu() -> Gpu | None:
             integrated = ctypes.c_int.from_buffer(properties, _INTEGRATED_AT).value
             minor = bool(integrated) and target not in _STRONG_INTEGRATED
             found.append(Gpu(index, target, properties.value.decode(errors="replace"), minor))
+    return found
+
+
+def gpu(index: int | None = None) -> Gpu | None:
+    """Without an index, the one that tank prefers: the first that is not minor, or else the first."""
+    found = (each for each in _gpus() if index in (None, each.index))
     return min(found, key=lambda each: each.minor, default=None)
 
 
@@ -66,28 +71,33 @@ class Hip(Driver):
     name, library, device_file = "hip", "ROCm's libamdhip64.so", "/dev/kfd"
     compiler_flags = ("--iree-hal-target-device=hip", "--iree-rocm-target={target}")
     executable_target, object_kind = ("rocm", "rocm-hsaco-fb"), "hsaco"
+    target_prefix, typical_target = "gfx", "gfx942"
+
+    @property
+    def label(self) -> str:
+        return f"hip:{chosen.index if (chosen := gpu(self.index)) else self.index or 0}"
 
     def present_target(self) -> str | None:
-        return chosen.target if (chosen := gpu()) else None
+        return chosen.target if (chosen := gpu(self.index)) else None
 
     def auto_target(self) -> str | None:
-        return chosen.target if (chosen := gpu()) and not chosen.minor else None
+        return chosen.target if (chosen := gpu(self.index)) and not chosen.minor else None
 
     def description(self) -> str:
-        runtime, chosen, version = _runtime(), gpu(), ctypes.c_int()
+        runtime, chosen, version = _runtime(), gpu(self.index), ctypes.c_int()
         assert runtime is not None and chosen is not None
         runtime.hipRuntimeGetVersion(ctypes.byref(version))
         return f"{chosen.name}, HIP {version.value // 10**7}.{version.value // 10**5 % 100}"
 
     def free_bytes(self) -> int | None:
-        runtime, chosen, free, total = _runtime(), gpu(), ctypes.c_size_t(), ctypes.c_size_t()
+        runtime, chosen, free, total = _runtime(), gpu(self.index), ctypes.c_size_t(), ctypes.c_size_t()
         if runtime is None or chosen is None or runtime.hipSetDevice(chosen.index):
             return None
         return None if runtime.hipMemGetInfo(ctypes.byref(free), ctypes.byref(total)) else free.value
 
     def iree_flags(self, threads: int | None, scheduled: bool) -> dict[str, tuple[object, object]]:
-        return {"hip_default_index": (chosen.index, 0)} if (chosen := gpu()) else {}
+        return {"hip_default_index": (chosen.index, 0)} if (chosen := gpu(self.index)) else {}
 
     def notes(self) -> Iterator[str]:
-        if (chosen := gpu()) and chosen.minor:
+        if (chosen := gpu(self.index)) and chosen.minor:
             yield f"{chosen.target} is an integrated GPU, so tank uses it only with --target {chosen.target}."

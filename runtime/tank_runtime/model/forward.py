@@ -38,7 +38,7 @@ class ForwardPasses:
         self._scratch_lock = threading.Lock()
 
     def new_cache(self, pages: int) -> KVCache:
-        sizing.check_fits(self._model, pages, self.session.free_bytes())
+        sizing.check_fits(pages, self.session.rooms())
         return KVCache(pages, self.session.new_cache(pages), self.session, np.full(pages, -1, np.int32))
 
     def pages_of(self, cache: object) -> int:

@@ -72,13 +72,13 @@ class Model:
         proposer: LoadedProposer | None = None,
         draft_tokens: int | None = None,
     ) -> None:
-        self.manifest, self._config = manifest, language_model(folder, manifest)
+        self.manifest, self._config = manifest, session.model
         self.vocab_size, self.max_seq_len = self._config.vocab_size, self._config.max_seq_len
         self.page_size = self._config.page_size
         #: The slot of each loaded adapter, by its name.
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self.pooling = folder, read_pooling(folder)
-        self._step_tokens = sizing.step_tokens(manifest)
+        self._step_tokens = session.step_tokens
         self._open: ForwardPasses | None = ForwardPasses(session, self._step_tokens)
         self._streams = weakref.WeakSet[Stream]()
         # It is read now, since the folder may be rebuilt or moved while the model is in use.
@@ -88,7 +88,7 @@ class Model:
         self._engine: Engine | None = None
         self._engine_lock = threading.Lock()
         if kv_pages is not None:
-            sizing.check_fits(self._config, kv_pages, session.free_bytes())
+            sizing.check_fits(kv_pages, session.rooms())
 
     def close(self) -> None:
         """Ends its streams. The weights and the cache are freed once other calls in progress have ended."""
@@ -124,10 +124,10 @@ class Model:
         """The engine behind `generate` and `stream`. Its KV cache is allocated on first use."""
         with self._engine_lock:
             if self._engine is None:
-                proposer, free = self._proposer, self._session.free_bytes()
-                beside, gpu = proposer.page_bytes if proposer else 0, sizing.on_gpu(self.manifest)
-                pages = self._kv_pages or sizing.default_pages(
-                    self._config, gpu, free, self._max_batch, beside
+                proposer, rooms = self._proposer, self._session.rooms()
+                beside = proposer.page_bytes if proposer else 0
+                pages = self._kv_pages or sizing.pages_in(
+                    self._config, rooms, self._max_batch, self._step_tokens, beside
                 )
                 self._engine = Engine(
                     self._session,

@@ -40,7 +40,10 @@ class Driver:
         #: The generations whose every token is news. For the others, only the first and the end are.
         self._streamed: set[Generation] = set()
         self._unstarted: set[Generation] = set()
-        self._next_chunks, self._prefill_budget = 0.0, _LEAST_PREFILL_BUDGET
+        self._next_chunks = 0.0
+        self._prefill_budget = (
+            engine.scheduler.step_tokens if engine.prefers_long_steps else _LEAST_PREFILL_BUDGET
+        )
         self._work, self._closed = threading.Event(), False
         self._thread: threading.Thread | None = None
 
@@ -114,7 +117,7 @@ class Driver:
             return None
         self.healthy, now = True, time.monotonic()
         self.token_gaps.observe(changed, now)
-        if now - start > _STEP_SECONDS:
+        if now - start > _STEP_SECONDS and not self.engine.prefers_long_steps:
             self._prefill_budget = max(_LEAST_PREFILL_BUDGET, self._prefill_budget // 2)
         elif scheduler.hit_prefill_budget and now - start < _STEP_SECONDS / 2:
             self._prefill_budget = min(scheduler.step_tokens, 2 * self._prefill_budget)

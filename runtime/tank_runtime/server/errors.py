@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
-from ..errors import RequestError, SourceError, TankError
+from ..errors import RequestError, SourceError, StageLostError, TankError
 from ..text.messages import FieldError
 
 log = logging.getLogger("tank.server")
@@ -39,6 +39,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(400, str(error), error.param, error.code)
     if isinstance(error, RequestError | SourceError):
         return ApiError(400, str(error))
+    if isinstance(error, StageLostError):
+        return ApiError(503, f"{error} Send the request again.", code="stage_lost")
     if isinstance(error, TankError):
         log.error("A request failed: %s", error)
         return ApiError(500, str(error))

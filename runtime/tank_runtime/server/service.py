@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Any
 
 import msgspec
 
 from ..bundle.file_names import PARAMETERS
 from ..embedding import Encoder
 from ..engine.request import Grammar
-from ..model import Model, load
+from ..model import Model
+from ..model.loader import check_draft_tokens, open_bundle
 from .backend import Piece, Sizes, Usage
 from .driver import Driver
 from .errors import ApiError, as_api_error, queue_full
@@ -38,16 +40,20 @@ class Service:
         self._capacity, self._admitted = settings.max_batch + settings.max_queue, 0
 
     @classmethod
-    def load(cls, settings: Settings) -> Service:
-        model = load(
+    def load(cls, settings: Settings, opener: Callable[..., Any] | None = None) -> Service:
+        """`opener` is that of `open_bundle`."""
+        check_draft_tokens(settings.speculate, settings.draft_tokens)
+        model = open_bundle(
             settings.bundle,
             settings.kv_pages,
             settings.adapters,
-            threads=settings.threads,
-            max_batch=settings.max_batch,
-            prefix_cache=settings.prefix_cache,
-            speculate=settings.speculate,
-            draft_tokens=settings.draft_tokens,
+            settings.placement,
+            settings.threads,
+            settings.max_batch,
+            settings.prefix_cache,
+            settings.speculate,
+            settings.draft_tokens,
+            opener=opener,
         )
         return cls(model, settings)
 

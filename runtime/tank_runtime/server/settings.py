@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..bundle.sampling import SamplingDefaults
+from ..placement.options import DeviceOptions
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,6 @@ class Settings:
     share_prefix_cache: bool = False
     #: The defaults for what a request leaves out. None takes the model's own.
     sampling: SamplingDefaults | None = None
+    placement: DeviceOptions = field(default_factory=DeviceOptions)
+    #: How many processes of a Ray cluster share the layers of each replica.
+    stages: int = 1

@@ -270,7 +270,8 @@ def test_a_cache_hit_for_a_hub_model_imports_nothing_slow(source, tmp_path, monk
         (model / "snapshots/abc" / file.name).symlink_to(file)
     (model / "refs").mkdir()
     (model / "refs/main").write_text("abc")
-    monkeypatch.setattr("sharktank_like.sources.hub.download", lambda *_: model / "snapshots/abc")
+    for name in ("download", "complete_snapshot"):
+        monkeypatch.setattr(f"sharktank_like.sources.hub.{name}", lambda *_: model / "snapshots/abc")
     bundle = build_cache.cached_bundle("some/toy", target="cpu")
     script = (
         "import sys, tank_export.cli, tank_export.plugin as plugin\n"

@@ -228,6 +228,10 @@ def test_a_compiled_gemma_past_its_window(tmp_path):
         assert completion.token_ids == logits.argmax(-1).tolist()
         assert len(completion.token_ids) == 3 * WINDOW
 
+    for split in ([1, 2], [1, 1, 1]):
+        staged = tank_runtime.load(tmp_path / "bundle", 30, devices=["cpu"] * len(split), layer_split=split)
+        assert staged.generate(prompts, 3 * WINDOW, ignore_eos=True) == completions
+
     # Other hosts pass one cache, and whole pages.
     program = load_program(tmp_path / "bundle", model.manifest)
     ((elements, _),), arrays = model.manifest.model.tensors, ([TOKENS[:20]], [20], [[5, 1, 4, 2, 3]])

@@ -28,10 +28,19 @@ def hybrid(request, tmp_path_factory):
 
 @pytest.mark.parametrize("piece", [3, 16, 128])
 def test_logits_however_the_prompt_is_cut(hybrid, piece, monkeypatch):
-    monkeypatch.setattr(sizing, "step_tokens", lambda manifest: piece)
+    monkeypatch.setattr(sizing, "step_size", lambda *_: piece)
     model = tank_runtime.load(hybrid.bundle, max_batch=1)
     assert distance(model.logits(LONG), reference_logits(hybrid.model, LONG)) < 1e-4
     assert model.generate([LONG], 5, ignore_eos=True)[0].token_ids == greedy(hybrid.model, LONG, 5)
+
+
+def test_replies_with_a_stage_for_each_layer(hybrid):
+    prompts, devices = (
+        [LONG[:count] for count in (1, 8, 21, 30)],
+        ["cpu"] * hybrid.model.config.num_hidden_layers,
+    )
+    replies = tank_runtime.load(hybrid.bundle, 20, devices=devices).generate(prompts, 9, ignore_eos=True)
+    assert [reply.token_ids for reply in replies] == [greedy(hybrid.model, prompt, 9) for prompt in prompts]
 
 
 @pytest.mark.parametrize("speculate", [None, "itself"])

@@ -14,7 +14,8 @@ from support.adapters import write_adapter
 from support.family_toys import reference_logits, seeded_tokens, write_family
 from support.references import TOKENS, distance, greedy, ours, typical_distance
 from support.toys import edit_config
-from tank_runtime.errors import SourceError
+from tank_export.building.api import build_quickly
+from tank_runtime.errors import OptionError, SourceError
 
 LONG = seeded_tokens(70)
 
@@ -46,6 +47,24 @@ def test_replies_with_preemption_and_from_the_prefix_cache(gemma, bundle):
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
     assert [pool.layers for pool in model.manifest.model.pools] == [(0,), (1,)]
     assert model.manifest.model.part_windows == (12, 0)
+
+
+def test_layers_that_share_a_cache_stay_in_one_stage(gemma, bundle):
+    """Layers 2 and 3 read the caches of 0 and 1, so there is nowhere to cut."""
+    with pytest.raises(OptionError, match="at most 1 stages, not 2: layers that share state"):
+        tank_runtime.load(bundle, devices=["cpu", "cpu"])
+
+
+def test_stages_hand_on_the_inputs_of_later_layers(tmp_path):
+    kinds = ["sliding_attention"] * 2 + ["full_attention", "sliding_attention", "full_attention"]
+    settings = {"num_hidden_layers": 5, "layer_types": kinds, "tie_word_embeddings": True}
+    theirs = write_family(tmp_path, "gemma4_text", **settings, enable_moe_block=False)
+    bundle = build_quickly(tmp_path, tmp_path / "bundle", target="cpu", dtype="f32", page_size=4)
+    model = tank_runtime.load(bundle, devices=["cpu", "cpu"])
+    assert model._session.layers == range(1, 5)
+    assert distance(model.logits(LONG), reference_logits(theirs, LONG)) < 1e-4
+    with pytest.raises(OptionError, match=r"with layer 2, which shares state.* can start with 1"):
+        tank_runtime.load(bundle, devices=["cpu", "cpu"], layer_split=[2, 3])
 
 
 def test_an_adapter(gemma, bundle, tmp_path):

@@ -13,6 +13,7 @@ import tank_export
 from sharktank_like.sources.locate import locate, locate_offline
 from sharktank_like.sources.opening import open_source
 from support.embedding_toys import write_modules
+from support.family_toys import SCALINGS
 from support.gguf_toys import write_foreign
 from support.toys import write_toy
 from tank_export.building import build_cache
@@ -224,3 +225,19 @@ def test_a_gguf_file_from_a_mirror_that_cannot_list(hub):
     hub.refusals["*"] = 403, "GatedRepo"
     with pytest.raises(SourceError, match="is gated"):
         locate(f"{ID}:Q8_0")
+
+
+def test_a_plan_and_a_refusal_come_before_the_download(hub, sharded, tank, tmp_path, monkeypatch):
+    """The mirror knows no ranges, and the toy is small, so only the hub's cache can show what was fetched."""
+    rope = {"rope_theta": 1e4} | SCALINGS["llama3"]
+    write_foreign(hub.folder / "model-Q8_0.gguf", write_toy(tmp_path / "toy", rope_parameters=rope))
+    monkeypatch.setattr("sharktank_like.sources.preview._FIRST_BYTES", 256)
+    monkeypatch.setenv("TANK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tank_runtime.machine.hardware.host_free_bytes", lambda: 500_000)
+    for name, local in ((ID, sharded), (f"{ID}:Q8_0", hub.folder / "model-Q8_0.gguf")):
+        seen, real = (tank("inspect", each, "--devices", "cpu,cpu", "--json") for each in (name, local))
+        assert seen == real and not seen["fits"]
+        assert "has 500.0 kB free" in tank("generate", name, "--prompt", "a", "--target", "cpu", status=2)
+    fetched = names(tmp_path / "models--some--model")
+    assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]
+    assert any(name.endswith("config.json") for name in fetched)

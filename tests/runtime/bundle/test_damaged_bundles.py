@@ -65,7 +65,7 @@ def test_a_vmfb_from_another_iree_says_how_to_recompile_it(tank, bundle):
 def test_weights_that_will_not_fit_say_their_size_before_anything_is_loaded(bundle, monkeypatch):
     monkeypatch.setattr(hardware, "host_free_bytes", lambda: 500_000)
     monkeypatch.setattr("tank_runtime.device.weights.Program", None)
-    with pytest.raises(DeviceError, match=r"needs 812\.9 kB, and the device has 500\.0 kB free"):
+    with pytest.raises(DeviceError, match=r"needs 813\.6 kB, and the device has 500\.0 kB free"):
         tank_runtime.load(bundle)
 
 

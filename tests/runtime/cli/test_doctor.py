@@ -14,7 +14,7 @@ from tank_runtime.verify.reference import read_recording, write_recording
 
 @pytest.fixture
 def amd(monkeypatch):
-    monkeypatch.setattr(hip, "gpu", lambda: hip.Gpu(0, "gfx942", "MI300X", minor=False))
+    monkeypatch.setattr(hip, "gpu", lambda _: hip.Gpu(0, "gfx942", "MI300X", minor=False))
     monkeypatch.setattr(hip.Hip, "description", lambda _: "MI300X, HIP 6.4")
     monkeypatch.setattr(hip.Hip, "free_bytes", lambda _: 206141652992)
     monkeypatch.setattr(cuda.Cuda, "present_target", lambda _: None)

@@ -16,16 +16,23 @@ from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.engine.scheduler import Scheduler
 from tank_runtime.engine.speculation import Proposer, Speculator
 from tank_runtime.engine.state import Sequence, StateCache
-from tank_runtime.errors import DeviceError, NumericError, RequestError
+from tank_runtime.errors import DeviceError, NumericError, RequestError, StageLostError
 from tank_runtime.model import Model
 from tank_runtime.verify.numbers import cache_by_token
 
 
 def new_engine(
-    pages=64, max_batch=8, step_tokens=32, prefix_cache=True, overlaps=False, proposer=None, **config
+    pages=64,
+    max_batch=8,
+    step_tokens=32,
+    prefix_cache=True,
+    overlaps=False,
+    proposer=None,
+    stages=1,
+    **config,
 ):
     session = StandInSession(stand_in_config(**config))
-    session.overlaps = overlaps
+    session.overlaps, session.stages = overlaps, stages
     limits = {"max_batch": max_batch, "step_tokens": step_tokens, "prefix_cache": prefix_cache}
     if proposer:
         limits["speculation"] = Speculator(proposer)
@@ -117,7 +124,7 @@ class Unsteady:
         self.mask = b"\xff" * 8 * (self.rng.random() < 0.6)
 
 
-def random_load(seed, overlaps, speculates):
+def random_load(seed, overlaps, speculates, stages=1):
     """Runs shared prompts, adapters, stops and aborts through a small pool, checking after every step."""
     rng = random.Random(seed)
     switch, page_size = rng.choice([0, 0, 0, 8, 13]), rng.choice([1, 3, 4])
@@ -132,7 +139,11 @@ def random_load(seed, overlaps, speculates):
         pools=rng.choice([("kv",), ("kv", "window"), ("window",), ("kv", "state"), ("window", "wide")]),
         overlaps=overlaps,
         proposer=speculates and Oracle(rng, switch, speculates == "on the device"),
+        stages=stages,
     )
+    losses = {rng.randrange(60) for _ in range(2)} if stages > 1 else ()
+    session.loses_stage = lambda: step in losses
+    in_flight = 0
     if speculates:
         engine.speculation.proposer.session = session
         engine.speculation.draft_budget = Fickle(rng) if seed % 3 == 0 else None
@@ -151,6 +162,7 @@ def random_load(seed, overlaps, speculates):
         engine.scheduler.prefill_budget = rng.choice([1, 2, 5, 99, 99]) if seed % 2 else 99
         engine.step()
         check_accounts(engine.scheduler)
+        in_flight = max(in_flight, len(engine._in_flight) + 1)
         if step >= 40 and not engine.busy:
             break
     assert not engine.busy and engine.scheduler.pool.used == 0
@@ -168,6 +180,7 @@ def random_load(seed, overlaps, speculates):
         )
     counts = Counter(preemptions=engine.scheduler.preemptions, cached=engine.scheduler.cached_tokens)
     counts["fed"] = sum(batch.fed for batch in session.batches)
+    counts["full"], counts["lost"] = in_flight == stages, sum(each.losses for each in generations)
     counts["moved"] = sum(batch.acceptance is not None for batch in session.batches)
     return counts + Counter(accepted=engine.speculation.counts.accepted if speculates else 0)
 
@@ -180,6 +193,34 @@ def test_random_load_loses_no_page_and_changes_no_token(overlaps, speculates):
     assert counts["preemptions"] > 20 and counts["cached"] > 500
     assert (counts["fed"] > 300, counts["accepted"] > 500) == (overlaps, bool(speculates))
     assert (counts["moved"] > 300) == (speculates == "on the device")
+
+
+@pytest.mark.parametrize(
+    ("stages", "overlaps", "speculates"), [(2, False, None), (3, True, None), (2, True, "on the device")]
+)
+def test_random_load_in_stages_that_are_lost_now_and_then(stages, overlaps, speculates):
+    counts = sum((random_load(seed, overlaps, speculates, stages) for seed in range(40)), Counter())
+    assert counts["preemptions"] > 5 and counts["cached"] > 100 and counts["lost"] > 30
+    assert (counts["full"] > 20, counts["fed"] > 100) == (not speculates, overlaps and not speculates)
+
+
+def test_stages_share_out_the_sequences_and_the_pieces_of_a_prompt():
+    engine, session = new_engine(step_tokens=8, stages=2)
+    start(engine, list(range(5, 45)))
+    engine.submit()
+    assert [batch.rows[0, 1] for batch in session.batches] == [0, 8]
+    engine, session = new_engine(stages=2)
+    for _ in range(6):
+        start(engine, [7, 8], 20)
+    drain(engine)
+    assert Counter(len(batch.rows) for batch in session.batches).most_common(1) == [(3, 38)]
+
+
+def test_a_request_that_keeps_ending_a_stage_fails():
+    engine, session = new_engine(stages=2)
+    generation, session.loses_stage = start(engine, [7, 8]), lambda: True
+    drain(engine)
+    assert isinstance(generation.error, StageLostError) and len(session.batches) == 3
 
 
 def test_a_window_gives_back_its_pages_and_still_shares_a_prefix():
@@ -528,9 +569,10 @@ def test_verify_reads_each_layer_from_its_pool():
 def test_the_default_pool_of_a_large_model():
     pool = Pool("kv", "paged_kv", "fp8_fn", 32, tuple(range(32)), 8, 128)
     model = LanguageModel("llama", 9, 32, 131_072, (), (1,), (pool,), {})
-    pages = sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=256)
+    rooms = [sizing.Room(True, 70 * 10**9, model.page_bytes)]
+    pages = sizing.pages_in(model, rooms, max_batch=256, step=2048)
     assert pages * 32 >= 256 * 2000 and pages * model.page_bytes < 65 * 10**9
-    assert sizing.default_pages(model, gpu=True, free_bytes=70 * 10**9, max_batch=1) == 4097
+    assert sizing.pages_in(model, rooms, max_batch=1, step=2048) == 4097
 
 
 PREFILL = {

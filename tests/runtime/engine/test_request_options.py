@@ -25,7 +25,7 @@ def run(model, *requests):
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapping"])
 def model(request, toy_bundle, monkeypatch):
     """Prompts go in pieces, and long ones preempt each other."""
-    monkeypatch.setattr(sizing, "step_tokens", lambda manifest: 24)
+    monkeypatch.setattr(sizing, "step_size", lambda *_: 24)
     monkeypatch.setattr(scheduler, "_LOGITS_BUDGET", 7)
     model = tank_runtime.load(toy_bundle(), 12, max_batch=4)
     model._session.overlaps = request.param

@@ -132,6 +132,28 @@ def test_replies_are_the_same(toy, toy_bundle, kind, request, tmp_path):
     assert counts.proposed > 100 and counts.accepted > {"ngram": 30, "itself": 300}.get(kind, -1)
 
 
+@pytest.mark.parametrize("kind", [None, "ngram", "itself", "eagle"])
+def test_replies_in_stages_are_the_same(toy, toy_bundle, kind, request, tmp_path):
+    settings = {"r": 4, "lora_alpha": 2, "target_modules": ["v_proj", "lm_head"]}
+    adapters = {"a": write_adapter(toy.model, tmp_path / "a", **settings).folder}
+    speculate = (
+        request.getfixturevalue(kind) if kind == "eagle" else toy_bundle() if kind == "itself" else kind
+    )
+    model = eager(toy_bundle(), speculate, 20, adapters=adapters, devices=["cpu", "cpu"])
+    assert_same(replies(model, 0), replies(eager(toy_bundle(), None, 20, adapters=adapters), 0))
+    assert not kind or model.engine.speculation.counts.proposed > 100
+
+
+def test_a_head_in_stages_proposes_the_same(toy_bundle, eagle):
+    logs = []
+    for devices in (["cpu"], ["cpu", "cpu"]):
+        logs.append(logged(model := eager(toy_bundle(), eagle, devices=devices)))
+        model.generate([TOKENS[:20]], 9, ignore_eos=True)
+    assert len(logs[0]) > 2
+    for whole, staged in zip(*logs, strict=True):
+        np.testing.assert_array_equal(whole[2], staged[2])
+
+
 def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle):
     model = eager(toy_bundle(), toy_bundle())
     model.generate([TOKENS[:5], TOKENS[:70]], 41, temperature=1.0, ignore_eos=True)
@@ -151,6 +173,14 @@ def test_replies_with_latents_or_recurrent_state_are_the_same(carrier, speculate
     model = eager(carrier.bundle, carrier.bundle if speculate == "itself" else speculate, 66)
     assert_same(replies(model), replies(eager(carrier.bundle, None, 66)))
     assert model.engine.speculation.counts.accepted > {"mtp": -1, "ngram": 10, "itself": 200}[speculate]
+
+
+def test_replies_in_stages_with_latents_or_recurrent_state_are_the_same(carrier):
+    devices, whole = ["cpu"] * carrier.model.config.num_hidden_layers, eager(carrier.bundle, None, 66)
+    assert_same(replies(eager(carrier.bundle, None, 66, devices=devices)), replies(whole))
+    models = whole, eager(carrier.bundle, "mtp", 66, devices=devices)
+    wanted, drafted = (model.generate([TOKENS[:30]], 12, ignore_eos=True) for model in models)
+    assert drafted == wanted and models[1].engine.speculation.counts.proposed > 12
 
 
 def checked_proposals(bundle, speculate, overlaps):

@@ -1,19 +1,30 @@
-// Stands in for libcuda.so, with one GPU. STAND_IN_GPUS names it, as in "sm_89". It loads only PTX.
+// Stands in for libcuda.so. STAND_IN_GPUS lists the GPUs, as in "sm_89,sm_80". It loads only PTX.
 #include "driver.h"
 #include <cuda.h>
 
-// Unlike HIP, CUDA has no context in a thread that has not set one.
+// The number in the name of a GPU, or 0 if there is no such GPU.
+static int capability(long device) {
+  const char *name = getenv("STAND_IN_GPUS");
+  while (name && device--) name = strchr(name, ',') ? strchr(name, ',') + 1 : NULL;
+  return name ? atoi(name + 3) : 0;
+}
+
+// A context is its device's index plus one. Unlike HIP, CUDA has none in a thread that has not set one.
 static __thread long contexts[16], depth;
 #define IN_CONTEXT(call) (contexts[depth] ? (call) : refuse(INVALID_CONTEXT, "this thread has no context"))
 
 API(cuInit) { return start(); }
 API(cuDriverGetVersion, int *version) { return *version = setting("STAND_IN_CUDA", 12040), 0; }
-API(cuDeviceGetCount, int *count) { return *count = 1, 0; }
-API(cuDeviceGet, int *device) { return *device = 0, 0; }
+API(cuDeviceGetCount, int *count) {
+  for (*count = 0; capability(*count);) ++*count;
+  return 0;
+}
+API(cuDeviceGet, int *device, int index) { return *device = index, 0; }
 API(cuDeviceGetName, char *name, int size) { return snprintf(name, size, "Stand-in"), 0; }
-API(cuDeviceGetUuid, CUuuid *uuid) { return memset(uuid, 1, sizeof *uuid), 0; }
-API(cuDeviceGetAttribute, int *value, CUdevice_attribute attribute) {
-  int number = atoi(getenv("STAND_IN_GPUS") + 3);
+API(cuDeviceGetUuid, CUuuid *uuid, int device) { return memset(uuid, 1 + device, sizeof *uuid), 0; }
+API(cuDeviceGetAttribute, int *value, CUdevice_attribute attribute, int device) {
+  int number = capability(device);
+  if (!number) return CUDA_ERROR_INVALID_DEVICE;
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return *value = number / 10, 0;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return *value = number % 10, 0;
@@ -23,37 +34,37 @@ API(cuDeviceGetAttribute, int *value, CUdevice_attribute attribute) {
   }
 }
 API(cuMemGetInfo_v2, size_t *free, size_t *total) {
-  return *free = (*total = total_bytes()) - device_bytes, IN_CONTEXT(0);
+  return *free = (*total = total_bytes(contexts[depth])) - held_bytes[contexts[depth]], IN_CONTEXT(0);
 }
 API(cuGetErrorName, int code, const char **name) {
   return *name = code == OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR_UNKNOWN", 0;
 }
 API(cuGetErrorString, int code, const char **text) { return *text = "the stand-in refused", 0; }
 
-API(cuDevicePrimaryCtxRetain, long *context) { return *context = 1, 0; }
+API(cuDevicePrimaryCtxRetain, long *context, int device) { return *context = device + 1, 0; }
 API(cuCtxSetCurrent, long context) { return contexts[depth] = context, 0; }
 API(cuCtxPushCurrent, long context) { return contexts[++depth] = context, 0; }
 API(cuCtxPopCurrent, long *context) { return context ? *context = contexts[depth] : 0, depth--, 0; }
 
-API(cuMemAlloc, void **result, size_t size) { return IN_CONTEXT(allocate(result, size, 1)); }
+API(cuMemAlloc, void **result, size_t size) { return IN_CONTEXT(allocate(result, size, contexts[depth])); }
 API(cuMemHostAlloc, void **result, size_t size) { return IN_CONTEXT(allocate(result, size, 0)); }
 API(cuMemAllocManaged) { return refuse(NOT_SUPPORTED, "managed memory is slow, and can hang a GPU"); }
 API(cuMemHostGetDevicePointer, void **result, void *host) { return *result = host, 0; }
 API(cuMemFree, void *address) { return release(address); }
 API(cuMemFreeHost, void *address) { return release(address); }
-API(cuMemcpyAsync, void *target, void *source, size_t size) { return copy(target, source, size); }
-API(cuMemcpyHtoDAsync, void *target, void *source, size_t size) { return copy(target, source, size); }
-API(cuMemsetD8Async, void *target, uint8_t value, size_t count) { return fill(target, value, 1, count); }
-API(cuMemsetD16Async, void *target, uint16_t value, size_t count) { return fill(target, value, 2, count); }
-API(cuMemsetD32Async, void *target, uint32_t value, size_t count) { return fill(target, value, 4, count); }
+API(cuMemcpyAsync, void *target, void *source, size_t size) { return copy(target, source, size, contexts[depth]); }
+API(cuMemcpyHtoDAsync, void *target, void *source, size_t size) { return copy(target, source, size, contexts[depth]); }
+API(cuMemsetD8Async, void *target, uint8_t value, size_t count) { return fill(target, value, 1, count, contexts[depth]); }
+API(cuMemsetD16Async, void *target, uint16_t value, size_t count) { return fill(target, value, 2, count, contexts[depth]); }
+API(cuMemsetD32Async, void *target, uint32_t value, size_t count) { return fill(target, value, 4, count, contexts[depth]); }
 
 API(cuModuleLoadDataEx, struct function **module, const char *image) {
   const char *version = strstr(image, ".version 8."), *target = strstr(image, ".target sm_");
   if (!version || 12000 + 10 * atoi(version + 11) > setting("STAND_IN_CUDA", 12040))
     return refuse(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "this is not PTX that the driver knows");
-  if (atoi(target + 11) > atoi(getenv("STAND_IN_GPUS") + 3))
+  if (atoi(target + 11) > capability(contexts[depth] - 1))
     return refuse(CUDA_ERROR_INVALID_PTX, "the PTX is for a later GPU");
-  return IN_CONTEXT(load(module, image, strlen(image)));
+  return IN_CONTEXT(load(module, image, strlen(image), contexts[depth]));
 }
 API(cuModuleGetFunction, void **function, void *module) { return *function = module, 0; }
 API(cuFuncSetAttribute, struct function *function, int attribute, int value) {
@@ -63,7 +74,7 @@ API(cuFuncSetAttribute, struct function *function, int attribute, int value) {
 API(cuLaunchKernel, struct function *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by,
     unsigned bz, unsigned shared, void *stream, void **arguments) {
   struct launch launch = pack(function, (unsigned[]){x, y, z, bx, by, bz, shared}, arguments);
-  return run(&launch);
+  return run(&launch, contexts[depth]);
 }
 API(cuLaunchHostFunc, void *stream, void (*function)(void *), void *data) { return function(data), 0; }
 
@@ -97,11 +108,12 @@ API(cuGraphInstantiate, struct node **last, struct node **graph) { return *last 
 
 static int perform(const struct node *node) {
   const CUDA_MEMCPY3D *c = &node->copy;
-  if (node->kind == KERNEL) return run(&node->launch);
-  if (node->kind == FILL) return fill((void *)node->fill.dst, node->fill.value, node->fill.elementSize, node->fill.width);
+  if (node->kind == KERNEL) return run(&node->launch, contexts[depth]);
+  if (node->kind == FILL)
+    return fill((void *)node->fill.dst, node->fill.value, node->fill.elementSize, node->fill.width, contexts[depth]);
   if (node->kind != COPY) return 0;
   char *source = c->srcMemoryType == CU_MEMORYTYPE_HOST ? (char *)c->srcHost : (char *)c->srcDevice;
-  return copy((char *)c->dstDevice + c->dstXInBytes, source + c->srcXInBytes, c->WidthInBytes);
+  return copy((char *)c->dstDevice + c->dstXInBytes, source + c->srcXInBytes, c->WidthInBytes, contexts[depth]);
 }
 
 // Nodes that nothing orders run backwards, so that a missing barrier shows.

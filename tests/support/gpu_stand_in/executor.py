@@ -61,7 +61,7 @@ class Client(socketserver.StreamRequestHandler):
         ]
 
     def launch(self, question):
-        number, *words = struct.unpack(f"{9 + MOST_ARGUMENTS}q", question)
+        number, *words, gpu = struct.unpack(f"{10 + MOST_ARGUMENTS}q", question)
         loaded, grid, block, (shared, allowed) = self.functions[number], words[:3], words[3:6], words[6:8]
         name, declared, kinds = loaded.kernel.source, loaded.declared, list(loaded.signature.values())
         # Triton appends scratch pointers, which are never read.
@@ -86,9 +86,11 @@ class Client(socketserver.StreamRequestHandler):
         for i, (key, kind) in enumerate(loaded.signature.items()):
             if kind[0] == "*":
                 owners = [
-                    (at + shift, at + shift + size) for at, size, _ in blocks if 0 <= values[i] - at < size
+                    (at + shift, at + shift + size)
+                    for at, size, owner in blocks
+                    if 0 <= values[i] - at < size and owner in (0, gpu)
                 ]
-                assert owners, f"{key} of {name} points to no allocation"
+                assert owners, f"{key} of {name} points to no allocation that its GPU can reach"
                 assert values[i] % 16 == 0, f"{key} of {name} is not aligned as Triton was promised"
                 values[i], allocations = values[i] + shift, allocations + owners
         if not (FOLDER / f"broken {name}").exists():

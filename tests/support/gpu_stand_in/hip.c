@@ -39,7 +39,7 @@ API(hipDeviceGetAttribute, int *value, hipDeviceAttribute_t attribute, int devic
   int shared = (strcmp(gpu(device), "gfx950") ? 64 : 160) << 10;
   return *value = attribute == hipDeviceAttributeMaxSharedMemoryPerBlock ? shared : 1024 * dimension, 0;
 }
-API(hipMemGetInfo, size_t *free, size_t *total) { return *free = (*total = total_bytes()) - device_bytes, 0; }
+API(hipMemGetInfo, size_t *free, size_t *total) { return *free = (*total = total_bytes(current + 1)) - held_bytes[current + 1], 0; }
 const char *error_text(int code) __asm__("hipGetErrorString");
 const char *error_name(int code) __asm__("hipGetErrorName");
 const char *error_name(int code) { return code == OUT_OF_MEMORY ? "hipErrorOutOfMemory" : "hipErrorUnknown"; }
@@ -47,30 +47,31 @@ const char *error_text(int code) { return "the stand-in refused"; }
 
 // A context is its device's index plus one.
 static __thread long contexts[16], depth;
+static long owner(void) { return contexts[depth] ?: current + 1; }
 API(hipDevicePrimaryCtxRetain, long *context, int device) { return *context = device + 1, 0; }
 API(hipCtxSetCurrent, long context) { return contexts[depth] = context, 0; }
 API(hipCtxGetCurrent, long *context) { return *context = contexts[depth], 0; }
 API(hipCtxPushCurrent, long context) { return contexts[++depth] = context, 0; }
 API(hipCtxPopCurrent, long *context) { return context ? *context = contexts[depth] : 0, depth--, 0; }
 
-API(hipMalloc, void **result, size_t size) { return allocate(result, size, 1); }
+API(hipMalloc, void **result, size_t size) { return allocate(result, size, owner()); }
 API(hipHostMalloc, void **result, size_t size) { return allocate(result, size, 0); }
 API(hipMallocManaged) { return refuse(NOT_SUPPORTED, "managed memory is slow, and can hang a GPU"); }
 API(hipHostGetDevicePointer, void **result, void *host) { return *result = host, 0; }
 API(hipFree, void *address) { return release(address); }
 API(hipHostFree, void *address) { return release(address); }
-API(hipMemcpyAsync, void *target, void *source, size_t size) { return copy(target, source, size); }
-API(hipMemcpyHtoDAsync, void *target, void *source, size_t size) { return copy(target, source, size); }
-API(hipMemsetD8Async, void *target, uint8_t value, size_t count) { return fill(target, value, 1, count); }
-API(hipMemsetD16Async, void *target, uint16_t value, size_t count) { return fill(target, value, 2, count); }
-API(hipMemsetD32Async, void *target, uint32_t value, size_t count) { return fill(target, value, 4, count); }
+API(hipMemcpyAsync, void *target, void *source, size_t size) { return copy(target, source, size, owner()); }
+API(hipMemcpyHtoDAsync, void *target, void *source, size_t size) { return copy(target, source, size, owner()); }
+API(hipMemsetD8Async, void *target, uint8_t value, size_t count) { return fill(target, value, 1, count, owner()); }
+API(hipMemsetD16Async, void *target, uint16_t value, size_t count) { return fill(target, value, 2, count, owner()); }
+API(hipMemsetD32Async, void *target, uint32_t value, size_t count) { return fill(target, value, 4, count, owner()); }
 
 API(hipModuleLoadDataEx, struct function **module, const char *image) {
   const Elf64_Ehdr *header = (const void *)image;
   size_t size = header->e_shoff + header->e_shnum * header->e_shentsize;
   if (!memmem(image, size, gpu(contexts[depth] - 1), strcspn(gpu(contexts[depth] - 1), "+")))
     return refuse(hipErrorNoBinaryForGpu, "the code object is for another GPU");
-  return load(module, image, size);
+  return load(module, image, size, owner());
 }
 API(hipModuleGetFunction, void **function, void *module) { return *function = module, 0; }
 API(hipModuleGetGlobal) { return hipErrorNotFound; }
@@ -80,7 +81,7 @@ API(hipFuncGetAttribute, int *value, int attribute, struct function *function) {
 API(hipModuleLaunchKernel, struct function *function, unsigned x, unsigned y, unsigned z, unsigned bx, unsigned by,
     unsigned bz, unsigned shared, void *stream, void **arguments) {
   struct launch launch = pack(function, (unsigned[]){x, y, z, bx, by, bz, shared}, arguments);
-  return run(&launch);
+  return run(&launch, owner());
 }
 API(hipLaunchHostFunc, void *stream, void (*function)(void *), void *data) { return function(data), 0; }
 

@@ -97,7 +97,11 @@ def _load_draft_model(
         raise OptionError(
             f"{draft} has a vocabulary of {model.vocab_size:,} tokens, and {folder} one of {size:,}."
         )
-    session = Session(draft, own, threads=target.program.device.threads, random_weights=seed)
+    device = target.program.device
+    # It runs beside the stage that samples, if it is compiled for that device.
+    own = own.on(device.driver)
+    driver = device.driver if own.compiled and device.driver.target_among([own.compiled.target]) else None
+    session = Session(draft, own, threads=device.threads, random_weights=seed, driver=driver)
     share = target.model.page_size / model.page_size
 
     def start(pages: int) -> Proposer:

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import Collection
 
 from ...bundle.manifest import LanguageModel
+from ...bundle.sizing import longest_chunk
 from .managers import managers_for
 from .pages import PagePool
 from .sequence import ENDLESS, Sequence
@@ -27,8 +28,7 @@ class StateCache:
     ) -> None:
         self.pool, self._page_size = PagePool(pages, len(model.part_windows)), model.page_size
         self._prefix_cache = prefix_cache
-        # A chunk of a prompt takes at most a quarter of the pool, so that a window pays in a small one too.
-        chunk = max(1, min(step_tokens, (pages - 1) * model.page_size // 4))
+        chunk = longest_chunk(model, pages, step_tokens)
         self._managers = managers = managers_for(model, chunk, pinned_parts)
         self._releasing = [manager for manager in managers if manager.first_needed_page(ENDLESS)]
         self.can_rewind = all(manager.can_rewind for manager in managers)

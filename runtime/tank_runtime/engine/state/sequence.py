@@ -22,7 +22,8 @@ class Sequence:
 
     __slots__ = (
         "adapter", "arrival", "cache_salt", "cached_tokens", "capacity", "computed", "first_wanted", "group",
-        "keys", "limit", "pages", "pending_proposals", "pending_row", "tokens", "valid_until", "wants_logits",
+        "keys", "limit", "losses", "pages", "pending_proposals", "pending_row", "tokens", "valid_until",
+        "wants_logits",
     )  # fmt: skip
 
     def __init__(self, tokens: list[int], adapter: int = -1, cache_salt: bytes = b"") -> None:
@@ -39,6 +40,8 @@ class Sequence:
         self.wants_logits = False
 
         self.arrival = 0
+        #: How often a stage has ended while the sequence ran.
+        self.losses = 0
         #: The caller may replace this with a shared group before it adds the sequence.
         self.group = Group()
         #: How many tokens the prefix cache supplied when the sequence first ran. None until then.

@@ -1,1 +1,1 @@
-"""Several copies of a model on Ray Serve."""
+"""A model on Ray: several copies of it, and its stages on several machines."""

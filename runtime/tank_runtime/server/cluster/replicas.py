@@ -27,6 +27,8 @@ from ...lora import pack_adapters
 from ...lora.files import adapter_files
 from ...machine import hardware
 from ...model import language_model
+from ...model.placing import sections_in
+from ...placement import splitting
 from ..backend import Piece, Sizes
 from ..errors import ApiError, queue_full
 from ..routes import ROUTES
@@ -49,7 +51,12 @@ class Replica:
     def __init__(self, settings: Settings, wanted: list[FileSum]) -> None:
         connection.keep_replica_on_loopback()
         before = identity(settings)
-        self._service = Service.load(settings)
+        self._stages = None
+        if settings.stages > 1:
+            from .stages import Stages
+
+            self._stages = Stages(settings.stages)
+        self._service = Service.load(settings, self._stages)
         # One that replaces a lost replica must not answer with other weights than the rest.
         if not before == identity(settings) == wanted:
             raise BundleError(
@@ -61,6 +68,8 @@ class Replica:
     ) -> AsyncGenerator[Piece | ApiError, None]:
         """A refusal travels as a value. Raised, Ray would log it as a fault of the replica."""
         try:
+            if route == "health" and self._stages and not all(each.is_up for each in self._stages.remote):
+                raise ApiError(503, "A stage of the model was lost, and is being started again.")
             async with contextlib.aclosing(self._service.reply(route, body, credential)) as pieces:
                 async for piece in pieces:
                     yield piece
@@ -91,21 +100,35 @@ class Replicas:
             config = language_model(settings.bundle, manifest)
         if settings.adapters:
             pack_adapters(settings.adapters.values(), config)
+        if settings.stages > 1:
+            language_model(settings.bundle, manifest)
+            sections = sections_in(settings.bundle, manifest)
+            splitting.require_cuts(sections, settings.stages)
+            if settings.placement.layer_split:
+                splitting.as_given(sections, settings.placement.layer_split)
+        processes = count * settings.stages
         if address is None and settings.threads is None:
-            settings = dataclasses.replace(settings, threads=min(64, max(1, hardware.cpu_count() // count)))
+            settings = dataclasses.replace(
+                settings, threads=min(64, max(1, hardware.cpu_count() // processes))
+            )
         gpus = int(sizing.on_gpu(manifest))
         cpus = 1 if gpus else settings.threads or 1
-        connection.connect(address, count * cpus)
+        connection.connect(address, processes * cpus)
 
         import ray
         from ray import serve
 
         self._name, self._own_cluster = f"tank-{secrets.token_hex(4)}", address is None
-        if self._own_cluster and (present := int(ray.cluster_resources().get("GPU", 0))) < count * gpus:
+        if self._own_cluster and (present := int(ray.cluster_resources().get("GPU", 0))) < processes * gpus:
             ray.shutdown()
-            raise DeviceError(f"--replicas {count} needs a GPU for each, and this machine has {present}.")
+            raise DeviceError(
+                f"The replicas and their stages need {processes} GPUs, and this machine has {present}."
+            )
         capacity, logging = settings.max_batch + settings.max_queue, {"log_level": "WARNING"}
+        # A replica's stages are reserved together, or two might each hold half of what they need.
+        bundles = [{"CPU": cpus} | ({"GPU": 1} if gpus else {})] * settings.stages
         deployment = serve.deployment(
+            **({"placement_group_bundles": bundles} if settings.stages > 1 else {}),
             num_replicas=count,
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
             # A full replica answers 429 itself. Requests wait in the router only while no replica is up.
