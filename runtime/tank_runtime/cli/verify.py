@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 #: Build options that a manifest cannot hold, and that --against needs to repeat the build.
 _REPEATED = {"calibration": "FILE", "merge_lora": "PATH", "rope_theta": "N", "trust_remote_code": None}
+_REPEATED |= {"calibration_samples": "N", "calibration_length": "N"}
 _RECORDING = ("against", "prompt", "prompt_tokens", "decode_tokens", "record", *_REPEATED)
 
 
