@@ -14,7 +14,7 @@ import iree.runtime as rt
 
 from ..bundle.sections import Sections
 from ..placement.holding import Holding
-from .hal import Device
+from .hal import Device, Piece
 from .program import Program
 from .weights import Weights
 
@@ -28,7 +28,7 @@ def place_weights(program: Program, weights: Weights, held: Holding) -> Places:
     """Fills the memory of all that `held` lists. Returns where the experts in host memory are."""
     device, segments = program.device, held.on_device
     *starts, size = itertools.accumulate((segment.size for segment in segments.values()), initial=0)
-    buffer, pieces = device.allocate(size), []
+    buffer, pieces = device.allocate(size), list[Piece]()
     for (index, segment), start in zip(segments.items(), starts, strict=True):
         program.call("tank.place", index, buffer, start, segment.size)
         pieces += weights.pieces(segment.offsets, start)

@@ -48,6 +48,8 @@ class Session:
     stages = 1
     #: Whether a long step copies experts from the host, and so takes about as long whatever its rows.
     streams_experts = False
+    #: Whether every step takes the entry point that can record a range of layers.
+    _by_layer = False
 
     def __init__(
         self,
@@ -246,13 +248,13 @@ class Session:
 
     def _plan_forward(
         self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
-        proposals: int, fed: bool, adapted: bool, streams: Collection[int], every_stream: bool = False,
+        proposals: int, fed: bool, adapted: bool, streams: Collection[int],
     ) -> Plan:  # fmt: skip
         shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
         held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
         held |= {"adapters": self._adapters} if adapted else {}
         # A layer reads one stream and writes the next, so two buffers do for all that are not kept.
-        layers = range(self.model.layers + 1 if streams or every_stream else 0)
+        layers = range(self.model.layers + 1 if streams or self._by_layer else 0)
         kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
         shapes |= {
             "logits": (outputs, self.model.vocab_size),

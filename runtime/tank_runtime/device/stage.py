@@ -50,6 +50,8 @@ class Assignment:
 class Stage(Session):
     """One that has all layers is a whole session. Another needs, and gives, the tensors that are carried."""
 
+    _by_layer = True
+
     def __init__(
         self, folder: Path, manifest: Manifest, driver: Driver, own: Assignment, weights: Weights
     ) -> None:
@@ -166,7 +168,7 @@ class Stage(Session):
         self, cache: Cache, key: tuple[Any, ...], layers: range, places: Places, incoming: Arrays
     ) -> Plan:
         rows, *_, adapted, streams = key
-        plan, sections = self._plan_forward(cache, *key, every_stream=True), self._sections_for(adapted)
+        plan, sections = self._plan_forward(cache, *key), self._sections_for(adapted)
         call, plan.has_inputs = plan.calls.pop(), layers.start > self.layers.start
         extra = [each for each in sections.carried if not each.name.startswith("stream.")]
         # For each tensor that may be carried, this is the name of its buffer.

@@ -16,6 +16,7 @@ import numpy as np
 import zmq
 from numpy.typing import NDArray
 from zmq.auth.thread import ThreadAuthenticator
+from zmq.utils.monitor import recv_monitor_message
 
 Arrays = Mapping[str, NDArray[np.int32]]
 #: A peer that has not answered ZeroMQ's own pings for so long is taken for lost.
@@ -74,7 +75,8 @@ class Link:
     """The engine's end. It connects once: a peer that comes back has lost its cache, and gets a new link."""
 
     def __init__(self) -> None:
-        self._socket = socket = zmq.Context.instance().socket(zmq.REQ)
+        socket: Any = zmq.Context.instance().socket(zmq.REQ)
+        self._socket = socket
         self.key, socket.curve_secretkey = zmq.curve_keypair()
         socket.curve_publickey, socket.reconnect_ivl, socket.linger, socket.ipv6 = self.key, -1, 0, True
         socket.heartbeat_ivl, socket.heartbeat_timeout = 1000, 1000 * SILENCE_SECONDS
@@ -82,8 +84,6 @@ class Link:
         self.lost = threading.Event()
 
     def connect(self, address: str, key: bytes) -> None:
-        from zmq.utils.monitor import recv_monitor_message
-
         self._socket.curve_serverkey = key
         self._socket.connect(address)
         event = self._events.poll(1000 * SILENCE_SECONDS) and recv_monitor_message(self._events)["event"]

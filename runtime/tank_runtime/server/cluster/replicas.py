@@ -127,8 +127,9 @@ class Replicas:
         capacity, logging = settings.max_batch + settings.max_queue, {"log_level": "WARNING"}
         # A replica's stages are reserved together, or two might each hold half of what they need.
         bundles = [{"CPU": cpus} | ({"GPU": 1} if gpus else {})] * settings.stages
+        group: dict[str, Any] = {"placement_group_bundles": bundles} if settings.stages > 1 else {}
         deployment = serve.deployment(
-            **({"placement_group_bundles": bundles} if settings.stages > 1 else {}),
+            **group,
             num_replicas=count,
             ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
             # A full replica answers 429 itself. Requests wait in the router only while no replica is up.

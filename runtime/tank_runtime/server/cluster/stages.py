@@ -48,7 +48,7 @@ class RemoteStage:
 
     def __init__(self, index: int, folder: Path, manifest: Manifest) -> None:
         self._index, self._source = index, (folder, manifest)
-        self._group = ray.util.get_current_placement_group()
+        self._group: Any = ray.util.get_current_placement_group()
         self._actor, self._thread = self._new_actor(), ThreadPoolExecutor(1, "tank-stage")
         #: The calls that bring a new actor to the state of the one before.
         self._setup: dict[str, Any] = {}
