@@ -10,13 +10,22 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from ..tensors import DTYPES, UNQUANTIZED, TensorType
-from . import fp4, fp6, fp8, ggml, integers
+from . import fp4, fp6, fp8, ggml, ggml_codebooks, integers, nf4
 from .base import SmallFloat, Storage
+from .codebook import Codebook as Codebook
 from .grouped import CHUNK, TILE, WHOLE_ROW, Grouped
 
 #: The codes of these formats are small floats.
 CODED: dict[str, SmallFloat] = {storage.name: storage for storage in (fp8.FN, fp8.FNUZ, fp6.FP6)}
-_GROUPED = (*integers.STORAGES, *(block.storage for block in ggml.BLOCKS.values()), fp4.NVFP4)
+#: These types of a GGUF file stay packed. The keys are llama.cpp's names, in lower case.
+GGUF_BLOCKS: dict[str, ggml.Block | ggml_codebooks.IndexedBlock] = {**ggml.BLOCKS, **ggml_codebooks.BLOCKS}
+_GROUPED = (
+    *integers.STORAGES,
+    *(block.storage for block in GGUF_BLOCKS.values()),
+    fp4.NVFP4,
+    nf4.NF4,
+    nf4.FP4,
+)
 GROUPED: dict[str, Grouped] = {storage.name: storage for storage in _GROUPED}
 STORAGES: dict[str, Storage] = {name: Storage(name, name) for name in UNQUANTIZED} | CODED | GROUPED
 #: Activations are clamped to these values when they are cast to these types.
@@ -59,7 +68,7 @@ class WeightFormat:
     @property
     def input_multiple(self) -> int:
         """The number of inputs must be a multiple of this."""
-        return CHUNK if self.group else self.stored.segments
+        return self.grouped.span if self.group else self.stored.segments
 
     @property
     def output_multiple(self) -> int:

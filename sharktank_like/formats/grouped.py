@@ -65,8 +65,9 @@ class Grouped(Storage):
     group: int = 0
     #: A format that stores no zero points uses this one.
     zero: int = 0
-    #: A 4-bit format may look its codes up in a table of unsigned bytes. Otherwise a code stands for itself.
-    table: tuple[int, ...] = ()
+    #: A 4-bit format may look its codes up in a table, of unsigned bytes or of floats. Otherwise a code
+    #: stands for itself.
+    table: tuple[float, ...] = ()
     unit: float = 1.0
 
     @property
@@ -75,10 +76,24 @@ class Grouped(Storage):
 
     @property
     def largest_code(self) -> int:
-        return max(self.table, default=2**self.bits - 1)
+        return max(self.byte_table, default=2**self.bits - 1)
+
+    @property
+    def byte_table(self) -> bytes:
+        """The table, if it is of bytes. Only then can kernels multiply codes as integers."""
+        return bytes(map(int, self.table)) if all(isinstance(level, int) for level in self.table) else b""
+
+    @property
+    def span(self) -> int:
+        """A row's codes come in runs of this many inputs, each of `span_words` words."""
+        return CHUNK
+
+    @property
+    def span_words(self) -> int:
+        return self.bits
 
     def codes_type(self, outputs: int, inputs: int) -> TensorType:
-        return TensorType((-(-outputs // TILE), inputs // CHUNK * self.bits * TILE), self.dtype)
+        return TensorType((-(-outputs // TILE), inputs // self.span * self.span_words * TILE), self.dtype)
 
     def runs(self, inputs: int, group: int) -> dict[str, Run]:
         runs, start, end = {}, 0, 0
@@ -116,14 +131,14 @@ class Grouped(Storage):
             words.append(plane[:, :, 0])
             for i in range(1, 8 // bits):
                 words[-1] = words[-1] | plane[:, :, i] << (i * bits)
-        return _tiled(torch.cat(words, 2).flatten(1))
+        return tiled(torch.cat(words, 2).flatten(1))
 
     def pack_factors(self, factors: Mapping[str, Tensor]) -> Tensor:
         """Packs the factors into bytes. Each is given as `[outputs, groups]`, in its own type."""
         runs: list[Tensor] = []
         for role, dtype, _ in self.factors:
             raw = factors[role].view(torch.uint8) if factors[role].itemsize == 1 else factors[role]
-            runs.append(_tiled(raw).view(torch.uint8))
+            runs.append(tiled(raw).view(torch.uint8))
             if dtype == "high4":
                 runs[-2:] = [runs[-2] | runs[-1] << 4]
         return torch.cat(runs, 1)
@@ -132,10 +147,12 @@ class Grouped(Storage):
         """Returns `table[code]` in f32, with the rows that pad the last tile."""
         whole = self._quads(codes)
         pairs = [torch.stack([(whole >> i) & 255, (whole >> (i + 8)) & 255], 4) for i in (0, 16)]
-        values = torch.stack(pairs, 3).flatten(1)
+        return self.looked_up(torch.stack(pairs, 3).flatten(1))
+
+    def looked_up(self, codes: Tensor) -> Tensor:
         if self.table:
-            return F.embedding(values, torch.tensor(self.table, device=codes.device).float()[:, None])[..., 0]
-        return values.float()
+            return F.embedding(codes, torch.tensor(self.table, device=codes.device).float()[:, None])[..., 0]
+        return codes.float()
 
     def unpack_codes(self, codes: Tensor) -> Tensor:
         """Undoes `pack`. It is quicker than `unpack`, which must be traceable and so cannot view bytes."""
@@ -202,7 +219,7 @@ def _mask(bits: int) -> int:
     return -1 if bits == 8 else (2**bits - 1) * 0x01010101
 
 
-def _tiled(rows: Tensor) -> Tensor:
+def tiled(rows: Tensor) -> Tensor:
     padded = F.pad(rows, (0, 0, 0, -len(rows) % TILE))
     return padded.unflatten(0, (-1, TILE)).transpose(1, 2).flatten(1).contiguous()
 

@@ -1,4 +1,4 @@
-"""Integers of 4 or 8 bits with a float scale for each group, around their middle or a stored zero point."""
+"""Integers of 2 to 8 bits with a float scale for each group, around their middle or a stored zero point."""
 
 from __future__ import annotations
 
@@ -20,4 +20,6 @@ def _storage(bits: int, scale_dtype: str, zero_points: bool) -> Grouped:
     return Grouped(name_of(bits, scale_dtype, zero_points), bits=bits, factors=factors, zero=zero)
 
 
-STORAGES = [_storage(*choice) for choice in itertools.product((4, 8), UNQUANTIZED, (False, True))]
+#: A word's planes can hold these, and not 7.
+BITS = (2, 3, 4, 5, 6, 8)
+STORAGES = [_storage(*choice) for choice in itertools.product(BITS, UNQUANTIZED, (False, True))]

@@ -56,7 +56,8 @@ class ModelContext:
     def input_format(self, name: str) -> WeightFormat:
         """Returns a matrix's format, with the rounding that `numerics` gives its input."""
         form = self.weight_format(name)
-        return replace(form, activations="int8") if form.group and self.numerics.int8_inputs else form
+        rounds = self.numerics.int8_inputs and "int8" in form.stored.activations
+        return replace(form, activations="int8") if rounds else form
 
     def matrix(self, name: str) -> dict[str, Tensor]:
         """Returns a matrix as the operands of an op: its weights or codes, and its scales if it has any."""

@@ -32,7 +32,7 @@ from ..model.traced import TracedConfig
 from ..tensor_names import CODES, WEIGHT
 from ..tensors import UNQUANTIZED, LazyTensor
 from . import quantized
-from .packed import Packed
+from .packed import Packed, lay_out
 from .source import Source
 from .stacks import stack_experts
 
@@ -100,13 +100,19 @@ def assemble(
     saved_as: ModelConfig | None = None,
 ) -> Checkpoint:
     """Gives the tensors `found` tank's names. A draft head passes its family's config as `saved_as`."""
-    scheme, found = quantized.read_scheme(folder, fields), family.separate(saved_as or config, found)
-    quantized.take_packed(found, scheme.packings if scheme else (), str(folder))
+    described, found = quantized.read_scheme(folder, fields), family.separate(saved_as or config, found)
+    scheme, where = described or quantized.Scheme(), str(folder)
+    quantized.take_packed(found, scheme.packings, where)
+    # A draft head may have been left wide as a whole.
+    if not saved_as:
+        quantized.require_quantized(found.values(), scheme, where)
     found = family.adapt(saved_as or config, found)
-    found = stack_experts(found, max(config.stacks.values(), default=0), str(folder))
+    quantized.unify_experts(found, scheme, declared_dtype(fields) or "f32", where)
+    found = stack_experts(found, max(config.stacks.values(), default=0), where)
     if config.tied_embeddings and not _merge_tied(found, family):
         config = dataclasses.replace(config, tied_embeddings=False)
-    fp8 = quantized.take_quantized(found, scheme, family, config, str(folder)) if scheme else {}
+    fp8, formats = quantized.take_fp8(found, scheme, family, config, where)
+    kv_scales = quantized.take_kv_scales(found, scheme, family, config, where) if described else {}
     shapes = {k: v for k, v in config.tensor_shapes().items() if k.removesuffix(WEIGHT) + CODES not in fp8}
     names = {name: family.source_name(name) for name in shapes}
     quantized.drop_empty_biases(found, set(names.values()))
@@ -114,12 +120,18 @@ def assemble(
     expected: Expected = {
         names[name]: (shape, dtypes.get(names[name], UNQUANTIZED)) for name, shape in shapes.items()
     }
-    check_tensors(found, expected, str(folder))
+    check_tensors(found, expected, where)
     tensors = {name: found[theirs] for name, theirs in names.items()}
     typical = (tensors.get(name + WEIGHT) for name in ("blk.0.attn_q", "token_embd", "output_norm"))
     dtype = declared_dtype(fields) or next(t.type.dtype for t in typical if t and t.type.dtype in UNQUANTIZED)
-    checkpoint = Checkpoint(config, tensors | fp8, dtype=dtype)
-    return quantized.complete(checkpoint, scheme, str(folder)) if scheme else checkpoint
+    if not described:
+        return Checkpoint(config, tensors, dtype=dtype)
+    tensors, packed = lay_out(tensors | fp8 | kv_scales)
+    checkpoint = Checkpoint(config, {}, formats | packed, dtype=dtype).with_tensors(tensors)
+    if kv_scales:
+        checkpoint = dataclasses.replace(checkpoint, kv_fp8=checkpoint.fp8_dtype or "fp8_fn")
+    checkpoint.check(where)
+    return checkpoint
 
 
 def _traced_family(source: Source) -> Family:

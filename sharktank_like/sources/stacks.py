@@ -16,22 +16,20 @@ from ..tensors import DTYPES, LazyTensor, TensorType
 from .packed import Packed
 
 _LOG = logging.getLogger(__name__)
-_MEMBER = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,5})\.(\w+)\.(\w+)")
-_INPUT_SCALES = ("input_scale", "activation_scale", "input_zero_point")
+MEMBER = re.compile(r"(.+\.experts)\.(0|[1-9]\d{0,5})\.(\w+)\.(\w+)")
+INPUT_SCALES = ("input_scale", "activation_scale", "input_zero_point")
 
 
 def stack_experts(found: dict[str, LazyTensor], experts: int, where: str) -> dict[str, LazyTensor]:
     """Joins `X.experts.N.MATRIX.SUFFIX` for all N into `X.experts.MATRIX.SUFFIX`."""
-    matches = {
-        name: match for name in found if (match := _MEMBER.fullmatch(name)) and int(match[2]) < experts
-    }
+    matches = {name: match for name in found if (match := MEMBER.fullmatch(name)) and int(match[2]) < experts}
     result = {name: tensor for name, tensor in found.items() if name not in matches}
     kinds = dict.fromkeys(match.group(1, 3, 4) for match in matches.values())
-    if any(suffix in _INPUT_SCALES for _, _, suffix in kinds):
+    if any(suffix in INPUT_SCALES for _, _, suffix in kinds):
         _LOG.warning(
             "%s: tank scales the experts' activations per token, and leaves out their input scales.", where
         )
-    for block, part, suffix in (kind for kind in kinds if kind[2] not in _INPUT_SCALES):
+    for block, part, suffix in (kind for kind in kinds if kind[2] not in INPUT_SCALES):
         names = [f"{block}.{expert}.{part}.{suffix}" for expert in range(experts)]
         if missing := next((name for name in names if name not in found), None):
             raise SourceError(f"{where} lacks {missing}, which other experts have.")

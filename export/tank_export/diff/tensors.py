@@ -15,7 +15,7 @@ import torch
 from sharktank_like.containers import irpa, safetensors
 from sharktank_like.fields import Fields, read_start
 from sharktank_like.formats import WeightFormat
-from sharktank_like.formats.grouped import CHUNK, TILE
+from sharktank_like.formats.grouped import TILE
 from sharktank_like.progress import progress
 from sharktank_like.quantize import reading
 from sharktank_like.sources.gguf.reader import read_part
@@ -132,7 +132,7 @@ def _join_groups(tensors: dict[str, LazyTensor], name: str, form: WeightFormat) 
     """Puts a matrix's values in the place of its codes and scales, so that any two formats compare."""
     codes, scale = tensors[name + CODES], tensors.get(name + SCALE)
     tiles, words = (*codes.type.shape, 0, 0)[:2]
-    shape = (tiles * TILE, words // (TILE * form.grouped.bits) * CHUNK)
+    shape = (tiles * TILE, words // (TILE * form.grouped.span_words) * form.grouped.span)
     if not (scale and all(shape)) or (codes.type, scale.type) != (
         form.codes_type(*shape),
         form.scale_type(*shape),

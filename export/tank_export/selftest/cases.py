@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from sharktank_like import ops
-from sharktank_like.formats import CODED, WeightFormat, saturate
+from sharktank_like.formats import CODED, Codebook, WeightFormat, saturate
 from sharktank_like.formats.grouped import WHOLE_ROW
 from sharktank_like.ops.batching import ADAPTER, ROW_FIELDS
 from sharktank_like.tensors import DTYPES
@@ -54,6 +54,11 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         "q5_1": make(groups("q5_1"), 96, (20,)),
         "q6_k": make(groups("q6_k"), 512, (70,), "f16", out_dtype="f32"),
         "iq4_xs": make(groups("iq4_xs"), 256, (32,), "f16"),
+        "iq1_m": make(groups("iq1_m"), 512, (32,), half),
+        "iq2_xs": make(groups("iq2_xs"), 256, (48, 48), "f16", gate="silu"),
+        "iq3_xxs": make(groups("iq3_xxs"), 512, (20,)),
+        "nf4": make(groups("nf4", 64), 192, (40,), half, norm=NORM),
+        "mxfp8": make(WeightFormat(fp8, "block", (1, 32)), 96, (40, 24), half),
         "mxfp4": make(groups("mxfp4"), 160, (32,), half),
         "nvfp4": make(groups("nvfp4"), 64, (50,), half),
     }
@@ -64,7 +69,7 @@ def with_int8_inputs(linears: dict[str, ops.Linear]) -> dict[str, ops.Linear]:
     return linears | {
         f"{name} by int8": dataclasses.replace(op, format=dataclasses.replace(op.format, activations="int8"))
         for name, op in linears.items()
-        if op.format.group
+        if "int8" in op.format.stored.activations
     }
 
 
@@ -101,6 +106,7 @@ def expert_ops(fp8: str = "fp8_fn", half: str = "bf16", int8_inputs: bool = Fals
         "adapted, no gate": make(
             72, 50, plain, "f32", WeightFormat("f32"), kind=ops.AdaptedExperts, gate=ops.RELU2
         ),
+        "codebook": make(256, 32, plain, half, groups("iq2_xxs"), groups("iq2_xxs"), groups("int3", 32)),
         "reordered": make(
             64, 128, plain, "f16", groups("int4_zeros", 32, True), has_residual=False, factors=half
         ),
@@ -169,6 +175,7 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "embedding": ops.Embedding(50, 100, WeightFormat("f16"), "f32", 3.0),
         "embedding-fp8": ops.Embedding(50, 100, WeightFormat(fp8, "row"), "f32"),
         "embedding-q6_k": ops.Embedding(50, 512, groups("q6_k"), "f32", 3.0),
+        "embedding-iq2_s": ops.Embedding(50, 256, groups("iq2_s"), "f32"),
         "embedding-int4": ops.Embedding(50, 96, groups("int4", 64), "f16"),
         "rope": ops.RopeTable(frequencies, 1.25, tuple(f / 4 for f in frequencies), 100_000),
         "take": ops.TakeRows(5, "i32"),
@@ -213,6 +220,8 @@ def random_groups(form: WeightFormat, outputs: int, inputs: int) -> tuple[torch.
         else:
             size = 10 if run.dtype == "fp8_fn" else 1 / spread / (10 if role.startswith("outer") else 1)
             factors[role] = (size * torch.randn(shape)).to(DTYPES[run.dtype])
+    if isinstance(stored, Codebook):
+        return _ints(-(2**31), 2**31, *stored.codes_type(outputs, inputs).shape), stored.pack_factors(factors)
     codes = _ints(0, 2**stored.bits, outputs, inputs).to(torch.uint8)
     return stored.pack(codes), stored.pack_factors(factors)
 

@@ -11,6 +11,7 @@ from iree.compiler import ir
 from iree.compiler.extras.fx_importer import FxImporter
 from iree.turbine import aot
 from iree.turbine.aot.compiled_module import ExportTargetDef
+from iree.turbine.aot.support.procedural import exported_program
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.export import ExportedProgram
@@ -20,6 +21,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 
+#: Turbine makes a global of any constant with over 1,024 elements. A body must hold its own codebook.
+exported_program.INLINE_TENSOR_VOLUME_LIMIT = 4096
 #: Turbine calls `X.isinstance(value)` on these, which the MLIR bindings no longer have.
 LOST_ISINSTANCE = (
     "IntegerType",

@@ -19,7 +19,7 @@ from tank_runtime.files.gguf_header import MAGIC, TensorEntry, damaged, gguf_par
 
 from ...containers import unfinished
 from ...fields import Fields, read_start
-from ...formats import WeightFormat, ggml
+from ...formats import GGUF_BLOCKS, WeightFormat
 from ...formats.grouped import TILE
 from ...tensors import DTYPES, LazyTensor, TensorType
 from ..packed import Packed
@@ -51,10 +51,10 @@ class Stored:
 
     @property
     def stays_packed(self) -> bool:
-        return len(self.shape) == 2 and self.kind.name.lower() in ggml.BLOCKS
+        return len(self.shape) == 2 and self.kind.name.lower() in GGUF_BLOCKS
 
     def packed(self) -> Packed:
-        block = ggml.BLOCKS[self.kind.name.lower()]
+        block = GGUF_BLOCKS[self.kind.name.lower()]
 
         def raw(span: slice) -> Tensor:
             count = span.stop - span.start

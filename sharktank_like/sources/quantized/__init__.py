@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
+from tank_runtime.errors import SourceError
+
 from ...fields import Fields
-from . import awq, compressed_tensors, fbgemm, gptq, modelopt, mxfp4, plain, quark
-from .fp8_tensors import complete, take_quantized
+from ...tensors import FP8, LazyTensor
+from ..packed import Packed
+from . import auto_round, awq, bitsandbytes, compressed_tensors, fbgemm, gptq, modelopt, mxfp4, plain, quark
+from .fp8_tensors import take_fp8, take_kv_scales
+from .mixed_experts import unify_experts
 from .packing import drop_empty_biases, take_packed
 from .scheme import Scheme
 
 _METHODS = {
+    "auto-round": auto_round.read,
     "awq": awq.read,
+    "bitsandbytes": bitsandbytes.read,
     "compressed-tensors": compressed_tensors.read,
     "fbgemm_fp8": fbgemm.read,
     "fp8": plain.read,
     "gptq": gptq.read,
+    "intel/auto-round": auto_round.read,
     "modelopt": modelopt.read,
     "mxfp4": mxfp4.read,
     "quark": quark.read,
@@ -53,4 +62,18 @@ def _read(table: Fields, method: str) -> Scheme:
     return _METHODS[method.lower()](table)
 
 
-__all__ = ["SETTINGS_FILES", "complete", "drop_empty_biases", "read_scheme", "take_packed", "take_quantized"]
+def require_quantized(tensors: Iterable[LazyTensor], scheme: Scheme, where: str) -> None:
+    """Any module may have been left wide, but not all. `take_packed` must have seen the tensors."""
+    if any(isinstance(each, Packed) or (scheme.fp8 and each.type.dtype in FP8) for each in tensors):
+        return
+    if scheme.packings:
+        codes, dtype = scheme.packings[0].codes
+        raise SourceError(f"{where}: the config calls for {codes} tensors in {dtype}, and there are none.")
+    if scheme.fp8:
+        raise SourceError(f"{where}: the config says fp8, but no weight is. Check that they belong together.")
+
+
+__all__ = [
+    "SETTINGS_FILES", "Scheme", "drop_empty_biases", "read_scheme", "require_quantized", "take_fp8",
+    "take_kv_scales", "take_packed", "unify_experts",
+]  # fmt: skip

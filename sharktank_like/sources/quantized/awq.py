@@ -16,14 +16,15 @@ from .scheme import Scheme, choice, read_group
 
 
 @dataclass(frozen=True)
-class _Awq(Packing):
+class Awq(Packing):
     group: int
     codes = ("qweight", "i32")
 
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        rows, columns = module[self.codes[0]].type.shape[:2]
         return 8 * columns, rows
 
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         groups = -(-inputs // self.group)
         return {"qzeros": ((groups, outputs // 8), ("i32",)), "scales": ((groups, outputs), UNQUANTIZED)}
 
@@ -50,5 +51,5 @@ def read(table: Fields) -> Scheme:
     if table.get("backend", str, "").lower() == "llm-awq":
         raise table.error("backend", "is 'llm-awq', whose layout is not supported")
     return Scheme.packed(
-        _Awq(read_group(table, "group_size" if "q_group_size" not in table else "q_group_size"))
+        Awq(read_group(table, "group_size" if "q_group_size" not in table else "q_group_size"))
     )

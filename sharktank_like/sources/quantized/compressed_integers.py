@@ -29,10 +29,11 @@ class Integers(Packing):
     def codes(self) -> tuple[str, str]:
         return ("weight_packed", "i32") if self.in_words else ("weight", "I8")
 
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        rows, columns = module[self.codes[0]].type.shape[:2]
         return rows, columns * 32 // self.bits if self.in_words else columns
 
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         rows, groups = 1 if self.per_tensor else outputs, -(-inputs // self.group)
         expected: Expected = {"weight_scale": ((rows, groups), UNQUANTIZED)}
         zeros = module.get("weight_zero_point")
@@ -47,11 +48,17 @@ class Integers(Packing):
             expected["weight_g_idx"] = ((inputs,), ("i32",))
         return expected
 
-    def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
+    def problem(self, module: Module, shape: tuple[int, int]) -> str | None:
         if self.in_words and (stated := module["weight_shape"].load().flatten().tolist()) != list(shape):
-            raise SourceError(
-                f"{where}.weight_shape is {stated}, but its {self.bits}-bit codes are {list(shape)}."
-            )
+            return f"weight_shape is {stated}, but its {self.bits}-bit codes are {list(shape)}"
+        return None
+
+    @property
+    def generality(self) -> int:
+        """Bytes hold the same values whatever their bits, and zero points that are zero change nothing."""
+        return (0 if self.in_words else 2 * self.bits) + (not self.symmetric)
+
+    def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed:
         groups = -(-shape[1] // self.group)
 
         def unsigned(values: Tensor) -> Tensor:

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from ...fields import Fields
+from ...formats import integers
 from ...formats.grouped import WHOLE_ROW
 from .compressed_integers import Integers
-from .fp4 import Fp4
-from .scheme import Scheme, choice, combine, read_block, read_group, refuse
+from .fp4 import BY_GROUP
+from .scheme import MXFP8, Scheme, choice, combine, read_block, read_group, refuse
 
 _SCALINGS = {"tensor": "tensor", "channel": "row", "block": "block"}
 _FORMATS = (
     *("float-quantized", "naive-quantized", "mixed-precision", "int-quantized", "pack-quantized"),
-    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
 )
-#: The two formats of 4-bit floats are told apart by the size of their groups.
-_FP4 = {16: Fp4("nvfp4", "weight_packed", "weight_global_scale", True), 32: Fp4("mxfp4", "weight_packed")}
 #: A group may be just a list of targets under one of these names.
 _PRESETS = {
     "FP8": Scheme.of("tensor", "static"),
@@ -23,8 +22,9 @@ _PRESETS = {
     "W4A16": Scheme.packed(Integers(4, 128, symmetric=True, in_words=True)),
     "W4A16_ASYM": Scheme.packed(Integers(4, 128, symmetric=False, in_words=True)),
     "W8A8": Scheme.packed(Integers(8, WHOLE_ROW, symmetric=True, in_words=False)),
-    **dict.fromkeys(("NVFP4", "NVFP4A16"), Scheme.packed(_FP4[16])),
-    **dict.fromkeys(("MXFP4", "MXFP4A16"), Scheme.packed(_FP4[32])),
+    **dict.fromkeys(("NVFP4", "NVFP4A16"), Scheme.packed(BY_GROUP[16])),
+    **dict.fromkeys(("MXFP4", "MXFP4A16"), Scheme.packed(BY_GROUP[32])),
+    **dict.fromkeys(("MXFP8", "MXFP8A16"), MXFP8),
 }
 
 
@@ -39,7 +39,7 @@ def read(table: Fields) -> Scheme:
     schemes = [_group(groups, name) for name in groups.values]
     if schemes:
         choice(table, "format", _FORMATS)
-    return combine(schemes, table, "config_groups")
+    return combine(schemes)
 
 
 def _group(groups: Fields, name: str) -> Scheme:
@@ -53,12 +53,15 @@ def _group(groups: Fields, name: str) -> Scheme:
     weights = group.table("weights")
     choice(weights, "dynamic", [False], False)
     implied = {0: "tensor", -1: "channel"}.get(weights.get("group_size", int, 0), "group")
-    kind, bits = choice(weights, "type", ["int", "float"], "int"), choice(weights, "num_bits", [4, 8], 8)
+    kind = choice(weights, "type", ["int", "float"], "int")
+    bits = choice(weights, "num_bits", integers.BITS if kind == "int" else [4, 8], 8)
     if kind == "int":
         return _integers(weights, bits, choice(weights, "strategy", ["tensor", "channel", "group"], implied))
     choice(weights, "symmetric", [True], True)
     if bits == 4:
-        return Scheme.packed(_FP4[choice(weights, "group_size", _FP4)])
+        return Scheme.packed(BY_GROUP[choice(weights, "group_size", BY_GROUP)])
+    if weights.get("group_size", int, 0) == 32 and "uint8" in weights.get("scale_dtype", str, ""):
+        return MXFP8
     scaling = _SCALINGS[choice(weights, "strategy", _SCALINGS, implied)]
     block = read_block(weights, "block_structure") if scaling == "block" else None
     if "input_activations" not in group:

@@ -27,10 +27,11 @@ class Fp4(Packing):
     def codes(self) -> tuple[str, str]:
         return self.codes_name, "u8"
 
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        rows, columns = module[self.codes[0]].type.shape[:2]
         return rows, 2 * columns
 
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         shape = (outputs, inputs // GROUPED[self.storage].group)
         if not self.outer_name:
             return {"weight_scale": (shape, ("u8",))}
@@ -49,3 +50,7 @@ class Fp4(Packing):
             return fields_of(module[self.codes_name].load(), 4)
 
         return whole_matrix(shape, self.storage, GROUPED[self.storage].group, codes, factors, where)
+
+
+#: These are compressed-tensors' two formats of 4-bit floats, by the size of their groups.
+BY_GROUP = {16: Fp4("nvfp4", "weight_packed", "weight_global_scale", True), 32: Fp4("mxfp4", "weight_packed")}

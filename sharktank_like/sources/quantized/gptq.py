@@ -18,7 +18,7 @@ from .scheme import Scheme, choice, read_group, refuse
 
 
 @dataclass(frozen=True)
-class _Gptq(Packing):
+class Gptq(Packing):
     bits: int
     group: int
     #: "gptq" stores each zero point less one, and "gptq_v2" as it is.
@@ -27,10 +27,11 @@ class _Gptq(Packing):
     shuffles: bool
     codes = ("qweight", "i32")
 
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        rows, columns = module[self.codes[0]].type.shape[:2]
         return columns, rows * 32 // self.bits
 
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         groups, words = -(-inputs // self.group), -(-outputs * self.bits // 32)
         expected: Expected = {
             "qzeros": ((groups, words), ("i32",)),
@@ -84,5 +85,5 @@ def read(table: Fields) -> Scheme:
     symmetric = all(each.get("sym", bool, False) for each in variants)
     shuffles = all(each.get("desc_act", bool, False) for each in variants)
     shuffles &= not table.get("static_groups", bool, False)
-    sizes = [(choice(each, "bits", [4, 8]), read_group(each, "group_size")) for each in variants]
-    return Scheme.packed(*(_Gptq(bits, group, convention, symmetric, shuffles) for bits, group in sizes))
+    sizes = [(choice(each, "bits", integers.BITS), read_group(each, "group_size")) for each in variants]
+    return Scheme.packed(*(Gptq(bits, group, convention, symmetric, shuffles) for bits, group in sizes))

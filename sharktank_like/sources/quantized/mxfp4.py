@@ -17,10 +17,11 @@ class _Blocks(Packing):
     codes = ("blocks", "u8")
     rank = 3
 
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        rows, columns = module[self.codes[0]].type.shape[:2]
         return rows, columns * CHUNK
 
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         groups = inputs // CHUNK
         return {"blocks": ((outputs, groups, CHUNK // 2), ("u8",)), "scales": ((outputs, groups), ("u8",))}
 

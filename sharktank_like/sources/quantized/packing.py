@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -22,6 +24,8 @@ from ..packed import Packed
 _LOG = logging.getLogger(__name__)
 #: A module's tensors are keyed by the suffix of their names.
 Module = dict[str, LazyTensor]
+#: bitsandbytes names its tensors as parts of `weight`.
+_PARTS = re.compile(r"(.*?)\.(weight\..+|[^.]+)", re.DOTALL)
 _INPUT_TENSORS = ("input_scale", "input_zero_point", "input_global_scale")
 
 
@@ -36,13 +40,22 @@ class Packing(ABC):
     def codes(self) -> tuple[str, str]:
         """The name and the dtype of the tensor of codes."""
 
-    @abstractmethod
-    def shape(self, rows: int, columns: int, *more: int) -> tuple[int, int]:
-        """Returns the shape of the matrix, given the shape of its codes."""
+    @property
+    def generality(self) -> int:
+        """Of the packings that fit a module and read the same tensors, the most general one is used."""
+        return 0
 
     @abstractmethod
-    def expected(self, module: Module, outputs: int, inputs: int) -> Expected:
+    def shape(self, module: Module, where: str) -> tuple[int, int]:
+        """Returns the shape of the matrix, if the module has this packing."""
+
+    @abstractmethod
+    def expected(self, module: Module, outputs: int, inputs: int, where: str) -> Expected:
         """Lists the other tensors that it reads. `module` tells which of the optional ones are there."""
+
+    def problem(self, module: Module, shape: tuple[int, int]) -> str | None:
+        """Says why a module that has the expected tensors is not of this packing, if it is not."""
+        return None
 
     @abstractmethod
     def read(self, module: Module, shape: tuple[int, int], where: str) -> Packed: ...
@@ -52,7 +65,8 @@ def take_packed(found: dict[str, LazyTensor], packings: Sequence[Packing], where
     """Replaces packed modules in `found`. A tensor that no packing reads stays for the caller to report."""
     modules: dict[str, Module] = {}
     for name, tensor in found.items():
-        modules.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
+        if match := _PARTS.fullmatch(name):
+            modules.setdefault(match[1], {})[match[2]] = tensor
     unused = 0
     for name, module in modules.items():
         kinds = {(key, t.type.dtype, len(t.type.shape)) for key, t in module.items()}
@@ -63,9 +77,6 @@ def take_packed(found: dict[str, LazyTensor], packings: Sequence[Packing], where
             unused += sum(found.pop(f"{name}.{key}", None) is not None for key in _INPUT_TENSORS)
             if found.setdefault(name + WEIGHT, matrix) is not matrix:
                 raise SourceError(f"{where}: {name} has both packed and plain weights.")
-    if packings and not any(isinstance(tensor, Packed) for tensor in found.values()):
-        codes, dtype = packings[0].codes
-        raise SourceError(f"{where}: the config calls for {codes} tensors in {dtype}, and there are none.")
     if unused:
         _LOG.warning(
             "%s: tank rounds activations more finely, and leaves out %d input scales.", where, unused
@@ -80,24 +91,25 @@ def drop_empty_biases(found: dict[str, LazyTensor], wanted: Collection[str]) -> 
 
 
 def _read(module: Module, packings: Sequence[Packing], where: str) -> tuple[Packed, list[str]]:
-    fitting, problems = {}, []
+    fitting, problems = collections.defaultdict(list), []
     for packing in packings:
-        shape = packing.shape(*module[packing.codes[0]].type.shape)
-        expected = packing.expected(module, *shape)
-        if problem := _mismatch(module, expected):
+        shape = packing.shape(module, where)
+        expected = packing.expected(module, *shape, where)
+        if problem := _mismatch(module, expected) or packing.problem(module, shape):
             problems.append(problem)
-        elif not min(shape) or shape[1] % CHUNK:
+        elif min(shape) < 1 or shape[1] % CHUNK:
             raise SourceError(
                 f"{where} is {list(shape)}. Packed rows must hold a multiple of {CHUNK} inputs."
             )
         else:
-            matrix = packing.read(module, shape, where)
-            fitting[shape, matrix.form] = matrix, list({packing.codes[0], *expected})
+            used = list({packing.codes[0], *expected})
+            fitting[len(used), packing.generality].append((packing, shape, used))
     if not fitting:
         raise SourceError(f"{where}.{problems[0]}. Check that the config belongs to the weights.")
-    if len(fitting) > 1:
+    best = [(packing.read(module, shape, where), used) for packing, shape, used in fitting[max(fitting)]]
+    if len({(matrix.type, matrix.form) for matrix, _ in best}) > 1:
         raise SourceError(f"{where} fits several of the config's schemes, so its layout is ambiguous.")
-    return fitting.popitem()[1]
+    return best[0]
 
 
 def _mismatch(module: Module, expected: Expected) -> str | None:
@@ -114,8 +126,13 @@ def squeezed(shape: tuple[int, ...]) -> list[int]:
 
 
 def fields_of(words: Tensor, bits: int) -> Tensor:
-    """Splits each row's words into their bit fields, from the low bits up."""
-    return split_bytes(words.contiguous().flatten().view(torch.uint8), bits).view(len(words), -1)
+    """Splits each row's words into their bit fields, from the low bits up. A field may span two words."""
+    raw = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    if 8 % bits == 0:
+        return split_bytes(raw, bits)
+    starts = torch.arange(0, 8 * raw.shape[1] - bits + 1, bits)
+    low, high = (raw.index_select(1, (at // 8)).short() for at in (starts, starts + bits - 1))
+    return ((low | high << 8) >> (starts % 8).short() & 2**bits - 1).to(torch.uint8)
 
 
 def whole_matrix(

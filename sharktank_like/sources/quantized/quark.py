@@ -23,7 +23,7 @@ def read(table: Fields) -> Scheme:
             choice(outputs, "qscheme", ["per_tensor"])
             choice(outputs, "is_dynamic", [False], False)
     schemes = [_layer(layer) for layer in layers if "weight" in layer or "input_tensors" in layer]
-    return combine(schemes, table, "layer_quant_config")
+    return combine(schemes)
 
 
 def _layer(layer: Fields) -> Scheme:

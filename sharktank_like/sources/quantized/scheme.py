@@ -7,46 +7,37 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...fields import Fields
-from ...formats import is_group
+from ...formats import WeightFormat, is_group
 from ...formats.grouped import WHOLE_ROW
 from .packing import Packing
 
 
 @dataclass(frozen=True)
 class Scheme:
-    #: One scale of fp8 weights may cover a "tensor", "row" or "block".
-    scalings: frozenset[str]
-    #: A linear's input may be "wide" (not rounded), or have a "dynamic" or a "static" scale.
-    activations: frozenset[str]
-    block: tuple[int, int] | None = None
+    #: fp8 weights may be in any of these formats, whose storage "fp8" stands for fn or fnuz.
+    fp8: tuple[WeightFormat, ...] = ()
     #: Integer and 4-bit weights may be stored in any of these ways.
     packings: tuple[Packing, ...] = ()
+    #: Whether its KV scales, if it has any, were made for an fp8 cache.
+    kv_in_fp8: bool = True
 
     @staticmethod
     def packed(*packings: Packing) -> Scheme:
-        return Scheme(frozenset(), frozenset(), None, packings)
+        return Scheme(packings=packings)
 
     @staticmethod
     def of(scaling: str, activations: str, block: tuple[int, int] | None = None) -> Scheme:
-        return Scheme(frozenset([scaling]), frozenset([activations]), block)
-
-    @property
-    def unscaled_activations(self) -> str:
-        """Tells how a linear that has no input scale rounds its input."""
-        return "dynamic" if "dynamic" in self.activations else "wide"
+        return Scheme((WeightFormat("fp8", scaling, block, activations),))
 
 
-def combine(schemes: Sequence[Scheme], table: Fields, key: str) -> Scheme:
-    """Joins `schemes`, which the setting `key` lists, into one that allows whatever any of them does."""
-    activations = frozenset(mode for scheme in schemes for mode in scheme.activations)
-    blocks = {scheme.block for scheme in schemes if scheme.block}
-    if {"wide", "dynamic"} <= activations:
-        raise table.error(key, "mixes weight-only and dynamic fp8 linears, which is not supported")
-    if len(blocks) > 1:
-        raise table.error(key, "has blocks of several sizes, which is not supported")
-    scalings = frozenset(scaling for scheme in schemes for scaling in scheme.scalings)
-    packings = tuple(packing for scheme in schemes for packing in scheme.packings)
-    return Scheme(scalings, activations, next(iter(blocks), None), packings)
+#: MXFP8 has a power of two for each 32 inputs of a row. tank does not round its activations.
+MXFP8 = Scheme.of("block", "wide", (1, 32))
+
+
+def combine(schemes: Sequence[Scheme]) -> Scheme:
+    """Joins `schemes` into one that allows whatever any of them does."""
+    fp8 = dict.fromkeys(form for scheme in schemes for form in scheme.fp8)
+    return Scheme(tuple(fp8), tuple(dict.fromkeys(each for scheme in schemes for each in scheme.packings)))
 
 
 def choice(table: Fields, key: str, supported: Collection[Any], *default: Any) -> Any:

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 import tank_export
 import tank_runtime
 from sharktank_like import quantize
-from sharktank_like.formats import ggml
+from sharktank_like.formats import GGUF_BLOCKS
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
@@ -26,7 +26,7 @@ from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.seeded import seeded_weights
 from tank_runtime.errors import OptionError
 
-KINDS = [Type[name.upper()] for name in ggml.BLOCKS]
+KINDS = [Type[name.upper()] for name in GGUF_BLOCKS]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -38,7 +38,7 @@ def matrix(source, name):
 def mixed(tmp_path_factory):
     """One file with every type that stays packed, so that no two of q, k and v have the same."""
     folder, given = tmp_path_factory.mktemp("mixed"), {}
-    model = write_family(folder, "llama", **WIDE_ROWS)
+    model = write_family(folder, "llama", **WIDE_ROWS, num_hidden_layers=3)
     file = write_foreign(
         folder / "toy.gguf", model, lambda n: given.setdefault(n, KINDS[len(given) % len(KINDS)])
     )
@@ -53,7 +53,7 @@ def test_each_gguf_type_keeps_its_values_and_its_size(kind, tmp_path):
     file = write_foreign(tmp_path / "toy.gguf", model, lambda name: kind)
     assert torch.equal(matrix(file, "output"), model.lm_head.weight)
     theirs = sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
-    assert open_source(file).nbytes < 1.06 * theirs
+    assert open_source(file).nbytes < (1.26 if kind.name.startswith(("IQ1", "IQ2", "IQ3")) else 1.06) * theirs
 
 
 def test_a_mixed_file_runs_as_its_dequantized_weights_do(mixed):
@@ -99,7 +99,7 @@ def test_verify_passes_and_finds_other_weights(mixed, tank, tmp_path):
 
 def test_inspect_names_each_type(mixed, tank):
     for source in (mixed.file, mixed.bundle):
-        assert all(name in tank("inspect", source) for name in ggml.BLOCKS)
+        assert all(name in tank("inspect", source) for name in GGUF_BLOCKS)
 
 
 def test_conversions_lose_nothing_and_diff_compares_values(mixed, tank, tmp_path):

@@ -71,13 +71,13 @@ def test_each_family(case, tmp_path):
         assert_same_logits(file, model, TOKENS[:ORIGINAL])
 
 
-@pytest.mark.parametrize("kind", [Type.F16, Type.IQ3_S, Type.Q4_K])
+@pytest.mark.parametrize("kind", [Type.F16, Type.TQ2_0, Type.IQ2_S, Type.Q4_K])
 def test_gate_and_up_in_one_stack_of_any_type(kind, tmp_path):
     model = write_family(tmp_path, "gemma4_text", hidden_size=256)
     file = write_foreign(tmp_path / "toy.gguf", model, lambda name: kind if "gate_up" in name else Type.F32)
     assert_same_logits(file, model)
     stack = open_source(file, widen_to="f32").weight_format("blk.0.ffn_up_exps").storage
-    assert stack == {Type.IQ3_S: "f32"}.get(kind, kind.name.lower())
+    assert stack == {Type.TQ2_0: "f32"}.get(kind, kind.name.lower())
 
 
 def test_gemma_4s_spare_tensors_and_wrong_settings(tmp_path, caplog):
@@ -129,7 +129,7 @@ def test_the_latents_expansion_in_two_parts_and_a_nextn_layer(tmp_path, caplog):
 
 def test_mixed_types_are_each_read_by_their_own(tmp_path, caplog):
     def kind_of(name):
-        own = {"attn_q": Type.Q4_K, "attn_v": Type.IQ3_S, "ffn_up": Type.BF16}.get(name.split(".")[-2])
+        own = {"attn_q": Type.Q4_K, "attn_v": Type.TQ2_0, "ffn_up": Type.BF16}.get(name.split(".")[-2])
         return Type.Q8_0 if name.startswith("blk.1") else own or Type.F16
 
     model = write_family(tmp_path, "llama", **WIDE_ROWS)
@@ -138,8 +138,8 @@ def test_mixed_types_are_each_read_by_their_own(tmp_path, caplog):
     default = open_source(tank_export.convert(file, tmp_path / "default.irpa"))
     assert default.dtype == default.tensors["blk.0.attn_v.weight"].type.dtype == "f16"
     assert {form.storage for form in default.formats.values()} == {"q4_k", "q8_0"}
-    assert "holds IQ3_S weights, for which tank has no kernels" in caplog.messages[-1]
-    assert "to f16: from 7.04kB to 32.8kB" in caplog.messages[-1]
+    assert "holds TQ2_0 weights, for which tank has no kernels" in caplog.messages[-1]
+    assert "to f16: from 4.22kB to 32.8kB" in caplog.messages[-1]
     error = eager.logits(Transformer(default), TOKENS) - reference_logits(model, TOKENS)
     assert error.abs().max() < 0.01
 

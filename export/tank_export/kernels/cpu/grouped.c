@@ -96,7 +96,8 @@ INLINE vi integer_dot(const vu codes[], const int32_t inputs[], int count) {
 INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
   vu codes[8];
   vf scales[HALVES], offsets[HALVES];
-  UNROLL for (int j = 0; j < 8; j++) codes[j] = quad(column, chunk, j) ^ (SIGNED_CODES ? 0x80808080 : 0);
+  chunk_quads(column, chunk, codes);
+  UNROLL for (int j = 0; j < 8; j++) codes[j] ^= SIGNED_CODES ? 0x80808080 : 0;
   UNROLL for (int h = 0; h < HALVES; h++) {
     struct factors f = factors_at(column, chunk * CHUNK + h * 16);
     scales[h] = f.scale;
@@ -137,9 +138,12 @@ INLINE void multiply(const struct slab *slab, const struct piece *pieces, long h
     vf held[TILE / W][HEIGHT] ALIGNED;
     UNROLL for (int v = 0; v < TILE / W; v++)
       for (long m = 0; m < height; m++) held[v][m] = 0;
-    for (long chunk = 0; chunk < CHUNKS; chunk++)
+    struct pipeline pipelines[TILE / W];
+    for (long chunk = -STAGES; chunk < CHUNKS; chunk++)
       UNROLL for (int v = 0; v < TILE / W; v++) {
         struct column column = column_at(slab->weight, slab->scale, (slab->first / TILE + tile) * TILE + v * W);
+        advance(&column, chunk, &pipelines[v]);
+        if (chunk < 0) continue;
         if (v == 0) prefetch(column, chunk);
         (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces + chunk * height, height, held[v]);
       }

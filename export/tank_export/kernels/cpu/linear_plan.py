@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from sharktank_like import ops
-from sharktank_like.formats import WeightFormat
+from sharktank_like.formats import Codebook, WeightFormat
 from sharktank_like.formats.grouped import CHUNK, ROLES, Run
 
 from ..index import ceil_div, round_up
@@ -32,11 +32,16 @@ def matrices(op: ops.Linear | ops.LoraDelta) -> dict[str, Any]:
 def groups(form: WeightFormat, inputs: int) -> dict[str, Any]:
     """The constants of decoders/grouped.h."""
     stored, absent = form.grouped, Run("none", 1, 0, 0)
-    runs = stored.runs(inputs, form.group)
+    runs, codebook = stored.runs(inputs, form.group), dict[str, Any](CODEBOOK_VECTOR=0)
+    if isinstance(stored, Codebook):
+        codebook = {"CODEBOOK_VECTOR": stored.vector, "INDEX_HIGH_BITS": stored.high_bits}
+        codebook |= {"SIGNED_ENTRIES": stored.signed, "ENTRIES": stored.entries()}
     return {f"{role.upper()}_RUN": runs.get(role, absent)[:3] for role in ROLES} | {
         "BITS": stored.bits, "LOW_BITS": stored.low_bits, "ZERO": stored.zero, "UNIT": stored.unit,
         "HAS_TABLE": bool(stored.table), "TABLE": stored.table or (0,), "LARGEST_CODE": stored.largest_code,
         "TILE_BYTES": stored.tile_bytes(inputs, form.group), "GROUP_SIZE": form.group,
+        "BYTE_TABLE": bool(stored.byte_table), "SPAN": stored.span, "SPAN_WORDS": stored.span_words,
+        **codebook,
     }  # fmt: skip
 
 

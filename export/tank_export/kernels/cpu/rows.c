@@ -28,9 +28,12 @@ INLINE void embedding(const struct arguments *a) {
 INLINE void grouped_embedding(const struct arguments *a) {
   long row = a->group_x, token = a->rows[row * ROW_FIELDS + TOKEN];
   struct column column = column_at(a->table, a->scale, token / W * W);
-  for (long chunk = 0; chunk < CHUNKS; chunk++) {
+  struct pipeline pipeline;
+  for (long chunk = -STAGES; chunk < CHUNKS; chunk++) {
     vf weights[CHUNK];
     float own[CHUNK];
+    advance(&column, chunk, &pipeline);
+    if (chunk < 0) continue;
     dequantize(column, chunk, weights);
     for (int i = 0; i < CHUNK; i++) own[i] = weights[i][token % W] * (float)MULTIPLIER;
     for (int i = 0; i < CHUNK; i += W) store(DTYPE, a->out, row * K + chunk * CHUNK + i, load(F32, own, i));

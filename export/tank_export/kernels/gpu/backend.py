@@ -21,6 +21,7 @@ from ...targets import Target
 from ...templates import render
 from ..parallel import compile_each
 from ..recorder import Backend, Executable, Function, Kernel, Operands, Recorder
+from .decoders import tables
 from .objects import argument_sizes, code_object, in_clusters, object_kind, triton_options, triton_target
 from .plans import PLANS
 from .tiles import Tiles
@@ -107,13 +108,19 @@ class GpuBackend(Backend):
         return "u8" if dtype in FP8 and not self.target.fp8_units else dtype
 
     def _compile_kernel(self, kernel: Kernel) -> CompiledKernel:
+        if storage := getattr(dict(kernel.constants).get("D"), "storage", None):
+            with tables.library(storage) as libraries:
+                return self._compile_with(kernel, extern_libs=libraries)
+        return self._compile_with(kernel)
+
+    def _compile_with(self, kernel: Kernel, **more_options: Any) -> CompiledKernel:
         function, (constants, options) = triton_function(kernel.source), split_constants(kernel)
         types = {name: f"*{_TYPES.get(self.pointee(d), self.pointee(d))}" for name, d in kernel.buffers}
         types |= dict.fromkeys(kernel.scalars, "i32")
         signature = {name: types.get(name, "constexpr") for name in function.arg_names}
         aligned = {(function.arg_names.index(name),): [["tt.divisibility", 16]] for name, _ in kernel.buffers}
         name, gpu = self.target.name, triton_target(self.target)
-        options |= triton_options(self.target)
+        options |= triton_options(self.target) | more_options
         source = _GluonSource if function.is_gluon() else _Source
         while True:
             try:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .decoders.grouped import factors, load, place, quads
+from .decoders.grouped import factors, level, load, place, quads
 from .linear import normed
 from .numbers import load_if
 from .rows import ROW_FIELDS, TOKEN
@@ -59,6 +59,19 @@ def _chunk_products(values, codes, scales, D: tl.constexpr):
 
 
 @triton.jit
+def _level_products(values, codes, scales, D: tl.constexpr):
+    """The same for levels that are floats, and so cannot be multiplied as integers."""
+    inputs, sums = _columns(values), tl.zeros(codes[0].shape, tl.float32)
+    for h in tl.static_range(2):
+        total = tl.zeros(codes[0].shape, tl.float32)
+        for t in tl.static_range(4):
+            for byte in tl.static_range(4):
+                total += level(codes[2 * t + h], byte, D) * inputs[16 * h + 2 * t + byte // 2 * 8 + byte % 2]
+        sums += scales[h][0] * total
+    return sums
+
+
+@triton.jit
 def row_products(
     inputs, norm, order, weight, scale, n,
     C: tl.constexpr, M: tl.constexpr, LOAD: tl.constexpr, D: tl.constexpr, EPS: tl.constexpr,
@@ -88,7 +101,11 @@ def row_products(
             if norm is not None:
                 squares += values * values
                 values *= load_if(norm + k, inside, K % BK == 0).to(tl.float32)
-            updated += ((sums + _chunk_products(values, codes, scales, D), squares),)
+            if D.storage is not None and D.codebook is None:
+                sums += _level_products(values, codes, scales, D)
+            else:
+                sums += _chunk_products(values, codes, scales, D)
+            updated += ((sums, squares),)
         totals = updated
     return [normed(tl.sum(each[0], 0), each[1], norm, K, EPS) for each in totals]
 

@@ -3,16 +3,16 @@
 #define CHUNK 32
 #define CHUNKS (K / CHUNK)
 #define HIGH_BITS (BITS - LOW_BITS)
-#define CHUNK_BYTES (BITS * TILE * 4)
+#define CHUNK_BYTES (SPAN_WORDS * TILE * 4 * CHUNK / SPAN)
 // The runs of a chunk that have scales of their own.
 #define HALVES (GROUP_SIZE < CHUNK ? 2 : 1)
-// The input of a chunk that a byte of a quad is for.
-#define INPUT_OF(quad, byte) ((quad) / 4 * 16 + (quad) % 4 * 2 + (byte) / 2 * 8 + (byte) % 2)
 
 typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
 
-// W rows of a matrix, from a multiple of W on.
-struct column { const char *codes, *factors; long lane; };
+// W rows of a matrix, from a multiple of W on. With a codebook, `advance` points `octets` at a chunk's codes.
+struct column { const char *codes, *factors; long lane; const vu *octets; };
+// What a codebook's decoder has made ahead of its use. Call `advance` for each chunk from `-STAGES` on.
+struct pipeline { vu pairs[4][2], octets[4][4]; } ALIGNED;
 // Where a factor is among a tile's bytes.
 struct run { int type; long span, start; };
 
@@ -41,6 +41,12 @@ INLINE struct factors factors_at(struct column column, long input) {
                           FACTOR(MINIMUM, 0) * FACTOR(OUTER_MINIMUM, 1)};
 }
 
+#if CODEBOOK_VECTOR
+#include "codebook.h"
+#else
+// The input of a chunk that a byte of a quad is for.
+#define INPUT_OF(quad, byte) ((quad) / 4 * 16 + (quad) % 4 * 2 + (byte) / 2 * 8 + (byte) % 2)
+
 // Quad `j` of a plane, moved up by `up` bits.
 INLINE vu plane(const char *words, int bits, int j, int up) {
   vu word = *(const vu *)(words + j % bits * TILE * 4);
@@ -48,27 +54,47 @@ INLINE vu plane(const char *words, int bits, int j, int up) {
   return (down >= 0 ? word >> down : word << -down) & (((1u << bits) - 1) << up) * 0x01010101u;
 }
 
-// Four unsigned codes in each lane.
-INLINE vu quad(struct column column, long chunk, int j) {
+#define STAGES 0
+INLINE void advance(struct column *column, long chunk, struct pipeline *own) {}
+
+INLINE void unpack_quads(struct column column, long chunk, vu quads[8]) {
   const char *words = column.codes + chunk * CHUNK_BYTES;
-  vu codes = plane(words, LOW_BITS, j, 0);
+  UNROLL for (int j = 0; j < 8; j++) {
+    quads[j] = plane(words, LOW_BITS, j, 0);
 #if HIGH_BITS
-  codes |= plane(words + LOW_BITS * TILE * 4, HIGH_BITS, j, LOW_BITS);
+    quads[j] |= plane(words + LOW_BITS * TILE * 4, HIGH_BITS, j, LOW_BITS);
 #endif
-#if HAS_TABLE
+  }
+}
+#endif
+
+// Four unsigned codes in each lane of each quad, which have been looked up if the table is of bytes.
+INLINE void chunk_quads(struct column column, long chunk, vu quads[8]) {
+  unpack_quads(column, chunk, quads);
+#if BYTE_TABLE
   static const uint8_t entries[16] = TABLE;
   bytes table;
   UNROLL for (int i = 0; i < 4 * W; i++) table[i] = entries[i % 16];
-  codes = (vu)X86(pshufb)(table, (bytes)codes);
+  UNROLL for (int j = 0; j < 8; j++) quads[j] = (vu)X86(pshufb)(table, (bytes)quads[j]);
 #endif
-  return codes;
+}
+
+// What the low byte of each lane stands for.
+INLINE vf level(vu codes) {
+#if HAS_TABLE && !BYTE_TABLE
+  static const float levels[16] = TABLE;
+  vf low = X86(permvarsf)(load(F32, levels, 0), (vi)codes);
+  return W == 16 ? low : pick((vi)(codes & 8) != 0, X86(permvarsf)(load(F32, levels, 16 - W), (vi)codes), low);
+#else
+  return convert((vi)(codes & 255), vf);
+#endif
 }
 
 INLINE void dequantize(struct column column, long chunk, vf weights[CHUNK]) {
+  vu quads[8];
+  chunk_quads(column, chunk, quads);
   UNROLL for (int j = 0; j < 8; j++) {
     struct factors f = factors_at(column, chunk * CHUNK + (HALVES > 1 ? j / 4 * 16 : 0));
-    vu codes = quad(column, chunk, j);
-    UNROLL for (int i = 0; i < 4; i++)
-      weights[INPUT_OF(j, i)] = (convert((vi)(codes >> 8 * i & 255), vf) - f.zero) * f.scale - f.minimum;
+    UNROLL for (int i = 0; i < 4; i++) weights[INPUT_OF(j, i)] = (level(quads[j] >> 8 * i) - f.zero) * f.scale - f.minimum;
   }
 }

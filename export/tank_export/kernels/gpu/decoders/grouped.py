@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from ..numbers import widen
+from .tables import look_up
 
 #: A factor's dtype, its span and its first byte.
 Run = tuple[str, int, int] | None
@@ -30,6 +31,10 @@ class Groups(NamedTuple):
     outer_minimum: Run
     #: Whether the decoder may use inline PTX.
     ptx: bool
+    #: The name of a format whose codebook or levels are in `tables.py`.
+    storage: str | None = None
+    #: A `Codebook` has these: its words for 256 inputs, `vector`, `high_bits` and `signed`.
+    codebook: tuple[int, int, int, bool] | None = None
     #: Whether the codes are to be read by `e2m1.py`, and not through the table.
     e2m1: bool = False
     #: The last three let kernels treat this as a `linear.Decoding`.
@@ -109,10 +114,41 @@ def _plane_word(words, t, BITS: tl.constexpr):
 
 
 @triton.jit
+def _octet(block, place, j: tl.constexpr, D: tl.constexpr):
+    """The codes of the inputs from `8 * j` on, in the chunk at `place` in a `Codebook`'s block."""
+    WORDS: tl.constexpr = 8 // D.codebook[1]
+    HIGH: tl.constexpr = D.codebook[2]
+    low = tl.load(block + (place * WORDS + j * WORDS // 4) * 16) >> (j * WORDS % 4 * 8)
+    index = low & 255
+    if HIGH > 0:
+        high = tl.load(block + (place * HIGH // 8 + (D.codebook[0] - HIGH)) * 16)
+        index |= ((high >> ((place * 4 + j) * HIGH % 32)) & (2**HIGH - 1)) << 8
+    octet = look_up(index, D.storage)
+    if WORDS == 2:
+        octet |= look_up((low >> 8) & 255, D.storage) << 16
+    if D.codebook[3]:
+        octet |= (tl.load(block + (place + 8 * WORDS) * 16) << j) & ~0x77777777
+    return octet
+
+
+@triton.jit
+def _word_from_codebook(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
+    """Makes the word that a plain 4-bit format would have: pair `t` of each of the chunk's octets."""
+    block = weight + n[0] * (K // 16 * D.codebook[0]) + (chunk // 8 * (D.codebook[0] * 16) + n[1])
+    word = 0
+    for j in tl.static_range(4):
+        pair = (_octet(block, chunk % 8, j, D) >> (t // 2 * 16 + t % 2 * 4)) & 0x0F0F
+        word = (pair << (j % 2 * 16 + j // 2 * 4)) | word
+    return word
+
+
+@triton.jit
 def fetch_words(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
     """The one or two words that hold the quads `t` and `4 + t` of a chunk of the rows `n`."""
     words = weight + n[0] * (K // 2 * D.bits) + (chunk * (D.bits * 16) + n[1])
-    if D.bits == 8:
+    if D.codebook is not None:
+        return (_word_from_codebook(weight, n, chunk, t, K, D),)
+    elif D.bits == 8:
         return tl.load(words + t * 16), tl.load(words + (t + 4) * 16)
     elif D.bits > D.low_bits:
         return _plane_word(words, t, D.low_bits), _plane_word(words + D.low_bits * 16, t, D.bits - D.low_bits)
@@ -190,10 +226,19 @@ def _code(quad, BYTE: tl.constexpr):
 
 
 @triton.jit
+def level(quad, BYTE: tl.constexpr, D: tl.constexpr):
+    """The value of one code, in a format whose levels are floats."""
+    return look_up((quad >> (8 * BYTE)) & 15, D.storage).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def quad_values(quad, step, zero, minimum, TYPE: tl.constexpr, D: tl.constexpr):
     """The weights of a quad, with two more axes: the place within a pair of neighbours, and the pair."""
     HALF: tl.constexpr = tl.float16 == TYPE
-    if D.ptx and (HALF or (tl.bfloat16 == TYPE and D.largest_code < 128 and D.fixed_zero < 128)):
+    if D.storage is not None and D.codebook is None:
+        a, b = (level(quad, 0, D) * step).to(TYPE), (level(quad, 1, D) * step).to(TYPE)
+        c, d = (level(quad, 2, D) * step).to(TYPE), (level(quad, 3, D) * step).to(TYPE)
+    elif D.ptx and (HALF or (tl.bfloat16 == TYPE and D.largest_code < 128 and D.fixed_zero < 128)):
         step = step.to(TYPE)
         a, b, c, d = tl.inline_asm_elementwise(
             _F16_PAIRS if HALF else _BF16_PAIRS,

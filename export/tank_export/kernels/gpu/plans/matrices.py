@@ -10,7 +10,7 @@ from typing import Any
 from triton import next_power_of_2
 
 from sharktank_like import ops
-from sharktank_like.formats import LARGEST, WeightFormat
+from sharktank_like.formats import LARGEST, Codebook, WeightFormat
 from sharktank_like.formats.grouped import ROLES
 from tank_runtime.errors import CompileError
 
@@ -37,12 +37,16 @@ def whole_row(width: int) -> dict[str, int]:
 def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
     stored = form.grouped
     runs = {role: run[:3] for role, run in stored.runs(inputs, form.group).items()}
-    return Groups(
+    groups = Groups(
         stored.bits, stored.low_bits, stored.zero, stored.unit,
-        struct.unpack("<4i", bytes(stored.table)) if stored.table else None, stored.largest_code,
+        struct.unpack("<4i", stored.byte_table) if stored.byte_table else None, stored.largest_code,
         stored.tile_bytes(inputs, form.group), form.group, ptx=ptx,
         **{role: runs.get(role) for role in ROLES},  # type: ignore[arg-type]
     )  # fmt: skip
+    if isinstance(stored, Codebook):
+        layout = stored.span_words, stored.vector, stored.high_bits, stored.signed
+        return groups._replace(storage=stored.name, codebook=layout)
+    return groups._replace(storage=stored.name) if stored.table and not stored.byte_table else groups
 
 
 def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
