@@ -95,12 +95,15 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
         def matmul(stage: Stage, x: Buffer) -> Buffer:
             linear, sharing = stage.linear, 1 if stage is down else routing.chosen
             choice, norm = experts.product(tiles, linear, height), t.norm if linear.norm else None
-            interleave, inputs = hopper.interleave(linear, choice), {"x": x}
+            interleave, inputs, few = hopper.interleave(linear, choice), {"x": x}, height <= 16
             if linear.format.reordered:
                 given = {"x": x, "norm": norm, "order": stage.operand(t, "order"), "ids": ids}
-                inputs, sharing = rounded_rows(linear, r, tiles, choices, interleave, sharing, **given), 1
+                inputs, sharing = (
+                    rounded_rows(linear, r, tiles, choices, interleave, few, sharing, **given),
+                    1,
+                )
             elif interleave or needs_rounding(linear):
-                inputs = rounded_rows(linear, r, tiles, x.shape[0], interleave, x=x, norm=norm)
+                inputs = rounded_rows(linear, r, tiles, x.shape[0], interleave, few, x=x, norm=norm)
             out = r.scratch(op.dtype, choices, linear.width)
             arguments = inputs | tables | stack(stage) | {"out": out}
             grid = [count * ceil_div(sum(linear.out_features), choice.tile["BN"])]
@@ -117,13 +120,13 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
 
         mix(matmul)
 
-    def few() -> None:
+    def one_by_one() -> None:
         if low_rank:
             mix(matvec)
         else:
             matvec(down, hidden_rows(matvec))
 
     heights = experts.heights(op)
-    r.when(experts.few_rows(op) + 1 - rows, few)
+    r.when(experts.few_rows(op) + 1 - rows, one_by_one)
     for above, limit in itertools.pairwise((experts.few_rows(op), *heights)):
         r.when(within(rows, above or 0, limit), partial(grouped, heights[limit]))

@@ -51,7 +51,7 @@ class _Launcher:
 
     def matmul(self, choice: Choice, above: int, limit: int | None) -> None:
         tile = choice.tile | {"SWAP": swaps(self.op, self.tiles.target, choice.tile)}
-        self._product("linear.matmul", tile, limit, self._inputs(self.op) | self.decoded | tile)
+        self._product("linear.matmul", tile, limit, self._inputs(self.op, limit) | self.decoded | tile)
 
     def widened(self, choice: Choice, above: int, limit: None) -> None:
         op, plain = self.op, replace(self.op, format=WeightFormat(self.op.dtype))
@@ -61,7 +61,7 @@ class _Launcher:
         grid = [ceil_div(span, _WIDENING_TILE["BK"]), ceil_div(self.outputs, _WIDENING_TILE["BN"])]
         self.r.launch("linear.widen_matrix", grid, **self.decoded, out=wide, N=self.outputs, **_WIDENING_TILE)
         decoder, product = decoding(plain, False), self.tiles.choices(plain)[None]
-        given = self._inputs(op) | {"weight": wide, "C": self.columns._replace(alternate=1)}
+        given = self._inputs(op, limit) | {"weight": wide, "C": self.columns._replace(alternate=1)}
         given |= {"M": decoder["M"]} if op.format.group else {"scale": self.t.scale0, "M": self.decoded["M"]}
         if product.kernel == "paired":
             hopper.launch_paired(plain, self.r, self.tiles, product, **self.finish | given)
@@ -73,21 +73,23 @@ class _Launcher:
     def few_rows(self, choice: Choice, above: int, limit: int | None) -> None:
         op = self.op.with_wide_inputs()
         arguments = (
-            self._inputs(op, hopper.interleave(op, choice)) | self.stored | hopper.constants(op, choice)
+            self._inputs(op, limit, hopper.interleave(op, choice))
+            | self.stored
+            | hopper.constants(op, choice)
         )
         self._product("hopper.products.linear", choice.tile, limit, arguments)
 
     many_rows = few_rows
 
     def blocks(self, choice: Choice, above: int, limit: None) -> None:
-        arguments: dict[str, Any] = self._inputs(self.op, many=True) | self.stored | self.finish
+        arguments: dict[str, Any] = self._inputs(self.op, limit) | self.stored | self.finish
         hopper.launch_blocks(self.op, self.r, self.tiles, choice, ceil_div(self.rows, 128), **arguments)
 
     def paired(self, choice: Choice, above: int, limit: int | None) -> None:
-        arguments: dict[str, Any] = self._inputs(self.op, many=True) | self.stored | self.finish
+        arguments: dict[str, Any] = self._inputs(self.op, limit) | self.stored | self.finish
         hopper.launch_paired(self.op, self.r, self.tiles, choice, **arguments, M=self.decoded["M"])
 
-    def _inputs(self, op: ops.Linear, interleave: Interleave = None, many: bool = False) -> dict[str, Buffer]:
+    def _inputs(self, op: ops.Linear, limit: int | None, interleave: Interleave = None) -> dict[str, Buffer]:
         if not (interleave or needs_rounding(op)):
             return {"x": self.t.x}
         given = {
@@ -95,7 +97,8 @@ class _Launcher:
             for name in ("x", "norm", "order", "input_scale")
             if name in op.inputs()
         }
-        return rounded_rows(op, self.r, self.tiles, self.rows, interleave, many=many, **given)
+        few = limit is not None and limit <= 256
+        return rounded_rows(op, self.r, self.tiles, self.rows, interleave, few, **given)
 
     def _product(self, source: str, tile: Tile, limit: int | None, arguments: dict[str, Any]) -> None:
         r, rows, splits, across = self.r, self.rows, tile["SPLITS"], ceil_div(self.outputs, tile["BN"])

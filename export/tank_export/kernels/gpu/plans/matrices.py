@@ -17,7 +17,6 @@ from tank_runtime.errors import CompileError
 from ...index import Size
 from ...recorder import Buffer, Function, Recorder, padded_matrices
 from ..decoders.grouped import Groups
-from ..hopper.low_bit import FEW_ROWS_ORDER
 from ..linear import Columns, Decoding, Matrix
 from ..tiles import Tiles, operand_dtype
 
@@ -87,8 +86,8 @@ def needs_rounding(op: ops.Linear) -> bool:
 
 
 def rounded_rows(
-    op: ops.Linear, r: Recorder, tiles: Tiles, rows: Size, interleave: Interleave, sharing: int = 1,
-    many: bool = False, **given: Buffer | None,
+    op: ops.Linear, r: Recorder, tiles: Tiles, rows: Size, interleave: Interleave, few: bool,
+    sharing: int = 1, **given: Buffer | None,
 ) -> dict[str, Buffer]:  # fmt: skip
     """Gives `x` as the tensor cores take it, and `x_scale` if it is fp8. `given` are the inputs."""
     width = -(-op.in_features // 128) * 128 if interleave else op.in_features
@@ -96,12 +95,11 @@ def rounded_rows(
     if op.format.activations != "wide":
         rounded["x_scale"] = r.scratch("f32", rows)
     sizes = whole_row(width)
-    if interleave == FEW_ROWS_ORDER:
-        # With few rows the time is one program's latency, which more warps shorten.
-        sizes["WARPS"] = min(16, 4 * sizes["WARPS"])
-    elif many:
-        # With `many` rows it is bandwidth, and small programs keep more of their loads in flight.
-        sizes["WARPS"] = min(sizes["WARPS"], max(4, sizes["BLOCK"] // 4096))
+    # With few rows the time is one program's latency, which more warps shorten. With many it is bandwidth,
+    # and small programs keep more of their loads in flight.
+    if tiles.target.wave_size == 32:
+        warps = sizes["WARPS"]
+        sizes["WARPS"] = min(16, 4 * warps) if few else min(warps, max(4, sizes["BLOCK"] // 4096))
     r.launch(
         "linear.round_rows", [rows], ("out", "out_scale"),
         **given, out=rounded["x"], out_scale=rounded.get("x_scale"),
