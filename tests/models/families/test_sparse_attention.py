@@ -32,6 +32,11 @@ def test_replies_with_preemption_and_from_the_prefix_cache(toy):
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
 
 
+def test_a_stage_for_each_layer_hands_on_the_picks(toy):
+    model = tank_runtime.load(toy.bundle, devices=["cpu"] * toy.model.config.num_hidden_layers)
+    assert (model.logits(LONG) == tank_runtime.load(toy.bundle).logits(LONG)).all()
+
+
 def test_the_cache_holds_the_indexers_keys_and_verify_passes(toy, tank):
     (pool,) = tank("inspect", toy.bundle, "--json")["pools"]
     assert pool["bytes_a_token"] == toy.model.config.num_hidden_layers * (32 + 8 + 32) * 4

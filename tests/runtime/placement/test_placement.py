@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from support.family_toys import TOYS, write_family
 from tank_export import plugin
 from tank_runtime.bundle.manifest import LanguageModel, Pool
 from tank_runtime.bundle.paging import divide_pages
@@ -159,3 +160,13 @@ def test_no_two_layers_of_a_stage_share_a_place_in_its_pages():
 def test_gemmas_pages_in_two_stages_are_hardly_larger():
     whole = windowed_model([i % 6 < 5 for i in range(34)])
     assert divide_pages(whole, [range(17), range(17, 34)])[0].page_bytes <= 1.06 * whole.page_bytes
+
+
+@pytest.mark.parametrize("family", TOYS)
+def test_every_family_divides_by_layer(family, tmp_path):
+    """Only the toys of Gemma 4 have no cut, as their later layers read the caches of the first two."""
+    write_family(tmp_path, family)
+    sections = (made := plugin.outline(str(tmp_path), {"target": "cpu"})).sections()
+    assert sections.cuts == (() if family.startswith("gemma4") else tuple(range(1, made.model.layers)))
+    (share,) = divide_pages(made.model, [range(sections.layers)])[1]
+    assert sorted(share.operands) == sorted((each.tensor, each.layer) for each in sections.states)
