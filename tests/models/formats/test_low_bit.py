@@ -27,6 +27,8 @@ from tank_runtime.device.seeded import seeded_weights
 from tank_runtime.errors import OptionError
 
 KINDS = [Type[name.upper()] for name in GGUF_BLOCKS]
+#: The types that differ only in their tables from one of these are left out of what is compiled.
+MIXED = [kind for kind in KINDS if kind.name not in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ3_S")]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
@@ -36,13 +38,13 @@ def matrix(source, name):
 
 @pytest.fixture(scope="module")
 def mixed(tmp_path_factory):
-    """One file with every type that stays packed, so that no two of q, k and v have the same."""
+    """One file with the types that stay packed, so that no two of q, k and v have the same."""
     folder, given = tmp_path_factory.mktemp("mixed"), {}
-    model = write_family(folder, "llama", **WIDE_ROWS, num_hidden_layers=3)
+    model = write_family(folder, "llama", **WIDE_ROWS)
     file = write_foreign(
-        folder / "toy.gguf", model, lambda n: given.setdefault(n, KINDS[len(given) % len(KINDS)])
+        folder / "toy.gguf", model, lambda n: given.setdefault(n, MIXED[len(given) % len(MIXED)])
     )
-    assert set(given.values()) == set(KINDS)
+    assert set(given.values()) == set(MIXED)
     bundle = tank_export.build(file, folder / "bundle", target="cpu", kv_dtype="f32")
     return SimpleNamespace(file=file, model=model, bundle=bundle, logits=reference_logits(model, TOKENS))
 
@@ -99,7 +101,7 @@ def test_verify_passes_and_finds_other_weights(mixed, tank, tmp_path):
 
 def test_inspect_names_each_type(mixed, tank):
     for source in (mixed.file, mixed.bundle):
-        assert all(name in tank("inspect", source) for name in GGUF_BLOCKS)
+        assert all(kind.name.lower() in tank("inspect", source) for kind in MIXED)
 
 
 def test_conversions_lose_nothing_and_diff_compares_values(mixed, tank, tmp_path):

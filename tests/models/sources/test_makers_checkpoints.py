@@ -1,9 +1,11 @@
 """Checkpoints that ModelOpt, AutoRound and bitsandbytes wrote, against the weights that they read back."""
 
 import copy
+import ctypes
 import functools
 import shutil
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -48,6 +50,7 @@ def made(tmp_path_factory):
         model.load_state_dict({key: (saved | weights)[key] for key in model.state_dict()})
         return folder / name, weights, model
 
+    get.original = folder / "original"
     return get
 
 
@@ -74,6 +77,26 @@ def test_a_bundle(made, name, bound, tmp_path):
     folder, _, model = made(name)
     bundle = tank_export.build(folder, tmp_path / "out", target="cpu", dtype="f32", max_seq_len=64)
     assert distance(tank_runtime.load(bundle).logits(TOKENS), reference_logits(model, TOKENS)) < bound
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_XXS"])
+def test_a_file_from_llama_cpps_quantizer(made, kind, tmp_path):
+    """Only the rows of `ffn_down` are long enough for these types."""
+    api = pytest.importorskip("llama_cpp")
+    wide = tank_export.convert(made.original, tmp_path / "wide.gguf", gguf_type="f16")
+    importance, shapes = (ctypes.c_float * 576)(*[1.0] * 576), open_source(wide).config.matrices()
+    entries = [
+        api.llama_model_imatrix_data(f"{n}.weight".encode(), importance, s[1]) for n, s in shapes.items()
+    ]
+    settings, file = api.llama_model_quantize_default_params(), tmp_path / "low.gguf"
+    settings.imatrix = (api.llama_model_imatrix_data * (len(entries) + 1))(*entries)
+    settings.ftype, settings.nthread = gguf.LlamaFileType[f"MOSTLY_{kind}"], 1
+    assert not api.llama_model_quantize(bytes(wide), bytes(file), ctypes.byref(settings))
+    checkpoint, name = open_source(file), "blk.1.ffn_down"
+    theirs = next(tensor for tensor in gguf.GGUFReader(file).tensors if tensor.name == f"{name}.weight")
+    assert checkpoint.formats[name].storage == kind.lower() and checkpoint.nbytes < 1.3 * file.stat().st_size
+    values = quantize.dequantize(checkpoint, "f32").tensors[f"{name}.weight"].load()
+    assert values.equal(torch.from_numpy(gguf.dequantize(theirs.data, theirs.tensor_type)))
 
 
 def state(text):
