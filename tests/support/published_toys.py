@@ -361,6 +361,7 @@ PUBLISHED["GLM-5.2"] = (
     | {
         "num_hidden_layers": 7,
         "index_topk_freq": 4,
+        "num_experts": 8,
         "index_skip_topk_offset": 3,
         "max_position_embeddings": 2**20,
     },

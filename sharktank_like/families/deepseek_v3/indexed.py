@@ -78,7 +78,10 @@ def _read(fields: Fields, architecture: str, defaults: Mapping[str, Any]) -> Ind
         raise fields.error("layer_types", "must say indexed_attention for each layer")
     if "q_lora_rank" in fields.nulls:
         raise fields.error("q_lora_rank", "is null, but the indexer reads that latent")
-    fields = fields.with_defaults(defaults).with_values({"layer_types": None})
+    # NVIDIA's copies give the number of experts under both of its names.
+    if fields.get("num_experts", int, experts := fields.get("n_routed_experts", int, 256)) != experts:
+        raise fields.error("num_experts", "contradicts n_routed_experts. Remove one of them")
+    fields = fields.with_defaults(defaults).with_values({"layer_types": None, "num_experts": None})
     own = {name: fields.get(key, int) for name, (key, *_) in _SETTINGS.items()}
     config = huggingface.read_shape(fields, Indexed, architecture, 0, defaults, own)
     return replace(

@@ -2,9 +2,11 @@
 
 import copy
 import json
+import shutil
 from types import SimpleNamespace
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 import tank_export
@@ -110,6 +112,47 @@ def test_groups_of_compressed_tensors(toy, tmp_path, first, second):
     assert formats["blk.0.attn_k"] == open_source(tmp_path / "other").formats["blk.0.attn_k"]
     assert "blk.0.attn_q" in formats and "blk.0.attn_v" not in formats
     assert_same_weights(tmp_path / "in", model)
+
+
+def _as_int8(weight):
+    scale = weight.abs().amax(1, keepdim=True) / 127
+    codes = (weight / scale).round().to(torch.int8)
+    return {"weight": codes, "weight_scale": scale}, codes * scale
+
+
+def _as_fp8(weight):
+    scale = weight.abs().amax(1, keepdim=True) / 448
+    codes = (weight / scale).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale": scale}, codes.float() * scale
+
+
+@pytest.mark.parametrize("family", ["phi3", "gemma4_text", "qwen3_next", "nemotron_h", "glm_moe_dsa"])
+def test_any_module_may_have_any_format(tmp_path, family):
+    """Routers, embeddings and heads too. Over the three rounds, each module is stored in each way."""
+    write_family(tmp_path / "wide", family)
+    saved = load_file(tmp_path / "wide/model.safetensors")
+    names = [
+        name for name, t in saved.items() if name.endswith(".weight") and t.ndim == 2 and t.shape[1] % 32 == 0
+    ]
+    groups = {
+        kind: {"weights": {"type": kind, "num_bits": 8, "strategy": "channel"}} for kind in ("int", "float")
+    }
+    for turn in range(3):
+        folder, stored, meant = shutil.copytree(tmp_path / "wide", tmp_path / str(turn)), {}, dict(saved)
+        for i, name in enumerate(names):
+            if store := (_as_int8, _as_fp8, None)[(i + turn) % 3]:
+                parts, meant[name] = store(saved[name])
+                stored |= {name.removesuffix("weight") + key: tensor for key, tensor in parts.items()}
+        edit(
+            folder,
+            saved | stored,
+            quant_method="compressed-tensors",
+            format="mixed-precision",
+            config_groups=groups,
+        )
+        save_file(meant, tmp_path / "wide/model.safetensors")
+        kept = tank_export.convert(folder, folder / "kept.irpa")
+        assert open_source(kept).formats and distance(ours(kept), ours(tmp_path / "wide")) < 1e-4
 
 
 def test_kv_scales_in_only_some_layers_are_left_out(toy, tmp_path, caplog):
