@@ -42,16 +42,17 @@ class Polled:
     """A `Future` for work that its device marks as done in host memory."""
 
     def __init__(self, has_arrived: Callable[[], bool], collect: Callable[[float], Any]) -> None:
-        self._has_arrived, self._collect, self._results = has_arrived, collect, list[Any]()
+        self._has_arrived, self._result = has_arrived, None
+        self._collect: Callable[[float], Any] | None = collect
 
     def done(self) -> bool:
         # Once the result is read, the mark may stand for later work.
-        return bool(self._results) or self._has_arrived()
+        return self._collect is None or self._has_arrived()
 
     def result(self) -> Any:
-        if not self._results:
-            self._results.append(self._collect(0))
-        return self._results[0]
+        if self._collect:
+            self._result, self._collect = self._collect(0), None
+        return self._result
 
 
 Pending = Future[Any] | Polled

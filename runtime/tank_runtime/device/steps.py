@@ -199,10 +199,11 @@ class RecordedSteps:
         def launch(late: Arrays) -> Collect:
             for name, array in late.items():
                 host[name][: len(array)] = array
-            number = self._program.device.submit(recording.commands)
+            device = self._program.device  # With `self` in it, `collect` would keep the memory until a GC.
+            number = device.submit(recording.commands)
 
             def collect(poll_seconds: float) -> Arrays:
-                self._program.device.wait(number, arrived, poll_seconds)
+                device.wait(number, arrived, poll_seconds)
                 return {name: host[name] for name in recording.wanted}
 
             self._receipts[key[0]], self._latest[key[0]] = (number, host["receipt"]), collect

@@ -1,6 +1,8 @@
 """A model in stages on the CPU gives what one device gives."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -101,6 +103,21 @@ def test_a_stage_that_fails_ends_its_requests_and_takes_new_ones(toy_bundle, who
         patch.setattr(model._session._earlier[0]._stage, "prepare", fail)
         model.generate(PROMPTS, 5)
     assert model.generate(PROMPTS, 5) == whole.generate(PROMPTS, 5)
+
+
+@pytest.mark.parametrize("devices", [None, TWO])
+def test_closing_frees_the_memory_at_once(toy_bundle, devices):
+    gc.disable()
+    try:
+        with tank_runtime.load(toy_bundle(), 20, devices=devices) as model:
+            model._session.steps.polls = True
+            model.generate(PROMPTS[:2], 3)
+            stages = [model._session, *(each._stage for each in getattr(model._session, "_earlier", ()))]
+            held = [weakref.ref(each) for stage in stages for each in (stage.program, stage.steps)]
+            del stages
+        assert not any(each() for each in held)
+    finally:
+        gc.enable()
 
 
 def test_the_command_line(toy_bundle, tank):
