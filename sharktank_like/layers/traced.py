@@ -5,13 +5,17 @@ A parameter file holds them, so it needs neither transformers nor the checkpoint
 
 from __future__ import annotations
 
+import collections
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from .. import ops
 from ..ops.plain_torch import Port
-from ..tensors import DTYPE_NAMES
+from ..tensors import DTYPE_NAMES, DTYPES, LazyTensor
 from .attention import attend, kv_cache
 from .base import Layer, MatrixTraits, PagedKv, Step
 from .context import ModelContext
@@ -125,6 +129,10 @@ class Compute(Layer):
         pairs = zip(self.parameters, self.op.inputs().values(), strict=True)
         return {name: kind.shape for name, kind in pairs if name}
 
+    def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
+        if len(self.parameters) != len(self.op.takes) or not _runs(self.op):
+            yield "the plain torch of a layer is damaged"
+
     def __call__(self, model: ModelContext, step: Step, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         read = iter(tensors)
         operands = [model.parameter(name) if name else next(read) for name in self.parameters]
@@ -213,6 +221,23 @@ class TracedNetwork(Network):
 
     def logits(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         return self.lm_head(model, step, x)
+
+
+@functools.cache
+def _runs(op: ops.PlainTorch) -> bool:
+    """Tries code that came from a file on tensors without data."""
+    try:
+        op = replace(op, gives=tuple(Port(port.shape, "f32") for port in op.gives))
+        rows = collections.defaultdict[str, int](lambda: 3)
+        op(
+            **{
+                n: torch.empty(t.sizes(rows), dtype=DTYPES[t.dtype], device="meta")
+                for n, t in op.inputs().items()
+            }
+        )
+    except Exception:
+        return False
+    return True
 
 
 def _no_step(x: Tensor) -> Step:

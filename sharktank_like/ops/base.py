@@ -75,6 +75,9 @@ class Op:
             return _operator(len(self.outputs()))(tensors, scalars, self.name, self.version, self.to_json())
         return self.reference(**operands)
 
+    def in_words(self) -> str:
+        return f"the op {self.name}"
+
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), separators=(",", ":"))
 

@@ -46,10 +46,9 @@ class PlainTorch(Op, name="plain_torch"):
     def outputs(self) -> dict[str, TensorType]:
         return {f"y{i}": TensorType(port.shape, port.dtype) for i, port in enumerate(self.gives)}
 
-    @property
-    def called(self) -> list[str]:
-        """The names of the ATen ops that it calls."""
-        return sorted({name.partition(".")[0] for name, *_ in _parsed(self.code)["calls"]} - {CONSTANT})
+    def in_words(self) -> str:
+        names = {name.partition(".")[0] for name, *_ in _parsed(self.code)["calls"]} - {CONSTANT}
+        return f"the plain torch that calls {', '.join(sorted(names))}"
 
     def reference(self, **operands: Tensor) -> Any:
         code, given = _parsed(self.code), [operands[name] for name in self.inputs()]

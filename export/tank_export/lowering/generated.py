@@ -13,7 +13,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from sharktank_like.ops import Op, PlainTorch
+from sharktank_like.ops import Op
 from sharktank_like.progress import progress
 from tank_runtime.errors import CompileError
 from tank_runtime.machine.hardware import cpu_count
@@ -110,8 +110,7 @@ def _compiled(op: Op, program: str, compile: Compile) -> str:
                 ["--compile-from=input" if updated else _TORCH, *_FLAGS],
             )
         except CompileError as error:
-            what = f"torch's {', '.join(op.called)}" if isinstance(op, PlainTorch) else f"the op {op.name}"
-            raise CompileError(f"IREE cannot compile a layer that calls {what}. {error}") from None
+            raise CompileError(f"IREE cannot compile {op.in_words()}. {error}") from None
         return (output / "hal.mlir").read_text(encoding="utf-8")
 
 

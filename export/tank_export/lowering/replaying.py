@@ -125,7 +125,7 @@ class Replay:
 
     def _refusal(self, what: str) -> CompileError:
         return CompileError(
-            f"IREE compiles the op {self._op.name} to code that needs the host during a step ({what}). "
+            f"IREE compiles {self._op.in_words()} to code that needs the host during a step ({what}). "
             "Its sizes must follow from those of its operands, and not from their values."
         )
 

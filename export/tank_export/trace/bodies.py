@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sharktank_like import ops
 from sharktank_like.ops.base import IMPORTED_AT
+from tank_runtime.errors import CompileError
 
 from ..disk import kernel_cache
 
@@ -21,7 +22,13 @@ def body_of(op: ops.Op) -> str:
         # Importing turbine and torch's tracer takes seconds, and a second build needs neither.
         from .linking import link, trace_body
 
-        return link({}, {op: trace_body(op)}).get_asm().encode()
+        try:
+            return link({}, {op: trace_body(op)}).get_asm().encode()
+        except Exception as error:
+            if not op.is_free_torch:
+                raise
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+            raise CompileError(f"Cannot export {op.in_words()}: {cause}") from error
 
     if code := _code(type(op).__module__):
         return kernel_cache.cached([op.name, str(op.version), op.to_json(), code], trace).decode()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import traceback
 import warnings
@@ -16,6 +17,12 @@ from torch import nn
 from tank_runtime.errors import SourceError, TankError
 
 from ..source import Source
+
+#: transformers would build any number of layers before tank's own limits apply.
+_LAYER_COUNTS, _MOST_LAYERS = (
+    ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"),
+    1024,
+)
 
 
 class Refusal(Exception):
@@ -58,6 +65,9 @@ def refusing(source: Source, model: nn.Module | None = None) -> Iterator[None]:
 def empty_model(source: Source) -> Any:
     """Returns the model in f32. Its parameters hold no data, and its buffers have their values."""
     fields, trusted = source.config, source.code.trusted
+    for table, key in itertools.product((fields, fields.table("text_config")), _LAYER_COUNTS):
+        if isinstance(count := table.values.get(key), int) and count > _MOST_LAYERS:
+            raise table.error(key, f"is {count}, and must be at most {_MOST_LAYERS}")
     with refusing(source):
         config = transformers.AutoConfig.from_pretrained(source.path, trust_remote_code=trusted)
         # The weights reach the model's code unquantized.

@@ -175,6 +175,8 @@ def test_a_model_from_transformers_batches_shares_prefixes_and_takes_adapters(tm
     tank("verify", bundle)
     compiled = tank_runtime.load(bundle, adapters={"lora": adapter.folder})
     np.testing.assert_allclose(compiled.logits(TOKENS, "lora"), adapter.logits, atol=1e-4)
+    staged = tank_runtime.load(bundle, devices=["cpu", "cpu"], layer_split=[1, 3])
+    np.testing.assert_allclose(staged.logits(TOKENS), compiled.logits(TOKENS), atol=1e-5)
     for prompts in ([TOKENS, TOKENS[:7]], [TOKENS[:35], TOKENS[3:]]):
         results = compiled.generate(prompts, 5, ignore_eos=True)
         assert [each.token_ids for each in results] == [greedy(model, prompt, 5) for prompt in prompts]

@@ -15,7 +15,7 @@ from sharktank_like.sources.opening import open_source
 from support.embedding_toys import write_modules
 from support.family_toys import SCALINGS
 from support.gguf_toys import write_foreign
-from support.toys import write_toy
+from support.toys import edit_config, write_toy
 from tank_export.building import build_cache
 from tank_runtime import load_tokenizer
 from tank_runtime.errors import SourceError
@@ -241,3 +241,15 @@ def test_a_plan_and_a_refusal_come_before_the_download(hub, sharded, tank, tmp_p
     fetched = names(tmp_path / "models--some--model")
     assert not [name for name in fetched if name.endswith((".safetensors", ".gguf"))]
     assert any(name.endswith("config.json") for name in fetched)
+
+
+def test_code_is_fetched_only_if_it_is_trusted(hub, tmp_path):
+    (hub.folder / "mine.py").write_text("from .helper import nothing\n")
+    (hub.folder / "helper.py").write_text("raise ValueError('it ran')\n")
+    edit_config(hub.folder, model_type="mine", auto_map={"AutoModelForCausalLM": "mine.Model"})
+    with pytest.raises(SourceError, match="--trust-remote-code"):
+        tank_export.convert(ID, tmp_path / "out.irpa")
+    assert not [name for name in hub.asked if name.endswith((".py", ".safetensors"))]
+    with pytest.raises(SourceError, match="transformers cannot build this mine model"):
+        tank_export.convert(ID, tmp_path / "out.irpa", trust_remote_code=True)
+    assert {name for name in hub.asked if name.endswith((".py", ".safetensors"))} == {"mine.py", "helper.py"}

@@ -1,5 +1,9 @@
 """Models that transformers defines, run eagerly. tests/export/trace/test_any_model.py compiles them."""
 
+import dataclasses
+import json
+import random
+import re
 import shutil
 
 import pytest
@@ -7,17 +11,19 @@ import torch
 
 import tank_export
 from benchmarks.any_model.toys import VOCAB, toy_model
+from sharktank_like.fields import Fields
 from sharktank_like.layers.traced import Compute
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.saved_config import read_saved_config
 from sharktank_like.sources.source import Code, Source
 from support.packed_toys import write_packed
 from support.published import LAYOUTS, publish
 from support.references import TOKENS, distance, ours
 from support.toys import edit_config, write_tokenizer
 from tank_export.building.plan import make_plan
-from tank_runtime.errors import OptionError, SourceError
+from tank_runtime.errors import OptionError, SourceError, TankError
 
 FEW = [3 + token % (VOCAB - 4) for token in TOKENS]
 OWN_CODE = """
@@ -88,6 +94,22 @@ def test_logits_survive_a_parameter_file(model_type, tmp_path):
     expected = saved(model_type, tmp_path / "toy")
     tank_export.convert(tmp_path / "toy", tmp_path / "toy.irpa", model_impl="transformers", target="cpu")
     torch.testing.assert_close(logits(open_source(tmp_path / "toy.irpa"), FEW), expected, atol=1e-4, rtol=0)
+
+
+def test_damaged_code_in_a_parameter_file_is_refused_or_opens(tmp_path):
+    saved("gpt2", tmp_path)
+    checkpoint, rng, outcomes = open_source(tmp_path), random.Random(0), set()
+    text = json.dumps(dataclasses.asdict(checkpoint.config))
+    spots = [match.start() for match in re.finditer(r"\w", text[: text.index("transformer.h.1")])]
+    for at in rng.sample(spots[200:], 60):
+        damaged = text[:at] + rng.choice("019xe") + text[at + 1 :]
+        try:
+            config = read_saved_config(Fields.from_json(damaged, "file"))
+            dataclasses.replace(checkpoint, config=config).check("file")
+            outcomes.add("opens")
+        except SourceError:
+            outcomes.add("refused")
+    assert outcomes == {"opens", "refused"}
 
 
 def test_a_table_of_positions_that_starts_late_ends_early(tmp_path):
@@ -180,6 +202,11 @@ def test_options_that_do_not_fit(tmp_path):
         make_plan("llama-3.2-1b", {"model_impl": "transformers"}, False)
     with pytest.raises(OptionError, match="no GGUF form"):
         tank_export.convert(tmp_path, tmp_path / "out.gguf")
+    with pytest.raises(TankError, match="transformers:gpt2"):
+        tank_export.convert(tmp_path, tmp_path / "out", format="hf")
+    edit_config(tmp_path, n_layer=10**12)
+    with pytest.raises(SourceError, match="n_layer is 1000000000000"):
+        open_source(tmp_path)
     edit_config(tmp_path, n_layer=3)
     with pytest.raises(SourceError, match=r"transformer\.h\.3\..* would not use"):
         open_source(tmp_path)
