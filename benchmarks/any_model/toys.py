@@ -33,6 +33,8 @@ SHAPE = {name: size for size, names in _SIZES for name in names.split()}
 _SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _OWN = {
     **dict.fromkeys(("gemma3n_text", "gemma4_text", "gemma4_unified_text"), _SHARING),
+    # Its vectors are divided by this range, which would magnify the toy's noise until f32 is too coarse.
+    "dory": {"initializer_range": 1.0, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     # Published models of these types have convolutions, and their default configs do not.
     **{name: {"layer_types": ["conv", "full_attention"] * 2} for name in ("lfm2", "lfm2_moe")},

@@ -139,6 +139,10 @@ class CacheStandIn(transformers.DynamicCache):
     def __init__(self, model: Any, length: Any) -> None:
         super().__init__(config=model.config)
         self.length = length
+        self.check(model)
+
+    def check(self, model: Any) -> None:
+        """A model may also add layers to its cache while it runs."""
         plain = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
         for layer, path in zip(self.layers, [*decoder_layers(model), *[""] * len(self.layers)], strict=False):
             if type(layer).__name__ not in plain:

@@ -86,8 +86,9 @@ def _record(model: Any, recording: Recording, arguments: tuple[str, ...]) -> Tra
     def one_token(token: Tensor, position: Tensor) -> Tensor:
         possible = {"position_ids": position.view(1, 1), "attention_mask": torch.ones(1, 1, dtype=torch.long)}
         given = {name: possible[name] for name in arguments}
-        given[cache_argument(model)] = CacheStandIn(model, position)
+        given[cache_argument(model)] = cache = CacheStandIn(model, position)
         recording.end_section("", model(input_ids=token.view(1, 1), use_cache=True, **given).logits)
+        cache.check(model)
         return token
 
     rows = tracer.input(ROWS, (tracer.sizes[ROWS], ROW_FIELDS), torch.int32)
