@@ -28,6 +28,8 @@ def open_source(
     """
     source = find_source(source)
     checkpoint = _read(source, widen_to)
+    if source.code.model_impl == "transformers" and not isinstance(checkpoint.config, TracedConfig):
+        raise OptionError(f"--model-impl transformers needs a checkpoint's folder, and {source} is not one.")
     checkpoint = dequantize(checkpoint, checkpoint.dtype, checkpoint.config.unquantized_matrices)
     return _with_theta(checkpoint, rope_theta, source)
 
@@ -35,8 +37,6 @@ def open_source(
 def _read(source: Source, widen_to: str | None) -> Checkpoint:
     if source.is_checkpoint_folder:
         return huggingface.read(source)
-    if source.code.model_impl == "transformers":
-        raise OptionError(f"--model-impl transformers needs a checkpoint's folder, and {source} is not one.")
     if preset.matches(path := source.path):
         return preset.read(path)
     if gguf.matches(path):
