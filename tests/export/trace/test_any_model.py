@@ -30,6 +30,8 @@ from tank_export.kernels import backend_for
 from tank_export.kernels.cpu import plans
 from tank_export.lowering.graph import read_entry_points
 from tank_export.targets import find_target
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device.weights import load_program
 from tank_runtime.errors import CompileError, OptionError, SourceError
 
 EXAMPLE = ROOT / "examples/gated_llama"
@@ -135,6 +137,10 @@ def test_ops_without_kernels_are_compiled_and_keep_the_cache_in_place(toy, tmp_p
     folder = with_sublayer(toy, tmp_path / "toy", last)
     monkeypatch.delitem(plans.PLANS, ops.Attention)
     bundle = tank_export.build(folder, tmp_path / "bundle", target="cpu", page_size=16, entry_points="step")
+    # A copy of the pool would need room in the workspace.
+    program, page = load_program(bundle, manifest := read_manifest(bundle)), manifest.model.tensors[0][0]
+    small, large = (program.call("step.workspace", 3, 5, 9, 3, n, page, 0).get_variant(0) for n in (10, 9999))
+    assert small == large
     got = sweep.bundle_logits(bundle, np.array([TOKENS] * 3))
     for each in got:
         np.testing.assert_allclose(each, ours(folder)[: len(each)], atol=1e-4)
