@@ -73,9 +73,15 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     x, places = x.transpose(dim, -1), torch.arange(x.shape[dim], dtype=torch.int32)
     keys = torch.where(x != x, torch.inf, x) * (1 if largest else -1)
     own, others = keys[..., None], keys[..., None, :]
-    ranks = torch.where((others > own) | ((others == own) & (places < places[:, None])), 1.0, 0.0).sum(-1)
+    # With the rows in it, the order of the places is computed and is not a large constant.
+    places = places + torch.zeros_like(x, dtype=torch.int32)
+    ranks = torch.where(
+        (others > own) | ((others == own) & (places[..., None, :] < places[..., None])), 1.0, 0.0
+    ).sum(-1)
     taken = ranks[..., None, :] == torch.arange(k, dtype=torch.float32)[:, None]
-    values, indices = (torch.where(taken, each, 0).sum(-1) for each in (x[..., None, :], places.float()))
+    values, indices = (
+        torch.where(taken, each, 0).sum(-1) for each in (x[..., None, :], places[..., None, :].float())
+    )
     return values.transpose(dim, -1), indices.long().transpose(dim, -1)
 
 

@@ -210,7 +210,8 @@ class _Reference:
 
     def _load(self, names: Sequence[str]) -> None:
         for name in names:
-            put(self.model, name, self.loads[name]().to(self.stored[name].dtype))
+            tensor = self.loads[name]().to(self.stored[name].dtype)
+            put(self.model, name, torch.nn.Parameter(tensor, requires_grad=False))
 
     def _unload(self, names: Sequence[str]) -> None:
         for name in names:

@@ -35,6 +35,7 @@ CASES = {
     "views": writes_through_views,
     "copy": writes_to_a_copy,
     "router": routes,
+    "many experts": lambda x: (x @ torch.linspace(-1, 1, 8 * 384).sin().view(8, 384)).round().topk(4)[0],
     "norm": lambda x: F.layer_norm(x.view(-1, 2, 4), (4,), torch.arange(4.0), torch.ones(4)).flatten(1),
     "chunks": lambda x: F.silu(x.chunk(3, 1)[0]) * x.unbind(1)[7][:, None],
     "across rows": lambda x: (x @ x.T).softmax(1) @ x + torch.arange(len(x), device=x.device)[:, None],
