@@ -56,11 +56,12 @@ def write_traced_preset(name, path):
 
 def build(name, folder, target):
     import tank_export
+    from tank_export.building.api import build_quickly
 
     folder.mkdir(parents=True, exist_ok=True)
     if name == "smollm2":
         for impl in ("tank", "transformers"):
-            tank_export.build(SMOLLM2, folder / impl, target=target, model_impl=impl)
+            build_quickly(SMOLLM2, folder / impl, target=target, model_impl=impl)
         return
     write_traced_preset(name, folder / "traced.toml")
     for impl, preset in (("tank", name), ("transformers", folder / "traced.toml")):

@@ -32,7 +32,9 @@ SHAPE = {name: size for size, names in _SIZES for name in names.split()}
 #: What some types need beyond that.
 _SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _OWN = {
-    **dict.fromkeys(("gemma3n_text", "gemma4_text", "gemma4_unified_text"), _SHARING),
+    "gemma3n_text": _SHARING,
+    # Their scores are not scaled, so with the default heads of 512 transformers' own f32 is off by 7e-5.
+    **dict.fromkeys(("gemma4_text", "gemma4_unified_text"), _SHARING | {"global_head_dim": 16}),
     # Its vectors are divided by this range, which would magnify the toy's noise until f32 is too coarse.
     "dory": {"initializer_range": 1.0, "n_input_layers": 1, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},

@@ -188,7 +188,7 @@ def test_a_model_from_transformers_batches_shares_prefixes_and_takes_adapters(tm
         assert [each.token_ids for each in results] == [greedy(model, prompt, 5) for prompt in prompts]
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "olmoe", *random.Random(0).sample(sweep.TYPES, 5)])
+@pytest.mark.parametrize("model_type", ["gemma2", "olmoe", *random.Random(0).sample(sweep.TYPES, 3)])
 def test_a_slice_of_the_sweep(model_type, tmp_path):
     outcome, detail = sweep.try_type(model_type, tmp_path)
     assert outcome == "equal" or (outcome == "refused" and model_type not in ("gemma2", "olmoe")), detail

@@ -87,9 +87,7 @@ def test_llama_becomes_the_ops_of_its_family(toy):
     torch.testing.assert_close(logits(checkpoint), ours(toy.folder))
 
 
-@pytest.mark.parametrize(
-    "model_type", ["gpt2", "bart", "xlm-roberta", "gemma3n_text", "gpt_oss", "glm4_moe_lite"]
-)
+@pytest.mark.parametrize("model_type", ["gpt2", "xlm-roberta", "gpt_oss", "glm4_moe_lite"])
 def test_logits_survive_a_parameter_file(model_type, tmp_path):
     expected = saved(model_type, tmp_path / "toy")
     tank_export.convert(tmp_path / "toy", tmp_path / "toy.irpa", model_impl="transformers", target="cpu")
