@@ -393,7 +393,7 @@ def write_published(folder, name):
     if model_type == "kimi_k25":  # transformers calls the layers blocks when it saves, and the makers do not.
         tensors = {name.replace("model.blocks.", "model.layers."): tensor for name, tensor in tensors.items()}
     if own.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"} or model_type == "qwen3_next":
-        tensors |= _mtp_head(tensors, model.config.get_text_config().num_hidden_layers, model_type)
+        tensors |= mtp_head(tensors, model.config.get_text_config().num_hidden_layers, model_type)
     if model_type == "gpt_oss":
         _pack_experts(tensors, model)
         saved["quantization_config"] = {"quant_method": "mxfp4"}
@@ -406,7 +406,7 @@ def write_published(folder, name):
     return model
 
 
-def _mtp_head(tensors, layers, model_type):
+def mtp_head(tensors, layers, model_type):
     """A head for multi-token prediction, whose block is a copy of the last layer."""
     if model_type == "nemotron_h":
         blocks = {f"backbone.layers.{layers - 2 + i}.": f"mtp.layers.{i}." for i in range(2)}

@@ -1,13 +1,17 @@
 """Compiled models whose indexer picks 11 keys of up to 250, against transformers."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
+import tank_export
 import tank_runtime
 from sharktank_like.sources.opening import open_source
 from support.adapters import write_adapter
-from support.family_toys import build_family, reference_logits, seeded_tokens, write_family
+from support.family_toys import reference_logits, seeded_tokens, write_family
+from support.published_toys import mtp_head
 from support.references import TOKENS, distance, greedy, ours
 from support.toys import edit_config
 from tank_runtime.errors import SourceError
@@ -20,7 +24,13 @@ LONG = seeded_tokens(250)
 
 @pytest.fixture(scope="module", params=["deepseek_v32", "glm_moe_dsa"])
 def toy(request, tmp_path_factory):
-    return build_family(tmp_path_factory.mktemp("sparse"), request.param)
+    folder = tmp_path_factory.mktemp("sparse")
+    model = write_family(folder, request.param)
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= mtp_head(tensors, model.config.num_hidden_layers, request.param)
+    save_file(tensors, folder / "model.safetensors")
+    bundle = tank_export.build(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
+    return SimpleNamespace(model=model, bundle=bundle)
 
 
 def test_replies_with_preemption_and_from_the_prefix_cache(toy):
@@ -35,6 +45,18 @@ def test_replies_with_preemption_and_from_the_prefix_cache(toy):
 def test_a_stage_for_each_layer_hands_on_the_picks(toy):
     model = tank_runtime.load(toy.bundle, devices=["cpu"] * toy.model.config.num_hidden_layers)
     assert (model.logits(LONG) == tank_runtime.load(toy.bundle).logits(LONG)).all()
+
+
+@pytest.mark.parametrize("kind", ["mtp", "ngram", "itself"])
+def test_replies_with_speculation(toy, kind):
+    prompts = [LONG[:5], LONG[:14] * 2]
+    model = tank_runtime.load(
+        toy.bundle, 40, speculate=toy.bundle if kind == "itself" else kind, draft_tokens=3
+    )
+    model.engine.speculation.draft_budget = None
+    replies = model.generate(prompts, 24, ignore_eos=True)
+    assert [reply.token_ids for reply in replies] == [greedy(toy.model, prompt, 24) for prompt in prompts]
+    assert model.engine.speculation.counts.proposed > 0
 
 
 def test_the_cache_holds_the_indexers_keys_and_verify_passes(toy, tank):

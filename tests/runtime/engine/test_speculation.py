@@ -160,7 +160,7 @@ def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle
     assert model.engine.speculation.counts.proposed == model.engine.speculation.counts.accepted == 60
 
 
-@pytest.fixture(scope="module", params=["deepseek_v3", "deepseek_v32", "qwen3_5_text", "glm4_moe"])
+@pytest.fixture(scope="module", params=["deepseek_v3", "qwen3_5_text", "glm4_moe"])
 def carrier(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mtp")
     head = add_mtp(folder, model := write_family(folder, request.param))
