@@ -16,6 +16,10 @@ from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .latent_attention import count_up_to, rotate, update_cache
 
 
+def _count(mask: Tensor) -> Tensor:
+    return mask.sum(1, keepdim=True, dtype=torch.int32)
+
+
 @dataclass(frozen=True)
 class Indexer(Op, name="indexer"):
     """Caches each row's key, and gives the positions of the `picked` keys that score highest for the row.
@@ -76,15 +80,15 @@ class Indexer(Op, name="indexer"):
         bar = torch.zeros_like(ranks[:, :1])
         digits = torch.arange(1, 16, device=scores.device)
         for shift in range(28, -1, -4):
-            reaching = (ranks[:, None] >= (bar + digits * 2**shift)[..., None]).int().sum(2)
-            bar = bar + (reaching >= self.picked).long().sum(1, keepdim=True) * 2**shift
+            reaching = (ranks[:, None] >= (bar + digits * 2**shift)[..., None]).sum(2, dtype=torch.int32)
+            bar = bar + _count(reaching >= self.picked).long() * 2**shift
         above, on = ranks > bar, ranks == bar
-        room = self.picked - above.long().sum(1, keepdim=True)
-        kept = ((above | (on & (on.long().cumsum(1) <= room))) & (scores != -torch.inf)).long()
+        room = self.picked - _count(above)
+        kept = (above | (on & (on.int().cumsum(1, dtype=torch.int32) <= room))) & (scores != -torch.inf)
         first = operands["rows"][:, FIRST_PAGE, None].long() * self.cache.page_size
         places = torch.arange(self.picked, device=scores.device) + first * 0
-        positions = count_up_to(kept.cumsum(1), places, first, self.longest)
-        return torch.where(places < kept.sum(1, keepdim=True), positions, -1).int(), cache
+        positions = count_up_to(kept.int().cumsum(1, dtype=torch.int32), places, first, self.longest)
+        return torch.where(places < _count(kept), positions, -1).int(), cache
 
     def scores(self, layer: int, operands: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Returns each row's score for every slot of the batch's pages, and the updated cache.

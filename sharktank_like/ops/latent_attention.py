@@ -35,7 +35,7 @@ def count_up_to(rising: Tensor, values: Tensor, start: Tensor | int, most: int) 
     for shift in reversed(range(0, most.bit_length(), 4)):
         places = ((start + count)[..., None] + (digits * 2**shift - 1)).clamp(max=rising.shape[1] - 1)
         entries = rising[..., None].expand(-1, -1, len(digits)).gather(1, places)
-        count = count + (entries <= values[..., None]).long().sum(2) * 2**shift
+        count = count + (entries <= values[..., None]).sum(2, dtype=torch.int32) * 2**shift
     return count
 
 

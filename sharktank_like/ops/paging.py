@@ -1,7 +1,7 @@
 """How references index a pool, so that stock IREE compiles them for any device and updates it in place.
 
-A pool is viewed as one list of vectors, which is read by `F.embedding` and written by `put_vectors`. All
-indices have 32 bits, since Vulkan devices may have no wider integers.
+A pool is viewed as one list of vectors, which is read by `F.embedding` and written by `put_vectors`. Integers
+have 32 bits where they can: IREE cannot divide wider ones for Vulkan, nor reduce them for CUDA.
 """
 
 from __future__ import annotations

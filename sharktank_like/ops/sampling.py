@@ -10,6 +10,7 @@ from torch import Tensor
 from ..tensors import Dim, TensorType
 from .base import Op
 from .batching import ROWS
+from .paging import indices
 
 #: Top-k and top-p rank a token by how far its scaled logit is below the best, in steps of 2**-18 and up to
 #: 2**24 steps. Tokens of equal rank stay or go together. A threshold search over ranks needs no sort.
@@ -73,14 +74,14 @@ class Sample(Op, name="sample"):
             temperature_top_p[:, 1:],
             top_k_seed[:, :1].float(),
         )
-        ids = torch.arange(self.vocab_size, device=logits.device)
+        ids = indices(self.vocab_size, logits)
         shifted = logits - logits.amax(-1, keepdim=True)
         scaled = shifted / torch.where(temperature > 0, temperature, 1.0)
         ranks = (-scaled * RANK_STEPS).clamp(max=2**RANK_BITS - 1).floor()
         kept = (ranks <= _threshold(ranks, ranks * 0 + 1, top_k)) | (top_k <= 0)
         mass = torch.where(kept, scaled.exp(), 0.0)
         kept = kept & ((ranks <= _threshold(ranks, mass, top_p * mass.sum(-1, keepdim=True))) | (top_p >= 1))
-        noisy = torch.where(kept, scaled + _gumbel(top_k_seed.long(), ids), -torch.inf)
+        noisy = torch.where(kept, scaled + _gumbel(top_k_seed.long(), ids.long()), -torch.inf)
         scores = torch.where(temperature > 0, noisy, shifted)
         best = scores >= scores.amax(-1, keepdim=True)
         tokens = torch.where(best, ids, self.vocab_size - 1).amin(-1, keepdim=True)
@@ -108,7 +109,7 @@ class Score(Op, name="score"):
         }
 
     def reference(self, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        ids = torch.arange(self.vocab_size, device=logits.device)
+        ids = indices(self.vocab_size, logits)
         rest = shifted = logits - logits.amax(-1, keepdim=True)
         best, scores = [], [torch.where(ids == tokens[:, None], shifted, 0.0).sum(-1, keepdim=True)]
         for _ in range(self.top):  # IREE's sort takes quadratic time.
