@@ -14,6 +14,7 @@ from .attention import KvCache
 from .base import Op
 from .batching import FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .latent_attention import count_up_to, rotate, update_cache
+from .paging import indices
 
 
 def _count(mask: Tensor) -> Tensor:
@@ -75,13 +76,13 @@ class Indexer(Op, name="indexer"):
     def reference(self, layer: int, decode_rows: int, **operands: Tensor) -> tuple[Tensor, Tensor]:
         scores, cache = self.scores(layer, operands)
         # IREE has no stable sort. So this finds the bar that the picks reach, four bits at a time.
-        bits = scores.view(torch.int32).long()
-        ranks = torch.where(bits < 0, -(2**31) - bits, bits) + 2**31
-        bar = torch.zeros_like(ranks[:, :1])
-        digits = torch.arange(1, 16, device=scores.device)
+        # The sums wrap around, from the lowest int32 upwards.
+        bits = scores.view(torch.int32)
+        ranks = torch.where(bits < 0, -(2**31) - bits, bits)
+        bar, digits = torch.full_like(ranks[:, :1], -(2**31)), 1 + indices(15, scores)
         for shift in range(28, -1, -4):
             reaching = (ranks[:, None] >= (bar + digits * 2**shift)[..., None]).sum(2, dtype=torch.int32)
-            bar = bar + _count(reaching >= self.picked).long() * 2**shift
+            bar = bar + _count(reaching >= self.picked) * 2**shift
         above, on = ranks > bar, ranks == bar
         room = self.picked - _count(above)
         kept = (above | (on & (on.int().cumsum(1, dtype=torch.int32) <= room))) & (scores != -torch.inf)

@@ -8,6 +8,7 @@ from typing import ClassVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from ..formats import CODED, WeightFormat, saturate
 from ..formats.grouped import CHUNK
@@ -30,7 +31,12 @@ class Norm:
 
     def apply(self, x: Tensor, weight: Tensor) -> Tensor:
         x = x.float()
-        return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + self.eps) * weight.float()
+        if isinstance(x, FakeTensor) and x.ndim == 2:
+            # IREE fuses a plain mean with what follows, and then needs more shared memory than Vulkan grants.
+            mean = torch.bmm(x[:, None], x[:, :, None])[:, 0] / x.shape[1]
+        else:
+            mean = (x * x).mean(-1, keepdim=True)
+        return x * torch.rsqrt(mean + self.eps) * weight.float()
 
 
 def gated(gate: str, first: Tensor, second: Tensor, limit: float = 0.0, slope: float = 1.0) -> Tensor:

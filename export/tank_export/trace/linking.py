@@ -21,6 +21,7 @@ from sharktank_like.tensors import DTYPES, Dim, TensorType
 
 from . import turbine
 from .decomposing import decompositions
+from .fp8 import in_software
 from .loops import repeat_call
 from .repairs import repair_graph
 from .views import lower_views
@@ -78,7 +79,7 @@ def trace_body(op: Op) -> Trace:
         )
         repair_graph(repaired.graph)
         return repaired
-    program = trace_function(reference, op.inputs(), op.scalars, False)
+    program = trace_function(in_software(reference), op.inputs(), op.scalars, False)
     # References write in place only by `x = x.index_put_(...)`. Swapping that halves the time of the export.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put_.default):
         node.target = torch.ops.aten.index_put.default

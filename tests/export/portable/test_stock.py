@@ -12,9 +12,13 @@ import numpy as np
 import pytest
 
 import tank_export
+from sharktank_like.layers import Numerics
+from sharktank_like.model import eager
+from sharktank_like.model.transformer import Transformer
+from sharktank_like.sources.opening import open_source
 from support import ROOT
 from support.family_toys import TOYS, reference_logits, seeded_tokens, write_family
-from support.references import greedy
+from support.references import distance, greedy
 from support.stock import Host, compile_stock
 from tank_export import compiler
 from tank_export.lowering.graph import read_entry_points
@@ -54,6 +58,18 @@ def test_every_family_is_right_and_in_place(family, tmp_path):
     assert host.memory_touched(lambda: host.step([(FIRST, 0, 5, 5, PAGES[0])])) < 0.5
 
 
+@pytest.mark.parametrize("options", [{"quant": "fp8", "kv_dtype": "fp8"}, {"quant": "int4"}], ids=str)
+def test_quantized_weights_give_the_eager_models_logits(toy, tmp_path, options):
+    bundle = exported(toy.folder, tmp_path, "step", **options)
+    host = Host(bundle, 32, compile_stock(bundle))
+    numerics = Numerics("f32", host.model["caches"][0]["dtype"], 4)
+    wanted = eager.logits(Transformer(open_source(bundle), numerics), FIRST)
+    logits = np.concatenate([host.step([(FIRST, *run, 30, PAGES[0])]) for run in ((0, 21), (21, 30))])
+    # A sum in another order may round a value to the next code, which moves that row and later ones a little.
+    assert np.abs(logits - wanted.numpy()).max(1).min() < 1e-4
+    assert distance(logits, wanted) < distance(wanted, reference_logits(toy.model, FIRST)) / 3
+
+
 def test_a_compiler_that_copies_the_pool_still_gives_the_right_result(toy, tmp_path):
     """Without the barrier of `borrow`, IREE copies the pool, and `pending` must notice."""
     bundle = exported(toy.folder, tmp_path, "decode")
@@ -74,16 +90,23 @@ def test_a_compiler_that_copies_the_pool_still_gives_the_right_result(toy, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("target", "mark", "options"),
+    ("target", "mark", "entry_points", "options"),
     [
-        ("aarch64", b"embedded-elf-arm_64", {"quant": "int4", "kv_dtype": "f16"}),
-        ("rocm", b"rocm-hsaco-fb", {"target": "gfx942", "quant": "fp8", "dtype": "bf16", "kv_dtype": "fp8"}),
-        ("cuda", b"cuda-nvptx-fb", {"target": "sm_80", "dtype": "bf16"}),
-        ("metal", b"metal-msl-fb", {"dtype": "f16", "kv_dtype": "f16"}),
+        ("aarch64", b"embedded-elf-arm_64", "decode", {"kv_dtype": "f16"}),
+        (
+            "rocm",
+            b"rocm-hsaco-fb",
+            "decode",
+            {"target": "gfx942", "quant": "fp8", "dtype": "bf16", "kv_dtype": "fp8"},
+        ),
+        ("cuda", b"cuda-nvptx-fb", "decode,sample", {"target": "sm_90", "quant": "fp8", "kv_dtype": "fp8"}),
+        ("metal", b"metal-msl-fb", "decode", {"dtype": "f16", "kv_dtype": "f16"}),
+        ("vulkan", b"vulkan-spirv-fb", "prefill,decode", {"dtype": "bf16", "kv_dtype": "bf16"}),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_other_targets_compile(toy, tmp_path, target, mark, options):
-    vmfb = compile_stock(exported(toy.folder, tmp_path, "decode", **options), target).read_bytes()
+def test_other_targets_compile(toy, tmp_path, target, mark, entry_points, options):
+    vmfb = compile_stock(exported(toy.folder, tmp_path, entry_points, **options), target).read_bytes()
     assert mark in vmfb and b"decode_bs1" in vmfb
 
 
