@@ -137,7 +137,8 @@ class Pipeline(Stage):
         self.streams_experts = any(each.streams_experts for each in stages)
         self.gpus = {gpu for each in stages for gpu in each.gpus}
         on_gpus = all(room.is_gpu for room in self.rooms())
-        self.step_tokens = sizing.step_size(on_gpus, self.streams_experts)
+        # A CPU is as fast on half the rows, and the more pieces a prompt has, the more its stages overlap.
+        self.step_tokens = sizing.step_size(on_gpus, self.streams_experts) // (1 if on_gpus else 2)
 
     def rooms(self) -> list[sizing.Room]:
         own, rooms = (self._name, super().rooms()[0]), dict[str, sizing.Room]()

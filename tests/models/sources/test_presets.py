@@ -47,6 +47,12 @@ MODELS = {
     "gpt-oss-20b": (transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32), 20_914_757_184),
     "qwen3-30b-a3b": QWEN_30B,
     "qwen3-30b-a3b-q4_k": QWEN_30B,
+    "qwen3-235b-a22b-q4_k": (
+        published(
+            "qwen3_moe", (151936, 4096, 12288, 94, 64), 4, 1e6, head_dim=128, moe_intermediate_size=1536
+        ),
+        235_093_634_560,
+    ),
     "qwen3.5-4b": (
         published("qwen3_5_text", (248320, 2560, 9216, 32, 16), 4, 1e7, tie_word_embeddings=True),
         4_205_751_296,
