@@ -252,7 +252,7 @@ def test_gemmas_norms_stay_exact_in_a_narrow_dtype(tmp_path):
 
 @pytest.mark.parametrize("family", TOYS)
 def test_what_a_config_leaves_out_is_the_default_of_its_class(tmp_path, family):
-    write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=192)
+    write_family(tmp_path, family, num_attention_heads=16, num_key_value_heads=8, hidden_size=384)
     eps = {"nemotron_h": "layer_norm_epsilon", "lfm2": "norm_eps", "lfm2_moe": "norm_eps"}.get(
         family, "rms_norm_eps"
     )

@@ -36,8 +36,9 @@ LEFT_OUT = (
 
 
 def all_linear(name):
-    """PEFT refuses to adapt the output of Nemotron's Mamba-2."""
-    return ALL_LINEAR | ({"target_modules": r".*(?<!out)_proj"} if "Nemotron" in name else {})
+    """PEFT refuses the output of Nemotron's Mamba-2, and latent linears that are only identities."""
+    targets = r".*(?<!out)_proj" if "Super" in name else r".*(?<!out)(?<!latent)_proj"
+    return ALL_LINEAR | ({"target_modules": targets} if "Nemotron" in name else {})
 
 
 def logits_at_run_time(checkpoint, folder):
