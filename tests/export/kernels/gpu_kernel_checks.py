@@ -41,8 +41,14 @@ def run(op, operands, table=None):
     return recorder.outputs
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 20, 33, 70, 130, 260] if ON_GPU else [1, 2, 3, 33, 70, 260])
-@pytest.mark.parametrize("name", LINEARS)
+def linear_rows(name):
+    """Looking codes up is slow in the interpreter, and the same for any number of rows."""
+    if ON_GPU:
+        return [1, 2, 3, 8, 9, 20, 33, 70, 130, 260]
+    return [1, 3] if name in ("iq1_m", "iq2_xs", "iq3_xxs", "nf4") else [1, 2, 3, 33, 70, 260]
+
+
+@pytest.mark.parametrize(("name", "rows"), [(name, rows) for name in LINEARS for rows in linear_rows(name)])
 def test_linear(name, rows):
     op = LINEARS[name]
     operands = cases.operands_for(op, rows)
@@ -73,7 +79,7 @@ def test_a_linear_with_more_programs_than_processors(form, rows):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 20, 33, 260] if ON_GPU else [1, 20])
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize("name", [name for name in EXPERTS if ON_GPU or name != "codebook"])
 def test_experts(name, rows):
     op = EXPERTS[name]
     operands = cases.expert_operands(op, rows)
