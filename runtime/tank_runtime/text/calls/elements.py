@@ -66,7 +66,7 @@ class Elements(Pairs):
                 return scan.emit("arguments", '"')
             scan.emit("arguments", escaped(scan.take(1)))
 
-    def take_value(self, scan: Scanner, is_inside_json: Callable[[str], bool]) -> Wait[str]:
+    def take_value(self, scan: Scanner, is_inside_json: Callable[[str], bool | None]) -> Wait[str]:
         """Returns a whole value. A strict grammar follows JSON, so it may have let a tag into a string."""
         text = ""
         while True:
