@@ -91,13 +91,12 @@ def try_type(model_type, folder, compiled=True, **settings):
 
 def refusal_by_config(model_type, folder, problem):
     """Without a toy, the type still counts as refused if its default config is."""
+    (folder / "config").mkdir()
+    (folder / "config/config.json").write_text(json.dumps({"model_type": model_type}))
     try:
-        transformers.CONFIG_MAPPING[model_type]().save_pretrained(folder / "config")
         read_settings(Source(folder / "config", code=Code("transformers")))
     except SourceError as error:
         return "refused", f"{str(error).replace(f'{folder}/', '')} (no toy: {problem!r:.100})"
-    except Exception as error:
-        problem = error
     return "no toy", f"{problem!r:.300}"
 
 
