@@ -9,6 +9,9 @@ import torch
 
 from .graph import Input, Node, Ref
 
+#: This unpacks in place of the two operands of a node that did not match.
+NO_PAIR: Any = (None, None)
+
 
 class Slice(NamedTuple):
     """A range of the last axis."""
@@ -37,7 +40,7 @@ def parameter_of(item: Any) -> str | None:
 def slice_of(item: Any) -> Any:
     if not (given := operands(item, torch.ops.aten.slice)):
         return None
-    whole, axis, start, end, step = (*given, *(0, None, None, 1)[len(given) - 1 :])
+    whole, axis, start, end, step = given + [0, None, None, 1][len(given) - 1 :]
     if axis not in (-1, len(whole.shape) - 1) or step != 1:
         return None
     return Slice(whole, *slice(start, end).indices(whole.shape[-1])[:2])

@@ -36,7 +36,9 @@ class Traced(Tensor):
 
     @staticmethod
     def of(ref: Ref, strides: Sequence[int] | None = None) -> Traced:
-        tensor = Tensor._make_wrapper_subclass(Traced, ref.shape, strides, dtype=ref.dtype, device="cpu")
+        tensor = Tensor._make_wrapper_subclass(
+            Traced, ref.shape, strides, dtype=ref.dtype, device=torch.device("cpu")
+        )
         tensor.ref = ref
         return tensor
 

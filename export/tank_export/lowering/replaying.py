@@ -33,7 +33,7 @@ class Replay:
         """The names of its executables and constants start with `prefix`, so that ops can share a module."""
         self._op, self._module = op, ir.Module.parse(_self_contained(program), ir.Context())
         self._names: dict[str, str] = {}
-        texts = []
+        texts: list[str] = []
         with self._module.context:
             for each in self._module.body:
                 if each.operation.name == "hal.executable":

@@ -79,7 +79,7 @@ def trace_pure(
     """As `trace`, for a function of tensors that changes none. It takes a quarter of the time."""
     sizes = ShapeEnv(duck_shape=False)
     names = sorted({size.name for each in types for size in each.shape if isinstance(size, Dim)})
-    dims = {}
+    dims: dict[str, Any] = {}
     for i, name in enumerate(names):
         symbol = sizes.create_symbol(3 + 2 * i, ConstantSource(name), DimDynamic.DYNAMIC)
         dims[name] = sizes.create_symintnode(symbol, hint=3 + 2 * i)

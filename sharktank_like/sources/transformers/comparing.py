@@ -73,7 +73,7 @@ def compare(traced: Traced, checkpoint: Checkpoint, found: Tensors) -> None:
         ]
         ends = path_of(traced.model, traced.model.get_input_embeddings()), head_path(traced.model)
         counts = [len(step.rows) for step in steps]
-        sections = [
+        sections: list[Any] = [
             config.network.embedding,
             *(block[0] for block in config.network.blocks),
             config.network.lm_head,

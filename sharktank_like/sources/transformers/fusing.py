@@ -14,7 +14,7 @@ from ...layers import Embedding, Matrix, Projection, RmsNorm
 from ...layers.traced import Attend, ChosenExperts, Lookup, Normalize, Product
 from ...tensor_names import BIAS
 from ...tracing.graph import Node, Ref, Result, live, users_of
-from ...tracing.patterns import both_orders, operands, parameter_of, slice_of
+from ...tracing.patterns import NO_PAIR, both_orders, operands, parameter_of, slice_of
 from ...tracing.simplifying import permutation
 from .naming import Names, Origin
 from .rotation import Rotations
@@ -78,13 +78,13 @@ class Fuser:
         return ref.node.target if fits else None
 
     def _lookup(self, node: Node) -> None:
-        table, ids, *_ = operands(node, aten.embedding) or (None, None)
+        table, ids, *_ = operands(node, aten.embedding) or NO_PAIR
         if (name := parameter_of(table)) and ids.value == self.tokens.value:
             own = self.names.module(Origin(name, True), "token_embd" if name == self._table else None)
             self._become(node, Lookup(Embedding(own, *table.shape)))
 
     def _linear(self, node: Node) -> None:
-        x, matrix = operands(node, aten.mm) or operands(node, aten.bmm) or (None, None)
+        x, matrix = operands(node, aten.mm) or operands(node, aten.bmm) or NO_PAIR
         if not x or not self._is_rows(x, matrix.shape[-2]):
             return
         inputs, outputs = matrix.shape[-2:]
@@ -145,11 +145,14 @@ class Fuser:
         for activated, up in both_orders(operands(node, aten.mul)):
             if not isinstance(activated, Ref) or self.users[activated.node] != [node]:
                 continue
-            activation, source = activated.node, None
+            activation = activated.node
             if activation.target is aten.silu.default:
-                source, kind = activation.args[0], "silu"
+                kind = "silu"
             elif activation.target is aten.gelu.default and activation.kwargs.get("approximate") == "tanh":
-                source, kind = activation.args[0], "gelu_tanh"
+                kind = "gelu_tanh"
+            else:
+                continue
+            source = activation.args[0]
             first, second = self._single(source, activation), self._single(up, node)
             if first and second and source.node.args == up.node.args and source.numel == up.numel:
                 matrices = first.projection.matrices + second.projection.matrices
@@ -207,7 +210,7 @@ class Fuser:
                 user.target, user.args = replace(user.target, norm=node.target.norm), node.args
 
     def _multiplier(self, node: Node) -> None:
-        y, factor = operands(node, aten.mul) or (None, None)
+        y, factor = operands(node, aten.mul) or NO_PAIR
         product = self._single(y, node)
         if product and isinstance(factor, float) and _is_simple(product, y.node):
             self._become(
@@ -244,11 +247,11 @@ def _epsilon(x: Any, factor: Any) -> float | None:
     """Returns `eps` if `factor` is `rsqrt(mean(x ** 2, -1) + eps)`."""
     power = operands(factor, aten.pow)
     total, *_ = power if power and power[1] == -0.5 else operands(factor, aten.rsqrt) or [None]
-    mean, eps = operands(total, aten.add) or (None, None)
-    squares, axes, *_ = [*(operands(mean, aten.mean) or ()), None, None]
+    mean, eps = operands(total, aten.add) or NO_PAIR
+    squares, axes, *_ = (operands(mean, aten.mean) or []) + list(NO_PAIR)
     if not isinstance(x, Ref) or not isinstance(eps, float) or not squares:
         return None
-    base, exponent = operands(squares, aten.pow) or (None, None)
+    base, exponent = operands(squares, aten.pow) or NO_PAIR
     is_square = exponent == 2 and base.value == x.value and squares.shape[-1] == x.shape[-1]
     by_row = axes in ([-1], [len(squares.shape) - 1]) and factor.shape[-1] == 1
     return eps if is_square and by_row and math.isfinite(eps) and eps > 0 else None

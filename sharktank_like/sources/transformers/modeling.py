@@ -83,7 +83,7 @@ def empty_model(source: Source) -> Any:
     return model.eval()
 
 
-def _without_data(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_data(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     """One that has none already is being tied to another, and must stay the same object."""
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
@@ -148,8 +148,8 @@ class CacheStandIn(transformers.DynamicCache):
             if type(layer).__name__ not in plain:
                 raise Refusal(f"it keeps a state other than keys and values ({type(layer).__name__})", path)
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return keys, values
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return key_states, value_states
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return self.length

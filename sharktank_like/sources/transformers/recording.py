@@ -85,7 +85,7 @@ def _record(model: Any, recording: Recording, arguments: tuple[str, ...]) -> Tra
 
     def one_token(token: Tensor, position: Tensor) -> Tensor:
         possible = {"position_ids": position.view(1, 1), "attention_mask": torch.ones(1, 1, dtype=torch.long)}
-        given = {name: possible[name] for name in arguments}
+        given: dict[str, Any] = {name: possible[name] for name in arguments}
         given[cache_argument(model)] = cache = CacheStandIn(model, position)
         recording.end_section("", model(input_ids=token.view(1, 1), use_cache=True, **given).logits)
         cache.check(model)
@@ -148,6 +148,7 @@ def _prepared(model: Any, recording: Recording) -> Iterator[None]:
         use_implementation(model, NAME, NAME)
         stack.callback(RECORDING.reset, RECORDING.set(recording))
         # For an op that it has no rule for, vmap would loop over the rows.
-        stack.callback(torch._C._functorch._set_vmap_fallback_enabled, True)
-        torch._C._functorch._set_vmap_fallback_enabled(False)
+        allow_loops = torch._C._functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
+        stack.callback(allow_loops, True)
+        allow_loops(False)
         yield

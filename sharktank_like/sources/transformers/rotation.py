@@ -14,7 +14,7 @@ from ...layers.traced import ROWS
 from ...ops.batching import POSITION, ROW_FIELDS, TOKEN
 from ...tracing.folding import fold_plain
 from ...tracing.graph import Input, Node, Ref, Sizes
-from ...tracing.patterns import both_orders, operands, slice_of
+from ...tracing.patterns import NO_PAIR, both_orders, operands, slice_of
 
 aten = torch.ops.aten
 
@@ -58,8 +58,8 @@ class Rotations:
     def _turned(self, ref: Ref) -> tuple[Ref, ops.RopeTable] | None:
         """Matches `x * cos + cat(-x[half:], x[:half]) * sin`."""
         for along, across in both_orders(operands(ref, aten.add)):
-            x, cos = operands(along, aten.mul) or (None, None)
-            swapped, sin = operands(across, aten.mul) or (None, None)
+            x, cos = operands(along, aten.mul) or NO_PAIR
+            swapped, sin = operands(across, aten.mul) or NO_PAIR
             halves, axis = operands(swapped, aten.cat) or ([], None)
             if not isinstance(x, Ref) or len(halves) != 2 or axis not in (-1, len(halves[0].shape) - 1):
                 continue

@@ -28,7 +28,7 @@ from ...model.traced import PREFIX, TracedConfig
 from ...tensor_names import WEIGHT
 from ...tracing.folding import fold_plain
 from ...tracing.graph import Input, Node, Ref, live, map_refs
-from ...tracing.patterns import operands, parameter_of
+from ...tracing.patterns import NO_PAIR, operands, parameter_of
 from .fusing import Fuser
 from .modeling import Refusal, head_path
 from .naming import Names, Origin
@@ -138,7 +138,7 @@ def _hidden_section(nodes: list[Node], trace: Trace, stream: Ref) -> list[Node]:
 def _table_lengths(nodes: list[Node], trace: Trace) -> Iterator[int]:
     """A table of positions may begin with rows that stand for none, and then ends before the config says."""
     for node in nodes:
-        table, ids, *_ = operands(node, torch.ops.aten.embedding) or (None, None)
+        table, ids, *_ = operands(node, torch.ops.aten.embedding) or NO_PAIR
         if table and ids.numel == trace.tokens.numel and ids.value != trace.tokens.value:
             found = at_positions(nodes, trace.recording.tracer.sizes, ids, [0, 5])
             if found is not None and found[1] - found[0] == 5:

@@ -124,7 +124,7 @@ def _attention(
     heads, kv_heads, value_dim = query.shape[1], key.shape[1], value.shape[3]
     head_dim, scale = max(query.shape[3], value_dim), given.get("scaling") or query.shape[3] ** -0.5
     softmax = ops.Softmax(float(scale), window, cap=float(given.get("softcap") or 0))
-    attend = Attend(recording.block, heads, kv_heads, head_dim, softmax, sinks=sinks and sinks.name)
+    attend = Attend(recording.block, heads, kv_heads, head_dim, softmax, sinks=sinks.name if sinks else None)
     # The cache holds keys and values of one size, and zeros change no score.
     padded = (
         F.pad(x, (0, head_dim - x.shape[3])) if x.shape[3] < head_dim else x for x in (query, key, value)

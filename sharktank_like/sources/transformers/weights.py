@@ -145,8 +145,8 @@ def _laid_out(traced: Traced, names: dict[str, str], found: Tensors) -> Tensors:
             given = found | {
                 name: result[name] for name in candidates if name in result and name not in found
             }
-            if tensor := next((given[name] for name in candidates if name in given), None):
-                result[names[own]] = _reshaped(tensor, origin, tuple(stored[origin.name].shape))
+            if present := next((given[name] for name in candidates if name in given), None):
+                result[names[own]] = _reshaped(present, origin, tuple(stored[origin.name].shape))
             used.add(names[own])
     used.update(name for own, name in names.items() if own.rpartition(".")[0] in traced.config.stacks)
     for path in traced.experts.values():
