@@ -200,7 +200,7 @@ def test_options_that_do_not_fit(tmp_path):
         make_plan("llama-3.2-1b", {"model_impl": "transformers"}, False)
     with pytest.raises(OptionError, match="no GGUF form"):
         tank_export.convert(tmp_path, tmp_path / "out.gguf")
-    with pytest.raises(TankError, match="transformers:gpt2"):
+    with pytest.raises(TankError, match="this one has none"):
         tank_export.convert(tmp_path, tmp_path / "out", format="hf")
     edit_config(tmp_path, n_layer=10**12)
     with pytest.raises(SourceError, match="n_layer is 1000000000000"):
