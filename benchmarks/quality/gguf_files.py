@@ -31,7 +31,7 @@ from tank_export.building.opening import open_model
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-360M", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-CASES = ("smollm2:q4_0", "smollm2:iq4_nl", "smollm2:q4_k_m", "granite:q3_k_m", "granite:q4_k_m")
+CASES = ("smollm2:q4_0", "granite:q4_k_m")
 #: Each way to make a file has a label, a colour and a marker.
 WAYS = {
     "theirs": ("llama-quantize", "#99a8b2", "o"),
@@ -128,12 +128,14 @@ def plot(results: dict, picture: str) -> None:
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tank", "font.size": 9}
     figure, axes = plt.subplots(1, len(results), figsize=(7.5, 4), layout="constrained", squeeze=False)
+    lines = {}
     for axis, (model, mixes) in zip(axes[0], results.items(), strict=True):
         for way, (label, colour, marker) in WAYS.items():
             points = sorted(
                 (each[way]["bytes"] / 1e6, each[way]["kl"]) for each in mixes.values() if way in each
             )
-            axis.semilogy(*np.reshape(points, (-1, 2)).T, marker=marker, color=colour, label=label)
+            if points:
+                (lines[label],) = axis.semilogy(*np.transpose(points), marker=marker, color=colour)
         for mix, ways in mixes.items():
             top = max(ways.values(), key=lambda figures: figures["kl"])
             axis.annotate(
@@ -144,7 +146,7 @@ def plot(results: dict, picture: str) -> None:
         axis.yaxis.set_major_formatter("{x:g}")
         axis.yaxis.set_minor_formatter("")
     axes[0][0].set_ylabel("KL from transformers in f32")
-    figure.legend(*axis.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(picture, metadata={"Date": None} if picture.endswith(".svg") else None)
 
 
