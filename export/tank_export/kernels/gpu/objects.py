@@ -10,6 +10,7 @@ from triton.compiler import CompiledKernel, make_backend
 
 from tank_runtime.machine.cuda import MACHINE_CODE_TARGETS
 
+from ...disk import kernel_cache
 from ...targets import TARGETS, Target
 from . import amd
 
@@ -51,7 +52,9 @@ def in_clusters(compiled: CompiledKernel, size: int) -> CompiledKernel:
     ptx = compiled.asm["ptx"].replace(".reqntid", f".reqnctapercluster {size}\n.reqntid", 1)
     target = compiled.metadata.target
     backend = make_backend(target)
-    compiled.kernel = backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch)
+    compiled.kernel = kernel_cache.cached(
+        [ptx, backend.hash()], lambda: backend.make_cubin(ptx, {}, backend.parse_options({}), target.arch)
+    )
     compiled.asm.update(ptx=ptx, cubin=compiled.kernel)
     return compiled
 
