@@ -37,9 +37,11 @@ def find_family(model_type: str) -> Family | None:
     return FAMILIES.get(model_type) or REGISTERED.get(model_type)
 
 
-def load_installed(**selection: str) -> None:
+def load_installed(name: str | None = None) -> None:
     """An entry point is named after a `model_type`. It gives a `Family`, or a module that registers one."""
-    for entry in entry_points(group=ENTRY_POINT_GROUP, **selection):
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if name not in (None, entry.name):
+            continue
         try:
             found = entry.load()
         except Exception as error:

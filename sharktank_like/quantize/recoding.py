@@ -66,7 +66,7 @@ def recode(checkpoint: Checkpoint, name: str, target: WeightFormat) -> Iterator[
     check.finish()
 
 
-def _levels(storage: Grouped) -> list[int]:
+def _levels(storage: Grouped) -> list[float]:
     return [value - storage.zero for value in storage.table or range(2**storage.bits)]
 
 

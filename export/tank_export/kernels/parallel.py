@@ -9,7 +9,8 @@ from typing import TypeVar
 from sharktank_like.progress import progress
 from tank_runtime.machine.hardware import cpu_count
 
-_Kernel, _Result = TypeVar("_Kernel"), TypeVar("_Result")
+_Kernel = TypeVar("_Kernel")
+_Result = TypeVar("_Result")
 
 
 def compile_each(compile_one: Callable[[_Kernel], _Result], kernels: Sequence[_Kernel]) -> list[_Result]:

@@ -336,7 +336,8 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 }
 #: This spans several of the largest tiles of rows and of keys, and is too slow for Triton's interpreter.
 LONG_BATCH = "long"
-_ALL_BATCHES = BATCHES | {LONG_BATCH: ([(300, 1), (590, 270), None, (5, 140)], 1)}
+_ALL_BATCHES = dict(BATCHES)
+_ALL_BATCHES[LONG_BATCH] = ([(300, 1), (590, 270), None, (5, 140)], 1)
 _ALL_BATCHES["far"] = ([(21000, 1), (2100, 2)], 1)
 #: In "proposals", each sequence starts with this many new rows that are known tokens.
 _KNOWN = {61: 2, 2: 1, 36: 0}

@@ -85,8 +85,8 @@ class CpuBackend(Backend):
         (entry := folder / f"{symbol}.c").write_text(source, encoding="utf-8")
         flags = [*_FLAGS, f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
         flags += [f"-m{self.level.extension}"] if self.level.extension else []
-        key = [*flags, *(file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in))]
-        code = kernel_cache.cached(key, lambda: _run_clang(entry, flags, kernel))
+        sources = [file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in)]
+        code = kernel_cache.cached([*flags, *sources], lambda: _run_clang(entry, flags, kernel))
         entry.with_suffix(".o").write_bytes(code)
 
 

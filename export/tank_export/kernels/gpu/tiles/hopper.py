@@ -52,7 +52,7 @@ def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
         kept = {limit: choice for limit, choice in kept.items() if limit <= 128}
     if (one_wave := target.processors // math.ceil(outputs / 128) // 2 * 256) > max(kept):
         kept[one_wave] = paired(128)
-    return {**kept, None: paired(256)}
+    return dict([*kept.items(), (None, paired(256))])
 
 
 def code_choices(op: ops.Linear) -> Choices:
