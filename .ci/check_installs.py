@@ -80,7 +80,10 @@ def build_wheel(clone: Path) -> Path:
 def check_git_install(full: Path) -> None:
     text = run(full / "bin/tank", "generate", MODEL, "--chat", "--quant", "fp8", "--prompt", QUESTION)
     require(ANSWER in text, "a git+file:// install runs the main job")
-    require("blk.31" in run(full / "bin/tank", "inspect", "llama-3.1-8b-fp8"), "it has the presets")
+    require(
+        "blk.N.attn_q.weight:qs" in run(full / "bin/tank", "inspect", "llama-3.1-8b-fp8"),
+        "it has the presets",
+    )
 
 
 def check_wheel_install(wheel: Path, full: Path) -> None:

@@ -32,7 +32,8 @@ def count_up_to(rising: Tensor, values: Tensor, start: Tensor | int, most: int) 
     It finds four bits of the count at a time, and gives at least `most` if all `most` entries are that small.
     """
     count, digits = torch.zeros_like(values), torch.arange(1, 16, device=values.device)
-    for shift in reversed(range(0, most.bit_length(), 4)):
+    # No batch has 2**28 slots, and a longer context would overflow the places.
+    for shift in reversed(range(0, min(most.bit_length(), 28), 4)):
         places = ((start + count)[..., None] + (digits * 2**shift - 1)).clamp(max=rising.shape[1] - 1)
         entries = rising[..., None].expand(-1, -1, len(digits)).gather(1, places)
         count = count + (entries <= values[..., None]).sum(2, dtype=torch.int32) * 2**shift

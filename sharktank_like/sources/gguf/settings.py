@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,7 +71,7 @@ def read_config(top: Fields, tensors: dict[str, Stored]) -> tuple[ModelConfig, G
     ):
         raise fields.error("attention.value_length", "differs from key_length, which is not supported")
     table = tensors.get("token_embd" + WEIGHT)
-    biased = {name.removesuffix(BIAS).rpartition(".")[2] for name in tensors if name.endswith(BIAS)}
+    biased = _biased_linears(tensors)
     biased |= set(layout.FUSED["attn_qkv"] if "attn_qkv" in biased else ())
     eps_keys = [key for key in style.eps_keys if key in fields] or style.eps_keys[-1:]
     eps, *_ = (fields.get(key, float) for key in eps_keys)
@@ -220,3 +220,12 @@ def _with_window(config: ModelConfig, fields: Fields, style: GgufStyle) -> Model
         own["window_rope"] = RopeConfig(theta, config.rope.dim)
     layers = tuple(layer for layer in range(config.layers) if window and marked[layer])
     return replace(config, window=window, windowed_layers=layers, **own) if layers else config
+
+
+def _biased_linears(names: Collection[str]) -> set[str]:
+    """The first block that has a kind of linear decides for it, so that a stray bias is the one refused."""
+    first: dict[str, str] = {}
+    linears = (name.removesuffix(WEIGHT) for name in names if name.endswith(WEIGHT))
+    for linear in sorted(linears, key=lambda name: (len(name), name)):
+        first.setdefault(linear.rpartition(".")[2], linear)
+    return {kind for kind, linear in first.items() if linear + BIAS in names}

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+from pydoc_data.topics import topics
 
 import gguf
 import numpy as np
@@ -147,9 +148,10 @@ def test_codes_stay_wherever_the_type_holds_them(wide, tmp_path, first, options,
 @pytest.mark.parametrize("mix", ["q4_k_m", "iq4_xs", "q2_k"])
 def test_calibration_lowers_the_divergence(wide, tmp_path, tank, mix):
     plain = tank_export.convert(wide, tmp_path / "plain.gguf", gguf_type=mix)
-    file = tmp_path / "tuned.gguf"
-    table = tank("convert", wide, "-o", file, "--gguf-type", mix, "--calibration", TEXT, "--json")
-    text = calibration_text(open_source(wide), {"calibration": TEXT}, "a test")
+    file, manual = tmp_path / "tuned.gguf", tmp_path / "manual.txt"
+    manual.write_text("".join(topics.values())[:40_000], encoding="utf-8")
+    table = tank("convert", wide, "-o", file, "--gguf-type", mix, "--calibration", manual, "--json")
+    text = calibration_text(open_source(wide), {"calibration": manual}, "a test")
     assert text.held_out and not any(run in text.sequences for run in text.held_out)
     assert table["bytes"] == file.stat().st_size == plain.stat().st_size
     ours, theirs = (

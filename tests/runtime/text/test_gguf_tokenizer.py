@@ -119,7 +119,8 @@ def without_older_faults(name, texts):
     return texts
 
 
-@pytest.mark.parametrize("name", SPLITTINGS)
+# llama.cpp departs from Kimi's pattern at capitals and marks, so test_tiktoken.py holds that one to tiktoken.
+@pytest.mark.parametrize("name", [name for name in SPLITTINGS if name != "kimi-k2"])
 def test_each_pre_tokenizer_gives_the_ids_of_llama_cpp(name, with_pre, tmp_path):
     # llama.cpp compiles its patterns for each text, so a pattern's other names get few, long texts.
     first = next(other for other, splitting in SPLITTINGS.items() if splitting == SPLITTINGS[name])

@@ -16,6 +16,9 @@ UNSORTED = {
     name: each._replace(head=each.head.replace(" | dictsort", ".items()")) for name, each in SYNTAXES.items()
 }
 UNSORTED["llama 3"] = Syntax('{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}')
+UNSORTED["lfm2 in JSON"] = SYNTAXES["lfm2"]._replace(
+    head=SYNTAXES["lfm2"].head.replace("([v] | string)[1:-1]", "v | tojson")
+)
 #: One syntax for each way to write arguments.
 NOTATIONS = ["hermes", "qwen3.5", "glm", "olmo 3", "gemma 4"]
 ROUNDS = 40
@@ -40,8 +43,11 @@ def same(one, other):
     return json.dumps(one) == json.dumps(other)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", UNSORTED)
+# Under a strict schema, LFM2 must write escapes and unlisted keys as JSON does.
+@pytest.mark.parametrize(
+    ("name", "strict"),
+    [(name, strict) for name in UNSORTED for strict in (False, True) if (name, strict) != ("lfm2", True)],
+)
 def test_arguments_that_fit_come_back_as_written(families, name, strict):
     family, schemas = families[name], Schemas(random.Random(f"{name} {strict}"), strict)
     for _ in range(ROUNDS if name in NOTATIONS else 8):

@@ -35,10 +35,11 @@ INLINE void choose(const struct arguments *a, long row) {
     vf x = load_some(F32, logits, e, EXPERTS - e);
     store(F32, scores, e, SCORING == SOFTMAX ? exponential(x - top) : 1.f / (1.f + exponential(-x)));
   }
-  for (int e = 0; e < EXPERTS; e++) total += scores[e];
+  // Given weights are minus infinity for the experts that are not chosen, so only a NaN counts there.
+  for (int e = 0; e < EXPERTS; e++) total += SCORING != GIVEN ? scores[e] : logits[e] != logits[e] ? logits[e] : 0;
   for (int e = 0; e < EXPERTS; e++) {
-    // Either way a logit that is NaN reaches every weight.
-    scores[e] = SCORING == GIVEN ? logits[e] : SCORING == SOFTMAX ? scores[e] / total : scores[e] + 0 * total;
+    // In each case a logit that is NaN reaches every weight.
+    scores[e] = SCORING == SOFTMAX ? scores[e] / total : (SCORING == GIVEN ? logits[e] : scores[e]) + 0 * total;
     keys[e] = PREFERENCE ? scores[e] + load_some(PREFERENCE, a->preference, e, 1)[0] : GROUPS > 1 ? scores[e] : logits[e];
   }
   if (GROUPS > 1) {

@@ -50,7 +50,7 @@ def route(logits, preference, factors, ids, weights, R: tl.constexpr, BLOCK: tl.
         scores = tl.exp(keys - tl.max(keys))
         scores /= tl.sum(scores)
     elif R.scoring == "given":
-        scores = keys
+        scores = keys + tl.sum(tl.where(keys != keys, keys, 0.0))  # A weight that is NaN reaches all.
     else:
         scores = 1 / (1 + tl.exp(-keys))
         scores += 0 * tl.sum(scores)  # A logit that is NaN reaches every weight.

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import json
+import re
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +25,8 @@ from .raw_strings import escaped, raw_string_terminal
 _STRING = either(rf"/{quote}([^{quote}\\]|\\[^u]|{NUMBERED})*{quote}/" for quote in "'\"")
 _QUOTE, _PLAIN = literal("'"), r"/[^'\\]*/"
 _ESCAPES = dict(zip("bfnrt\\/'\"", "\b\f\n\r\t\\/'\"", strict=True))
+#: These escapes of Python give a character's number, in so many digits.
+_HEX_DIGITS, _HEX = {"x": 2, "U": 8}, re.compile("[0-9a-fA-F]*")
 
 
 def _spellings(constant: Any) -> list[str]:
@@ -87,8 +92,15 @@ def _pass_string(scan: Scanner, quote: str) -> Wait[None]:
     while (yield from scan.pass_before([quote, "\\"], "arguments", escaped)) != quote:
         while len(scan.held) < 2:
             yield
-        escape = scan.take(2)
-        scan.emit("arguments", escape if escape[1] == "u" else escaped(_ESCAPES.get(escape[1], escape)))
+        digits = _HEX_DIGITS.get(scan.held[1], 0)
+        while len(scan.held) < 2 + digits and _HEX.fullmatch(scan.held, 2):
+            yield
+        if digits and _HEX.fullmatch(code := scan.held[2 : 2 + digits]) and int(code, 16) <= sys.maxunicode:
+            scan.take(2 + digits)
+            scan.emit("arguments", json.dumps(chr(int(code, 16)))[1:-1])
+        else:
+            escape = scan.take(2)
+            scan.emit("arguments", escape if escape[1] == "u" else escaped(_ESCAPES.get(escape[1], escape)))
     scan.take(1)
     scan.emit("arguments", '"')
 
