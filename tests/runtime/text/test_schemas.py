@@ -17,7 +17,7 @@ UNSORTED = {
 }
 UNSORTED["llama 3"] = Syntax('{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}')
 UNSORTED["lfm2 in JSON"] = SYNTAXES["lfm2"]._replace(
-    head=SYNTAXES["lfm2"].head.replace("([v] | string)[1:-1]", "v | tojson")
+    call=SYNTAXES["lfm2"].call.replace("([v] | string)[1:-1]", "v | tojson")
 )
 #: One syntax for each way to write arguments.
 NOTATIONS = ["hermes", "qwen3.5", "glm", "olmo 3", "gemma 4"]
