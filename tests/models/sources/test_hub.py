@@ -103,8 +103,8 @@ def test_files_are_fetched_by_name_and_no_others(hub, tank):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "gpt2"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({"model_type": "no_such_type"}, "no_such_type"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic"),
     ],
 )
