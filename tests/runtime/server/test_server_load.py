@@ -91,7 +91,8 @@ def test_a_long_chain_of_definitions_is_followed(server):
         (with_schema(chain(1000, lambda next_: {"anyOf": [next_, next_]})), "schema"),
         (with_schema({"type": "array", "items": {"const": 1}, "minItems": 10**7}), "cannot be enforced"),
         (with_schema({"$ref": "#"}), "defined by itself"),
-        ({"prompt": [1], "n": 4, "max_tokens": 50, "guided_grammar": LATE}, "max is 25000"),
+        # Which of the two limits this grammar meets first depends on the CPU.
+        ({"prompt": [1], "n": 4, "max_tokens": 50, "guided_grammar": LATE}, "max is 25000|more than 1 s"),
         ({"prompt": "ab " * 1_300_000}, "3,900,000 characters"),
         ({"prompt": [1] * 1_000_000}, "1,000,000 tokens"),
         ({"messages": [{"role": "user", "content": ""}] * 20_000}, "maximum context length"),
@@ -100,7 +101,7 @@ def test_a_long_chain_of_definitions_is_followed(server):
 )
 def test_too_much_is_refused(server, body, message):
     status, text = server.ask("/v1/chat/completions" if "messages" in body else PATH, body)
-    assert status == 400 and message in text
+    assert status == 400 and any(cause in text for cause in message.split("|"))
     assert server.ask(PATH, SHORT)[0] == 200
 
 
