@@ -45,7 +45,9 @@ def linear_rows(name):
     """Looking codes up is slow in the interpreter, and the same for any number of rows."""
     if ON_GPU:
         return [1, 2, 3, 8, 9, 20, 33, 70, 130, 260]
-    return [1, 3] if name in ("iq1_m", "iq2_xs", "iq3_xxs", "nf4") else [1, 2, 3, 33, 70, 260]
+    if name in ("iq1_m", "iq2_xs", "iq3_xxs", "nf4"):
+        return [1, 3]
+    return [1, 2, 3, 33, 70, 260] if name in ("f32", "fp8", "fp8-blocks", "fp6", "int4") else [1, 2, 3, 260]
 
 
 @pytest.mark.parametrize(("name", "rows"), [(name, rows) for name in LINEARS for rows in linear_rows(name)])
@@ -108,10 +110,11 @@ def test_the_last_expert_of_stacks_too_large_for_32_bit_offsets(rows):
 
 
 def attention_batches(name):
-    """Sparse attention takes a program for each row, which is slow in the interpreter."""
+    """Wide heads are slow in the interpreter, and so is sparse attention's program for each row."""
     if ON_GPU:
         return [*cases.BATCHES, cases.LONG_BATCH]
-    return {"sparse": ["mixed"], "sparse 512": []}.get(name, cases.BATCHES)
+    few = dict.fromkeys(("256", "256 in fp8", "512", "latent 512", "latent in fp8"), ("decode", "mixed"))
+    return (few | {"sparse": ["mixed"], "sparse 512": []}).get(name, cases.BATCHES)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,11 @@ from tank_export.targets import TARGETS
 FIRST, SECOND = seeded_tokens(60)[:30], seeded_tokens(60)[30:]
 PAGES = [9, 3, 31, 1, 7, 12, 13, 14], [2, 8, 4, 6, 5, 10, 11, 15]
 LAVAPIPE = Path(sys.prefix, "peers/vulkan")
+#: A family takes half a minute to compile. Between them, these have the layers of all the others.
+WITH_EVERY_LAYER = (
+    "llama", "olmo3", "gpt_oss", "gemma4_text", "qwen3_5_moe_text", "deepseek_v3", "glm_moe_dsa",
+    "nemotron_h", "lfm2",
+)  # fmt: skip
 
 
 def exported(source, folder, entry_points, **options):
@@ -40,7 +45,7 @@ def run_host(bundle, vmfb, *more, **environment):
     return [int(token) for token in printed.split(",")]
 
 
-@pytest.mark.parametrize("family", TOYS)
+@pytest.mark.parametrize("family", TOYS if os.environ.get("TANK_EVERY_FAMILY") else WITH_EVERY_LAYER)
 def test_every_family_is_right_and_in_place(family, tmp_path):
     model = write_family(tmp_path, family)
     bundle = exported(tmp_path, tmp_path, "step")
