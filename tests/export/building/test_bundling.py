@@ -213,7 +213,7 @@ def test_the_cache_key_covers_content_options_and_tools(source, tmp_path, tools,
     for words in ("one text", "another"):
         text.write_text(words)
         assert builds(quant="fp8-static", calibration=text)
-    monkeypatch.setattr(cache_key, "tool_versions", lambda: {"iree-base-compiler": "99"})
+    monkeypatch.setattr(cache_key, "tool_versions", lambda *names: {"iree-base-compiler": "99"})
     assert builds()
     (build_cache.cached_bundle(str(folder), target="cpu") / "params.irpa").write_bytes(b"cut short")
     assert builds()

@@ -157,7 +157,7 @@ def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monk
     backend = GpuBackend(TARGETS["sm_90"])
     kernels = kernels_of([ops.TakeRows(width, "f32") for width in (8, 16, 24, 32)], backend)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "empty"))
-    monkeypatch.setattr("tank_export.kernels.gpu.backend.cpu_count", lambda: 4)
+    monkeypatch.setattr("tank_export.kernels.parallel.cpu_count", lambda: 4)
     monkeypatch.setattr(ast, "parse", slow_parse)
     backend.build(kernels, tmp_path)
     assert len(threads) > 1 and max(crowds) == 1
