@@ -1,5 +1,6 @@
 """Loading a bundle onto the CPU."""
 
+import contextlib
 import shutil
 import struct
 import time
@@ -133,8 +134,13 @@ def test_weights_are_mapped_and_not_copied(toy_bundle):
 @pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="Threads are read from /proc.")
 def test_threads_sets_the_workers_and_they_sleep_when_idle(toy_bundle):
     def workers():
-        tasks = Path("/proc/self/task").iterdir()
-        return {task for task in tasks if (task / "comm").read_text().startswith("iree-worker")}
+        found = set()
+        for task in Path("/proc/self/task").iterdir():
+            # A thread of an earlier test may end meanwhile.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if (task / "comm").read_text().startswith("iree-worker"):
+                    found.add(task)
+        return found
 
     bundle = toy_bundle()
     before = workers()
