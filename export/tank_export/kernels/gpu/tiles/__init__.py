@@ -18,7 +18,7 @@ from tank_runtime.errors import OptionError
 from ....disk.cache_folder import tile_table
 from ....targets import Target
 from . import hopper
-from .choice import Choice, Choices, Tile, power_below
+from .choice import Choice, Choices, Tile, is_narrow, power_below
 
 __all__ = ["Choice", "Tile", "Tiles"]
 
@@ -230,8 +230,7 @@ class Tiles:
                 "SPLITS": 1,
                 "WARPS": 4,
             }
-        if sum(op.out_features) <= 256:
-            # So few columns, as a router has, make enough programs only with the smallest tiles.
+        if is_narrow(op):
             limit = 16
         wide_enough = sum(op.out_features) >= 128 * 64
         height, width = {16: (16, 32), 64: (64, 64 if wide_enough else 32), 256: (64, 64), None: (128, 128)}[

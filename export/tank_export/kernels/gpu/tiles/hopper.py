@@ -8,7 +8,7 @@ from sharktank_like import ops
 from sharktank_like.tensors import DTYPES
 
 from ....targets import Target
-from .choice import Choice, Choices, Tile, power_below
+from .choice import Choice, Choices, Tile, is_narrow, power_below
 
 #: Up to this many rows are multiplied by `mma`, and more by `wgmma`.
 FEW_ROWS = 16
@@ -35,7 +35,7 @@ def takes_blocks(op: ops.Linear, target: Target) -> bool:
 
 def takes_pairs(op: ops.Linear, target: Target) -> bool:
     """The tensor cores must take the weights as they are stored, and the TMA needs rows of whole vectors."""
-    form, narrow = op.format, sum(op.out_features) <= 256
+    form, narrow = op.format, is_narrow(op)
     plain = form.storage == (op.dtype if form.activations == "wide" else "fp8_fn") and not form.block
     return target.warpgroups and plain and form.storage != "f32" and op.in_features % 16 == 0 and not narrow
 
