@@ -142,7 +142,7 @@ INLINE void decode(const struct arguments *a) {
       }
       float weights[W] ALIGNED;
       totals[g] += *(vf *)weights = exponential(scores - best[g]);
-      __asm__("" : "+m"(weights));  // Broadcasting from memory is free; from a register it is a shuffle.
+      READ_FROM_MEMORY(weights);
       UNROLL for (int i = 0; i < VECTORS; i++) {
         vf even = sums[g][i], odd = 0;
         UNROLL for (int t = 0; t < W; t += 2) even += weights[t] * values[t][i], odd += weights[t + 1] * values[t + 1][i];

@@ -12,22 +12,13 @@ struct piece {
   float step[ACTIVATIONS == WIDE ? 0 : 2], sums[ACTIVATIONS == WIDE ? 0 : 2];
 };
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-#define VNNI 1
-#else
-#define VNNI 0
-#endif
-// Without VNNI, pairs of products are summed in 16 bits. This many quads fit there, or else codes must be signed.
-#define QUADS_IN_16_BITS (LARGEST_CODE < 16 ? 8 : LARGEST_CODE < 32 ? 4 : LARGEST_CODE < 64 ? 2 : 1)
-#define SIGNED_CODES (!VNNI && LARGEST_CODE > 128)
+#define SIGNED_CODES TAKES_SIGNED_CODES(LARGEST_CODE)
 #define HAS_ZERO (((struct run)ZERO_RUN).type != NONE || ZERO != SIGNED_CODES * 128)
 #define HAS_MINIMUM (((struct run)MINIMUM_RUN).type != NONE)
 #define VECTORS (COLUMNS / W)
 // How many bytes before their use codes are fetched.
 #define AHEAD 6144
 
-VECTOR(shorts, int16_t, 2 * W);
-VECTOR(signed_bytes, int8_t, 4 * W);
 VECTOR(chunk_floats, float, CHUNK);
 VECTOR(chunk_ints, int32_t, CHUNK);
 VECTOR(chunk_bytes, int8_t, CHUNK);
@@ -68,31 +59,6 @@ INLINE void prepare(const struct arguments *a) {
   }
 }
 
-// Each lane's codes times the inputs, over `count` quads.
-INLINE vi integer_dot(const vu codes[], const int32_t inputs[], int count) {
-  vi total = 0;
-  shorts pairs = 0;
-  UNROLL for (int j = 0; j < 8; j++) if (j < count) {
-    vi x = inputs[j];
-#if VNNI
-    total = (vi)X86(vpdpbusd)(total, codes[j], x);
-#else
-    signed_bytes w = (signed_bytes)codes[j], signs = (signed_bytes)x;
-    if (SIGNED_CODES) {
-#if W == 8
-      signs = (signed_bytes)X86(psignb)((bytes)x, (bytes)w);
-#else
-      signs = w < 0 ? -signs : signs;
-#endif
-      w = __builtin_elementwise_abs(w);
-    }
-    pairs += (shorts)X86(pmaddubsw)((bytes)w, (bytes)signs);
-    if ((j + 1) % QUADS_IN_16_BITS == 0 || j + 1 == count) total += (vi)X86(pmaddwd)(pairs, (shorts)1), pairs = 0;
-#endif
-  }
-  return total;
-}
-
 INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
   vu codes[8];
   vf scales[HALVES], offsets[HALVES];
@@ -106,8 +72,8 @@ INLINE void add_rounded(struct column column, long chunk, const struct piece *pi
   }
   for (long m = 0; m < height; m++) {
     const struct piece *x = pieces + m;
-    vf y = convert(integer_dot(codes, x->quads, 8 / HALVES), vf) * scales[0];
-    if (HALVES > 1) y += convert(integer_dot(codes + 4, x->quads + 4, 4), vf) * scales[HALVES - 1];
+    vf y = convert(integer_dot(codes, x->quads, 8 / HALVES, LARGEST_CODE), vf) * scales[0];
+    if (HALVES > 1) y += convert(integer_dot(codes + 4, x->quads + 4, 4, LARGEST_CODE), vf) * scales[HALVES - 1];
     y = sums[m] + y * x->step[0];
     if (HAS_ZERO || HAS_MINIMUM) UNROLL for (int h = 0; h < HALVES; h++) y -= offsets[h] * x->sums[h];
     sums[m] = y;

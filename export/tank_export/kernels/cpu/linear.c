@@ -17,8 +17,6 @@
 #define ROW_BYTES ((long)SPAN * PLACE_BYTES)
 #define DEPTH 256
 
-VECTOR(words, uint16_t, 2 * W);
-
 // One chunk of one matrix row, on its way to f32.
 struct chunk {
   words halves[2] ALIGNED;
@@ -28,10 +26,9 @@ struct chunk {
   vf block_scales[4];
 };
 
-// Codes as f16 pass through memory: converting from there takes no shuffles.
 INLINE void hold_halves(struct chunk *chunk, words even, words odd) {
   chunk->halves[0] = even, chunk->halves[1] = odd;
-  __asm__("" : "+m"(chunk->halves));
+  READ_FROM_MEMORY(chunk->halves);
 }
 
 #include DECODER

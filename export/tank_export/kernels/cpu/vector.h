@@ -27,17 +27,16 @@ __attribute__((weak)) void *memcpy(void *restrict to, const void *restrict from,
 VECTOR(vf, float, W);
 VECTOR(vi, int32_t, W);
 VECTOR(vu, uint32_t, W);
+VECTOR(words, uint16_t, 2 * W);
 // For arrays on the stack, whose vectors should not straddle cache lines.
 #define ALIGNED __attribute__((aligned(64)))
 
 #if W == 16
-#define X86(instruction) __builtin_ia32_##instruction##512
 #define LOW_HALF 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
 #define HIGH_HALF 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #define ODD_LANES 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #else
-#define X86(instruction) __builtin_ia32_##instruction##256
 #define LOW_HALF 0, 1, 2, 3, 4, 5, 6, 7
 #define HIGH_HALF 8, 9, 10, 11, 12, 13, 14, 15
 #define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
@@ -51,6 +50,9 @@ INLINE vf at_least(vf a, vf b) { return pick(a < b, b, a); }
 INLINE vf at_most(vf a, vf b) { return pick(a > b, b, a); }
 INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
 INLINE float largest(vf x) { return __builtin_reduce_max(x); }
+
+// All that is particular to an instruction set is in its header.
+#include "arch/x86.h"
 
 INLINE vf add_pairs(vf a, vf b) {
   return __builtin_shufflevector(a, b, EVEN_LANES) + __builtin_shufflevector(a, b, ODD_LANES);
@@ -121,6 +123,5 @@ INLINE void multiply_panel(int count, vf (*sums)[2], const float *scalars, long 
   }
   UNROLL for (int i = 0; i < 12; i++) if (i < count) sums[i][0] = held[i][0], sums[i][1] = held[i][1];
 }
-// The rows in a panel, and the most sums that fit the registers beside one.
+// The rows in a panel.
 #define PANEL (2 * W)
-#define HELD (W == 16 ? 12 : 6)

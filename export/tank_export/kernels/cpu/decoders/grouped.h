@@ -7,8 +7,6 @@
 // The runs of a chunk that have scales of their own.
 #define HALVES (GROUP_SIZE < CHUNK ? 2 : 1)
 
-typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
-
 // W rows of a matrix, from a multiple of W on. With a codebook, `advance` points `octets` at a chunk's codes.
 struct column { const char *codes, *factors; long lane; const vu *octets; };
 // What a codebook's decoder has made ahead of its use. Call `advance` for each chunk from `-STAGES` on.
@@ -73,9 +71,7 @@ INLINE void chunk_quads(struct column column, long chunk, vu quads[8]) {
   unpack_quads(column, chunk, quads);
 #if BYTE_TABLE
   static const uint8_t entries[16] = TABLE;
-  bytes table;
-  UNROLL for (int i = 0; i < 4 * W; i++) table[i] = entries[i % 16];
-  UNROLL for (int j = 0; j < 8; j++) quads[j] = (vu)X86(pshufb)(table, (bytes)quads[j]);
+  UNROLL for (int j = 0; j < 8; j++) quads[j] = look_up_bytes(entries, quads[j]);
 #endif
 }
 
@@ -83,8 +79,7 @@ INLINE void chunk_quads(struct column column, long chunk, vu quads[8]) {
 INLINE vf level(vu codes) {
 #if HAS_TABLE && !BYTE_TABLE
   static const float levels[16] = TABLE;
-  vf low = X86(permvarsf)(load(F32, levels, 0), (vi)codes);
-  return W == 16 ? low : pick((vi)(codes & 8) != 0, X86(permvarsf)(load(F32, levels, 16 - W), (vi)codes), low);
+  return look_up_floats(levels, codes);
 #else
   return convert((vi)(codes & 255), vf);
 #endif
