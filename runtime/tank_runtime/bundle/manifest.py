@@ -10,6 +10,7 @@ from ..machine.driver import Driver
 from ..machine.drivers import driver_named
 from .sampling import SamplingDefaults
 from .signature import Signature
+from .tower import Tower
 
 FORMAT_VERSION = 3
 
@@ -142,6 +143,8 @@ class LanguageModel:
     lora_order: LoraOrder = LoraOrder()
     #: Other hosts call the entry points as docs/export.md describes this version of them.
     interface_version: int = 1
+    #: A model that reads pictures has this.
+    tower: Tower | None = None
 
     @property
     def page_size(self) -> int:

@@ -46,6 +46,8 @@ class Limits:
         ):
             if used and entry not in self.session.entry_points:
                 raise RequestError(f"{what} needs a bundle of this release. Run `tank build BUNDLE -o NEW`.")
+        if request.pictures and not model.tower:
+            raise RequestError("This model reads no pictures.")
         if request.stop and not self.has_tokenizer:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
         return prompt

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 
 from .. import checks
 from ..errors import RequestError
+from ..media.picture import Picture
 from ..text.reply.thoughts import Markup
 
 _HOTTEST = 1e6
@@ -78,6 +79,8 @@ class Request:
     pooling: Literal["last", "mean", "first"] | None = None
     #: Requests share cached state only if their salts are equal, so one cannot probe for another's prompt.
     cache_salt: bytes = b""
+    #: The pictures that the prompt has tokens for, in its order.
+    pictures: abc.Sequence[Picture] = ()
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

@@ -1,0 +1,1 @@
+"""Pictures, from a file's bytes to the pixels that a tower reads."""
