@@ -17,12 +17,11 @@ from iree.compiler.tools.binaries import find_tool
 from sharktank_like.progress import progress
 from tank_runtime.bundle.manifest import Compiled
 from tank_runtime.errors import CompileError
-from tank_runtime.machine import hardware
 
 from .disk import kernel_cache
 from .disk.scratch import check_disk_errors, scratch_folder
 from .kernels import backend_for
-from .kernels.cpu.features import host_cpu
+from .kernels.cpu import arch
 from .kernels.recorder import Backend
 from .lowering.direct import entry_points_of
 from .lowering.generated import WithGenerated
@@ -80,8 +79,8 @@ def _compile_portable(mlir: Path, target: Target, vmfb: Path) -> None:
 
 
 def describe_build(target: Target, tuned: bool) -> Compiled:
-    if not target.runs_on.is_gpu:
-        return Compiled(target.name, target.driver, tuned, hardware.cpu_architecture(), host_cpu().features)
+    if level := target.cpu_level:
+        return Compiled(target.name, target.driver, tuned, level.architecture, level.features)
     if not tuned:
         return Compiled(target.name, target.driver, tuned)
     from .kernels.gpu.objects import oldest_cuda
@@ -99,8 +98,8 @@ def parse(mlir: Path) -> ir.Module:
 def target_flags(target: Target) -> list[str]:
     # Hoisting would keep a widened copy of every weight beside the original.
     flags = ["--iree-opt-const-expr-hoisting=false", "--iree-opt-const-eval=false"]
-    name = target.name if target.runs_on.is_gpu else host_cpu().llvm_name
-    return [*flags, *(flag.format(target=name) for flag in target.runs_on.compiler_flags)]
+    flags += [flag.format(target=target.name) for flag in target.runs_on.compiler_flags]
+    return [*flags, *arch.iree_flags(level)] if (level := target.cpu_level) else flags
 
 
 def run_compiler(source: Path, output: Path, flags: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 from tank_runtime.errors import OptionError
+from tank_runtime.machine.cpu_levels import LEVELS, CpuLevel, default_level
 from tank_runtime.machine.driver import Driver
 from tank_runtime.machine.drivers import DRIVERS, find_gpu
 
@@ -39,6 +40,11 @@ class Target:
     def runs_on(self) -> Driver:
         return DRIVERS[self.driver]
 
+    @property
+    def cpu_level(self) -> CpuLevel | None:
+        """A GPU has none."""
+        return default_level() if self.name == "cpu" else LEVELS.get(self.name)
+
     def require(self, dtype: str, what: str) -> None:
         """Refuses an fp8 dtype that this target cannot read."""
         if dtype.startswith("fp8") and dtype not in self.fp8:
@@ -53,7 +59,7 @@ _FN, _FNUZ = ("fp8_fn",), ("fp8_fnuz",)
 TARGETS = {
     target.name: target
     for target in (
-        Target("cpu", "local-task", _FN + _FNUZ),
+        *(Target(name, "local-task", _FN + _FNUZ) for name in ("cpu", *LEVELS)),
         Target("sm_80", "cuda", _FN, False, 163 * 1024),
         Target("sm_86", "cuda", _FN, False, 99 * 1024),
         Target("sm_89", "cuda", _FN, True, 99 * 1024, cuda_version=(12, 4)),

@@ -21,7 +21,7 @@ from sharktank_like.sources.source import Source
 from tank_runtime.bundle.folder import LARGE_FILE_BYTES, change_stamp, file_sum
 from tank_runtime.errors import SourceError
 from tank_runtime.files.cache_folder import cache_folder
-from tank_runtime.machine import hardware
+from tank_runtime.machine.cpu_levels import default_level
 from tank_runtime.versions import tool_versions
 
 from ..disk.cache_folder import tile_table
@@ -40,7 +40,7 @@ def entry_path(name: str, source: Source, options: Mapping[str, Any]) -> Path:
         ],
         "other inputs": list(map(checksum, others)),
         "options": {**options, "target": targets, "calibration": None, "merge_lora": None},
-        "cpu": [hardware.cpu_architecture(), *sorted(hardware.cpu_features())] if "cpu" in targets else None,
+        "cpu": repr(default_level()) if {"cpu", "portable"} & set(targets) else None,
         "tiles": [checksum(table) for table in map(tile_table, targets) if table.exists()],
         "tools": tool_versions(),
         "code": _code_checksum(),

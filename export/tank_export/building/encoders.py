@@ -45,7 +45,7 @@ def write_encoder_bundle(source: Source, path: Path, options: Mapping[str, Any],
         raise OptionError(
             f"--max-seq-len is {longest}, and must be from 4 to the model's {positions} positions."
         )
-    on_cpu = find_target(options.get("target", "auto")).name == "cpu"
+    on_cpu = not find_target(options.get("target", "auto")).runs_on.is_gpu
     model = encoder.read(source, config, options.get("dtype", "f32" if on_cpu else declared or "f32"))
     source.check_unchanged()
 

@@ -66,7 +66,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
     target_is_fixed = compiled or options["target"] != "auto"
     fp8 = _fp8_dtype(checkpoint, options.get("fp8_format"), target, target_is_fixed)
 
-    on_cpu, wide = target.name == "cpu", options.get("dtype", checkpoint.dtype)
+    on_cpu, wide = not target.runs_on.is_gpu, options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
     kv_dtype = options.get("kv_dtype", wide)
     converted = convert_weights(checkpoint, options, fp8)

@@ -10,10 +10,10 @@ from .recorder import Backend
 
 def backend_for(target: Target) -> Backend | None:
     """The target's kernels, or None if it has only the portable bodies."""
-    if not target.runs_on.is_gpu:
-        from .cpu.backend import host_backend
+    if level := target.cpu_level:
+        from .cpu.backend import CpuBackend
 
-        return host_backend()
+        return CpuBackend(level) if level.lanes else None
     try:
         from .gpu.backend import GpuBackend
     except ImportError as error:

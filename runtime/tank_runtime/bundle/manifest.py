@@ -8,6 +8,7 @@ from typing import Literal
 
 from ..machine.driver import Driver
 from ..machine.drivers import driver_named
+from ..machine.hardware import cpu_lacks
 from .sampling import SamplingDefaults
 from .signature import Signature
 from .tower import Tower
@@ -217,7 +218,7 @@ class Compiled:
     #: A tuned VMFB has tank's kernels, and with them a `.record` function for each entry point.
     tuned: bool
     cpu_architecture: str = ""
-    #: The features are spelled as in /proc/cpuinfo.
+    #: The features are spelled as in Linux's /proc/cpuinfo.
     cpu_features: tuple[str, ...] = ()
     #: A driver older than this version of CUDA cannot load the kernels.
     cuda_version: tuple[int, int] | None = None
@@ -280,7 +281,8 @@ class Manifest:
         if not (self.compiled and self.also_compiled):
             return self
         programs = {each.target: each for each in (self.compiled, *self.also_compiled)}
-        chosen = programs.pop(device.target_among(list(programs)) or self.compiled.target)
+        fitting = [name for name, p in programs.items() if not cpu_lacks(p.cpu_architecture, p.cpu_features)]
+        chosen = programs.pop(device.target_among(fitting) or self.compiled.target)
         return replace(self, compiled=chosen, also_compiled=tuple(programs.values()))
 
     @property

@@ -32,10 +32,8 @@ def check_hardware(
         raise DeviceError(f"{built} {target}, and needs such a GPU and {driver.library}. {again}")
     if not driver.can_run(target, present):
         raise DeviceError(f"{built} {target}, and this GPU is {present}. {again}")
-    if compiled.cpu_architecture not in ("", hardware.cpu_architecture()):
-        raise DeviceError(f"{built} {compiled.cpu_architecture} CPUs. {again}")
-    if missing := sorted(set(compiled.cpu_features) - hardware.cpu_features()):
-        raise DeviceError(f"{built} a CPU with {', '.join(missing)}, which this one lacks. {again}")
+    if other := hardware.cpu_lacks(compiled.cpu_architecture, compiled.cpu_features):
+        raise DeviceError(f"{built} {other}. {again}")
     if (needed := compiled.cuda_version) and (found := cuda.version()) < needed:
         raise DeviceError(
             f"{bundle} needs an NVIDIA driver for CUDA {needed[0]}.{needed[1]} or later, and this one is for "

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from . import hardware
+from .cpu_levels import LEVELS, best_level
 from .driver import Driver
 
-_VECTOR_FEATURES = ("avx2", "f16c", "fma", "avx512f", "avx512bw", "asimd")
 #: How long an idle worker waits for the next step before it sleeps.
 _SPIN_MICROSECONDS = 50
 
 
 class Cpu(Driver):
     name, is_gpu, library = "local-task", False, "iree-base-runtime"
-    compiler_flags = (
-        "--iree-hal-target-device=local",
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        "--iree-llvmcpu-target-cpu={target}",
-    )
-
-    target_prefix = typical_target = "cpu"
+    compiler_flags = ("--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu")
+    target_prefix, typical_target = ("cpu", *LEVELS), "cpu"
 
     @property
     def label(self) -> str:
@@ -32,9 +27,16 @@ class Cpu(Driver):
     def present_target(self) -> str:
         return "cpu"
 
+    def target_among(self, targets: Sequence[str]) -> str | None:
+        runnable = ("cpu", *(name for name, level in LEVELS.items() if name in targets and level.runs_here))
+        return next((name for name in runnable if name in targets), None)
+
+    def can_run(self, target: str, present: str) -> bool:
+        """A bundle lists the features that it needs, which are checked apart from its target's name."""
+        return True
+
     def description(self) -> str:
-        features = " ".join(feature for feature in _VECTOR_FEATURES if feature in hardware.cpu_features())
-        return f"{hardware.cpu_architecture()}, {hardware.cpu_count()} cores, {features or 'no SIMD'}"
+        return f"{hardware.cpu_architecture()}, {hardware.cpu_count()} cores, level {best_level().name}"
 
     def free_bytes(self) -> int | None:
         return hardware.host_free_bytes()
@@ -46,5 +48,8 @@ class Cpu(Driver):
         }
 
     def notes(self) -> Iterator[str]:
-        if "avx2" not in hardware.cpu_features():
-            yield "This CPU has no AVX2, so it gets IREE's own code, which is far slower than tank's kernels."
+        if not best_level().lanes:
+            yield (
+                "This CPU has neither AVX2 nor Arm's dot products, so it gets IREE's own code, which is far "
+                "slower than tank's kernels."
+            )

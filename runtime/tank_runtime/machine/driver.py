@@ -13,14 +13,14 @@ class Driver:
     name: str
     is_gpu = True
     #: The names of its targets start so. A plan for an absent device assumes the typical one.
-    target_prefix: str
+    target_prefix: str | tuple[str, ...]
     typical_target: str
     #: What has to be installed for the driver to open.
     library: str
     #: A file that exists if the hardware does.
     device_file: str | None = None
 
-    #: For `iree-compile`. "{target}" stands for the target's name, and for a CPU that is LLVM's.
+    #: For `iree-compile`. "{target}" stands for the target's name.
     compiler_flags: tuple[str, ...]
     #: The backend and the format by which IREE's HAL knows an executable of Triton's kernels.
     executable_target: tuple[str, str]

@@ -6,16 +6,15 @@ import contextlib
 import functools
 import os
 import platform
+from collections.abc import Collection
 from pathlib import Path
 
 
-def host_free_bytes() -> int | None:
-    """The memory that this process could still get without swapping, where the system says."""
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    except OSError:
-        return None
-    free = int(fields["MemAvailable"].split()[0]) * 1024
+def host_free_bytes() -> int:
+    """The memory that this process could still get without swapping."""
+    import psutil
+
+    free: int = psutil.virtual_memory().available
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
@@ -29,13 +28,20 @@ def cpu_architecture() -> str:
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """The flags of /proc/cpuinfo. Empty where there is no such file."""
-    try:
-        with open("/proc/cpuinfo") as lines:
-            flags = next((line for line in lines if line.startswith(("flags", "Features"))), ":")
-    except OSError:
-        return frozenset()
-    return frozenset(flags.split(":")[1].split())
+    """They are spelled as in Linux's /proc/cpuinfo, on every system."""
+    from archspec.cpu import detect
+
+    # On Apple's chips it finds only the model, whose features it knows.
+    return frozenset(detect.detected_info().features or detect.host().features)
+
+
+def cpu_lacks(architecture: str, features: Collection[str]) -> str | None:
+    """Describes the CPU that such code needs, unless this one can run it."""
+    if architecture not in ("", cpu_architecture()):
+        return f"{architecture} CPUs, and this one is {cpu_architecture()}"
+    if missing := [feature for feature in sorted(features) if feature not in cpu_features()]:
+        return f"a CPU with {', '.join(missing)}, which this one lacks"
+    return None
 
 
 def cpu_count() -> int:

@@ -20,7 +20,7 @@ def memory_of(device: Driver, gpu_memory: int | None) -> Memory:
     host_free = hardware.host_free_bytes()
     free = _UNKNOWN if free is None else free
     allowed = min(free, gpu_memory) if gpu_memory and device.is_gpu else free
-    return Memory(device.label, device.is_gpu, allowed, host_free or _UNKNOWN, withheld=free - allowed)
+    return Memory(device.label, device.is_gpu, allowed, host_free, withheld=free - allowed)
 
 
 def memories_of(devices: Sequence[Driver], gpu_memory: int | None) -> list[Memory]:

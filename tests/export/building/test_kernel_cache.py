@@ -12,9 +12,9 @@ from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
 from tank_export.disk import kernel_cache
 from tank_export.kernels.cpu import backend
-from tank_export.kernels.cpu.features import LEVELS
 from tank_export.lowering.hal import kernels_of
 from tank_export.trace import bodies
+from tank_runtime.machine.cpu_levels import LEVELS
 
 #: Builds with every tool taken away.
 WITHOUT_TOOLS = """

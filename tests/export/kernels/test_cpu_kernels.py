@@ -10,13 +10,12 @@ from sharktank_like.tensors import DTYPES, TensorType
 from support.op_checks import assert_attends_as_torch, assert_matches, assert_overflow_spoils_its_row_alone
 from tank_export.compiler import compile_entry_points, describe_build
 from tank_export.kernels.cpu.backend import CpuBackend
-from tank_export.kernels.cpu.features import LEVELS
 from tank_export.selftest import cases
 from tank_export.selftest.indexer_cases import indexer_batches, indexer_operands, indexer_ops
 from tank_export.selftest.recording import entry_point
 from tank_export.targets import TARGETS
 from tank_runtime.device.program import Program
-from tank_runtime.machine import hardware
+from tank_runtime.machine.cpu_levels import LEVELS
 
 LINEARS = cases.with_int8_inputs(cases.linear_ops()) | {"fnuz": cases.linear_ops("fp8_fnuz")["fp8-static"]}
 ATTENTIONS = cases.attention_ops() | {"fnuz": cases.attention_ops("fp8_fnuz")["32"]}
@@ -40,7 +39,7 @@ ALL = [
 @pytest.fixture(scope="module", params=["avx2", "avx2-vnni", "avx512", "avx512-vnni"])
 def run(request, tmp_path_factory):
     level, cpu = LEVELS[request.param], TARGETS["cpu"]
-    if not hardware.cpu_features() >= set(level.features):
+    if not level.runs_here:
         pytest.skip(f"This CPU has no {request.param}.")
     vmfb = tmp_path_factory.mktemp("kernels") / "kernels.vmfb"
     compile_entry_points(

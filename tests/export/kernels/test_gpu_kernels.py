@@ -26,7 +26,7 @@ from tank_export.lowering.hal import kernels_of
 from tank_export.selftest import cases, hopper_cases
 from tank_export.targets import TARGETS
 from tank_runtime.errors import CompileError, DeviceError, OptionError
-from tank_runtime.machine import drivers, hardware
+from tank_runtime.machine import drivers
 
 #: The matrix instruction that fp8 linears must use. Targets without fp8 units widen the codes.
 INSTRUCTIONS = {
@@ -227,12 +227,4 @@ def test_a_gpu_target_without_triton_says_what_to_install(toy, tmp_path, tank, m
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "pip install triton" in tank(
         "build", toy.folder, "-o", tmp_path / "b", "--target", "sm_90", status=2
-    )
-
-
-def test_a_level_of_x86_is_refused_on_arm(toy, tmp_path, tank, monkeypatch):
-    monkeypatch.setenv("TANK_CPU", "avx2")
-    monkeypatch.setattr(hardware, "cpu_architecture", lambda: "aarch64")
-    assert "this CPU is aarch64" in tank(
-        "build", toy.folder, "-o", tmp_path / "b", "--target", "cpu", status=2
     )

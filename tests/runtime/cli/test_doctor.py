@@ -4,10 +4,10 @@ from importlib import metadata
 
 import pytest
 
-from tank_export.kernels.cpu.features import host_cpu
 from tank_runtime import versions
 from tank_runtime.errors import DeviceError
 from tank_runtime.machine import cuda, hip
+from tank_runtime.machine.cpu_levels import default_level
 from tank_runtime.verify.kernels import KEY, Suite
 from tank_runtime.verify.reference import read_recording, write_recording
 
@@ -52,7 +52,7 @@ def test_packages_that_do_not_go_together(tank, monkeypatch):
 
 
 def test_kernels_are_checked_and_a_wrong_one_is_named(tank, tmp_path):
-    if not host_cpu().lanes:
+    if not default_level().lanes:
         pytest.skip("This CPU has no kernels.")
     file = tmp_path / "kernels.reference"
     tank("doctor", "--kernels", "--target", "cpu", "--only", "join", "--record", file)

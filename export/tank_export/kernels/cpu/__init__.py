@@ -1,1 +1,1 @@
-"""C kernels for x86-64 CPUs with AVX2 or AVX-512, and the plans that launch them."""
+"""C kernels for CPUs, and the plans that launch them. arch/ has what is particular to an instruction set."""

@@ -11,29 +11,24 @@ from typing import Any
 
 from sharktank_like.ops import Op
 from tank_runtime.errors import CompileError
+from tank_runtime.machine.cpu_levels import CpuLevel
 
 from ...disk import kernel_cache
 from ...disk.scratch import check_disk_errors
 from ...templates import render
 from ..parallel import compile_each
 from ..recorder import Backend, Executable, Kernel, Operands, Recorder
-from .features import CpuLevel, host_cpu
+from . import arch
 from .plans import PLANS
 
 _SOURCES = Path(__file__).parent
 _FLAGS = (
-    *("--target=x86_64-none-elf", "-std=gnu17", "-O2", "-fPIC", "-fvisibility=hidden"),
-    "-fno-strict-aliasing",
+    *("-std=gnu17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
     # IREE's loader offers no library, so nothing may turn into a call to one.
     *("-ffreestanding", "-fno-builtin", "-fno-math-errno", "-fno-stack-protector", "-fno-unwind-tables"),
     # The rounding tricks need each sum to be rounded, so this is as far as fast maths goes.
     "-ffp-contract=fast",
 )
-
-
-def host_backend() -> CpuBackend | None:
-    level = host_cpu()
-    return CpuBackend(level) if level.lanes else None
 
 
 def _c_value(value: Any) -> str:
@@ -51,14 +46,7 @@ class CpuBackend(Backend):
     compile_from = "executable-sources"
 
     def __init__(self, level: CpuLevel) -> None:
-        self.level = level
-        self.hal_target = (
-            '#hal.executable.target<"llvm-cpu", "embedded-elf-x86_64", {'
-            f'cpu = "{level.llvm_name}", cpu_features = "", '
-            'data_layout = "e-m:e-p270:32:32-p271:32:32-p272:64:64-i64:64-i128:128-f80:128-'
-            'n8:16:32:64-S128", target_triple = "x86_64-unknown-unknown-eabi-elf", '
-            f"native_vector_size = {4 * level.lanes} : index}}>"
-        )
+        self.level, self.hal_target = level, arch.hal_target(level)
 
     def has_kernels(self, op: Op) -> bool:
         return type(op) in PLANS
@@ -83,8 +71,7 @@ class CpuBackend(Backend):
             __file__, "entry.c", kernel=kernel, constants=constants, lanes=self.level.lanes, **names
         )
         (entry := folder / f"{symbol}.c").write_text(source, encoding="utf-8")
-        flags = [*_FLAGS, f"-march={self.level.llvm_name}", f"-mprefer-vector-width={32 * self.level.lanes}"]
-        flags += [f"-m{self.level.extension}"] if self.level.extension else []
+        flags = [*_FLAGS, *arch.clang_flags(self.level)]
         sources = [file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in)]
         code = kernel_cache.cached([*flags, *sources], lambda: _run_clang(entry, flags, kernel))
         entry.with_suffix(".o").write_bytes(code)
