@@ -12,8 +12,9 @@ from .latent_attention import LatentAttention
 from .linear import MOST_MATRICES, RELU2, AddNorm, Join, Linear, LoraDelta, Norm
 from .lora import AdaptedExperts, AdaptedLatentAttention
 from .mamba2 import Mamba2
+from .pictures import PutFeatures
 from .plain_torch import PlainTorch
-from .rows import AddGated, GateInput, NormQk, SoftCap
+from .rows import AddGated, GateInput, LayerNorm, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
 from .short_conv import ShortConv
 from .speculation import Accept
@@ -45,6 +46,7 @@ __all__ = [
     "Join",
     "KvCache",
     "LatentAttention",
+    "LayerNorm",
     "Linear",
     "LoraDelta",
     "Mamba2",
@@ -54,6 +56,7 @@ __all__ = [
     "PagedAttention",
     "PlainTorch",
     "PrefillRows",
+    "PutFeatures",
     "Qkv",
     "Recurrence",
     "RopeTable",

@@ -15,6 +15,7 @@ from .base import Op
 from .batching import EXTENT, FIRST_PAGE, PAGE_LIST, POSITION, ROW_TABLE, ROWS
 from .linear import Norm
 from .paging import indices, put_vectors
+from .pictures import FIRST_AXIS, PLACES
 
 MASKED = -1e30
 
@@ -36,19 +37,26 @@ class RopeTable(Op, name="rope_table"):
     #: These replace `frequencies` in sequences longer than `switch_length`, unless that is 0.
     long_frequencies: tuple[float, ...] = ()
     switch_length: int = 0
+    #: If positions have three axes, this has the axis of each frequency, and `places` the rows' offsets.
+    axes: tuple[int, ...] = ()
+    optional: ClassVar[tuple[str, ...]] = ("places",)
 
     def inputs(self) -> dict[str, TensorType]:
-        return {"rows": ROW_TABLE}
+        return {"rows": ROW_TABLE} | ({"places": PLACES} if self.axes else {})
 
     def outputs(self) -> dict[str, TensorType]:
         return {"table": TensorType((ROWS, 2 * len(self.frequencies)), "f32")}
 
-    def reference(self, rows: Tensor) -> Tensor:
+    def reference(self, rows: Tensor, places: Tensor | None = None) -> Tensor:
         frequencies = torch.tensor([self.frequencies], device=rows.device)
         if self.switch_length:
             long = torch.tensor([self.long_frequencies], device=rows.device)
             frequencies = torch.where(rows[:, EXTENT, None] > self.switch_length, long, frequencies)
-        angles = rows[:, POSITION, None].float() * frequencies
+        positions = rows[:, POSITION, None]
+        if places is not None:
+            axes = torch.tensor(self.axes, dtype=torch.int32, device=rows.device)
+            positions = positions + places.index_select(1, FIRST_AXIS + axes)
+        angles = positions.float() * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1) * self.magnitude
 
 
@@ -90,6 +98,9 @@ class Softmax:
     sinks: str | None = None
     #: Unless this is 0, each score becomes `cap * tanh(score / cap)`.
     cap: float = 0.0
+    #: Whether a row sees all positions below its extent, in place of those up to its own. Extents must not
+    #: fall within a run, nor lie beyond its end. That of a row which is taken singly is just past the row.
+    sees_ahead: bool = False
 
 
 @dataclass(frozen=True)
@@ -202,7 +213,8 @@ class Attention(Op, name="attention", version=2):
             held = held * kv_scale
         first = first_page[:, None] * self.cache.page_size
         last = first + rows[:, POSITION, None]
-        visible = (slots >= first) & (slots <= last)
+        end = first + rows[:, EXTENT, None] if self.softmax.sees_ahead else last + 1
+        visible = (slots >= first) & (slots < end)
         if self.softmax.window:
             visible = visible & (slots > last - self.softmax.window)
         out = self._attend(q, held[:, 0], held[:, 1], visible, operands.get("sinks")) * live[:, None]

@@ -46,7 +46,9 @@ def gated(gate: str, first: Tensor, second: Tensor, limit: float = 0.0, slope: f
         return first * torch.sigmoid(slope * first) * (second.clamp(-limit, limit) + 1)
     if gate == RELU2:
         return first.relu() * second
-    return (F.silu(first) if gate == "silu" else F.gelu(first, approximate="tanh")) * second
+    if gate == "silu":
+        return F.silu(first) * second
+    return F.gelu(first, approximate="none" if gate == "gelu" else "tanh") * second
 
 
 def rounded_input(
@@ -68,8 +70,8 @@ def rounded_input(
 class Linear(Op, name="linear"):
     """Norm, then one or more matrices on the same input, then biases, adapter delta, gate and residual.
 
-    The products are concatenated, or with `gate` ("silu", "gelu_tanh") the first gates the second. Sums
-    are in f32. The matrices share one static input scale, and one order of columns.
+    The products are concatenated, or with `gate` ("silu", "gelu", "gelu_tanh") the first gates the second.
+    Sums are in f32. The matrices share one static input scale, and one order of columns.
     """
 
     in_features: int
@@ -85,7 +87,7 @@ class Linear(Op, name="linear"):
     delta: bool = False
     #: This multiplies the result, before the residual is added.
     multiplier: float = 1.0
-    #: Without a gate, the products may pass through this. It can only be `RELU2`.
+    #: Without a gate, the products may pass through this. It is `RELU2` or any kind of gate.
     activation: str | None = None
     optional: ClassVar[tuple[str, ...]] = (
         "norm",
@@ -154,7 +156,7 @@ class Linear(Op, name="linear"):
             start += outputs
         out = gated(self.gate, parts[0], parts[1]) if self.gate else torch.cat(parts, dim=1)
         if self.activation:
-            out = gated(self.activation, out, out)
+            out = gated(self.activation, out, out if self.activation == RELU2 else torch.ones_like(out))
         if self.multiplier != 1:
             out = out * self.multiplier
         if self.residual:

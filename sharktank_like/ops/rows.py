@@ -15,6 +15,26 @@ from .linear import Norm, gated
 
 
 @dataclass(frozen=True)
+class LayerNorm(Op, name="layer_norm"):
+    """`F.layer_norm` in f32, with a weight and a bias that are both stored as `norm` says."""
+
+    width: int
+    dtype: str
+    norm: Norm
+
+    def inputs(self) -> dict[str, TensorType]:
+        vector = TensorType((self.width,), self.norm.dtype)
+        return {"x": self.outputs()["out"], "norm": vector, "bias": vector}
+
+    def outputs(self) -> dict[str, TensorType]:
+        return {"out": TensorType((ROWS, self.width), self.dtype)}
+
+    def reference(self, x: Tensor, norm: Tensor, bias: Tensor) -> Tensor:
+        centered = x.float() - x.float().mean(-1, keepdim=True)
+        return (self.norm.apply(centered, norm) + bias.float()).to(x.dtype)
+
+
+@dataclass(frozen=True)
 class NormQk(Op, name="norm_qk"):
     """One norm over all of q and one over all of k. v stays as it is."""
 

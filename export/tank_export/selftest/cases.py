@@ -10,7 +10,7 @@ import torch
 from sharktank_like import ops
 from sharktank_like.formats import CODED, Codebook, WeightFormat, saturate
 from sharktank_like.formats.grouped import WHOLE_ROW
-from sharktank_like.ops.batching import ADAPTER, ROW_FIELDS
+from sharktank_like.ops.batching import ADAPTER, EXTENT, ROW_FIELDS
 from sharktank_like.tensors import DTYPES
 
 Operands = dict[str, Any]
@@ -32,6 +32,7 @@ def linear_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Linear]
         "f32": make(WeightFormat("f32"), 100, (52, 20, 20), norm=NORM, bias="f32", delta=True),
         "half": make(WeightFormat(half), 264, (70,), half, out_dtype="f32", norm=ops.Norm(1e-6, half)),
         "f16": make(WeightFormat("f16"), 72, (40, 40), "f16", gate="gelu_tanh", bias="f16"),
+        "gelu": make(WeightFormat("f32"), 40, (36,), bias="f32", activation="gelu"),
         "fp8": make(
             WeightFormat(fp8, "row", None, "dynamic"), 576, (104, 104), norm=NORM, gate="silu", delta=True
         ),
@@ -122,9 +123,9 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
 
     def make(
         sizes: tuple[int, int, int], dtype: str, cache: ops.KvCache, window: int = 0,
-        sinks: str | None = None, cap: float = 0.0, **qkv: Any,
+        sinks: str | None = None, cap: float = 0.0, sees_ahead: bool = False, **qkv: Any,
     ) -> ops.Attention:  # fmt: skip
-        softmax = ops.Softmax(sizes[2] ** -0.5, window, sinks, cap)
+        softmax = ops.Softmax(sizes[2] ** -0.5, window, sinks, cap, sees_ahead)
         return ops.Attention(*sizes, dtype, ops.Qkv(qkv.pop("rope_dim", sizes[2]), **qkv), softmax, cache)
 
     small = 3, 40, 20, 12, 24, "f32", cache("f32", 5), "f16", 0.2, NORM
@@ -137,6 +138,8 @@ def attention_ops(fp8: str = "fp8_fn", half: str = "bf16") -> dict[str, ops.Page
         "32": make((4, 1, 32), "f32", cache(fp8, 32, scales=1)),
         "64": make((3, 1, 64), "f32", cache("f16", 32, scales=2)),
         "64 in a window": make((4, 2, 64), half, cache(half, 16, parts=2), 300, half),
+        "64 seeing ahead": make((2, 2, 64), half, cache(half, 128), sees_ahead=True),
+        "24 seeing ahead": make((2, 1, 24), "f32", cache("f32", 5), 21, sees_ahead=True),
         "80": make((2, 1, 80), "f16", cache("f16", 16), rope_dim=40, norm=NORM, gated=True),
         "96": make((2, 2, 96), half, cache(half, 16), 40, half),
         "128": make((4, 1, 128), half, cache(fp8, 32, scales=2)),
@@ -178,6 +181,9 @@ def small_ops(fp8: str = "fp8_fn") -> dict[str, ops.Op]:
         "embedding-iq2_s": ops.Embedding(50, 256, groups("iq2_s"), "f32"),
         "embedding-int4": ops.Embedding(50, 96, groups("int4", 64), "f16"),
         "rope": ops.RopeTable(frequencies, 1.25, tuple(f / 4 for f in frequencies), 100_000),
+        "rope on three axes": ops.RopeTable(frequencies, axes=(0, 1, 2) * 3 + (0,) * 3),
+        "features": ops.PutFeatures(100, 3, "f32"),
+        "layer-norm": ops.LayerNorm(100, "f32", ops.Norm(1e-6, "f16")),
         "take": ops.TakeRows(5, "i32"),
         "join": ops.Join((40, 25), "f32"),
         "join-gate": ops.Join((41, 41), "f32", "silu"),
@@ -245,8 +251,9 @@ def operands_for(op: Any, rows: int) -> Operands:
         "blocks": 2,
         "edits": 5,
         "tokens": 7,
+        "features": 3,
     }
-    operands: Operands = {name: 2 if name == "layer" else 17 for name in op.scalars}
+    operands: Operands = {name: {"layer": 2, "level": rows % 3}.get(name, 17) for name in op.scalars}
     for name, type_ in op.inputs().items():
         values = torch.randn(type_.sizes(dims))
         if name.startswith("weight") and type_.dtype == "u8":
@@ -272,6 +279,8 @@ def operands_for(op: Any, rows: int) -> Operands:
     if "rows" in operands:
         columns = [(0, 50), (0, 130_000), (0, 1), (-1, 2), (0, 200_000)]
         operands["rows"] = torch.stack([_ints(*limits, rows) for limits in columns], 1)
+    if "places" in operands:
+        operands["places"] = torch.cat([_ints(0, 4, rows, 1), _ints(-900, 90, rows, 3)], 1)
     if isinstance(op, ops.TakeRows):
         operands |= {"x": _ints(0, 2**30, rows, op.width), "indices": _ints(0, rows, 4)}
     if isinstance(op, ops.PrefillRows | ops.DecodeRows):
@@ -383,6 +392,17 @@ def recurrent_operands(op: ops.Recurrence, batch: str) -> Operands:
     }
 
 
+def _picture_extents(rows: list[tuple[int, ...]], single_rows: int) -> torch.Tensor:
+    """In each run, 10 rows of text alternate with pictures of 150 rows, which end where the run does."""
+    starts, ends = {first: at for _, at, first, *_ in reversed(rows) if at >= 0}, dict[int, int]()
+    ends |= {first: at + 1 for _, at, first, *_ in rows if at >= 0}
+    extents = []
+    for row, (_, at, first, *_) in enumerate(rows):
+        is_text = at < 0 or row < single_rows or (place := (at - starts[first]) % 160) < 10
+        extents.append(at + 1 if is_text else min(at - place + 160, ends[first]))
+    return torch.tensor(extents)
+
+
 def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     """Every slot that no row sees holds NaN."""
     rows, pages, _ = paged_batch(batch, op.cache.page_size)
@@ -412,6 +432,8 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
         "sinks": 2 + torch.randn(op.heads),
         "kv_scale": torch.tensor([0.05, 0.02] if op.cache.scales == 2 else 0.05),
     }
+    if isinstance(op, ops.Attention) and op.softmax.sees_ahead:
+        operands["rows"][:, EXTENT] = _picture_extents(rows, _ALL_BATCHES[batch][1])
     if "picks" in operands:
         operands["picks"].fill_(-1)
         for picks, (_, at, *_) in zip(operands["picks"], rows, strict=True):

@@ -19,6 +19,9 @@ def linear_ops() -> dict[str, ops.Linear]:
         "wide int4": ops.Linear(
             1024, (8208, 8208), groups("int4", 128), "f16", "f16", NORM, gate="gelu_tanh"
         ),
+        "wide gelu": ops.Linear(
+            528, (600,), WeightFormat("bf16"), "bf16", "bf16", bias="bf16", activation="gelu_tanh"
+        ),
         "wide fp6": ops.Linear(336, (520,), WeightFormat("fp6", "row"), "bf16", "f32", multiplier=0.3),
         "wide bf16": ops.Linear(528, (600,), WeightFormat("bf16"), "bf16", "bf16", residual=True, delta=True),
     }
@@ -30,6 +33,9 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
     return {
         "64 in fp8": ops.Attention(16, 2, 64, "bf16", qkv, softmax, fp8),
         "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
+        "256 seeing ahead in a window": ops.Attention(
+            2, 1, 256, "bf16", qkv, ops.Softmax(0.06, 256, sees_ahead=True), plain
+        ),
         "latent 512 in fp8": ops.LatentAttention(70, 512, 32, 64, 16, "bf16", fp8, "bf16", 0.06, NORM),
     }
 

@@ -198,7 +198,11 @@ INLINE void attend_run(const struct arguments *a, long row, long count, long hea
       UNROLL for (int d = 0; d < W; d++) q[i * W + d][half] = square[d], sums[i * W + d][half] = 0;
     }
   }
-  long first = field(a, row, POSITION), end = first < 0 ? 0 : first + count;
+  long first = field(a, row, POSITION), end = first < 0 ? 0 : SEES_AHEAD ? field(a, row + count - 1, EXTENT) : first + count;
+  // Every row sees the keys before `shared`, if there is no window.
+  long shared = SEES_AHEAD ? field(a, row, EXTENT) : first;
+  vi extents[2];
+  for (int m = 0; SEES_AHEAD && m < PANEL; m++) extents[m / W][m % W] = field(a, row + MIN(m, count - 1), EXTENT);
   vf best[2] = {sink(a, head), sink(a, head)}, totals[2] = {SINKS ? 1.f : 0.f, SINKS ? 1.f : 0.f};
   for (long base = oldest_seen(first); base < end; base += KEYS) {
     long at[KEYS];
@@ -210,9 +214,10 @@ INLINE void attend_run(const struct arguments *a, long row, long count, long hea
       vf top = best[half];
       for (int t = 0; t < KEYS; t++) {
         scores[t][half] = capped(scores[t][half]);
-        if (WINDOW || base + KEYS > first) {
+        if (WINDOW || base + KEYS > shared) {
           vi age = LANE_IDS + (int)(first + half * W - base - t);
-          scores[t][half] = pick(WINDOW ? (age >= 0) & (age < WINDOW) : age >= 0, scores[t][half], -INFINITY);
+          vi reached = SEES_AHEAD ? extents[half] > (int)(base + t) : age >= 0;
+          scores[t][half] = pick(WINDOW ? reached & (age < WINDOW) : reached, scores[t][half], -INFINITY);
         }
         top = at_least(top, scores[t][half]);
       }

@@ -56,7 +56,7 @@ INLINE void finish(const struct arguments *a, const struct slab slabs[SLABS], lo
     if (BIAS) y[s] += load_some(BIAS, slabs[s].bias, n, count);
     if (a->has_delta) y[s] += load_some(F32, a->delta, row * (N0 + N1 + N2) + slabs[s].offset + n, count);
   }
-  vf result = (GATE || ACTIVATION ? gated(GATE ? GATE : ACTIVATION, y[0], y[SLABS - 1]) : y[0]) * (float)MULTIPLIER;
+  vf result = (GATE || ACTIVATION ? gated(GATE ? GATE : ACTIVATION, y[0], GATE || ACTIVATION == RELU2 ? y[SLABS - 1] : 1.f) : y[0]) * (float)MULTIPLIER;
   long at = row * (GATE ? N0 : N0 + N1 + N2) + slabs[0].offset + n;
   if (RESIDUAL) result += load_some(OUT_DTYPE, a->residual, at, count);
   store_some(OUT_DTYPE, a->out, at, count, result);

@@ -6,10 +6,12 @@
 enum { NONE, F32, BF16, F16, FP8_FN, FP8_FNUZ, U8, I32, I8, E8M0, LOW4, HIGH4 };
 enum { TENSOR = 1, ROW, BLOCK, GROUP };
 enum { WIDE, STATIC, DYNAMIC, POW2, INT8 };
-enum { SILU = 1, GELU_TANH, RELU2 };
+enum { SILU = 1, GELU_TANH, RELU2, GELU };
 enum { SOFTMAX, SIGMOID, GIVEN };
 // The fields of a row, as in ops/batching.py.
 enum { TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT, ROW_FIELDS };
+// The fields of its place, as in ops/pictures.py.
+enum { FEATURE, FIRST_AXIS, PLACE_FIELDS = 4 };
 // A stage's pages have room for fewer `layers` than the model's. It says how many in the high half of `layer`.
 INLINE unsigned layer_room(long layer, int layers) { return layer >> 16 ?: layers; }
 INLINE unsigned layer_index(long layer) { return layer & 0xFFFF; }
@@ -95,12 +97,21 @@ INLINE float norm_factor(int type, const void *x, long at, long width, float eps
   return 1 / __builtin_sqrtf(sum(squares) / width + eps);
 }
 
+// The normal distribution's share below x, to 1e-7, by Abramowitz and Stegun's 7.1.26.
+INLINE vf normal_below(vf x) {
+  vf t = 1.f / (1.f + 0.23164189f * magnitude(x));
+  vf series = ((((0.53070271f * t - 0.72657601f) * t + 0.71070687f) * t - 0.14224837f) * t + 0.12741480f) * t;
+  vf tail = series * exponential(-0.5f * x * x);
+  return pick(x < 0, tail, 1.f - tail);
+}
+
 INLINE vf gated(int gate, vf first, vf second) {
 #ifdef GATE_LIMIT
   first = at_most(first, (float)GATE_LIMIT), second = at_least(at_most(second, (float)GATE_LIMIT), -(float)GATE_LIMIT);
   return first / (1.f + exponential(-(float)GATE_SLOPE * first)) * (second + 1.f);
 #endif
   if (gate == RELU2) return at_least(first, 0.f) * second;
+  if (gate == GELU) return first * normal_below(first) * second;
   // The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
   vf inner = gate == SILU ? first : 1.59576912f * first * (1.f + 0.044715f * first * first);
   return first / (1.f + exponential(-inner)) * second;

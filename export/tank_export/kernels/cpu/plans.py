@@ -62,7 +62,7 @@ def attention(op: ops.Attention, r: Recorder, t: Operands, lanes: int) -> None:
         "ROPE_DIM": qkv.rope_dim, "GATED": qkv.gated, "GROWTH": growth, "GROWTH_SPAN": span,
         "KV_MATRICES": qkv.kv_matrices, "NORMS_VALUES": qkv.norms_values,
         "QK_NORM": qkv.norm.dtype if qkv.norm else None, "EPS": qkv.norm.eps if qkv.norm else 0.0,
-        "SCORE_CAP": float(op.softmax.cap),
+        "SCORE_CAP": float(op.softmax.cap), "SEES_AHEAD": op.softmax.sees_ahead,
         "SCALE": op.softmax.scale, "WINDOW": op.softmax.window, "SINKS": op.softmax.sinks,
         "PAGE_PARTS": cache.parts, **_cache_constants(cache),
     }  # fmt: skip
@@ -133,7 +133,7 @@ def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, lanes: int) -> None:
     r.launch(
         "rows.rope_table", [t.rows.shape[0]],
         rows=t.rows, out=t.table, FREQUENCIES=op.frequencies, LONG_FREQUENCIES=op.long_frequencies or (0.0,),
-        SWITCH=op.switch_length, MAGNITUDE=op.magnitude,
+        SWITCH=op.switch_length, MAGNITUDE=op.magnitude, places=t.places, AXES=op.axes or (0,),
     )  # fmt: skip
 
 
@@ -159,6 +159,15 @@ def join(op: ops.Join, r: Recorder, t: Operands, lanes: int) -> None:
 def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, lanes: int) -> None:
     constants = {"WIDTH": op.width, "DTYPE": op.dtype, "SCALE": op.scale, **norm_constants(op.norm)}
     r.launch("rows.add_norm", [t.x.shape[0]], **vars(t), **constants)
+
+
+def layer_norm(op: ops.LayerNorm, r: Recorder, t: Operands, lanes: int) -> None:
+    constants = {"WIDTH": op.width, "DTYPE": op.dtype, **norm_constants(op.norm)}
+    r.launch("rows.layer_norm", [t.x.shape[0]], **vars(t), **constants)
+
+
+def put_features(op: ops.PutFeatures, r: Recorder, t: Operands, lanes: int) -> None:
+    r.launch("rows.put_features", [t.x.shape[0]], **vars(t), WIDTH=op.width, LEVELS=op.levels, DTYPE=op.dtype)
 
 
 def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, lanes: int) -> None:
@@ -237,11 +246,13 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.Indexer: indexer,
     ops.Join: join,
     ops.LatentAttention: latent_attention,
+    ops.LayerNorm: layer_norm,
     ops.Linear: linear,
     ops.LoraDelta: lora_delta,
     ops.Mamba2: mamba2,
     ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
+    ops.PutFeatures: put_features,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,

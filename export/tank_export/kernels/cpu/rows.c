@@ -2,13 +2,13 @@
 #include "numbers.h"
 
 struct arguments {
-  const void *table, *first, *second, *x, *norm, *q_norm, *k_norm, *residual, *projected, *embedded;
+  const void *table, *first, *second, *x, *norm, *q_norm, *k_norm, *residual, *projected, *embedded, *bias, *features;
   const float *scale, *gate;
-  const int32_t *indices;
+  const int32_t *indices, *places;
   const int64_t *tokens, *seq_lens, *start_positions, *seq_block_ids;
   int32_t *rows, *pages, *outputs;
   void *out;
-  long layer, length, blocks, group_x, group_y, group_z;
+  long layer, level, length, blocks, group_x, group_y, group_z;
 };
 
 #ifdef KERNEL_embedding
@@ -53,12 +53,14 @@ INLINE void take_rows(const struct arguments *a) {
 // Taylor series in double precision, on an angle brought within a half turn of zero.
 INLINE void rope_table(const struct arguments *a) {
   static const float usual[] = FREQUENCIES, stretched[] = LONG_FREQUENCIES;
+  static const int axes[] = AXES;
   const long half = sizeof usual / sizeof *usual;
   const int32_t *row = a->rows + a->group_x * ROW_FIELDS;
   const float *frequencies = SWITCH && row[EXTENT] > SWITCH ? stretched : usual;
   float *out = (float *)a->out + a->group_x * 2 * half;
   for (long i = 0; i < half; i++) {
-    double angle = (float)row[POSITION] * frequencies[i], cos = 1, sin = 1;
+    int offset = a->places ? a->places[a->group_x * PLACE_FIELDS + FIRST_AXIS + axes[i]] : 0;
+    double angle = (float)(row[POSITION] + offset) * frequencies[i], cos = 1, sin = 1;
     angle -= __builtin_rint(angle * 0.15915494309189535) * 6.283185307179586;
     UNROLL for (int n = 24; n > 0; n -= 2) {
       cos = 1 - cos * angle * angle * (1.0 / (n * (n - 1)));
@@ -90,6 +92,35 @@ INLINE void add_norm(const struct arguments *a) {
     vf normalized = load_some(DTYPE, a->x, at + i, WIDTH - i) * factor * load_some(NORM, a->norm, i, WIDTH - i);
     if (a->residual) normalized += load_some(DTYPE, a->residual, at + i, WIDTH - i);
     store_some(DTYPE, a->out, at + i, WIDTH - i, SCALE ? normalized * load_some(SCALE, a->scale, 0, 1)[0] : normalized);
+  }
+}
+#endif
+
+#ifdef KERNEL_layer_norm
+INLINE void layer_norm(const struct arguments *a) {
+  long at = a->group_x * WIDTH;
+  vf total = 0, squares = 0;
+  for (long i = 0; i < WIDTH; i += W) total += load_some(DTYPE, a->x, at + i, WIDTH - i);
+  float mean = sum(total) / WIDTH;
+  for (long i = 0; i < WIDTH; i += W) {
+    vf centered = pick(LANE_IDS < (int)(WIDTH - i), load_some(DTYPE, a->x, at + i, WIDTH - i) - mean, 0.f);
+    squares += centered * centered;
+  }
+  float factor = 1 / __builtin_sqrtf(sum(squares) / WIDTH + (float)EPS);
+  for (long i = 0, count = WIDTH; count > 0; i += W, count -= W) {
+    vf normalized = (load_some(DTYPE, a->x, at + i, count) - mean) * factor * load_some(NORM, a->norm, i, count);
+    store_some(DTYPE, a->out, at + i, count, normalized + load_some(NORM, a->bias, i, count));
+  }
+}
+#endif
+
+#ifdef KERNEL_put_features
+INLINE void put_features(const struct arguments *a) {
+  long at = a->group_x * WIDTH, index = a->places[a->group_x * PLACE_FIELDS + FEATURE] - 1;
+  for (long i = 0, count = WIDTH; count > 0; i += W, count -= W) {
+    vf values = index < 0 || a->level ? load_some(DTYPE, a->x, at + i, count) : 0.f;
+    if (index >= 0) values += load_some(DTYPE, a->features, (index * LEVELS + a->level) * WIDTH + i, count);
+    store_some(DTYPE, a->out, at + i, count, values);
   }
 }
 #endif

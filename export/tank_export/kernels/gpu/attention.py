@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import dot, load_if, narrow, widen
-from .rows import FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot, split_layer
+from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot, split_layer
 
 #: Below any score. It is finite, so that a row with nothing to see gives zeros rather than NaN.
 FLOOR = tl.constexpr(-1e30)
@@ -39,6 +39,7 @@ class Shape(NamedTuple):
     growth_span: int
     page_parts: int
     cap: float
+    sees_ahead: bool
 
 
 @triton.jit
@@ -158,12 +159,12 @@ def prepare_queries(
 
 @triton.jit
 def _attend(
-    q, positions, first, best, total, acc, pages, cache, layer, kv_head, start, end,
+    q, positions, lasts, first, best, total, acc, pages, cache, layer, kv_head, start, end,
     S: tl.constexpr, BN: tl.constexpr, MASKED: tl.constexpr,
 ):  # fmt: skip
     """Folds the keys `start` to `end` into a running softmax. Unless `MASKED`, all rows see all of them.
 
-    `first` is the least of `positions`.
+    `first` is the least of `positions`, and `lasts` has the last position that each row sees.
     """
     FULL: tl.constexpr = S.head_dim == S.padded_dim and not MASKED
     d = tl.arange(0, S.padded_dim)[None, :]
@@ -183,7 +184,7 @@ def _attend(
             small = tl.exp2(tl.abs(scores) * (-2 / S.cap))
             scores = tl.where(scores < 0, -S.cap, S.cap) * LOG2_E * (1 - small) / (1 + small)
         if MASKED:
-            visible = t[None, :] <= positions
+            visible = t[None, :] <= lasts
             if S.window > 0:
                 visible &= t[None, :] > positions - S.window
             scores = tl.where(visible, scores, float("-inf"))
@@ -263,7 +264,22 @@ def decode(
     kv_head = tl.program_id(1)
     best, total, acc = _empty_softmax(None, head, GROUP, S)
     best, total, acc = _attend(
-        q, position, position, best, total, acc, pages, cache, layer, kv_head, start, end, S, BN, True
+        q,
+        position,
+        position,
+        position,
+        best,
+        total,
+        acc,
+        pages,
+        cache,
+        layer,
+        kv_head,
+        start,
+        end,
+        S,
+        BN,
+        True,
     )
     store_split(acc, best[:, None], total[:, None], qkv, sinks, kv_scale, partials, out, head, member, d, S)
 
@@ -308,18 +324,24 @@ def prefill(
         run_end = tl.minimum(tl.min(tl.where((m > cursor) & differs, m, tile_end)), tile_end)
         end = tl.where(first < 0, 0, first + run_end - cursor)
         positions = (first + m - cursor)[:, None]
+        lasts, shared = positions, first + 1
+        if S.sees_ahead:
+            lasts = tl.load(rows + read * ROW_FIELDS + EXTENT)[:, None] - 1
+            shared = tl.load(rows + cursor * ROW_FIELDS + EXTENT)
+            end = tl.load(rows + (run_end - 1) * ROW_FIELDS + EXTENT)
 
         best, total, acc = _empty_softmax(sinks, head, BM, S)
         table = pages + first_page
         if S.window > 0:
             edge = tl.maximum(first + 1 - S.window, 0) // BN * BN
         else:
-            edge = (first + 1) // BN * BN
+            edge = shared // BN * BN
             best, total, acc = _attend(
-                q, positions, first, best, total, acc, table, cache, layer, kv_head, 0, edge, S, BN, False
-            )
+                q, positions, lasts, first, best, total, acc, table, cache, layer, kv_head, 0, edge,
+                S, BN, False,
+            )  # fmt: skip
         best, total, acc = _attend(
-            q, positions, first, best, total, acc, table, cache, layer, kv_head, edge, end, S, BN, True
+            q, positions, lasts, first, best, total, acc, table, cache, layer, kv_head, edge, end, S, BN, True
         )
         result = _gated(acc * (v_scale / tl.maximum(total, 1e-30))[:, None], own, d, S)
         at = (m.to(tl.int64)[:, None] * S.heads + head) * S.head_dim + d

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import dot, fp8_as_bf16, gated, load_if, load_row, narrow, round_fp8, widen
+from .numbers import dot, fp8_as_bf16, gated, load_if, load_row, narrow, round_fp8, widen, with_activation
 
 
 class Decoding(NamedTuple):
@@ -125,7 +125,7 @@ def activated(y, C: tl.constexpr):
         first, second = tl.split(tl.reshape(runs, BM, HALF, 2))
         y = gated(first, second, C.gate, C.limit, C.slope)
     elif C.activation is not None:
-        y = gated(y, y, C.activation, 0.0, 1.0)
+        y = with_activation(y, C.activation)
     return y if C.multiplier == 1 else y * C.multiplier
 
 

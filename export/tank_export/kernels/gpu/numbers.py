@@ -59,8 +59,15 @@ def narrow(x, dtype: tl.constexpr, LARGEST: tl.constexpr):
 def gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOPE: tl.constexpr):
     if GATE == "relu2":
         return tl.maximum(first, 0.0) * second
+    elif GATE == "gelu":
+        return 0.5 * first * (1 + tl.erf(0.7071067811865476 * first)) * second
     else:
         return _smoothly_gated(first, second, GATE, LIMIT, SLOPE)
+
+
+@triton.jit
+def with_activation(x, ACTIVATION: tl.constexpr):
+    return gated(x, x if ACTIVATION == "relu2" else 1.0, ACTIVATION, 0.0, 1.0)
 
 
 @triton.jit

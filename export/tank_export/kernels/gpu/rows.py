@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from sharktank_like.ops import batching
+from sharktank_like.ops import batching, pictures
 from tank_runtime.bundle.sections import ROOM_SHIFT
 
 from .numbers import gated, load_row, widen
@@ -14,6 +14,9 @@ FIRST_PAGE = tl.constexpr(batching.FIRST_PAGE)
 ADAPTER = tl.constexpr(batching.ADAPTER)
 EXTENT = tl.constexpr(batching.EXTENT)
 ROW_FIELDS = tl.constexpr(batching.ROW_FIELDS)
+FEATURE = tl.constexpr(pictures.FEATURE)
+FIRST_AXIS = tl.constexpr(pictures.FIRST_AXIS)
+PLACE_FIELDS = tl.constexpr(pictures.PLACE_FIELDS)
 _ROOM_SHIFT = tl.constexpr(ROOM_SHIFT)
 
 
@@ -57,9 +60,9 @@ def _constant(VALUES: tl.constexpr, i):
 
 @triton.jit
 def rope_table(
-    rows, out,
+    rows, places, out,
     FREQUENCIES: tl.constexpr, LONG_FREQUENCIES: tl.constexpr, SWITCH: tl.constexpr, MAGNITUDE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    AXES: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     HALF: tl.constexpr = len(FREQUENCIES)
     row, i = tl.program_id(0), tl.arange(0, BLOCK)
@@ -67,7 +70,10 @@ def rope_table(
     if SWITCH > 0:
         long = tl.load(rows + row * ROW_FIELDS + EXTENT) > SWITCH
         frequencies = tl.where(long, _constant(LONG_FREQUENCIES, i), frequencies)
-    angles = tl.load(rows + row * ROW_FIELDS + POSITION).to(tl.float32) * frequencies
+    position = tl.load(rows + row * ROW_FIELDS + POSITION)
+    if places is not None:
+        position += tl.load(places + row * PLACE_FIELDS + FIRST_AXIS + _constant(AXES, i).to(tl.int32))
+    angles = position.to(tl.float32) * frequencies
     tl.store(out + row * 2 * HALF + i, tl.cos(angles) * MAGNITUDE, i < HALF)
     tl.store(out + row * 2 * HALF + HALF + i, tl.sin(angles) * MAGNITUDE, i < HALF)
 
@@ -97,6 +103,26 @@ def add_norm(x, norm, residual, scale, out, WIDTH: tl.constexpr, EPS: tl.constex
     if scale is not None:
         total *= tl.load(scale).to(tl.float32)
     tl.store(out + start + i, total, i < WIDTH)
+
+
+@triton.jit
+def layer_norm(x, norm, bias, out, WIDTH: tl.constexpr, EPS: tl.constexpr, BLOCK: tl.constexpr):
+    start, i = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
+    values = load_row(x + start, None, i, WIDTH, EPS)
+    values = tl.where(i < WIDTH, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS) * load_row(norm, None, i, WIDTH, EPS)
+    tl.store(out + start + i, values + load_row(bias, None, i, WIDTH, EPS), i < WIDTH)
+
+
+@triton.jit
+def put_features(
+    x, features, places, out, level, WIDTH: tl.constexpr, LEVELS: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    index = tl.load(places + row * PLACE_FIELDS + FEATURE).to(tl.int64) - 1
+    kept = tl.load(x + row * WIDTH + i, (i < WIDTH) & ((index < 0) | (level > 0)), 0.0)
+    own = tl.load(features + (index * LEVELS + level) * WIDTH + i, (i < WIDTH) & (index >= 0), 0.0)
+    tl.store(out + row * WIDTH + i, kept.to(tl.float32) + own.to(tl.float32), i < WIDTH)
 
 
 @triton.jit

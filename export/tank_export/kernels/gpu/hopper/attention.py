@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..attention import FLOOR, LOG2_E, key_offsets, kv_scales, own_pages, query_heads
+from ..rows import EXTENT, ROW_FIELDS
 from .flash import masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .operands import left_operand, packed, widened_rows
@@ -78,7 +79,9 @@ def _copy_pages(rows, pages, cache, rings, span, layer, S: gl.constexpr, PIECE: 
     kv_head, turn = head // (S.heads // S.kv_heads), 0
     pages, layer = own_pages(pages, layer, S)
     while cursor < stop:
-        cursor, first, end, first_page, newest, count = next_run(rows, cursor, stop, S.window, BN)
+        cursor, first, end, first_page, newest, count = next_run(
+            rows, cursor, stop, S.window, BN, S.sees_ahead
+        )
         source = cache, layer, kv_head, first, end
         ids = page_ids(pages + first_page, newest * BN, end, S.page_size, S.page_parts, BN, PIECE)
         if WIDENS:
@@ -119,14 +122,14 @@ def _add_values(weights, acc, values, turn, LEFT: gl.constexpr):
 def _fold(state, run, start, stop, S: gl.constexpr, LEFT: gl.constexpr, MASKED: gl.constexpr):
     """Takes a run's tiles `start` to `stop`. The `weights` in `state` still await their tile of values."""
     weights, acc, best, total = state
-    q, keys, values, positions, turn, newest = run
+    q, keys, values, positions, ahead, turn, newest = run
     for i in range(start, stop):
         scores = _scores(q, keys, turn + i)
         sums = _add_values(weights, acc, values, turn + i - 1, LEFT)
         scores = warpgroup_mma_wait(1, [scores])
         release(keys, turn + i)
         if MASKED:
-            scores = masked(scores, positions, (newest - i) * scores.shape[1], S.window)
+            scores = masked(scores, positions, (newest - i) * scores.shape[1], S.window, ahead)
         scores, fade, best, total = softmax(scores, best, total)
         # The product reads its weights as it goes, so the next ones must be made after this wait.
         acc, scores = warpgroup_mma_wait(0, [sums, scores])
@@ -154,23 +157,29 @@ def _attend(tensors, q, rings, span, top, S: gl.constexpr, LEFT: gl.constexpr):
     fence_async_shared()
     turn = 0
     while cursor < stop:
-        run_end, first, end, _, newest, count = next_run(rows, cursor, stop, S.window, BN)
+        run_end, first, end, _, newest, count = next_run(rows, cursor, stop, S.window, BN, S.sees_ahead)
         positions = first - cursor + top + gl.arange(0, 64, EACH_ROW)
+        ahead, shared = 0, first + 1
+        if S.sees_ahead:
+            read = gl.minimum(top + gl.arange(0, 64, EACH_ROW), stop - 1)
+            ahead = (gl.load(rows + read * ROW_FIELDS + EXTENT) - 1 - positions)[:, None]
+            shared = gl.load(rows + cursor * ROW_FIELDS + EXTENT)
         best, total = gl.full((64,), FLOOR, gl.float32, EACH_ROW), gl.zeros((64,), gl.float32, EACH_ROW)
         if sinks is not None:
             best, total = total + gl.load(sinks + head).to(gl.float32) * LOG2_E, total + 1
 
         scores = warpgroup_mma_wait(0, [_scores(q, keys, turn)])
         release(keys, turn)
-        weights, _fade, best, total = softmax(masked(scores, positions, newest * BN, S.window), best, total)
+        scores = masked(scores, positions, newest * BN, S.window, ahead)
+        weights, _fade, best, total = softmax(scores, best, total)
         state = packed(weights.to(q.dtype)), gl.zeros((64, WIDTH), gl.float32, wgmma_sums(WIDTH)), best, total
 
         # Only the tiles on the diagonal and at the window's edge need a mask.
-        clear, edge = gl.minimum(gl.maximum(newest + 1 - (first + 1) // BN, 1), count), count
+        clear, edge = gl.minimum(gl.maximum(newest + 1 - shared // BN, 1), count), count
         if S.window > 0:
             edge = newest + 1 - gl.cdiv(gl.maximum(end - S.window, 0), BN)
             edge = gl.maximum(gl.minimum(edge, count), clear)
-        run = q, keys, values, positions, turn, newest
+        run = q, keys, values, positions, ahead, turn, newest
         state = _fold(state, run, 1, clear, S, LEFT, True)
         state = _fold(state, run, clear, edge, S, LEFT, False)
         if S.window > 0:

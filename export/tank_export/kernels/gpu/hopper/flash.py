@@ -3,11 +3,11 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..rows import FIRST_PAGE, POSITION, ROW_FIELDS
+from ..rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS
 
 
 @gluon.jit
-def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr):
+def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr, SEES_AHEAD: gl.constexpr = False):
     """The rows from `cursor` that share a sequence: where they end, their positions and their tiles of keys.
 
     A run of padding rows gets one tile, of which nothing is read.
@@ -22,6 +22,8 @@ def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr):
     differs = gl.where(first < 0, ~padding, padding | (gl.load(read + FIRST_PAGE) != first_page))
     run_end = gl.minimum(gl.min(gl.where(differs, m, stop), 0), stop)
     end = gl.where(first < 0, 0, first + run_end - cursor)
+    if SEES_AHEAD:
+        end = gl.load(rows + (run_end - 1) * ROW_FIELDS + EXTENT)
     oldest = gl.maximum(first + 1 - WINDOW, 0) // BN if WINDOW > 0 else 0
     newest = gl.maximum(end - 1, 0) // BN
     return run_end, first, end, first_page, newest, newest + 1 - oldest
@@ -40,13 +42,14 @@ def page_ids(
 
 
 @gluon.jit
-def masked(scores, positions, base, WINDOW: gl.constexpr):
+def masked(scores, positions, base, WINDOW: gl.constexpr, ahead=0):
+    """Each row sees so many positions `ahead` of its own."""
     back = (
         positions[:, None]
         - base
         - gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
     )
-    visible = (back >= 0) & (back < WINDOW) if WINDOW > 0 else back >= 0
+    visible = (back >= -ahead) & (back < WINDOW) if WINDOW > 0 else back >= -ahead
     return gl.where(visible, scores, float("-inf"))
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..experts import stack_rows
 from ..linear import biased, column_scales, store_outputs
-from ..numbers import gated
+from ..numbers import gated, with_activation
 from .layouts import along, by_rows, mma_sums, tile_pointers, wgmma_sums
 from .operands import widened
 from .products import STEP, batch_rows, own_items, summed_over_warps
@@ -124,7 +124,7 @@ def _copy_tiles(x, weight, work, ring, weights, C: gl.constexpr, P: gl.constexpr
 @gluon.jit
 def _store(y, batch, top, start, residual, out, C: gl.constexpr):
     if C.activation is not None:
-        y = gated(y, y, C.activation, 0.0, 1.0)
+        y = with_activation(y, C.activation)
     y = y if C.multiplier == 1 else y * C.multiplier
     if residual is None:
         y = y.to(out.dtype.element_ty)

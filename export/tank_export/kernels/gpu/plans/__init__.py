@@ -39,6 +39,7 @@ def rope_table(op: ops.RopeTable, r: Recorder, t: Operands, tiles: Tiles) -> Non
         "rows.rope_table", [t.rows.shape[0]],
         rows=t.rows, out=t.table, FREQUENCIES=op.frequencies, LONG_FREQUENCIES=op.long_frequencies or None,
         SWITCH=op.switch_length, MAGNITUDE=op.magnitude, BLOCK=next_power_of_2(len(op.frequencies)), WARPS=2,
+        places=t.places, AXES=op.axes or None,
     )  # fmt: skip
 
 
@@ -72,6 +73,17 @@ def add_norm(op: ops.AddNorm, r: Recorder, t: Operands, tiles: Tiles) -> None:
     r.launch(
         "rows.add_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, EPS=op.norm.eps, **whole_row(op.width)
     )
+
+
+def layer_norm(op: ops.LayerNorm, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    r.launch(
+        "rows.layer_norm", [t.x.shape[0]], **vars(t), WIDTH=op.width, EPS=op.norm.eps, **whole_row(op.width)
+    )
+
+
+def put_features(op: ops.PutFeatures, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    grid = [t.x.shape[0], ceil_div(op.width, _ROW_BLOCK)]
+    r.launch("rows.put_features", grid, **vars(t), WIDTH=op.width, LEVELS=op.levels, BLOCK=_ROW_BLOCK)
 
 
 def norm_qk(op: ops.NormQk, r: Recorder, t: Operands, tiles: Tiles) -> None:
@@ -155,11 +167,13 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Indexer: indexer.plan,
     ops.Join: join,
     ops.LatentAttention: latent_attention.plan,
+    ops.LayerNorm: layer_norm,
     ops.Linear: linear.plan,
     ops.LoraDelta: lora_delta,
     ops.Mamba2: recurrence.mamba2,
     ops.NormQk: norm_qk,
     ops.PrefillRows: ragged,
+    ops.PutFeatures: put_features,
     ops.RopeTable: rope_table,
     ops.Sample: sample,
     ops.Score: score,

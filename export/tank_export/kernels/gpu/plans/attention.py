@@ -28,7 +28,7 @@ def _shape(op: ops.Attention) -> Shape:
         rope_dim=qkv.rope_dim, eps=qkv.norm.eps if qkv.norm else 0.0, norms_values=qkv.norms_values,
         kv_matrices=qkv.kv_matrices, growth=growth, growth_span=span,
         layers=cache.layers, page_size=cache.page_size, page_parts=cache.parts, kv_scales=cache.scales,
-        largest=LARGEST.get(cache.dtype, 0.0), cap=op.softmax.cap,
+        largest=LARGEST.get(cache.dtype, 0.0), cap=op.softmax.cap, sees_ahead=op.softmax.sees_ahead,
     )  # fmt: skip
 
 
