@@ -14,6 +14,7 @@ import argparse
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -80,7 +81,7 @@ class Model:
             sequences = calibration_text(checkpoint, self.calibration, "The benchmark").sequences
             decode = tokenizer_from_files(checkpoint.assets).backend.decode
             text.write_text("".join(map(decode, sequences)), encoding="utf-8")
-            options = ["-c", len(sequences[0]), "-t", self.threads, "--no-ppl", "--no-warmup"]
+            options = ["-c", len(sequences[0]), "-t", self.threads, "--no-ppl"]
             self.run("llama-imatrix", "-m", self.unquantized(), "-f", text, "-o", path, *options)
         return path
 
@@ -105,11 +106,19 @@ class Model:
         return figures
 
     def run(self, *command: object) -> dict[str, float]:
-        before, start = os.times(), time.perf_counter()
+        before, start, peak = os.times(), time.perf_counter(), 0
         with (self.folder / "log.txt").open("a") as log:
             environment = os.environ | {"OMP_NUM_THREADS": str(self.threads)}
-            subprocess.run(list(map(str, command)), check=True, stdout=log, stderr=log, env=environment)
+            process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
+            # The usage that `wait4` reports would include this process's own peak, from before the fork.
+            while process.poll() is None:
+                if found := re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
+                    peak = int(found[1]) * 1024
+                time.sleep(0.1)
+        if process.returncode:
+            raise SystemExit(f"{command[0]} failed:\n{(self.folder / 'log.txt').read_text()[-2000:]}")
         return {
+            "peak_bytes": peak,
             "seconds": time.perf_counter() - start,
             "cpu_seconds": sum(os.times()[2:4]) - sum(before[2:4]),
         }
@@ -184,6 +193,7 @@ def main() -> int:
                     (model.folder / f"{mix}-{way}.json").write_text(json.dumps(found[way]))
                 each = found[way]
                 times = f"{each['seconds']:5.0f} s, {each['cpu_seconds']:5.0f} s of CPU"
+                times += f", {each.get('peak_bytes', 0) / 1e9:.2f} GB of memory"
                 print(
                     f"{case:16} {way:10} {each['bytes'] / 1e6:6.1f} MB, KL {each['kl']:.4f}, {times}",
                     flush=True,

@@ -1,4 +1,4 @@
-"""Multi-token prediction: a drafter that comes with a checkpoint, as one more block of the model's kind."""
+"""Multi-token prediction: a drafter that comes with a checkpoint, as a block or two of the model's kind."""
 
 from __future__ import annotations
 
@@ -17,11 +17,7 @@ from ..sources import huggingface
 from ..sources.source import Source
 from .base import Drafter, Pairing
 
-_OWN = {
-    "token_norm": "model.enorm",
-    "feature_norm": "model.hnorm",
-    "blk.{}.pair_proj": "model.layers.{}.eh_proj",
-}
+_OWN = {"token_norm": "enorm", "feature_norm": "hnorm", "blk.{}.pair_proj": "layers.{}.eh_proj"}
 
 
 @dataclass(frozen=True)
@@ -38,11 +34,13 @@ class _FirstSublayer(Sublayer):
 
 @dataclass(frozen=True)
 class Mtp(Drafter):
-    #: These are the target's settings, cut down to one block.
+    #: These are the target's settings, cut down to the head's blocks.
     body: ModelConfig | None = None
 
     def block(self, layer: int) -> Block:
         assert self.body
+        if layer:
+            return self.body.block(layer)
         pairing = Pairing(self.norm("token_norm"), self.norm("feature_norm"))
         matrix = Matrix("blk.0.pair_proj", self.hidden_size)
         projection = Projection(matrix.name, 2 * self.hidden_size, (matrix,))
@@ -60,7 +58,8 @@ def read(source: Source) -> Checkpoint | None:
     own = {name: t for name, t in renamed(own, spellings).items() if name.startswith("model.")}
     if "model.enorm.weight" not in own:
         return None
-    tables = {name: found[name] for name in found if name.startswith("lm_head.") or ".embed_tokens." in name}
+    root, table = family.modules["token_embd"].split(".")
+    tables = {name: found[name] for name in found if name.startswith("lm_head.") or f".{table}." in name}
     tables = {name: tensor for name, tensor in tables.items() if not name.startswith(tuple(spellings))}
     shared = {field.name: getattr(body, field.name) for field in dataclasses.fields(ModelConfig)}
     drafter = Mtp(
@@ -70,6 +69,8 @@ def read(source: Source) -> Checkpoint | None:
         draft_vocab_size=body.vocab_size,
         body=body,
     )
-    family = replace(family, modules={**family.modules, **_OWN})
+    family = replace(
+        family, modules={**family.modules, **{ours: f"{root}.{name}" for ours, name in _OWN.items()}}
+    )
     checkpoint = huggingface.assemble(source.path, fields, family, drafter, own | tables, body)
     return dequantize(checkpoint, checkpoint.dtype, drafter.unquantized_matrices)

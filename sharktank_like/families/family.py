@@ -36,7 +36,7 @@ class Family:
     #: Like `adapt`, but it runs before quantized modules are read. It gives each expert its own modules.
     separate: Callable[[Any, Tensors], Tensors] = lambda config, tensors: tensors
     #: For checkpoints that carry a multi-token prediction head (`drafters/mtp.py`). It returns the config of
-    #: a model that has only the head's block, and maps the prefixes of the head's tensors to that model's.
+    #: a model that has only the head's blocks, and maps the prefixes of the head's tensors to that model's.
     #: A tensor whose new name does not start with "model." is a copy of one of the target's.
     mtp: Callable[[Any], tuple[ModelConfig, dict[str, str]]] | None = None
     #: A checkpoint that has a tokenizer and no chat template gets the one in this file.

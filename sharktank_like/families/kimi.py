@@ -9,6 +9,7 @@ from ..model.config import ModelConfig
 from . import deepseek_v3, wrappers
 from .tensor_names import Tensors, renamed
 
+#: Its config is DeepSeek V3's, so that family reads and writes its GGUF files.
 FAMILY = replace(deepseek_v3.FAMILY, gguf=None)
 
 

@@ -36,7 +36,7 @@ class Mamba2Hybrid(recurrent.Hybrid):
         sizes = self.mamba_heads, self.mamba_head_dim, self.mamba_groups, self.state_size, self.taps
         norm = self.norm(f"blk.{layer}.ssm_norm", self.mamba_heads * self.mamba_head_dim)
         biased = {"ssm_conv1d": self.conv_bias, "ssm_in": self.mamba_bias, "ssm_out": self.mamba_bias}
-        return Mamba2(layer, self.hidden_size, *sizes, norm, tuple(name for name in biased if biased[name]))
+        return Mamba2(*sizes, layer, self.hidden_size, norm, tuple(name for name in biased if biased[name]))
 
     def attention(self, layer: int) -> Attention:
         attention = super().attention(layer)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,7 +19,6 @@ from .folder_style import FolderStyle
 from .settings import refuse_features, require
 from .tensor_names import Tensors, in_blocks, renamed
 
-_LOG = logging.getLogger(__name__)
 #: Each kind of layer has a letter in `hybrid_override_pattern`, and names in `layers_block_type`.
 _LETTERS = {
     "mamba": "M",
@@ -120,11 +118,17 @@ def _unused_rope(fields: Fields, head_dim: int) -> RopeConfig:
 
 
 def separate(config: NemotronH, tensors: Tensors) -> Tensors:
-    if head := [name for name in tensors if name.startswith("mtp.")]:
-        _LOG.warning("tank runs the language model only, and leaves out the %d tensors of mtp.", len(head))
+    """Leaves out the multi-token prediction head, which `_mtp` describes."""
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
     tensors = renamed(renamed(tensors, {"model.": "backbone."}), {".embedding.": ".embeddings."})
     return sparse.by_expert(config, sigmoid_routed.with_preference_as_bias(tensors))
+
+
+def _mtp(config: NemotronH) -> tuple[ModelConfig, dict[str, str]]:
+    """The head is a layer of attention and one of experts."""
+    names = {"0.enorm.": "enorm.", "0.hnorm.": "hnorm.", "1.final_layernorm.": "norm_f.", "": "layers."}
+    spellings = {f"mtp.layers.{theirs}": f"model.{ours}" for theirs, ours in names.items()}
+    return replace(config, layers=2, recurrent_layers=(), attention_layers=(0,), dense_layers=()), spellings
 
 
 def _settings(config: NemotronH) -> dict[str, Any]:
@@ -216,5 +220,5 @@ _FOLDER = FolderStyle(
 )
 FAMILY = Family(
     "NemotronHForCausalLM", NemotronH, read_config, MODULES, recurrent.adapt, _GGUF,
-    makers_code="modeling_nemotron_h.NemotronHForCausalLM", separate=separate, folder=_FOLDER,
+    makers_code="modeling_nemotron_h.NemotronHForCausalLM", separate=separate, mtp=_mtp, folder=_FOLDER,
 )  # fmt: skip

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from .. import ops
+from ..ops.mamba2 import Mamba2Shape
 from ..tensor_names import WEIGHT
 from .base import Layer, Recurrent, SeededSize, Step
 from .context import ModelContext
@@ -16,31 +17,17 @@ from .projection import Projection
 
 
 @dataclass(frozen=True)
-class Mamba2(Branch):
+class Mamba2(Branch, Mamba2Shape):
     layer: int
     hidden_size: int
-    heads: int
-    head_dim: int
-    #: The heads of a group share B and C, and are normed together.
-    groups: int
-    state_size: int
-    taps: int
     norm: RmsNorm
     #: These of "ssm_in", "ssm_conv1d" and "ssm_out" have a bias.
     biases: tuple[str, ...] = ()
     output_multiplier: float = 1.0
 
     @property
-    def width(self) -> int:
-        return self.heads * self.head_dim
-
-    @property
-    def channels(self) -> int:
-        return self.width + 2 * self.groups * self.state_size
-
-    @property
     def projections(self) -> tuple[Projection, Projection]:
-        inner = {"ssm_in": self.width + self.channels + self.heads}
+        inner = {"ssm_in": self.row_width}
         output = Projection.in_block(
             self.layer, "ssm_out", self.width, {"ssm_out": self.hidden_size}, self.biases
         )
@@ -81,8 +68,7 @@ class Mamba2(Branch):
         return {f"blk.{self.layer}.{name}": size for name, size in sizes.items()}
 
     def state(self) -> tuple[int, Recurrent]:
-        elements = self.width * self.state_size + self.taps * self.channels
-        return self.layer, Recurrent(self.heads, self.head_dim, elements)
+        return self.layer, Recurrent(self.heads, self.head_dim, self.state_elements)
 
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None

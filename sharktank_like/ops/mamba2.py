@@ -18,32 +18,13 @@ from .recurrence import RecurrentState
 
 
 @dataclass(frozen=True)
-class Mamba2(Op, name="mamba2"):
-    """A row of the input is z, x, B, C and a. After a short causal convolution and SiLU over x, B and C:
-
-        dt = softplus(a + step_bias);  S = exp(decay * dt) * S + outer(B, dt * x);  out = C S + skip * x
-
-    for each token and head. The heads of a group share B and C. The result is gated by `silu(z)`, and then
-    each group is normed. A page holds `S` as `[heads, state_size, head_dim]`: see `recurrence.py`.
-    """
-
+class Mamba2Shape:
     heads: int
     head_dim: int
+    #: The heads of a group share B and C, and are normed together.
     groups: int
     state_size: int
     taps: int
-    layers: int
-    page_size: int
-    dtype: str
-    norm: Norm
-    #: These are the dtypes of the operands of the same names.
-    conv: str
-    decay: str
-    step_bias: str
-    skip: str
-    conv_bias: str | None = None
-    scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
-    optional: ClassVar[tuple[str, ...]] = ("conv_bias",)
 
     @property
     def width(self) -> int:
@@ -58,9 +39,36 @@ class Mamba2(Op, name="mamba2"):
         return self.width + self.channels + self.heads
 
     @property
+    def state_elements(self) -> int:
+        return self.width * self.state_size + self.taps * self.channels
+
+
+@dataclass(frozen=True)
+class Mamba2(Op, Mamba2Shape, name="mamba2"):
+    """A row of the input is z, x, B, C and a. After a short causal convolution and SiLU over x, B and C:
+
+        dt = softplus(a + step_bias);  S = exp(decay * dt) * S + outer(B, dt * x);  out = C S + skip * x
+
+    for each token and head. The heads of a group share B and C. The result is gated by `silu(z)`, and then
+    each group is normed. A page holds `S` as `[heads, state_size, head_dim]`: see `recurrence.py`.
+    """
+
+    layers: int
+    page_size: int
+    dtype: str
+    norm: Norm
+    #: These are the dtypes of the operands of the same names.
+    conv: str
+    decay: str
+    step_bias: str
+    skip: str
+    conv_bias: str | None = None
+    scalars: ClassVar[tuple[str, ...]] = ("layer", "decode_rows")
+    optional: ClassVar[tuple[str, ...]] = ("conv_bias",)
+
+    @property
     def cache_type(self) -> TensorType:
-        page = self.layers * (self.width * self.state_size + self.taps * self.channels)
-        return TensorType((Dim("pool"), page), "f32")
+        return TensorType((Dim("pool"), self.layers * self.state_elements), "f32")
 
     def inputs(self) -> dict[str, TensorType]:
         types = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -39,6 +40,7 @@ from .gguf_matrices import GgufTensors
 from .gguf_mixes import ggml_type
 from .origins import Origins
 
+_LOG = logging.getLogger(__name__)
 #: A file of mixed types is labelled by its commonest type. These have another name as a label.
 _FILE_TYPES = {"q3_k": "q3_k_m", "q4_k": "q4_k_m", "q5_k": "q5_k_m", "mxfp4": "mxfp4_moe"}
 _PATTERN = "attention.sliding_window_pattern"
@@ -185,15 +187,21 @@ def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str,
         raise _cannot_run(style, f"{rope.scaling} RoPE scaling")
     settings: dict[str, Any] = {"rope.dimension_count": rope.dim, "rope.freq_base": float(rope.theta)}
     plain, magnitude = RopeConfig(rope.theta, rope.dim), rope.magnitude
-    usual = (rope.beta_fast, rope.beta_slow) == (plain.beta_fast, plain.beta_slow)
-    usual &= rope.truncate or not style.yarn_truncate
+    betas = {key: getattr(rope, key) for key in ("beta_fast", "beta_slow")}
+    betas = {key: float(value) for key, value in betas.items() if value != getattr(plain, key)}
+    # llama.cpp takes other betas only from its command line, so a table of divisors is the first choice.
+    usual = not (betas and "divisors" in style.scalings) and (rope.truncate or not style.yarn_truncate)
     divisors: dict[str, Any] = {}
     if rope.scaling == "linear" or (rope.scaling == "yarn" and usual):
         settings |= {"rope.scaling.type": rope.scaling, "rope.scaling.factor": float(rope.factor)}
         if rope.scaling == "yarn":
             settings["rope.scaling.original_context_length"] = rope.original_max_len
             settings |= {} if style.yarn_truncate else {"rope.scaling.yarn_truncate": rope.truncate}
+            settings |= {f"rope.scaling.yarn_{key}": value for key, value in betas.items()}
             magnitude /= yarn_magnitude(rope.factor)
+            if betas:
+                flags = " ".join(f"--yarn-{key.replace('_', '-')} {value:g}" for key, value in betas.items())
+                _LOG.warning("Run this file in llama.cpp with %s. It does not read that from a file.", flags)
     elif rope.scaling == "longrope":
         settings["rope.scaling.original_context_length"] = rope.original_max_len
         if "divisors" in style.scalings:  # The type tells llama.cpp which of the two to look for.
@@ -201,7 +209,7 @@ def _rope(rope: RopeConfig, style: GgufStyle) -> tuple[dict[str, Any], dict[str,
         divisors = {layout.ROPE_SHORT: rope.divisors, layout.ROPE_LONG: rope.long_divisors}
     elif rope.scaling != "default":
         if "divisors" not in style.scalings:
-            raise _cannot_run(style, "yarn's beta_fast, beta_slow or truncate")
+            raise _cannot_run(style, "yarn's truncate")
         pairs = zip(plain.table().frequencies, rope.table().frequencies, strict=True)
         divisors = {layout.ROPE_FREQS: [before / after for before, after in pairs]}
     if magnitude != 1 or rope.scaling == "longrope":

@@ -40,9 +40,11 @@ def llama_encoder(path):
         llama.llama_model_free(model)
 
 
-def llama_logits(path, tokens):
+def llama_logits(path, tokens, **options):
     llama = pytest.importorskip("llama_cpp")
-    runner = llama.Llama(str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
+    runner = llama.Llama(
+        str(path), n_ctx=256, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False, **options
+    )
     with contextlib.closing(runner):
         runner.eval(tokens)
         return runner.scores[: len(tokens)].copy()

@@ -4,9 +4,11 @@ import copy
 import json
 
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpModel
 
+from support.family_toys import write_seeded
 from support.toys import SHAPE
 
 WIDTH, DRAFT_VOCAB, TAPS = SHAPE["hidden_size"], 200, [0, 1, 2]
@@ -55,6 +57,27 @@ def write_eagle(folder, authors=False, family="llama", **settings):
     else:
         save_file(tensors, folder / "model.safetensors")
     return config, tensors
+
+
+def add_nemotron_mtp(folder, model):
+    """transformers has no such head, so its two layers are a model of their own, fed as in vLLM."""
+    config, width = copy.deepcopy(model.config), model.config.hidden_size
+    config.layers_block_type = ["full_attention", "moe"]
+    body = write_seeded(folder / "head", type(model)(config)).model
+    shapes = {"enorm": (width,), "hnorm": (width,), "eh_proj": (width, 2 * width)}
+    own, saved = seeded(shapes), load_file(folder / "model.safetensors")
+    saved |= {f"mtp.layers.0.{name}.weight": tensor for name, tensor in own.items()}
+    for name, tensor in load_file(folder / "head/model.safetensors").items():
+        if ".layers." in name or ".norm_f." in name:
+            saved["mtp." + name.partition(".")[2].replace("norm_f", "layers.1.final_layernorm")] = tensor
+    save_file(saved, folder / "model.safetensors")
+
+    def hidden(features, ids):
+        parts = {"enorm": model.model.embeddings(ids), "hnorm": features}
+        normed = [F.rms_norm(x, (width,), own[name], config.layer_norm_epsilon) for name, x in parts.items()]
+        return body(inputs_embeds=torch.cat(normed, -1) @ own["eh_proj"].T).last_hidden_state
+
+    return hidden
 
 
 def add_mtp(folder, model):

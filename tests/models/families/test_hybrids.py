@@ -5,10 +5,16 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 import tank_export
+from sharktank_like.drafters import mtp
+from sharktank_like.model.eager import sequence_step
+from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Source
 from support.family_toys import reference_logits, write_family
+from support.head_toys import add_nemotron_mtp
 from support.packed_toys import write_packed
 from support.published import LAYOUTS, publish
 from support.published_toys import write_published
@@ -49,6 +55,17 @@ def test_nemotron_in_modelopts_fp8_with_scales_for_its_cache(tmp_path):
         tmp_path / "in"
     ).formats.keys()
     assert distance(widened(tmp_path / "in", tmp_path), reference_logits(model, TOKENS)) < 1e-5
+
+
+@torch.no_grad()
+def test_nemotrons_mtp_head_has_two_layers(tmp_path):
+    model, ids = write_family(tmp_path, "nemotron_h", moe_latent_size=64), torch.tensor([TOKENS[:12]])
+    hidden, features = add_nemotron_mtp(tmp_path, model), model.model(ids).last_hidden_state
+    head = Transformer(mtp.read(Source(tmp_path)))
+    step = sequence_step(TOKENS[:12], [1], head.new_pools(2), 0, head.layout.parts)
+    step.extras["features"] = features[0]
+    logits, _ = head.config.draft(head, step, torch.arange(12, dtype=torch.int32))
+    torch.testing.assert_close(logits, model.lm_head(hidden(features, ids))[0], atol=1e-4, rtol=0)
 
 
 def test_kimi_k2_5_has_its_quantization_in_its_text_config(tmp_path):

@@ -18,7 +18,7 @@ from support.family_toys import WINDOW, reference_logits, seeded_tokens
 from support.gguf_vocabularies import llama_logits
 from support.published_toys import PUBLISHED, write_published, yarn
 from support.references import distance
-from tank_runtime.errors import OptionError, SourceError
+from tank_runtime.errors import SourceError
 
 TOKENS = seeded_tokens(60)
 #: The llama.cpp that the tests have cannot run an indexer.
@@ -114,16 +114,21 @@ def test_our_file_with_an_indexer_holds_what_the_converters_does(toys, converted
     torch.testing.assert_close(logits(open_source(tmp_path / "toy.gguf")), toys[name][1], atol=1e-4, rtol=0)
 
 
-def test_we_write_no_file_whose_yarn_llama_cpp_would_get_wrong(toys, tmp_path):
-    with pytest.raises(OptionError, match="beta_fast"):
-        tank_export.convert(toys["Kimi K2"][0], tmp_path / "toy.gguf")
+def test_kimi_k2s_yarn_is_in_our_file_as_in_the_converters(toys, converted, tmp_path, caplog):
+    folder, expected = toys["Kimi K2"]
+    file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type="f32")
+    assert "with --yarn-beta-fast 1. " in caplog.text
+    for each in (file, converted / "Kimi K2 plain.gguf"):
+        assert gguf.GGUFReader(each).fields["deepseek2.rope.scaling.yarn_beta_fast"].contents() == 1
+    torch.testing.assert_close(logits(open_source(file)), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in ("Kimi K2", *INDEXED)])
+@pytest.mark.parametrize("name", [name for name in PUBLISHED if name not in INDEXED])
 def test_our_file_in_llama_cpp(toys, name, tmp_path):
     folder, expected = toys[name]
     # llama.cpp has no window in a Phi-3, so our file gives it no more context than that.
     tokens = TOKENS[:WINDOW] if name == "Phi-3" else TOKENS
-    theirs = llama_logits(tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type="f32"), tokens)
+    file = tank_export.convert(folder, tmp_path / "toy.gguf", gguf_type="f32")
+    theirs = llama_logits(file, tokens, **{"yarn_beta_fast": 1.0} if name == "Kimi K2" else {})
     # llama.cpp rounds its cache to f16, which sends a few tokens to other experts.
     assert np.median([distance(*pair) for pair in zip(theirs, expected, strict=False)]) < 0.002

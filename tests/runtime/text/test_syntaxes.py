@@ -306,13 +306,25 @@ def test_a_stop_string_that_is_the_call_s_tail_loses_no_call(tmp_path):
     assert call["function"] == {"name": "say", "arguments": '{"count": 1}'} and reader.has_whole_calls
 
 
-def test_kimi_gets_the_ids_of_calls_as_it_wrote_them(tmp_path):
-    call = "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ c.function.arguments | tojson }}"
+@pytest.mark.parametrize(
+    ("own_id", "answered_id"),
+    [
+        ("{{ c.id }}", "{{ m.tool_call_id }}"),
+        # llama.cpp's templates number the calls themselves, and keep the ids in a queue.
+        (
+            "{% set _ = ids.append('functions.' ~ c.function.name ~ ':' ~ count.calls) %}{{ ids[-1] }}"
+            "{% set count.calls = count.calls + 1 %}",
+            "{{ ids.pop(0) if m.role == 'tool' }}",
+        ),
+    ],
+)
+def test_kimi_gets_the_ids_of_calls_as_it_wrote_them(tmp_path, own_id, answered_id):
     template = (
-        "{{ tools }}{% for m in messages %}{{ m.tool_call_id }} {{ m.content }}{% if m.tool_calls %}"
-        "<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
-        + call
-        + "{% endfor %}{% endif %}{% endfor %}"
+        "{% set ids = [] %}{% set count = namespace(calls=0) %}{{ tools }}{% for m in messages %}"
+        + answered_id
+        + " {{ m.content }}{% if m.tool_calls %}<|tool_calls_section_begin|>{% for c in m.tool_calls %}"
+        + f"<|tool_call_begin|>{own_id}<|tool_call_argument_begin|>"
+        + "{{ c.function.arguments | tojson }}{% endfor %}{% endif %}{% endfor %}"
     )
     family, messages = Family(tmp_path, SYNTAXES["kimi k2"], template), [*HI]
     for name in ("say", "a.open"):
@@ -339,6 +351,27 @@ def test_lfm2_writes_values_as_python_or_json_under_a_template_that_only_lists_t
     chat = checked({"messages": [*HI, {"role": "assistant", "tool_calls": [made]}], "tools": tools}, Chat)
     tokens = family.tokenizer.template.tokenize(family.prompter.render(chat)[0])
     assert tokens[-1] == family.tokenizer.backend.token_to_id("<|tool_call_end|>")
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"enum": ["a\nb"]}, r"'a\nb'", "a\nb"),
+        ({"enum": ["a\nb"]}, "'a\nb'", "a\nb"),
+        ({"type": "string", "maxLength": 3}, r"'\x00\'\U0001f999'", "\0'\U0001f999"),
+        ({"type": "string", "maxLength": 3}, r"'ab\d'", None),
+        ({"properties": {"it's": {"type": "null"}}}, r"{'a\tb': 1}", {"a\tb": 1}),
+        ({"properties": {"it's": {"type": "null"}}}, r"{'it\'s': 1}", None),
+        ({"properties": {"a\n": {"type": "null"}}}, "{'a\n': 1}", None),
+        ({"properties": {"a": {"type": "null"}}}, r"{'\x61': 1}", None),
+    ],
+)
+def test_pythons_escapes_cannot_get_lfm2_past_a_strict_schema(tmp_path, schema, text, value):
+    tools = tools_of({"f": {"properties": {"a": schema}}}, strict=True)
+    said = Family(tmp_path, SYNTAXES["lfm2"]).said(
+        f"<|tool_call_start|>[f(a={text})]<|tool_call_end|>", tools=tools
+    )
+    assert (said and said.calls) == (value and [("f", {"a": value})])
 
 
 def test_mistral_small_may_write_any_id_or_none(tmp_path):

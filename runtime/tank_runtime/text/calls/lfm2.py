@@ -21,8 +21,17 @@ from .format import CallFormat
 from .pairs import PairRules, Pairs
 from .raw_strings import escaped, raw_string_terminal
 
-#: Templates do not escape a string's line breaks, and so models do not.
-_STRING = either(rf"/{quote}([^{quote}\\]|\\[^u]|{NUMBERED})*{quote}/" for quote in "'\"")
+
+def _quoted(escape: str, count: str) -> str:
+    """Templates do not escape a string's line breaks, and so models do not."""
+    return either(rf"/{quote}([^{quote}\\]|{escape}|{NUMBERED}){count}{quote}/" for quote in "'\"")
+
+
+_STRING = _quoted(r"\\[^u]", "*")
+#: Each of these escapes stands for one character.
+_ESCAPE = r"""\\[bfnrt\\\/'"]|\\x[0-9a-fA-F]{2}|\\U00(0[1-9a-fA-F]|10)[0-9a-fA-F]{4}"""
+#: A key has only one spelling with these characters, so none can slip past a list of keys.
+_IN_KEY, _KEY_ESCAPES = r"[^'\\\t\n\r]", {"'": "\\'", "\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"}
 _QUOTE, _PLAIN = literal("'"), r"/[^'\\]*/"
 _ESCAPES = dict(zip("bfnrt\\/'\"", "\b\f\n\r\t\\/'\"", strict=True))
 #: These escapes of Python give a character's number, in so many digits.
@@ -30,18 +39,24 @@ _HEX_DIGITS, _HEX = {"x": 2, "U": 8}, re.compile("[0-9a-fA-F]*")
 
 
 def _spellings(constant: Any) -> list[str]:
-    """Python has escapes that are not read here, so only plain text may be in single quotes."""
-    return list(dict.fromkeys([to_json(constant), *[repr(constant)] * ("\\" not in repr(constant))]))
+    spellings = [to_json(constant), repr(constant)]
+    if isinstance(constant, str) and not set(constant) & set("'\\"):
+        spellings.append(f"'{constant}'")
+    return list(dict.fromkeys(spellings))
 
 
 class _PythonValues(JsonRules):
     def branch(self, branch: Branch) -> str | None:
-        """A string with constraints may be in single quotes if it needs no escapes."""
+        """A pattern cannot see through Python's escapes, so a string that has one may use only JSON's."""
         rule = super().branch(branch)
-        if rule and branch.type == "string" and not self.terminal(branch):
-            with contextlib.suppress(RequestError):
-                if text := raw_string_terminal(branch, "'"):
-                    return either([rule, self.rules.terminal(f"{_QUOTE} ({text} & {_PLAIN}) {_QUOTE}")])
+        if not rule or branch.type != "string" or self.terminal(branch) or branch.values("format", str):
+            return rule
+        if not branch.values("pattern", str):
+            least, most = branch.sizes
+            return self.rules.terminal(_quoted(_ESCAPE, f"{{{least},{'' if most is None else most}}}"))
+        with contextlib.suppress(RequestError):
+            if text := raw_string_terminal(branch, "'"):
+                return either([rule, self.rules.terminal(f"{_QUOTE} ({text} & {_PLAIN}) {_QUOTE}")])
         return rule
 
     def terminal(self, branch: Branch) -> str | None:
@@ -57,10 +72,13 @@ class _NestedValues(_PythonValues, SpacedJsonRules):
         return f"{either(map(literal, _spellings(name)))} {self.punctuation(':')}"
 
     def unlisted_key(self, listed: list[str], conditions: list[str]) -> str:
-        in_json = super().unlisted_key(listed, conditions)
-        if listed or conditions:
-            return in_json
-        return f"{self.rules.terminal(_STRING)} {self.punctuation(':')}"
+        if not (listed or conditions):
+            return f"{self.rules.terminal(_STRING)} {self.punctuation(':')}"
+        text = f"/{_IN_KEY}*/" if conditions else rf"/({_IN_KEY}|\\['\\tnr])*/"
+        spelled = (literal(each.translate(str.maketrans(_KEY_ESCAPES))) for each in listed)
+        terms = " & ".join([text, *conditions, *([f"~{either(spelled)}"] if listed else [])])
+        in_python = f"{self.rules.terminal(f'{_QUOTE} ({terms}) {_QUOTE}')} {self.punctuation(':')}"
+        return either([super().unlisted_key(listed, conditions), in_python])
 
 
 class _PythonRules(_PythonValues, PairRules):

@@ -31,6 +31,18 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Given(list[Any]):
+    """A list from the caller."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """A template may use a list of its own as a queue, as llama.cpp's templates for Kimi do."""
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
+            obj, attr, value
+        )
+
+
 def _refuse(message: str) -> NoReturn:
     raise RequestError(f"The chat template refuses these messages: {message}")
 
@@ -42,9 +54,7 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
+    sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     try:
@@ -131,7 +141,7 @@ class ChatTemplate:
             return gap + text + gap
         if isinstance(value, Mapping):
             return {self._hide(key): self._hide(item) for key, item in value.items()}
-        return [self._hide(item) for item in value] if isinstance(value, list | tuple) else value
+        return _Given(map(self._hide, value)) if isinstance(value, list | tuple) else value
 
     def _alias(self, content: str) -> str:
         return f"<{self._mark}:{self._special[content][0]}>"
