@@ -23,6 +23,7 @@ _OPTIONAL = (
     file_names.SPECIAL_TOKENS,
     file_names.ADDED_TOKENS,
     file_names.CHAT_TEMPLATE,
+    file_names.PROCESSOR_TEMPLATE,
     f"{file_names.MORE_TEMPLATES}/tool_use.jinja",
 )
 _FILE_NAME = re.compile(r"([\w+-][\w.+ -]*/)*[\w+-][\w.+ -]*")

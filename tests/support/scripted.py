@@ -44,8 +44,19 @@ class Scripted(StandInSession):
         return lambda nap: Sampled(np.full(count, token, np.int32), np.full(count, -1, np.float32), logits)
 
 
-def scripted_model(folder, chat_template, context=1024):
-    write_vocabulary(folder, chat_template, plain=["<tool_call>", "</tool_call>"])
-    session = Scripted(dataclasses.replace(stand_in_config(16, context), vocab_size=VOCAB))
-    manifest = Manifest("cpu", (), {}, {}, {}, session.model, files={TOKENIZER: file_sum(folder / TOKENIZER)})
-    return Model(folder, manifest, session, context // 5), session
+def scripted_model(folder, chat_template, context=1024, special=(), tower=None):
+    write_vocabulary(folder, chat_template, special, plain=["<tool_call>", "</tool_call>"])
+    config = dataclasses.replace(stand_in_config(16, context), vocab_size=VOCAB + len(special))
+    session = Scripted(config)
+    manifest = Manifest(
+        "cpu",
+        (),
+        {},
+        {},
+        {},
+        dataclasses.replace(config, tower=tower),
+        files={TOKENIZER: file_sum(folder / TOKENIZER)},
+    )
+    model = Model(folder, manifest, session, context // 5)
+    model._config = manifest.model  # The model takes pictures, though its session has no tower to run.
+    return model, session

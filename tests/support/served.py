@@ -31,14 +31,26 @@ JSON_TEMPLATE = "{# <think> #}{% for t in tools or [] %}{{ t.function | tojson }
 
 @contextlib.contextmanager
 def scripted_server(
-    folder, template=JSON_TEMPLATE, context=8192, keys=(KEY, OTHER_KEY), model_defaults=None, **settings
+    folder,
+    template=JSON_TEMPLATE,
+    context=8192,
+    keys=(KEY, OTHER_KEY),
+    model_defaults=None,
+    special=(),
+    tower=None,
+    **settings,
 ):
-    model, session = scripted_model(folder, template, context)
+    model, session = scripted_model(folder, template, context, special, tower)
     if model_defaults:
         model.manifest = dataclasses.replace(model.manifest, sampling=model_defaults)
     service, requests = Service(model, Settings(folder, "toy", **settings)), []
     prepare = model.engine.prepare_choices
-    model.engine.prepare_choices = lambda request, seeds: requests.append(request) or prepare(request, seeds)
+
+    def recording(request, seeds):
+        requests.append(request)
+        return prepare(dataclasses.replace(request, pictures=()), seeds)
+
+    model.engine.prepare_choices = recording
     app = create_app(service, Access(keys), 1 << 20)
     running = uvicorn.Server(uvicorn.Config(app, log_level="critical", lifespan="off", ws="none"))
 
@@ -57,7 +69,7 @@ def scripted_server(
             with server.client, claude:
                 yield SimpleNamespace(
                     server=server, openai=server.client, claude=claude, script=script, session=session,
-                    model=model, requests=requests,
+                    model=model, requests=requests, service=service,
                     prompt=lambda: model.tokenizer.decode(requests[-1].prompt),
                 )  # fmt: skip
         finally:

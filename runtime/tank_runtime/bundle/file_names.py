@@ -33,5 +33,7 @@ GENERATION_CONFIG = "generation_config.json"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 MORE_TEMPLATES = "additional_chat_templates"
+#: The processors of older checkpoints keep their template here, and a build makes CHAT_TEMPLATE of it.
+PROCESSOR_TEMPLATE = "chat_template.json"
 #: Kimi's checkpoints have this in place of TOKENIZER, and a build turns it into that.
 TIKTOKEN = "tiktoken.model"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from pathlib import Path
 from typing import Any
 
 from ..errors import OptionError
@@ -17,15 +18,27 @@ def add_command(subparsers: Any) -> None:
     parser.add_argument("--prompt", metavar="TEXT", help="default: all of standard input")
     parser.add_argument("--chat", action="store_true", help="send the prompt as a user's chat message")
     parser.add_argument("--system", metavar="TEXT", help="the system message; implies --chat")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="FILE",
+        help="a picture that goes before the prompt (repeatable); implies --chat",
+    )
     common.add_sampling_options(parser, max_tokens=256)
     common.add_model_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     prompt = _read_input() if args.prompt is None else args.prompt
+    for path in args.image:
+        if not path.exists():  # Loading the model may take minutes.
+            raise OptionError(f"--image: {path} does not exist.")
     model, settings = common.load_for_sampling(args)
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    messages = [*system, {"role": "user", "content": prompt}] if args.chat or system else None
+    asked = {"role": "user", "content": [*args.image, {"type": "text", "text": prompt}]}
+    messages = [*system, asked] if args.chat or system or args.image else None
     if args.json:
         (reply,) = model.chat(messages, **settings) if messages else model.generate([prompt], **settings)
         result = {name: getattr(reply, name) for name in ("text", "token_ids", "finish_reason")}

@@ -34,6 +34,14 @@ def add_command(subparsers: Any) -> None:
     repeated(
         "--allowed-host", metavar="NAME", help="a name besides localhost that clients may use (repeatable)"
     )
+    add(
+        "--allowed-media-domains",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="HOST",
+        help="the hosts from which pictures may be fetched (default: none, so only data URLs are read)",
+    )
     add("--served-model-name", metavar="NAME", help="what requests call the model (default: as given here)")
     repeated("--lora", metavar="NAME=PATH", help="an adapter, as a model (repeatable)")
     generation_config.add_option(parser)
@@ -51,9 +59,9 @@ def add_command(subparsers: Any) -> None:
     add(
         "--max-body-bytes",
         type=count,
-        default=4 << 20,
+        default=32 << 20,
         metavar="N",
-        help="the largest request (default: 4 MiB)",
+        help="the largest request (default: 32 MiB)",
     )
     add("--no-prefix-cache", action="store_true", help="compute every prompt from its start")
     add("--share-prefix-cache", action="store_true", help="share cached prompts between keys and end users")
@@ -86,6 +94,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.ray_address:
         raise OptionError("--ray-address needs --replicas or --stages.")
 
+    from ..media.fetching import AllowedHosts
     from ..server.backend import Backend
     from ..server.http import listening
     from ..server.http.access import Access, is_loopback
@@ -93,6 +102,7 @@ def run(args: argparse.Namespace) -> None:
     from ..server.service import Service
     from ..server.settings import Settings
 
+    AllowedHosts(args.allowed_media_domains)  # A bad name is refused before the model is built.
     with listening.bind(args.host, args.port) as listener:
         settings = Settings(
             bundle := common.find_bundle(args, runs_here=not on_ray).absolute(),
@@ -109,6 +119,7 @@ def run(args: argparse.Namespace) -> None:
             sampling,
             placement,
             args.stages or 1,
+            tuple(args.allowed_media_domains),
         )
         backend: Backend
         if on_ray:

@@ -22,6 +22,7 @@ from ..bundle.pooling import read_pooling
 from ..completions import results
 from ..completions.choices import Parts, prepare_choices
 from ..completions.options import ChatOptions, Options, Sampling, answer_rule, as_chat, request_settings
+from ..completions.pictures import CallersPictures
 from ..completions.results import Completion, Score
 from ..completions.stream import Stream
 from ..embedding import encode_text, finish_vectors
@@ -290,9 +291,15 @@ class Model:
         self._check_generates()
         request = Request((), adapter=self._adapter_slot(adapter), **request_settings(options, chat))
         answer, grammar, reading = answer_rule(options), None, None
+        tokens: Sequence[int]
         if chat:
-            text, form = self._prompter.render(conversation := as_chat(prompt, options))
-            tokens: Sequence[int] = self.tokenizer.template.tokenize(text)
+            given = CallersPictures(prompt)
+            text, form = self._prompter.render(conversation := as_chat(given.messages, options))
+            if urls := self._prompter.picture_urls(conversation):
+                tokens, pictures = given.prompt(self._prompter.pictures, text, urls, self.max_seq_len)
+                request = replace(request, pictures=pictures)
+            else:
+                tokens = self.tokenizer.template.tokenize(text)
             reading = self._prompter.reading(conversation, text, form, answer, bool(request.stop))
         else:
             tokens, reading = self._encode(prompt), self._prompter.plain(answer) if answer else None
@@ -306,7 +313,7 @@ class Model:
     def _prompter(self) -> Prompter:
         from ..text.chat.prompting import Prompter
 
-        return Prompter(self.tokenizer, self.vocab_size, self._config.eos_token_ids)
+        return Prompter(self.tokenizer, self.vocab_size, self._config.eos_token_ids, self._config.tower)
 
     def _check_generates(self) -> None:
         if self.pooling.headless:

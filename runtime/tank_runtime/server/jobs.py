@@ -19,7 +19,9 @@ from ..engine.request import Grammar
 from ..errors import RequestError
 from ..model import Model
 from . import routes
+from .pictures import Pictures
 from .replies.base import Job
+from .requests.pictures import NotFetched
 from .requests.planning import Facts, Plan, Planner
 from .settings import Settings
 from .workers.limiter import Limiter
@@ -43,25 +45,28 @@ class Jobs:
         if isinstance(model, Model):
             assert model.manifest.model is not None
             self.slots |= model.adapters
-            context, eos = model.engine.context, model.manifest.model.eos_token_ids
+            config = model.manifest.model
+            context, eos, tower = model.engine.context, config.eos_token_ids, config.tower
         else:
-            context, eos = model.max_seq_len, ()
+            context, eos, tower = model.max_seq_len, (), None
         names, generates = list(self.slots), isinstance(model, Model) and not model.pooling.headless
         sampling = settings.sampling or model.manifest.sampling
         self.facts = Facts(
-            tokenizer, names, context, model.vocab_size, eos, model.pooling, generates, sampling
+            tokenizer, names, context, model.vocab_size, eos, model.pooling, generates, sampling, tower
         )
         self._planner, self._workers = Planner(self.facts), Workers(self.facts, settings.max_batch)
         self._threads, self._encoder = Limiter(_THREADS), Limiter(1)
+        self._pictures = Pictures(self._workers, settings.allowed_media_domains)
 
     def close(self) -> None:
+        self._pictures.close()
         self._workers.close()
 
     @contextlib.asynccontextmanager
     async def plan(
         self, route: str, raw: bytes, credential: bytes
     ) -> AsyncIterator[tuple[Plan | bytes, Grammar | None]]:
-        """The grammar lasts as long as the block."""
+        """The grammar and the pictures last as long as the block."""
         plan = None
         if len(raw) <= _LIGHT_BYTES:
             async with self._threads.turn(len(raw)):
@@ -69,13 +74,27 @@ class Jobs:
         if plan:
             yield plan, None
         else:
-            async with self._workers.plan(route, raw, credential) as planned:
-                yield planned
+            async with contextlib.AsyncExitStack() as stack:
+                yield await self._plan_in_worker(route, raw, credential, stack)
+
+    async def _plan_in_worker(
+        self, route: str, raw: bytes, credential: bytes, stack: contextlib.AsyncExitStack
+    ) -> tuple[Plan | bytes, Grammar | None]:
+        try:
+            plan, grammar = await stack.enter_async_context(self._workers.plan(route, raw, credential))
+        except NotFetched as missing:
+            files = await self._pictures.fetch(missing.names, stack)
+            plan, grammar = await stack.enter_async_context(self._workers.plan(route, raw, credential, files))
+        if isinstance(plan, Plan) and plan.pictures:
+            plan.tiles = await self._pictures.decode(plan.pictures, self._cache_salt(plan, credential), stack)
+            plan.pictures = []
+        return plan, grammar
 
     async def job(self, plan: Plan, grammar: Grammar | None, credential: bytes) -> Job:
         listed = len(plan.body.logit_bias) + len(plan.body.stop_token_ids)
         size = plan.body.n * sum(len(prompt) + 8 * listed + 64 for prompt in plan.prompts)
-        if size < 4096 and not plan.body.stop:  # This is quicker than the way to a thread and back.
+        # This is quicker than the way to a thread and back.
+        if size < 4096 and not (plan.body.stop or plan.tiles):
             return self._job(plan, grammar, credential)
         async with self._threads.turn(size // 32):
             return await asyncio.to_thread(self._job, plan, grammar, credential)
@@ -114,6 +133,7 @@ class Jobs:
                 prompt_logprobs=plan.prompt_logprobs,
                 pooling=plan.pooling.mode if plan.pooling else None,
                 cache_salt=self._cache_salt(plan, credential),
+                pictures=plan.tiles,
                 **sampling,
             )
             generations += prepare_choices(engine, request, plan.reading, body.n)

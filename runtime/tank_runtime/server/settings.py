@@ -30,3 +30,5 @@ class Settings:
     placement: DeviceOptions = field(default_factory=DeviceOptions)
     #: How many processes of a Ray cluster share the layers of each replica.
     stages: int = 1
+    #: The hosts from which pictures may be fetched.
+    allowed_media_domains: tuple[str, ...] = ()

@@ -15,6 +15,7 @@ Json = dict[str, Any]
 NAME_CHARACTERS = r"\w.:/-"
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 S = TypeVar("S", bound=Struct)
+_MEDIA = {"image": "image", "screenshot": "image", "audio": "audio", "video": "video", "file": "file"}
 
 
 class FieldError(RequestError):
@@ -31,6 +32,19 @@ class FieldError(RequestError):
 def unsupported(param: str, what: str | None = None) -> FieldError:
     message = f"{what or param} is not supported. Leave it out of the request."
     return FieldError(message, param, "unsupported_parameter")
+
+
+def unreadable(part_type: str, role: str, param: str, why: str = "tank reads only text and pictures") -> str:
+    """Returns the note that replaces a part of a tool's result. In any other message the part is an error.
+
+    An agent cannot take back what its tool returned, so an error there would end its session.
+    """
+    what = next((name for word, name in _MEDIA.items() if word in part_type), part_type)
+    if role in ("tool", "function"):
+        return f"[{what} left out: {why}]"
+    raise FieldError(
+        f"The {part_type} in a {role} message cannot be read, as {why}.", param, "unsupported_content"
+    )
 
 
 def checked(fields: Json, kind: type[S]) -> S:
@@ -87,6 +101,19 @@ class RefusalPart(Struct, tag="refusal"):
     text: str = msgspec.field(name="refusal")
 
 
+class PictureUrl(Struct):
+    url: str
+    #: The model's own processor decides how large a picture is.
+    detail: str | None = None
+
+
+class PicturePart(Struct, tag="image_url"):
+    image_url: str | PictureUrl
+
+
+Part = TextPart | RefusalPart | PicturePart
+
+
 class FunctionCall(Struct):
     name: str
     arguments: str
@@ -108,7 +135,7 @@ class Message(Struct):
     """Open to other fields, as clients send a reply back with whatever they added to it."""
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[TextPart | RefusalPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -122,8 +149,16 @@ class Message(Struct):
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
-            return "".join(part.text for part in self.content) or self.refusal or ""
+            texts = (part.text for part in self.content if not isinstance(part, PicturePart))
+            return "".join(texts) or self.refusal or ""
         return self.content or self.refusal or ""
+
+    @property
+    def pictures(self) -> list[str]:
+        """The URLs of its pictures."""
+        parts = self.content if isinstance(self.content, list) else []
+        given = (part.image_url for part in parts if isinstance(part, PicturePart))
+        return [each if isinstance(each, str) else each.url for each in given]
 
     @property
     def thoughts(self) -> str:
@@ -152,6 +187,10 @@ class Chat(Closed, kw_only=True):
     #: None means true, unless the final message is continued.
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    @property
+    def pictures(self) -> list[str]:
+        return [url for message in self.messages for url in message.pictures]
 
     @property
     def offered(self) -> list[Tool]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pydantic
 import pytest
@@ -266,4 +267,5 @@ def test_media_is_an_error_from_a_user_and_a_note_from_a_tool(served, path, from
     status, reply = post(served, path, from_user)
     assert status == 400 and "reads only text" in reply["error"]["message"]
     assert post(served, path, from_tool)[0] == 200
-    assert "left out: this model reads only text]" in served.prompt() and "SECRET" not in served.prompt()
+    note = r"\[(image left out: this model reads only text|\w+ left out: tank reads only text and pictures)\]"
+    assert re.search(note, served.prompt()) and "SECRET" not in served.prompt()

@@ -14,11 +14,13 @@ from ..errors import ApiError, queue_full
 _BODY_SECONDS = 60
 #: The bodies in memory may add up to this many of the largest. Beyond that, only small ones are taken.
 _HELD_BODIES, _SMALL_BODY_BYTES = 256, 64 << 10
+#: With a limit that fits photos they may add up only to this, or to four of the largest if that is more.
+_HELD_BYTES = 1 << 30
 
 
 class BodyLimits:
     def __init__(self, limit: int) -> None:
-        self._limit, self._room = limit, _HELD_BODIES * limit
+        self._limit, self._room = limit, min(_HELD_BODIES * limit, max(_HELD_BYTES, 4 * limit))
 
     @contextlib.asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytes]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from array import array
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +14,16 @@ import msgspec
 
 from ...bundle.pooling import Pooling
 from ...bundle.sampling import SamplingDefaults
+from ...bundle.tower import Tower
 from ...errors import RequestError, TankError
+from ...media.picture import Picture
 from ...text.chat.prompting import Prompter, Reading
 from ...text.grammars.structures import structure_rule
 from ...text.messages import Chat, Json, unsupported
 from ...text.tokenization.tokenizer import Tokenizer
 from ..errors import ApiError
 from .bodies import MAX_CHOICES, Body, ChatRequest, CompletionBody
+from .pictures import PlannedPicture, plan_pictures
 
 #: This is OpenAI's default for /v1/completions. A chat reply may fill the context.
 _COMPLETION_TOKENS = 16
@@ -56,6 +61,7 @@ class Facts:
     #: This is False for a model that only embeds.
     generates: bool = True
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    tower: Tower | None = None
 
 
 @dataclass
@@ -77,6 +83,9 @@ class Plan:
     sampling: Json = field(default_factory=dict)
     #: A digest of the ids that the request gives for its end user.
     end_user: bytes = b""
+    #: The server takes these out of the plan, and puts their decoded tiles in.
+    pictures: list[PlannedPicture] = field(default_factory=list)
+    tiles: list[Picture] = field(default_factory=list)
 
     @property
     def sequences(self) -> int:
@@ -87,6 +96,13 @@ class Planner:
     def __init__(self, facts: Facts, one_credential: bool = False) -> None:
         """A planner that serves only `one_credential` may keep the tokens of its conversations."""
         self.facts, self._context, self._one_credential = facts, facts.context, one_credential
+        self._fetched: Mapping[str, bytes] = {}
+
+    def with_files(self, fetched: Mapping[str, bytes]) -> Planner:
+        """Returns a planner for one request, which has the files at the URLs of its pictures."""
+        planner = copy.copy(self)
+        planner._fetched = fetched
+        return planner
 
     def warm_up(self) -> None:
         """Does now what the first request of some kind would."""
@@ -96,6 +112,8 @@ class Planner:
         with contextlib.suppress(TankError):
             content = "".join(self.tokenizer.special.ids)[:100]
             self.tokenizer.template.encode([{"role": "user", "content": content}])
+        with contextlib.suppress(TankError):
+            _ = self.facts.tower and self.prompter.pictures
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -105,7 +123,7 @@ class Planner:
 
     @functools.cached_property
     def prompter(self) -> Prompter:
-        return Prompter(self.tokenizer, self.facts.vocab_size, self.facts.eos_token_ids)
+        return Prompter(self.tokenizer, self.facts.vocab_size, self.facts.eos_token_ids, self.facts.tower)
 
     def is_heavy(self, body: object) -> bool:
         """Says whether a request may take long although its body is small."""
@@ -114,7 +132,7 @@ class Planner:
         if not isinstance(chat := body.chat if isinstance(body, ChatRequest) else body, Chat):
             return False
         return (
-            bool(chat.callable_tools)
+            bool(chat.callable_tools or (self.facts.tower and chat.pictures))
             or chat.thinking_budget is not None
             or (self.tokenizer.channels is not None and chat.tempted)
             or sum(1 + len(message.tool_calls or ()) for message in chat.messages) > _LIGHT_MESSAGES
@@ -154,15 +172,16 @@ class Planner:
         self._check_text(template.readable(text), "messages")
         asked = None if body.max_tokens == -1 else body.max_tokens
         owner = (body.cache_salt, body.end_user) if self._one_credential else None
-        prompt = self.token_array(template.tokenize(text, owner), "messages", asked != 0)
-        plan = Plan(body, name, [prompt], asked, body.logprobs)
+        tokens, pictures = self._tokenize(chat, text, owner)
+        prompt = self.token_array(tokens, "messages", asked != 0)
+        plan = Plan(body, name, [prompt], asked, body.logprobs, pictures=pictures)
         plan.reading = self.prompter.reading(chat, text, form, self._answer(plan), bool(body.stops))
         plan.param = "tools" if chat.callable_tools else plan.param
         return self._finished(plan)
 
     def chat_tokens(self, chat: Chat) -> list[int]:
         """Returns the prompt that `chat` would give, however long."""
-        return self.tokenizer.template.tokenize(self.prompter.render(chat)[0])
+        return self._tokenize(chat, self.prompter.render(chat)[0], None)[0]
 
     def model_name(self, given: str | None) -> str:
         names = self.facts.names
@@ -182,6 +201,13 @@ class Planner:
         except (TypeError, OverflowError):
             ids = f"integers from 0 to {self.facts.vocab_size - 1}"
             raise ApiError(400, f"A list of token ids must hold only {ids}.", param) from None
+
+    def _tokenize(
+        self, chat: Chat, text: str, owner: Hashable | None
+    ) -> tuple[list[int], list[PlannedPicture]]:
+        if urls := self.prompter.picture_urls(chat):
+            return plan_pictures(self.prompter.pictures, text, urls, self._fetched, owner)
+        return self.tokenizer.template.tokenize(text, owner), []
 
     def _generating(self, body: Body) -> str:
         if not self.facts.generates:

@@ -10,10 +10,9 @@ from typing import Annotated, ClassVar, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ...text.messages import Chat, Effort, Function, Json, Message, Named, RefusalPart, TextPart, checked
+from ...text.messages import Chat, Effort, Function, Json, Message, Named, Part, TextPart, checked, unreadable
 from ..errors import ApiError
 from ..requests.bodies import Body, ChatRequest, Count, Length, Top, chat_fields, fields_of
-from ..requests.content import unreadable
 from ..requests.fields import Other, parse
 from ..requests.tools import Origin, Toolbox, custom_tool, hosted_choice, named_choice
 
@@ -21,7 +20,7 @@ from ..requests.tools import Origin, Toolbox, custom_tool, hosted_choice, named_
 class _Message(Message):
     unsupported: ClassVar[Json] = {"prefix": False, "images": None}
 
-    content: str | list[TextPart | RefusalPart | Other] | None = None  # type: ignore[assignment]
+    content: str | list[Part | Other] | None = None  # type: ignore[assignment]
 
 
 class _FunctionTool(Struct, tag="function"):

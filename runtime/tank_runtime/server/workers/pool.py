@@ -8,19 +8,21 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
+from ...errors import RequestError
 from ...machine.hardware import cpu_count
 from ..errors import ApiError
 from ..requests.fields import log_ignored
 from ..requests.planning import Facts, Plan
 from .limiter import Limiter
-from .process import MEMORY_BYTES, Task, message
+from .process import MEMORY_BYTES, Decoding, Task, Tiles, message
 from .remote import RemoteGrammar, RemoteWorker, WorkerLost
 
 #: A request that needs more CPU time than the first starts again, in a queue where it holds up no quick one.
 _QUICK_SECONDS, _SLOW_SECONDS, _SLOW_SECONDS_PER_MIB = 0.25, 5, 2
+_DECODING_SECONDS = 20
 #: Threads do not survive a fork.
 _ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
 #: A fork costs many times what a usual plan does, so a few workers that have finished wait for another task.
@@ -41,6 +43,7 @@ class Workers:
     def __init__(self, facts: Facts, max_batch: int) -> None:
         self._facts = facts
         self._quick, self._slow = Limiter(max(2, cpu_count() // 2)), Limiter(max(1, cpu_count() // 4))
+        self._decoding = Limiter(max(2, cpu_count() // 2))
         self._alive = Limiter(max_batch + 16)
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self._starting: asyncio.Future[None] | None = None
@@ -61,7 +64,7 @@ class Workers:
 
     @contextlib.asynccontextmanager
     async def plan(
-        self, route: str, raw: bytes, credential: bytes = b""
+        self, route: str, raw: bytes, credential: bytes = b"", fetched: Mapping[str, bytes] | None = None
     ) -> AsyncIterator[tuple[Plan | bytes, RemoteGrammar | None]]:
         """The worker is let go at the end of the block, or before it if there is no grammar."""
         most = _SLOW_SECONDS + _SLOW_SECONDS_PER_MIB * (len(raw) >> 20)
@@ -73,7 +76,7 @@ class Workers:
                     worker = idle or await self._fork()
                     stack.callback(self._close_unless_idle, worker)
                     try:
-                        answer = await worker.ask(Task(route, raw, seconds))
+                        answer = await worker.ask(Task(route, raw, seconds, fetched or {}))
                     except WorkerLost:
                         if idle:  # It may have died before it got this task.
                             continue
@@ -84,6 +87,7 @@ class Workers:
                     log_ignored(what)
                 if isinstance(plan := answer.result, Exception):
                     raise plan
+                assert not isinstance(plan, list)
                 grammar = RemoteGrammar(worker, answer.mask) if answer.mask else None
                 has_tools = isinstance(plan, Plan) and plan.param == "tools"
                 wait = _AGENT_IDLE_SECONDS if has_tools else _IDLE_SECONDS
@@ -98,6 +102,19 @@ class Workers:
             "deeply. Send a simpler schema, or fewer messages.",
             code="too_complex",
         )
+
+    async def decode(self, file: bytes) -> Tiles:
+        """Each picture has a process of its own, so a damaged one can harm nothing else."""
+        async with self._decoding.turn(len(file) >> 10):
+            with contextlib.closing(await self._fork()) as worker:
+                answer = await worker.ask(Decoding(file, _DECODING_SECONDS))
+        if answer is None:
+            limits = f"{_DECODING_SECONDS} s or {MEMORY_BYTES >> 30} GiB"
+            raise RequestError(f"it is damaged, or takes more than {limits} to decode.")
+        if isinstance(answer.result, Exception):
+            raise answer.result
+        assert isinstance(answer.result, list)
+        return answer.result
 
     def _keep_idle(
         self, worker: RemoteWorker, grammar: RemoteGrammar | None, credential: bytes, seconds: float

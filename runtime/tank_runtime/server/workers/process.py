@@ -1,8 +1,9 @@
-"""The processes that plan heavy requests and compute their grammars' masks.
+"""The processes that plan heavy requests, decode their pictures and compute their grammars' masks.
 
 llguidance and the tokenizer cannot be interrupted, and a schema can make llguidance overflow its stack or
-take any amount of time and memory. So each such request has a process, which is limited and may die. It is
-forked from one that has only loaded and indexed the vocabulary, which takes milliseconds.
+take any amount of time and memory, as a picture can make Pillow. So each such request has a process, which
+is limited and may die. It is forked from one that has only loaded and indexed the vocabulary, which takes
+milliseconds.
 
 A worker reads a `Task` and answers with an `Answer`, each as a `message`. It then answers each `MOVE` with
 the same header and the next mask, or with a header of `FAILED` and the length of the text that follows.
@@ -26,8 +27,12 @@ import threading
 import time
 import traceback
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...errors import RequestError, TankError
 from ...text.grammars.matcher import Matcher
@@ -36,6 +41,7 @@ from ..errors import ApiError
 from ..requests import fields
 from ..requests.planning import Facts, Plan, Planner
 
+Tiles = list[NDArray[np.uint8]]
 LENGTH = struct.Struct("=Q")
 #: A move is a sequence's number and its new token.
 MOVE, FAILED, FINISHED = struct.Struct("=ii"), -1, -2
@@ -54,11 +60,20 @@ class Task(NamedTuple):
     raw: bytes
     #: The worker dies after this much CPU time.
     seconds: float
+    #: The files at the URLs of the request's pictures.
+    fetched: Mapping[str, bytes]
+
+
+class Decoding(NamedTuple):
+    """Asks for the tiles of a picture."""
+
+    file: bytes
+    seconds: float
 
 
 class Answer(NamedTuple):
     #: The plan, or a whole reply that needs no model, or why there is neither.
-    result: Plan | bytes | Exception
+    result: Plan | bytes | Tiles | Exception
     #: The grammar's first mask, if there is a grammar.
     mask: bytes
     #: What the worker has ignored in requests, for the server's log.
@@ -70,7 +85,7 @@ def message(value: Any) -> bytes:
     return LENGTH.pack(len(data)) + data
 
 
-def _answer(result: Plan | bytes | Exception, mask: bytes = b"") -> bytes:
+def _answer(result: Plan | bytes | Tiles | Exception, mask: bytes = b"") -> bytes:
     return message(Answer(result, mask, fields.ignored))
 
 
@@ -90,10 +105,13 @@ class _Worker:
         while _size("resident") < most and os.nice(0) == niceness:
             self._do(_read_message(file), channel, file)
 
-    def _do(self, task: Task, channel: socket.socket, file: BinaryIO) -> None:
+    def _do(self, task: Task | Decoding, channel: socket.socket, file: BinaryIO) -> None:
         signal.setitimer(signal.ITIMER_PROF, task.seconds)
         try:
-            plan = routes.plan(self._planner, task.route, task.raw)
+            if isinstance(task, Decoding):
+                return channel.sendall(_answer(self._planner.prompter.pictures.processor.tiles(task.file)))
+            planner = self._planner.with_files(task.fetched) if task.fetched else self._planner
+            plan = routes.plan(planner, task.route, task.raw)
             assert plan
             grammar = self._compile(plan) if isinstance(plan, Plan) and plan.reading.lark else None
         except TankError as error:

@@ -22,6 +22,7 @@ from .process import (
     MEMORY_BYTES,
     MOVE,
     Answer,
+    Decoding,
     Task,
     message,
 )
@@ -62,7 +63,7 @@ class RemoteWorker:
             pass
         return False
 
-    async def ask(self, task: Task) -> Answer | None:
+    async def ask(self, task: Task | Decoding) -> Answer | None:
         """Returns None if the task was too much for the worker. Raises `WorkerLost` if it was killed."""
         loop = asyncio.get_running_loop()
         try:

@@ -23,6 +23,7 @@ from ..messages import FieldError, FunctionCall, Json, Message, ToolCall
 from ..tokenization.template import ChatTemplate
 from . import reshaping
 from .dialect import Dialect
+from .pictures import PicturePrompts
 from .reshaping import Edit, Messages
 
 _ROLES = {"developer": "system", "function": "tool"}
@@ -47,16 +48,22 @@ class Conversations:
         self._accepted_tools = functools.lru_cache(maxsize=4)(self._find_accepted_tools)
 
     def render(
-        self, messages: Messages, tools: list[Json], variables: Json, continues: bool = False
+        self,
+        messages: Messages,
+        tools: list[Json],
+        variables: Json,
+        continues: bool = False,
+        pictures: PicturePrompts | None = None,
     ) -> tuple[str, CallFormat]:
         """Returns the text that `template.tokenize` takes, and the format of the model's calls.
 
-        If the reply `continues` the last message, the text ends where that does.
+        If the reply `continues` the last message, the text ends where that does. Messages that have the
+        marks of pictures need `pictures`.
         """
 
         if continues:
             messages = [*messages[:-1], messages[-1] | {"content": messages[-1]["content"] + _CUT}]
-        text, form = self._render_best_shape(messages, tools, variables)
+        text, form = self._render_best_shape(messages, tools, variables, pictures)
         if continues and _CUT not in text:
             raise FieldError("The chat template leaves out the final message.", "continue_final_message")
         if messages[-1]["role"] == "tool":
@@ -78,7 +85,7 @@ class Conversations:
         return opened[len(closed) :] if ends_turn else ""
 
     def _render_best_shape(
-        self, messages: Messages, tools: list[Json], variables: Json
+        self, messages: Messages, tools: list[Json], variables: Json, pictures: PicturePrompts | None
     ) -> tuple[str, CallFormat]:
         """Takes the first shape that loses nothing, or else the one that loses least."""
         refusals: list[str] = []
@@ -86,8 +93,9 @@ class Conversations:
         def attempt(given: Messages, shape: _Shape, listed: list[Json]) -> str | None:
             for edit in shape.edits:
                 given = edit(given)
+            render = functools.partial(self._template.render, tools=listed or None, **variables)
             try:
-                return self._template.render(given, tools=listed or None, **variables)
+                return pictures.render(render, given) if pictures else render(given)
             except RequestError as error:
                 refusals.append(str(error))
                 return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from ...bundle.tower import Tower
 from ..calls import harmony
 from ..calls.format import CallFormat
 from ..calls.grammar import AllowedCalls, CallRules, name_stems
@@ -20,6 +21,7 @@ from ..reply.thoughts import Markup, Tags
 from ..tokenization.tokenizer import Tokenizer
 from .conversation import Conversations, for_template
 from .dialect import Dialect
+from .pictures import PicturePrompts, with_marks
 
 _TEMPLATE_INPUTS = {"self", "messages", "tools", "add_generation_prompt"}
 
@@ -43,7 +45,10 @@ class Reading:
 class Prompter:
     """An `answer` is the body of a rule that the reply's text must fit, or "" for any text."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int], tower: Tower | None = None
+    ) -> None:
+        self._tower = tower
         self._tokenizer, self._vocab_size, self._dialect = tokenizer, vocab_size, Dialect(tokenizer)
         self.grammars = Grammars(tokenizer, vocab_size, eos_token_ids, self._dialect.tokens)
 
@@ -52,7 +57,10 @@ class Prompter:
         return Reading(f"start: {answer}", Markup(self._dialect.tokens, True)) if answer else Reading()
 
     def render(self, chat: Chat) -> tuple[str, CallFormat]:
-        """Returns the text that `template.tokenize` takes, and the format of the model's calls."""
+        """Returns the text that `template.tokenize` takes, and the format of the model's calls.
+
+        If the chat has pictures for the model, it is `pictures.tokenize` that takes the text.
+        """
         if reserved := (_TEMPLATE_INPUTS | self._tokenizer.roles.keys()) & chat.chat_template_kwargs.keys():
             raise FieldError(f"chat_template_kwargs cannot set {min(reserved)}.", "chat_template_kwargs")
         continues = chat.continue_final_message
@@ -63,10 +71,22 @@ class Prompter:
         if effort := chat.reasoning_effort:
             thinks = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
             variables |= {"reasoning_effort": effort, **thinks}
-        messages, tools = list(map(for_template, chat.messages)), msgspec.to_builtins(chat.offered)
+        marked = with_marks(chat.messages, self._tower is not None)
+        messages, tools = list(map(for_template, marked)), msgspec.to_builtins(chat.offered)
         if self._tokenizer.channels:
             messages = list(map(_with_thought_in_content, messages))
-        return self._conversations.render(messages, tools, variables | chat.chat_template_kwargs, continues)
+        variables |= chat.chat_template_kwargs
+        pictures = self.pictures if self.picture_urls(chat) else None
+        return self._conversations.render(messages, tools, variables, continues, pictures)
+
+    def picture_urls(self, chat: Chat) -> list[str]:
+        """Returns the pictures that the model is to read."""
+        return chat.pictures if self._tower else []
+
+    @functools.cached_property
+    def pictures(self) -> PicturePrompts:
+        assert self._tower
+        return PicturePrompts(self._tokenizer, self._tower)
 
     def reading(self, chat: Chat, prompt: str, form: CallFormat, answer: str, has_stops: bool) -> Reading:
         """Says how to constrain and read the reply to what `render` gave."""

@@ -11,7 +11,14 @@ from typing import Any, NamedTuple
 import msgspec
 import tokenizers
 
-from ...bundle.file_names import ADDED_TOKENS, CHAT_TEMPLATE, MORE_TEMPLATES, SPECIAL_TOKENS, TOKENIZER_CONFIG
+from ...bundle.file_names import (
+    ADDED_TOKENS,
+    CHAT_TEMPLATE,
+    MORE_TEMPLATES,
+    PROCESSOR_TEMPLATE,
+    SPECIAL_TOKENS,
+    TOKENIZER_CONFIG,
+)
 from ...errors import SourceError
 from ...files.textfiles import parse_json_object
 
@@ -116,6 +123,8 @@ class TokenizerSettings:
         templates = {"default": given} if isinstance(given, str) else given
         if CHAT_TEMPLATE in files.names:
             templates["default"] = files.read(CHAT_TEMPLATE)
+        elif isinstance(with_pictures := files.read_json(PROCESSOR_TEMPLATE).get("chat_template"), str):
+            templates["default"] = with_pictures.encode(errors="replace").decode()
         for name in sorted(fnmatch.filter(files.names, f"{MORE_TEMPLATES}/*.jinja")):
             templates[Path(name).stem] = files.read(name)
         return templates

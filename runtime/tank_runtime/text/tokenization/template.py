@@ -20,6 +20,9 @@ from ...errors import RequestError, SourceError
 from .chunks import ChunkCache
 from .spelling import check_text
 
+#: Content that has this very object among its parts goes to the template as it is.
+PICTURE = {"type": "image"}
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training. It renders as its body."""
@@ -94,7 +97,7 @@ class ChatTemplate:
         """Returns the prompt, with placeholders for the special-token text in the messages."""
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list with at least one message.")
-        variables["messages"] = [_flatten(message) for message in messages]
+        variables["messages"] = [_flatten(message, self._needs_parts) for message in messages]
         return self._render(self._hide(variables))
 
     def readable(self, text: str) -> str:
@@ -131,6 +134,18 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise RequestError(f"The chat template cannot render these messages: {error}") from None
 
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        """SmolVLM2's template walks through a message's parts, and so silently leaves out a plain text."""
+
+        def shows(content: Any) -> bool:
+            try:
+                return self._mark in self._render({"messages": [{"role": "user", "content": content}]})
+            except RequestError:
+                return False
+
+        return not shows(self._mark) and shows([{"type": "text", "text": self._mark}])
+
     def _hide(self, value: Any) -> Any:
         if isinstance(value, str):
             text = self._pattern.sub(lambda match: f"{self._mark}{self._special[match[0]][0]:010d}", value)
@@ -163,15 +178,18 @@ class ChatTemplate:
         return backend, original
 
 
-def _flatten(message: Any) -> Mapping[str, Any]:
+def _flatten(message: Any, as_parts: bool) -> Mapping[str, Any]:
     """Joins the parts of a message's content, so that no special token can be put together from two."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError('Each message must be like {"role": "user", "content": "Hello"}.')
     content = message.get("content")
-    if content is None or isinstance(content, str):
+    if content is None or (isinstance(content, list) and any(part is PICTURE for part in content)):
         return message
+    if isinstance(content, str):
+        content = [{"text": content}]
     if not isinstance(content, list | tuple) or not all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
         raise RequestError("A message's content must be text, or a list of text parts.")
-    return {**message, "content": "".join(part["text"] for part in content)}
+    text = "".join(part["text"] for part in content)
+    return {**message, "content": [{"type": "text", "text": text}] if as_parts else text}

@@ -12,9 +12,20 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from ....text.messages import Effort, Json, Message, TextPart, ToolCall, checked, unsupported
+from ....text.messages import (
+    Effort,
+    Json,
+    Message,
+    Part,
+    PicturePart,
+    TextPart,
+    ToolCall,
+    checked,
+    unreadable,
+    unsupported,
+)
 from ...requests.bodies import ChatRequest, Count, Sampling, Stops, chat_fields
-from ...requests.content import decode_thought, unreadable
+from ...requests.content import decode_thought
 from ...requests.fields import Other, parse
 from ...requests.planning import Planner
 from ...requests.tools import Origin, Toolbox, call_with, hosted_choice, named_choice
@@ -24,10 +35,21 @@ from .tools import Tool, definition_of, is_deferred, name_of
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 
 
+class _PictureSource(Struct):
+    type: str
+    media_type: str = ""
+    data: str = ""
+    url: str = ""
+
+
+class _Picture(Struct, tag="image"):
+    source: _PictureSource
+
+
 class _Source(Struct):
     type: str
     data: str = ""
-    content: str | list[TextPart | Other] = ""
+    content: str | list[TextPart | _Picture | Other] = ""
 
 
 class _Document(Struct, tag="document"):
@@ -60,7 +82,9 @@ class _ToolRemoval(Struct, tag="tool_removal"):
     tool: _ToolChanged
 
 
-_Content = TextPart | _Document | _SearchResult | _ToolReference | _ToolAddition | _ToolRemoval | Other
+_Content = (
+    TextPart | _Picture | _Document | _SearchResult | _ToolReference | _ToolAddition | _ToolRemoval | Other
+)
 
 
 class _Thinking(Struct, tag="thinking"):
@@ -178,7 +202,7 @@ class _Conversation:
         self.toolbox, self._declared = Toolbox(), {name_of(tool): tool for tool in body.tools}
         self._loaded: set[str] = set()
         self._removed: set[str] = set()
-        system = _BILLING_HEADER.sub("", self._text(body.system, "system"))
+        system = _BILLING_HEADER.sub("", _text(body.system))
         self.messages = [Message("system", system)] if system else []
         last_user = max((at for at, each in enumerate(body.messages) if each.role == "user"), default=0)
         for at, message in enumerate(body.messages):
@@ -199,9 +223,9 @@ class _Conversation:
         texts, thoughts, calls, has_results = [], "", [], False
         for block in blocks:
             if isinstance(block, _ToolResult):
-                text = self._text(block.content, "tool")
-                text = f"Error: {text}" if block.is_error else text
-                self.messages.append(Message("tool", text, tool_call_id=block.tool_use_id))
+                result = [TextPart("Error: ")] if block.is_error else []
+                content = [*result, *self._parts(block.content, "tool")]
+                self.messages.append(Message("tool", content, tool_call_id=block.tool_use_id))
                 has_results = True
             elif isinstance(block, _ToolUse):
                 calls.append(ToolCall(block.id, call_with(block.name, block.input)))
@@ -210,23 +234,41 @@ class _Conversation:
             elif not (isinstance(block, Other) and _is_foreign(block.type)):
                 texts.append(block)
         if texts or calls or not (has_results or given.role == "system"):
-            text = self._text(texts, given.role)
-            self.messages.append(Message(given.role, text, tool_calls=calls, reasoning_content=thoughts))
+            content = self._parts(texts, given.role)
+            self.messages.append(Message(given.role, content, tool_calls=calls, reasoning_content=thoughts))
 
-    def _text(self, given: str | Sequence[_Content], role: str) -> str:
-        return given if isinstance(given, str) else "\n".join(self._block_text(each, role) for each in given)
+    def _parts(self, given: str | Sequence[_Content], role: str) -> list[Part]:
+        """Blocks of text that follow each other get a line each."""
+        parts: list[Part] = []
+        for block in [TextPart(given)] if isinstance(given, str) else given:
+            new = self._block_parts(block, role)
+            if parts and new and isinstance(parts[-1], TextPart) and isinstance(new[0], TextPart):
+                parts.append(TextPart("\n"))
+            parts += new
+        return parts
+
+    def _block_parts(self, block: _Content, role: str) -> list[Part]:
+        match block:
+            case _Picture(source=_PictureSource(type="base64", data=data)):
+                return [PicturePart(f"data:;base64,{data}")]
+            case _Picture(source=_PictureSource(type="url", url=url)):
+                return [PicturePart(url)]
+            case _Document(source=_Source(type="text" | "content") as source):
+                inner = source.content if isinstance(source.content, list) and not source.data else []
+                texts = [block.title, block.context, source.data or source.content]
+                return self._parts([*(TextPart(t) for t in texts if t and isinstance(t, str)), *inner], role)
+        return [TextPart(self._block_text(block, role))]
 
     def _block_text(self, block: _Content, role: str) -> str:
         match block:
             case TextPart():
                 return block.text
-            case _Document(source=_Source(type="text" | "content") as source):
-                text = source.data or self._text(source.content, role)
-                return "\n".join(filter(None, [block.title, block.context, text]))
+            case _Picture():
+                return unreadable("uploaded file", role, "messages")
             case _Document():
                 return unreadable("document", role, "messages")
             case _SearchResult():
-                return "\n".join([block.title, block.source, self._text(block.content, role)])
+                return "\n".join([block.title, block.source, _text(block.content)])
             case _ToolReference():
                 return self._load(block.tool_name)
             case _ToolAddition(tool=changed):
@@ -259,6 +301,10 @@ class _Conversation:
             self.toolbox.leave_out(name_of(tool))
             return ""
         return self.toolbox.add(Origin("function", name_of(tool)), definition, listed)
+
+
+def _text(given: str | list[TextPart]) -> str:
+    return given if isinstance(given, str) else "\n".join(each.text for each in given)
 
 
 def _is_foreign(block_type: str) -> bool:

@@ -9,8 +9,19 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from ....text.messages import FieldError, FunctionCall, Message, RefusalPart, ToolCall, unsupported
-from ...requests.content import decode_thought, unreadable
+from ....text.messages import (
+    FieldError,
+    FunctionCall,
+    Message,
+    Part,
+    PicturePart,
+    RefusalPart,
+    TextPart,
+    ToolCall,
+    unreadable,
+    unsupported,
+)
+from ...requests.content import decode_thought
 from ...requests.fields import Other
 from ...requests.tools import Origin, Toolbox, call_with
 from .tools import BUILT_IN, Tool, add_tool
@@ -28,12 +39,19 @@ class _PlainText(_InputText, tag="text"):
     pass
 
 
+class _Picture(Struct, tag="input_image"):
+    #: It has none if it names an uploaded file.
+    image_url: str | None = None
+    file_id: str | None = None
+    detail: str | None = None
+
+
 class _ReasoningText(Struct):
     type: str = ""
     text: str = ""
 
 
-_Content = str | list[_InputText | _OutputText | _PlainText | RefusalPart | Other]
+_Content = str | list[_InputText | _OutputText | _PlainText | RefusalPart | _Picture | Other]
 
 
 class _Returned(Struct, kw_only=True):
@@ -111,9 +129,10 @@ class Conversation:
         match item:
             case MessageItem(role="assistant"):
                 reply = self._reply(starts_anew=True)
-                reply.content = reply.text + _text(item.content, item.role)
+                earlier = reply.content if isinstance(reply.content, list) else []
+                reply.content = [*earlier, *_parts(item.content, item.role)]
             case MessageItem():
-                self.messages.append(Message(item.role, _text(item.content, item.role)))
+                self.messages.append(Message(item.role, _parts(item.content, item.role)))
             case _Reasoning():
                 whole, summary = (
                     "".join(each.text for each in parts) for parts in (item.content, item.summary)
@@ -128,7 +147,7 @@ class Conversation:
                 name = Origin("custom", item.name, item.namespace).function_name
                 self._add_call(item.call_id, call_with(name, {"input": item.input}))
             case _Output():
-                self.messages.append(Message("tool", _text(item.output, "tool"), tool_call_id=item.call_id))
+                self.messages.append(Message("tool", _parts(item.output, "tool"), tool_call_id=item.call_id))
             case _FoundTools(call_id=str()) if item.execution != "server":
                 self.messages.append(Message("tool", self._load(item.tools), tool_call_id=item.call_id))
             case _FoundTools() | _AddedTools():
@@ -145,7 +164,7 @@ class Conversation:
         if not isinstance(call_id := fields.get("call_id") or fields.get("id"), str):
             raise FieldError(f"An input item of type {item.type} needs call_id.", "input")
         if ending:
-            self.messages.append(Message("tool", _output_text(tool, fields), tool_call_id=call_id))
+            self.messages.append(Message("tool", _output(tool, fields), tool_call_id=call_id))
             return
         built_in = BUILT_IN[tool]
         given = fields.get(built_in.field, {key: fields.get(key) for key in ("action", "actions")})
@@ -168,22 +187,28 @@ class Conversation:
     def _reply(self, starts_anew: bool) -> Message:
         """The thoughts, text and calls of one reply are separate items, and become one message."""
         last = self.messages[-1] if self.messages else None
-        if not last or last.role != "assistant" or (starts_anew and last.content and not last.tool_calls):
+        if not last or last.role != "assistant" or (starts_anew and last.text and not last.tool_calls):
             self.messages.append(last := Message("assistant"))
         return last
 
 
-def _text(content: _Content, role: str) -> str:
-    if isinstance(content, str):
-        return content
-    return "".join(
-        unreadable(part.type, role, "input") if isinstance(part, Other) else part.text for part in content
-    )
+def _parts(content: _Content, role: str) -> list[Part]:
+    parts: list[Part] = []
+    for part in [_InputText(content)] if isinstance(content, str) else content:
+        if isinstance(part, _Picture):
+            url = part.image_url
+            parts.append(PicturePart(url) if url else TextPart(unreadable("uploaded file", role, "input")))
+        else:
+            parts.append(
+                TextPart(unreadable(part.type, role, "input") if isinstance(part, Other) else part.text)
+            )
+    return parts
 
 
-def _output_text(tool: str, fields: dict[str, Any]) -> str:
-    if tool == "computer":
-        return unreadable("screenshot", "tool", "input")
+def _output(tool: str, fields: dict[str, Any]) -> str | list[Part]:
     output = fields.get("output") or ""
+    if tool == "computer":
+        url = output.get("image_url") if isinstance(output, dict) else None
+        return _parts([_Picture(url if isinstance(url, str) else None)], "tool")
     text = output if isinstance(output, str) else msgspec.json.encode(output).decode()
     return f"{fields.get('status', '')}\n{text}".strip() if tool == "apply_patch" else text
