@@ -29,13 +29,14 @@ from tank_runtime import cli
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 #: These are only parsed: they need a GPU, a cluster or many minutes. test_replicas.py runs replicas.
-PARSED = re.compile(r"-m benchmarks|--replicas|--stages|generate .*cuda:|--kernels")
+PARSED = re.compile(r"-m benchmarks|--replicas|--stages|generate .*cuda:|--kernels|--image")
 #: .ci/run does these.
 INSTALLING = ("pip", "pytest")
 #: A piece of tank's source, and a model that test_modules.py runs in the same way.
 QUOTED = {
     "class GatedAttention": "examples/gated_llama/gated_llama.py",
     "def read_config": "sharktank_like/families/qwen3.py",
+    'Path("photo.jpg")': "tests/runtime/server/test_picture_requests.py",
     "all-MiniLM": "tests/export/modules/test_modules.py",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -7,6 +7,7 @@ import http.server
 import json
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -262,6 +263,15 @@ def test_python_takes_paths_and_pillow_images(served, hosts, tmp_path):
     ]:
         with pytest.raises(RequestError, match=why):
             served.model.chat(asking(part)["messages"])
+
+
+def test_the_manuals_example(served, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    WIDE.save("photo.jpg")
+    served.script("ok")
+    model, content = served.model, [Path("photo.jpg"), {"type": "text", "text": "What is this?"}]
+    print(model.chat([{"role": "user", "content": content}], max_tokens=32)[0].text)
+    assert capsys.readouterr().out == "ok\n" and shown(served.prompt()) == "user:[###]What is this?</s>"
 
 
 def test_generate_takes_image_files(served, tmp_path, monkeypatch, capsys):
