@@ -140,7 +140,7 @@ def test_responses_takes_pictures_and_screenshots(served):
     respond(served, "ok", input=items, previous_response_id=first.id)
     assert_read(served, "tool:a[##]</s>", WIDE, TALL, WIDE)
     uploaded = {"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}
-    assert "uploaded file" in post(served, "/v1/responses", uploaded)[1]["error"]["message"]
+    assert "no image_url" in post(served, "/v1/responses", uploaded)[1]["error"]["message"]
 
 
 def test_messages_takes_image_blocks(served, hosts):

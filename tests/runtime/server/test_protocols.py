@@ -179,7 +179,18 @@ def test_messages_structured_output(served):
         (respond, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         (respond, {"input": [{"type": "function_call", "name": "say"}]}, "field `call_id`"),
         (respond, {"tool_choice": {"type": "function", "name": "say"}}, "not in tools"),
-        (message, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        (
+            message,
+            {
+                "messages": [
+                    {
+                        "role": "user",
+                        "content": [{"type": "image", "source": {"type": "file", "file_id": "f"}}],
+                    }
+                ]
+            },
+            "image",
+        ),
         (message, {"tools": [{"type": "browser_toolset_20260801"}]}, "browser_toolset"),
         (message, {"tool_choice": {"type": "any"}}, "not in tools"),
         (message, {"container": "a"}, "container is not supported"),

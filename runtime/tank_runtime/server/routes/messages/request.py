@@ -264,7 +264,7 @@ class _Conversation:
             case TextPart():
                 return block.text
             case _Picture():
-                return unreadable("uploaded file", role, "messages")
+                return unreadable("image with no data or url", role, "messages")
             case _Document():
                 return unreadable("document", role, "messages")
             case _SearchResult():

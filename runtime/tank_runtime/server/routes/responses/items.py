@@ -197,7 +197,11 @@ def _parts(content: _Content, role: str) -> list[Part]:
     for part in [_InputText(content)] if isinstance(content, str) else content:
         if isinstance(part, _Picture):
             url = part.image_url
-            parts.append(PicturePart(url) if url else TextPart(unreadable("uploaded file", role, "input")))
+            parts.append(
+                PicturePart(url)
+                if url
+                else TextPart(unreadable("input_image with no image_url", role, "input"))
+            )
         else:
             parts.append(
                 TextPart(unreadable(part.type, role, "input") if isinstance(part, Other) else part.text)
