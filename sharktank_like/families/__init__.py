@@ -9,6 +9,7 @@ from . import (
     granite,
     granitemoe,
     granitemoehybrid,
+    idefics3,
     kimi,
     lfm2,
     llama,
@@ -24,6 +25,7 @@ from . import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen3_vl,
     smollm3,
 )
 from .family import Family
@@ -55,6 +57,10 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5": qwen3_5.multimodal(qwen3_5.FAMILY),
     "qwen3_5_moe_text": qwen3_5.SPARSE,
     "qwen3_5_moe": qwen3_5.multimodal(qwen3_5.SPARSE),
+    "qwen3_vl": qwen3_vl.FAMILY,
+    "qwen3_vl_moe": qwen3_vl.SPARSE,
+    "idefics3": idefics3.FAMILY,
+    "smolvlm": idefics3.SMOLVLM,
     "qwen3_next": qwen3_next.FAMILY,
     "nemotron_h": nemotron_h.FAMILY,
     "granitemoehybrid": granitemoehybrid.FAMILY,

@@ -29,6 +29,14 @@ def read_rope(
     return ropes.pop()
 
 
+def without_axes(fields: Fields) -> Fields:
+    """Drops the keys that share RoPE out among three axes. Text has the same position on all three."""
+    tables = {key: fields.table(key).values for key in ("rope_parameters", "rope_scaling") if key in fields}
+    return fields.with_values(
+        {key: {k: v for k, v in table.items() if not k.startswith("mrope_")} for key, table in tables.items()}
+    )
+
+
 def read_ropes(
     fields: Fields, head_dim: int, theta: float, window_theta: float
 ) -> tuple[RopeConfig, RopeConfig]:

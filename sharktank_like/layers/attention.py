@@ -85,6 +85,10 @@ class Attention(Branch):
     def borrows_state(self) -> bool:
         return self.source is not None
 
+    def sees_ahead(self, step: Step) -> bool:
+        two_way = step.pictures and step.pictures.use.two_way
+        return two_way == "all" or (two_way == "windowed" and self.window > 0)
+
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:
@@ -107,7 +111,8 @@ class Attention(Branch):
             query_growth=self.query_growth,
             kv_matrices=self.kv_matrices,
         )
-        softmax = ops.Softmax(self.scale, self.window, model.dtype_of(blk + _SINKS) if self.sinks else None)
+        sinks = model.dtype_of(blk + _SINKS) if self.sinks else None
+        softmax = ops.Softmax(self.scale, self.window, sinks, sees_ahead=self.sees_ahead(step))
         sizes = self.heads, self.kv_heads, self.head_dim
         op = ops.Attention(*sizes, model.numerics.dtype, inputs, softmax, kv_cache(model, owner))
         norms = zip(("q_norm", "k_norm"), self.head_norms, strict=False)
@@ -135,7 +140,11 @@ def attend(
 ) -> Tensor:
     """Calls `op` on the cache of the block `owner`."""
     if rope not in step.rope_tables:
-        step.rope_tables[rope] = rope(rows=step.rows)
+        own, places = (
+            step.pictures.use.rope(rope) if step.pictures else rope,
+            step.pictures and step.pictures.places,
+        )
+        step.rope_tables[rope] = own(rows=step.rows, **{"places": places} if own.axes else {})
     if op.cache.scales:
         operands["kv_scale"] = model.parameter(f"blk.{owner}{KV_SCALE}")
     return model.apply_with_state(site, op, step, owner, rope=step.rope_tables[rope], **operands)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
 from torch import Tensor
 
 from .. import ops
-from ..tensors import LazyTensor
+from ..tensors import DTYPE_NAMES, LazyTensor
 
 L = TypeVar("L", bound="Layer")
 
@@ -61,6 +61,37 @@ class MatrixTraits:
     same_input_as: str | None = None
 
 
+@dataclass(frozen=True)
+class PictureUse:
+    """What a language model does with the rows of a picture."""
+
+    #: A row has this many vectors. The first is its embedding, and the others are added after a block each.
+    levels: int = 1
+    #: If positions have three axes, RoPE's pairs go to them in turn until height and width have this many.
+    sections: tuple[int, ...] = ()
+    #: In these layers, a picture's rows all see each other.
+    two_way: Literal["all", "windowed"] | None = None
+
+    def rope(self, table: ops.RopeTable) -> ops.RopeTable:
+        axes = (i % 3 if i < 3 * self.sections[i % 3] else 0 for i in range(len(table.frequencies)))
+        return replace(table, axes=tuple(axes)) if self.sections else table
+
+
+@dataclass(frozen=True)
+class Pictures:
+    """The inputs of a step that come from pictures. `ops.pictures` describes the two tensors."""
+
+    use: PictureUse
+    features: Tensor
+    places: Tensor
+
+    def put(self, x: Tensor, level: int) -> Tensor:
+        if level >= self.use.levels:
+            return x
+        op = ops.PutFeatures(x.shape[1], self.use.levels, DTYPE_NAMES[x.dtype])
+        return op(x=x, features=self.features, places=self.places, level=level)
+
+
 @dataclass
 class Step:
     """What the layers of one forward pass share. `ops.batching` describes rows and pages."""
@@ -74,6 +105,7 @@ class Step:
     #: The caller or an early layer leaves tensors here for later layers, by names that they agree on.
     extras: dict[str, Tensor] = field(default_factory=dict)
     rope_tables: dict[ops.RopeTable, Tensor] = field(default_factory=dict)
+    pictures: Pictures | None = None
 
 
 @dataclass(frozen=True)

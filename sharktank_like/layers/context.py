@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -46,6 +47,12 @@ class ModelContext:
     #: Matrices with equal values here scale and reorder their input alike, so one op can do that for all.
     input_transforms: Mapping[str, object]
     observer: Observer | None
+
+    def with_parameters(self, parameter: Callable[[str], Any]) -> Self:
+        """Returns the same model on other tensors, such as the placeholders of a trace."""
+        model = copy.copy(self)
+        model.parameter = parameter
+        return model
 
     def dtype_of(self, name: str) -> str:
         return self.tensors[name].type.dtype

@@ -26,6 +26,10 @@ class Embedding(Layer):
         return {self.name: MatrixTraits(is_embedding=True)}
 
     def __call__(self, model: ModelContext, step: Step) -> Tensor:
+        x = self.of_tokens(model, step)
+        return step.pictures.put(x, 0) if step.pictures else x
+
+    def of_tokens(self, model: ModelContext, step: Step) -> Tensor:
         form = model.weight_format(self.name)
         op = ops.Embedding(self.vocab_size, self.hidden_size, form, model.numerics.dtype, self.multiplier)
         return model.apply(self.name, op, rows=step.rows, **model.matrix(self.name))

@@ -31,7 +31,7 @@ class EmbeddingWithLayerInputs(Embedding):
 
     def __call__(self, model: ModelContext, step: Step) -> Tensor:
         x, (projection, table) = super().__call__(model, step), self.children()
-        step.extras |= {"projected": projection(model, step, x), "embedded": table(model, step)}
+        step.extras |= {"projected": projection(model, step, x), "embedded": table.of_tokens(model, step)}
         return x
 
 

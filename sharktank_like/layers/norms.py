@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .. import ops
-from ..tensor_names import WEIGHT
+from ..tensor_names import BIAS, WEIGHT
 from .base import Layer, SeededSize
 from .context import ModelContext
 
@@ -35,3 +35,20 @@ class RmsNorm(Layer):
     def __call__(self, model: ModelContext, x: Tensor) -> Tensor:
         op = ops.AddNorm(self.size, model.numerics.dtype, self.setting(model), has_residual=False)
         return model.apply(self.name, op, x=x, norm=self.weight(model))
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    name: str
+    size: int
+    eps: float
+
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        return {self.name + WEIGHT: (self.size,), self.name + BIAS: (self.size,)}
+
+    def __call__(self, model: ModelContext, x: Tensor) -> Tensor:
+        weight, bias = (model.parameter(self.name + suffix) for suffix in (WEIGHT, BIAS))
+        op = ops.LayerNorm(
+            self.size, model.numerics.dtype, ops.Norm(self.eps, model.dtype_of(self.name + WEIGHT))
+        )
+        return model.apply(self.name, op, x=x, norm=weight, bias=bias.to(weight.dtype))

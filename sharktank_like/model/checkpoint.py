@@ -16,6 +16,7 @@ from ..layers import Layer
 from ..tensor_names import CODES, INPUT_SCALE, KV_SCALE, ORDER, SCALE, WEIGHT
 from ..tensors import FP8, UNQUANTIZED, LazyTensor, TensorType
 from .config import ModelConfig
+from .tower import Tower
 
 #: This maps each tensor's name to its shape and the dtypes that it may have.
 Expected = dict[str, tuple[tuple[int, ...], tuple[str, ...]]]
@@ -42,6 +43,8 @@ class Checkpoint:
     #: The source has no RoPE base, and `config` holds the one that its own tool would assume.
     assumed_theta: bool = False
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    #: A model that reads pictures has this. Its tensors are apart, so that nothing quantizes them.
+    tower: Tower | None = None
 
     @property
     def fp8_dtype(self) -> str | None:
@@ -50,7 +53,8 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.type.nbytes for tensor in self.tensors.values())
+        towers = self.tower.tensors.values() if self.tower else ()
+        return sum(tensor.type.nbytes for tensor in (*self.tensors.values(), *towers))
 
     @property
     def has_kv_scales(self) -> bool:

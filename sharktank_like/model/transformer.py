@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,12 +43,6 @@ class Transformer(ModelContext):
             observer=observer,
         )
 
-    def with_parameters(self, parameter: Callable[[str], Any]) -> Transformer:
-        """Returns the same model on other tensors, such as the placeholders of a trace."""
-        model = copy.copy(self)
-        model.parameter = parameter
-        return model
-
     @property
     def page_elements(self) -> tuple[int, ...]:
         """The number of elements in a page, for each tensor of the cache."""
@@ -66,6 +58,8 @@ class Transformer(ModelContext):
 
     def forward(self, step: Step, outputs: Tensor | None = None) -> Tensor:
         """Returns the logits of the rows `outputs`, or of all rows, and updates `step.pools`."""
+        if step.pictures:
+            return self.lm_head(self.streams(step)[-1], step, outputs)
         x = self.embed(step)
         *sublayers, last = (sublayer for block in self.network.blocks for sublayer in block)
         for sublayer in sublayers:
@@ -95,7 +89,7 @@ class Transformer(ModelContext):
     def block(self, layer: int, x: Tensor, step: Step) -> Tensor:
         for sublayer in self.network.blocks[layer]:
             x = sublayer(self, step, x)
-        return x
+        return step.pictures.put(x, layer + 1) if step.pictures else x
 
     def final_norm(self, x: Tensor) -> Tensor:
         return self.network.hidden(self, x)

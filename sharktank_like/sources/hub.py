@@ -12,6 +12,7 @@ from tank_runtime.bundle import file_names, pooling
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
+from . import mmproj_files
 from .source import CONFIG, INDEX, PICKLED_WEIGHTS, WEIGHTS, Code, Source
 
 _LOG = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ _OPTIONAL = (
     file_names.ADDED_TOKENS,
     file_names.CHAT_TEMPLATE,
     file_names.PROCESSOR_TEMPLATE,
+    *file_names.PROCESSOR_FILES,
     f"{file_names.MORE_TEMPLATES}/tool_use.jinja",
 )
 _FILE_NAME = re.compile(r"([\w+-][\w.+ -]*/)*[\w+-][\w.+ -]*")
@@ -75,13 +77,13 @@ def complete_snapshot(model_id: str, revision: str | None = None) -> Path | None
 
 
 def fetch_model(repository: Repository, tag: str, code: Code | None) -> Path:
-    return _download_gguf(repository, tag) if tag else _download_folder(repository, code)
+    return _download_gguf(repository, tag, code or Code()) if tag else _download_folder(repository, code)
 
 
-def _download_gguf(repository: Repository, tag: str) -> Path:
+def _download_gguf(repository: Repository, tag: str, code: Code) -> Path:
     stem = re.sub("[-_.]gguf$", "", repository.name.partition("/")[2], flags=re.IGNORECASE)
     if tag.lower().endswith(".gguf"):
-        names, advice = [tag], "Check the names"
+        listed, names, advice = repository.files(), [tag], "Check the names"
     elif (listed := repository.files()) is None:
         names = [f"{stem}-{tag.upper()}.gguf", f"{stem}.{tag.upper()}.gguf", f"{stem}-{tag}.gguf".lower()]
         advice = f"Its files cannot be listed, so check the name, or give {repository.name}:FILE.gguf"
@@ -98,6 +100,9 @@ def _download_gguf(repository: Repository, tag: str) -> Path:
             for part in gguf_parts(Path(name))[1:]:
                 if not repository.fetch(part.as_posix()):
                     raise SourceError(f"{repository} lacks {part.as_posix()}, a part of {name}.")
+            tower = None if code.text_only or code.mmproj else mmproj_files.matching(name, listed or ())
+            if tower and _FILE_NAME.fullmatch(tower):
+                repository.fetch(tower)
             return folder / name
     raise SourceError(f"{repository} has no GGUF file for {tag} on the Hugging Face hub. {advice}.")
 

@@ -35,6 +35,7 @@ from . import quantized
 from .packed import Packed, lay_out
 from .source import Source
 from .stacks import stack_experts
+from .towers import take_tower
 
 _LOG = logging.getLogger(__name__)
 OWN_CODE = "asks for the checkpoint's own code, which tank runs only with --trust-remote-code"
@@ -83,12 +84,13 @@ def read(source: Source) -> Checkpoint:
         )
     if pooling:
         assets[POOLING] = pooling.to_json()
+    tower = None if isinstance(config, TracedConfig) else take_tower(source, config, found)
     checkpoint = assemble(folder, fields, family, config, found)
     if isinstance(config, TracedConfig) and source.is_compared:
         from .transformers import check_equal
 
         check_equal(source, family, checkpoint)
-    return dataclasses.replace(checkpoint, assets=assets, sampling=sampling)
+    return dataclasses.replace(checkpoint, assets=assets, sampling=sampling, tower=tower)
 
 
 def assemble(
@@ -156,7 +158,7 @@ def _unknown(fields: Fields, advice: str) -> SourceError:
 
 def _own_family(source: Source) -> Family | None:
     """Returns None if transformers is to define the model."""
-    fields, embeds, (model_impl, trusted) = source.config, _present(source.path / MODULES), source.code
+    fields, embeds, (model_impl, trusted, *_) = source.config, _present(source.path / MODULES), source.code
     model_type = fields.get("model_type", str)
     if source.is_encoder:
         raise fields.error(

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tank_runtime.bundle.file_names import ASSETS, PARAMETERS
+from tank_runtime.bundle.file_names import ASSETS, PARAMETERS, TOWER_PREFIX
 from tank_runtime.bundle.folder import holds_bundle, read_manifest
 from tank_runtime.bundle.sampling import SamplingDefaults
 from tank_runtime.errors import BundleError, SourceError
@@ -20,11 +20,15 @@ from ..containers import irpa, safetensors
 from ..fields import Fields, read_start
 from ..formats import WeightFormat
 from ..model.checkpoint import Checkpoint
+from ..model.config import ModelConfig
+from ..model.tower import Tower
 from ..progress import progress
 from ..tensors import LazyTensor, TensorType
+from ..towers import TOWERS
 from . import sharktank
 from .migrations import version_1
 from .saved_config import read_saved_config
+from .towers import checked
 
 FORMAT_VERSION = 3
 #: `write` picks its container from these, by the file's suffix.
@@ -68,8 +72,10 @@ def read(path: Path) -> Checkpoint:
         for name in list(tensors)
         if name.startswith(_ERROR) and tensors[name].type in _ERROR_TYPES
     }
+    config = read_saved_config(fields.table("config"))
+    tower = _take_tower(fields, config, tensors, path) if "tower" in fields else None
     checkpoint = Checkpoint(
-        read_saved_config(fields.table("config")),
+        config,
         tensors,
         read_formats(fields, tensors),
         assets=assets,
@@ -77,10 +83,22 @@ def read(path: Path) -> Checkpoint:
         kv_fp8=fields.get("kv_fp8", str, None),
         errors=errors,
         sampling=fields.get("sampling", SamplingDefaults | None, SamplingDefaults()),
+        tower=tower,
     )
     fields.refuse_unread()
     checkpoint.check(str(path))
     return checkpoint
+
+
+def _take_tower(fields: Fields, text: ModelConfig, tensors: dict[str, LazyTensor], path: Path) -> Tower:
+    table = fields.table("tower")
+    if (kind := table.get("architecture", str)) not in TOWERS:
+        raise table.error("architecture", f"is {kind!r}. Upgrade tank")
+    config = table.build(TOWERS[kind].config_class)
+    config.check(text, str(path))
+    names = [name for name in tensors if name.startswith(TOWER_PREFIX)]
+    own = {name.removeprefix(TOWER_PREFIX): tensors.pop(name) for name in names}
+    return Tower(config, checked(config, own, str(path)), fields.table("processor").values)
 
 
 def read_formats(description: Fields, tensors: dict[str, LazyTensor]) -> dict[str, WeightFormat]:
@@ -102,9 +120,12 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "assets": sorted(checkpoint.assets),
         "sampling": checkpoint.sampling.as_options(),
     }
+    if tower := checkpoint.tower:
+        description |= {"tower": dataclasses.asdict(tower.config), "processor": tower.processor}
     entries = {_DESCRIPTION: _as_tensor(json.dumps(description).encode())}
     entries |= {_ASSET + name: _as_tensor(data) for name, data in sorted(checkpoint.assets.items())}
     entries |= checkpoint.tensors
+    entries |= {TOWER_PREFIX + name: tensor for name, tensor in (tower.tensors if tower else {}).items()}
     # The errors come last, as each is measured while its matrix is rounded.
     entries |= {_ERROR + name: error for name, error in checkpoint.errors.items()}
     with progress("Writing weights", sum(entry.type.nbytes for entry in entries.values()), "B") as bar:

@@ -18,6 +18,7 @@ from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
 from ..fields import Fields
+from . import mmproj_files
 
 if TYPE_CHECKING:
     from ..tensors import LazyTensor
@@ -29,14 +30,19 @@ _SETTINGS = ("*.json", "*.jinja", TIKTOKEN, f"{MORE_TEMPLATES}/*.jinja")
 
 
 class Code(NamedTuple):
-    """Whose code may define the model: --model-impl and --trust-remote-code."""
+    """What defines the model: whose code may, and whether it has a tower and from which file."""
 
     model_impl: str = "auto"
     trusted: bool = False
+    text_only: bool = False
+    mmproj: str | None = None
 
     @staticmethod
     def of(options: Mapping[str, Any]) -> Code:
-        return Code(options.get("model_impl", "auto"), options.get("trust_remote_code", False))
+        # Only tank's own engine could use a tower, and --entry-points is for other hosts.
+        text_only = bool(options.get("text_only") or options.get("entry_points"))
+        trusted = options.get("trust_remote_code", False)
+        return Code(options.get("model_impl", "auto"), trusted, text_only, options.get("mmproj"))
 
 
 class Source:
@@ -89,6 +95,16 @@ class Source:
                 )
         return shards
 
+    @functools.cached_property
+    def mmproj(self) -> Path | None:
+        """The file that has the tower of a GGUF model."""
+        if self.code.mmproj:
+            return Path(self.code.mmproj)
+        if self.code.text_only or self.path.suffix.lower() != ".gguf":
+            return None
+        name = mmproj_files.matching(self.path.name, mmproj_files.beside(self.path))
+        return self.path.with_name(name) if name else None
+
     def tensors(self) -> dict[str, LazyTensor]:
         """Returns the tensors of all shards, in a dict that the caller may change."""
         return dict(self._tensors)
@@ -98,7 +114,7 @@ class Source:
         if self.is_bundle:
             return sorted(path for name in BUNDLE_FILES if (path := self.path / name).is_file())
         if not self.is_checkpoint_folder:
-            return gguf_parts(self.path)
+            return gguf_parts(self.path) + ([self.mmproj] if self.mmproj and not self.code.mmproj else [])
         files = [path for pattern in _SETTINGS for path in self.path.glob(pattern)]
         files += self.path.glob("*.py") if self.code.trusted else ()
         if (self.path / MODULES).exists():

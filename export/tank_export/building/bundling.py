@@ -12,12 +12,13 @@ from typing import Any
 
 from sharktank_like.layers import Numerics
 from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.model.tower import TowerModel
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.progress import stage
 from sharktank_like.sources import parameter_file
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
-from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG, VMFB
+from tank_runtime.bundle.file_names import MLIR, PARAMETERS, SHORTFIN_CONFIG, TOWER_MLIR, VMFB
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.bundle.manifest import LanguageModel, Manifest
 from tank_runtime.errors import BundleError, CompileError
@@ -27,11 +28,11 @@ from tank_runtime.versions import tool_versions
 from ..disk import atomic
 from ..disk.bundle_folder import new_bundle
 from ..kernels import backend_for
-from ..trace.programs import language_program, only_entry_points
-from .describing import describe_model, describe_parameters, shortfin_config
+from ..trace.programs import language_program, only_entry_points, tower_program
+from .describing import describe_model, describe_parameters, describe_tower_parameters, shortfin_config
 from .finishing import finish, keep_export
 from .heads import copy_head, head_fits, own_head, stored_head, write_head
-from .in_place import is_in_place, loss_error, refuse_lost_weights
+from .in_place import holds_tower, is_in_place, loss_error, refuse_lost_weights
 from .plan import Plan, make_plan
 
 _LOG = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ def write_bundle(
 
     new_head, stored = own_head(source), stored_head(source)
     if in_place:
+        if source.code.text_only and holds_tower(path):
+            raise loss_error(path, "its tower")
         refuse_lost_weights(path, plan.original, checkpoint)
         if stored_head(Source(path)) and not (stored and head_fits(stored, manifest)):
             raise loss_error(path, "its mtp head")
@@ -80,6 +83,12 @@ def write_bundle(
             from ..portable.program import export_program
 
             export_program(program, folder / MLIR)
+        if checkpoint.tower:
+            from ..portable.program import export_program
+
+            export_program(
+                tower_program(TowerModel(checkpoint.tower, plan.numerics.dtype)), folder / TOWER_MLIR
+            )
         rectangular = {f"{kind}_bs{size}" for kind in ("prefill", "decode") for size in plan.batch_sizes}
         # shortfin calls these, and knows only one cache.
         if rectangular <= program.entry_points.keys() and len(description.tensors) == 1:
@@ -121,6 +130,7 @@ def _manifest(plan: Plan, entry_points: tuple[str, ...], model: LanguageModel) -
         options=plan.options,
         tools=tool_versions(),
         model=model,
+        tower_parameters=describe_tower_parameters(plan.checkpoint.tower),
         sampling=plan.checkpoint.sampling,
     )
 

@@ -39,7 +39,7 @@ def entry_path(name: str, source: Source, options: Mapping[str, Any]) -> Path:
             (str(file.relative_to(root)), checksum(file)) for file in source.files() if file.is_file()
         ],
         "other inputs": list(map(checksum, others)),
-        "options": {**options, "target": targets, "calibration": None, "merge_lora": None},
+        "options": {**options, "target": targets, "calibration": None, "mmproj": None, "merge_lora": None},
         "cpu": repr(default_level()) if {"cpu", "portable"} & set(targets) else None,
         "tiles": [checksum(table) for table in map(tile_table, targets) if table.exists()],
         "tools": tool_versions(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from sharktank_like.drafters.base import TARGET_IDS
@@ -13,11 +13,15 @@ from sharktank_like.layers import DeltaNet, Experts
 from sharktank_like.layers.base import Layer, SeededSize
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.config import ModelConfig
+from sharktank_like.model.tower import Tower
 from sharktank_like.model.traced import TracedConfig
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.tensor_names import BIAS, CODES, ORDER, SCALE, WEIGHT
 from sharktank_like.tensors import DTYPES, FP8
+from tank_runtime.bundle.file_names import TOWER_PREFIX
 from tank_runtime.bundle.manifest import LanguageModel, LoraOrder, LoraSite, Parameter, Pool, Seeding
+
+from .towers import describe_tower
 
 #: shortfin allocates this many pages, unless its operator asks for another number.
 _SHORTFIN_PAGES = 512
@@ -40,22 +44,39 @@ def describe_parameters(checkpoint: Checkpoint) -> dict[str, Parameter]:
     }
 
 
+def describe_tower_parameters(tower: Tower | None) -> dict[str, Parameter]:
+    if tower is None:
+        return {}
+    seedings = _wide_seedings(tower.config, tower.config.shapes, tower.config.layers)
+    return {
+        TOWER_PREFIX + name: Parameter(tensor.type.shape, tensor.type.dtype, seeding=seedings[name])
+        for name, tensor in tower.tensors.items()
+    }
+
+
+def _wide_seedings(root: Layer, shapes: Mapping[str, tuple[int, ...]], blocks: int) -> dict[str, Seeding]:
+    """How to draw the unquantized tensors, at the sizes that the layers declare."""
+    sizes = defaultdict[str, SeededSize](SeededSize)
+    for layer in root.each(Layer):
+        sizes |= layer.seeded_sizes(blocks)
+    seedings = {}
+    for name, shape in shapes.items():
+        size = SeededSize(0.1, centered=True) if name.endswith(BIAS) else sizes[name.removesuffix(WEIGHT)]
+        kind: Any = "normal" if size.centered or len(shape) > 1 else "uniform"
+        seedings[name] = Seeding(kind, size.gain / shape[1] ** 0.5 if len(shape) > 1 else size.gain)
+    return seedings
+
+
 def _seedings(checkpoint: Checkpoint) -> dict[str, Seeding]:
     """Joins the sizes that the layers declare with what each matrix's format says of its codes."""
-    network, sizes = checkpoint.config.network, defaultdict[str, SeededSize](SeededSize)
-    for layer in network.each(Layer):
-        sizes |= layer.seeded_sizes(len(network.blocks))
+    network = checkpoint.config.network
     # What no layer lists is a scale of activations or of the cache.
     seedings = dict.fromkeys(checkpoint.tensors, Seeding("constant", 1 / 16))
-    for name, shape in network.shapes.items():
-        owner = name.removesuffix(WEIGHT)
-        size = SeededSize(0.1, centered=True) if name.endswith(BIAS) else sizes[owner]
-        if len(shape) == 1:
-            seedings[name] = Seeding("normal" if size.centered else "uniform", size.gain)
-            continue
-        spread, stored = size.gain / shape[1] ** 0.5, checkpoint.weight_format(owner).stored
-        seedings |= {name: Seeding("normal", spread), owner + ORDER: Seeding("indices", shape[1])}
-        seedings |= {owner + CODES: Seeding("bits"), owner + SCALE: Seeding("scales", size.gain)}
+    seedings |= _wide_seedings(network, network.shapes, len(network.blocks))
+    for owner, (_, inputs) in checkpoint.config.matrices().items():
+        spread, stored = seedings[owner + WEIGHT].size, checkpoint.weight_format(owner).stored
+        seedings |= {owner + ORDER: Seeding("indices", inputs), owner + CODES: Seeding("bits")}
+        seedings[owner + SCALE] = Seeding("scales", round(spread * inputs**0.5, 12))
         if isinstance(stored, SmallFloat):
             seedings[owner + SCALE] = Seeding("uniform", spread / stored.seeded_rms)
             if stored.dtype in FP8:
@@ -145,5 +166,6 @@ def describe_model(model: Transformer, batch_sizes: tuple[int, ...]) -> Language
         active_parameters=active,
         width=config.hidden_size,
         layers=config.layers,
+        tower=describe_tower(model.checkpoint),
         chosen_share=next((e.routing.chosen / e.routing.experts for e in config.network.each(Experts)), 1.0),
     )

@@ -10,7 +10,15 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from sharktank_like.progress import stage
-from tank_runtime.bundle.file_names import HEAD_MLIR, HEAD_VMFB, MLIR, VMFB, later_programs
+from tank_runtime.bundle.file_names import (
+    HEAD_MLIR,
+    HEAD_VMFB,
+    MLIR,
+    TOWER_MLIR,
+    TOWER_VMFB,
+    VMFB,
+    later_programs,
+)
 from tank_runtime.bundle.folder import check_files, file_sum, holds_bundle, read_manifest, write_manifest
 from tank_runtime.bundle.manifest import Compiled, Manifest
 from tank_runtime.errors import BundleError, CompileError, OptionError
@@ -37,7 +45,7 @@ def keep_export(folder: Path, manifest: Manifest, path: Path, error: CompileErro
     path = Path(os.path.abspath(path))
     kept = path.with_name(f"{path.name}.uncompiled") if holds_bundle(path) else path
     try:
-        for name in (VMFB, HEAD_VMFB):
+        for name in (VMFB, HEAD_VMFB, TOWER_VMFB):
             (folder / name).unlink(missing_ok=True)
         _seal(folder, manifest)
         with new_bundle(kept) as fresh:
@@ -52,7 +60,11 @@ def keep_export(folder: Path, manifest: Manifest, path: Path, error: CompileErro
 
 def compile_bundle(path: Path, target: Target | None) -> None:
     manifest = read_manifest(path)
-    if not (sources := {name: manifest.files[name] for name in manifest.files.keys() & {MLIR, HEAD_MLIR}}):
+    if not (
+        sources := {
+            name: manifest.files[name] for name in manifest.files.keys() & {MLIR, HEAD_MLIR, TOWER_MLIR}
+        }
+    ):
         raise BundleError(f"{path} has no {MLIR}. Export it again.")
     check_files(path, manifest, sources)
     stale = later_programs(manifest.files)
@@ -73,7 +85,7 @@ def _compile(
     later = []
     for other in target.others:
         later.append(dataclasses.replace(_compile_for(source, folder, manifest, other), is_later=True))
-        for name in (name for name in (VMFB, HEAD_VMFB) if (folder / name).exists()):
+        for name in (name for name in (VMFB, HEAD_VMFB, TOWER_VMFB) if (folder / name).exists()):
             (folder / name).rename(folder / later[-1].file(name))
     compiled = _compile_for(source, folder, manifest, dataclasses.replace(target, others=()), compiling)
     tools = manifest.tools | tool_versions(COMPILING)
@@ -97,6 +109,8 @@ def _compile_for(
             compiled = compile_program(source / HEAD_MLIR, folder / HEAD_VMFB, target)
         elif manifest.head and not manifest.model:
             raise OptionError("A head needs tank's kernels, and this CPU has none.")
+        if manifest.tower_parameters and backend_for(target):
+            compile_program(source / TOWER_MLIR, folder / TOWER_VMFB, target)
         if manifest.module:
             from ..modules.compiling import compile_module
 

@@ -19,7 +19,7 @@ from ..disk.checkpoint_folder import own_weights
 from .merging import merge_lora
 from .opening import open_model
 from .options import GGUF_OPTIONS
-from .parameter_output import Conversion, require_weights, warn_of_head
+from .parameter_output import Conversion, require_weights, warn_of_head, warn_of_tower
 from .plan import convert_weights
 
 _LOG = logging.getLogger(__name__)
@@ -31,6 +31,7 @@ def write_folder(source: Source, path: Path, given: Mapping[str, Any]) -> Conver
     options: dict[str, Any] = {"quant": "keep", "head_quant": "keep"} | dict(given)
     _check(options)
     checkpoint = open_model(source, options.get("rope_theta"), options.get("dtype"))
+    warn_of_tower(checkpoint)
     require_weights(checkpoint, source)
     merged = merge_lora(checkpoint, options) if "merge_lora" in options else checkpoint
     prepared = folder.prepare(merged)

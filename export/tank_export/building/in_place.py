@@ -9,6 +9,7 @@ import torch
 
 from sharktank_like import quantize
 from sharktank_like.model.checkpoint import Checkpoint
+from sharktank_like.sources import parameter_file
 from sharktank_like.sources.source import Source
 from sharktank_like.tensor_names import INPUT_SCALE, KV_SCALE
 from tank_runtime.bundle.file_names import PARAMETERS
@@ -26,8 +27,14 @@ def is_in_place(source: Source, output: Path, inputs: Collection[Path]) -> bool:
     return in_place
 
 
+def holds_tower(bundle: Path) -> bool:
+    return parameter_file.read(bundle / PARAMETERS).tower is not None
+
+
 def refuse_lost_weights(output: Path, before: Checkpoint, after: Checkpoint) -> None:
     """Compares the values, and stops at the first tensor that the build would change."""
+    if before.tower and (after.tower is None or after.tower.tensors != before.tower.tensors):
+        raise loss_error(output, "the present values of its tower")
     for name in before.tensors:
         if name.endswith((INPUT_SCALE, KV_SCALE)) and name not in after.tensors:
             raise loss_error(output, f"the calibrated scale {name}")

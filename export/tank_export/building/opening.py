@@ -15,6 +15,7 @@ from sharktank_like.sources.locate import find_source
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
 from sharktank_like.tensors import LazyTensor
+from sharktank_like.towers import TOWERS
 from tank_runtime.bundle.file_names import POOLING, TOKENIZER
 from tank_runtime.errors import SourceError
 from tank_runtime.text.reply.channels import ending_replies, find_marks
@@ -39,6 +40,10 @@ def open_model(
         raise SourceError(f"{path} has {size} tokens, but its token_embd has {config.vocab_size} rows.")
     ids = [*config.eos_token_ids, *map(tokenizer.token_to_id, END_OF_TURN)]
     eos = ending_replies([token for token in ids if token is not None], find_marks(tokenizer.token_to_id))
+    if (tower := checkpoint.tower) and (
+        token := tokenizer.token_to_id(TOWERS[tower.config.architecture].token)
+    ):
+        checkpoint = replace(checkpoint, tower=replace(tower, config=tower.config.with_token(token)))
     return replace(checkpoint, config=replace(config, eos_token_ids=eos), assets=checkpoint.assets | assets)
 
 
@@ -51,5 +56,8 @@ def _guarded(checkpoint: Checkpoint, source: Source) -> Checkpoint:
         finally:
             source.check_unchanged(look_for_new_files=False)
 
-    tensors = {name: LazyTensor(t.type, functools.partial(load, t)) for name, t in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors)
+    def guarded(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return {name: LazyTensor(t.type, functools.partial(load, t)) for name, t in tensors.items()}
+
+    tower = checkpoint.tower and replace(checkpoint.tower, tensors=guarded(checkpoint.tower.tensors))
+    return replace(checkpoint, tensors=guarded(checkpoint.tensors), tower=tower)

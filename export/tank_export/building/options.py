@@ -170,6 +170,12 @@ def _adapter(value: Any) -> str:
     return os.fspath(value)
 
 
+def _mmproj(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not Path(value).is_file():
+        raise ValueError("a GGUF file that exists")
+    return os.fspath(value)
+
+
 def _switch(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ValueError("True or False")
@@ -205,6 +211,8 @@ OPTIONS = {
         *("auto", "tank", "transformers"),
     ),
     "trust_remote_code": Option("run the Python code that comes with the checkpoint", "", _switch),
+    "text_only": Option("leave out the part of the model that reads pictures", "", _switch),
+    "mmproj": Option("the file with a GGUF model's tower (default: its namesake beside it)", "FILE", _mmproj),
     "quant": _choice("how the blocks' linears are stored (default: keep)", *_QUANT),
     "head_quant": _choice(
         "how the embedding and the output head are stored (default: keep)", "keep", "fp8", "int8", "int4"
@@ -265,6 +273,8 @@ WEIGHT_OPTIONS = (
     "revision",
     "model_impl",
     "trust_remote_code",
+    "text_only",
+    "mmproj",
     "quant",
     "head_quant",
     "group_size",
@@ -299,7 +309,7 @@ def parse_options(given: Mapping[str, Any], names: Collection[str] = OPTIONS) ->
 
 def input_files(options: Mapping[str, Any]) -> list[Path]:
     """Lists the files that these options make a build read, besides its source."""
-    files = [Path(options["calibration"])] if "calibration" in options else []
+    files = [Path(options[name]) for name in ("calibration", "mmproj") if name in options]
     if "merge_lora" in options:
         from tank_runtime.lora import adapter_files
 

@@ -31,7 +31,7 @@ from .options import CALIBRATION_OPTIONS, GGUF_OPTIONS
 from .plan import make_plan
 
 _LOG = logging.getLogger(__name__)
-_FOR_GGUF = (*GGUF_OPTIONS, *CALIBRATION_OPTIONS, "dtype", "rope_theta", "merge_lora")
+_FOR_GGUF = (*GGUF_OPTIONS, *CALIBRATION_OPTIONS, "dtype", "rope_theta", "merge_lora", "text_only")
 #: Any other option may have one of these values, since they ask for nothing.
 _NEUTRAL = ("keep", "none", "auto", "cpu")
 #: `--target-size` measures on about this many tokens.
@@ -86,6 +86,7 @@ def _write_gguf(source: Source, path: Path, options: Mapping[str, Any]) -> Check
     kind = _gguf_kind(options)
     checkpoint = open_model(source, options.get("rope_theta"), kind if kind in UNQUANTIZED else None)
     require_weights(checkpoint, source)
+    warn_of_tower(checkpoint)
     if "merge_lora" in options:
         checkpoint = merge_lora(checkpoint, {**options, "quant": "none", "dtype": "f32"})
     config, target = checkpoint.config, options.get("target_size")
@@ -132,6 +133,11 @@ def _gguf_kind(options: Mapping[str, Any]) -> str | None:
 def warn_of_head(source: Source) -> None:
     if own_head(source) or stored_head(source):
         _LOG.warning("`tank convert` leaves out the checkpoint's mtp head. `tank build` keeps it.")
+
+
+def warn_of_tower(checkpoint: Checkpoint) -> None:
+    if checkpoint.tower:
+        _LOG.warning("This format gets the language model only. An .irpa file or a bundle keeps the tower.")
 
 
 def require_weights(checkpoint: Checkpoint, source: Source) -> None:

@@ -14,7 +14,7 @@ from .graph import Call, EntryPoint, Value
 from .memory import ALIGNMENT, byte_size
 
 #: These entry points return the logits, and then the stream before each layer and after the last.
-DIVIDED = ("streams", "streams_lora")
+DIVIDED = ("streams", "streams_lora", "streams_pictures", "streams_pictures_lora")
 
 
 class Division:

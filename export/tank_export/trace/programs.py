@@ -1,9 +1,10 @@
-"""The entry points of a language model, and of a drafter, as functions made of ops."""
+"""The entry points of a language model, of a drafter and of a tower, as functions made of ops."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -11,9 +12,12 @@ from torch import Tensor
 from sharktank_like import ops
 from sharktank_like.drafters.base import TARGET_IDS, Drafter
 from sharktank_like.layers import Step
+from sharktank_like.layers.base import Pictures
+from sharktank_like.model.tower import COORDINATES, TowerModel
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import PAGE_LIST, ROW_TABLE, ROWS
 from sharktank_like.ops.linear import adapters_type
+from sharktank_like.ops.pictures import PLACES
 from sharktank_like.tensors import Dim, TensorType
 from tank_runtime.errors import OptionError
 
@@ -29,7 +33,7 @@ class Function(NamedTuple):
 
 
 class Program(NamedTuple):
-    model: Transformer
+    model: Transformer | TowerModel
     entry_points: dict[str, Function]
     #: These are the bodies of the `Forward` ops that the entry points call.
     passes: dict[ops.Op, Function]
@@ -49,6 +53,8 @@ class Forward(ops.Op, name="forward", version=2):
     dtype: str
     #: The width of the adapters tensor. None allows any, and 0 is for the pass without adapters.
     adapter_width: int | None = 0
+    #: The vectors that a picture's row has, or 0 for the pass without pictures.
+    picture_levels: int = 0
     scalars: ClassVar[tuple[str, ...]] = ("decode_rows",)
 
     def inputs(self) -> dict[str, TensorType]:
@@ -60,6 +66,9 @@ class Forward(ops.Op, name="forward", version=2):
         }
         if self.adapter_width != 0:
             types["adapters"] = adapters_type(self.adapter_width)
+        if self.picture_levels:
+            features = TensorType((Dim("features"), self.picture_levels * self.width), self.dtype)
+            types |= {"features": features, "places": PLACES}
         return types
 
     def outputs(self) -> dict[str, TensorType]:
@@ -81,6 +90,10 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
         entries[f"decode_bs{size}"] = _rectangular(ops.DecodeRows(size, parts), plain, decode_rows=size)
     for suffix, op in (("", plain), ("_lora", adapted)):
         entries |= {f"step{suffix}": _entry(op, results=1), f"streams{suffix}": _entry(op)}
+    forwards = [plain, adapted]
+    if tower := model.checkpoint.tower:
+        forwards += [replace(op, picture_levels=tower.config.use.levels) for op in forwards]
+        entries |= {"streams_pictures": _entry(forwards[2]), "streams_pictures_lora": _entry(forwards[3])}
     small = [kind(config.vocab_size) for kind in (ops.Sample, ops.Constrain, ops.Score, ops.Trim)]
     entries |= {op.name: _entry(op) for op in (*small, ops.Feed(), ops.Accept())}
     if model.network.norm:
@@ -88,7 +101,7 @@ def language_program(model: Transformer, batch_sizes: Sequence[int]) -> Program:
             Transformer.final_norm, {"x": plain.outputs()["stream0"]}, reads_weights=True
         )
     passes: dict[ops.Op, Function] = {
-        op: Function(_forward, op.inputs(), op.scalars, True) for op in (plain, adapted)
+        op: Function(functools.partial(_forward, op), op.inputs(), op.scalars, True) for op in forwards
     }
     return Program(model, entries, passes)
 
@@ -127,11 +140,35 @@ def drafter_program(model: Transformer) -> Program:
     return Program(model, entries, {})
 
 
-def _forward(model: Transformer, rows: Tensor, pages: Tensor, outputs: Tensor, *rest: Any) -> Any:
-    count = len(model.page_elements)
-    step = Step(rows, pages, list(rest[:count]), rest[-1], *rest[count:-1])
+def tower_program(model: TowerModel) -> Program:
+    """Each block is an entry point of its own, so that the runtime can stop after any."""
+    config, dtype = model.config, model.numerics.dtype
+    x, pixels = (
+        TensorType((ROWS, config.hidden_size), dtype),
+        TensorType((ROWS, 3 * config.patch_size**2), "u8"),
+    )
+    patches = {"pixels": pixels, "coordinates": TensorType((ROWS, COORDINATES), "i32")}
+    entries = {"embed": Function(TowerModel.embed, patches, reads_weights=True)}
+    pool = TensorType((Dim("pool"), *model.layout.page_elements(model.PAGE_SIZE)), dtype)
+    rope = TensorType((ROWS, 2 * len(config.rope.frequencies)), "f32")
+    types = {"x": x, "rope": rope, "rows": ROW_TABLE, "pages": PAGE_LIST, "pool": pool}
+    for layer in range(config.layers):
+        block = functools.partial(TowerModel.block, layer=layer)
+        entries[f"block{layer}"] = Function(block, types, reads_weights=True, updates=["pool"])
+    if config.last_norm:
+        entries["norm"] = Function(TowerModel.norm, {"x": x}, reads_weights=True)
+    merged = {f"merged{i}": TensorType((ROWS, config.merged_size), dtype) for i in range(config.use.levels)}
+    return Program(model, entries | {"project": Function(TowerModel.project, merged, reads_weights=True)}, {})
+
+
+def _forward(op: Forward, model: Transformer, *arguments: Any) -> Any:
+    given = dict(zip([*op.inputs(), *op.scalars], arguments, strict=True))
+    pools = [given[name] for name in op.pools()]
+    step = Step(given["rows"], given["pages"], pools, given["decode_rows"], given.get("adapters"))
+    if op.picture_levels and (tower := model.checkpoint.tower):
+        step.pictures = Pictures(tower.config.use, given["features"], given["places"])
     streams = model.streams(step)
-    return model.lm_head(streams[-1], step, outputs), *step.pools, *streams
+    return model.lm_head(streams[-1], step, given["outputs"]), *step.pools, *streams
 
 
 def _draft(

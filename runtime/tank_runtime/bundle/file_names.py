@@ -16,8 +16,10 @@ CHAT_TEMPLATE = "chat_template.jinja"
 POOLING = "pooling.json"
 #: A draft head has a program and weights of its own.
 HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS = "head.mlir", "head.vmfb", "head.irpa"
+#: A tower has a program of its own. Its weights are among the model's, with this before their names.
+TOWER_MLIR, TOWER_VMFB, TOWER_PREFIX = "tower.mlir", "tower.vmfb", "v."
 
-PROGRAMS = (MLIR, VMFB, HEAD_MLIR, HEAD_VMFB)
+PROGRAMS = (MLIR, VMFB, HEAD_MLIR, HEAD_VMFB, TOWER_MLIR, TOWER_VMFB)
 #: A parameter file carries these too.
 ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
 BUNDLE_FILES = (MANIFEST, *PROGRAMS, PARAMETERS, HEAD_PARAMETERS, CASES, SHORTFIN_CONFIG, *ASSETS)
@@ -25,7 +27,7 @@ BUNDLE_FILES = (MANIFEST, *PROGRAMS, PARAMETERS, HEAD_PARAMETERS, CASES, SHORTFI
 
 def later_programs(names: Iterable[str]) -> set[str]:
     """Those of the names that are VMFBs for a bundle's later targets."""
-    return {name for name in names if re.fullmatch(r"(model|head)\.[\w-]+\.vmfb", name)}
+    return {name for name in names if re.fullmatch(r"(model|head|tower)\.[\w-]+\.vmfb", name)}
 
 
 #: A build folds this file of a checkpoint into the manifest, and the next three into TOKENIZER_CONFIG.
@@ -37,3 +39,5 @@ MORE_TEMPLATES = "additional_chat_templates"
 PROCESSOR_TEMPLATE = "chat_template.json"
 #: Kimi's checkpoints have this in place of TOKENIZER, and a build turns it into that.
 TIKTOKEN = "tiktoken.model"
+#: A build folds these into the manifest's entry for the tower.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")

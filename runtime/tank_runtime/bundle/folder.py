@@ -181,13 +181,17 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     for name in manifest.files:
         if any(part in ("", ".", "..") for part in name.split("/")) or set(name) & set("\\:\0"):
             yield f"the file name {name!r} leaves the folder"
-    for name, parameter in manifest.parameters.items():
+    for name, parameter in (manifest.parameters | manifest.tower_parameters).items():
         if parameter.dtype not in ITEM_BYTES or min(parameter.shape, default=0) < 0:
             yield f"parameter {name} has the type {list(parameter.shape)} {parameter.dtype}"
     if (model := manifest.model) is None:
         return
     sizes = [(name, getattr(model, name)) for name in ("vocab_size", "heads", "max_seq_len")]
     sizes.append(("the number of pools", len(model.pools)))
+    if tower := model.tower:
+        sizes += [(f"the tower's {name}", getattr(tower, name)) for name in ("patch_size", "merge", "layers")]
+        if not 0 <= tower.filler_id < model.vocab_size:
+            yield "the tower's filler_id is outside the vocabulary"
     for pool in model.pools:
         if pool.dtype not in ITEM_BYTES:
             yield f"the pool {pool.name} has the unknown dtype {pool.dtype!r}"

@@ -269,6 +269,8 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     #: A bundle that was built with a list of targets has the first in `compiled`, and the others here.
     also_compiled: tuple[Compiled, ...] = ()
+    #: `params.irpa` also has these, for `tower.vmfb`.
+    tower_parameters: dict[str, Parameter] = field(default_factory=dict)
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -295,3 +297,7 @@ class Manifest:
     @property
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters.values())
+
+    @property
+    def tower_bytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.tower_parameters.values())

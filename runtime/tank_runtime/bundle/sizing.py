@@ -54,7 +54,8 @@ def gpu_cache_bytes(free: int) -> float:
 
 def longest_chunk(model: LanguageModel, pages: int, step: int) -> int:
     """A chunk of a prompt takes only a share of the pool, so that a window pays in a small one too."""
-    return max(1, min(step, (pages - 1) * model.page_size // (2 if step >= _STREAMING_STEP else 4)))
+    whole = model.tower.most_tokens if model.tower and model.tower.two_way else 1
+    return max(whole, min(step, (pages - 1) * model.page_size // (2 if step >= _STREAMING_STEP else 4)))
 
 
 def longest_sequence(model: LanguageModel, pages: int, step: int) -> int:

@@ -20,6 +20,32 @@ class Tower:
     #: The settings of the checkpoint's image processor, under transformers' names. A GGUF file has only some.
     processor: dict[str, Any] = field(default_factory=dict)
 
+    #: The language model is given this token in a picture's rows.
+    filler_id: int = 0
+    #: A picture has at most this many tokens, unless it is 0.
+    most_tokens: int = 0
+    #: Whether RoPE's positions have axes for time, height and width.
+    three_axes: bool = False
+    #: Whether a picture's rows see each other, so that one step must take them all.
+    two_way: bool = False
+
+    #: The tower's blocks, and those whose results give features for the language model's deeper layers.
+    layers: int = 1
+    taps: tuple[int, ...] = ()
+    #: The elements that a patch has in the stream, in RoPE's table, and of keys and values.
+    width: int = 0
+    rope_width: int = 0
+    kv_width: int = 0
+    page_size: int = 256
+    #: The work of one block for a patch and for a pair of patches, in rows of the language model.
+    patch_cost: float = 1.0
+    pair_cost: float = 0.0
+
     @property
     def token_side(self) -> int:
         return self.patch_size * self.merge
+
+    def layer_cost(self, tokens: int) -> float:
+        """The work of one layer on a picture of so many tokens, in rows of the language model."""
+        patches = tokens * self.merge**2
+        return patches * (self.patch_cost + patches * self.pair_cost)

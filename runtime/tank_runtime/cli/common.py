@@ -25,7 +25,7 @@ BUILD_OPTIONS = (
     "target", "revision", "quant", "head_quant", "group_size", "fp8_format", "dtype", "kv_dtype",
     "calibration", "calibration_samples", "calibration_length", "keep_unquantized", "rope_theta",
     "merge_lora", "gguf_type", "tensor_type", "target_size", "page_size", "max_seq_len", "batch_sizes",
-    "entry_points", "model_impl", "trust_remote_code",
+    "entry_points", "model_impl", "trust_remote_code", "text_only", "mmproj",
 )  # fmt: skip
 BUILD_COMMANDS = ("convert", "export", "compile", "build", "cache", "diff", "tune")
 

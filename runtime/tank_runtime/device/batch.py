@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 #: The columns of `Batch.rows`.
 TOKEN, POSITION, FIRST_PAGE, ADAPTER, EXTENT = range(5)
 ROW_FIELDS = 5
+#: The columns of `PictureRows.places`.
+FEATURE, FIRST_AXIS, PLACE_FIELDS = 0, 1, 4
 #: How many of the likeliest tokens the entry point `score` gives.
 MOST_SCORES = 20
 #: The most proposals for one sequence in a step, as the entry point `accept` has it.
@@ -48,6 +50,17 @@ class Acceptance:
 
 
 @dataclass(slots=True)
+class PictureRows:
+    """What a batch needs if some of its rows stand for pictures, or follow one under RoPE on three axes."""
+
+    #: A row for each of the pictures' rows, as words of four bytes. At least one.
+    features: NDArray[np.int32]
+    #: `[rows, 4]`: one more than the row's index in `features`, or 0 for text. Then how far RoPE's position
+    #: is from the row's own on each axis, which holds even if `accept` moves the row.
+    places: NDArray[np.int32]
+
+
+@dataclass(slots=True)
 class Batch:
     """A ragged batch: any mix of prompts, pieces of prompts and single new tokens.
 
@@ -69,6 +82,8 @@ class Batch:
     #: Whether a row has `~i` for its token.
     fed: bool = False
     acceptance: Acceptance | None = None
+    #: If the model's pictures are `two_way`, each row's extent is then the end of what it sees.
+    pictures: PictureRows | None = None
 
 
 @dataclass(slots=True)

@@ -53,9 +53,14 @@ def read_reflection(vmfb: Path, function: str) -> dict[str, str] | None:
         return None
 
 
-def read_sections(vmfb: Path, adapted: bool = False) -> Sections | None:
+def forward_entry(streams: bool, pictures: bool, adapted: bool) -> str:
+    """Names the entry point of a step. One with `pictures` always gives the `streams`."""
+    return ("streams" if streams else "step") + "_pictures" * pictures + "_lora" * adapted
+
+
+def read_sections(vmfb: Path, pictures: bool = False, adapted: bool = False) -> Sections | None:
     """Returns None if the VMFB cannot run a range of layers."""
-    reflection = read_reflection(vmfb, f"streams{'_lora' if adapted else ''}.record_layers")
+    reflection = read_reflection(vmfb, f"{forward_entry(True, pictures, adapted)}.record_layers")
     return msgspec.json.decode(reflection["sections"], type=Sections) if reflection else None
 
 

@@ -12,13 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bundle import sizing
-from ..bundle.manifest import Manifest
+from ..bundle.manifest import ITEM_BYTES, Manifest
 from ..errors import BundleError, RequestError
 from ..machine.driver import Driver
 from .batch import (
     ADAPTER,
     MOST_DRAFT_TOKENS,
     MOST_SCORES,
+    PLACE_FIELDS,
     ROW_FIELDS,
     Acceptance,
     Batch,
@@ -28,8 +29,9 @@ from .batch import (
     Scoring,
 )
 from .hal import NUMPY_TYPES
-from .program import Program
+from .program import Program, forward_entry
 from .steps import TOKEN_LIST, Arrays, Cache, Call, CalledSteps, Collect, Plan, RecordedSteps, Shapes, Steps
+from .tower import TowerSession
 from .weights import load_program
 
 __all__ = ["Cache", "PendingStep", "Session"]
@@ -50,6 +52,8 @@ class Session:
     streams_experts = False
     #: Whether every step takes the entry point that can record a range of layers.
     _by_layer = False
+    #: `load_tower` sets this.
+    tower: TowerSession | None = None
 
     def __init__(
         self,
@@ -85,6 +89,18 @@ class Session:
         self._adapters: Any = None
         #: So much of the device's free memory lies beyond what `gpu_memory` allows.
         self.withheld = 0
+
+    def load_tower(self, folder: Path, manifest: Manifest) -> None:
+        """Loads the model's tower onto the device that samples, if it has one and tank's kernels."""
+        manifest = manifest.on(self.program.device.driver)
+        if self.model.tower and manifest.compiled and manifest.compiled.tuned:
+            self.tower = TowerSession(folder, manifest, self.program, self.lock)
+
+    @property
+    def feature_words(self) -> int:
+        """The width of `PictureRows.features`."""
+        assert self.model.tower
+        return (1 + len(self.model.tower.taps)) * self.model.width * ITEM_BYTES[str(self._dtype)] // 4
 
     def rooms(self) -> list[sizing.Room]:
         """What each device has left for the cache. The last one is the device that samples."""
@@ -195,7 +211,9 @@ class Session:
             scalar = rows + 1
         else:
             # Attention can take any row singly, but a recurrent layer only one that is alone.
-            scalar = min(steps.padded(one_by_one, down=self.model.recurrent), rows - 1)
+            # Nor can attention take a picture's row singly, if that sees ahead.
+            down = self.model.recurrent or batch.pictures is not None
+            scalar = min(steps.padded(one_by_one, down), rows - 1)
         return rows, steps.padded_list(len(batch.pages)), steps.padded(len(batch.outputs)), scalar
 
     def padded_proposals(self, acceptance: Acceptance | None) -> int:
@@ -238,23 +256,26 @@ class Session:
             *self.padded_sizes(batch),
             self.padded_proposals(batch.acceptance),
             batch.fed,
+            self.steps.padded(len(batch.pictures.features)) if batch.pictures else 0,
             self._is_adapted(batch),
             streams,
         )
         given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
         if acceptance := batch.acceptance:
             given |= {"proposals": acceptance.proposals, "sources.rows": acceptance.of_rows(batch.rows)}
+        if pictures := batch.pictures:
+            given |= {"features": pictures.features, "places": pictures.places}
         return key, given
 
     def _plan_forward(
         self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
-        proposals: int, fed: bool, adapted: bool, streams: Collection[int],
+        proposals: int, fed: bool, features: int, adapted: bool, streams: Collection[int],
     ) -> Plan:  # fmt: skip
         shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
         held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
         held |= {"adapters": self._adapters} if adapted else {}
         # A layer reads one stream and writes the next, so two buffers do for all that are not kept.
-        layers = range(self.model.layers + 1 if streams or self._by_layer else 0)
+        layers = range(self.model.layers + 1 if streams or features or self._by_layer else 0)
         kept = [f"stream.{i}" if i in streams else f"passing.{i % 2}" for i in layers]
         shapes |= {
             "logits": (outputs, self.model.vocab_size),
@@ -262,8 +283,11 @@ class Session:
         }
         plan = Plan([], shapes, held)
         table = self.add_feed(plan, self.add_accept(plan, "rows", proposals)) if fed else "rows"
-        entry = ("streams" if kept else "step") + ("_lora" if adapted else "")
+        entry = forward_entry(bool(kept), bool(features), adapted)
         arguments = [table, "pages", "outputs", *held]
+        if features:
+            shapes |= {"features": (features, self.feature_words), "places": (rows, PLACE_FIELDS)}
+            arguments += ["features", "places"]
         plan.calls.append(Call(self.program, entry, arguments, ["logits", *kept], [decode_rows]))
         return plan
 

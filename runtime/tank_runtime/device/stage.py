@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -60,8 +61,9 @@ class Stage(Session):
         assert whole
         check_hardware(compiled, folder, driver=driver)
         vmfb, self.layers = folder / compiled.file(VMFB), own.ranges[own.index]
-        self._sections = {adapted: read_sections(vmfb, adapted) for adapted in (False, True)}
-        sections = self._sections_for(False)
+        kinds = itertools.product({False, whole.tower is not None}, (False, True))
+        self._sections = {kind: read_sections(vmfb, *kind) for kind in kinds}
+        sections = self._sections_for(False, False)
         held, device = (
             holding(sections, self.layers, own.host_experts),
             Device(driver, own.threads, False, own.index),
@@ -105,7 +107,10 @@ class Stage(Session):
 
         Only its tokens may change until the result is called, and no other batch may come in between.
         """
-        steps, sections = steps or self.steps, self._sections_for(self._is_adapted(batch))
+        steps, sections = (
+            steps or self.steps,
+            self._sections_for(bool(batch.pictures), self._is_adapted(batch)),
+        )
         assert isinstance(steps, RecordedSteps)
         compiled, is_last = self._as_compiled(batch), self.layers.stop == sections.layers
         key, given = self._forward_inputs(compiled, streams)
@@ -142,8 +147,8 @@ class Stage(Session):
 
         return launch
 
-    def _sections_for(self, adapted: bool) -> Sections:
-        if (sections := self._sections[adapted]) is None:
+    def _sections_for(self, pictures: bool, adapted: bool) -> Sections:
+        if (sections := self._sections[pictures, adapted]) is None:
             raise BundleError(
                 "This bundle lacks the entry points that run some of its layers. Build it again."
             )
@@ -167,8 +172,8 @@ class Stage(Session):
     def _plan_layers(
         self, cache: Cache, key: tuple[Any, ...], layers: range, places: Places, incoming: Arrays
     ) -> Plan:
-        rows, *_, adapted, streams = key
-        plan, sections = self._plan_forward(cache, *key), self._sections_for(adapted)
+        rows, *_, features, adapted, streams = key
+        plan, sections = self._plan_forward(cache, *key), self._sections_for(bool(features), adapted)
         call, plan.has_inputs = plan.calls.pop(), layers.start > self.layers.start
         extra = [each for each in sections.carried if not each.name.startswith("stream.")]
         # For each tensor that may be carried, this is the name of its buffer.

@@ -94,7 +94,7 @@ class CalledSteps:
         return count
 
     def submit(
-        self, owner: Cache, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
+        self, owner: object, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
     ) -> Collect:
         """As `RecordedSteps.submit`, but it blocks."""
         plan, views = make(), self._views
@@ -139,7 +139,7 @@ class RecordedSteps:
         # Making a graph takes milliseconds and spare rows cost a GPU little, so there shapes are rounded up.
         self._pads = program.device.driver.is_gpu
         self.polls = program.device.driver.runs_in_order and hasattr(os, "sched_yield")
-        self._recordings: weakref.WeakKeyDictionary[Cache, collections.OrderedDict[Any, _Recording]]
+        self._recordings: weakref.WeakKeyDictionary[object, collections.OrderedDict[Any, _Recording]]
         self._recordings = weakref.WeakKeyDictionary()
         self._buffers: dict[str, Any] = {}
         self._staging: dict[Hashable, tuple[Any, NDArray[np.uint8]]] = {}
@@ -159,13 +159,13 @@ class RecordedSteps:
         return max(64, 1 << (count - 1).bit_length())
 
     def submit(
-        self, owner: Cache, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
+        self, owner: object, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
     ) -> Collect:
         """Queues the plan for `key`, which starts with its phase. The recording lasts as long as `owner`."""
         return self.prepare(owner, key, make, given)({})
 
     def prepare(
-        self, owner: Cache, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
+        self, owner: object, key: tuple[Hashable, ...], make: Callable[[], Plan], given: Arrays
     ) -> Callable[[Arrays], Collect]:
         """Does all of `submit` but the queueing. The result does that, with the rows that have come since."""
         known = self._recordings.get(owner)

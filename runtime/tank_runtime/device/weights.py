@@ -26,7 +26,7 @@ class Weights:
 
     def __init__(self, folder: Path, manifest: Manifest, seed: int | None, in_place: bool) -> None:
         """`in_place` says that a CPU will go on reading them where they are."""
-        self._parameters, self._seed = manifest.parameters, seed
+        self._parameters, self._seed = manifest.parameters | manifest.tower_parameters, seed
         self.guards: list[Guard] = []
         self._known: dict[str, Any] = {}
         if seed is not None or not manifest.parameters:
@@ -36,9 +36,7 @@ class Weights:
                 f"The manifest does not list {folder / PARAMETERS}. Build a bundle from that file."
             )
         else:
-            self._file = read_index(
-                folder / PARAMETERS, manifest.parameters, self.guards if in_place else None
-            )
+            self._file = read_index(folder / PARAMETERS, self._parameters, self.guards if in_place else None)
             self._known = {name: entry.file_view for name, entry in self._file.items()}
 
     def of(self, names: Collection[str]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import DeviceError, NumericError, RequestError, StageLostError
 from ..text.detokenizer import Detokenizer
+from .encoding import CACHE_BYTES, PictureEncoder
 from .generation import FinishReason, Generation
 from .limits import Limits
 from .masks import LateMasks
@@ -91,6 +92,10 @@ class Engine:
         #: Whether a step takes about as long whatever its rows, so that shortening it would gain nothing.
         self.prefers_long_steps = session.streams_experts
         self.generated_tokens = 0
+        self.encoder: PictureEncoder | None = None
+        if session.model.tower and session.tower:
+            kept = CACHE_BYTES if prefix_cache else 0
+            self.encoder = PictureEncoder(session.tower, session.model.tower, session.feature_words, kept)
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
         self._turn, self._stepping = threading.Condition(), False
@@ -114,7 +119,7 @@ class Engine:
 
     def prepare_choices(self, request: Request, seeds: Iterable[int | None]) -> list[Generation]:
         """As `prepare`, for the same request with each seed."""
-        prompt, detokenizer = self._limits.checked_prompt(request), None
+        (prompt, pictures), detokenizer = self._limits.checked_prompt(request), None
         if self._tokenizer:
             detokenizer = Detokenizer(
                 self._tokenizer, prompt, request.stop, request.markup, request.min_tokens
@@ -126,6 +131,7 @@ class Engine:
                 self.context,
                 self._session.model.eos_token_ids,
                 detokenizer and detokenizer.twin(),
+                pictures,
             )
             for seed in seeds
         ]
@@ -214,9 +220,13 @@ class Engine:
         if unread is None:
             self._masks.wait(self._fail)
         schedule = self._masks.without_late(self.scheduler.schedule(self._awaited(), self._depth))
+        if self.encoder:
+            self.encoder.report_failures(self._fail)
         if not (schedule.decodes or schedule.chunks):
             return None
         packed = self.speculation.pack(self.scheduler, schedule, unread)
+        if self.encoder:
+            self.encoder.add_to(packed)
         readers, streams = prompt_readers(self._session, self._cache, packed), self.speculation.streams
         for reader in readers:
             streams += reader.streams
@@ -308,10 +318,15 @@ class Engine:
         self._ended[generation] = None
         self._masks.forget(generation)
         self.speculation.forget(generation)
+        if self.encoder:
+            self.encoder.forget(generation)
 
     def _reset(self) -> None:
         self.scheduler = Scheduler(self._empty_state(), self._max_batch, self._step_tokens)
         self._masks, self._live, self._ended = LateMasks(), set(), {}
+        if self.encoder:
+            self.encoder.reset()
+            self.scheduler.fit_pictures = self.encoder.fit
 
     def _empty_state(self) -> StateCache:
         """Forgets all that has been given to the device."""

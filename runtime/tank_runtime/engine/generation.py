@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from ..errors import not_finite
 from .logits_processors import LogitsProcessors
 from .request import Request
+from .state.pictures import PromptPictures
 from .state.sequence import ENDLESS, Sequence
 
 if TYPE_CHECKING:
@@ -41,9 +42,10 @@ class Generation(Sequence):
         context: int,
         eos_token_ids: abc.Iterable[int],
         detokenizer: Detokenizer | None,
+        pictures: PromptPictures | None = None,
     ) -> None:
         super().__init__(prompt, int(request.adapter), request.cache_salt)
-        self.request, self.prompt_length = request, len(prompt)
+        self.request, self.prompt_length, self.pictures = request, len(prompt), pictures
         self.limit = min(
             context, len(prompt) + (context if request.max_tokens is None else int(request.max_tokens))
         )

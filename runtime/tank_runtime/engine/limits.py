@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .. import checks
 from ..errors import RequestError
 from .request import Request
+from .state.pictures import PromptPictures
 
 if TYPE_CHECKING:
     from ..device.session import Session
@@ -21,10 +22,11 @@ class Limits:
     adapter_slots: int
     has_tokenizer: bool
 
-    def checked_prompt(self, request: Request) -> list[int]:
-        """Checks the whole request, and returns a copy of its prompt."""
+    def checked_prompt(self, request: Request) -> tuple[list[int], PromptPictures | None]:
+        """Checks the whole request. Returns a copy of its prompt, and where its pictures are."""
         model = self.session.model
-        prompt: list[int] = checks.token_ids("The prompt", request.prompt, model.vocab_size).tolist()
+        tokens, pictures = self._with_fillers(request) if request.pictures else (request.prompt, None)
+        prompt: list[int] = checks.token_ids("The prompt", tokens, model.vocab_size).tolist()
         if len(prompt) + (0 if request.max_tokens == 0 else 1) > self.context:
             limit, remedy = "this bundle's context", "build with a larger --max-seq-len"
             if self.context < model.max_seq_len > len(prompt):
@@ -46,8 +48,19 @@ class Limits:
         ):
             if used and entry not in self.session.entry_points:
                 raise RequestError(f"{what} needs a bundle of this release. Run `tank build BUNDLE -o NEW`.")
-        if request.pictures and not model.tower:
-            raise RequestError("This model reads no pictures.")
         if request.stop and not self.has_tokenizer:
             raise RequestError("This bundle has no tokenizer, so it cannot look for stop strings.")
-        return prompt
+        return prompt, pictures
+
+    def _with_fillers(self, request: Request) -> tuple[Any, PromptPictures]:
+        """The token that stands for a picture's square may be outside the language model's vocabulary."""
+        if not (tower := self.session.model.tower):
+            raise RequestError("This model reads no pictures.")
+        if not self.session.tower:
+            raise RequestError("Pictures need tank's kernels, and this bundle was compiled without them.")
+        limit = max(self.session.model.vocab_size, tower.token_id + 1)
+        tokens = checks.token_ids("The prompt", request.prompt, limit).copy()
+        pictures = PromptPictures(tower, tokens, request.pictures)
+        for span in pictures.spans:
+            tokens[span.positions] = tower.filler_id
+        return tokens, pictures

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Generic, NamedTuple, TypeVar
 
@@ -49,6 +49,9 @@ class Scheduler(Generic[S]):
         self.prefill_budget = step_tokens
         #: Whether that budget held anything back from the latest step.
         self.hit_prefill_budget = False
+        #: Takes a prompt with pictures, the rows that it could have, and the budget. It encodes what it can,
+        #: and returns the rows that are ready and the budget that it used.
+        self.fit_pictures: Callable[[S, int, int], tuple[int, int]] = lambda prompt, rows, budget: (rows, 0)
         self._arrivals = itertools.count()
         #: The number of running sequences beyond the first of each group.
         self._extras = 0
@@ -154,19 +157,21 @@ class Scheduler(Generic[S]):
             if prompt in awaited:  # It was preempted while a batch in flight has it.
                 continue
             missing = len(prompt.tokens) - prompt.computed
-            if missing >= budget and short_budget and self.waiting:
+            if (missing >= budget or prompt.pictures) and short_budget and self.waiting:
                 short = self._admit_short(min(budget + withheld, short_budget))
                 budget += min(withheld, sum(len(each.tokens) - each.computed for each in short))
                 prompts, short_budget = [*short, prompt, *prompts], 0
                 continue
             count = min(missing, budget, self.state.max_chunk)
+            if prompt.wants_logits and missing > 1 and not (count := min(count, logits_budget)):
+                break
+            count, spent = self.fit_pictures(prompt, count, budget) if prompt.pictures else (count, 0)
             if missing == 1:
                 schedule.decodes.append(prompt)
-            elif count := min(count, logits_budget) if prompt.wants_logits else count:
+            elif count:
                 schedule.chunks.append((prompt, count))
-            else:
-                break
-            budget -= count
+            # A picture that has to wait takes the rest of the budget, so the prompts keep their order.
+            budget = max(0, budget - count - spent) if count else 0
             if prompt.wants_logits:
                 logits_budget = max(0, logits_budget - count)
         self.hit_prefill_budget |= withheld > 0 and not budget

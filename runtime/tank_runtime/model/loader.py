@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import checks
 from ..bundle.building import bundle_of, draft_of
-from ..bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR, PARAMETERS
+from ..bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR, PARAMETERS, TOWER_MLIR
 from ..bundle.folder import check_files, read_manifest, unchanged
 from ..bundle.manifest import Manifest
 from ..device.batch import MOST_DRAFT_TOKENS
@@ -101,6 +101,7 @@ def open_bundle(
         packed = pack_adapters(paths.values(), config) if paths else None
         if check:
             unread = {MLIR, HEAD_MLIR} if draft == "mtp" else {MLIR, HEAD_MLIR, HEAD_PARAMETERS}
+            unread.add(TOWER_MLIR)
             if random_weights is not None:
                 unread.add(PARAMETERS)
             check_files(folder, manifest, manifest.files.keys() - unread)
@@ -108,7 +109,7 @@ def open_bundle(
         from ..device import selfcheck
         from .placing import open_session
 
-        spare = _draft_bytes(draft, manifest)
+        spare = _draft_bytes(draft, manifest) + manifest.tower_bytes
         session = (opener or open_session)(
             folder, manifest, options, kv_pages, spare, threads, random_weights
         )
@@ -116,6 +117,7 @@ def open_bundle(
             selfcheck.check_once(
                 manifest, lambda: selfcheck.find_disagreement(session, manifest), session.gpus
             )
+        session.load_tower(folder, manifest)
         if packed is not None:
             session.set_adapters(packed)
         proposer = load_proposer(draft, folder, manifest, session, random_weights, check) if draft else None

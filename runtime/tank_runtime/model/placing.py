@@ -55,7 +55,7 @@ def open_session(
     threads: int | None,
     seed: int | None,
 ) -> Session:
-    """`spare` is the size of a draft's weights, which are loaded afterwards."""
+    """`spare` is the size of a draft's and a tower's weights, which are loaded afterwards."""
     assert manifest.model
     devices, placement = devices_for(folder, manifest, options), None
     must_split = len(options.devices) > 1 or len(options.layer_split) > 1 or options.host_experts

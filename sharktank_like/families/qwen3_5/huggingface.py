@@ -12,7 +12,7 @@ from ...tensors import UNQUANTIZED, LazyTensor
 from .. import llama, qwen3, recurrent, sparse, wrappers
 from ..family import Family
 from ..folder_style import FolderStyle, by_layer
-from ..rope_settings import read_rope
+from ..rope_settings import read_rope, without_axes
 from ..settings import refuse_features
 from ..tensor_names import Tensors, in_blocks, with_one_taken_off
 from .blocks import DELTA_NET_SIZES, Qwen35, Qwen35Moe
@@ -29,14 +29,9 @@ def _read_shape(fields: Fields, cls: type[Q], architecture: str, kv_heads: int) 
     refuse_features(fields, supported=("layer_types", "partial_rotary_factor", *expert_keys))
     if not fields.get("attn_output_gate", bool, True):
         raise fields.error("attn_output_gate", "is false, which is not supported")
-    # The mrope_ keys share RoPE out among three axes. Text has the same position on all three.
-    tables = {key: fields.table(key).values for key in ("rope_parameters", "rope_scaling") if key in fields}
-    plain = {
-        key: {k: v for k, v in table.items() if not k.startswith("mrope_")} for key, table in tables.items()
-    }
     defaults = _DEFAULTS | {"num_key_value_heads": kv_heads, "partial_rotary_factor": 0.25}
     config = llama.read_shape(
-        fields.with_values(plain), cls, architecture, defaults, functools.partial(read_rope, partial=True)
+        without_axes(fields), cls, architecture, defaults, functools.partial(read_rope, partial=True)
     )
     config = replace(
         config, **{name: fields.get(key, int, size) for name, (key, size) in DELTA_NET_SIZES.items()}

@@ -133,6 +133,8 @@ class StateCache:
         keys, size = sequence.keys, self._page_size
         for page in range(len(keys), pages):
             tokens = array("i", sequence.tokens[page * size : (page + 1) * size]).tobytes()
+            if sequence.pictures:
+                tokens += sequence.pictures.fingerprint(page * size, (page + 1) * size)
             keys.append(hashlib.sha256(b"page" + (keys[-1] if keys else _root(sequence)) + tokens).digest())
         return keys[:pages]
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from array import array
 
+from .pictures import PromptPictures
+
 #: More tokens than any sequence has.
 ENDLESS = 2**31
 
@@ -22,12 +24,13 @@ class Sequence:
 
     __slots__ = (
         "adapter", "arrival", "cache_salt", "cached_tokens", "capacity", "computed", "first_wanted", "group",
-        "keys", "limit", "losses", "pages", "pending_proposals", "pending_row", "tokens", "valid_until",
-        "wants_logits",
+        "keys", "limit", "losses", "pages", "pending_proposals", "pending_row", "pictures", "tokens",
+        "valid_until", "wants_logits",
     )  # fmt: skip
 
     def __init__(self, tokens: list[int], adapter: int = -1, cache_salt: bytes = b"") -> None:
         self.tokens, self.adapter, self.cache_salt = tokens, adapter, cache_salt
+        self.pictures: PromptPictures | None = None
         #: The length at which the sequence ends.
         self.limit = ENDLESS
         #: The output row in which the device is drawing its next token, or None.

@@ -13,7 +13,7 @@ from ...bundle import sizing
 from ...bundle.file_names import HEAD_MLIR, HEAD_PARAMETERS, MLIR
 from ...bundle.folder import check_files, unchanged
 from ...bundle.manifest import Manifest
-from ...device.batch import Batch
+from ...device.batch import Batch, PictureRows
 from ...device.stage import Assignment, Stage
 from ...device.steps import Cache
 from ...device.weights import Weights
@@ -44,6 +44,8 @@ def memory_here(device: Driver, gpu_memory: int | None) -> Memory:
 
 def as_message(batch: Batch, streams: tuple[int, ...], carried: Arrays) -> tuple[list[int], Arrays]:
     arrays = {"rows": batch.rows, "pages": batch.pages, **carried}
+    if batch.pictures:
+        arrays |= {"features": batch.pictures.features, "places": batch.pictures.places}
     return [batch.decode_rows, batch.short_run_rows, *streams], arrays
 
 
@@ -84,4 +86,6 @@ class StageActor:
         batch = Batch(
             arrays.pop("rows"), arrays.pop("pages"), np.zeros(1, np.int32), decode_rows, short_run_rows
         )
+        if "places" in arrays:
+            batch.pictures = PictureRows(arrays.pop("features"), arrays.pop("places"))
         return self._stage.prepare(batch, self._cache, tuple(streams))(arrays)(0)
