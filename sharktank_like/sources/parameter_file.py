@@ -24,10 +24,9 @@ from ..model.config import ModelConfig
 from ..model.tower import Tower
 from ..progress import progress
 from ..tensors import LazyTensor, TensorType
-from ..towers import TOWERS
 from . import sharktank
 from .migrations import version_1
-from .saved_config import read_saved_config
+from .saved_config import read_saved_config, read_saved_tower
 from .towers import checked
 
 FORMAT_VERSION = 3
@@ -91,11 +90,7 @@ def read(path: Path) -> Checkpoint:
 
 
 def _take_tower(fields: Fields, text: ModelConfig, tensors: dict[str, LazyTensor], path: Path) -> Tower:
-    table = fields.table("tower")
-    if (kind := table.get("architecture", str)) not in TOWERS:
-        raise table.error("architecture", f"is {kind!r}. Upgrade tank")
-    config = table.build(TOWERS[kind].config_class)
-    config.check(text, str(path))
+    config = read_saved_tower(fields.table("tower"), text)
     names = [name for name in tensors if name.startswith(TOWER_PREFIX)]
     own = {name.removeprefix(TOWER_PREFIX): tensors.pop(name) for name in names}
     return Tower(config, checked(config, own, str(path)), fields.table("processor").values)

@@ -16,9 +16,10 @@ from tank_runtime.files.textfiles import read_text
 from ..fields import Fields
 from ..formats import GROUPED, LM_HEAD_SCHEMES, SCHEMES, WeightFormat
 from ..model.checkpoint import Checkpoint
+from ..model.tower import Tower
 from ..quantize import quantize_blocks, quantize_lm_head, store
 from ..tensors import UNQUANTIZED, LazyTensor, TensorType
-from .saved_config import read_saved_config
+from .saved_config import read_saved_config, read_saved_tower
 
 
 def matches(path: Path) -> bool:
@@ -32,6 +33,7 @@ def read(path: Path) -> Checkpoint:
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise SourceError(f"{path} is not valid TOML: {error}.") from error
     config = read_saved_config(fields.table("model"))
+    tower = read_saved_tower(fields.table("tower"), config) if "tower" in fields else None
     weights, options = fields.table("weights"), fields.table("options")
     dtype = _choice(weights, "dtype", UNQUANTIZED)
     quant = _choice(weights, "quant", ("none", *SCHEMES), "none")
@@ -41,11 +43,12 @@ def read(path: Path) -> Checkpoint:
     weights.refuse_unread()
     fields.refuse_unread()
 
-    tensors = {
-        name: LazyTensor(TensorType(shape, dtype), functools.partial(_no_values, path))
-        for name, shape in config.tensor_shapes().items()
-    }
-    checkpoint = Checkpoint(config, tensors, has_weights=False, dtype=dtype)
+    def typed(shapes: dict[str, tuple[int, ...]]) -> dict[str, LazyTensor]:
+        load = functools.partial(_no_values, path)
+        return {name: LazyTensor(TensorType(shape, dtype), load) for name, shape in shapes.items()}
+
+    checkpoint = Checkpoint(config, typed(config.tensor_shapes()), has_weights=False, dtype=dtype)
+    checkpoint = dataclasses.replace(checkpoint, tower=tower and Tower(tower, typed(tower.shapes)))
     if quant != "none":
         checkpoint = quantize_blocks(checkpoint, quant, fp8)
     if head_quant != "none":

@@ -6,7 +6,9 @@ from ..families import FAMILIES
 from ..families.registry import find_family
 from ..fields import Fields
 from ..model.config import ModelConfig
+from ..model.tower import TowerConfig
 from ..model.traced import PREFIX, TracedConfig
+from ..towers import TOWERS
 from .migrations import flagged
 
 
@@ -22,4 +24,12 @@ def read_saved_config(table: Fields) -> ModelConfig:
         return flagged.read_flagged(table, cls)
     config: ModelConfig = table.build(cls)
     config.check(table.where)
+    return config
+
+
+def read_saved_tower(table: Fields, text: ModelConfig) -> TowerConfig:
+    if (kind := table.get("architecture", str)) not in TOWERS:
+        raise table.error("architecture", f"is {kind!r}. Supported: {', '.join(TOWERS)}")
+    config: TowerConfig = table.build(TOWERS[kind].config_class)
+    config.check(text, table.where)
     return config

@@ -79,7 +79,9 @@ def _reseed_tower(model):
         elif tensor.ndim == 1:
             tensor.copy_(0.2 * noise)
         elif "pos" not in name:
-            tensor.copy_(noise * tensor[0].numel() ** -0.5 * (1.5 if "qkv" in name or "q_proj" in name else 1))
+            tensor.copy_(
+                noise * tensor[0].numel() ** -0.5 * (1.5 if "qkv" in name or "q_proj" in name else 1)
+            )
 
 
 def seeded_pixels(name, seed):
@@ -118,7 +120,10 @@ def picture_logits(model, tokens, pictures):
         inputs = {"pixel_values": torch.stack(images), "token_type_ids": marks}
     elif kind == "mistral3":
         padded = [torch.nn.functional.pad(x, (0, 64 - x.shape[2], 0, 64 - x.shape[1])) for x in images]
-        inputs = {"pixel_values": torch.stack(padded), "image_sizes": torch.tensor([x.shape[1:] for x in images])}
+        inputs = {
+            "pixel_values": torch.stack(padded),
+            "image_sizes": torch.tensor([x.shape[1:] for x in images]),
+        }
     else:
         inputs = (_gemma4_inputs if kind == "gemma4" else _qwen_inputs)(images) | {"mm_token_type_ids": marks}
     return model(input_ids=ids, use_cache=False, **inputs).logits[0]

@@ -25,7 +25,7 @@ from .calibration import calibration_text
 from .merging import merge_lora
 from .opening import open_model
 from .options import CALIBRATION_OPTIONS, GGUF_OPTIONS, OPTIONS, PAGE_SIZE, parse_options
-from .towers import cast_tower
+from .towers import cast_tower, with_usable_tower
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def make_plan(source: str | os.PathLike[str] | Source, given: Mapping[str, Any],
     on_cpu, wide = not target.runs_on.is_gpu, options.get("dtype", checkpoint.dtype)
     dtype = options.get("dtype", "f32" if on_cpu else wide)
     kv_dtype = options.get("kv_dtype", wide)
-    converted = cast_tower(convert_weights(checkpoint, options, fp8), dtype)
+    converted = cast_tower(with_usable_tower(convert_weights(checkpoint, options, fp8)), dtype)
     int8_inputs = on_cpu and "dtype" not in options and any(form.group for form in converted.formats.values())
     page_size = options.get("page_size") or _page_size(checkpoint.config)
     numerics = Numerics(dtype, fp8 if kv_dtype == "fp8" else kv_dtype, page_size, int8_inputs)

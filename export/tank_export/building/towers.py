@@ -10,11 +10,25 @@ from sharktank_like.layers import Layer
 from sharktank_like.model.checkpoint import Checkpoint
 from sharktank_like.model.tower import POSITIONS, Tower, TowerModel
 from sharktank_like.quantize import ranges
+from sharktank_like.sources.towers import unless_unreadable
 from tank_runtime.bundle import tower as described
 from tank_runtime.errors import SourceError
+from tank_runtime.media.processors import processor_for
 
 #: Gemma 4's image processor gives a picture at most this many tokens, unless its settings say otherwise.
 _SOFT_TOKENS = 280
+
+
+def with_usable_tower(checkpoint: Checkpoint) -> Checkpoint:
+    """Leaves out a tower whose pictures the runtime could not prepare as the checkpoint asks."""
+
+    def checked() -> Tower:
+        description = describe_tower(checkpoint)
+        assert checkpoint.tower and description
+        processor_for(description)
+        return checkpoint.tower
+
+    return replace(checkpoint, tower=unless_unreadable(checked)) if checkpoint.tower else checkpoint
 
 
 def cast_tower(checkpoint: Checkpoint, dtype: str) -> Checkpoint:

@@ -1,24 +1,17 @@
 """Each family that reads pictures, run eagerly from each kind of source, against transformers."""
 
 import functools
-import json
-import shutil
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
-import tank_export
 from sharktank_like.layers.base import Pictures
 from sharktank_like.model.eager import fresh_step
 from sharktank_like.model.tower import TowerModel
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import EXTENT
-from sharktank_like.sources import mmproj_files
 from sharktank_like.sources.opening import open_source
-from sharktank_like.sources.source import Code, Source
-from support import llama_cpp_converter
 from support.family_toys import seeded_tokens
 from support.picture_toys import (
     PICTURE_TOYS,
@@ -31,7 +24,6 @@ from support.picture_toys import (
 from tank_export.building.towers import describe_tower
 from tank_runtime.device.tower import patches_of
 from tank_runtime.engine.state.pictures import PromptPictures
-from tank_runtime.errors import OptionError, SourceError
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +51,10 @@ def eager_features(tower, described, pixels):
 def eager_logits(checkpoint, prompt, pictures):
     described, model = describe_tower(checkpoint), Transformer(checkpoint)
     tokens = np.array([described.token_id if token == SQUARE else token for token in prompt])
-    placed, places = PromptPictures(described, tokens, pictures), torch.zeros(len(tokens), 4, dtype=torch.int32)
+    placed, places = (
+        PromptPictures(described, tokens, pictures),
+        torch.zeros(len(tokens), 4, dtype=torch.int32),
+    )
     positions = np.concatenate([span.positions for span in placed.spans])
     tokens[positions], places[positions, 0] = described.filler_id, 1 + torch.arange(len(positions)).int()
     places[: len(placed.offsets), 1:] = torch.from_numpy(placed.offsets)
