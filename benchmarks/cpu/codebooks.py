@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 
 import tank_export
-from benchmarks.common.cpu_runners import LlamaCpp, Tank, rates
+from benchmarks.common.cpu_runners import LlamaCpp, Tank, peak_megabytes, rates
 from sharktank_like.formats import ggml_codebooks
 from tank_runtime.machine.hardware import cpu_count
 from tank_runtime.verify.numbers import centred, overall, row_errors
@@ -102,10 +102,13 @@ def main() -> int:
             (bundle / "params.irpa").stat().st_size / file.stat().st_size,
         )
         ours, theirs = map(np.median, found.values())
+        peaks = [peak_megabytes(each, args.threads) for each in (bundle, file)]
         print(
             f"{name}: {ours:.1f} tokens/s, llama.cpp {theirs:.1f}, "
             f"ratio {np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f}); "
-            f"{size:.2f} times the file; logits differ by {error:.3f}",
+            f"{size:.2f} times the file; logits differ by {error:.3f}; "
+            f"for {file.stat().st_size / 1e6:.0f} MB the process takes {peaks[0]:.0f}, "
+            f"and llama.cpp's {peaks[1]:.0f}",
             flush=True,
         )
         passed &= np.median(ratios) >= 1 and size <= 1.3

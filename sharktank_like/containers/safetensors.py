@@ -7,10 +7,10 @@ in their order and each with its checksum.
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,7 @@ def read(path: Path, checked: bool = True) -> dict[str, LazyTensor]:
         for name in dict.fromkeys([*checksums.values, *file.keys()]):
             entry, checksum = file.get_slice(name), checksums.get(name, str, None) if checked else None
             kind = TensorType(tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype(), entry.get_dtype()))
-            tensors[name] = LazyTensor(kind, functools.partial(_load, path, name, checksum, checked))
+            tensors[name] = LazyTensor(kind, _Loader(path, name, checksum, checked))
     if checked and not checksums.values:
         unfinished.refuse_zero_tail(path, _extents(path))
     return tensors
@@ -85,15 +85,32 @@ def _extents(path: Path) -> list[unfinished.Extent]:
         ]
 
 
-def _load(path: Path, name: str, checksum: str | None, checked: bool) -> Tensor:
-    # Each tensor gets its own mapping, so that its pages leave memory when the tensor does.
-    with _opened(path) as file:
-        tensor = file.get_tensor(name)
-    if checksum and checksum != streaming.checksum(streaming.bytes_of(tensor)):
-        raise SourceError(f"{path} is damaged: {name} does not match its checksum. Copy or convert it again.")
-    if checked and not checksum:
-        unfinished.refuse_holes(path, name, streaming.bytes_of(tensor), tensor.shape, tensor.itemsize)
-    return tensor
+@dataclass(eq=False)
+class _Loader:
+    """Checks a tensor only once, since one that holds all of a layer's experts is loaded for each of them."""
+
+    path: Path
+    name: str
+    checksum: str | None
+    needs_check: bool
+
+    def __call__(self) -> Tensor:
+        # Each tensor gets its own mapping, so that its pages leave memory when the tensor does.
+        with _opened(self.path) as file:
+            tensor = file.get_tensor(self.name)
+        if self.needs_check:
+            self._check(tensor)
+            self.needs_check = False
+        return tensor
+
+    def _check(self, tensor: Tensor) -> None:
+        data = streaming.bytes_of(tensor)
+        if not self.checksum:
+            unfinished.refuse_holes(self.path, self.name, data, tensor.shape, tensor.itemsize)
+        elif self.checksum != streaming.checksum(data):
+            raise SourceError(
+                f"{self.path} is damaged: {self.name} does not match its checksum. Copy or convert it again."
+            )
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from sharktank_like.containers import safetensors, unfinished
 from sharktank_like.sources.opening import open_source
+from support.family_toys import write_family
 from support.gguf_toys import write_foreign
 from support.toys import write_toy
 from tank_runtime.errors import SourceError
@@ -129,3 +130,11 @@ def test_the_zeros_of_a_real_model_pass(toy, tmp_path, change):
 def test_a_shard_may_end_with_one_zero_matrix(tmp_path):
     save_file({"a.weight": torch.ones(64, 64), "b.weight": torch.zeros(64, 64)}, tmp_path / "shard")
     assert not safetensors.read(tmp_path / "shard")["b.weight"].load().any()
+
+
+def test_a_tensor_that_holds_all_experts_is_searched_once(tmp_path, monkeypatch):
+    write_family(tmp_path, "granitemoe")
+    searched = []
+    monkeypatch.setattr(unfinished, "refuse_holes", lambda path, name, *_: searched.append(name))
+    read_whole(tmp_path)
+    assert sorted(searched) == sorted(load_file(tmp_path / "model.safetensors"))
