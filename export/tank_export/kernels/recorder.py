@@ -14,6 +14,8 @@ from tank_runtime.errors import CompileError
 
 from .index import Size, larger, smaller
 
+MOST_WORKERS = 64
+
 
 @dataclass(frozen=True)
 class Buffer:
@@ -81,6 +83,10 @@ class Recorder(ABC):
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def workers(self) -> Size:
+        """How many threads a CPU runs workgroups on. Where that is not known, it is taken to be the most."""
+        return MOST_WORKERS
 
     def unread(self, stand_in: Buffer, dtype: str) -> Buffer | None:
         """Fills an argument that this launch does not read, so it can share a kernel with those that do."""

@@ -77,6 +77,9 @@ class _CommandRecorder(ScratchCounter):
         super().__init__(backend, Index("%scratch_at"))
         self.built, self.body = built, Body()
 
+    def workers(self) -> Size:
+        return Index(self.body.pure("util.global.load @workers : index"))
+
     def dispatch(
         self, kernel: Kernel, grid: Sequence[Size], buffers: Sequence[Buffer], scalars: Sequence[Size]
     ) -> None:

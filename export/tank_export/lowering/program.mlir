@@ -2,12 +2,17 @@
 module @module {
 {{ globals }}
 util.global private @device : !hal.device
+// The threads of a CPU.
+util.global private @workers : index
 
 util.initializer {
   %zero = arith.constant 0 : index
   %any = arith.constant -1 : i64
   %device = hal.devices.get %zero : !hal.device
   util.global.store %device, @device : !hal.device
+  %known, %threads = hal.device.query<%device : !hal.device> key("hal.dispatch" :: "concurrency") : i1, i32 = 1 : i32
+  %workers = arith.index_cast %threads : i32 to index
+  util.global.store %workers, @workers : index
 {{ load_executables }}
   util.return
 }

@@ -13,6 +13,7 @@ from ..recorder import Buffer, Operands, Recorder
 from ..stages import Stage, most_tiles, stages
 from .linear_plan import COLUMNS, height, linear_constants, norm_constants
 from .low_rank_plan import low_rank_arguments
+from .sharing import SharedGrid
 
 
 def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int, low_rank: LowRankOf | None = None) -> None:
@@ -40,12 +41,13 @@ def experts(op: ops.Experts, r: Recorder, t: Operands, lanes: int, low_rank: Low
             "prepared": r.scratch("f32", choices + count * spare, shared["ROW_FLOATS"]),
         }  # fmt: skip
         given = {"x": x, "norm": t.norm if linear.norm else None, "order": stage.operand(t, "order")}
-        r.launch("experts.prepare_tile", [1, count], ("prepared",), **given, **shared)
+        grid = SharedGrid(r, ceil_div(linear.width, COLUMNS), count)
+        r.launch(
+            "experts.prepare_tile", [1, count], ("prepared", "counters"), **given, **shared, **grid.clearing
+        )
         kinds, out = ("weight", "scale", "bias"), r.scratch(op.dtype, choices, linear.width)
         stacks = {f"{kind}{i}": stage.operand(t, kind, i) for i in range(len(stage.names)) for kind in kinds}
-        r.launch(
-            "experts.multiply_tile", [ceil_div(linear.width, COLUMNS), count], **stacks, out=out, **shared
-        )
+        grid.launch("experts.multiply_tile", **stacks, out=out, **shared)
         if low_rank:
             offset, layout = low_rank(stage.names[0])
             r.launch(

@@ -16,8 +16,8 @@ struct piece {
 #define HAS_ZERO (((struct run)ZERO_RUN).type != NONE || ZERO != SIGNED_CODES * 128)
 #define HAS_MINIMUM (((struct run)MINIMUM_RUN).type != NONE)
 #define VECTORS (COLUMNS / W)
-// How many bytes before their use codes are fetched.
-#define AHEAD 6144
+// The bytes of one tile's codes.
+#define TILE_CODES ((long)CHUNKS * CHUNK_BYTES)
 
 VECTOR(chunk_floats, float, CHUNK);
 VECTOR(chunk_ints, int32_t, CHUNK);
@@ -90,32 +90,32 @@ INLINE void add_wide(struct column column, long chunk, const struct piece *piece
   }
 }
 
-// Tiles lie one after the other, so this also reaches into the next one.
+// From the end of a tile, its stream goes on to the same tile of the next slab.
 INLINE void prefetch(struct column column, long chunk) {
-  const char *codes = column.codes + chunk * CHUNK_BYTES + AHEAD;
+  long ahead = chunk * CHUNK_BYTES + MIN(AHEAD, TILE_CODES);
+  const char *codes = column.codes + ahead + (ahead >= TILE_CODES ? (COLUMNS / TILE - 1) * TILE_CODES : 0);
   UNROLL for (int line = 0; line < CHUNK_BYTES; line += 64) __builtin_prefetch(codes + line);
-  const char *factors = column.factors + TILE_BYTES + chunk * CEIL_DIV(TILE_BYTES, CHUNKS);
+  const char *factors = column.factors + COLUMNS / TILE * TILE_BYTES + chunk * CEIL_DIV(TILE_BYTES, CHUNKS);
   UNROLL for (int line = 0; line < CEIL_DIV(TILE_BYTES, CHUNKS); line += 64) __builtin_prefetch(factors + line);
 }
 
-// One tile at a time: a single stream that is fetched well ahead is the fastest way to read memory.
+// The slab's tiles are read side by side, since a core fetches several streams faster than one.
 INLINE void multiply(const struct slab *slab, const struct piece *pieces, long height, vf sums[][HEIGHT]) {
-  for (int tile = 0; tile * TILE < slab->count; tile++, sums += TILE / W) {
-    vf held[TILE / W][HEIGHT] ALIGNED;
-    UNROLL for (int v = 0; v < TILE / W; v++)
-      for (long m = 0; m < height; m++) held[v][m] = 0;
-    struct pipeline pipelines[TILE / W];
-    for (long chunk = -STAGES; chunk < CHUNKS; chunk++)
-      UNROLL for (int v = 0; v < TILE / W; v++) {
-        struct column column = column_at(slab->weight, slab->scale, (slab->first / TILE + tile) * TILE + v * W);
-        advance(&column, chunk, &pipelines[v]);
-        if (chunk < 0) continue;
-        if (v == 0) prefetch(column, chunk);
-        (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces + chunk * height, height, held[v]);
-      }
-    UNROLL for (int v = 0; v < TILE / W; v++)
-      for (long m = 0; m < height; m++) sums[v][m] = held[v][m];
-  }
+  vf held[VECTORS][HEIGHT] ALIGNED;
+  UNROLL for (int v = 0; v < VECTORS; v++)
+    for (long m = 0; m < height; m++) held[v][m] = 0;
+  struct pipeline pipelines[VECTORS];
+  for (long chunk = -STAGES; chunk < CHUNKS; chunk++)
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+      if (RAGGED && v * W >= slab->count) continue;
+      struct column column = column_at(slab->weight, slab->scale, slab->first + v * W);
+      advance(&column, chunk, &pipelines[v]);
+      if (chunk < 0) continue;
+      if (v * W % TILE == 0) prefetch(column, chunk);
+      (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces + chunk * height, height, held[v]);
+    }
+  UNROLL for (int v = 0; v < VECTORS; v++)
+    for (long m = 0; m < height; m++) sums[v][m] = held[v][m];
 }
 
 INLINE void product(const struct arguments *a) {

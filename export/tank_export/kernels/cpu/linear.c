@@ -93,7 +93,7 @@ INLINE void prepare_panels(const struct arguments *a) {
 
 // Past the matrix's end, its last row stands in.
 INLINE long row_of(const struct slab *slab, long i) {
-  return slab->first + (N0 % COLUMNS || N1 % COLUMNS || N2 % COLUMNS ? MIN(i, slab->count - 1) : i);
+  return slab->first + (RAGGED ? MIN(i, slab->count - 1) : i);
 }
 
 INLINE void read_chunk(struct chunk *chunk, const struct slab *slab, long n, int part, long k) {
@@ -131,10 +131,12 @@ INLINE void dot_products(const struct slab *slab, const float *x, int height, in
         struct chunk chunks[4];
         UNROLL for (int s = 0; s < 4; s++) if (s < streams) {
           long n = row_of(slab, i + s * (COLUMNS / streams));
-          // The same place in the next slab. Rows are too short for the hardware to get ahead by itself.
-          const char *ahead = slab->weight + (n + COLUMNS) * ROW_BYTES + k * PLACE_BYTES;
+          // From the end of its run of rows, a stream goes on to the same run of the next slab.
+          long run = COLUMNS / streams * ROW_BYTES, far = MIN(AHEAD, run);
+          long skip = i * ROW_BYTES + k * PLACE_BYTES + far >= run ? COLUMNS * ROW_BYTES - run : 0;
+          const char *ahead = slab->weight + n * ROW_BYTES + k * PLACE_BYTES + far + skip;
           UNROLL for (int line = 0; line < CHUNK * PLACE_BYTES; line += 64)
-            if (part == 0) __builtin_prefetch(ahead + line, 0, 2);
+            if (part == 0) __builtin_prefetch(ahead + line);
           read_chunk(&chunks[s], slab, n, part, k);
         }
         UNROLL for (int j = 0; j < 4; j++) {

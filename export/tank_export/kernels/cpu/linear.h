@@ -37,6 +37,11 @@ INLINE struct slab slab_of(const struct arguments *a, int matrix, long index) {
       index * COLUMNS, MIN(COLUMNS, outputs - index * COLUMNS), matrix == 0 ? 0 : matrix == 1 ? N0 : N0 + N1};
 }
 
+// Whether some slab has fewer than COLUMNS rows.
+#define RAGGED (N0 % COLUMNS || N1 % COLUMNS || N2 % COLUMNS)
+// How many bytes before their use the weights of each stream are fetched.
+#define AHEAD 2048
+
 // With a gate, a workgroup has the same slab of both matrices.
 #define SLABS (GATE ? 2 : 1)
 

@@ -11,6 +11,7 @@ from sharktank_like.formats.grouped import CHUNK, ROLES, Run
 
 from ..index import ceil_div, round_up
 from ..recorder import Operands, Recorder, padded_matrices
+from .sharing import SharedGrid
 
 #: The matrix rows in a workgroup: a multiple of the vector width and of each register tile's height.
 COLUMNS = 48
@@ -85,8 +86,11 @@ def linear(op: ops.Linear, r: Recorder, t: Operands, lanes: int) -> None:
 
     def launch(prepare: str, preparers: Any, multiple: int, multiply: str) -> None:
         prepared = r.scratch("f32", round_up(rows, multiple), shared["ROW_FLOATS"])
-        r.launch(prepare, [preparers], ("prepared",), prepared=prepared, **rounding)
-        r.launch(multiply, [slabs, ceil_div(rows, height(op.format))], prepared=prepared, **product)
+        grid = SharedGrid(r, slabs, ceil_div(rows, height(op.format)))
+        r.launch(
+            prepare, [preparers], ("prepared", "counters"), prepared=prepared, **rounding, **grid.clearing
+        )
+        grid.launch(multiply, prepared=prepared, **product)
 
     if op.format.group:
         return launch("grouped.prepare", rows, 1, "grouped.product")

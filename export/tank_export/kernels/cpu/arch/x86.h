@@ -17,6 +17,9 @@
 // register it takes a shuffle.
 #define READ_FROM_MEMORY(array) __asm__("" : "+m"(array))
 
+// Waits for some tens of nanoseconds, and leaves the core to its other thread meanwhile.
+INLINE void spin_pause(void) { __builtin_ia32_pause(); }
+
 typedef char bytes __attribute__((vector_size(4 * W), aligned(1)));
 VECTOR(shorts, int16_t, 2 * W);
 VECTOR(signed_bytes, int8_t, 4 * W);
