@@ -75,7 +75,7 @@ def build_head(bundle: Path, head: Path) -> None:
 
 
 def measure(bundle: Path) -> None:
-    model = tank_runtime.load(bundle, 200, random_weights=0, speculate=head_of(bundle))
+    model = tank_runtime.load(bundle, 200, random_weights=0, prefix_cache=False, speculate=head_of(bundle))
     engine, with_head = model.engine, model.engine.speculation
     engine.speculation = Speculation()
     plain = step_time(model, 1).median

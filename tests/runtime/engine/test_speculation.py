@@ -154,10 +154,15 @@ def test_a_head_in_stages_proposes_the_same(toy_bundle, eagle):
         np.testing.assert_array_equal(whole[2], staged[2])
 
 
-def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle):
-    model = eager(toy_bundle(), toy_bundle())
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_draft_that_is_the_model_is_always_right_even_when_sampling(toy_bundle, overlaps):
+    model, fed = eager(toy_bundle(), toy_bundle()), []
+    draft = model.engine.speculation.proposer._session
+    forward, draft.overlaps = draft.forward, overlaps
+    draft.forward = lambda batch, cache: fed.append(batch.fed) or forward(batch, cache)
     model.generate([TOKENS[:5], TOKENS[:70]], 41, temperature=1.0, ignore_eos=True)
     assert model.engine.speculation.counts.proposed == model.engine.speculation.counts.accepted == 60
+    assert (sum(fed) >= 20) if overlaps else not any(fed)
 
 
 @pytest.fixture(scope="module", params=["deepseek_v3", "qwen3_5_text", "glm4_moe"])

@@ -12,7 +12,8 @@ from ..packing import batch_of, run_rows, sampling_for
 from .proposer import Proposer
 
 if TYPE_CHECKING:
-    from ...device.session import Session
+    from ...device.batch import Batch
+    from ...device.session import PendingStep, Session
 
 #: To read more of a reply than this would cost more than trying again is likely to gain.
 _MOST_UNREAD = 128
@@ -52,9 +53,24 @@ class DraftModel(Proposer):
         self.caught_up = False
         drafting = [each for each, count in counts.items() if self._catch_up(each, count)]
         proposed: dict[Generation, list[int]] = {each: [] for each in drafting}
+        # On a GPU each round is queued before the last is read, and the device feeds it that round's tokens.
+        feeds, unread = self._session.overlaps and self._state.can_rewind, None
         while drafting:
-            self._draw({each: proposed[each] for each in drafting})
+            if unread and not feeds:
+                self._read(*unread)
+            batch = self._forward({each: proposed[each] for each in drafting})
+            if unread and feeds:
+                self._read(*unread)
+            for i, each in enumerate(drafting):
+                # Proposals leave nothing in a state that cannot rewind, so it reads all of them each time.
+                self._shadows[each].guessed = proposed[each].copy() if self._state.can_rewind else ()
+                proposed[each].append(~i)
+            # The target's own settings and noise make the two agree more often.
+            draw = self._session.sample(self._cache, sampling_for(batch, drafting))
+            unread = draw, [proposed[each] for each in drafting]
             drafting = [each for each in drafting if len(proposed[each]) < counts[each]]
+        if unread:
+            self._read(*unread)
         return proposed
 
     def _catch_up(self, generation: Generation, count: int) -> bool:
@@ -75,24 +91,26 @@ class DraftModel(Proposer):
             shadow.computed, self.caught_up = shadow.computed + len(chunk), True
         return True
 
-    def _draw(self, proposed: Mapping[Generation, list[int]]) -> None:
-        """Adds a token to each, with the target's own settings and noise, so that they agree more often."""
+    def _forward(self, proposed: Mapping[Generation, list[int]]) -> Batch:
+        """Starts a step on each one's new tokens. A last guess is `~i` until the draw `i` has been read."""
         rows, pages, outputs, count, first_page = [], [], [], 0, 0
         for each, guesses in proposed.items():
             shadow, length = self._shadows[each], len(each.tokens)
-            tokens = self._in_vocabulary([*each.tokens[shadow.computed :], *guesses[len(shadow.guessed) :]])
+            tokens = self._in_vocabulary(each.tokens[shadow.computed :]) + guesses[len(shadow.guessed) :]
             rows.append(run_rows(tokens, shadow.computed + len(shadow.guessed), first_page, -1, length))
             pages.append(shadow.pages)
             count, first_page = count + len(tokens), first_page + len(shadow.pages)
             outputs.append(count - 1)
-            # Proposals leave nothing in a state that cannot rewind, so it reads all of them each time.
-            shadow.computed, shadow.guessed = length, guesses.copy() if self._state.can_rewind else ()
+            shadow.computed = length
         decode_rows = count if count == len(proposed) and self._state.can_rewind else 0
         batch = batch_of(rows, pages, outputs, decode_rows, count - decode_rows)
+        batch.fed = any(guesses and guesses[-1] < 0 for guesses in proposed.values())
         self._session.forward(batch, self._cache)
-        drawn = self._session.sample(self._cache, sampling_for(batch, list(proposed)))(0).tokens
-        for guesses, token in zip(proposed.values(), self._in_vocabulary(drawn.tolist()), strict=True):
-            guesses.append(token)
+        return batch
+
+    def _read(self, draw: PendingStep, guesses: Sequence[list[int]]) -> None:
+        for own, token in zip(guesses, self._in_vocabulary(draw(0).tokens.tolist()), strict=True):
+            own[-1] = token
 
     def _in_vocabulary(self, tokens: list[int]) -> list[int]:
         return [token if 0 <= token < self._vocab_size else 0 for token in tokens]

@@ -11,13 +11,15 @@ from sharktank_like import ops
 from sharktank_like.formats import LARGEST
 from sharktank_like.tensors import FP8
 
-from ...index import ceil_div, larger, smaller
+from ...index import ceil_div, larger, smaller, within
 from ...recorder import Operands, Recorder, single_rows_of
 from ..attention import Shape
 from ..tiles import Tile, Tiles, hopper
+from ..tiles.single_rows import decoder, room_to_spare
 
 _MAX_SPLITS = 64
-_FEW_KEYS = 4096
+#: A batch has many heads with few splits each, and one warp merges those of a head.
+_FEW_SPLITS = 8
 
 
 def _shape(op: ops.Attention) -> Shape:
@@ -35,7 +37,7 @@ def _shape(op: ops.Attention) -> Shape:
 def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     rows = t.rows.shape[0]
     decode_rows, stored = single_rows_of(rows, t.decode_rows)
-    shape, on_hopper = _shape(op), hopper.takes_single_rows(op, tiles.target)
+    shape = _shape(op)
     shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
     shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
 
@@ -64,32 +66,29 @@ def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         )  # fmt: skip
 
     def single_rows(kind: str) -> None:
-        tile = hopper.decode_tile(op, tiles.target, kind) if on_hopper else dict(tiles.attention(op, kind))
+        source, tile = decoder(op, tiles, kind)
         splits = larger(
             1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
         )
         partials = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
         r.launch(
-            "hopper.decode.decode" if on_hopper else "attention.decode",
-            [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
+            source, [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
             q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
-            stored=stored, GROUP=max(8 if on_hopper else 16, next_power_of_2(op.heads // op.kv_heads)),
-            **shared, **tile,
+            stored=stored, **shared, **tile,
         )  # fmt: skip
-        merge = {"partials": partials, "out": t.out, "splits": splits, "MAX_SPLITS": _MAX_SPLITS}
         block = shape.padded_dim if shape.padded_dim <= 128 else 64
-        merge |= {"WIDTH": op.head_dim, "PADDED": shape.padded_dim, "BLOCK": block}
-        grid = [decode_rows * op.heads, shape.padded_dim // block]
-        r.when(splits - 1, partial(r.launch, "attention.combine", grid, **merge))
+        merge = partial(
+            r.launch, "attention.combine", [decode_rows * op.heads, shape.padded_dim // block],
+            partials=partials, out=t.out, splits=splits,
+            WIDTH=op.head_dim, PADDED=shape.padded_dim, BLOCK=block,
+        )  # fmt: skip
+        r.when(within(splits, 1, _FEW_SPLITS), partial(merge, MAX_SPLITS=_FEW_SPLITS, WARPS=1))
+        r.when(splits - _FEW_SPLITS, partial(merge, MAX_SPLITS=_MAX_SPLITS))
 
     if op.writes_cache:
         given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
         r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
     r.when(rows - decode_rows, runs)
-    # With few keys, latency decides the time; with many, bandwidth. The page list's length tells which.
-    spare = _FEW_KEYS // op.cache.page_size * op.cache.parts - t.pages.shape[0]
-    if on_hopper:
-        # There it matters whether each row's KV head gets a processor of its own.
-        spare = tiles.target.processors // op.kv_heads - decode_rows
+    spare = room_to_spare(op, tiles, decode_rows, t.pages.shape[0])
     r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
     r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))

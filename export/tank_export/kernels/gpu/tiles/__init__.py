@@ -156,7 +156,10 @@ class Tiles:
         total, tiles = sum(op.out_features), {}
         for sizes, most in _LADDER:
             height, width = sizes[:2]
-            tiles[int(min(most, height * max(1, self.target.processors // math.ceil(total / width))))] = sizes
+            at_once = self.target.processors // math.ceil(total / width)
+            # If they must take turns, two smaller programs on a processor hide each other's start and end.
+            shared = (height, width, 256, 4, 4) if not at_once and height < 64 else sizes
+            tiles[int(min(most, height * max(1, at_once)))] = shared
         largest = (128, 256, 128, 8, 4) if total > 8192 else (256, 128, 128, 8, 4)
         if op.format.block:
             largest = (128, 128, 128, 8, 4)
