@@ -55,7 +55,6 @@ def write_traced_preset(name, path):
 
 
 def build(name, folder, target):
-    import tank_export
     from tank_export.building.api import build_quickly
 
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,7 +64,7 @@ def build(name, folder, target):
         return
     write_traced_preset(name, folder / "traced.toml")
     for impl, preset in (("tank", name), ("transformers", folder / "traced.toml")):
-        tank_export.build(preset, folder / impl, target=target, quant="fp8")
+        build_quickly(preset, folder / impl, target=target, quant="fp8")
 
 
 def check(name, folder, model, own_logits):

@@ -34,7 +34,8 @@ class Guard(NamedTuple):
         """Returns the operand without its bad elements, and how many there were."""
         operand = values[self.operand]
         bad = self.is_bad(named_arguments(node, values.__getitem__), operand)
-        return torch.where(bad, self.harmless, operand), bad.sum()
+        # For a GPU, IREE cannot compile a sum over several axes that it has fused with a broadcast.
+        return torch.where(bad, self.harmless, operand), bad.flatten().sum()
 
 
 def guards_of(node: Node) -> list[Guard]:

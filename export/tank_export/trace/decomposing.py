@@ -116,7 +116,9 @@ def _widened(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if x.dtype not in _WIDER and x.dtype != torch.int32 and not kwargs.get("dtype"):
         return None
     like, narrow = _untraced(op, (x, *args), kwargs), x.dtype
-    if any(argument.name == "dtype" for argument in op._schema.arguments):
+    if op.overloadpacket is aten.sum and _is_sum_in_32_bits(x.dtype, like.dtype):
+        x, kwargs = cast(x, torch.int32), kwargs | {"dtype": torch.int32}
+    elif any(argument.name == "dtype" for argument in op._schema.arguments):
         x, kwargs = cast(x, like.dtype), {name: value for name, value in kwargs.items() if name != "dtype"}
     x = cast(x, _WIDER.get(x.dtype, x.dtype))
     args = tree_map_only(Tensor, lambda other: cast(other, x.dtype) if other.dtype == narrow else other, args)
@@ -124,3 +126,8 @@ def _widened(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if torch.is_tensor(like):
         return cast(results, like.dtype)
     return tuple(cast(result, each.dtype) for result, each in zip(results, like, strict=True))
+
+
+def _is_sum_in_32_bits(operand: torch.dtype, result: torch.dtype) -> bool:
+    """For a GPU, IREE cannot add up a dynamic number of 64-bit integers. A count of bools needs no more."""
+    return result == torch.int32 or (operand, result) == (torch.bool, torch.int64)

@@ -22,6 +22,7 @@ from sharktank_like.tensors import DTYPES, Dim, TensorType
 from . import turbine
 from .decomposing import decompositions
 from .fp8 import in_software
+from .gathers import isolate_gathers
 from .loops import repeat_call
 from .repairs import repair_graph
 from .views import lower_views
@@ -110,6 +111,7 @@ def link(public: Mapping[str, ExportedProgram], given: Mapping[Op, Trace] | None
             attributes["tank.config"] = ir.StringAttr.get(op.to_json())
         for function in module.regions[0].blocks[0]:
             if function.operation.name == "func.func":
+                isolate_gathers(function)
                 _operators_to_calls(function, symbols, table)
             if "tank.op" in function.attributes and ops[function.attributes["sym_name"].value].is_free_torch:
                 lower_views(function, but_rows=True)

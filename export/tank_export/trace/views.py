@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 
 from iree.compiler import ir
+
+from .builtin import builtin_type, from_builtin, new, sizes_of, to_builtin
 
 _VIEWS = ("torch.aten.view", "torch.aten._unsafe_view", "torch.aten.reshape")
 
@@ -28,10 +29,10 @@ def lower_views(function: ir.OpView, but_rows: bool = False) -> None:
 
 
 def _is_doubtful(types: list[ir.Type], but_rows: bool) -> bool:
-    shapes = [str(each).partition("[")[2].partition("]")[0].split(",") for each in types]
+    shapes = [sizes_of(each) for each in types]
     if not any("?" in shape for shape in shapes):
         return False
-    if not but_rows or any(shape[0] != "?" or "?" in shape[1:] for shape in shapes):
+    if not but_rows or any(shape[:1] != ["?"] or "?" in shape[1:] for shape in shapes):
         return True
     return len({math.prod(map(int, shape[1:])) for shape in shapes}) > 1
 
@@ -40,22 +41,9 @@ def _reshape(tensor: ir.Value, sizes: ir.Value, result: ir.Type) -> ir.Value:
     given = list(sizes.owner.operands)
     for axis, size in enumerate(given):
         if size.owner.operation.name == "torch.constant.int" and size.owner.attributes["value"].value == -1:
-            count = _new("torch.aten.numel", "!torch.int", tensor)
-            divide = functools.partial(_new, "torch.aten.floordiv.int", "!torch.int")
+            count = new("torch.aten.numel", "!torch.int", tensor)
+            divide = functools.partial(new, "torch.aten.floordiv.int", "!torch.int")
             given[axis] = functools.reduce(divide, given[:axis] + given[axis + 1 :], count)
-    elements = [_new("torch_c.to_i64", "i64", size) for size in given]
-    shape = _new("tensor.from_elements", f"tensor<{len(given)}xi64>", *elements)
-    source = _new("torch_c.to_builtin_tensor", _builtin(tensor.type), tensor)
-    return _new(
-        "torch_c.from_builtin_tensor", result, _new("tensor.reshape", _builtin(result), source, shape)
-    )
-
-
-def _new(name: str, type_: str | ir.Type, *operands: ir.Value) -> ir.Value:
-    return ir.Operation.create(name, [ir.Type.parse(str(type_))], list(operands)).result
-
-
-def _builtin(type_: ir.Type) -> str:
-    """`!torch.vtensor<[?,4],si32>` is `tensor<?x4xi32>`."""
-    sizes, element = str(type_).removeprefix("!torch.vtensor<[").removesuffix(">").split("],")
-    return f"tensor<{'x'.join([*filter(None, sizes.split(',')), re.sub('^[su]i', 'i', element)])}>"
+    elements = [new("torch_c.to_i64", "i64", size) for size in given]
+    shape = new("tensor.from_elements", f"tensor<{len(given)}xi64>", *elements)
+    return from_builtin(new("tensor.reshape", builtin_type(result), to_builtin(tensor), shape), result)

@@ -5,15 +5,15 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tank_export
 import tank_runtime
-from support.gpu_stand_in import StandIn
+from support.gpu_stand_in import stand_in
+from support.modules import Call
 from support.toys import write_toy
 from tank_runtime.bundle.folder import read_manifest
 
@@ -26,16 +26,10 @@ PROMPT, OPTIONS = (
 )
 
 
-def stand_in(**options):
-    with tempfile.TemporaryDirectory() as folder:
-        made = StandIn(Path(folder), **options)
-        yield made
-        made.close()
-
-
 @pytest.fixture(scope="module")
 def gpu():
-    yield from stand_in()
+    with stand_in() as made:
+        yield made
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +120,24 @@ def test_an_amd_bundle_passes_verify(gpu, built):
     assert report["passed"] and report["target"] == "gfx942" and len(report["ops"]) == 12
 
 
+def test_irees_own_kernels_gather_from_slices_on_cuda(gpu, tmp_path):
+    """IREE reads the wrong rows if it fuses the two. The guards of the indices must compile too."""
+
+    def gathers(x):
+        part, columns, rows = x[:, :128], torch.arange(128) * 7 % 128, torch.arange(x.shape[0]).flip(0)
+        return (
+            F.embedding(rows, part),
+            part[:, columns],
+            part.gather(1, columns.expand_as(part)),
+            part.flip(1),
+            F.interpolate(x.view(-1, 1, 2, 96)[..., :64], scale_factor=2),
+        )
+
+    shapes = ({0: torch.export.Dim("rows", max=9)},)
+    tank_export.build_module(Call(gathers), (torch.randn(5, 192),), tmp_path, shapes, target="sm_89")
+    succeeded(gpu, gpu.tank("sm_89", ["verify", tmp_path]))
+
+
 def test_a_kernel_that_declares_no_lds_is_caught(gpu):
     check = ["doctor", "--kernels", "--only", "linear fp8-pow2, 3 rows", "--json"]
     (report,) = succeeded(gpu, gpu.tank("gfx942", check))
@@ -181,7 +193,7 @@ def test_a_driver_that_is_too_old_is_named_with_both_versions(gpu, built):
 @pytest.mark.skipif("TANK_TINYGRAD" not in os.environ, reason="Set TANK_TINYGRAD to a checkout of tinygrad.")
 @pytest.mark.parametrize("only", ["add-norm", "join", "linear fp8, 1 rows", "linear fp8, 3 rows"])
 def test_real_machine_code_in_an_emulator(only):
-    for gpu in stand_in(emulated=True):
+    with stand_in(emulated=True) as gpu:
         # The emulator has no buffer instructions.
         command = ["doctor", "--kernels", "--only", only, "--json"]
         (report,) = succeeded(gpu, gpu.tank("gfx1100", command, AMDGCN_USE_BUFFER_OPS=0))

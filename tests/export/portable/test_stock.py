@@ -18,6 +18,7 @@ from sharktank_like.model.transformer import Transformer
 from sharktank_like.sources.opening import open_source
 from support import ROOT
 from support.family_toys import TOYS, reference_logits, seeded_tokens, write_family
+from support.gpu_stand_in import stand_in
 from support.references import distance, greedy
 from support.stock import Host, compile_stock
 from tank_export import compiler
@@ -27,6 +28,7 @@ from tank_export.targets import TARGETS
 FIRST, SECOND = seeded_tokens(60)[:30], seeded_tokens(60)[30:]
 PAGES = [9, 3, 31, 1, 7, 12, 13, 14], [2, 8, 4, 6, 5, 10, 11, 15]
 LAVAPIPE = Path(sys.prefix, "peers/vulkan")
+EVERY_FAMILY = os.environ.get("TANK_EVERY_FAMILY")
 #: A family takes half a minute to compile. Between them, these have the layers of all the others.
 WITH_EVERY_LAYER = (
     "llama", "olmo3", "gpt_oss", "gemma4_text", "qwen3_5_moe_text", "deepseek_v3", "glm_moe_dsa",
@@ -45,7 +47,7 @@ def run_host(bundle, vmfb, *more, **environment):
     return [int(token) for token in printed.split(",")]
 
 
-@pytest.mark.parametrize("family", TOYS if os.environ.get("TANK_EVERY_FAMILY") else WITH_EVERY_LAYER)
+@pytest.mark.parametrize("family", TOYS if EVERY_FAMILY else WITH_EVERY_LAYER)
 def test_every_family_is_right_and_in_place(family, tmp_path):
     model = write_family(tmp_path, family)
     bundle = exported(tmp_path, tmp_path, "step")
@@ -122,6 +124,19 @@ def test_the_example_host_runs_a_recurrent_model_on_vulkan(tmp_path):
     (driver,) = LAVAPIPE.glob("share/vulkan/icd.d/lvp_icd.*.json")
     environment = {"VK_DRIVER_FILES": str(driver), "LD_LIBRARY_PATH": str(LAVAPIPE / "lib")}
     tokens = run_host(bundle, compile_stock(bundle, "vulkan"), "--driver", "vulkan", **environment)
+    assert tokens == greedy(model, FIRST[:9], 6)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in needs a C compiler.")
+@pytest.mark.parametrize("family", WITH_EVERY_LAYER if EVERY_FAMILY else ["qwen3_5_text"])
+def test_the_example_host_runs_a_recurrent_model_on_cuda(family, tmp_path):
+    """The stand-in runs IREE's own PTX."""
+    model = write_family(tmp_path, family)
+    bundle = exported(tmp_path, tmp_path, "step")
+    with stand_in() as gpu:
+        tokens = run_host(
+            bundle, compile_stock(bundle, "cuda"), "--driver", "cuda", **gpu.environment("sm_80")
+        )
     assert tokens == greedy(model, FIRST[:9], 6)
 
 

@@ -7,15 +7,13 @@ import json
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tank_runtime
 from support.family_toys import write_family
-from support.gpu_stand_in import StandIn
+from support.gpu_stand_in import stand_in
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.errors import DeviceError
@@ -38,9 +36,8 @@ print(json.dumps([held, reply.token_ids, reply.logprobs]))
 
 @pytest.fixture(scope="module")
 def gpu():
-    with tempfile.TemporaryDirectory() as folder:
-        yield (made := StandIn(Path(folder)))
-        made.close()
+    with stand_in() as made:
+        yield made
 
 
 @pytest.fixture(scope="module")

@@ -1,15 +1,26 @@
 """A GPU for the tests: libraries that IREE loads in place of HIP's and CUDA's, and an executor for them."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
 import triton
 
 HERE = Path(__file__).parent
+
+
+@contextlib.contextmanager
+def stand_in(**options):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(StandIn(Path(folder), **options)) as made,
+    ):
+        yield made
 
 
 class StandIn:

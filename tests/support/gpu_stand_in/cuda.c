@@ -59,14 +59,19 @@ API(cuMemsetD16Async, void *target, uint16_t value, size_t count) { return fill(
 API(cuMemsetD32Async, void *target, uint32_t value, size_t count) { return fill(target, value, 4, count, contexts[depth]); }
 
 API(cuModuleLoadDataEx, struct function **module, const char *image) {
-  const char *version = strstr(image, ".version 8."), *target = strstr(image, ".target sm_");
-  if (!version || 12000 + 10 * atoi(version + 11) > setting("STAND_IN_CUDA", 12040))
+  const char *version = strstr(image, ".version "), *target = strstr(image, ".target sm_");
+  if (!version || 1000 * (4 + atoi(version + 9)) + 10 * atoi(version + 11) > setting("STAND_IN_CUDA", 12040))
     return refuse(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "this is not PTX that the driver knows");
   if (atoi(target + 11) > capability(contexts[depth] - 1))
     return refuse(CUDA_ERROR_INVALID_PTX, "the PTX is for a later GPU");
   return IN_CONTEXT(load(module, image, strlen(image), contexts[depth]));
 }
-API(cuModuleGetFunction, void **function, void *module) { return *function = module, 0; }
+API(cuModuleGetFunction, struct function **function, struct function *module, const char *name) {
+  struct { int64_t id; char name[256]; } question = {module->id};
+  strncpy(question.name, name, sizeof question.name - 1);
+  (*function = malloc(sizeof **function))->owner = module->owner;
+  return ask(2, &question, sizeof question, *function, sizeof **function - sizeof(int64_t));
+}
 API(cuFuncSetAttribute, struct function *function, int attribute, int value) {
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return NOT_SUPPORTED;
   return function->allowed_shared = value, 0;
@@ -130,7 +135,7 @@ GIVES_HANDLE(cuStreamCreate) GIVES_HANDLE(cuEventCreate)
 SUCCEEDS(cuDevicePrimaryCtxRelease) SUCCEEDS(cuEventDestroy) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuGraphExecDestroy) SUCCEEDS(cuMemHostRegister)
 SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamDestroy) SUCCEEDS(cuStreamSynchronize)
-SUCCEEDS(cuStreamWaitEvent)
+SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemFreeAsync)
 
 static int unused(void) { return refuse(NOT_SUPPORTED, "a function that it lacks was called"); }
 API(cuGetProcAddress, const char *name, void **function) {
