@@ -105,7 +105,12 @@ class Module:
         """Checks the inputs of a call, and returns them in order, on the device."""
         arguments = self._signature.inputs
         arrays = list(map(self._checked, arguments, self._in_order(inputs, named)))
-        self._signature.check_shapes([array.shape for array in arrays])
+        sizes = self._signature.check_shapes([array.shape for array in arrays])
+        for argument, array in zip(arguments, arrays, strict=True):
+            rows = sizes[argument.indexes] if argument.indexes else argument.table_rows
+            if rows is not None:
+                extremes = array._extremes if isinstance(array, DeviceArray) else _extremes(array)
+                checks.within(argument.name, extremes, 0, rows - 1, "its embedding's rows")
         return tuple(map(self._placed, arguments, arrays))
 
     def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
@@ -131,9 +136,6 @@ class Module:
                 given = given.astype(np.float32)
             if given.dtype != wanted:
                 raise RequestError(f"{name} must be {wanted}, not {given.dtype}. Convert it with `.astype`.")
-        if argument.table_rows is not None:
-            extremes = given._extremes if isinstance(given, DeviceArray) else _extremes(given)
-            checks.within(name, extremes, 0, argument.table_rows - 1, "its embedding's rows")
         return given
 
     def _placed(self, argument: Argument, array: Any) -> DeviceArray:

@@ -18,6 +18,7 @@ from .rows import AddGated, GateInput, LayerNorm, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
 from .short_conv import ShortConv
 from .speculation import Accept
+from .text_attention import TextAttention
 
 #: The ops that attend to a paged cache.
 PagedAttention = Attention | LatentAttention
@@ -67,5 +68,6 @@ __all__ = [
     "SoftCap",
     "Softmax",
     "TakeRows",
+    "TextAttention",
     "Trim",
 ]

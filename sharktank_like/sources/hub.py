@@ -121,7 +121,7 @@ def _matching(names: Iterable[str], tag: str) -> list[str]:
 
 
 def _download_folder(repository: Repository, code: Code | None) -> Path:
-    from . import encoder, huggingface, quantized
+    from . import encoders, huggingface, quantized
 
     fetch = repository.fetch
     if (folder := fetch(CONFIG)) is None:
@@ -133,14 +133,14 @@ def _download_folder(repository: Repository, code: Code | None) -> Path:
     for name in quantized.SETTINGS_FILES:
         fetch(name)
     if fetch(pooling.MODULES):
-        for name in (pooling.pooling_file(folder), pooling.INPUT, pooling.MODEL):
+        for name in (*pooling.module_files(folder), pooling.INPUT, pooling.MODEL):
             fetch(name)
         pooling.from_modules(folder)
     if (source := Source(folder, code=code)).code.trusted:
         _download_code(repository, source)
     # A model that tank cannot run is refused before its weights are fetched.
     if not source.is_draft_head:
-        (encoder if source.is_encoder else huggingface).read_settings(source)
+        (encoders if source.is_encoder else huggingface).read_settings(source)
     # The weights come last, so a copy that has them is complete.
     for name in _OPTIONAL:
         fetch(name)

@@ -11,7 +11,6 @@ import torch
 from tank_runtime.bundle.file_names import (
     CHAT_TEMPLATE,
     GENERATION_CONFIG,
-    POOLING,
     TIKTOKEN,
     TOKENIZER,
     TOKENIZER_CONFIG,
@@ -31,7 +30,7 @@ from ..model.config import ModelConfig
 from ..model.traced import TracedConfig
 from ..tensor_names import CODES, WEIGHT
 from ..tensors import UNQUANTIZED, LazyTensor
-from . import quantized
+from . import quantized, sentence_modules
 from .packed import Packed, lay_out
 from .source import Source
 from .stacks import stack_experts
@@ -40,7 +39,7 @@ from .towers import take_tower
 _LOG = logging.getLogger(__name__)
 OWN_CODE = "asks for the checkpoint's own code, which tank runs only with --trust-remote-code"
 EMBEDDING_CODE = "asks for the checkpoint's own code, which tank never runs for embeddings"
-_FAMILIES = f"tank's own families are {', '.join(FAMILIES)}, bert"
+_FAMILIES = f"tank's own families are {', '.join(FAMILIES)}"
 _DTYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -82,10 +81,9 @@ def read(source: Source) -> Checkpoint:
             dataclasses.replace(config, tied_embeddings=True),
             dataclasses.replace(pooling, headless=True),
         )
-    if pooling:
-        assets[POOLING] = pooling.to_json()
     tower = None if isinstance(config, TracedConfig) else take_tower(source, config, found)
     checkpoint = assemble(folder, fields, family, config, found)
+    assets |= sentence_modules.language_model_assets(folder, fields, tokenizer, pooling, checkpoint)
     if isinstance(config, TracedConfig) and source.is_compared:
         from .transformers import check_equal
 
@@ -163,7 +161,7 @@ def _own_family(source: Source) -> Family | None:
     if source.is_encoder:
         raise fields.error(
             "model_type",
-            "is 'bert', an encoder, which gives embeddings only. Use `tank build` or `tank serve`",
+            f"is {model_type!r}, an encoder, which only embeds or reranks. Use `tank build` or `tank serve`",
         )
     if model_impl == "transformers" or (family := find_family(model_type)) is None:
         if model_impl == "tank":

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tank_runtime.bundle.file_names import BUNDLE_FILES, MORE_TEMPLATES, TIKTOKEN
 from tank_runtime.bundle.folder import change_stamp, holds_bundle
-from tank_runtime.bundle.pooling import MODULES, pooling_file
+from tank_runtime.bundle.pooling import MODULES, module_files
 from tank_runtime.errors import SourceError
 from tank_runtime.files.gguf_header import gguf_parts
 
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 #: The authors of EAGLE-3 publish their heads as this file.
 PICKLED_WEIGHTS = "pytorch_model.bin"
+_ENCODERS = (
+    *("bert", "camembert", "modernbert", "mpnet", "roberta", "xlm-roberta"),
+    *("albert", "deberta-v2", "distilbert", "electra"),
+)
 _SETTINGS = ("*.json", "*.jinja", TIKTOKEN, f"{MORE_TEMPLATES}/*.jinja")
 
 
@@ -70,8 +74,13 @@ class Source:
 
     @property
     def is_encoder(self) -> bool:
-        is_bert = self._has_config and self.config.values.get("model_type") == "bert"
-        return is_bert and not self.config.get("is_decoder", bool, False)
+        if not self._has_config or self.config.get("is_decoder", bool, False):
+            return False
+        # EmbeddingGemma is a language model's code with this setting.
+        sees_ahead = self.config.values.get("use_bidirectional_attention") is True
+        return self.config.values.get("model_type") in _ENCODERS or (
+            sees_ahead and (self.path / MODULES).exists()
+        )
 
     @property
     def is_draft_head(self) -> bool:
@@ -118,7 +127,7 @@ class Source:
         files = [path for pattern in _SETTINGS for path in self.path.glob(pattern)]
         files += self.path.glob("*.py") if self.code.trusted else ()
         if (self.path / MODULES).exists():
-            files.append(self.path / pooling_file(self.path))
+            files += [self.path / name for name in module_files(self.path)]
         files += [self.path / name for name in self.shards or [PICKLED_WEIGHTS]]
         return sorted(filter(Path.is_file, files))
 

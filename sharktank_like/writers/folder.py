@@ -12,7 +12,14 @@ from typing import Any
 import torch
 
 from tank_runtime.bundle import pooling as pooling_files
-from tank_runtime.bundle.file_names import ASSETS, GENERATION_CONFIG, POOLING, TOKENIZER, TOKENIZER_CONFIG
+from tank_runtime.bundle.file_names import (
+    ASSETS,
+    DENSE,
+    GENERATION_CONFIG,
+    POOLING,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+)
 from tank_runtime.bundle.pooling import Pooling
 from tank_runtime.errors import OptionError, SourceError
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
@@ -38,7 +45,7 @@ SHARD_BYTES = 5 * 10**9
 _POOLING_FOLDER = "1_Pooling"
 #: A folder may have these files beside its weights.
 FILES = (
-    *(CONFIG, GENERATION_CONFIG, INDEX, *(name for name in ASSETS if name != POOLING)),
+    *(CONFIG, GENERATION_CONFIG, INDEX, *(name for name in ASSETS if name not in (POOLING, DENSE))),
     *(pooling_files.MODULES, pooling_files.INPUT, pooling_files.MODEL),
 )
 
@@ -69,6 +76,10 @@ class FolderOutput:
     """Plans a folder. What config.json or compressed-tensors cannot describe is refused at once."""
 
     def __init__(self, checkpoint: Checkpoint, source: Source) -> None:
+        if DENSE in checkpoint.assets:
+            raise OptionError(
+                "A folder cannot have the layers after this model's pooling. Write an .irpa file."
+            )
         self._pooling = None
         if POOLING in checkpoint.assets:
             self._pooling = Fields.from_json(checkpoint.assets[POOLING], POOLING).build(Pooling)

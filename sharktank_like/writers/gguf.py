@@ -18,7 +18,7 @@ import torch
 from gguf import GGUFValueType as ValueType
 from torch import Tensor
 
-from tank_runtime.bundle.file_names import POOLING
+from tank_runtime.bundle.file_names import DENSE, POOLING
 from tank_runtime.bundle.pooling import Pooling
 from tank_runtime.bundle.sampling import GGUF_KEYS
 from tank_runtime.errors import OptionError
@@ -56,6 +56,8 @@ class GgufOutput:
             raise OptionError(
                 f"The architecture {config.architecture!r} has no GGUF form. Write an .irpa file."
             )
+        if DENSE in checkpoint.assets:
+            raise OptionError("The layers after this model's pooling have no GGUF form. Write an .irpa file.")
         self._style = style = family.gguf.of(config)
         self._add_tokenizer, self._eos_ids = add_tokenizer, list(config.eos_token_ids)
         self._sampling = checkpoint.sampling.as_options()

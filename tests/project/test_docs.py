@@ -37,6 +37,7 @@ QUOTED = {
     "class GatedAttention": "examples/gated_llama/gated_llama.py",
     "def read_config": "sharktank_like/families/qwen3.py",
     'Path("photo.jpg")': "tests/runtime/server/test_picture_requests.py",
+    "ms-marco": "tests/runtime/test_reranking.py",
     "all-MiniLM": "tests/export/modules/test_modules.py",
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -23,13 +23,14 @@ from tank_runtime.completions.options import ChatOptions
 from tank_runtime.server.http import app
 from tank_runtime.server.http.access import Access
 from tank_runtime.server.requests import bodies as protocol
-from tank_runtime.server.routes import chat, embeddings, tokens
+from tank_runtime.server.routes import chat, embeddings, scores, tokens
 from tank_runtime.server.routes.messages import request as messages
 from tank_runtime.server.routes.responses import request as responses
 
 RELEASED = ROOT / "tests/samples/interface.txt"
 #: These serve tank's own modules.
 INTERNAL = {
+    "Encoder.outputs",
     "Model.engine",
     "Tokenizer.channels",
     "Tokenizer.encode_long",
@@ -95,6 +96,7 @@ def routes():
     )
     bodies = [protocol.CompletionBody, chat.ChatBody, responses.ResponsesBody, messages.MessagesBody]
     bodies += [embeddings.EmbeddingsBody, tokens.TokenizeBody, tokens.TokenizeChatBody, tokens.DetokenizeBody]
+    bodies += [scores.RerankBody, scores.ScoreBody]
     for body in bodies:
         yield from (f"request {body.__name__} {field}" for field in body.__struct_fields__)
 

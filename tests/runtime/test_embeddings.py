@@ -63,6 +63,16 @@ def test_the_route(embedder):
         assert tokens == count * len(ids)
 
 
+def test_scores_are_cosines(embedder):
+    vectors = embedder.reference.encode(TEXTS, normalize_embeddings=True)
+    with tank_runtime.load(embedder.bundle) as model:
+        np.testing.assert_allclose(model.rerank(TEXTS[0], TEXTS[1:]), vectors[1:] @ vectors[0], atol=2e-5)
+    data = json.loads(embedder.server.ask("/v1/score", {"text_1": TEXTS[:2], "text_2": TEXTS[3:]})[1])["data"]
+    np.testing.assert_allclose(
+        [each["score"] for each in data], (vectors[:2] * vectors[3:]).sum(1), atol=2e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("fields", "said"),
     [

@@ -111,7 +111,7 @@ def describe(bundle: Path) -> dict[str, Any]:
     except BundleError:
         return about | {"model": None, "options": {}}
     model = manifest.model or (manifest.head and manifest.head.model)
-    return about | {"model": model.architecture if model else "bert", "options": manifest.options}
+    return about | {"model": model.architecture if model else "encoder", "options": manifest.options}
 
 
 def remove(name: str) -> None:

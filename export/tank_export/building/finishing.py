@@ -111,13 +111,13 @@ def _compile_for(
             raise OptionError("A head needs tank's kernels, and this CPU has none.")
         if manifest.tower_parameters and backend_for(target):
             compile_program(source / TOWER_MLIR, folder / TOWER_VMFB, target)
-        if manifest.module:
+        if manifest.module and not manifest.module.is_recorded:
             from ..modules.compiling import compile_module
 
             compiled = compile_module(source / MLIR, folder / VMFB, target)
         elif compiling:
             compiled = compiling.result()
-        elif manifest.model:
+        elif manifest.model or manifest.module:
             compiled = compile_program(source / MLIR, folder / VMFB, target)
     return compiled
 

@@ -16,7 +16,7 @@ from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
 from sharktank_like.tensors import LazyTensor
 from sharktank_like.towers import TOWERS
-from tank_runtime.bundle.file_names import POOLING, TOKENIZER
+from tank_runtime.bundle.file_names import DENSE, POOLING, TOKENIZER
 from tank_runtime.errors import SourceError
 from tank_runtime.text.reply.channels import ending_replies, find_marks
 from tank_runtime.text.tokenization.gguf import assets_from_gguf
@@ -31,7 +31,7 @@ def open_model(
     source = find_source(source)
     checkpoint, path = _guarded(open_source(source, rope_theta, widen_to), source), source.path
     # The reader of checkpoint folders has loaded the tokenizer already.
-    if checkpoint.assets.keys() - {POOLING} and not source.is_checkpoint_folder:
+    if checkpoint.assets.keys() - {POOLING, DENSE} and not source.is_checkpoint_folder:
         tokenizer_from_files(checkpoint.assets, str(path))
     if not gguf.matches(path) or not (assets := assets_from_gguf(path)):
         return checkpoint

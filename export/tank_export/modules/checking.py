@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sharktank_like.formats import WeightFormat
 from tank_runtime.bundle import sizing
 from tank_runtime.bundle.cases import Case, Outcome, Output, picked, write_cases
 from tank_runtime.bundle.file_names import CASES, MLIR
@@ -81,6 +82,34 @@ def check_bundle(folder: Path, manifest: Manifest, exported: ExportedModule) -> 
         _write(folder / CASES, kept, _KEPT_VALUES)
     else:
         _note(f"Random inputs do not suit {exported.name}, so its bundle has no cases for `tank verify`.")
+
+
+def check_cases(
+    name: str,
+    forward: Forward,
+    inputs: Mapping[str, list[Tensor]],
+    form: WeightFormat | None,
+    folder: Path,
+    manifest: Manifest,
+) -> None:
+    """As `check_bundle`, for a program whose builder names the cases. The bundle keeps them all."""
+    assert manifest.compiled
+    floor, refusals = least_tolerance([form] if form else [], sizing.on_gpu(manifest)), list[str]()
+    cases = [(case, [given]) for case, given in inputs.items()]
+    recorded = list(_record(cases, forward, _SOME_RUNS, floor, refusals))
+    if refusals:
+        raise CompileError(f"Eager torch cannot run {name}: {refusals[0]}")
+    try:
+        check_hardware(manifest.compiled, folder)
+        failed = next((outcome for outcome in _run(folder, recorded) if outcome.fault), None)
+    except DeviceError:
+        _note(f"{name} cannot run here, so it is not checked. Run `tank verify` on {manifest.target}.")
+    else:
+        if failed:
+            raise CompileError(
+                f"The compiled {name} differs from eager torch: with {failed.name}, {failed.fault}."
+            )
+    _write(folder / CASES, recorded, _KEPT_VALUES)
 
 
 def _run(folder: Path, recorded: Sequence[_Recorded]) -> list[Outcome]:

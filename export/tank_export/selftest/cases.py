@@ -474,6 +474,21 @@ def dense_operands(op: ops.DenseAttention, batch: int, queries: int, keys: int) 
     return operands
 
 
+TEXT_OPS = {
+    "plain": ops.TextAttention(3, 32, "f16"),
+    "window": ops.TextAttention(2, 20, "f32", window=9),
+    "bias": ops.TextAttention(2, 64, "f16", reach=150),
+}
+
+
+def text_operands(op: ops.TextAttention) -> Operands:
+    torch.manual_seed(0)
+    lengths = torch.tensor([[33], [1], [150], [64], [7]])
+    dims = {"rows": int(lengths.sum()), "texts": len(lengths), "longest": 150}
+    operands = {name: torch.randn(t.sizes(dims)).to(DTYPES[t.dtype]) for name, t in op.inputs().items()}
+    return operands | {"places": (lengths.cumsum(0) - lengths + torch.arange(150).minimum(lengths - 1)).int()}
+
+
 def sample_operands(vocab_size: int) -> Operands:
     """Each row has other settings, from greedy to every filter at once."""
     torch.manual_seed(0)

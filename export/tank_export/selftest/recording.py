@@ -125,6 +125,8 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
     for name, dense in cases.DENSE_OPS.items():
         for sizes in cases.DENSE_SIZES:
             yield f"dense attention {name}, {sizes[2]} keys", dense, cases.dense_operands(dense, *sizes)
+    for name, texts in cases.TEXT_OPS.items():
+        yield f"text attention {name}", texts, cases.text_operands(texts)
     for name, op in cases.small_ops(fp8).items():
         yield name, op, cases.operands_for(op, 9)
     for size in (320, 9001):

@@ -14,6 +14,8 @@ TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 #: A build sums up sentence-transformers' settings in this file.
 POOLING = "pooling.json"
+#: The layers that follow the pooling.
+DENSE = "dense.safetensors"
 #: A draft head has a program and weights of its own.
 HEAD_MLIR, HEAD_VMFB, HEAD_PARAMETERS = "head.mlir", "head.vmfb", "head.irpa"
 #: A tower has a program of its own. Its weights are among the model's, with this before their names.
@@ -21,7 +23,7 @@ TOWER_MLIR, TOWER_VMFB, TOWER_PREFIX = "tower.mlir", "tower.vmfb", "v."
 
 PROGRAMS = (MLIR, VMFB, HEAD_MLIR, HEAD_VMFB, TOWER_MLIR, TOWER_VMFB)
 #: A parameter file carries these too.
-ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING)
+ASSETS = (TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, POOLING, DENSE)
 BUNDLE_FILES = (MANIFEST, *PROGRAMS, PARAMETERS, HEAD_PARAMETERS, CASES, SHORTFIN_CONFIG, *ASSETS)
 
 

@@ -31,6 +31,8 @@ class Argument:
     shape: tuple[int | str, ...]
     #: If the values index an embedding table, this is the number of its rows.
     table_rows: int | None = None
+    #: If they index an axis of a dynamic size, this is the size's name.
+    indexes: str | None = None
 
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
@@ -57,6 +59,8 @@ class Signature:
     returns_tuple: bool
     #: A module that checks its indices and divisors has one more result, with a count for each error here.
     guards: tuple[str, ...] = ()
+    #: The program has only tank's ops, and is compiled as a language model is.
+    is_recorded: bool = False
 
     def check_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
         """Returns the dynamic sizes. Compiled code would read out of bounds if a wrong shape passed."""

@@ -16,7 +16,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from .. import checks
 from ..bundle import sizing
-from ..bundle.file_names import TOKENIZER
+from ..bundle.dense import read_dense, through
+from ..bundle.file_names import POOLING, TOKENIZER
 from ..bundle.manifest import LanguageModel, Manifest
 from ..bundle.pooling import read_pooling
 from ..completions import results
@@ -26,6 +27,8 @@ from ..completions.pictures import CallersPictures
 from ..completions.results import Completion, Score
 from ..completions.stream import Stream
 from ..embedding import encode_text, finish_vectors
+from ..embedding.texts import Pairs, checked_texts
+from ..embedding.vectors import check_embeds, similarities
 from ..engine import Engine, Generation, Request
 from ..engine.speculation import Speculator
 from ..engine.speculation.loader import LoadedProposer
@@ -79,6 +82,7 @@ class Model:
         #: The slot of each loaded adapter, by its name.
         self.adapters = {name: slot for slot, name in enumerate(adapters)}
         self._folder, self.pooling = folder, read_pooling(folder)
+        self.dense = read_dense(folder, manifest)
         self._step_tokens = session.step_tokens
         self._open: ForwardPasses | None = ForwardPasses(session, self._step_tokens)
         self._streams = weakref.WeakSet[Stream]()
@@ -215,8 +219,24 @@ class Model:
 
     def embed_ids(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         """A row for each list of ids, which has its special tokens already."""
+        check_embeds(self.pooling)
+        return self._pooled(inputs)
+
+    def rerank(self, query: str, documents: Sequence[str]) -> NDArray[np.float32]:
+        """A reranker's raw score for each document. A model for embeddings gives the cosine."""
+        documents = checked_texts(query, documents)
+        if POOLING not in self.manifest.files:
+            raise RequestError(f"{self._folder} is neither a reranker nor saved for embeddings.")
+        if not self.pooling.reranks:
+            vectors = self.embed([query, *documents])
+            return similarities(vectors[:1], vectors[1:])
+        pairs = Pairs(self.tokenizer, self.pooling, self.engine.context, is_encoder=False)
+        return self._pooled([pairs.encode(query, document).ids for document in documents]).reshape(-1)
+
+    def _pooled(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
         rows = [each.embedding for each in self._read(list(inputs), None, pooling=self.pooling.mode)]
-        return finish_vectors(np.array(rows, np.float32).reshape(len(rows), -1 if rows else 0), self.pooling)
+        pooled = through(self.dense, np.array(rows, np.float32)) if rows else np.empty((0, 0), np.float32)
+        return finish_vectors(pooled, self.pooling)
 
     def logits(self, tokens: Prompt, adapter: str | None = None) -> NDArray[np.float32]:
         """`[len(tokens), vocab]`: after each token, the logits of the next."""

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from ..bundle.file_names import POOLING
 from ..completions.choices import prepare_choices
 from ..embedding import Encoder
 from ..engine import Group, Request
@@ -52,8 +53,9 @@ class Jobs:
         names, generates = list(self.slots), isinstance(model, Model) and not model.pooling.headless
         sampling = settings.sampling or model.manifest.sampling
         self.facts = Facts(
-            tokenizer, names, context, model.vocab_size, eos, model.pooling, generates, sampling, tower
-        )
+            tokenizer, names, context, model.vocab_size, eos, model.pooling, generates, sampling, tower,
+            scores=POOLING in model.manifest.files, is_encoder=isinstance(model, Encoder),
+        )  # fmt: skip
         self._planner, self._workers = Planner(self.facts), Workers(self.facts, settings.max_batch)
         self._threads, self._encoder = Limiter(_THREADS), Limiter(1)
         self._pictures = Pictures(self._workers, settings.allowed_media_domains)
@@ -99,15 +101,17 @@ class Jobs:
         async with self._threads.turn(size // 32):
             return await asyncio.to_thread(self._job, plan, grammar, credential)
 
-    async def encode(self, plan: Plan) -> list[NDArray[np.float32]]:
+    async def encode(self, plan: Plan) -> NDArray[np.float32]:
         """An encoder makes a few vectors at a time, so that requests take turns and can be cancelled."""
         assert isinstance(self._model, Encoder)
         vectors: list[NDArray[np.float32]] = []
         for start in range(0, len(plan.prompts), _ENCODED_INPUTS):
-            some = plan.prompts[start : start + _ENCODED_INPUTS]
+            some = slice(start, start + _ENCODED_INPUTS)
             async with self._encoder.turn():
-                vectors.extend(await asyncio.to_thread(self._model.embed_ids, some))
-        return vectors
+                vectors.append(
+                    await asyncio.to_thread(self._model.outputs, plan.prompts[some], plan.second_texts[some])
+                )
+        return np.concatenate(vectors)
 
     def _job(self, plan: Plan, grammar: Grammar | None, credential: bytes) -> Job:
         assert isinstance(self._model, Model)
@@ -145,7 +149,7 @@ class Jobs:
                 twins += engine.prepare_choices(
                     dataclasses.replace(first.request, grammar=None), range(body.n)
                 )
-        return Job(plan, generations, self.facts.tokenizer, twins)
+        return Job(plan, generations, self.facts.tokenizer, twins, dense=self._model.dense)
 
     def _cache_salt(self, plan: Plan, credential: bytes) -> bytes:
         """Without this, `cached_tokens` and timing would let one client confirm another's prompt."""

@@ -23,7 +23,7 @@ from .metrics import Metrics
 from .replies.base import BaseReply, Job
 from .requests.bodies import MAX_CHOICES
 from .requests.planning import Plan
-from .routes import ROUTES, embeddings, tokens
+from .routes import ROUTES, tokens
 from .settings import Settings
 
 #: Between the pieces of a large reply, other requests and the engine's thread get Python's lock.
@@ -147,8 +147,8 @@ class Service:
         most = min(MAX_CHOICES, self._capacity) if plan.pooling else plan.sequences
         stack.enter_context(self._admit(min(plan.sequences, most)))
         if self._driver is None:
-            job = Job(plan, [], None)
-            return job, embeddings.Reply(job, await self._jobs.encode(plan)), asyncio.Event()
+            job = Job(plan, [], None, encoded=await self._jobs.encode(plan))
+            return job, ROUTES[route].reply(job), asyncio.Event()
         job = await self._jobs.job(plan, grammar, credential)
         news = stack.enter_context(self._driver.running(job.generations, plan.body.stream))
         await news.wait()

@@ -158,6 +158,12 @@ def test_dense_attention(name, sizes):
     assert_attends_as_torch(op, operands, run(op, operands)["out"])
 
 
+@pytest.mark.parametrize("name", cases.TEXT_OPS)
+def test_text_attention(name):
+    operands = cases.text_operands(op := cases.TEXT_OPS[name])
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
 @pytest.mark.parametrize("name", SMALL)
 def test_small_ops(name):
     op = SMALL[name]

@@ -31,6 +31,7 @@ ALL = [
     *LINEARS.values(),
     *ATTENTIONS.values(),
     *cases.DENSE_OPS.values(),
+    *cases.TEXT_OPS.values(),
     *SMALL.values(),
     SAMPLE,
 ]
@@ -110,6 +111,12 @@ def test_recurrent_layers(run, name):
     for batch in cases.BATCHES:
         operands = cases.recurrent_operands(op, batch)
         assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
+
+
+@pytest.mark.parametrize("name", cases.TEXT_OPS)
+def test_text_attention(run, name):
+    operands = cases.text_operands(op := cases.TEXT_OPS[name])
+    assert_matches(run(op, operands), cases.expected(op, operands), cases.tolerance(op))
 
 
 @pytest.mark.parametrize("name", cases.DENSE_OPS)

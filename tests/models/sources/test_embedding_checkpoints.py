@@ -15,7 +15,7 @@ from sentence_transformers import SentenceTransformer
 import tank_export
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
-from sharktank_like.sources import encoder as bert_source
+from sharktank_like.sources import encoders
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Source
 from support.embedding_toys import PROMPTS, TEXTS, write_bert, write_modules
@@ -63,16 +63,14 @@ def test_each_pooling(bert, bundle, tmp_path, flag, count):
 
 
 def test_names_from_pretraining(bert, tmp_path):
-    folder, config = shutil.copytree(bert, tmp_path / "source"), bert_source.read_settings(Source(bert))[0]
+    folder, settings = shutil.copytree(bert, tmp_path / "source"), encoders.read_settings(Source(bert))
     tensors = {"cls.predictions.bias": torch.zeros(320)}
     for name, tensor in load_file(bert / "model.safetensors").items():
         tensors["bert." + name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")] = (
             tensor
         )
     save_file(tensors, folder / "model.safetensors")
-    torch.testing.assert_close(
-        *(bert_source.read(Source(each), config, "f32").state_dict() for each in (folder, bert))
-    )
+    torch.testing.assert_close(*(encoders.read(Source(each), settings, "f32")[0] for each in (folder, bert)))
 
 
 def test_batches_and_threads_change_nothing(bundle):
@@ -100,7 +98,7 @@ def test_bad_requests(bundle, toy_bundle):
 @pytest.mark.parametrize(
     ("modules", "config", "options", "said"),
     [
-        ({"names": ("Transformer", "Pooling", "Dense")}, {}, {}, "Dense"),
+        ({"names": ("Transformer", "Pooling", "CNN")}, {}, {}, "CNN"),
         ({"flag": "max_tokens"}, {}, {}, "max_tokens"),
         ({"pooling_mode_cls_token": True}, {}, {}, "mean and cls"),
         ({"include_prompt": False}, {}, {}, "include_prompt"),

@@ -15,7 +15,7 @@ from tank_runtime.errors import CompileError
 from ..index import ceil_div, larger, round_up, smaller
 from ..low_rank import with_adapters
 from ..recorder import Buffer, Operands, Recorder, single_rows_of
-from .dense_plan import dense_attention
+from .dense_plan import dense_attention, text_attention
 from .experts_plan import experts
 from .indexer_plan import indexer
 from .linear_plan import groups, linear, matrices, norm_constants
@@ -238,6 +238,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, int], None]] = {
     ops.DecodeRows: ragged,
     ops.DeltaNet: delta_net,
     ops.DenseAttention: dense_attention,
+    ops.TextAttention: text_attention,
     ops.Embedding: embedding,
     ops.Experts: experts,
     ops.Feed: feed,

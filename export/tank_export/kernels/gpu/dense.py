@@ -30,6 +30,8 @@ class Shape(NamedTuple):
     mask_batch: bool
     mask_heads: bool
     mask_queries: bool
+    #: A query sees only the keys that are at most this far from it. 0 is no limit.
+    window: int = 0
 
 
 @triton.jit
@@ -57,6 +59,8 @@ def _fold(
             visible = t[None, :] < end
             if S.causal:
                 visible = visible & (t[None, :] <= m[:, None])
+            if S.window:
+                visible = visible & (tl.abs(t[None, :] - m[:, None]) <= S.window)
             scores = tl.where(visible, scores, float("-inf"))
         if S.base_e:
             new_best = tl.maximum(best, tl.max(scores, 1))
@@ -119,6 +123,38 @@ def attend(
     if SPLITS > 1:
         tl.store(stats + 2 * partial, best, m < queries)
         tl.store(stats + 2 * partial + 1, total, m < queries)
+
+
+@triton.jit
+def attend_texts(
+    qkv, bias, places, out, longest, S: tl.constexpr, REACH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+):
+    """Attends for `BM` queries of one head of one text. `S.kv_heads` counts q, k and v together."""
+    tiles = tl.cdiv(longest, BM)
+    first, plane = tl.program_id(0) % tiles * BM, tl.program_id(0) // tiles
+    head, own = plane % S.heads, places + plane // S.heads * longest
+    row = tl.load(own)
+    length = tl.minimum(tl.load(own + longest - 1) - row + 1, longest)
+    if first < length:
+        m, d = first + tl.arange(0, BM), tl.arange(0, S.padded_head)[None, :]
+        read = tl.minimum(m, length - 1)[:, None]
+        query = qkv + (row.to(tl.int64) * S.kv_heads + head) * S.head_dim
+        key, value = query + S.heads * S.head_dim, query + 2 * S.heads * S.head_dim
+        q = load_if(query + read * (S.kv_heads * S.head_dim) + d, d < S.head_dim, S.head_dim == S.padded_head)
+        rows = bias
+        if bias is not None:
+            rows = bias + (2 * head + 1) * REACH - read
+        total, acc = tl.zeros((BM,), tl.float32), tl.zeros((BM, S.padded_head), tl.float32)
+        best = tl.full((BM,), LOWEST, tl.float32)
+        if S.window:
+            edge, end = tl.maximum(first - S.window, 0), tl.minimum(first + BM + S.window, length)
+        else:
+            edge, end = length // BN * BN, length
+            best, total, acc = _fold(q, m, best, total, acc, key, value, rows, 0, edge, S, BN, False)
+        best, total, acc = _fold(q, m, best, total, acc, key, value, rows, edge, end, S, BN, True)
+        vector = (row.to(tl.int64) + m[:, None]) * S.heads + head
+        result = acc * (1 / tl.maximum(total, 1e-30))[:, None]
+        tl.store(out + vector * S.head_dim + d, result, (m < length)[:, None] & (d < S.head_dim))
 
 
 @triton.jit

@@ -83,13 +83,14 @@ def create_app(backend: Backend, access: Access, max_body_bytes: int, log_reques
         store.delete(request.scope["credential"], response_id)
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
-    def add_route(name: str) -> None:
-        @app.post(ROUTES[name].path)
+    def add_route(name: str, path: str) -> None:
+        @app.post(path)
         async def generated() -> Response:
             return _Generated(backend, name, limits, store)
 
-    for name in ROUTES:
-        add_route(name)
+    for name, route in ROUTES.items():
+        for path in (route.path, *route.aliases):
+            add_route(name, path)
     return app
 
 

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
+from ...bundle.dense import Dense, through
 from ...engine import Generation
 from ...text.messages import Json
 from ...text.tokenization.tokenizer import Tokenizer
@@ -27,6 +30,18 @@ class Job:
     tokenizer: Tokenizer | None
     #: If log-probabilities are asked for, an unstarted copy of each generation for its `Alignment`.
     twins: Sequence[Generation] = ()
+    #: An encoder has no generations, and gives these at once.
+    encoded: NDArray[np.float32] | None = None
+    #: These layers follow the pooling of a language model.
+    dense: Sequence[Dense] = ()
+
+    def vectors(self) -> NDArray[np.float32] | None:
+        """Returns an embedding or a score for each prompt, or None until all are there."""
+        if self.encoded is not None or not all(each.finish_reason for each in self.generations):
+            return self.encoded
+        if failed := next((each.error for each in self.generations if each.error), None):
+            raise failed
+        return through(self.dense, np.array([each.embedding for each in self.generations], np.float32))
 
     @property
     def usage(self) -> Usage:

@@ -62,6 +62,9 @@ class Facts:
     generates: bool = True
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     tower: Tower | None = None
+    #: The model is a reranker, or was saved for embeddings.
+    scores: bool = False
+    is_encoder: bool = False
 
 
 @dataclass
@@ -79,6 +82,8 @@ class Plan:
     param: str = "response_format"
     #: This is set if each prompt is to be embedded.
     pooling: Pooling | None = None
+    #: If each prompt is a query with a document, where the document's segment begins.
+    second_texts: list[int] = field(default_factory=list)
     #: The temperature, the cuts and the penalties, with their defaults filled in.
     sampling: Json = field(default_factory=dict)
     #: A digest of the ids that the request gives for its end user.
@@ -211,7 +216,8 @@ class Planner:
 
     def _generating(self, body: Body) -> str:
         if not self.facts.generates:
-            raise ApiError(400, "This model only embeds, and cannot write text. Use /v1/embeddings.", "model")
+            work, path = ("reranks", "rerank") if self.facts.pooling.reranks else ("embeds", "embeddings")
+            raise ApiError(400, f"This model only {work}, and cannot write text. Use /v1/{path}.", "model")
         return self.model_name(body.model)
 
     def _answer(self, plan: Plan) -> str:

@@ -9,7 +9,7 @@ from ...text.messages import Json
 from ..errors import ApiError
 from ..replies.base import BaseReply, Job
 from ..requests.planning import Plan, Planner
-from . import chat, completions, embeddings, tokens
+from . import chat, completions, embeddings, scores, tokens
 from .messages import reply as messages_reply
 from .messages import request as messages
 from .responses import reply as responses_reply
@@ -24,6 +24,8 @@ class Route(NamedTuple):
     reply: Callable[[Job], BaseReply] = completions.Reply
     #: Writes the end of a stream that fails after so many events.
     error_event: Callable[[ApiError, int], bytes] = completions.error_event
+    #: vLLM answers at these paths too.
+    aliases: tuple[str, ...] = ()
 
 
 ROUTES = {
@@ -37,6 +39,10 @@ ROUTES = {
     ),
     "count": Route("/v1/messages/count_tokens", messages.read, messages.count),
     "embeddings": Route("/v1/embeddings", embeddings.read, embeddings.plan, embeddings.Reply),
+    "rerank": Route(
+        "/v1/rerank", scores.read_rerank, scores.plan_rerank, scores.Reply, aliases=("/rerank", "/v2/rerank")
+    ),
+    "score": Route("/v1/score", scores.read_score, scores.plan_score, scores.Reply, aliases=("/score",)),
     "tokenize": Route("/tokenize", tokens.read_text, tokens.tokenize),
     "detokenize": Route("/detokenize", tokens.read_tokens, tokens.detokenize),
 }

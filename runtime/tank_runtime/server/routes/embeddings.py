@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import msgspec
@@ -12,6 +11,7 @@ from msgspec import Meta
 from numpy.typing import NDArray
 
 from ...embedding import encode_text, finish_vectors
+from ...embedding.vectors import check_embeds
 from ...text.messages import Json
 from ..errors import ApiError
 from ..replies.base import BaseReply, Job
@@ -19,7 +19,7 @@ from ..requests.bodies import Body, Owned
 from ..requests.fields import parse
 from ..requests.planning import Plan, Planner, as_prompts
 
-_MOST_INPUTS = 2048
+MOST_INPUTS = 2048
 #: One piece of a reply has about this many numbers.
 _PIECE = 1 << 16
 _Format = Literal["float", "base64"]
@@ -48,12 +48,13 @@ def read(raw: bytes) -> EmbeddingsBody:
 
 def plan(planner: Planner, body: EmbeddingsBody) -> Plan:
     pooling, inputs = planner.facts.pooling, as_prompts(body.input)
+    check_embeds(pooling)
     wanted = _EmbeddingRequest(
         cache_salt=body.cache_salt, dimensions=body.dimensions, encoding_format=body.encoding_format
     )
     plan = Plan(wanted, planner.model_name(body.model), [], 0, pooling=pooling, end_user=body.end_user)
-    if len(inputs) > _MOST_INPUTS:
-        raise ApiError(400, f"A request may have at most {_MOST_INPUTS:,} inputs.", "input")
+    if len(inputs) > MOST_INPUTS:
+        raise ApiError(400, f"A request may have at most {MOST_INPUTS:,} inputs.", "input")
     for given in inputs:
         if isinstance(given, str):
             given = encode_text(planner.tokenizer, pooling, given, body.prompt_name, pooling.max_seq_len)
@@ -62,27 +63,23 @@ def plan(planner: Planner, body: EmbeddingsBody) -> Plan:
 
 
 class Reply(BaseReply):
-    """`vectors` are an encoder's. Without them it waits for those of the job's generations."""
-
-    def __init__(self, job: Job, vectors: Sequence[NDArray[np.float32]] = ()) -> None:
-        self._job, self._vectors, self._sent = job, vectors, 0
+    def __init__(self, job: Job) -> None:
+        self._job, self._sent = job, 0
+        self._vectors: NDArray[np.float32] | None = None
 
     def read(self) -> bytes:
-        plan, generations = self._job.plan, self._job.generations
-        wanted = plan.body
+        plan, wanted = self._job.plan, self._job.plan.body
         assert isinstance(wanted, _EmbeddingRequest) and plan.pooling
-        if not self.behind and generations:
-            if not all(each.finish_reason for each in generations):
-                return b""
-            if failed := next((each.error for each in generations if each.error), None):
-                raise failed
-            self._vectors = [np.asarray(each.embedding) for each in generations]
+        if self._vectors is None:
+            self._vectors = self._job.vectors()
+        if self._vectors is None:
+            return b""
         width, start = len(self._vectors[0]), self._sent
         if (wanted.dimensions or 0) > width:
             raise ApiError(
                 400, f"dimensions may be at most {width}, which is all this model has.", "dimensions"
             )
-        rows = np.stack(self._vectors[start : start + 1 + _PIECE // width])[:, : wanted.dimensions]
+        rows = self._vectors[start : start + 1 + _PIECE // width, : wanted.dimensions]
         data = [
             {"object": "embedding", "index": index, "embedding": _written(row, wanted.encoding_format)}
             for index, row in enumerate(finish_vectors(rows, plan.pooling), start)

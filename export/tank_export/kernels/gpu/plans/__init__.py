@@ -159,6 +159,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.DecodeRows: ragged,
     ops.DeltaNet: recurrence.delta_net,
     ops.DenseAttention: dense.plan,
+    ops.TextAttention: dense.plan_texts,
     ops.Embedding: embedding,
     ops.Experts: experts.plan,
     ops.Feed: feed,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from triton import next_power_of_2
 
-from sharktank_like.ops import DenseAttention
+from sharktank_like.ops import DenseAttention, TextAttention
 
 from ...index import Size, ceil_div
 from ...recorder import Operands, Recorder
@@ -46,7 +46,7 @@ def plan(op: DenseAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
     padded = (max(16, next_power_of_2(size)) for size in (op.head_dim, op.value_dim))
     base_e = op.mask is not None or op.scale <= 0
     fields = (op.heads, op.kv_heads, op.head_dim, op.value_dim, *padded, op.scale, op.causal, base_e)
-    shape = Shape._make((*fields, *op.mask_axes))
+    shape = Shape._make((*fields, *op.mask_axes, 0))
     programs, vectors = ceil_div(queries, tile["BM"]) * op.heads * batch, batch * queries * op.heads
     splits = _splits(programs, keys, tile)
     partials, stats = t.out, None
@@ -67,3 +67,29 @@ def plan(op: DenseAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
             partials=partials, stats=stats, out=t.out, vectors=vectors, S=shape,
             BM=_COMBINED_VECTORS, SPLITS=splits,
         )  # fmt: skip
+
+
+def plan_texts(op: TextAttention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+    (texts, longest), size, scale = t.places.shape, op.head_dim, op.head_dim**-0.5
+    tile = _tile(DenseAttention(op.heads, op.heads, size, size, op.dtype, scale, mask="f32"), tiles)
+    padded, has_bias = max(16, next_power_of_2(size)), op.reach > 0
+    shape = Shape(
+        op.heads,
+        3 * op.heads,
+        size,
+        size,
+        padded,
+        padded,
+        scale,
+        False,
+        has_bias,
+        False,
+        True,
+        True,
+        op.window,
+    )
+    r.launch(
+        "dense.attend_texts", [ceil_div(longest, tile["BM"]) * op.heads * texts],
+        qkv=t.qkv, bias=t.bias, places=t.places, out=t.out, longest=longest, S=shape, REACH=op.reach,
+        **{name: each for name, each in tile.items() if name != "PROGRAMS"},
+    )  # fmt: skip
