@@ -20,16 +20,20 @@ _QWEN = _VIT | {"depth": 3, "num_heads": 2, "out_hidden_size": SHAPE["hidden_siz
 _QWEN |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
 _QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [8, 5, 3]}}
 _GEMMA_4 = _VIT | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-_GEMMA_4 |= {"position_embedding_size": 128, "pooling_kernel_size": 2}
+_GEMMA_4 |= {"position_embedding_size": 144, "pooling_kernel_size": 2}
+_LLAMA = {"pad_token_id": 0, "architectures": ["VLlama3ForCausalLM"]}
+#: A GGUF file can say neither another scale nor another order of windowed layers.
+_GEMMA_3_TEXT = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "intermediate_size": 32}
+_GEMMA_3_TEXT["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
 _GEMMA_4_TEXT = {"enable_moe_block": False, "final_logit_softcapping": None, "pad_token_id": 0}
 #: Each toy's `model_type`, its text model with changes, its tower, and the wrapper's own settings.
 PICTURE_TOYS = {
-    "idefics3": ("idefics3", "llama", {"pad_token_id": 0}, _SIGLIP, {"scale_factor": 2}),
-    "smolvlm": ("smolvlm", "llama", {"pad_token_id": 0}, _SIGLIP, {"scale_factor": 4}),
+    "idefics3": ("idefics3", "llama", _LLAMA, _SIGLIP, {"scale_factor": 2}),
+    "smolvlm": ("smolvlm", "llama", _LLAMA, _SIGLIP, {"scale_factor": 4}),
     "qwen3_vl": ("qwen3_vl", "qwen3", _QWEN_ROPE | {"num_hidden_layers": 3}, _QWEN, {}),
     "qwen3_vl_moe": ("qwen3_vl_moe", "qwen3_moe", _QWEN_ROPE, _QWEN, {}),
     "qwen3_5": ("qwen3_5", "qwen3_5_text", {}, _QWEN | {"deepstack_visual_indexes": []}, {}),
-    "gemma3": ("gemma3", "gemma3_text", {}, _SIGLIP, {"mm_tokens_per_image": 16}),
+    "gemma3": ("gemma3", "gemma3_text", _GEMMA_3_TEXT, _SIGLIP, {"mm_tokens_per_image": 16}),
     # As the small models: per-layer embeddings, clipped linears, and causal attention.
     "gemma4 small": ("gemma4", "gemma4_text", _GEMMA_4_TEXT, _GEMMA_4 | {"use_clipped_linears": True}, {}),
     "gemma4": (
@@ -59,9 +63,11 @@ def write_picture_toy(folder, name):
     model = write_seeded(folder, transformers.AutoModelForImageTextToText.from_config(config))
     _reseed_tower(model)
     model.save_pretrained(folder)
-    settings = {"image_mean": MEAN, "image_std": STD, "do_normalize": True, "max_soft_tokens": 40}
+    settings = {"image_mean": MEAN, "image_std": STD, "do_normalize": True, "max_soft_tokens": 70}
     settings |= {"image_seq_length": 16, "size": {"longest_edge": 64}}
     (Path(folder) / "preprocessor_config.json").write_text(json.dumps(settings))
+    tokenizer = json.loads((file := Path(folder) / "tokenizer_config.json").read_text())
+    file.write_text(json.dumps(tokenizer | {"added_tokens_decoder": {BREAK: {"content": "[IMG_BREAK]"}}}))
     return model
 
 
@@ -82,6 +88,8 @@ def _reseed_tower(model):
             tensor.copy_(
                 noise * tensor[0].numel() ** -0.5 * (1.5 if "qkv" in name or "q_proj" in name else 1)
             )
+        if "input_projection" in name:  # llama.cpp's converter stores it in f16, whatever it is asked.
+            tensor.copy_(tensor.half())
 
 
 def seeded_pixels(name, seed):

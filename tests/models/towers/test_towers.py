@@ -1,17 +1,26 @@
 """Each family that reads pictures, run eagerly from each kind of source, against transformers."""
 
 import functools
+import itertools
+import json
+import shutil
+import struct
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+import tank_export
 from sharktank_like.layers.base import Pictures
 from sharktank_like.model.eager import fresh_step
 from sharktank_like.model.tower import TowerModel
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import EXTENT
+from sharktank_like.sources import mmproj_files
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Code, Source
+from support import llama_cpp_converter
 from support.family_toys import seeded_tokens
 from support.picture_toys import (
     PICTURE_TOYS,
@@ -24,6 +33,7 @@ from support.picture_toys import (
 from tank_export.building.towers import describe_tower
 from tank_runtime.device.tower import patches_of
 from tank_runtime.engine.state.pictures import PromptPictures
+from tank_runtime.errors import OptionError, SourceError
 
 
 @pytest.fixture(scope="module")
@@ -83,3 +93,116 @@ def test_a_checkpoint_equals_transformers(toys, caplog, name):
     folder, model = toys(name)
     assert_equals_transformers(open_source(folder), model, name)
     assert "language model only" not in caplog.text
+
+
+#: llama.cpp's converter takes the experts of Qwen3-VL only as the maker stacks them.
+IN_GGUF = [name for name in PICTURE_TOYS if name not in ("smolvlm", "qwen3_vl_moe")]
+
+
+@pytest.fixture(scope="module")
+def converted(toys, tmp_path_factory):
+    """Each toy's two files as llama.cpp's converter writes them, in a folder of their own."""
+    files = {name: tmp_path_factory.mktemp("gguf") / "toy-F32.gguf" for name in IN_GGUF}
+    jobs = [(toys(name)[0], file) for name, file in files.items()]
+    towers = [(folder, file.with_name("mmproj-toy-F32.gguf"), "--mmproj") for folder, file in jobs]
+    llama_cpp_converter.convert(jobs + towers)
+    return files
+
+
+@pytest.mark.parametrize("name", IN_GGUF)
+def test_llama_cpp_s_files_equal_transformers(toys, converted, name):
+    assert_equals_transformers(open_source(converted[name]), toys(name)[1], name)
+
+
+def test_an_mmproj_with_the_swapped_names_of_early_converters(toys, converted, tmp_path):
+    data = converted["idefics3"].with_name("mmproj-toy-F32.gguf").read_bytes()
+    # A name is stored after its length, and the header keeps its size as each pair is swapped.
+    for layer, suffix in itertools.product(range(2), ("weight", "bias")):
+        names = (f"v.blk.{layer}.ffn_{part}.{suffix}".encode() for part in ("up", "down"))
+        up, down = (struct.pack("<Q", len(name)) + name for name in names)
+        assert up in data and down in data
+        data = down.join(piece.replace(down, up) for piece in data.split(up))
+    (tmp_path / "early.gguf").write_bytes(data)
+    source = Source(converted["idefics3"], code=Code(mmproj=str(tmp_path / "early.gguf")))
+    assert_equals_transformers(open_source(source), toys("idefics3")[1], "idefics3")
+
+
+def test_an_mmproj_that_is_named_must_fit(toys, converted):
+    def opened(model, tower, **code):
+        return open_source(Source(model, code=Code(mmproj=str(tower), **code)))
+
+    model, other = converted["idefics3"], converted["gemma3"].with_name("mmproj-toy-F32.gguf")
+    with pytest.raises(SourceError, match="not the tower of a llama model"):
+        opened(model, other)
+    with pytest.raises(SourceError, match="not an mmproj file"):
+        opened(model, model)
+    with pytest.raises(OptionError, match="--mmproj needs a GGUF source"):
+        opened(toys("gemma3")[0], other)
+    assert open_source(Source(model, code=Code(text_only=True))).tower is None
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "wanted"),
+    [
+        ("Smol-256M-Q8_0.gguf", ["mmproj-Smol-256M-Q8_0.gguf", "mmproj-Smol-256M-f16.gguf"], 1),
+        ("gemma-3-4b-it-Q4_K_M.gguf", ["gemma-3-4b-it-f16.gguf", "mmproj-model-f16.gguf"], 1),
+        ("Q4/Qwen3.5-9B-UD-Q4_K_XL-00001-of-00002.gguf", ["mmproj-BF16.gguf", "mmproj-F16.gguf"], 0),
+        ("Qwen3-VL-8B.Q4_K_M.gguf", ["Qwen3-VL-8B.mmproj-f16.gguf", "mmproj-Qwen3-VL-4B-F16.gguf"], 0),
+        # These could be another model's.
+        ("Qwen3-VL-8B-Instruct-Q4_0.gguf", ["mmproj-Qwen3-VL-8B-Thinking-F16.gguf"], None),
+        ("gemma-3-4b-it-Q4_K_M.gguf", ["medgemma-4b-it-Q4_K_M.gguf", "mmproj-F16.gguf"], None),
+    ],
+)
+def test_which_mmproj_belongs_to_a_model(model, others, wanted):
+    assert mmproj_files.matching(model, [model, *others]) == (None if wanted is None else others[wanted])
+
+
+@pytest.mark.parametrize(("name", "suffix"), [("qwen3_vl", ".irpa"), ("gemma4 small", ".safetensors")])
+def test_a_parameter_file_keeps_the_tower_and_quantizing_leaves_it_alone(toys, tmp_path, name, suffix):
+    (folder, model), file = toys(name), tmp_path / f"toy{suffix}"
+    tank_export.convert(folder, file, target="cpu")
+    assert_equals_transformers(open_source(file), model, name)
+    tank_export.convert(file, small := tmp_path / f"small{suffix}", quant="int8", target="cpu")
+    before, after = open_source(file).tower, open_source(small).tower
+    assert (after.config, after.processor) == (before.config, before.processor)
+    assert all(torch.equal(after.tensors[key].load(), each.load()) for key, each in before.tensors.items())
+    tank_export.convert(file, small, text_only=True, target="cpu")
+    assert open_source(small).tower is None
+
+
+def test_the_maker_s_stacks_of_experts_in_qwen3_vl(toys, tmp_path):
+    folder, model = toys("qwen3_vl_moe")
+    tensors = load_file(shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / "model.safetensors")
+    stacks = {name: each for name, each in model.state_dict().items() if ".experts." in name}
+    save_file(
+        tensors | {name: each.transpose(1, 2).contiguous() for name, each in stacks.items()},
+        tmp_path / "model.safetensors",
+    )
+    assert_equals_transformers(open_source(tmp_path), model, "qwen3_vl_moe")
+
+
+def _edit_config(**changes):
+    def edit(folder):
+        config = json.loads((folder / "config.json").read_text())
+        config["vision_config"] |= changes
+        (folder / "config.json").write_text(json.dumps(config))
+
+    return edit
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda folder: (folder / "preprocessor_config.json").unlink(), "has no preprocessor_config.json"),
+        (_edit_config(hidden_act="quick_gelu"), "hidden_act is 'quick_gelu'"),
+        (_edit_config(depth=4), "lacks visual.blocks.3"),
+        (_edit_config(deepstack_visual_indexes=[0]), "which the model would not use"),
+        (_edit_config(intermediate_size=64), "ffn_up.bias is f32[80]"),
+        (_edit_config(patch_size=8), "patch_embd.weight is f32[48, 3, 4, 4]"),
+        (_edit_config(num_heads=0), "heads is 0"),
+    ],
+)
+def test_a_tower_that_cannot_be_read_leaves_the_text_model_and_says_why(toys, tmp_path, caplog, damage, said):
+    damage(shutil.copytree(toys("qwen3_vl")[0], tmp_path, dirs_exist_ok=True))
+    assert open_source(tmp_path).tower is None
+    assert "will read no pictures" in caplog.text and said in caplog.text

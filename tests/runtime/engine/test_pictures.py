@@ -1,0 +1,201 @@
+"""Pictures in the engine, on compiled toys: against transformers, and through every way of scheduling."""
+
+import copy
+import dataclasses
+import functools
+import os
+
+import numpy as np
+import pytest
+import torch
+
+import tank_runtime
+from support.family_toys import seeded_tokens
+from support.picture_toys import PICTURE_TOYS, picture_logits, prompt_with, seeded_pixels, write_picture_toy
+from tank_export.building.api import build_quickly
+from tank_runtime.engine import Request, encoding
+from tank_runtime.errors import DeviceError, RequestError
+from tank_runtime.media.picture import Picture
+
+#: One has RoPE on three axes and deep features, and the other attends both ways.
+QWEN, GEMMA = BOTH = "qwen3_vl", "gemma4"
+TEXT = [min(token, 300) for token in seeded_tokens(40)]
+
+
+@pytest.fixture(scope="module")
+def toys(tmp_path_factory):
+    @functools.cache
+    def toy(name):
+        model = write_picture_toy(folder := tmp_path_factory.mktemp("toy"), name)
+        return model, build_quickly(folder, folder / "bundle", target="cpu", dtype="f32", page_size=4)
+
+    return toy
+
+
+def request_for(name, *seeds, start=0, **settings):
+    """A few words, then each seed's picture with a few more."""
+    parts = [TEXT[start : start + 5]]
+    for i, seed in enumerate(seeds):
+        parts += [seeded_pixels(name, seed), TEXT[10 + 3 * i : 13 + 3 * i]]
+    prompt, pictures = prompt_with(name, *parts)
+    return Request(prompt, **{"max_tokens": 8, "ignore_eos": True} | settings, pictures=pictures)
+
+
+def run(engine, *requests):
+    engine.add(*(generations := [engine.prepare(request) for request in requests]))
+    engine.run_until(lambda: not engine.busy)
+    return generations
+
+
+def assert_as_transformers(reference, generation):
+    request, new = generation.request, generation.token_ids
+    logits = picture_logits(reference, [*request.prompt, *new[:-1]], request.pictures)[-len(new) :]
+    assert generation.error is None and len(new) == request.max_tokens and new == logits.argmax(1).tolist()
+    np.testing.assert_allclose(generation.logprobs, logits.log_softmax(1).amax(1), atol=1e-4)
+
+
+def mixed_requests(name):
+    pictures = [(0,), (1, 2), (), (3, 0), (2,)]
+    return [request_for(name, *seeds, start=i) for i, seeds in enumerate(pictures)]
+
+
+@pytest.mark.parametrize("name", PICTURE_TOYS if os.environ.get("TANK_EVERY_FAMILY") else BOTH)
+@pytest.mark.parametrize(("budget", "overlaps"), [(512, False), (7, False), (7, True)])
+def test_whole_or_in_pieces_beside_other_requests(toys, name, budget, overlaps):
+    reference, bundle = toys(name)
+    model = tank_runtime.load(bundle, 200)
+    model.engine.scheduler.prefill_budget, model._session.overlaps = budget, overlaps
+    for generation in run(model.engine, *mixed_requests(name)):
+        assert_as_transformers(reference, generation)
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("options", [{"devices": ["cpu", "cpu"]}, {"speculate": "ngram"}, {"speculate": None}])
+def test_in_stages_and_with_speculation(toys, name, options):
+    reference, bundle = toys(name)
+    # The last has the model draft for itself, without seeing the pictures.
+    engine = tank_runtime.load(bundle, 200, **{key: each or bundle for key, each in options.items()}).engine
+    engine.scheduler.prefill_budget, engine.speculation.draft_budget = 30, None
+    requests = [dataclasses.replace(each, max_tokens=40) for each in mixed_requests(name)]
+    for generation in run(engine, *requests):
+        assert_as_transformers(reference, generation)
+    assert "devices" in options or engine.speculation.counts.proposed
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("prefix_cache", [False, True])
+def test_a_picture_survives_preemption(toys, name, prefix_cache):
+    reference, bundle = toys(name)
+    engine = tank_runtime.load(bundle, 36, prefix_cache=prefix_cache).engine
+    for generation in run(engine, *(request_for(name, seed, max_tokens=60) for seed in (0, 1, 3))):
+        assert_as_transformers(reference, generation)
+    assert engine.scheduler.preemptions and (engine.encoder.encoded == 3) == prefix_cache
+
+
+@pytest.mark.parametrize("name", BOTH)
+def test_the_caches_go_by_a_picture_s_content(toys, name):
+    reference, bundle = toys(name)
+    engine, request = tank_runtime.load(bundle, 200).engine, request_for(name, 0)
+    (first,), (picture,) = run(engine, request), request.pictures
+
+    def after(pixels=picture.pixels, **changes):
+        """Returns how many of its tokens were cached, and how many pictures were encoded for it."""
+        before, pictures = engine.encoder.encoded, [Picture(pixels.copy(), picture.start)]
+        (generation,) = run(engine, dataclasses.replace(request, pictures=pictures, **changes))
+        assert_as_transformers(reference, generation)
+        return generation.cached_tokens, engine.encoder.encoded - before
+
+    next_turn = [*request.prompt, *first.token_ids, *TEXT[:4]]
+    assert after(prompt=next_turn) == (36, 0)
+    assert after(prompt=[7, *request.prompt[1:]]) == (0, 0)
+    # The last pixel's row is not in the page where the picture starts, but every row depends on it.
+    changed = picture.pixels.copy()
+    changed[-1, -1] = ~changed[-1, -1]
+    assert after(changed) == after(picture.pixels.reshape(56, 24, 3)) == (4, 1)
+    assert after(cache_salt=b"another user") == (0, 1)
+    assert run(engine, dataclasses.replace(request, pictures=()))[0].cached_tokens == 4
+
+
+def test_the_cache_of_features_has_a_limit(toys, monkeypatch):
+    monkeypatch.setattr(encoding, "CACHE_BYTES", 30 * 3 * 96 * 4)
+    engine = tank_runtime.load(toys(QWEN)[1], 200).engine
+    for start, seed in enumerate([0, 0, 1, 0]):
+        run(engine, request_for(QWEN, seed, start=start))
+    assert engine.encoder.encoded == 3
+
+
+def test_encoding_keeps_to_a_step_s_budget_while_others_decode(toys, monkeypatch):
+    model = tank_runtime.load(toys(QWEN)[1], 200)
+    engine, tower, calls = model.engine, model._session.tower, []
+    encode, engine.scheduler.prefill_budget = tower.encode, 8
+    monkeypatch.setattr(tower, "encode", lambda pixels, layers: calls.append(layers) or encode(pixels, layers))
+    assert 4 < model.manifest.model.tower.layer_cost(21) < 8
+    engine.add(stream := engine.prepare(Request(TEXT[:3], 100, ignore_eos=True)))
+    engine.add(seeing := engine.prepare(request_for(QWEN, 0, 3)))
+    while not seeing.logprobs:
+        tokens, layers = len(stream.tokens), sum(map(len, calls))
+        engine.step()
+        assert len(stream.tokens) == tokens + 1 and sum(map(len, calls)) <= layers + 1
+    assert calls == [range(i, i + 1) for i in range(3)] * 2
+
+
+def test_a_picture_that_is_aborted_or_does_not_fit_disturbs_nobody(toys, monkeypatch):
+    reference, bundle = toys(QWEN)
+    model = tank_runtime.load(bundle, 200)
+    engine, encode = model.engine, model._session.tower.encode
+    engine.scheduler.prefill_budget = 8
+    engine.add(aborted := engine.prepare(request_for(QWEN, 0)))
+    engine.step()
+    engine.abort(aborted)
+
+    def without_room(pixels, layers):
+        if pixels.shape[0] == 40:
+            raise DeviceError("No room.")
+        return encode(pixels, layers)
+
+    monkeypatch.setattr(model._session.tower, "encode", without_room)
+    large, other = run(engine, request_for(QWEN, 1), request_for(QWEN, 3))
+    assert aborted.finish_reason == "abort" and isinstance(large.error, DeviceError)
+    assert_as_transformers(reference, other)
+
+
+def test_scores_of_the_prompt_and_an_adapter(toys, tmp_path):
+    import peft
+
+    reference, bundle = toys(QWEN)
+    settings = peft.LoraConfig(r=2, target_modules=["o_proj", "up_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    (adapted := peft.get_peft_model(copy.deepcopy(reference), settings)).save_pretrained(tmp_path)
+    engine = tank_runtime.load(bundle, 200, {"toy": tmp_path}).engine
+    with_adapter, scored = run(engine, request_for(QWEN, 0, adapter=0), request_for(QWEN, 0, prompt_logprobs=0))
+    assert_as_transformers(adapted.eval(), with_adapter)
+    prompt, wanted = scored.request.prompt, picture_logits(reference, scored.request.prompt, scored.request.pictures)
+    wanted = wanted.log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
+    np.testing.assert_allclose(scored.prompt_logprobs, wanted, atol=1e-4)
+
+
+def test_a_step_of_text_has_nothing_of_pictures(toys, monkeypatch):
+    model, batches = tank_runtime.load(toys(QWEN)[1], 200), []
+    forward = model._session.forward
+    run(model.engine, request_for(QWEN, 0))
+    monkeypatch.setattr(model._session, "forward", lambda batch, *more: batches.append(batch) or forward(batch, *more))
+    run(model.engine, request_for(QWEN))
+    assert batches and not any(batch.pictures for batch in batches)
+
+
+def test_pictures_that_do_not_match_the_prompt_are_refused(toys, toy_bundle):
+    engine, request = tank_runtime.load(toys(GEMMA)[1], 200).engine, request_for(GEMMA, 0)
+    (picture,), prompt = request.pictures, list(request.prompt)
+    for changes, said in [
+        ({"pictures": [picture, picture]}, "Picture 2 needs 21 of the token"),
+        ({"prompt": prompt[:10] + prompt[11:]}, "Picture 1 needs 21 of the token"),
+        ({"prompt": [*prompt[:10], 5, *prompt[10:]]}, "no other tokens between"),
+        ({"prompt": prompt[:-3]}, "a token after its last picture"),
+        ({"pictures": [Picture(picture.pixels[1:], 5)]}, "multiples of 8"),
+        ({"pictures": [Picture(picture.pixels / 255, 5)]}, "uint8 pixels"),
+        ({"pictures": [Picture(np.tile(picture.pixels, (4, 4, 1)), 5)]}, "more than this model's 70 squares"),
+    ]:
+        with pytest.raises(RequestError, match=said):
+            engine.prepare(dataclasses.replace(request, **changes))
+    with pytest.raises(RequestError, match="reads no pictures"):
+        tank_runtime.load(toy_bundle()).engine.prepare(request)
