@@ -20,6 +20,7 @@ from transformers.models.qwen3_5 import configuration_qwen3_5, modeling_qwen3_5
 import tank_runtime
 from benchmarks.common.gpu_bundles import chosen_bundles
 from tank_runtime.bundle.manifest import Manifest
+from tank_runtime.bundle.tower import Piece
 from tank_runtime.device.seeded import seeded_weights
 from tank_runtime.device.tower import patches_of
 
@@ -99,7 +100,7 @@ def measure(bundle: Path) -> None:
     compiled = torch.compile(theirs)
     for pixels, values, grid, exact in cases:
         runs = {
-            "tank": lambda pixels=pixels: session.encode(pixels, range(tower.layers)),
+            "tank": lambda pixels=pixels: session.encode(pixels, Piece(range(tower.sublayers))),
             "eager": lambda given=(values, grid): theirs(*given).pooler_output,
             "torch.compile": lambda given=(values, grid): compiled(*given).pooler_output,
         }

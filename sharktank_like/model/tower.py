@@ -87,6 +87,7 @@ class TowerConfig(Layer):
         return PatchAttention(layer, *sizes, self.rope, self.head_dim**-0.5, biases=QKV + OUTPUT)
 
     def block(self, layer: int) -> Block:
+        """Returns two sublayers: attention, and then one that takes each patch alone."""
         mlp = PlainMlp(layer, self.hidden_size, self.intermediate_size, self.activation, GATE_UP + DOWN)
         return (
             LayerNormResidual(self.layer_norm(f"blk.{layer}.attn_norm"), self.attention(layer)),
@@ -215,12 +216,16 @@ class TowerModel(ModelContext):
         x = config.patch_embedding(self, _rowwise(pixels), values, residual=residual)
         return config.first_norm(self, x) if config.first_norm else x, rope
 
-    def block(self, x: Tensor, rope: Tensor, rows: Tensor, pages: Tensor, pool: Tensor, layer: int) -> Tensor:
+    def attend(
+        self, x: Tensor, rope: Tensor, rows: Tensor, pages: Tensor, pool: Tensor, layer: int
+    ) -> Tensor:
         step = Step(rows, pages, [pool], rope_tables={self.config.rope: rope})
-        for sublayer in self.config.block(layer):
-            x = sublayer(self, step, x)
+        x = self.config.block(layer)[0](self, step, x)
         pool.copy_(step.pools[0])
         return x
+
+    def mlp(self, x: Tensor, layer: int) -> Tensor:
+        return self.config.block(layer)[1](self, _rowwise(x), x)
 
     def norm(self, x: Tensor) -> Tensor:
         return self.config.last_norm(self, x) if self.config.last_norm else x

@@ -50,8 +50,10 @@ def describe_tower(checkpoint: Checkpoint) -> described.Tower | None:
     attention, use = config.attention(0), config.use
     tables = {*text.embedding_tables, text.lm_head_name}
     row_weights = text.parameter_counts()[1] - sum(math.prod(text.matrices()[name]) for name in tables)
-    layers = (layer for sublayer in config.block(0) for layer in sublayer.each(Layer))
-    patch_weights = sum(math.prod(shape) for layer in layers for shape in layer.weights().values())
+    attention_weights, mlp_weights = (
+        sum(math.prod(shape) for layer in sublayer.each(Layer) for shape in layer.weights().values())
+        for sublayer in config.block(0)
+    )
     return described.Tower(
         kind=config.architecture,
         token_id=config.token_id,
@@ -69,7 +71,8 @@ def describe_tower(checkpoint: Checkpoint) -> described.Tower | None:
         rope_width=2 * len(config.rope.frequencies),
         kv_width=2 * attention.kv_heads * attention.head_dim,
         page_size=TowerModel.PAGE_SIZE,
-        patch_cost=patch_weights / row_weights,
+        attention_cost=attention_weights / row_weights,
+        mlp_cost=mlp_weights / row_weights,
         pair_cost=2 * attention.heads * attention.head_dim / row_weights,
     )
 

@@ -141,7 +141,7 @@ def drafter_program(model: Transformer) -> Program:
 
 
 def tower_program(model: TowerModel) -> Program:
-    """Each block is an entry point of its own, so that the runtime can stop after any."""
+    """Each sublayer is an entry point of its own, so that the runtime can stop after any."""
     config, dtype = model.config, model.numerics.dtype
     x, pixels = (
         TensorType((ROWS, config.hidden_size), dtype),
@@ -153,8 +153,9 @@ def tower_program(model: TowerModel) -> Program:
     rope = TensorType((ROWS, 2 * len(config.rope.frequencies)), "f32")
     types = {"x": x, "rope": rope, "rows": ROW_TABLE, "pages": PAGE_LIST, "pool": pool}
     for layer in range(config.layers):
-        block = functools.partial(TowerModel.block, layer=layer)
-        entries[f"block{layer}"] = Function(block, types, reads_weights=True, updates=["pool"])
+        attend, mlp = (functools.partial(each, layer=layer) for each in (TowerModel.attend, TowerModel.mlp))
+        entries[f"sublayer{2 * layer}"] = Function(attend, types, reads_weights=True, updates=["pool"])
+        entries[f"sublayer{2 * layer + 1}"] = Function(mlp, {"x": x}, reads_weights=True)
     if config.last_norm:
         entries["norm"] = Function(TowerModel.norm, {"x": x}, reads_weights=True)
     merged = {f"merged{i}": TensorType((ROWS, config.merged_size), dtype) for i in range(config.use.levels)}

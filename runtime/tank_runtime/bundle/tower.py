@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -37,15 +37,25 @@ class Tower:
     rope_width: int = 0
     kv_width: int = 0
     page_size: int = 256
-    #: The work of one block for a patch and for a pair of patches, in rows of the language model.
-    patch_cost: float = 1.0
+    #: The work of a block, in rows of the language model: for a patch in each sublayer, and for two patches.
+    attention_cost: float = 1.0
+    mlp_cost: float = 1.0
     pair_cost: float = 0.0
 
     @property
     def token_side(self) -> int:
         return self.patch_size * self.merge
 
-    def layer_cost(self, tokens: int) -> float:
-        """The work of one layer on a picture of so many tokens, in rows of the language model."""
-        patches = tokens * self.merge**2
-        return patches * (self.patch_cost + patches * self.pair_cost)
+    @property
+    def sublayers(self) -> int:
+        """Each block has two entry points: attention, and then an MLP."""
+        return 2 * self.layers
+
+
+class Piece(NamedTuple):
+    """Some of the tower's work on a picture: whole sublayers, or a slice of the patches in one."""
+
+    sublayers: range
+    patches: range | None = None
+    #: Attention takes all slices twice. The first time, it only stores their keys and values.
+    only_keys: bool = False

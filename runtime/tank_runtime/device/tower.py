@@ -1,4 +1,4 @@
-"""A model's tower on a device. It encodes one picture at a time, a few layers a call if need be."""
+"""A model's tower on a device. It encodes one picture at a time, in pieces if need be."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..bundle import sizing
 from ..bundle.file_names import TOWER_PREFIX, TOWER_VMFB
 from ..bundle.manifest import ITEM_BYTES, Manifest
-from ..bundle.tower import Tower
+from ..bundle.tower import Piece, Tower
 from .batch import EXTENT, POSITION, ROW_FIELDS
 from .program import Program
 from .steps import Arrays, Call, Plan, RecordedSteps, Shapes
@@ -60,56 +60,69 @@ class TowerSession:
             self._program.reflection("norm") is not None,
         )
 
-    def encode(self, pixels: NDArray[np.uint8], layers: range) -> NDArray[np.int32] | None:
-        """Runs some layers on a picture whose earlier layers were the latest to run, and waits for them.
+    def encode(self, pixels: NDArray[np.uint8], piece: Piece) -> NDArray[np.int32] | None:
+        """Runs a piece of the picture whose earlier pieces were the latest to run, and waits for it.
 
         After the last it returns a row for each token: its features of every level, as words of four bytes.
         """
         tower = self._tower
         tokens = pixels.shape[0] * pixels.shape[1] // tower.token_side**2
         patches, padded = tokens * tower.merge**2, self._steps.padded(tokens)
-        rows = np.zeros((patches, ROW_FIELDS), np.int32)
-        rows[:, POSITION], rows[:, EXTENT] = np.arange(patches), patches
+        own = piece.patches or range(patches)
+        rows = np.zeros((len(own), ROW_FIELDS), np.int32)
+        rows[:, POSITION], rows[:, EXTENT] = np.arange(own.start, own.stop), 1 if piece.only_keys else patches
         given: Arrays = {"rows": rows, "pages": np.arange(1, 1 + self._pages(padded), dtype=np.int32)}
-        if layers.start == 0:
+        if embeds := piece.sublayers.start == own.start == 0 and (piece.only_keys or not piece.patches):
             patch_bytes, given["coordinates"] = patches_of(tower, pixels)
             given["pixels"] = patch_bytes.view(np.int32)
-        plan = functools.partial(self._plan, padded, layers)
+        key = padded, piece, embeds, (piece.sublayers.stop, own.stop) == (tower.sublayers, patches)
         with self._lock:
-            collect = self._steps.submit(self, ("encode", padded, layers), plan, given)
+            collect = self._steps.submit(self, ("encode", *key), functools.partial(self._plan, *key), given)
         levels = [features[:tokens] for features in collect(_POLL_SECONDS).values()]
-        return np.concatenate(levels, 1) if levels else None
+        return np.concatenate(levels, 1) if len(levels) > 1 else levels[0].copy() if levels else None
 
     def _pages(self, tokens: int) -> int:
         return -(-tokens * self._tower.merge**2 // self._tower.page_size)
 
-    def _plan(self, tokens: int, layers: range) -> Plan:
+    def _words(self, elements: int) -> int:
+        return -(-elements * self._item_bytes // 4)
+
+    def _plan(self, tokens: int, piece: Piece, embeds: bool, projects: bool) -> Plan:
         """Every piece names all streams, so that no buffer grows, and loses one, between two pieces."""
         tower, call = self._tower, functools.partial(Call, self._program)
-        patches, pages = tokens * tower.merge**2, self._pages(tokens)
+        patches, pages, taps = tokens * tower.merge**2, self._pages(tokens), [2 * i + 2 for i in tower.taps]
+        # The stream that enters each sublayer, and the one that leaves the last. Two buffers take turns.
+        streams = [f"tap.{i}" if i in taps else f"stream.{i % 2}" for i in range(tower.sublayers + 1)]
+        shapes: Shapes = dict.fromkeys(streams, (patches, self._words(tower.width)))
+        shapes |= {"rope": (patches, tower.rope_width), "pages": (pages,)}
+        shapes["rows"] = (len(piece.patches or range(patches)), ROW_FIELDS)
+        plan = Plan([], shapes | {"pool": (1 + pages, self._words(tower.page_size * tower.kv_width))})
 
-        def words(rows: int, elements: int) -> tuple[int, int]:
-            return rows, -(-elements * self._item_bytes // 4)
+        def sliced(name: str) -> str:
+            if not piece.patches:
+                return name
+            width = shapes[name][1]
+            plan.inside[f"{name}.slice"] = name, piece.patches.start * width
+            plan.shapes[f"{name}.slice"] = len(piece.patches), width
+            return f"{name}.slice"
 
-        # The stream that enters each layer, and the one that leaves the last. Two buffers take turns.
-        streams = [f"tap.{i}" if i - 1 in tower.taps else f"stream.{i % 2}" for i in range(tower.layers + 1)]
-        shapes: Shapes = dict.fromkeys((*streams, "normed"), words(patches, tower.width))
-        shapes |= {"rope": (patches, tower.rope_width), "rows": (patches, ROW_FIELDS), "pages": (pages,)}
-        plan = Plan([], shapes | {"pool": words(1 + pages, tower.page_size * tower.kv_width)})
-        if layers.start == 0:
+        if embeds:
             plan.shapes |= {"pixels": (patches, 3 * tower.patch_size**2 // 4), "coordinates": (patches, 4)}
             plan.calls.append(call("embed", ["pixels", "coordinates"], [streams[0], "rope"]))
-        for i in layers:
-            plan.calls.append(
-                call(f"block{i}", [streams[i], "rope", "rows", "pages", "pool"], [streams[i + 1]])
-            )
-        if layers.stop == tower.layers:
+        for i in piece.sublayers:
+            more = [] if i % 2 else [sliced("rope"), "rows", "pages", "pool"]
+            plan.calls.append(call(f"sublayer{i}", [sliced(streams[i]), *more], [sliced(streams[i + 1])]))
+        if projects:
             if self._has_norm:
-                plan.calls.append(call("norm", [streams[-1]], ["normed"]))
-            sources = ["normed" if self._has_norm else streams[-1], *(streams[i + 1] for i in tower.taps)]
-            for level, source in enumerate(sources):
-                plan.inside[f"merged.{level}"], plan.wanted[f"features.{level}"] = (source, 0), np.int32
-                plan.shapes[f"merged.{level}"] = words(tokens, tower.merge**2 * tower.width)
-                plan.shapes[f"features.{level}"] = words(tokens, self._output)
-            plan.calls.append(call("project", list(plan.inside), list(plan.wanted)))
+                plan.calls.append(call("norm", [streams[-1]], [streams[-2]]))
+            self._add_projection(plan, tokens, [streams[-1 - self._has_norm], *(streams[i] for i in taps)])
         return plan
+
+    def _add_projection(self, plan: Plan, tokens: int, sources: list[str]) -> None:
+        """Reads each source with a token's patches as one row."""
+        merged = [f"merged.{level}" for level in range(len(sources))]
+        plan.inside |= {name: (source, 0) for name, source in zip(merged, sources, strict=True)}
+        plan.wanted |= {f"features.{level}": np.int32 for level in range(len(sources))}
+        plan.shapes |= dict.fromkeys(merged, (tokens, self._words(self._tower.merge**2 * self._tower.width)))
+        plan.shapes |= dict.fromkeys(plan.wanted, (tokens, self._words(self._output)))
+        plan.calls.append(Call(self._program, "project", merged, list(plan.wanted)))

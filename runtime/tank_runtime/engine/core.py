@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import DeviceError, NumericError, RequestError, StageLostError
 from ..text.detokenizer import Detokenizer
-from .encoding import CACHE_BYTES, PictureEncoder
+from .encoding import PictureEncoder
 from .generation import FinishReason, Generation
 from .limits import Limits
 from .masks import LateMasks
@@ -94,8 +94,9 @@ class Engine:
         self.generated_tokens = 0
         self.encoder: PictureEncoder | None = None
         if session.model.tower and session.tower:
-            kept = CACHE_BYTES if prefix_cache else 0
-            self.encoder = PictureEncoder(session.tower, session.model.tower, session.feature_words, kept)
+            self.encoder = PictureEncoder(
+                session.tower, session.model.tower, session.feature_words, prefix_cache
+            )
         self._added: deque[Generation] = deque()
         self._aborted: deque[Generation] = deque()
         self._turn, self._stepping = threading.Condition(), False

@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..bundle.tower import Tower
+from ..bundle.tower import Piece, Tower
 from ..device.batch import EXTENT, FEATURE, FIRST_AXIS, PLACE_FIELDS, POSITION, PictureRows
 from ..errors import DeviceError
 from .generation import Fail, Generation
 from .packing import Packed
 from .state.pictures import Span
+from .tower_pieces import Progress
 
 if TYPE_CHECKING:
     from ..device.tower import TowerSession
@@ -32,18 +32,17 @@ Features = NDArray[np.int32]
 _Key = tuple[bytes, bytes]
 
 
-@dataclass
-class _Job:
+class _Job(NamedTuple):
     """The picture that the tower is part of the way through."""
 
     owner: Generation
     span: Span
-    next_layer: int = 0
+    progress: Progress
 
 
 class PictureEncoder:
-    def __init__(self, session: TowerSession, tower: Tower, feature_words: int, cache_bytes: int) -> None:
-        self._session, self._tower, self._cache_bytes = session, tower, cache_bytes
+    def __init__(self, session: TowerSession, tower: Tower, feature_words: int, caches: bool) -> None:
+        self._session, self._tower, self._cache_bytes = session, tower, CACHE_BYTES if caches else 0
         self._no_features = np.zeros((1, feature_words), np.int32)
         self._cache, self._cached_bytes = OrderedDict[_Key, Features](), 0
         #: How many pictures have passed through the tower.
@@ -61,11 +60,11 @@ class PictureEncoder:
         if self._job and self._job.owner is generation:
             self._job = None
 
-    def fit(self, generation: Generation, count: int, budget: int) -> tuple[int, int]:
+    def fit(self, generation: Generation, count: int, budget: int, whole_budget: int) -> tuple[int, int]:
         """Works on the pictures of its next `count` rows. Returns how many can run now, and what it spent.
 
-        It runs at least one layer, and a picture whose rows see each other is never divided. Either may
-        exceed the `budget`, which is in rows of the language model.
+        The step has `budget` rows left of `whole_budget`. At least one piece runs, and a picture whose rows
+        see each other is never divided, so either may exceed that.
         """
         assert generation.pictures
         start, spent, held = generation.computed, 0, self._held.setdefault(generation, {})
@@ -78,15 +77,13 @@ class PictureEncoder:
                     self._cache.move_to_end(key)
                     held[span.start] = self._cache[key]
                     continue
-                job = self._job = self._job or _Job(generation, span)
-                each = self._tower.layer_cost(len(job.span.positions))
-                layers = min(
-                    self._tower.layers - job.next_layer, max(int((budget - spent) / each), not spent)
-                )
-                if layers < 1 or generation in self._failed:
+                self._job = self._job or _Job(generation, span, Progress(self._tower, len(span.positions)))
+                if not (taken := self._job.progress.take(budget - spent, whole_budget, not spent)):
                     return 0, spent
-                self._advance(job, layers)
-                spent += math.ceil(layers * each)
+                self._advance(self._job, taken[0])
+                spent += math.ceil(taken[1])
+                if generation in self._failed:
+                    return 0, spent
         # What is left of this step would make a short chunk, and those are slow.
         return 0 if spent and spent + count > budget else count, spent
 
@@ -121,10 +118,9 @@ class PictureEncoder:
             if self._tower.two_way:
                 batch.rows[:, EXTENT] = extents
 
-    def _advance(self, job: _Job, layers: int) -> None:
-        first, job.next_layer = job.next_layer, job.next_layer + layers
+    def _advance(self, job: _Job, piece: Piece) -> None:
         try:
-            features = self._session.encode(job.span.picture.pixels, range(first, job.next_layer))
+            features = self._session.encode(job.span.picture.pixels, piece)
         except DeviceError as error:
             self._job, self._failed[job.owner] = None, error
             return

@@ -49,9 +49,9 @@ class Scheduler(Generic[S]):
         self.prefill_budget = step_tokens
         #: Whether that budget held anything back from the latest step.
         self.hit_prefill_budget = False
-        #: Takes a prompt with pictures, the rows that it could have, and the budget. It encodes what it can,
-        #: and returns the rows that are ready and the budget that it used.
-        self.fit_pictures: Callable[[S, int, int], tuple[int, int]] = lambda prompt, rows, budget: (rows, 0)
+        #: Takes a prompt with pictures, the rows that it could have, what is left of the budget and all of
+        #: that. It encodes what it can, and returns the rows that are ready and the budget that it used.
+        self.fit_pictures: Callable[[S, int, int, int], tuple[int, int]] = lambda prompt, rows, *_: (rows, 0)
         self._arrivals = itertools.count()
         #: The number of running sequences beyond the first of each group.
         self._extras = 0
@@ -165,7 +165,9 @@ class Scheduler(Generic[S]):
             count = min(missing, budget, self.state.max_chunk)
             if prompt.wants_logits and missing > 1 and not (count := min(count, logits_budget)):
                 break
-            count, spent = self.fit_pictures(prompt, count, budget) if prompt.pictures else (count, 0)
+            spent = 0
+            if prompt.pictures:
+                count, spent = self.fit_pictures(prompt, count, budget, self.prefill_budget)
             if missing == 1:
                 schedule.decodes.append(prompt)
             elif count:

@@ -52,7 +52,8 @@ def eager_features(tower, described, pixels):
     rows = torch.tensor([(0, i, 0, -1, len(x)) for i in range(len(x))], dtype=torch.int32)
     pool, streams = torch.zeros(2, *model.layout.page_elements(model.PAGE_SIZE)), [x]
     for layer in range(config.layers):
-        streams.append(model.block(streams[-1], rope, rows, torch.ones(1, dtype=torch.int32), pool, layer))
+        attended = model.attend(streams[-1], rope, rows, torch.ones(1, dtype=torch.int32), pool, layer)
+        streams.append(model.mlp(attended, layer))
     sources = model.norm(streams[-1]), *(streams[tap + 1] for tap in config.taps)
     return torch.cat(model.project(*(each.view(-1, config.merged_size) for each in sources)), 1)
 
@@ -104,7 +105,17 @@ def converted(toys, tmp_path_factory):
     """Each toy's two files as llama.cpp's converter writes them, in a folder of their own."""
     files = {name: tmp_path_factory.mktemp("gguf") / "toy-F32.gguf" for name in IN_GGUF}
     jobs = [(toys(name)[0], file) for name, file in files.items()]
+    # The converter knows SigLIP's tensors only by the longer names that Google's checkpoints have.
+    published = (
+        shutil.copytree(toys("gemma3")[0], files["gemma3"].with_name("published")) / "model.safetensors"
+    )
+    tensors = load_file(published)
+    save_file(
+        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in tensors.items()}, published
+    )
+    jobs[IN_GGUF.index("gemma3")] = published.parent, files["gemma3"]
     towers = [(folder, file.with_name("mmproj-toy-F32.gguf"), "--mmproj") for folder, file in jobs]
+    jobs[IN_GGUF.index("qwen3_5")] += ("--no-mtp",)
     llama_cpp_converter.convert(jobs + towers)
     return files
 
@@ -112,6 +123,12 @@ def converted(toys, tmp_path_factory):
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_llama_cpp_s_files_equal_transformers(toys, converted, name):
     assert_equals_transformers(open_source(converted[name]), toys(name)[1], name)
+
+
+def test_gemma_3_under_the_names_that_google_published(toys, converted):
+    assert_equals_transformers(
+        open_source(converted["gemma3"].with_name("published")), toys("gemma3")[1], "gemma3"
+    )
 
 
 def test_an_mmproj_with_the_swapped_names_of_early_converters(toys, converted, tmp_path):

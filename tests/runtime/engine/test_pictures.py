@@ -70,7 +70,9 @@ def test_whole_or_in_pieces_beside_other_requests(toys, name, budget, overlaps):
 
 
 @pytest.mark.parametrize("name", BOTH)
-@pytest.mark.parametrize("options", [{"devices": ["cpu", "cpu"]}, {"speculate": "ngram"}, {"speculate": None}])
+@pytest.mark.parametrize(
+    "options", [{"devices": ["cpu", "cpu"]}, {"speculate": "ngram"}, {"speculate": None}]
+)
 def test_in_stages_and_with_speculation(toys, name, options):
     reference, bundle = toys(name)
     # The last has the model draft for itself, without seeing the pictures.
@@ -124,34 +126,46 @@ def test_the_cache_of_features_has_a_limit(toys, monkeypatch):
     assert engine.encoder.encoded == 3
 
 
-def test_encoding_keeps_to_a_step_s_budget_while_others_decode(toys, monkeypatch):
-    model = tank_runtime.load(toys(QWEN)[1], 200)
-    engine, tower, calls = model.engine, model._session.tower, []
-    encode, engine.scheduler.prefill_budget = tower.encode, 8
-    monkeypatch.setattr(tower, "encode", lambda pixels, layers: calls.append(layers) or encode(pixels, layers))
-    assert 4 < model.manifest.model.tower.layer_cost(21) < 8
-    engine.add(stream := engine.prepare(Request(TEXT[:3], 100, ignore_eos=True)))
-    engine.add(seeing := engine.prepare(request_for(QWEN, 0, 3)))
-    while not seeing.logprobs:
-        tokens, layers = len(stream.tokens), sum(map(len, calls))
+@pytest.mark.parametrize(("budget", "is_sliced"), [(150, False), (30, True)])
+def test_encoding_keeps_to_a_step_s_budget_while_others_decode(toys, monkeypatch, budget, is_sliced):
+    reference, bundle = toys(QWEN)
+    model, pieces = tank_runtime.load(bundle, 200), []
+    engine, tower, encode = model.engine, model.manifest.model.tower, model._session.tower.encode
+    monkeypatch.setattr(
+        model._session.tower, "encode", lambda *given: pieces.append(given[1]) or encode(*given)
+    )
+    pixels = np.random.default_rng(0).integers(0, 256, (96, 88, 3), np.uint8)
+    prompt, pictures = prompt_with(QWEN, TEXT[:5], pixels, TEXT[5:8])
+    engine.scheduler.prefill_budget, patches = budget, 24 * 22
+    engine.add(stream := engine.prepare(Request(TEXT[:3], 200, ignore_eos=True)))
+    engine.add(seeing := engine.prepare(Request(prompt, 4, ignore_eos=True, pictures=pictures)))
+
+    def cost(piece):
+        attention = tower.attention_cost + tower.pair_cost * patches * (not piece.only_keys)
+        each = sum(tower.mlp_cost if i % 2 else attention for i in piece.sublayers)
+        return each * len(piece.patches or range(patches))
+
+    while not seeing.finish_reason:
+        tokens, done = len(stream.tokens), len(pieces)
         engine.step()
-        assert len(stream.tokens) == tokens + 1 and sum(map(len, calls)) <= layers + 1
-    assert calls == [range(i, i + 1) for i in range(3)] * 2
+        assert len(stream.tokens) == tokens + 1 and sum(map(cost, pieces[done:])) <= budget
+    assert len(pieces) > 1 and any(piece.patches for piece in pieces) == is_sliced
+    assert_as_transformers(reference, seeing)
 
 
 def test_a_picture_that_is_aborted_or_does_not_fit_disturbs_nobody(toys, monkeypatch):
     reference, bundle = toys(QWEN)
     model = tank_runtime.load(bundle, 200)
     engine, encode = model.engine, model._session.tower.encode
-    engine.scheduler.prefill_budget = 8
+    engine.scheduler.prefill_budget = 4
     engine.add(aborted := engine.prepare(request_for(QWEN, 0)))
     engine.step()
     engine.abort(aborted)
 
-    def without_room(pixels, layers):
+    def without_room(pixels, piece):
         if pixels.shape[0] == 40:
             raise DeviceError("No room.")
-        return encode(pixels, layers)
+        return encode(pixels, piece)
 
     monkeypatch.setattr(model._session.tower, "encode", without_room)
     large, other = run(engine, request_for(QWEN, 1), request_for(QWEN, 3))
@@ -167,9 +181,14 @@ def test_scores_of_the_prompt_and_an_adapter(toys, tmp_path):
     torch.manual_seed(0)
     (adapted := peft.get_peft_model(copy.deepcopy(reference), settings)).save_pretrained(tmp_path)
     engine = tank_runtime.load(bundle, 200, {"toy": tmp_path}).engine
-    with_adapter, scored = run(engine, request_for(QWEN, 0, adapter=0), request_for(QWEN, 0, prompt_logprobs=0))
+    with_adapter, scored = run(
+        engine, request_for(QWEN, 0, adapter=0), request_for(QWEN, 0, prompt_logprobs=0)
+    )
     assert_as_transformers(adapted.eval(), with_adapter)
-    prompt, wanted = scored.request.prompt, picture_logits(reference, scored.request.prompt, scored.request.pictures)
+    prompt, wanted = (
+        scored.request.prompt,
+        picture_logits(reference, scored.request.prompt, scored.request.pictures),
+    )
     wanted = wanted.log_softmax(1)[range(len(prompt) - 1), prompt[1:]]
     np.testing.assert_allclose(scored.prompt_logprobs, wanted, atol=1e-4)
 
@@ -178,7 +197,9 @@ def test_a_step_of_text_has_nothing_of_pictures(toys, monkeypatch):
     model, batches = tank_runtime.load(toys(QWEN)[1], 200), []
     forward = model._session.forward
     run(model.engine, request_for(QWEN, 0))
-    monkeypatch.setattr(model._session, "forward", lambda batch, *more: batches.append(batch) or forward(batch, *more))
+    monkeypatch.setattr(
+        model._session, "forward", lambda batch, *more: batches.append(batch) or forward(batch, *more)
+    )
     run(model.engine, request_for(QWEN))
     assert batches and not any(batch.pictures for batch in batches)
 
