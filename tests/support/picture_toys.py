@@ -21,6 +21,7 @@ _QWEN |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
 _QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [8, 5, 3]}}
 _GEMMA_4 = _VIT | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _GEMMA_4 |= {"position_embedding_size": 144, "pooling_kernel_size": 2}
+_PIXTRAL = {"head_dim": 24, "image_size": 64, "num_hidden_layers": 3}
 _LLAMA = {"pad_token_id": 0, "architectures": ["VLlama3ForCausalLM"]}
 #: A GGUF file can say neither another scale nor another order of windowed layers.
 _GEMMA_3_TEXT = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "intermediate_size": 32}
@@ -45,7 +46,7 @@ PICTURE_TOYS = {
         _GEMMA_4 | {"standardize": True},
         {},
     ),
-    "mistral3": ("mistral3", "ministral3", {}, _SIGLIP | {"head_dim": 24, "image_size": 64}, {}),
+    "mistral3": ("mistral3", "ministral3", {}, _SIGLIP | _PIXTRAL, {}),
 }
 
 
