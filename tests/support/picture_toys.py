@@ -26,7 +26,10 @@ _LLAMA = {"pad_token_id": 0, "architectures": ["VLlama3ForCausalLM"]}
 #: A GGUF file can say neither another scale nor another order of windowed layers.
 _GEMMA_3_TEXT = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "intermediate_size": 32}
 _GEMMA_3_TEXT["layer_types"] = ["sliding_attention"] * 5 + ["full_attention"]
-_GEMMA_4_TEXT = {"enable_moe_block": False, "final_logit_softcapping": None, "pad_token_id": 0}
+_GEMMA_4_TEXT = {"enable_moe_block": False, "pad_token_id": 0}
+_GEMMA_4_TEXT |= dict.fromkeys(
+    ("num_experts", "top_k_experts", "moe_intermediate_size", "final_logit_softcapping")
+)
 #: Each toy's `model_type`, its text model with changes, its tower, and the wrapper's own settings.
 PICTURE_TOYS = {
     "idefics3": ("idefics3", "llama", _LLAMA, _SIGLIP, {"scale_factor": 2}),
