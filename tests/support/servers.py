@@ -87,8 +87,8 @@ def wait_for(condition, seconds=60):
 
 
 @contextlib.contextmanager
-def serving(bundle, *options, key=KEY, **popen):
-    command = [sys.executable, "-m", "tank_runtime", "serve", bundle, "--port", 0, "--json", "--threads", 1]
+def serving(bundle, *options, key=KEY, program=("-m", "tank_runtime"), **popen):
+    command = [sys.executable, *program, "serve", bundle, "--port", 0, "--json", "--threads", 1]
     command += [*(["--api-key", key] if key else []), "--served-model-name", "toy", *options]
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **popen) as process:
         try:

@@ -36,14 +36,16 @@ def scratch_folder(prefix: str = "tank-", parent: Path | None = None) -> Iterato
     """Yields a new folder, by default among the system's temporary files."""
     folder, cleaner = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute(), None
     try:
-        cleaner = subprocess.Popen(
-            ["/bin/sh", "-c", _CLEAN_UP, "tank-clean-up", folder],
-            env={"PATH": os.defpath},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        # Windows has no such shell, so there a process that is killed leaves the folder behind.
+        if os.name == "posix":
+            cleaner = subprocess.Popen(
+                ["/bin/sh", "-c", _CLEAN_UP, "tank-clean-up", folder],
+                env={"PATH": os.defpath},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         yield folder
     finally:
         if not (folder / PRECIOUS).exists():

@@ -5,9 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-import os
 import threading
-import time
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -112,8 +110,7 @@ class Device:
         while arrived and self._timeline.query() < number:
             if arrived():
                 break
-            # Either call lets other Python threads run.
-            time.sleep(poll_seconds) if poll_seconds else os.sched_yield()
+            hardware.pause(poll_seconds)
         else:
             self._timeline.wait(number)
         for guard in self.guards:

@@ -10,9 +10,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -26,6 +24,7 @@ from ..bundle import sizing
 from ..bundle.manifest import Manifest
 from ..errors import StageLostError
 from ..machine.driver import Driver
+from ..machine.hardware import pause
 from .batch import TOKEN, Batch, Constraints, Sampling, Scoring
 from .session import PendingStep
 from .stage import Assignment, Stage
@@ -235,7 +234,7 @@ class Pipeline(Stage):
                     return
                 pending = [each for _, each in self._running.values()] + ([own] if own else [])
             if any(isinstance(each, Polled) for each in pending) or not pending:
-                time.sleep(poll_seconds) if poll_seconds else os.sched_yield()
+                pause(poll_seconds)
             else:
                 concurrent.futures.wait(pending, _NAP_SECONDS, "FIRST_COMPLETED")  # type: ignore[arg-type]
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import platform
+import time
 from collections.abc import Collection
 from pathlib import Path
 
@@ -47,3 +48,11 @@ def cpu_lacks(architecture: str, features: Collection[str]) -> str | None:
 def cpu_count() -> int:
     """The cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def pause(seconds: float) -> None:
+    """Lets other threads run. A sleep of no time takes 50 microseconds on Linux, and a yield does not."""
+    if seconds or not hasattr(os, "sched_yield"):
+        time.sleep(seconds)
+    else:
+        os.sched_yield()

@@ -189,10 +189,10 @@ def test_a_worker_gives_the_plan_that_a_thread_would(toy, split):
 
 
 def test_a_worker_is_used_again_unless_it_was_left_in_the_middle_of_a_move(toy, monkeypatch):
-    monkeypatch.setattr(workers, "_IDLE_SECONDS", 60)
+    monkeypatch.setattr(workers.Starter, "idle_seconds", 60)
     tokenizer, forks = load_tokenizer(toy.folder), []
     pool = workers.Workers(Facts(tokenizer, ["toy"], 256, 320, (2,)), 1)
-    monkeypatch.setattr(pool, "_fork", lambda fork=pool._fork: forks.append(1) or fork())
+    monkeypatch.setattr(pool, "_start", lambda fork=pool._start: forks.append(1) or fork())
 
     async def story():
         for number, wait, count in [(12, True, 1), (34, False, 1), (56, True, 2)]:

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
-import socket
-import subprocess
 import sys
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
@@ -16,17 +13,18 @@ from ...machine.hardware import cpu_count
 from ..errors import ApiError
 from ..requests.fields import log_ignored
 from ..requests.planning import Facts, Plan
+from .forking import Forker
 from .limiter import Limiter
-from .process import MEMORY_BYTES, Decoding, Task, Tiles, message
+from .process import MEMORY_BYTES, Decoding, Task, Tiles
 from .remote import RemoteGrammar, RemoteWorker, WorkerLost
+from .spawning import Spawner
 
+Starter = Forker if sys.platform == "linux" else Spawner
 #: A request that needs more CPU time than the first starts again, in a queue where it holds up no quick one.
 _QUICK_SECONDS, _SLOW_SECONDS, _SLOW_SECONDS_PER_MIB = 0.25, 5, 2
 _DECODING_SECONDS = 20
-#: Threads do not survive a fork.
-_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-#: A fork costs many times what a usual plan does, so a few workers that have finished wait for another task.
-_MOST_IDLE, _IDLE_SECONDS = 16, 1
+#: A few workers that have finished wait for another task.
+_MOST_IDLE = 16
 #: A worker that has seen tools waits longer, because an agent's next turn can use what it has prepared.
 _AGENT_IDLE_SECONDS = 600
 
@@ -41,26 +39,16 @@ class Workers:
     """No process is started until a request needs one."""
 
     def __init__(self, facts: Facts, max_batch: int) -> None:
-        self._facts = facts
+        self._starter = Starter(facts)
         self._quick, self._slow = Limiter(max(2, cpu_count() // 2)), Limiter(max(1, cpu_count() // 4))
         self._decoding = Limiter(max(2, cpu_count() // 2))
         self._alive = Limiter(max_batch + 16)
-        self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._starting: asyncio.Future[None] | None = None
         self._idle: dict[RemoteWorker, _Idle] = {}
 
     def close(self) -> None:
         while self._idle:
             self._idle.popitem()[0].close()
-        self._end_parent()
-
-    def _end_parent(self) -> None:
-        if self._parent:
-            process, control = self._parent
-            control.close()
-            process.kill()
-            process.wait()
-            self._parent = None
+        self._starter.close()
 
     @contextlib.asynccontextmanager
     async def plan(
@@ -73,7 +61,7 @@ class Workers:
                 async with queue.turn(len(raw)):
                     await stack.enter_async_context(self._alive.turn())
                     idle = self._take_idle(credential) if queue is self._quick else None
-                    worker = idle or await self._fork()
+                    worker = idle or await self._start()
                     stack.callback(self._close_unless_idle, worker)
                     try:
                         answer = await worker.ask(Task(route, raw, seconds, fetched or {}))
@@ -90,7 +78,7 @@ class Workers:
                 assert not isinstance(plan, list)
                 grammar = RemoteGrammar(worker, answer.mask) if answer.mask else None
                 has_tools = isinstance(plan, Plan) and plan.param == "tools"
-                wait = _AGENT_IDLE_SECONDS if has_tools else _IDLE_SECONDS
+                wait = _AGENT_IDLE_SECONDS if has_tools else self._starter.idle_seconds
                 stack.callback(self._keep_idle, worker, grammar, credential, wait)
                 if grammar is None:
                     await stack.aclose()
@@ -106,7 +94,7 @@ class Workers:
     async def decode(self, file: bytes) -> Tiles:
         """Each picture has a process of its own, so a damaged one can harm nothing else."""
         async with self._decoding.turn(len(file) >> 10):
-            with contextlib.closing(await self._fork()) as worker:
+            with contextlib.closing(await self._start()) as worker:
                 answer = await worker.ask(Decoding(file, _DECODING_SECONDS))
         if answer is None:
             limits = f"{_DECODING_SECONDS} s or {MEMORY_BYTES >> 30} GiB"
@@ -145,44 +133,8 @@ class Workers:
             self._dismiss(worker)
         return None
 
-    async def _fork(self) -> RemoteWorker:
-        if self._starting is None or (self._starting.done() and not self._can_fork()):
-            self._starting = asyncio.ensure_future(asyncio.to_thread(self._start_parent))
+    async def _start(self) -> RemoteWorker:
         try:
-            await asyncio.shield(self._starting)
-            assert self._parent
-            with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-                ours, theirs = [], []
-                for _ in ("channel", "exit code"):
-                    near, far = socket.socketpair()
-                    ours.append(on_failure.enter_context(near))
-                    theirs.append(always.enter_context(far).fileno())
-                    near.setblocking(False)
-                socket.send_fds(self._parent[1], [b"."], theirs)
-                on_failure.pop_all()
+            return RemoteWorker(*await self._starter.start())
         except OSError as error:
             raise ApiError(503, f"The server cannot start a process for this request: {error}.") from None
-        return RemoteWorker(*ours)
-
-    def _can_fork(self) -> bool:
-        return self._parent is not None and self._parent[0].poll() is None
-
-    def _start_parent(self) -> None:
-        self._end_parent()
-        command = [sys.executable, "-P", "-c", f"from {__package__}.process import main; main()"]
-        environment = os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        control, theirs = socket.socketpair()
-        with theirs:
-            # In a session of its own, Ctrl-C does not reach it.
-            process = subprocess.Popen(
-                command,
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                env=environment,
-                start_new_session=True,
-            )
-        self._parent = process, control
-        control.sendall(message(self._facts))
-        if not control.recv(1):
-            raise OSError(f"it ended with status {process.wait()}")
-        control.setblocking(False)

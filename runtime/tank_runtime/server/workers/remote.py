@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import pickle
-import select
-import signal
 import socket
 import threading
 import time
@@ -14,7 +12,7 @@ import time
 from ...errors import RequestError
 from ..errors import ApiError
 from .process import (
-    EXIT_CODE,
+    AT_A_LIMIT,
     FAILED,
     FINISHED,
     LENGTH,
@@ -26,11 +24,7 @@ from .process import (
     Task,
     message,
 )
-
-#: The exit codes of a worker that has met its limit on CPU time, stack or memory.
-_AT_A_LIMIT = {
-    EXIT_CODE.pack(-code) for code in (0, signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
-}
+from .waiting import is_readable
 
 
 class WorkerLost(ApiError, RequestError):
@@ -47,6 +41,8 @@ class WorkerLost(ApiError, RequestError):
 class RemoteWorker:
     def __init__(self, channel: socket.socket, exit_socket: socket.socket) -> None:
         self.channel, self.exit_socket = channel, exit_socket
+        channel.setblocking(False)
+        exit_socket.setblocking(False)
 
     def close(self) -> None:
         """The worker ends when it sees this."""
@@ -70,7 +66,7 @@ class RemoteWorker:
             await loop.sock_sendall(self.channel, message(task))
             answer: Answer = pickle.loads(await self._read(*LENGTH.unpack(await self._read(LENGTH.size))))
         except ConnectionError:
-            if await loop.sock_recv(self.exit_socket, EXIT_CODE.size) in _AT_A_LIMIT:
+            if await loop.sock_recv(self.exit_socket, 1) == AT_A_LIMIT:
                 return None
             raise WorkerLost from None
         return answer
@@ -90,8 +86,6 @@ class RemoteGrammar:
     def __init__(self, worker: RemoteWorker, mask: bytes) -> None:
         self._channel, self._exit_socket = worker.channel, worker.exit_socket
         self._first_mask, self._lock = mask, threading.Lock()
-        self._readable = select.poll()
-        self._readable.register(self._channel, select.POLLIN)
         #: Each sequence's mask. It is empty while the worker has that sequence's move.
         self.masks: list[bytes] = []
         self._received, self._worker_ended = bytearray(), False
@@ -124,18 +118,19 @@ class RemoteGrammar:
         deadline = time.monotonic() + seconds
         with self._lock:
             while not (self.masks[number] or self._failure):
-                if not self._readable.poll(max(0.0, deadline - time.monotonic()) * 1000):
+                source = self._exit_socket if self._worker_ended else self._channel
+                if not is_readable(source, deadline - time.monotonic()):
                     return
                 if self._worker_ended:
-                    self._receive_exit_code()
+                    self._receive_end()
                 else:
                     self._receive_masks()
         if self._failure and not self.masks[number]:
             raise self._failure
 
-    def _receive_exit_code(self) -> None:
+    def _receive_end(self) -> None:
         self._failure = WorkerLost()
-        if self._exit_socket.recv(EXIT_CODE.size) in _AT_A_LIMIT:
+        if self._exit_socket.recv(1) == AT_A_LIMIT:
             limits = f"{MASK_SECONDS} s or {MEMORY_BYTES >> 30} GiB"
             self._failure = RequestError(f"The schema cannot be enforced: a token takes more than {limits}.")
 
@@ -145,8 +140,6 @@ class RemoteGrammar:
             received += (more := self._channel.recv(1 << 18))
         if not more:
             self._worker_ended = True
-            self._readable.unregister(self._channel)
-            self._readable.register(self._exit_socket, select.POLLIN)
         while len(received) >= MOVE.size:
             number, length = MOVE.unpack_from(received)
             end = MOVE.size + (length if number == FAILED else len(self._first_mask))
