@@ -203,7 +203,9 @@ _QUANT = (
 )
 OPTIONS = {
     "target": Option(
-        "auto (the default: this machine), cpu, sm_90, gfx942, ...; a list, as in sm_90,cpu", "NAME", _target
+        "auto (default: this machine), cpu, avx2, arm64, sm_90, gfx942, ...; or a list: sm_90,cpu",
+        "NAME",
+        _target,
     ),
     "revision": Option("the branch, tag or commit of a Hugging Face id (default: main)", "NAME", _revision),
     "model_impl": _choice(

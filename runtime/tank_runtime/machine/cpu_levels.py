@@ -15,7 +15,7 @@ class CpuLevel:
     architecture: str
     #: These are spelled as in Linux's /proc/cpuinfo.
     features: tuple[str, ...] = ()
-    #: A vector register holds this many floats. 0 means that there are no tuned kernels.
+    #: A vector of the kernels holds this many floats. 0 means that there are no tuned kernels.
     lanes: int = 0
     llvm_cpu: str = "generic"
     #: These features go beyond `llvm_cpu`, and are spelled as LLVM spells them.
@@ -28,6 +28,7 @@ class CpuLevel:
 
 _V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_DOT, _MATRIX = ("asimd", "asimddp", "atomics"), ("i8mm", "bf16")
 #: Of the levels that a CPU has, the first is the fastest.
 LEVELS = {
     level.name: level
@@ -36,6 +37,8 @@ LEVELS = {
         CpuLevel("avx512", "x86_64", _V4, 16, "x86-64-v4"),
         CpuLevel("avx2-vnni", "x86_64", (*_V3, "avx_vnni"), 8, "x86-64-v3", ("avxvnni",)),
         CpuLevel("avx2", "x86_64", _V3, 8, "x86-64-v3"),
+        CpuLevel("arm64-i8mm", "aarch64", (*_DOT, *_MATRIX), 8, extensions=("dotprod", "lse", *_MATRIX)),
+        CpuLevel("arm64", "aarch64", _DOT, 8, extensions=("dotprod", "lse")),
         CpuLevel("portable", hardware.cpu_architecture()),
     )
 }

@@ -63,17 +63,19 @@ class CpuBackend(Backend):
         }
         return render(__file__, "executable.mlir", kernels=named, target=self.hal_target), built
 
-    def _compile(self, symbol: str, kernel: Kernel, folder: Path) -> None:
+    def entry_source(self, symbol: str, kernel: Kernel) -> str:
         file, function = kernel.source.split(".")
         constants = [(name, _c_value(value)) for name, value in kernel.constants]
         names = {"file": file, "function": function, "symbol": f"{symbol}_body"}
-        source = render(
+        return render(
             __file__, "entry.c", kernel=kernel, constants=constants, lanes=self.level.lanes, **names
         )
-        (entry := folder / f"{symbol}.c").write_text(source, encoding="utf-8")
-        flags = [*_FLAGS, *arch.clang_flags(self.level)]
+
+    def _compile(self, symbol: str, kernel: Kernel, folder: Path) -> None:
+        (entry := folder / f"{symbol}.c").write_text(self.entry_source(symbol, kernel), encoding="utf-8")
         sources = [file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in)]
-        code = kernel_cache.cached([*flags, *sources], lambda: _run_clang(entry, flags, kernel))
+        key = [*_FLAGS, *arch.clang_flags(self.level), *sources]
+        code = kernel_cache.cached(key, lambda: _run_clang(entry, self.level, kernel))
         entry.with_suffix(".o").write_bytes(code)
 
 
@@ -90,13 +92,17 @@ def _files_named_in(file: Path) -> list[Path]:
     return [path.resolve() for path in paths if path.is_file()]
 
 
-def _run_clang(entry: Path, flags: Sequence[str], kernel: Kernel) -> bytes:
+def clang_command(level: CpuLevel) -> list[str]:
     spec = importlib.util.find_spec("ziglang")
     if not spec or not spec.origin:
         raise CompileError("Compiling for a CPU needs the ziglang package: pip install ziglang.")
     zig = Path(spec.origin).parent
-    command = [zig / "zig", "clang", *flags, "-isystem", zig / "lib/include", "-I", _SOURCES]
-    done = subprocess.run([*map(str, command), "-c", entry.name], cwd=entry.parent, capture_output=True)
+    folders = ("-isystem", str(zig / "lib/include"), "-I", str(_SOURCES))
+    return [str(zig / "zig"), "clang", *_FLAGS, *arch.clang_flags(level), *folders]
+
+
+def _run_clang(entry: Path, level: CpuLevel, kernel: Kernel) -> bytes:
+    done = subprocess.run([*clang_command(level), "-c", entry.name], cwd=entry.parent, capture_output=True)
     if done.returncode:
         check_disk_errors(done.stderr)
         log = done.stderr.decode(errors="replace")

@@ -44,6 +44,14 @@ INLINE void round_piece(struct piece *piece, const vf values[CHUNK / W]) {
   if (HALVES > 1) piece->sums[1] = step * __builtin_reduce_add(codes.hi);
 }
 
+// An instruction set may lay out rounded rows and multiply them in its own way.
+#ifdef INTEGER_PRODUCT
+#include INTEGER_PRODUCT
+#else
+INLINE void keep_piece(struct piece *place, const struct piece *piece, long row, long height) { *place = *piece; }
+#define multiply_integers multiply
+#endif
+
 INLINE void prepare(const struct arguments *a) {
   long row = a->group_x, height = block_height(a, row / HEIGHT);
   struct piece *piece = block_start(a, row / HEIGHT) + row % HEIGHT;
@@ -54,11 +62,16 @@ INLINE void prepare(const struct arguments *a) {
       for (int i = 0; i < CHUNK; i++) values[i / W][i % W] = normalized(a, row, factor, a->order[k + i], 1)[0];
     else
       UNROLL for (int i = 0; i < CHUNK / W; i++) values[i] = normalized(a, row, factor, k + i * W, W);
-    if (ACTIVATIONS != WIDE) round_piece(piece, values);
+    struct piece rounded = {0};
+    if (ACTIVATIONS != WIDE) round_piece(&rounded, values), keep_piece(piece, &rounded, row % HEIGHT, height);
     else UNROLL for (int i = 0; i < CHUNK / W; i++) store(F32, piece->values, i * W, round_to(DTYPE, values[i]));
   }
 }
 
+#ifdef INTEGER_PRODUCT
+// Only wide activations reach `multiply`.
+#define add_rounded add_wide
+#else
 INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
   vu codes[8];
   vf scales[HALVES], offsets[HALVES];
@@ -79,6 +92,7 @@ INLINE void add_rounded(struct column column, long chunk, const struct piece *pi
     sums[m] = y;
   }
 }
+#endif
 
 INLINE void add_wide(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
   vf weights[CHUNK];
@@ -118,14 +132,16 @@ INLINE void multiply(const struct slab *slab, const struct piece *pieces, long h
     for (long m = 0; m < height; m++) sums[v][m] = held[v][m];
 }
 
+#define MULTIPLY (ACTIVATIONS == WIDE ? multiply : multiply_integers)
+
 INLINE void product(const struct arguments *a) {
   long height = block_height(a, a->group_y);
   struct slab slabs[SLABS];
   vf sums[SLABS][VECTORS][HEIGHT] ALIGNED;
   for (int s = 0; s < SLABS; s++) {
     slabs[s] = find_slab(a, a->group_x, s);
-    if (height == 1) multiply(&slabs[s], block_start(a, a->group_y), 1, sums[s]);
-    else multiply(&slabs[s], block_start(a, a->group_y), height, sums[s]);
+    if (height == 1) MULTIPLY(&slabs[s], block_start(a, a->group_y), 1, sums[s]);
+    else MULTIPLY(&slabs[s], block_start(a, a->group_y), height, sums[s]);
   }
   for (long m = 0; m < height; m++)
     for (int v = 0; v * W < slabs[0].count; v++)

@@ -75,22 +75,6 @@ INLINE void prepare_row(const struct arguments *a, long row, float *prepared) {
 
 INLINE void prepare(const struct arguments *a) { prepare_row(a, a->group_x, a->prepared + a->group_x * PADDED_K); }
 
-// Half of a panel `[PADDED_K][PANEL]`. Rows past the end repeat the last.
-INLINE void prepare_panels(const struct arguments *a) {
-  float *panel = a->prepared + a->group_x / 2 * PADDED_K * PANEL + a->group_x % 2 * W;
-  struct row_scales scales[W];
-  for (int m = 0; m < W; m++) scales[m] = measure(a, MIN(a->group_x * W + m, a->rows - 1));
-  for (long k = 0; k < PADDED_K; k += CHUNK) {
-    vf chunks[W][4] ALIGNED, square[W];
-    for (int m = 0; m < W; m++) round_chunk(a, MIN(a->group_x * W + m, a->rows - 1), scales[m], k, chunks[m]);
-    for (int i = 0; i < 4; i++) {
-      UNROLL for (int m = 0; m < W; m++) square[m] = chunks[m][i];
-      transpose(square);
-      UNROLL for (int j = 0; j < W; j++) store(F32, panel, (k + i * W + j) * PANEL, square[j]);
-    }
-  }
-}
-
 // Past the matrix's end, its last row stands in.
 INLINE long row_of(const struct slab *slab, long i) {
   return slab->first + (RAGGED ? MIN(i, slab->count - 1) : i);
@@ -179,6 +163,32 @@ INLINE void few_rows(const struct arguments *a) {
   }
 }
 
+// An instruction set may have matrix products, and for those its own layout of a panel.
+#ifdef PANEL_PRODUCT
+#include PANEL_PRODUCT
+#else
+#define OWN_PANELS 0
+#define store_own_chunks(...)
+#define add_own_tile(...)
+#endif
+
+// Half of a panel `[PADDED_K][PANEL]`. Rows past the end repeat the last.
+INLINE void prepare_panels(const struct arguments *a) {
+  float *panel = a->prepared + a->group_x / 2 * PADDED_K * PANEL + a->group_x % 2 * W;
+  struct row_scales scales[W];
+  for (int m = 0; m < W; m++) scales[m] = measure(a, MIN(a->group_x * W + m, a->rows - 1));
+  for (long k = 0; k < PADDED_K; k += CHUNK) {
+    vf chunks[W][4] ALIGNED, square[W];
+    for (int m = 0; m < W; m++) round_chunk(a, MIN(a->group_x * W + m, a->rows - 1), scales[m], k, chunks[m]);
+    if (OWN_PANELS) store_own_chunks(panel - a->group_x % 2 * W, a->group_x % 2, k, chunks, scales);
+    else for (int i = 0; i < 4; i++) {
+      UNROLL for (int m = 0; m < W; m++) square[m] = chunks[m][i];
+      transpose(square);
+      UNROLL for (int j = 0; j < W; j++) store(F32, panel, (k + i * W + j) * PANEL, square[j]);
+    }
+  }
+}
+
 // PANELS panels by one slab.
 INLINE void many_rows(const struct arguments *a) {
   long first_panel = a->group_y * PANELS, panels = MIN(PANELS, CEIL_DIV(a->rows, PANEL) - first_panel);
@@ -193,6 +203,10 @@ INLINE void many_rows(const struct arguments *a) {
       for (int part = 0; part < PARTS; part++)
         for (long start = 0; start < PADDED_SPAN; start += DEPTH) {
           long depth = MIN(DEPTH, PADDED_SPAN - start);
+          if (OWN_PANELS) {
+            add_own_tile(&slabs[s], i, part, start, depth, a->prepared + first_panel * PADDED_K * PANEL, panels, sums[s]);
+            continue;
+          }
           for (int j = 0; j < HELD; j++)
             for (long k = 0; k < depth; k += CHUNK) {
               long n = row_of(&slabs[s], i + j);

@@ -52,7 +52,11 @@ INLINE vf magnitude(vf x) { return (vf)((vi)x & 0x7FFFFFFF); }
 INLINE float largest(vf x) { return __builtin_reduce_max(x); }
 
 // All that is particular to an instruction set is in its header.
+#ifdef __aarch64__
+#include "arch/arm.h"
+#else
 #include "arch/x86.h"
+#endif
 
 INLINE vf add_pairs(vf a, vf b) {
   return __builtin_shufflevector(a, b, EVEN_LANES) + __builtin_shufflevector(a, b, ODD_LANES);
