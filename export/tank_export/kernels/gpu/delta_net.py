@@ -9,18 +9,7 @@ import triton
 import triton.language as tl
 
 from .numbers import gated
-from .recurrence import (
-    chunk_length,
-    convolved,
-    ends_state,
-    keep_input,
-    position_of,
-    product,
-    silu,
-    softplus,
-    starts_run,
-    state_at,
-)
+from .recurrence import convolved, in_chunks, keep_input, position_of, product, silu, softplus, state_at
 
 
 class Shape(NamedTuple):
@@ -112,49 +101,36 @@ def _inverse(lower, EXACT: tl.constexpr):
 
 
 @triton.jit
+def _advance(operands, columns, state, row, live, m, S: tl.constexpr, L: tl.constexpr, EXACT: tl.constexpr):
+    """What each token adds to the state depends on what those before it added: a triangular system."""
+    mixed, ba, decay, step_bias, raw = operands
+    keys, values, _, real_keys, real_values = columns
+    own = mixed + row[:, None] * S.channels
+    q = tl.load(own + keys[None, :], real_keys[None, :], 0.0)
+    k = tl.load(own + keys[None, :] + S.key_heads * S.key_dim, real_keys[None, :], 0.0)
+    v = tl.load(own + values[None, :] + (S.channels - S.width), real_values[None, :], 0.0)
+    fading, beta = _rates(ba, decay, step_bias, row, tl.program_id(0), S)
+    fading, beta = tl.where(live, fading, 0.0), tl.where(live, beta, 0.0)[:, None]
+    faded, whole = tl.cumsum(fading, 0), tl.sum(fading)
+    between = tl.exp(tl.where(m[:, None] >= m[None, :], faded[:, None] - faded[None, :], float("-inf")))
+    lower = tl.where(m[:, None] > m[None, :], product(k, tl.trans(k), EXACT) * between * beta, 0.0)
+    kept = tl.exp(faded)[:, None]
+    changes = product(_inverse(lower, EXACT), beta * (v - kept * product(k, state, EXACT)), EXACT)
+    result = kept * product(q, state, EXACT) + product(
+        product(q, tl.trans(k), EXACT) * between, changes, EXACT
+    )
+    tl.store(raw + row[:, None] * S.width + values[None, :], result, live[:, None] & real_values[None, :])
+    return state * tl.exp(whole) + product(tl.trans(k), changes * tl.exp(whole - faded)[:, None], EXACT)
+
+
+@triton.jit
 def chunks(
     mixed, ba, decay, step_bias, rows, pages, cache, raw, layer, first_row, row_count,
     S: tl.constexpr, L: tl.constexpr,
     BM: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """Goes through the rows up to `BM` at a time.
-
-    What each token adds to the state depends on what those before it added, which is a triangular system.
-    """
-    keys, values, held, real_keys, real_values = _columns(S, BK, BV)
-    m, real, cursor = tl.arange(0, BM), real_keys[:, None] & real_values[None, :], first_row
-    state, batch = tl.zeros((BK, BV), tl.float32), (rows, pages, cache, layer, row_count)
-    while cursor < row_count:
-        position, count = position_of(batch, cursor), chunk_length(batch, cursor, m, L)
-        if position >= 0:
-            if starts_run(batch, cursor, first_row):
-                state = tl.load(state_at(batch, cursor, position - 1, L) + held, real & (position > 0), 0.0)
-            live, row = m < count, (cursor + tl.minimum(m, count - 1)).to(tl.int64)
-            own = mixed + row[:, None] * S.channels
-            q = tl.load(own + keys[None, :], real_keys[None, :], 0.0)
-            k = tl.load(own + keys[None, :] + S.key_heads * S.key_dim, real_keys[None, :], 0.0)
-            v = tl.load(own + values[None, :] + (S.channels - S.width), real_values[None, :], 0.0)
-            fading, beta = _rates(ba, decay, step_bias, row, tl.program_id(0), S)
-            fading, beta = tl.where(live, fading, 0.0), tl.where(live, beta, 0.0)[:, None]
-            faded, whole = tl.cumsum(fading, 0), tl.sum(fading)
-            between = tl.exp(
-                tl.where(m[:, None] >= m[None, :], faded[:, None] - faded[None, :], float("-inf"))
-            )
-            lower = tl.where(m[:, None] > m[None, :], product(k, tl.trans(k), EXACT) * between * beta, 0.0)
-            kept = tl.exp(faded)[:, None]
-            changes = product(_inverse(lower, EXACT), beta * (v - kept * product(k, state, EXACT)), EXACT)
-            result = kept * product(q, state, EXACT) + product(
-                product(q, tl.trans(k), EXACT) * between, changes, EXACT
-            )
-            tl.store(
-                raw + row[:, None] * S.width + values[None, :], result, live[:, None] & real_values[None, :]
-            )
-            state = state * tl.exp(whole) + product(
-                tl.trans(k), changes * tl.exp(whole - faded)[:, None], EXACT
-            )
-            if ends_state(batch, cursor, count, L):
-                tl.store(state_at(batch, cursor, position, L) + held, state, real)
-        cursor += count
+    operands, batch = (mixed, ba, decay, step_bias, raw), (rows, pages, cache, layer, row_count)
+    in_chunks(_advance, operands, _columns(S, BK, BV), batch, first_row, S, L, BM, EXACT)
 
 
 @triton.jit

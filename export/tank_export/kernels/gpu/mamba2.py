@@ -8,18 +8,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .recurrence import (
-    chunk_length,
-    convolved,
-    ends_state,
-    keep_input,
-    position_of,
-    product,
-    silu,
-    softplus,
-    starts_run,
-    state_at,
-)
+from .recurrence import convolved, in_chunks, keep_input, position_of, product, silu, softplus, state_at
 
 
 class Shape(NamedTuple):
@@ -86,41 +75,35 @@ def step(
 
 
 @triton.jit
+def _advance(operands, columns, state, row, live, m, S: tl.constexpr, L: tl.constexpr, EXACT: tl.constexpr):
+    """Within a chunk it is attention without a softmax."""
+    x, mixed, decay, step_bias, skip, raw = operands
+    keys, values, _, real_keys, real_values = columns
+    own = mixed + row[:, None] * L.channels
+    b = tl.load(own + keys[None, :], real_keys[None, :], 0.0)
+    c = tl.load(own + keys[None, :] + S.groups * S.state_size, real_keys[None, :], 0.0)
+    v = tl.load(own + values[None, :], real_values[None, :], 0.0)
+    sizes = tl.where(live, _step_size(x, step_bias, row, S, L), 0.0)
+    fading = _of_head(decay) * sizes
+    # A difference of two running sums would lose the small steps that follow a very large one.
+    spans = tl.cumsum(tl.where(m[:, None] > m[None, :], fading[:, None], 0.0), 0)
+    between = tl.where(m[:, None] >= m[None, :], tl.exp(spans), 0.0)
+    changes = v * sizes[:, None]
+    result = tl.exp(tl.cumsum(fading, 0))[:, None] * product(c, state, EXACT) + _of_head(skip) * v
+    result += product(product(c, tl.trans(b), EXACT) * between, changes, EXACT)
+    tl.store(raw + row[:, None] * S.width + values[None, :], result, live[:, None] & real_values[None, :])
+    to_end = tl.sum(tl.where(m[:, None] == m.shape[0] - 1, between, 0.0), 0)
+    return state * tl.exp(tl.sum(fading)) + product(tl.trans(b), changes * to_end[:, None], EXACT)
+
+
+@triton.jit
 def chunks(
     x, mixed, decay, step_bias, skip, rows, pages, cache, raw, layer, first_row, row_count,
     S: tl.constexpr, L: tl.constexpr,
     BM: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """Goes through the rows up to `BM` at a time. Within a chunk it is attention without a softmax."""
-    keys, values, held, real_keys, real_values = _columns(S, BK, BV)
-    m, real, cursor = tl.arange(0, BM), real_keys[:, None] & real_values[None, :], first_row
-    state, batch = tl.zeros((BK, BV), tl.float32), (rows, pages, cache, layer, row_count)
-    while cursor < row_count:
-        position, count = position_of(batch, cursor), chunk_length(batch, cursor, m, L)
-        if position >= 0:
-            if starts_run(batch, cursor, first_row):
-                state = tl.load(state_at(batch, cursor, position - 1, L) + held, real & (position > 0), 0.0)
-            live, row = m < count, (cursor + tl.minimum(m, count - 1)).to(tl.int64)
-            own = mixed + row[:, None] * L.channels
-            b = tl.load(own + keys[None, :], real_keys[None, :], 0.0)
-            c = tl.load(own + keys[None, :] + S.groups * S.state_size, real_keys[None, :], 0.0)
-            v = tl.load(own + values[None, :], real_values[None, :], 0.0)
-            sizes = tl.where(live, _step_size(x, step_bias, row, S, L), 0.0)
-            fading = _of_head(decay) * sizes
-            # A difference of two running sums would lose the small steps that follow a very large one.
-            spans = tl.cumsum(tl.where(m[:, None] > m[None, :], fading[:, None], 0.0), 0)
-            between = tl.where(m[:, None] >= m[None, :], tl.exp(spans), 0.0)
-            changes = v * sizes[:, None]
-            result = tl.exp(tl.cumsum(fading, 0))[:, None] * product(c, state, EXACT) + _of_head(skip) * v
-            result += product(product(c, tl.trans(b), EXACT) * between, changes, EXACT)
-            tl.store(
-                raw + row[:, None] * S.width + values[None, :], result, live[:, None] & real_values[None, :]
-            )
-            to_end = tl.sum(tl.where(m[:, None] == BM - 1, between, 0.0), 0)
-            state = state * tl.exp(tl.sum(fading)) + product(tl.trans(b), changes * to_end[:, None], EXACT)
-            if ends_state(batch, cursor, count, L):
-                tl.store(state_at(batch, cursor, position, L) + held, state, real)
-        cursor += count
+    operands, batch = (x, mixed, decay, step_bias, skip, raw), (rows, pages, cache, layer, row_count)
+    in_chunks(_advance, operands, _columns(S, BK, BV), batch, first_row, S, L, BM, EXACT)
 
 
 @triton.jit

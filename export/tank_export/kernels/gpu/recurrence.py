@@ -74,7 +74,7 @@ def keep_input(x, batch, row, c, L: tl.constexpr):
 
 
 @triton.jit
-def chunk_length(batch, row, m, L: tl.constexpr):
+def _chunk_length(batch, row, m, L: tl.constexpr):
     """A chunk has up to `len(m)` rows from `row` on: of one page of one sequence, or only proposals."""
     position = position_of(batch, row)
     within = _has(batch, row, m) & (position % L.page_size + m < L.page_size)
@@ -82,17 +82,42 @@ def chunk_length(batch, row, m, L: tl.constexpr):
 
 
 @triton.jit
-def starts_run(batch, row, first_row):
+def _starts_run(batch, row, first_row):
     """Whether the state before `row` must be read from the cache."""
     return (row == first_row) | (_has(batch, row, -1) == 0)
 
 
 @triton.jit
-def ends_state(batch, row, count, L: tl.constexpr):
+def _ends_state(batch, row, count, L: tl.constexpr):
     """Whether the state after the chunk of `count` rows is the last that its page gets in this step."""
     position, known = position_of(batch, row), _field(batch, row, EXTENT)
     ends = ((position + count) % L.page_size == 0) | (_has(batch, row, count) == 0)
     return (position < known) & (ends | (position + count == known))
+
+
+@triton.jit
+def in_chunks(
+    advance: tl.constexpr, operands, columns, batch, first_row,
+    S: tl.constexpr, L: tl.constexpr, BM: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """Goes through the rows up to `BM` at a time, and keeps a program's columns of the state in registers.
+
+    `advance` writes the results of a chunk, and returns the state after it. The rows that are not `live`
+    repeat the chunk's last.
+    """
+    _, _, held, real_keys, real_values = columns
+    m, real, cursor = tl.arange(0, BM), real_keys[:, None] & real_values[None, :], first_row
+    state = tl.zeros(held.shape, tl.float32)
+    while cursor < batch[4]:
+        position, count = position_of(batch, cursor), _chunk_length(batch, cursor, m, L)
+        if position >= 0:
+            if _starts_run(batch, cursor, first_row):
+                state = tl.load(state_at(batch, cursor, position - 1, L) + held, real & (position > 0), 0.0)
+            live, row = m < count, (cursor + tl.minimum(m, count - 1)).to(tl.int64)
+            state = advance(operands, columns, state, row, live, m, S, L, EXACT)
+            if _ends_state(batch, cursor, count, L):
+                tl.store(state_at(batch, cursor, position, L) + held, state, real)
+        cursor += count
 
 
 @triton.jit
