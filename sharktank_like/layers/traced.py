@@ -17,7 +17,7 @@ from .. import ops
 from ..ops.plain_torch import Port
 from ..tensors import DTYPE_NAMES, DTYPES, LazyTensor
 from .attention import attend, kv_cache
-from .base import Layer, MatrixTraits, PagedKv, Step
+from .base import Layer, MatrixTraits, PagedKv, SeededSize, Step
 from .context import ModelContext
 from .embedding import Embedding
 from .experts import Experts
@@ -203,8 +203,19 @@ class TracedNetwork(Network):
     norm: Section | None  # type: ignore[assignment]
     lm_head: Section  # type: ignore[assignment]
 
-    def seeded_sizes(self, blocks: int) -> dict:
-        return {}
+    def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
+        """As in tank's own layers: larger queries, smaller branches, and a large table unless it is tied."""
+        sizes, stored = {}, {matrix.stored for each in self.each(Projection) for matrix in each.matrices}
+        for section in self.each(Section):
+            attended = {statement.reads[0] for statement in section.statements if statement.attend}
+            for statement in section.statements:
+                if statement.lookup and (table := statement.lookup.table).name not in stored:
+                    sizes[table.name] = SeededSize(table.hidden_size**0.5)
+                elif statement.product and statement.writes[0] in attended:
+                    sizes[statement.product.projection.matrices[0].name] = SeededSize(2.0)
+                elif statement.product and len(statement.reads) > 1:
+                    sizes[statement.product.projection.matrices[0].name] = SeededSize(blocks**-0.5)
+        return sizes
 
     def hidden(self, model: ModelContext, x: Tensor) -> Tensor:
         assert self.norm is not None
