@@ -74,6 +74,10 @@ class Executable:
     symbol: str
     constant_count: int
 
+    def constants(self, scalars: Sequence[Size]) -> list[Size]:
+        """The kernel never reads those beyond its scalars."""
+        return [*scalars, *[0] * (self.constant_count - len(scalars))]
+
 
 class Recorder(ABC):
     """Takes a plan's launches, in order. Each launch sees the results of all before it."""

@@ -41,23 +41,29 @@ class _Site:
 
 
 def dispatch_ops(module: ir.Module, backend: Backend, folder: Path) -> bool:
-    """Edits a torch-dialect module, and says if it has kernels. Their object files go into `folder`."""
+    """Edits a torch-dialect module, and says if it has kernels. Their object files go into `folder`.
+
+    An op that the backend has no kernels for keeps its portable body.
+    """
     table = ir.SymbolTable(module.operation)
     functions = [op for op in module.body if op.operation.name == "func.func"]
-    bodies = [function for function in functions if "tank.op" in function.attributes]
-    ops = {body.attributes["sym_name"].value: op_of(body) for body in bodies}
+    ops = {
+        each.attributes["sym_name"].value: op_of(each) for each in functions if "tank.op" in each.attributes
+    }
+    ops = {symbol: op for symbol, op in ops.items() if backend.has_kernels(op)}
     planned: dict[_Site, _Function] = {}
     with module.context:
         for function in (function for function in functions if "tank.op" not in function.attributes):
-            for call in [op for op in function.regions[0].blocks[0] if op.operation.name == "func.call"]:
+            calls = (op for op in function.regions[0].blocks[0] if op.operation.name == "func.call")
+            for call in [call for call in calls if call.attributes["callee"].value in ops]:
                 operands = [_uncast(operand) for operand in call.operands]
                 shapes = tuple(tuple(tensor_type(operand.type)[0]) for operand in operands)
                 site = _Site(ops[call.attributes["callee"].value], shapes)
                 if site not in planned:
                     planned[site] = _Function(f"tank.call{len(planned)}", site, backend)
                 _redirect(call, operands, planned[site], table)
-        for body in bodies:
-            body.erase()
+        for symbol in ops:
+            table.erase(table[symbol])
         if planned:
             kernels = dict.fromkeys(
                 launch[0] for function in planned.values() for launch in function.launches
@@ -179,8 +185,7 @@ class _Function(Recorder):
                     values[buffer.handle] = body.define(f"flow.tensor.alloca : {sized(buffer)}")
             named = zip(kernel.buffers, buffers, strict=True)
             written = {f"%{name}_after{i}": buffer for (name, _), buffer in named if name in kernel.writes}
-            padding = [0] * (built[kernel].constant_count - len(scalars))
-            constants = [body.i32(size) for size in [*scalars, *padding]]
+            constants = [body.i32(size) for size in built[kernel].constants(scalars)]
             operands = ", ".join(constants + [values[buffer.handle] for buffer in buffers])
             types = ", ".join(["i32"] * len(constants) + [sized(buffer) for buffer in buffers])
             results = ", ".join(f"{values[buffer.handle]} as {sized(buffer)}" for buffer in written.values())

@@ -87,9 +87,7 @@ class _CommandRecorder(ScratchCounter):
         loaded = body.pure(f"util.global.load {built.symbol.split('::')[0]}.loaded : !hal.executable")
         target = f"target({loaded} : !hal.executable)"
         function = body.pure(f"hal.executable.lookup.function {target} function({built.symbol}) : i64")
-        values = ", ".join(
-            body.i32(size) for size in [*scalars, *[0] * (built.constant_count - len(scalars))]
-        )
+        values = ", ".join(map(body.i32, built.constants(scalars)))
         bindings = ", ".join(
             f"({self._buffer(b)} : !hal.buffer)"
             f"[{body.indices([b.handle.offset, byte_size(b.dtype, b.shape)])}]"

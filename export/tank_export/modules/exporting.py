@@ -25,9 +25,7 @@ from tank_runtime.bundle.signature import ENTRY_POINT, Signature
 from tank_runtime.errors import CompileError
 
 from ..trace import turbine
-from ..trace.decomposing import decompositions
 from ..trace.linking import link
-from ..trace.repairs import repair_graph
 from .rewriting import SITE, Rewritten, as_bytes
 from .signature import read_signature, with_assumptions
 from .sites import Site, export_error, summary
@@ -122,15 +120,11 @@ def _trace(
     ]
     args = tuple(as_bytes(tensor.cpu()) for tensor in examples)
     try:
-        program = turbine.trace(
-            rewritten, args, (tuple(dynamic),) if args else None, decompositions=decompositions()
-        )
+        return turbine.trace(rewritten, args, (tuple(dynamic),) if args else None, is_free_torch=True)
     except CompileError:
         raise
     except Exception as error:
         raise CompileError(f"Cannot export {_stopped_at(error) or root}: {summary(error)}") from None
-    repair_graph(program.graph)
-    return program
 
 
 def _write_mlir(program: ExportedProgram, root: str, path: Path) -> None:

@@ -20,11 +20,9 @@ from sharktank_like.ops.base import Loop
 from sharktank_like.tensors import DTYPES, Dim, TensorType
 
 from . import turbine
-from .decomposing import decompositions
 from .fp8 import in_software
 from .gathers import isolate_gathers
 from .loops import repeat_call
-from .repairs import repair_graph
 from .views import lower_views
 
 Trace = ExportedProgram | torch.fx.GraphModule
@@ -43,9 +41,8 @@ class _Function(torch.nn.Module):
 def trace_function(
     body: Callable[..., Any] | torch.nn.Module,
     tensors: Mapping[str, TensorType],
-    scalars: Sequence[str] = (),
-    functionalize: bool = True,
-    table: Mapping[Any, Any] | None = None,
+    scalars: Sequence[str],
+    is_free_torch: bool,
 ) -> ExportedProgram:
     """Traces `body(*tensors, *scalars)` from types alone. It must not be specialized for any size."""
     names = sorted({size.name for t in tensors.values() for size in t.shape if isinstance(size, Dim)})
@@ -61,7 +58,7 @@ def trace_function(
     ]
     args += [2] * len(scalars)
     shapes += [dynamic] * len(scalars)
-    return turbine.trace(_Function(body), tuple(args), (tuple(shapes),), functionalize, table)
+    return turbine.trace(_Function(body), tuple(args), (tuple(shapes),), is_free_torch)
 
 
 @functools.lru_cache(maxsize=256)
@@ -72,15 +69,11 @@ def trace_body(op: Op) -> Trace:
     def reference(*args: Any) -> Any:
         return op.reference(**dict(zip(names, args, strict=True)))
 
+    if isinstance(op, PlainTorch):
+        return turbine.trace_pure(reference, list(op.inputs().values()))
     if op.is_free_torch:
-        repaired = (
-            turbine.trace_pure(reference, list(op.inputs().values()), decompositions())
-            if isinstance(op, PlainTorch)
-            else trace_function(reference, op.inputs(), op.scalars, True, decompositions())
-        )
-        repair_graph(repaired.graph)
-        return repaired
-    program = trace_function(in_software(reference), op.inputs(), op.scalars, False)
+        return trace_function(reference, op.inputs(), op.scalars, is_free_torch=True)
+    program = trace_function(in_software(reference), op.inputs(), op.scalars, is_free_torch=False)
     # References write in place only by `x = x.index_put_(...)`. Swapping that halves the time of the export.
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.index_put_.default):
         node.target = torch.ops.aten.index_put.default

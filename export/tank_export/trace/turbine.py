@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from sharktank_like.tensors import DTYPES, Dim, TensorType
+
+from .decomposing import decompositions
+from .repairs import repair_graph
 
 #: Turbine makes a global of any constant with over 1,024 elements. A body must hold its own codebook.
 exported_program.INLINE_TENSOR_VOLUME_LIMIT = 4096
@@ -43,6 +47,8 @@ _SYNONYMS = {
     torch.ops.aten.__rshift__.Tensor: torch.ops.aten.bitwise_right_shift.Tensor,
     torch.ops.aten.detach_.default: torch.ops.aten.detach.default,
 }
+#: With symbolic sizes, torch's cache of the results' shapes takes a third of a trace's time and saves none.
+_without_shape_cache = functools.partial(torch._dynamo.config.patch, fake_tensor_cache_enabled=False)
 
 for _name in LOST_ISINSTANCE:
     _kind = getattr(ir, _name)
@@ -50,33 +56,33 @@ for _name in LOST_ISINSTANCE:
         _kind.isinstance = classmethod(lambda cls, value: isinstance(value, cls))
 
 
+@_without_shape_cache()
 def trace(
     module: torch.nn.Module,
     args: tuple[Any, ...],
     dynamic_shapes: Any,
-    functionalize: bool = True,
-    decompositions: Mapping[Any, Any] | None = None,
+    is_free_torch: bool,
 ) -> ExportedProgram:
     """Calls `torch.export`, and removes the run-time assertions, which do not lower.
 
-    `functionalize` turns in-place updates into plain ones and applies `decompositions`. It traces a second
-    time, so a module without such updates is faster without it.
+    Free torch is any code that was not written for IREE, as tank's references are. It is traced a second
+    time, which turns its in-place updates into plain ones, decomposes its ops and repairs them.
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
         program = torch.export.export(
             module, args, dynamic_shapes=dynamic_shapes, prefer_deferred_runtime_asserts_over_guards=True
         )
-        if functionalize:
-            program = program.run_decompositions(dict(decompositions or {}))
+        if is_free_torch:
+            program = program.run_decompositions(dict(decompositions()))
+            repair_graph(program.graph)
     _tidy(program.graph)
     return program
 
 
-def trace_pure(
-    function: Callable[..., Any], types: Sequence[TensorType], decompositions: Mapping[Any, Any]
-) -> GraphModule:
-    """As `trace`, for a function of tensors that changes none. It takes a quarter of the time."""
+@_without_shape_cache()
+def trace_pure(function: Callable[..., Any], types: Sequence[TensorType]) -> GraphModule:
+    """As `trace`, for free torch that changes no tensor. It takes a quarter of the time."""
     sizes = ShapeEnv(duck_shape=False)
     names = sorted({size.name for each in types for size in each.shape if isinstance(size, Dim)})
     dims: dict[str, Any] = {}
@@ -85,9 +91,10 @@ def trace_pure(
         dims[name] = sizes.create_symintnode(symbol, hint=3 + 2 * i)
     with FakeTensorMode(shape_env=sizes, allow_non_fake_inputs=True):
         examples = [torch.empty(each.sizes(dims), dtype=DTYPES[each.dtype]) for each in types]
-    traced = make_fx(function, dict(decompositions), tracing_mode="symbolic")(*examples)
+    traced = make_fx(function, dict(decompositions()), tracing_mode="symbolic")(*examples)
     if not all(dim.node.expr.is_symbol for dim in dims.values()):
         raise ValueError("its trace holds for only one number of rows")
+    repair_graph(traced.graph)
     _tidy(traced.graph)
     return traced
 

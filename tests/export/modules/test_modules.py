@@ -16,8 +16,10 @@ from torch.export import Dim
 
 import tank_export
 import tank_runtime
+from sharktank_like import ops
 from support import ROOT
 from support.modules import TWO_AXES, Call, compiled
+from tank_export.kernels.cpu import plans
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.cli import main
 from tank_runtime.errors import BundleError, OptionError, RequestError
@@ -132,6 +134,13 @@ def test_portable_bodies(lora, tmp_path, monkeypatch):
     folder, x = shutil.copytree(lora[2], tmp_path / "copy"), torch.randn(3, 9, 64)
     monkeypatch.setenv("TANK_CPU", "portable")
     assert main(["compile", str(folder)]) == 0 and not read_manifest(folder).compiled.tuned
+    assert error(tank_runtime.load_module(folder)(x.numpy()), lora[0](x)) < 1e-5
+
+
+def test_an_op_without_kernels_runs_beside_those_with_them(lora, tmp_path, monkeypatch):
+    folder, x = shutil.copytree(lora[2], tmp_path / "copy"), torch.randn(3, 9, 64)
+    monkeypatch.delitem(plans.PLANS, ops.DenseAttention)
+    assert main(["compile", str(folder)]) == 0 and b"linear_" in (folder / "model.vmfb").read_bytes()
     assert error(tank_runtime.load_module(folder)(x.numpy()), lora[0](x)) < 1e-5
 
 

@@ -186,6 +186,8 @@ def test_a_model_from_transformers_batches_shares_prefixes_and_takes_adapters(tm
     for prompts in ([TOKENS, TOKENS[:7]], [TOKENS[:35], TOKENS[3:]]):
         results = compiled.generate(prompts, 5, ignore_eos=True)
         assert [each.token_ids for each in results] == [greedy(model, prompt, 5) for prompt in prompts]
+    # Only the prompt of 35 tokens starts with whole pages of an earlier one.
+    assert compiled.engine.scheduler.cached_tokens == 32
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "olmoe", *random.Random(0).sample(sweep.TYPES, 3)])

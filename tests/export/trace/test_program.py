@@ -167,6 +167,6 @@ def test_a_length_in_whole_pages_exports_without_assertions():
         def forward(self, x):
             return x.view(-1, 16).sum(1)
 
-    program = turbine.trace(Paged(), (torch.ones(64),), ({0: torch.export.Dim.DYNAMIC},))
+    program = turbine.trace(Paged(), (torch.ones(64),), ({0: torch.export.Dim.DYNAMIC},), is_free_torch=False)
     assert "assert" not in linking.link({"main": program}).get_asm()
     assert program.module()(torch.ones(96)).tolist() == [16] * 6
