@@ -119,7 +119,8 @@ def check_serving_install(venv: Path) -> None:
 def main() -> None:
     clone = commit_a_copy()
     with ThreadPoolExecutor(2) as pool:
-        installing = pool.submit(new_venv, "full", f"git+{(WORK / 'origin.git').as_uri()}")
+        # Compiling every file of torch and transformers would take longer than unpacking them.
+        installing = pool.submit(new_venv, "full", "--no-compile", f"git+{(WORK / 'origin.git').as_uri()}")
         wheel, serving = build_wheel(clone), new_venv("serving", clone / "runtime")
         full = installing.result()
         from_git = pool.submit(check_git_install, full)

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -14,6 +15,8 @@ from tank_runtime.cli import main
 
 # A shell starts a background job with Ctrl-C ignored, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# With torch and transformers loaded, a full collection takes a second, and tracing would start many.
+gc.set_threshold(50_000, 20, 20)
 
 
 def shared_folder(tmp_path_factory):

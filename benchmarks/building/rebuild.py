@@ -15,30 +15,16 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.common.toy import TOY_PRESET
 from sharktank_like.sources.hub import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TOY = """
-[model]
-architecture = "llama"
-vocab_size = 320
-hidden_size = 96
-intermediate_size = 160
-layers = 2
-heads = 6
-kv_heads = 2
-head_dim = 16
-norm_eps = 1e-5
-max_seq_len = 1024
-rope = {theta = 1e4, dim = 16}
-[weights]
-dtype = "f32"
-"""
 BUILDS = {
     "toy": ["toy.toml", "--target", "cpu"],
     "135m": [MODEL, "--target", "cpu", "--quant", "fp8"],
     "8b": ["llama-3.1-8b-fp8", "--target", "sm_90"],
 }
+GOALS = {"toy": 10, "8b": 20}
 
 
 def build(name: str, folder: Path, output: str) -> tuple[float, float]:
@@ -58,18 +44,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="BUILD", help=f"of {', '.join(BUILDS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=2)
-    args = parser.parse_args()
+    args, missed = parser.parse_args(), []
     for name in args.names or BUILDS:
         if MODEL in BUILDS[name]:
             download(MODEL)
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "toy.toml").write_text(TOY)
+            Path(folder, "toy.toml").write_text(TOY_PRESET)
             first, *later = (build(name, Path(folder), str(i)) for i in range(1 + args.rounds))
         again = [f"{min(each):.1f} to {max(each):.1f} s" for each in zip(*later, strict=True)]
         print(
             f"{name}: {first[0]:.1f} s ({first[1]:.1f} s of CPU), then {again[0]} ({again[1]} of CPU)",
             flush=True,
         )
+        # A build waits for nothing, so on an idle machine it takes no longer than its CPU time.
+        if name in GOALS and max(map(min, later)) >= GOALS[name]:
+            missed.append(name)
+    if missed:
+        sys.exit(f"Over the goal: {', '.join(missed)}.")
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 
 import tank_export
 import tank_runtime
+from benchmarks.common.toy import TOY_PRESET
 from sharktank_like.sources import locate
 from support import ROOT, stock
 from support.adapters import write_adapter
@@ -22,7 +23,7 @@ from support.gguf_toys import write_foreign
 from support.graphs import mlir
 from support.parameter_files import tensors_of, write_sharktank
 from support.servers import serving
-from support.toys import PRESET, write_toy
+from support.toys import write_toy
 from tank_export import compiler
 from tank_export.portable import program as exporting
 from tank_runtime import cli
@@ -80,7 +81,7 @@ def stage(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stage")
     source = folder / "SOURCE"
     model = write_toy(source, max_position_embeddings=1024)
-    (folder / "preset.toml").write_text(PRESET)
+    (folder / "preset.toml").write_text(TOY_PRESET)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANK_CACHE", str(folder / "cache"))
         patch.setattr("sharktank_like.sources.hub.download", lambda *_: source)

@@ -18,6 +18,7 @@ from tank_export.selftest.indexer_cases import indexer_batches, indexer_operands
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    import support.gpu_stand_in.quick_interpreter  # noqa: F401
 
 from sharktank_like import ops  # noqa: E402
 from tank_export.kernels.gpu.backend import GpuBackend  # noqa: E402

@@ -10,13 +10,14 @@ from safetensors.torch import load_file, save_file
 
 import tank_export
 import tank_runtime
+from benchmarks.common.toy import TOY_PRESET
 from sharktank_like import families, ops
 from sharktank_like.families import llama
 from sharktank_like.families.gemma3 import Gemma3
 from sharktank_like.formats import SCHEMES, WeightFormat
 from sharktank_like.sources.opening import open_source
 from support.family_toys import reference_logits, seeded_tokens
-from support.toys import PRESET, write_toy
+from support.toys import write_toy
 from tank_export.building.options import OPTIONS
 from tank_export.kernels import backend_for
 from tank_export.kernels.recorder import Operands
@@ -61,7 +62,7 @@ def test_a_family_whose_layers_need_two_pools(tmp_path, monkeypatch, tank):
 
 def test_a_preset_with_the_flags_of_format_version_1(tmp_path):
     def read(architecture, flags):
-        (tmp_path / "p.toml").write_text(PRESET.replace('"llama"', f'"{architecture}"\n{flags}'))
+        (tmp_path / "p.toml").write_text(TOY_PRESET.replace('"llama"', f'"{architecture}"\n{flags}'))
         return open_source(tmp_path / "p.toml")
 
     gemma = read("gemma3_text", f"qk_norm = true\npost_norms = true\nembedding_scale = {96**0.5}")

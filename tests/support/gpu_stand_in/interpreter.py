@@ -6,6 +6,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 
 import ml_dtypes
 import numpy as np
+import quick_interpreter  # noqa: F401
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
