@@ -2,7 +2,8 @@
 
     python -m benchmarks.cpu.pictures FOLDER [--types f16 q8_0] [--size 1600 400] [--threads N]
 
-`llama-server` and `convert_hf_to_gguf.py` must be on the PATH. FOLDER keeps the bundle and the GGUF files.
+`llama-server` and `convert_hf_to_gguf.py` must be on the PATH, and the second needs `sentencepiece`.
+FOLDER keeps the bundle and the GGUF files.
 Each round has a new picture, which neither cache knows, and the two take turns. Both must name its colour.
 """
 
@@ -39,7 +40,7 @@ def prepare(folder: Path, types: list[str]) -> None:
             if not (folder / name).exists():
                 source = snapshot_download(MODEL, ignore_patterns=["onnx/*"])
                 command = ["convert_hf_to_gguf.py", source, "--outfile", folder / name, "--outtype", kind]
-                subprocess.run([*command, *flags], check=True, capture_output=True)
+                subprocess.run([*command, *flags], check=True)
 
 
 @contextlib.contextmanager

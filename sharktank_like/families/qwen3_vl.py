@@ -49,7 +49,7 @@ def _separate_sparse(config: qwen3_moe.Qwen3Moe, tensors: Tensors) -> Tensors:
 
 
 def _read_gguf(config: ModelConfig, fields: Fields, tensors: dict[str, Any]) -> ModelConfig:
-    """These two keys are for pictures, and the reader of the mmproj file looks at them."""
+    """These two keys are for pictures, and are read again with the mmproj file."""
     fields.get("rope.dimension_sections", tuple[int, ...], ())
     fields.get("n_deepstack_layers", int, 0)
     return replace(config, architecture="qwen3_moe" if config.stacks else "qwen3")

@@ -32,6 +32,7 @@ def describe(checkpoint: Checkpoint) -> dict[str, Any]:
         },
         "dtype": checkpoint.dtype,
         "has_weights": checkpoint.has_weights,
+        **({"tower": dataclasses.asdict(checkpoint.tower.config)} if checkpoint.tower else {}),
         "assets": sorted(checkpoint.assets),
         "sampling": checkpoint.sampling.as_options(),
         **dict(zip(("parameters", "active_parameters"), checkpoint.config.parameter_counts(), strict=True)),

@@ -31,7 +31,7 @@ from .config import ModelConfig
 Y, X, HEIGHT, WIDTH = range(4)
 COORDINATES = 4
 POSITIONS = "position_embd" + WEIGHT
-_SIZES = ("hidden_size", "intermediate_size", "layers", "heads", "head_dim", "patch_size", "merge")
+_SIZES = ("hidden_size", "intermediate_size", "heads", "head_dim", "patch_size", "merge")
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class TowerConfig(Layer):
     #: Whether a picture must have exactly the table's size.
     has_fixed_size: ClassVar[bool] = True
     has_patch_bias: ClassVar[bool] = True
+    #: The runtime's name for its way to resize pictures, if that is not `architecture`.
+    processor: ClassVar[str | None] = None
 
     @property
     def use(self) -> PictureUse:
@@ -120,6 +122,10 @@ class TowerConfig(Layer):
     def position_vectors(self, model: ModelContext, coordinates: Tensor) -> Tensor | None:
         return F.embedding(coordinates[:, Y] * self.positions + coordinates[:, X], model.parameter(POSITIONS))
 
+    def embed(self, model: ModelContext, step: Step, values: Tensor, positions: Tensor | None) -> Tensor:
+        x = self.patch_embedding(model, step, values, residual=positions)
+        return self.first_norm(model, x) if self.first_norm else x
+
     def projector(self, level: int) -> tuple[Layer, ...]:
         """The layers that `project` calls."""
         raise NotImplementedError
@@ -150,8 +156,10 @@ class TowerConfig(Layer):
 
     def faults(self, text: ModelConfig) -> Iterator[str]:
         for name in _SIZES:
-            if not 1 <= getattr(self, name) <= (256 if name in ("layers", "head_dim") else 2**16):
+            if not 1 <= getattr(self, name) <= (256 if name == "head_dim" else 2**16):
                 yield f"{name} is {getattr(self, name)}, which no model has"
+        if not 0 <= self.layers <= 256:
+            yield f"{self.layers} layers are more than any model has"
         if self.patch_size % 2 or self.head_dim % 4:
             yield "patch_size must be even, and its heads a multiple of 4 wide"
         if POSITIONS in self.weights() and not 1 <= self.positions <= 2**16:
@@ -212,9 +220,9 @@ class TowerModel(ModelContext):
             for axis in (Y, X)
         )
         rope = torch.cat([(angles := by_row + by_column).cos(), angles.sin()], 1)
-        residual = None if vectors is None else vectors.to(dtype)
-        x = config.patch_embedding(self, _rowwise(pixels), values, residual=residual)
-        return config.first_norm(self, x) if config.first_norm else x, rope
+        return config.embed(
+            self, _rowwise(pixels), values, None if vectors is None else vectors.to(dtype)
+        ), rope
 
     def attend(
         self, x: Tensor, rope: Tensor, rows: Tensor, pages: Tensor, pool: Tensor, layer: int

@@ -35,8 +35,16 @@ def matching(model: str, names: Iterable[str]) -> str | None:
 
 
 def beside(model: Path) -> list[str]:
-    """The names of the GGUF files in the model's folder."""
-    return [path.name for path in model.parent.glob("*.[gG][gG][uU][fF]")]
+    """The GGUF files in the model's folder, relative to that.
+
+    A repository on the hub may have a folder for each type of a large model, and the towers above them.
+    """
+    pattern, is_in_repository = (
+        "*.[gG][gG][uU][fF]",
+        model.absolute().parent.parent.parent.name == "snapshots",
+    )
+    above = [f"../{path.name}" for path in model.absolute().parent.parent.glob(pattern) if is_in_repository]
+    return [*(path.name for path in model.parent.glob(pattern)), *above]
 
 
 def _model_name(file: str) -> str:

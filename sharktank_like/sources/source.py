@@ -112,7 +112,7 @@ class Source:
         if self.code.text_only or self.path.suffix.lower() != ".gguf":
             return None
         name = mmproj_files.matching(self.path.name, mmproj_files.beside(self.path))
-        return self.path.with_name(name) if name else None
+        return self.path.parent / name if name else None
 
     def tensors(self) -> dict[str, LazyTensor]:
         """Returns the tensors of all shards, in a dict that the caller may change."""

@@ -61,7 +61,7 @@ def named(config: TowerConfig, naming: Naming, tensors: Tensors, where: str) -> 
 
     def theirs(name: str) -> str:
         module, _, suffix = name.rpartition(".")
-        pattern = _NUMBER.sub("{}", module)
+        pattern = module if module in naming.names else _NUMBER.sub("{}", module)
         return naming.names.get(name) or f"{naming.names[pattern].format(*_NUMBER.findall(module))}.{suffix}"
 
     tensors, names = naming.separate(config, tensors), {name: theirs(name) for name in config.shapes}

@@ -35,6 +35,7 @@ class Gemma4(TowerConfig):
     #: Whether a picture's tokens all see each other in the language model's windowed layers.
     two_way: bool = False
     has_fixed_size: ClassVar[bool] = False
+    processor: ClassVar[str | None] = "gemma4"
     has_patch_bias: ClassVar[bool] = False
 
     @property
@@ -84,8 +85,11 @@ class Gemma4(TowerConfig):
     def projector(self, level: int) -> tuple[Projection]:
         return (linear("projector", self.hidden_size, self.output_size, bias=False),)
 
+    def pooled(self, merged: Tensor) -> Tensor:
+        return merged.view(merged.shape[0], -1, self.hidden_size).float().mean(1) * self.hidden_size**0.5
+
     def project(self, model: ModelContext, step: Step, level: int, merged: Tensor) -> Tensor:
-        x = merged.view(merged.shape[0], -1, self.hidden_size).float().mean(1) * self.hidden_size**0.5
+        x = self.pooled(merged)
         if self.standardized:
             bias, scale = (model.parameter(name).float() for name in _STANDARD)
             x = (x - bias) * scale
@@ -121,15 +125,12 @@ def read_config(fields: Fields, text: ModelConfig) -> TowerConfig:
 
 
 def read_mmproj(file: Mmproj) -> tuple[TowerConfig, dict[str, Any]]:
-    def shape(name: str) -> tuple[int, ...]:
-        return (*(file.tensors[name].type.shape if name in file.tensors else ()), 1, 1)
-
-    head_dim = shape("v.blk.0.attn_q_norm.weight")[0]
+    head_dim = file.size("v.blk.0.attn_q_norm.weight", 0)
     config = Gemma4(
         "gemma4",
-        **file.shared | {"head_dim": head_dim, "positions": shape("v.position_embd.weight")[1]},
+        **file.shared | {"head_dim": head_dim, "positions": file.size("v.position_embd.weight", 1)},
         merge=file.vision.get("projector.scale_factor", int, 3),
-        kv_heads=shape("v.blk.0.attn_k.weight")[0] // head_dim,
+        kv_heads=file.size("v.blk.0.attn_k.weight", 0) // head_dim,
         clipped="v.blk.0.attn_q.input_min" in file.tensors,
         standardized="v.std_bias" in file.tensors,
         # No key says this. The published models attend both ways unless they have per-layer embeddings.
@@ -147,11 +148,15 @@ def _separate(config: Gemma4, tensors: Tensors) -> Tensors:
     }
 
 
+def with_one_table(config: Gemma4, tensors: Tensors) -> Tensors:
+    """Puts the positions of the rows below those of the columns."""
+    saved = (2, config.positions, config.hidden_size)
+    return tensors | kind.rearranged(tensors, POSITIONS, saved, Tensor.contiguous, config.shapes[POSITIONS])
+
+
 def _adapt(config: Gemma4, tensors: Tensors) -> Tensors:
     """Each half of a head turns by one axis, and pairs the halves of that half."""
-    saved = (2, config.positions, config.hidden_size)
-    table = kind.rearranged(tensors, POSITIONS, saved, Tensor.contiguous, config.shapes[POSITIONS])
-    return kind.with_heads_reordered(config, tensors | table, (2, 2, config.head_dim // 4))
+    return kind.with_heads_reordered(config, with_one_table(config, tensors), (2, 2, config.head_dim // 4))
 
 
 _BLOCK = {f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"} | {"attn_output": "self_attn.o_proj"}

@@ -36,6 +36,10 @@ class Mmproj(NamedTuple):
     #: The fields of `TowerConfig` that every file gives in the same way.
     shared: dict[str, Any]
 
+    def size(self, name: str, axis: int) -> int:
+        """For a setting that no key has. It is 1 for a tensor without the axis, whose check then fails."""
+        return (*(self.tensors[name].type.shape if name in self.tensors else ()), 1, 1)[axis]
+
 
 class Naming(NamedTuple):
     #: The source's name for each of our modules or tensors. `{}` stands for a number.

@@ -107,6 +107,8 @@ def read_config(fields: Fields, text: ModelConfig) -> TowerConfig:
 
 def read_mmproj(file: Mmproj) -> tuple[TowerConfig, dict[str, Any]]:
     marks = file.vision.get("is_deepstack_layers", tuple[bool, ...], ())
+    if sum(marks) != file.text_settings.get("n_deepstack_layers", int, 0):
+        raise file.text_settings.error("n_deepstack_layers", f"differs from the {sum(marks)} of its tower")
     config = Qwen3Vl(
         "qwen3_vl",
         **file.shared | {"norm_eps": _EPS},

@@ -1,5 +1,6 @@
 """A seeded toy of each family that reads pictures, and what transformers makes of a prompt with pictures."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -20,7 +21,7 @@ _QWEN = _VIT | {"depth": 3, "num_heads": 2, "out_hidden_size": SHAPE["hidden_siz
 _QWEN |= {"num_position_embeddings": 25, "deepstack_visual_indexes": [0, 2]}
 _QWEN_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [8, 5, 3]}}
 _GEMMA_4 = _VIT | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-_GEMMA_4 |= {"position_embedding_size": 144, "pooling_kernel_size": 2}
+_GEMMA_4 |= {"position_embedding_size": 840}
 _PIXTRAL = {"head_dim": 24, "image_size": 64, "num_hidden_layers": 3}
 _LLAMA = {"pad_token_id": 0, "architectures": ["VLlama3ForCausalLM"]}
 #: A GGUF file can say neither another scale nor another order of windowed layers.
@@ -49,6 +50,19 @@ PICTURE_TOYS = {
         _GEMMA_4 | {"standardize": True},
         {},
     ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        "gemma4_unified_text",
+        {"final_logit_softcapping": None, "num_kv_shared_layers": 0},
+        {
+            "patch_size": 4,
+            "pooling_kernel_size": 2,
+            "mm_embed_dim": 48,
+            "output_proj_dims": 48,
+            "mm_posemb_size": 280,
+        },
+        {"audio_config": {"audio_embed_dim": 8}},
+    ),
     "mistral3": ("mistral3", "ministral3", {}, _SIGLIP | _PIXTRAL, {}),
 }
 
@@ -62,7 +76,7 @@ def write_picture_toy(folder, name):
         text_config = family_config(text, **changes).to_dict()
     token = {"image_token_index" if model_type in ("gemma3", "mistral3") else "image_token_id": SQUARE}
     config = transformers.AutoConfig.for_model(
-        model_type, text_config=text_config, vision_config=dict(vision), **token, **own
+        model_type, text_config=text_config, vision_config=dict(vision), **token, **copy.deepcopy(own)
     )
     model = write_seeded(folder, transformers.AutoModelForImageTextToText.from_config(config))
     _reseed_tower(model)
@@ -96,16 +110,21 @@ def _reseed_tower(model):
             tensor.copy_(tensor.half())
 
 
+def token_side(name):
+    return {"smolvlm": 16, "gemma4": 12}.get(PICTURE_TOYS[name][0], 8)
+
+
 def seeded_pixels(name, seed):
     """A picture of a size that the toy takes. Where it takes several, the seed chooses."""
     is_square = PICTURE_TOYS[name][0] in ("idefics3", "smolvlm", "gemma3")
     height, width = (32, 32) if is_square else [(24, 56), (40, 32), (8, 8)][seed % 3]
-    return np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    shape = (height, width) if is_square else (size * token_side(name) // 8 for size in (height, width))
+    return np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8)
 
 
 def prompt_with(name, *parts):
     """Each part is a list of tokens or a picture's pixels. Returns the prompt and its `Picture`s."""
-    side, prompt, pictures = 16 if name == "smolvlm" else 8, [], []
+    side, prompt, pictures = token_side(name), [], []
     for part in parts:
         if isinstance(part, np.ndarray):
             pictures.append(Picture(part, len(prompt)))
@@ -137,7 +156,16 @@ def picture_logits(model, tokens, pictures):
             "image_sizes": torch.tensor([x.shape[1:] for x in images]),
         }
     else:
-        inputs = (_gemma4_inputs if kind == "gemma4" else _qwen_inputs)(images) | {"mm_token_type_ids": marks}
+        inputs = (
+            _qwen_inputs(images) if "qwen" in kind else _gemma4_inputs(images, 4 if kind == "gemma4" else 8)
+        )
+        inputs["mm_token_type_ids"] = marks
+    if images and kind == "gemma4_unified":
+        # Its `forward` alone attends both ways in every layer. `generate` does so in the windowed ones only.
+        masks = model.create_masks_for_generate
+        inputs["attention_mask"] = masks(
+            model.config, torch.zeros(1, len(tokens), 1), None, None, None, marks
+        )
     return model(input_ids=ids, use_cache=False, **inputs).logits[0]
 
 
@@ -150,10 +178,11 @@ def _qwen_inputs(images):
     return {"pixel_values": torch.cat([patches(x) for x in images]), "image_grid_thw": grids}
 
 
-def _gemma4_inputs(images):
-    values, positions = torch.zeros(len(images), 160, 48), torch.full((len(images), 160, 2), -1)
+def _gemma4_inputs(images, side):
+    values, positions = torch.zeros(len(images), 198, 3 * side**2), torch.full((len(images), 198, 2), -1)
     for i, x in enumerate(images):
-        height, width = x.shape[1] // 4, x.shape[2] // 4
-        values[i, : height * width] = x.reshape(3, height, 4, width, 4).permute(1, 3, 2, 4, 0).reshape(-1, 48)
+        height, width = x.shape[1] // side, x.shape[2] // side
+        patches = x.reshape(3, height, side, width, side).permute(1, 3, 2, 4, 0)
+        values[i, : height * width] = patches.reshape(height * width, -1)
         positions[i, : height * width] = torch.tensor([(c, r) for r in range(height) for c in range(width)])
     return {"pixel_values": values, "image_position_ids": positions}

@@ -14,7 +14,7 @@ from tank_runtime.bundle.sections import Sections
 from tank_runtime.placement.outline import Outline
 
 from ..trace.programs import language_program
-from .describing import describe_model, describe_parameters
+from .describing import describe_model, describe_parameters, describe_tower_parameters
 from .options import parse_options
 from .plan import make_plan
 
@@ -34,8 +34,13 @@ def outline(name: str, given: Mapping[str, Any], least_bytes: int) -> Outline | 
     config = replace(plan.checkpoint.config, max_seq_len=plan.max_seq_len)
     model = Transformer(replace(plan.checkpoint, config=config, has_weights=False), plan.numerics)
     sections = functools.partial(_sections, model)
+    tower = describe_tower_parameters(plan.checkpoint.tower).values()
     return Outline(
-        describe_model(model, ()), describe_parameters(plan.checkpoint), plan.target.names, sections
+        describe_model(model, ()),
+        describe_parameters(plan.checkpoint),
+        plan.target.names,
+        sections,
+        sum(each.nbytes for each in tower),
     )
 
 

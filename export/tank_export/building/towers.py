@@ -55,7 +55,7 @@ def describe_tower(checkpoint: Checkpoint) -> described.Tower | None:
         for sublayer in config.block(0)
     )
     return described.Tower(
-        kind=config.architecture,
+        kind=config.processor or config.architecture,
         token_id=config.token_id,
         patch_size=config.patch_size,
         merge=config.merge,
@@ -81,7 +81,7 @@ def _most_tokens(tower: Tower) -> int:
     config = tower.config
     if config.has_fixed_size:
         return (config.positions // config.merge) ** 2
-    if config.architecture != "gemma4":
+    if config.processor != "gemma4":
         return 0
     most = tower.processor.get("max_soft_tokens", _SOFT_TOKENS)
     if not isinstance(most, int) or not 1 <= most * config.merge <= config.positions:

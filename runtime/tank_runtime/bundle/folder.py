@@ -189,7 +189,7 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     sizes = [(name, getattr(model, name)) for name in ("vocab_size", "heads", "max_seq_len")]
     sizes.append(("the number of pools", len(model.pools)))
     if tower := model.tower:
-        sizes += [(f"the tower's {name}", getattr(tower, name)) for name in ("patch_size", "merge", "layers")]
+        sizes += [(f"the tower's {name}", getattr(tower, name)) for name in ("patch_size", "merge")]
         if not 0 <= tower.filler_id < model.vocab_size:
             yield "the tower's filler_id is outside the vocabulary"
     for pool in model.pools:

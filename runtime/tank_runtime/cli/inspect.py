@@ -53,10 +53,10 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     present = [name for name in manifest.files if (folder / name).exists()]
     check_files(folder, manifest, present)
     by_dtype: Counter[str] = Counter()
-    for parameter in manifest.parameters.values():
+    for parameter in (parameters := manifest.parameters | manifest.tower_parameters).values():
         by_dtype[parameter.dtype] += parameter.nbytes
     description: dict[str, Any] = {
-        "tensors": common.tensor_rows(manifest.parameters),
+        "tensors": common.tensor_rows(parameters),
         "quantization_errors": manifest.quantization_errors,
         "files": [{"name": name, "bytes": file.size} for name, file in manifest.files.items()],
         "missing_files": sorted(manifest.files.keys() - present),
@@ -80,6 +80,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
         names: tuple[str, ...] = ("architecture", "vocab_size", "max_seq_len", "eos_token_ids")
         names += ("parameters", "active_parameters") if model.parameters else ()
         description |= {name: getattr(model, name) for name in names}
+        description |= {"tower": model.tower.kind, "tower_bytes": manifest.tower_bytes} if model.tower else {}
         description["sampling"] = manifest.sampling.as_options()
         pools = [
             dataclasses.asdict(pool)

@@ -50,7 +50,13 @@ def _outline(args: argparse.Namespace) -> Outline:
         common.refuse_build_options(args, args.path)
         manifest = read_manifest(folder)
         sections = functools.partial(sections_in, folder, manifest)
-        return Outline(language_model(folder, manifest), manifest.parameters, manifest.targets, sections)
+        return Outline(
+            language_model(folder, manifest),
+            manifest.parameters,
+            manifest.targets,
+            sections,
+            manifest.tower_bytes,
+        )
     builder = common.require_builder(f"{args.path} is not a bundle, and reading other files")
     build_options = with_target(builder.build_options(args), common.device_options(args))
     outline: Outline | None = builder.outline(args.path, build_options)

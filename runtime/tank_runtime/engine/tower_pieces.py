@@ -22,6 +22,8 @@ class Progress:
 
         Only a sublayer that costs more than `longest` is sliced, as attention then has some work to do twice.
         """
+        if not self._tower.sublayers:  # Such a tower is about as much work as one layer of the model.
+            return Piece(range(0)), 0.0
         if self._patch or self._has_keys or self._cost(self._sublayer) > longest:
             return self._slice(budget, is_first)
         start, spent = self._sublayer, 0.0

@@ -30,12 +30,19 @@ class Outline:
     targets: tuple[str, ...]
     #: For a source this traces the forward pass, which takes seconds.
     sections: Callable[[], Sections]
+    #: The last stage holds these too.
+    tower_bytes: int = 0
 
     def planner(self, options: DeviceOptions, kv_pages: int | None = None, imagined: bool = False) -> Planner:
         """With `imagined`, a GPU that is absent counts as having `options.gpu_memory`."""
         devices = usable(options, default_device(self.targets), self.targets, imagined)
         return Planner(
-            self.model, self.sections(), memories_of(devices, options.gpu_memory), options, kv_pages
+            self.model,
+            self.sections(),
+            memories_of(devices, options.gpu_memory),
+            options,
+            kv_pages,
+            self.tower_bytes,
         )
 
 

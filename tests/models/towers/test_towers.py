@@ -93,27 +93,39 @@ def assert_equals_transformers(checkpoint, model, name, tolerance=1e-4):
 def test_a_checkpoint_equals_transformers(toys, caplog, name):
     folder, model = toys(name)
     assert_equals_transformers(open_source(folder), model, name)
-    assert "language model only" not in caplog.text
+    assert ("language model only" in caplog.text) == ("audio_config" in PICTURE_TOYS[name][4])
 
 
-#: llama.cpp's converter takes the experts of Qwen3-VL only as the maker stacks them.
-IN_GGUF = [name for name in PICTURE_TOYS if name not in ("smolvlm", "qwen3_vl_moe")]
+IN_GGUF = [name for name in PICTURE_TOYS if name != "smolvlm"]
 
 
 @pytest.fixture(scope="module")
-def converted(toys, tmp_path_factory):
+def published(toys, tmp_path_factory):
+    """The folders of two toys as their makers save them, which is not as transformers does."""
+    folders = {}
+    for name in ("gemma3", "qwen3_vl_moe"):
+        folders[name] = shutil.copytree(toys(name)[0], tmp_path_factory.mktemp("published") / "toy")
+        tensors = load_file(file := folders[name] / "model.safetensors")
+        tensors = {
+            key.replace("vision_tower.", "vision_tower.vision_model."): t for key, t in tensors.items()
+        }
+        stacks = {
+            key: t.mT.contiguous() for key, t in toys(name)[1].state_dict().items() if ".experts." in key
+        }
+        save_file(tensors | stacks, file)
+    return folders
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl_moe"])
+def test_the_makers_own_layouts(toys, published, name):
+    assert_equals_transformers(open_source(published[name]), toys(name)[1], name)
+
+
+@pytest.fixture(scope="module")
+def converted(toys, published, tmp_path_factory):
     """Each toy's two files as llama.cpp's converter writes them, in a folder of their own."""
     files = {name: tmp_path_factory.mktemp("gguf") / "toy-F32.gguf" for name in IN_GGUF}
-    jobs = [(toys(name)[0], file) for name, file in files.items()]
-    # The converter knows SigLIP's tensors only by the longer names that Google's checkpoints have.
-    published = (
-        shutil.copytree(toys("gemma3")[0], files["gemma3"].with_name("published")) / "model.safetensors"
-    )
-    tensors = load_file(published)
-    save_file(
-        {k.replace("vision_tower.", "vision_tower.vision_model."): v for k, v in tensors.items()}, published
-    )
-    jobs[IN_GGUF.index("gemma3")] = published.parent, files["gemma3"]
+    jobs = [(published.get(name) or toys(name)[0], file) for name, file in files.items()]
     towers = [(folder, file.with_name("mmproj-toy-F32.gguf"), "--mmproj") for folder, file in jobs]
     jobs[IN_GGUF.index("qwen3_5")] += ("--no-mtp",)
     llama_cpp_converter.convert(jobs + towers)
@@ -123,12 +135,6 @@ def converted(toys, tmp_path_factory):
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_llama_cpp_s_files_equal_transformers(toys, converted, name):
     assert_equals_transformers(open_source(converted[name]), toys(name)[1], name)
-
-
-def test_gemma_3_under_the_names_that_google_published(toys, converted):
-    assert_equals_transformers(
-        open_source(converted["gemma3"].with_name("published")), toys("gemma3")[1], "gemma3"
-    )
 
 
 def test_an_mmproj_with_the_swapped_names_of_early_converters(toys, converted, tmp_path):
@@ -185,17 +191,6 @@ def test_a_parameter_file_keeps_the_tower_and_quantizing_leaves_it_alone(toys, t
     assert all(torch.equal(after.tensors[key].load(), each.load()) for key, each in before.tensors.items())
     tank_export.convert(file, small, text_only=True, target="cpu")
     assert open_source(small).tower is None
-
-
-def test_the_maker_s_stacks_of_experts_in_qwen3_vl(toys, tmp_path):
-    folder, model = toys("qwen3_vl_moe")
-    tensors = load_file(shutil.copytree(folder, tmp_path, dirs_exist_ok=True) / "model.safetensors")
-    stacks = {name: each for name, each in model.state_dict().items() if ".experts." in name}
-    save_file(
-        tensors | {name: each.transpose(1, 2).contiguous() for name, each in stacks.items()},
-        tmp_path / "model.safetensors",
-    )
-    assert_equals_transformers(open_source(tmp_path), model, "qwen3_vl_moe")
 
 
 def _edit_config(**changes):

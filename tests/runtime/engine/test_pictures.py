@@ -113,7 +113,7 @@ def test_the_caches_go_by_a_picture_s_content(toys, name):
     # The last pixel's row is not in the page where the picture starts, but every row depends on it.
     changed = picture.pixels.copy()
     changed[-1, -1] = ~changed[-1, -1]
-    assert after(changed) == after(picture.pixels.reshape(56, 24, 3)) == (4, 1)
+    assert after(changed) == after(picture.pixels.reshape(picture.pixels.shape[1], -1, 3)) == (4, 1)
     assert after(cache_salt=b"another user") == (0, 1)
     assert run(engine, dataclasses.replace(request, pictures=()))[0].cached_tokens == 4
 
@@ -212,7 +212,7 @@ def test_pictures_that_do_not_match_the_prompt_are_refused(toys, toy_bundle):
         ({"prompt": prompt[:10] + prompt[11:]}, "Picture 1 needs 21 of the token"),
         ({"prompt": [*prompt[:10], 5, *prompt[10:]]}, "no other tokens between"),
         ({"prompt": prompt[:-3]}, "a token after its last picture"),
-        ({"pictures": [Picture(picture.pixels[1:], 5)]}, "multiples of 8"),
+        ({"pictures": [Picture(picture.pixels[1:], 5)]}, "multiples of 12"),
         ({"pictures": [Picture(picture.pixels / 255, 5)]}, "uint8 pixels"),
         ({"pictures": [Picture(np.tile(picture.pixels, (4, 4, 1)), 5)]}, "more than this model's 70 squares"),
     ]:
