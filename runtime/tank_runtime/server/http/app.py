@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator
 
 import msgspec
-from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from ..backend import Backend, Piece
@@ -22,14 +24,17 @@ from .error_replies import error_response, handle_exception
 from .request_log import RequestLog, record_of
 from .store import ResponseStore
 
+_JSON = "application/json"
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _EXPOSED_HEADERS = ["Retry-After", "x-request-id", "request-id"]
 _END = Piece(b"")
 
 
-def create_app(backend: Backend, access: Access, max_body_bytes: int, log_requests: bool = False) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+def create_app(
+    backend: Backend, access: Access, max_body_bytes: int, log_requests: bool = False
+) -> Starlette:
+    app = Starlette()
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, handle_exception)
     # Each of these goes around the ones before it. A browser's preflight has no key, so CORS is outside that.
@@ -47,50 +52,39 @@ def create_app(backend: Backend, access: Access, max_body_bytes: int, log_reques
     async def ask(route: str) -> bytes:
         return b"".join([piece.data async for piece in backend.reply(route)])
 
-    @app.get("/health")
-    async def health() -> Response:
-        return Response(await ask("health"), media_type="application/json")
+    async def fixed(route: str, media_type: str, request: Request) -> Response:
+        return Response(await ask(route), media_type=media_type)
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(await ask("metrics"), media_type="text/plain; version=0.0.4")
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
-        return Response(await ask("tokenizer"), media_type="application/json")
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        return Response(await ask("models"), media_type="application/json")
-
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> Response:
+    async def model(request: Request) -> Response:
+        name = request.path_params["name"]
         for entry in msgspec.json.decode(await ask("models"))["data"]:
             if entry["id"] == name:
                 return JSONResponse(entry)
         raise ApiError(404, f"There is no model called {name!r}.", "model", "model_not_found")
 
-    @app.get("/v1/responses/{response_id}")
-    async def stored_response(response_id: str, request: Request) -> Response:
+    async def stored_response(request: Request) -> Response:
         if request.query_params.get("stream") == "true":
             raise ApiError(400, "A stored response cannot be streamed.", "stream", "unsupported_parameter")
-        return Response(
-            store.response(request.scope["credential"], response_id), media_type="application/json"
-        )
+        stored = store.response(request.scope["credential"], request.path_params["response_id"])
+        return Response(stored, media_type=_JSON)
 
-    @app.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str, request: Request) -> Response:
-        store.delete(request.scope["credential"], response_id)
+    async def delete_response(request: Request) -> Response:
+        store.delete(request.scope["credential"], response_id := request.path_params["response_id"])
         return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
-    def add_route(name: str, path: str) -> None:
-        @app.post(path)
-        async def generated() -> Response:
-            return _Generated(backend, name, limits, store)
+    async def generated(route: str, request: Request) -> Response:
+        return _Generated(backend, route, limits, store)
 
+    app.add_route("/health", functools.partial(fixed, "health", _JSON))
+    app.add_route("/metrics", functools.partial(fixed, "metrics", "text/plain; version=0.0.4"))
+    app.add_route("/tokenizer_info", functools.partial(fixed, "tokenizer", _JSON))
+    app.add_route("/v1/models", functools.partial(fixed, "models", _JSON))
+    app.add_route("/v1/models/{name:path}", model)
+    app.add_route("/v1/responses/{response_id}", stored_response)
+    app.add_route("/v1/responses/{response_id}", delete_response, ["DELETE"])
     for name, route in ROUTES.items():
         for path in (route.path, *route.aliases):
-            add_route(name, path)
+            app.add_route(path, functools.partial(generated, name), ["POST"])
     return app
 
 
@@ -121,7 +115,7 @@ class _Generated(Response):
             elif second.data:
                 await _send_long_body(first.data + second.data, pieces, send)
             else:
-                await Response(first.data, media_type="application/json")(scope, receive, send)
+                await Response(first.data, media_type=_JSON)(scope, receive, send)
 
     async def _pieces(self, body: bytes, scope: Scope) -> AsyncGenerator[Piece, None]:
         """A response is stored before its end is sent, so that the client's next request finds it."""
