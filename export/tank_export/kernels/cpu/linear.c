@@ -207,17 +207,19 @@ INLINE void many_rows(const struct arguments *a) {
             add_own_tile(&slabs[s], i, part, start, depth, a->prepared + first_panel * PADDED_K * PANEL, panels, sums[s]);
             continue;
           }
+          // While these matrix rows are multiplied, the next ones are fetched.
+          long step = CEIL_DIV(HELD * ROW_BYTES, PADDED_K);
+          const char *ahead = slabs[s].weight + (slabs[s].first + i + HELD) * ROW_BYTES + (part * PADDED_SPAN + start) * step;
           for (int j = 0; j < HELD; j++)
             for (long k = 0; k < depth; k += CHUNK) {
               long n = row_of(&slabs[s], i + j);
-              __builtin_prefetch(slabs[s].weight + (n + HELD) * ROW_BYTES + (start + k) * size_of(STORAGE), 0, 2);
               struct chunk chunk;
               read_chunk(&chunk, &slabs[s], n, part, start + k);
               UNROLL for (int v = 0; v < 4; v++) store(F32, tile[j], k + v * W, weights(&chunk, v));
             }
           for (long p = 0; p < panels; p++) {
             const float *panel = a->prepared + ((first_panel + p) * PADDED_K + part * PADDED_SPAN + start) * PANEL;
-            multiply_panel(HELD, &sums[s][p][i], tile[0], DEPTH, 1, (const vf(*)[2])panel, depth);
+            multiply_fetching(HELD, &sums[s][p][i], tile[0], DEPTH, 1, (const vf(*)[2])panel, depth, ahead, step);
           }
         }
   }

@@ -114,11 +114,13 @@ INLINE vf logarithm(vf x) {
 
 // sums[i] += the sum over k of scalars[i * row_stride + k * depth_stride] * panel[k], for two vectors a k.
 // This is the inner loop of every product with many rows: the rows lie along the vectors.
-INLINE void multiply_panel(int count, vf (*sums)[2], const float *scalars, long row_stride, long depth_stride,
-                           const vf (*panel)[2], long depth) {
+// Each k also fetches `step` more bytes from `ahead` on, which hides their wait behind the arithmetic.
+INLINE void multiply_fetching(int count, vf (*sums)[2], const float *scalars, long row_stride, long depth_stride,
+                              const vf (*panel)[2], long depth, const char *ahead, long step) {
   vf held[12][2];
   UNROLL for (int i = 0; i < 12; i++) if (i < count) held[i][0] = sums[i][0], held[i][1] = sums[i][1];
   _Pragma("clang loop unroll_count(2)") for (long k = 0; k < depth; k++) {
+    if (step) __builtin_prefetch(ahead + k * step, 0, 2);
     vf low = panel[k][0], high = panel[k][1];
     UNROLL for (int i = 0; i < 12; i++) if (i < count) {
       float scalar = scalars[i * row_stride + k * depth_stride];
@@ -127,5 +129,6 @@ INLINE void multiply_panel(int count, vf (*sums)[2], const float *scalars, long 
   }
   UNROLL for (int i = 0; i < 12; i++) if (i < count) sums[i][0] = held[i][0], sums[i][1] = held[i][1];
 }
+#define multiply_panel(...) multiply_fetching(__VA_ARGS__, 0, 0)
 // The rows in a panel.
 #define PANEL (2 * W)
