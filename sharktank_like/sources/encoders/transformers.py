@@ -32,6 +32,7 @@ class TransformersEncoder(torch.nn.Module):
         if missing := sorted(n for n in report["missing_keys"] if classifies or not n.startswith("pooler.")):
             raise SourceError(f"{source} lacks {missing[0]}. Check that its config belongs to its weights.")
         self.model, config = model.eval().requires_grad_(False), model.config
+        config.use_cache = False
         self.vocab_size, self.width = config.vocab_size, 1 if classifies else config.hidden_size
         # RoBERTa and its kin count positions from their padding id plus one.
         table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
