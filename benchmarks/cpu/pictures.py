@@ -13,6 +13,7 @@ import argparse
 import base64
 import contextlib
 import io
+import shutil
 import socket
 import subprocess
 import sys
@@ -39,7 +40,8 @@ def prepare(folder: Path, types: list[str]) -> None:
         for name, flags in ((f"smolvlm-{kind}.gguf", []), (f"mmproj-smolvlm-{kind}.gguf", ["--mmproj"])):
             if not (folder / name).exists():
                 source = snapshot_download(MODEL, ignore_patterns=["onnx/*"])
-                command = ["convert_hf_to_gguf.py", source, "--outfile", folder / name, "--outtype", kind]
+                script = Path(shutil.which("convert_hf_to_gguf.py") or "").resolve()
+                command = [sys.executable, script, source, "--outfile", folder / name, "--outtype", kind]
                 subprocess.run([*command, *flags], check=True)
 
 
