@@ -72,24 +72,35 @@ INLINE void prepare(const struct arguments *a) {
 // Only wide activations reach `multiply`.
 #define add_rounded add_wide
 #else
-INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
-  vu codes[8];
-  vf scales[HALVES], offsets[HALVES];
-  chunk_quads(column, chunk, codes);
-  UNROLL for (int j = 0; j < 8; j++) codes[j] ^= SIGNED_CODES ? 0x80808080 : 0;
+// One chunk of W outputs. Each half of it stands for `scale * code - offset`.
+struct decoded { vu codes[8]; vf scales[HALVES], offsets[HALVES]; };
+
+INLINE void decode_chunk(struct column column, long chunk, struct decoded *weights) {
+  chunk_quads(column, chunk, weights->codes);
+  UNROLL for (int j = 0; j < 8; j++) weights->codes[j] ^= SIGNED_CODES ? 0x80808080 : 0;
   UNROLL for (int h = 0; h < HALVES; h++) {
     struct factors f = factors_at(column, chunk * CHUNK + h * 16);
-    scales[h] = f.scale;
-    offsets[h] = HAS_ZERO ? (f.zero - SIGNED_CODES * 128.f) * f.scale : 0;
-    if (HAS_MINIMUM) offsets[h] = HAS_ZERO ? offsets[h] + f.minimum : f.minimum;
+    vf offset = HAS_ZERO ? (f.zero - SIGNED_CODES * 128.f) * f.scale : 0;
+    weights->scales[h] = f.scale;
+    weights->offsets[h] = !HAS_MINIMUM ? offset : HAS_ZERO ? offset + f.minimum : f.minimum;
   }
+}
+
+// `y` is the product of the row's codes with the scaled codes of the weights.
+INLINE void add_scaled(const struct decoded *weights, const struct piece *x, vf y, vf *total) {
+  y = *total + y * x->step[0];
+  if (HAS_ZERO || HAS_MINIMUM) UNROLL for (int h = 0; h < HALVES; h++) y -= weights->offsets[h] * x->sums[h];
+  *total = y;
+}
+
+INLINE void add_rounded(struct column column, long chunk, const struct piece *pieces, long height, vf sums[]) {
+  struct decoded w;
+  decode_chunk(column, chunk, &w);
   for (long m = 0; m < height; m++) {
     const struct piece *x = pieces + m;
-    vf y = convert(integer_dot(codes, x->quads, 8 / HALVES, LARGEST_CODE), vf) * scales[0];
-    if (HALVES > 1) y += convert(integer_dot(codes + 4, x->quads + 4, 4, LARGEST_CODE), vf) * scales[HALVES - 1];
-    y = sums[m] + y * x->step[0];
-    if (HAS_ZERO || HAS_MINIMUM) UNROLL for (int h = 0; h < HALVES; h++) y -= offsets[h] * x->sums[h];
-    sums[m] = y;
+    vf y = convert(integer_dot(w.codes, x->quads, 8 / HALVES, LARGEST_CODE), vf) * w.scales[0];
+    if (HALVES > 1) y += convert(integer_dot(w.codes + 4, x->quads + 4, 4, LARGEST_CODE), vf) * w.scales[HALVES - 1];
+    add_scaled(&w, x, y, &sums[m]);
   }
 }
 #endif
@@ -113,24 +124,35 @@ INLINE void prefetch(struct column column, long chunk) {
   UNROLL for (int line = 0; line < CEIL_DIV(TILE_BYTES, CHUNKS); line += 64) __builtin_prefetch(factors + line);
 }
 
+// Past the matrix's end, the slab's first rows stand in.
+INLINE void start_columns(const struct slab *slab, long height, struct column columns[], vf sums[][HEIGHT]) {
+  UNROLL for (int v = 0; v < VECTORS; v++) {
+    columns[v] = column_at(slab->weight, slab->scale, slab->first / TILE * TILE + (RAGGED && v * W >= slab->count ? 0 : v * W));
+    ROLLED for (long m = 0; m < height; m++) sums[v][m] = 0;
+  }
+}
+
 // The slab's tiles are read side by side, since a core fetches several streams faster than one.
 INLINE void multiply(const struct slab *slab, const struct piece *pieces, long height, vf sums[][HEIGHT]) {
-  vf held[VECTORS][HEIGHT] ALIGNED;
-  UNROLL for (int v = 0; v < VECTORS; v++)
-    for (long m = 0; m < height; m++) held[v][m] = 0;
+  struct column columns[VECTORS];
   struct pipeline pipelines[VECTORS];
+  start_columns(slab, height, columns, sums);
   for (long chunk = -STAGES; chunk < CHUNKS; chunk++)
-    UNROLL for (int v = 0; v < VECTORS; v++) {
-      if (RAGGED && v * W >= slab->count) continue;
-      struct column column = column_at(slab->weight, slab->scale, slab->first + v * W);
-      advance(&column, chunk, &pipelines[v]);
+    ROLLED for (int v = 0; v < VECTORS; v++) {
+      advance(&columns[v], chunk, &pipelines[v]);
       if (chunk < 0) continue;
-      if (v * W % TILE == 0) prefetch(column, chunk);
-      (ACTIVATIONS == WIDE ? add_wide : add_rounded)(column, chunk, pieces + chunk * height, height, held[v]);
+      if (v * W % TILE == 0) prefetch(columns[v], chunk);
+      (ACTIVATIONS == WIDE ? add_wide : add_rounded)(columns[v], chunk, pieces + chunk * height, height, sums[v]);
     }
-  UNROLL for (int v = 0; v < VECTORS; v++)
-    for (long m = 0; m < height; m++) sums[v][m] = held[v][m];
 }
+
+// An instruction set may take many rows in blocks, with the same layout and the same results.
+#ifdef BLOCK_PRODUCT
+#include BLOCK_PRODUCT
+#else
+#define LEAST_FOR_BLOCKS (HEIGHT + 1)
+#define multiply_blocks multiply
+#endif
 
 #define MULTIPLY (ACTIVATIONS == WIDE ? multiply : multiply_integers)
 
@@ -141,6 +163,7 @@ INLINE void product(const struct arguments *a) {
   for (int s = 0; s < SLABS; s++) {
     slabs[s] = find_slab(a, a->group_x, s);
     if (height == 1) MULTIPLY(&slabs[s], block_start(a, a->group_y), 1, sums[s]);
+    else if (ACTIVATIONS != WIDE && height >= LEAST_FOR_BLOCKS) multiply_blocks(&slabs[s], block_start(a, a->group_y), height, sums[s]);
     else MULTIPLY(&slabs[s], block_start(a, a->group_y), height, sums[s]);
   }
   for (long m = 0; m < height; m++)

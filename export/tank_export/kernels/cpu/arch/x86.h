@@ -10,6 +10,9 @@
 #else
 #define VNNI 0
 #endif
+#if VNNI && W == 16
+#define BLOCK_PRODUCT "arch/x86_grouped.h"
+#endif
 
 // The most pairs of sums that fit the registers beside a panel.
 #define HELD (W == 16 ? 12 : 6)
