@@ -335,12 +335,29 @@ def test_the_commands(toy_bundle, tank):
 
 def test_ngram_follows_a_copy_past_a_later_match():
     proposer, text = Ngram(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 5, 6, 0]
-    sequence = Sequence([*text, 1])
+    sequence = Sequence([*text, 10])
     assert not proposer.offer(sequence, 3)
-    for count in range(2, 9):
+    for count in range(1, 9):
         sequence.tokens.append(text[count - 1])
-        assert proposer.offer(sequence, 3) == [count, count + 1, count + 2]
+        grade = count + (count > 3)
+        assert proposer.offer(sequence, 3) == [grade, grade + 1, grade + 2]
         assert proposer.propose({sequence: 3}) == {sequence: text[count : count + 3]}
+
+
+def test_ngram_resumes_a_copy_after_an_edit():
+    proposer, sequence = Ngram(), Sequence([1, 2, 3, 4, 5, 6, 7, 8, *range(100, 130), 6, 9, 9])
+    for token in (1, 2, 3, 4, 50, 6):
+        sequence.tokens.append(token)
+        assert bool(proposer.offer(sequence, 2)) == (token != 50)
+    assert proposer.propose({sequence: 2}) == {sequence: [7, 8]}
+
+
+def test_only_a_proposer_that_takes_time_has_to_save_up_after_a_loss():
+    for is_free in (False, True):
+        budget = DraftBudget(lambda grade: 0.7, is_free)
+        for rows in (1, 1, 8, 1):
+            budget.record_step(StepTiming(1, rows, 1, rows - 1, 0, 1 + 0.05 * rows, False))
+        assert budget.can_pay(1) == is_free
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,9 @@ class _SecondsBySize:
 
 
 class DraftBudget(Generic[S]):
-    def __init__(self, prior: Callable[[int], float]) -> None:
-        self._prior = prior
+    def __init__(self, prior: Callable[[int], float], is_free: bool = False) -> None:
+        """A proposer that `is_free` costs only the rows that `choose` counts, so it never has to save up."""
+        self._prior, self._is_free = prior, is_free
         #: For each grade, the proposals that were accepted and those that were tried. Old ones count less.
         self._tally: dict[int, list[float]] = defaultdict(lambda: [0.0, 0.0])
         #: A step of the model is timed by its rows, and a round of the proposer by its sequences.
@@ -71,7 +72,7 @@ class DraftBudget(Generic[S]):
 
     def can_pay(self, rows: int) -> bool:
         """Whether any proposal could pay, in a step that has so many rows without them."""
-        steps, solvent = self._steps, self._saved + self._credit >= 0
+        steps, solvent = self._steps, self._is_free or self._saved + self._credit >= 0
         return solvent and rows in steps.known and steps.estimate(2 * rows) < 1.6 * steps.estimate(rows)
 
     def choose(self, offers: Mapping[S, Sequence[int]], rows: int) -> dict[S, int]:

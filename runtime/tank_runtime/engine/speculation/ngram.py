@@ -8,7 +8,9 @@ from ..generation import Generation
 from .proposer import Proposer
 
 #: The lengths that are looked up, and the longest match that has a grade of its own.
-_SIZES, _LONGEST = (5, 3, 2), 12
+_SIZES, _LONGEST = (5, 3, 2, 1), 12
+#: A match this long is a copy. An edit breaks one off, and it often resumes within so many tokens.
+_COPY, _RESUMES_WITHIN = 3, 24
 #: A long prompt is indexed over several steps.
 _INDEXED_A_STEP = 2048
 
@@ -19,10 +21,15 @@ class _Index:
         self._after: dict[int, int] = {}
         self._end = min(_SIZES)
         #: The position from which the latest match would be copied.
-        self.source = 0
+        self.source = self._matched = 0
+        #: The position that the latest copy had reached.
+        self._reached = 0
 
     def match(self, tokens: list[int]) -> int:
-        """Sets `source`, and returns how many tokens before it equal the last ones."""
+        """Sets `source`, and returns its grade: how many tokens before it equal the last ones.
+
+        A place near the latest copy is worth one more.
+        """
         after, length = self._after, len(tokens)
         start, self._end = self._end, max(self._end, min(length, self._end + _INDEXED_A_STEP))
         for size in _SIZES:
@@ -30,12 +37,20 @@ class _Index:
                 {hash(tuple(tokens[end - size : end])): end for end in range(max(start, size), self._end)}
             )
         # A copy that is under way goes on from where it is, although a later place may match too.
+        going_on = self.source + self._end - start
+        if self._matched >= _COPY:
+            self._reached = going_on
+        near = range(self._reached - 2, min(self._reached + _RESUMES_WITHIN, length)) if self._reached else ()
         sources = [
-            self.source + self._end - start,
+            going_on,
+            *(at for at in near if tokens[at - 1] == tokens[-1]),
             *(after.get(hash(tuple(tokens[-size:])), 0) for size in _SIZES),
         ]
-        matched, self.source = max(((_agreeing(tokens, at), at) for at in sources), key=lambda pair: pair[0])
-        return matched
+        found = [
+            (matched + (at in near), matched, at) for at in sources if (matched := _agreeing(tokens, at))
+        ]
+        grade, self._matched, self.source = max(found, key=lambda each: each[0], default=(0, 0, 0))
+        return grade
 
 
 def _agreeing(tokens: list[int], source: int) -> int:
@@ -44,16 +59,18 @@ def _agreeing(tokens: list[int], source: int) -> int:
 
 
 class Ngram(Proposer):
+    is_free = True
+
     def __init__(self) -> None:
         self._indexes: dict[Generation, _Index] = {}
 
     def offer(self, generation: Generation, most: int) -> Sequence[int]:
         index = self._indexes.get(generation) or self._indexes.setdefault(generation, _Index())
-        matched = index.match(generation.tokens)
-        return [min(matched + i, _LONGEST) for i in range(most)] if matched >= min(_SIZES) else ()
+        grade = index.match(generation.tokens)
+        return [min(grade + i, _LONGEST) for i in range(most)] if grade else ()
 
     def prior(self, grade: int) -> float:
-        return 1 - 1.4 / grade
+        return max(0.15, 1 - 1.4 / grade)
 
     def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
         # A match near the end runs out of tokens to copy, and so repeats itself.

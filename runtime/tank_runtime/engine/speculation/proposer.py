@@ -18,6 +18,8 @@ class Proposer:
     pinned_parts: tuple[int, ...] = ()
     #: Whether its last proposals took longer than most, because it first had to read what it had missed.
     caught_up = False
+    #: Whether proposing takes next to no time, even after a pause.
+    is_free = False
     #: Whether it has `propose_ahead`.
     runs_ahead = False
 

@@ -40,7 +40,7 @@ class Speculator(Speculation):
         self.proposer, self.draft_tokens, self.counts = proposer, draft_tokens or DRAFT_TOKENS, Counts()
         self.streams, self.pinned_parts = proposer.streams, proposer.pinned_parts
         #: If this is set to None, as tests and benchmarks do, every offer is taken.
-        self.draft_budget: DraftBudget[Generation] | None = DraftBudget(proposer.prior)
+        self.draft_budget: DraftBudget[Generation] | None = DraftBudget(proposer.prior, proposer.is_free)
         #: Whether no proposal is likely to pay in the next step.
         self._resting = False
         self._checking_since = self._proposing_seconds = 0.0
