@@ -112,7 +112,8 @@ class Device:
                 break
             hardware.pause(poll_seconds)
         else:
-            self._timeline.wait(number)
+            with self.driver.waiting():
+                self._timeline.wait(number)
         for guard in self.guards:
             guard()
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import sys
 from collections.abc import Iterator, Sequence
 
 from . import hardware
@@ -47,9 +50,32 @@ class Cpu(Driver):
             "task_worker_spin_us": (_SPIN_MICROSECONDS, 0),
         }
 
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Keeps this thread from taking the core of the worker that wakes it.
+
+        IREE's wait spins until that worker has returned from waking it. Where no core is spare, Linux
+        would let it spin for a whole time slice, some 3 ms, in about one step of three.
+        """
+        yields = sys.platform == "linux" and _changed_policy(os.SCHED_OTHER, os.SCHED_BATCH)
+        try:
+            yield
+        finally:
+            if yields:
+                _changed_policy(os.SCHED_BATCH, os.SCHED_OTHER)
+
     def notes(self) -> Iterator[str]:
         if not best_level().lanes:
             yield (
                 "This CPU has neither AVX2 nor Arm's dot products, so it gets IREE's own code, which is far "
                 "slower than tank's kernels."
             )
+
+
+def _changed_policy(old: int, new: int) -> bool:
+    """A thread keeps any other policy that its user gave it, and a sandbox may refuse the call."""
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == old:
+            os.sched_setscheduler(0, new, os.sched_param(0))
+            return True
+    return False

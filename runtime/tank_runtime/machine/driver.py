@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -80,6 +81,10 @@ class Driver:
     def iree_flags(self, threads: int | None, scheduled: bool) -> dict[str, tuple[object, object]]:
         """For each flag of IREE's runtime, the value to open the device with and the one to restore."""
         return {}
+
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which a thread sleeps until the device is done."""
+        return contextlib.nullcontext()
 
     def enter(self) -> None:
         """Makes the device usable from the calling thread."""
