@@ -19,7 +19,8 @@ import time
 from sharktank_like.sources.hub import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMAND = ["generate", MODEL, "--chat", "--quant", "fp8", "--prompt", "What is the capital of France?"]
+SETTING = ["--quant", "int8", "--head-quant", "int8"]
+COMMAND = ["generate", MODEL, "--chat", *SETTING, "--prompt", "What is the capital of France?"]
 
 
 def first_word(cache: str) -> float:

@@ -8,13 +8,18 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
 POSITIONS = 2560
 Step = Callable[[], object]
+
+
+class Runner(Protocol):
+    def started(self, prompts: list[list[int]]) -> contextlib.AbstractContextManager[Step]:
+        """Reads the prompts, and gives what makes each one's next token."""
 
 
 class LlamaCpp:
@@ -33,6 +38,13 @@ class LlamaCpp:
             api.llama_batch_init(2048, 0, 1),
         )
         self.vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def features(self) -> str:
+        """Ends the benchmark if this build leaves the CPU's vectors unused, as conda-forge's does."""
+        features = self.api.llama_print_system_info().decode()
+        if "AVX2 = 1" not in features and "DOTPROD = 1" not in features:
+            sys.exit("This llama.cpp is no baseline. Compile one for this CPU: pip install llama-cpp-python")
+        return features
 
     def feed(self, runs: list[list[int]], start: int, every: bool = False) -> list[np.ndarray]:
         """The logits of each sequence's last token, or of `every` token."""
@@ -95,7 +107,7 @@ def seconds(work: Step, count: int = 1) -> float:
 
 
 def rates(
-    runners: dict[str, Tank | LlamaCpp],
+    runners: dict[str, Runner],
     work: tuple[int, int, int],
     rounds: int,
     text: list[int] | None = None,
@@ -117,17 +129,10 @@ def rates(
     return {name: values[1:] for name, values in found.items()}
 
 
-def read_bandwidth(threads: int) -> float:
-    """Bytes a second that these threads read: the best of three NumPy scans, none of which prefetches."""
-    blocks = [np.ones((4, 2**25), np.float32) for _ in range(threads)]
-    scans = (
-        lambda b: b.max(),
-        lambda b: np.einsum("i,i->", b[:2].ravel(), b[2:].ravel()),
-        lambda b: np.einsum("i,i,i,i->", *b),
-    )
-    with ThreadPoolExecutor(threads) as pool:
-        best = min(seconds(lambda scan=scan: list(pool.map(scan, blocks))) for scan in scans * 2)
-    return threads * blocks[0].nbytes / best
+def ratio(found: dict[str, list[float]], name: str, baseline: str) -> str:
+    """The median of the rounds' ratios, and their range."""
+    ratios = np.divide(found[name], found[baseline])
+    return f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})"
 
 
 def divergence(theirs: np.ndarray, ours: np.ndarray) -> float:

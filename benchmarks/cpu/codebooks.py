@@ -92,10 +92,7 @@ def main() -> int:
             < TOLERANCE
         ):
             sys.exit(f"With {name} the logits differ by {error:.3f}.")
-        if "AVX2 = 1" not in llama.api.llama_print_system_info().decode():
-            sys.exit(
-                "This llama.cpp lacks AVX2, so it is no baseline. Compile one: pip install llama-cpp-python"
-            )
+        llama.features()
         found = rates({"tank": tank, "llama.cpp": llama}, (1, 4, 4), args.rounds)
         ratios, size = (
             np.divide(*found.values()),

@@ -1,7 +1,7 @@
 """Times a model on this CPU beside llama.cpp with Q8_0: the same threads, interleaved in one run.
 
     pip install llama-cpp-python    # compiles llama.cpp for this CPU
-    python -m benchmarks.cpu.dense HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--quant fp8 fp8-weight]
+    python -m benchmarks.cpu.dense HuggingFaceTB/SmolLM2-135M-Instruct FOLDER [--quant int8 fp8]
 
 FOLDER keeps the bundles and the GGUF file between runs. A figure is the median of the rounds, and a ratio
 is the median of the rounds' ratios.
@@ -17,8 +17,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
 
-import numpy as np
-
 from benchmarks.common.cpu_runners import (
     POSITIONS,
     LlamaCpp,
@@ -26,16 +24,17 @@ from benchmarks.common.cpu_runners import (
     divergence,
     peak_megabytes,
     rates,
-    read_bandwidth,
+    ratio,
     seconds,
 )
+from benchmarks.common.read_limit import ReadLimit
 
 #: Sequences, the tokens before the timed part, timed steps (0 times the prompt), and the ratio to reach.
 CASES = {
-    "decode, batch 1": (1, 16, 32, 1.1),
-    "prefill, 512 tokens": (1, 512, 0, 1.2),
-    "decode, batch 8": (8, 16, 12, 1.0),
-    "decode at context 2,048": (1, 2048, 16, 1.0),
+    "decode, batch 1": (1, 16, 16, 1.2),
+    "prefill, 512 tokens": (1, 512, 0, 2.0),
+    "decode, batch 8": (8, 16, 6, 1.0),
+    "decode at context 2,048": (1, 2048, 8, 1.0),
 }
 
 
@@ -80,14 +79,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("source")
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--quant", nargs="+", default=["fp8", "fp8-weight"])
+    parser.add_argument("--quant", nargs="+", default=["int8", "fp8"])
     parser.add_argument("--threads", type=int, default=cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     paths = prepare(args.source, args.folder, args.quant)
     tanks = {scheme: Tank(paths[scheme], args.threads) for scheme in args.quant}
     llamas = {n: LlamaCpp(paths["llama.cpp"], args.threads, n, POSITIONS if n == 1 else 256) for n in (1, 8)}
-    print("llama.cpp:", llamas[1].api.llama_print_system_info().decode())
+    print("llama.cpp:", llamas[1].features())
 
     for scheme, tank in tanks.items():
         tokens = tank.model.tokenizer.encode(topics["specialnames"])[:48]
@@ -96,22 +95,19 @@ def main() -> None:
         if not apart < 0.15:
             sys.exit("The two do not compute the same model.")
 
-    bandwidth = read_bandwidth(args.threads)
-    print(f"{args.threads} threads read {bandwidth / 1e9:.1f} GB/s")
-    for case, (batch, *_, goal) in CASES.items():
-        found = rates(tanks | {"llama.cpp": llamas[batch]}, CASES[case][:3], args.rounds)
-        line = f"{case} (goal {goal}): llama.cpp {statistics.median(found['llama.cpp']):.1f} tokens/s"
-        for scheme, tank in tanks.items():
-            rate, ratio = (
-                statistics.median(found[scheme]),
-                np.median(np.divide(found[scheme], found["llama.cpp"])),
-            )
-            line += f"; {scheme} {rate:.1f}, ratio {ratio:.2f}"
-            if case == "decode, batch 1":
-                line += (
-                    f", {rate * weight_bytes_per_step(tank.model.manifest) / bandwidth:.0%} of the bandwidth"
-                )
-        print(line, flush=True)
+    for case, (batch, length, steps, goal) in CASES.items():
+        runners = tanks | {"llama.cpp": llamas[batch]}
+        if case == "decode, batch 1":
+            sizes = {scheme: weight_bytes_per_step(tank.model.manifest) for scheme, tank in tanks.items()}
+            runners |= {f"reading {scheme}": ReadLimit(size, args.threads) for scheme, size in sizes.items()}
+        found = rates(runners, (batch, length, steps), args.rounds * (3 if steps else 1))
+        print(f"{case} (goal {goal}): llama.cpp {statistics.median(found['llama.cpp']):.1f} tokens/s")
+        for scheme in tanks:
+            rate = statistics.median(found[scheme])
+            line = f"  {scheme} {rate:.1f}, ratio {ratio(found, scheme, 'llama.cpp')}"
+            if (limit := f"reading {scheme}") in found:
+                line += f"; {ratio(found, scheme, limit)} of {runners[limit].speed(found[limit])}"
+            print(line, flush=True)
     peaks = {name: peak_megabytes(path, args.threads) for name, path in paths.items()}
     shown = (f"{name} {peak:.0f} MB, ratio {peak / peaks['llama.cpp']:.2f}" for name, peak in peaks.items())
     print("peak memory (goal: at most 1.25):", "; ".join(shown))

@@ -47,7 +47,7 @@ def main() -> None:
         return measure_quality(logits, lambda w: expected[tuple(w)], windows, lambda _: None)["kl_divergence"]
 
     theirs = divergence(llama.logits)
-    print(f"llama.cpp, Q8_0: KL {theirs:.4f}")
+    print(f"llama.cpp, Q8_0: KL {theirs:.4f}; it has {llama.features()}")
     for name, (_, limit) in BUILDS.items():
         tank, limit = Tank(args.folder / name, args.threads), limit or 2 * theirs
         prompt = tank.model.tokenizer.encode_chat(

@@ -1,6 +1,6 @@
 """Speculation against plain decoding on this CPU, with real SmolLM2 weights.
 
-    python -m benchmarks.cpu.speculation [--quant fp8-weight] [--rounds 3]
+    python -m benchmarks.cpu.speculation [--quant int8] [--rounds 3]
 
 Rounds are interleaved, and each ratio is their median. It is of the time from the first token to the last,
 with the prefix cache off. Greedy replies must be the same with and without, or else differ only at a near
@@ -42,7 +42,7 @@ MANY = [f"{story} Give it {count} characters." for story in STORIES for count in
 #: The model, the proposer, the messages, whether they run together, and the goal.
 CASES = {
     "copying": (SMALL, "ngram", [f"Repeat this text exactly, word for word:\n\n{TEXT}"], False, 1.8),
-    "editing": (SMALL, "ngram", [f"Rename subtotal to amount:\n\n```python\n{CODE}```"], False, 1.8),
+    "editing": (SMALL, "ngram", [f"Rename subtotal to amount:\n\n```python\n{CODE}```"], False, 1.7),
     "prose": (SMALL, "ngram", STORIES, False, 0.97),
     "batch of 32": (SMALL, "ngram", MANY, True, 0.97),
     "360M with the 135M, prose": (LARGE, SMALL, STORIES[:2], False, 0.97),
@@ -65,11 +65,12 @@ def run(model: tank_runtime.Model, batches: list[list[list[int]]]) -> tuple[floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--quant", default="fp8-weight")
+    parser.add_argument("--quant", default="int8")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="the cases whose names hold this")
     args = parser.parse_args()
-    options = {"quant": args.quant, "head_quant": "fp8", "prefix_cache": False, "kv_pages": 400}
+    head = "int8" if args.quant.startswith("int") else "fp8"
+    options = {"quant": args.quant, "head_quant": head, "prefix_cache": False, "kv_pages": 400}
     for name, (source, speculate, messages, together, goal) in CASES.items():
         if args.only not in name:
             continue
@@ -85,8 +86,9 @@ def main() -> None:
                 sys.exit(f"{name}: a reply is wrong.")
             rates.append((after / before, before))
         ratio, rate = map(statistics.median, zip(*rates, strict=True))
+        spread = f"{min(rates)[0]:.2f} to {max(rates)[0]:.2f}"
         print(
-            f"{name}: {ratio:.2f} times {rate:.1f} tokens/s (goal {goal}), "
+            f"{name}: {ratio:.2f} times {rate:.1f} tokens/s ({spread}; goal {goal}), "
             f"{1 + fast.engine.speculation.counts.accepted_per_step:.2f} tokens a step, "
             f"{len(differing)} replies differ",
             flush=True,
