@@ -1,9 +1,11 @@
 """Loading a bundle onto the CPU."""
 
 import contextlib
+import os
 import shutil
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from tank_runtime.device.weights import load_program
 from tank_runtime.engine import Request
 from tank_runtime.errors import DeviceError, OptionError
 from tank_runtime.machine import hardware
+from tank_runtime.machine.cpu import Cpu
 
 #: Where an IRPA header holds the offset of the tensors' bytes.
 STORAGE_OFFSET_AT = 72
@@ -151,3 +154,24 @@ def test_threads_sets_the_workers_and_they_sleep_when_idle(toy_bundle):
     assert [(task / "stat").read_text().rsplit(") ", 1)[1][0] for task in own] == ["S"] * 5
     with pytest.raises(OptionError, match="threads"):
         tank_runtime.load(bundle, threads=1000)
+
+
+def test_the_number_of_workers_does_not_change_the_logits(toy_bundle):
+    """Some have no tiles of their own, and on a small machine some start late."""
+    alone, *others = (tank_runtime.load(toy_bundle(), threads=threads) for threads in (1, 2, 3, 7))
+    for tokens in ([5], list(range(9)), list(range(50)) * 3):
+        wanted = alone.logits(tokens)
+        assert all(np.array_equal(model.logits(tokens), wanted) for model in others)
+
+
+@pytest.mark.parametrize(("own", "waiting"), [("SCHED_OTHER", "SCHED_BATCH"), ("SCHED_BATCH", "SCHED_BATCH")])
+def test_a_waiting_thread_takes_no_core_from_a_worker_and_gets_its_policy_back(own, waiting):
+    def policies():
+        os.sched_setscheduler(0, getattr(os, own), os.sched_param(0))
+        with contextlib.suppress(KeyboardInterrupt), Cpu().waiting():
+            meanwhile = os.sched_getscheduler(0)
+            raise KeyboardInterrupt
+        return meanwhile, os.sched_getscheduler(0)
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(policies).result() == (getattr(os, waiting), getattr(os, own))
