@@ -149,9 +149,6 @@ INLINE void multiply(const struct slab *slab, const struct piece *pieces, long h
 // An instruction set may take many rows in blocks, with the same layout and the same results.
 #ifdef BLOCK_PRODUCT
 #include BLOCK_PRODUCT
-#else
-#define LEAST_FOR_BLOCKS (HEIGHT + 1)
-#define multiply_blocks multiply
 #endif
 
 #define MULTIPLY (ACTIVATIONS == WIDE ? multiply : multiply_integers)
@@ -163,7 +160,9 @@ INLINE void product(const struct arguments *a) {
   for (int s = 0; s < SLABS; s++) {
     slabs[s] = find_slab(a, a->group_x, s);
     if (height == 1) MULTIPLY(&slabs[s], block_start(a, a->group_y), 1, sums[s]);
+#ifdef BLOCK_PRODUCT
     else if (ACTIVATIONS != WIDE && height >= LEAST_FOR_BLOCKS) multiply_blocks(&slabs[s], block_start(a, a->group_y), height, sums[s]);
+#endif
     else MULTIPLY(&slabs[s], block_start(a, a->group_y), height, sums[s]);
   }
   for (long m = 0; m < height; m++)
