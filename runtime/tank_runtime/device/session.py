@@ -70,7 +70,9 @@ class Session:
 
     def _start(self, manifest: Manifest, program: Program) -> None:
         assert manifest.model
-        self.model, self.lock, self._dtype = manifest.model, threading.Lock(), manifest.options.get("dtype")
+        self.model, self._dtype = manifest.model, manifest.options.get("dtype")
+        # A stage takes it in `prepare`, which is also reached from methods that hold it.
+        self.lock = threading.RLock()
         self.program, self._page_bytes = program, manifest.model.page_bytes
         self.step_tokens = sizing.step_size(program.device.driver.is_gpu)
         #: The kinds of GPU that it runs on, in words.

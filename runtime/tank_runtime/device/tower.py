@@ -40,7 +40,7 @@ def patches_of(tower: Tower, pixels: NDArray[np.uint8]) -> tuple[NDArray[np.uint
 
 
 class TowerSession:
-    def __init__(self, folder: Path, manifest: Manifest, beside: Program, lock: threading.Lock) -> None:
+    def __init__(self, folder: Path, manifest: Manifest, beside: Program, lock: threading.RLock) -> None:
         """It shares the device and the file of weights with the language model's program, and its `lock`."""
         assert manifest.model and manifest.model.tower
         self._tower, self._lock, device = manifest.model.tower, lock, beside.device

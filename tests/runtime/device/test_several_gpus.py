@@ -30,7 +30,7 @@ host_experts._STREAMING_CHOICES = 1
 model = tank_runtime.load(sys.argv[1], 4, check=False, **json.loads(sys.argv[2]))
 held = [2**31 - Cuda(i).free_bytes() for i in range(2)]
 (reply,) = model.generate([json.loads(sys.argv[3])], 2, ignore_eos=True, logprobs=0)
-print(json.dumps([held, reply.token_ids, reply.logprobs]))
+print(json.dumps([held, reply.token_ids, reply.logprobs, model.logits(reply.token_ids[:1]).tolist()]))
 """
 
 
@@ -52,12 +52,14 @@ def bundle(gpu, tmp_path_factory):
 def run(gpu, bundle, **options):
     """Holds a reply to the CPU's. Returns the bytes that each GPU holds after loading, and what was said."""
     command = [sys.executable, "-c", RUN, bundle, json.dumps(options), json.dumps(PROMPT)]
-    done = subprocess.run(command, env=gpu.environment(GPUS), capture_output=True, text=True)
+    done = subprocess.run(command, env=gpu.environment(GPUS), capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:] + gpu.take("refusals")
-    (wanted,) = tank_runtime.load(bundle, devices=["cpu"]).generate([PROMPT], 2, ignore_eos=True, logprobs=0)
-    held, tokens, logprobs = json.loads(done.stdout)
+    on_cpu = tank_runtime.load(bundle, devices=["cpu"])
+    (wanted,) = on_cpu.generate([PROMPT], 2, ignore_eos=True, logprobs=0)
+    held, tokens, logprobs, logits = json.loads(done.stdout)
     assert tokens == wanted.token_ids
     np.testing.assert_allclose(logprobs, wanted.logprobs, atol=1e-4)
+    np.testing.assert_allclose(logits, on_cpu.logits(tokens[:1]), atol=1e-4)
     return held, done.stderr
 
 
@@ -76,6 +78,12 @@ def test_experts_in_host_memory_and_a_stage_on_the_cpu(gpu, bundle):
     # Each of a layer's two norms is padded to 256 bytes.
     experts, rest = 2 * 3 * 32 * 32 * 4, (3 * 32 + 2) * 32 * 4 + 2 * 256
     assert held == [0, 2 * experts + 3 * rest]
+
+
+def test_experts_in_host_memory_on_one_gpu(gpu, bundle):
+    """One stage has all layers, and so runs without a pipeline."""
+    held, _ = run(gpu, bundle, devices=["cuda:0"], host_experts=2)
+    assert 0 < held[0] < read_manifest(bundle).weight_bytes and not held[1]
 
 
 def test_a_target_that_the_bundle_lacks_is_named(gpu, bundle, tank, tmp_path):
