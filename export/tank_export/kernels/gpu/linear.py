@@ -9,7 +9,18 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import dot, fp8_as_bf16, gated, load_if, load_row, narrow, round_fp8, widen, with_activation
+from .numbers import (
+    READ_ONCE,
+    dot,
+    fp8_as_bf16,
+    gated,
+    load_if,
+    load_row,
+    narrow,
+    round_fp8,
+    widen,
+    with_activation,
+)
 
 
 class Decoding(NamedTuple):
@@ -181,7 +192,7 @@ def row_products(
     for start in tl.range(0, SPAN, BK, num_stages=1, loop_unroll_factor=UNROLL):
         # With 8 adjacent elements a thread, both operands meet without passing through shared memory.
         k = tl.max_contiguous(start + tl.arange(0, BK), 8)[None, :]
-        segments = LOAD(matrix + k, k < SPAN, SPAN, EVEN)
+        segments = LOAD(matrix + k, k < SPAN, SPAN, EVEN, READ_ONCE)
         for segment in tl.static_range(len(segments)):
             weights = widen(segments[segment]).to(tl.float32)
             if M.scaling == "block":
@@ -276,7 +287,7 @@ def tile_products(
         if M.scaling == "group":
             segments = (tl.trans(LOAD(weight, scale, n, first + step * BK, BK, K, x.dtype.element_ty, D)),)
         else:
-            segments = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN)
+            segments = LOAD(matrix + step * BK, inside[:, None], SPAN, EVEN, "")
         for segment in tl.static_range(len(segments)):
             mask = inside[None, :] if live is None else live[:, None] & (inside[None, :] | EVEN)
             a, b = (
@@ -340,7 +351,7 @@ def widen_matrix(
     if M.scaling == "group":
         segments = (LOAD(weight, scale, n, start, BK, K, out.dtype.element_ty, D),)
     else:
-        segments = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0)
+        segments = LOAD(weight + row * (D.planes * SPAN) + k, k < SPAN, SPAN, SPAN % BK == 0, "")
     for segment in tl.static_range(len(segments)):
         values = segments[segment] if D.factor == 1 else segments[segment].to(tl.float32) * D.factor
         tl.store(out + row * K + segment * SPAN + k, values.to(out.dtype.element_ty), mask)

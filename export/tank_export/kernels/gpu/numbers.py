@@ -6,6 +6,9 @@ On a GPU without fp8 arithmetic, fp8 buffers are typed as bytes and converted by
 import triton
 import triton.language as tl
 
+#: The eviction policy for what a launch reads only once. It leaves the caches to what is read again.
+READ_ONCE = tl.constexpr("evict_first")
+
 
 @triton.jit
 def widen(x):
@@ -94,7 +97,15 @@ def load_row(x, norm, columns, WIDTH: tl.constexpr, EPS: tl.constexpr):
 @triton.jit
 def load_if(pointers, mask, ALWAYS: tl.constexpr):
     """Zero where `mask` is false. `ALWAYS` says that it never is, which saves the predicates."""
-    return tl.load(pointers) if ALWAYS else tl.load(pointers, mask, 0.0)
+    return load_evicting(pointers, mask, ALWAYS, "")
+
+
+@triton.jit
+def load_evicting(pointers, mask, ALWAYS: tl.constexpr, EVICTION: tl.constexpr):
+    if ALWAYS:
+        return tl.load(pointers, eviction_policy=EVICTION)
+    else:
+        return tl.load(pointers, mask, 0.0, eviction_policy=EVICTION)
 
 
 @triton.jit

@@ -3,15 +3,16 @@
 import triton
 import triton.language as tl
 
-from ..numbers import load_if
+from ..numbers import load_evicting
 
 PTX_FACTOR = 4096.0
 
 
 @triton.jit
-def _planes(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr):
-    first, second = load_if(pointers, mask, EVEN), load_if(pointers + SPAN, mask, EVEN)
-    return first, second, load_if(pointers + 2 * SPAN, mask, EVEN)
+def _planes(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr, EVICTION: tl.constexpr):
+    first = load_evicting(pointers, mask, EVEN, EVICTION)
+    second = load_evicting(pointers + SPAN, mask, EVEN, EVICTION)
+    return first, second, load_evicting(pointers + 2 * SPAN, mask, EVEN, EVICTION)
 
 
 @triton.jit
@@ -21,16 +22,16 @@ def _half(code):
 
 
 @triton.jit
-def load(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr):
-    a, b, c = _planes(pointers, mask, SPAN, EVEN)
+def load(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr, EVICTION: tl.constexpr):
+    a, b, c = _planes(pointers, mask, SPAN, EVEN, EVICTION)
     d = ((a >> 5) & 0x03) | ((b >> 3) & 0x0C) | ((c >> 1) & 0x10) | ((c & 0x40) << 1)
     return _half(a & 0x9F), _half(b & 0x9F), _half(c & 0x9F), _half(d)
 
 
 @triton.jit
-def load_ptx(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr):
+def load_ptx(pointers, mask, SPAN: tl.constexpr, EVEN: tl.constexpr, EVICTION: tl.constexpr):
     """Decodes as `load` does, but four bytes at a time and without the last factor."""
-    a, b, c = _planes(pointers, mask, SPAN, EVEN)
+    a, b, c = _planes(pointers, mask, SPAN, EVEN, EVICTION)
     return tl.inline_asm_elementwise(
         """{ .reg .b32 t, d;
         and.b32 t, $8, 0x9F9F9F9F;  prmt.b32 $0, t, 0, 0x1404; prmt.b32 $1, t, 0, 0x3424;

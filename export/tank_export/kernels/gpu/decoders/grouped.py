@@ -37,6 +37,8 @@ class Groups(NamedTuple):
     codebook: tuple[int, int, int, bool] | None = None
     #: Whether the codes are to be read by `e2m1.py`, and not through the table.
     e2m1: bool = False
+    #: The eviction policy for the codes.
+    eviction: str = ""
     #: The last three let kernels treat this as a `linear.Decoding`.
     planes: int = 1
     segments: int = 1
@@ -109,8 +111,8 @@ def factors(scale, n, k, D: tl.constexpr):
 
 
 @triton.jit
-def _plane_word(words, t, BITS: tl.constexpr):
-    return tl.load(words + (t if BITS == 4 else t - t // BITS * BITS) * 16)
+def _plane_word(words, t, BITS: tl.constexpr, D: tl.constexpr):
+    return tl.load(words + (t if BITS >= 4 else t - t // BITS * BITS) * 16, eviction_policy=D.eviction)
 
 
 @triton.jit
@@ -149,11 +151,12 @@ def fetch_words(weight, n, chunk, t, K: tl.constexpr, D: tl.constexpr):
     if D.codebook is not None:
         return (_word_from_codebook(weight, n, chunk, t, K, D),)
     elif D.bits == 8:
-        return tl.load(words + t * 16), tl.load(words + (t + 4) * 16)
+        return _plane_word(words, t, 8, D), _plane_word(words, t + 4, 8, D)
     elif D.bits > D.low_bits:
-        return _plane_word(words, t, D.low_bits), _plane_word(words + D.low_bits * 16, t, D.bits - D.low_bits)
+        high = words + D.low_bits * 16
+        return _plane_word(words, t, D.low_bits, D), _plane_word(high, t, D.bits - D.low_bits, D)
     else:
-        return (_plane_word(words, t, D.low_bits),)
+        return (_plane_word(words, t, D.low_bits, D),)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
 from ..attention import FLOOR, key_offsets, store_split, take_split
+from ..numbers import READ_ONCE
 from .layouts import along, by_rows, mma_sums
 from .operands import unpacked, widened
 
@@ -54,7 +55,7 @@ def _fetch(source, pages, base, span, S: gl.constexpr, BN: gl.constexpr, VALUES:
     first, t = base + along(0, gl.num_warps(), LAYOUT, 3) * BN, along(1, BN, LAYOUT, 3)
     tile = cache + key_offsets(pages, first, layer, kv_head + VALUES * S.kv_heads, S)
     words = tile.to(gl.pointer_type(gl.int32)) + (t * WIDTH + along(2, WIDTH, LAYOUT, 3))
-    return gl.load(words, _held(first + t, span, S), 0)
+    return gl.load(words, _held(first + t, span, S), 0, eviction_policy=READ_ONCE)
 
 
 @gluon.jit

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..experts import stack_rows
 from ..linear import biased, column_scales, store_outputs
-from ..numbers import gated, with_activation
+from ..numbers import READ_ONCE, gated, with_activation
 from .layouts import along, by_rows, mma_sums, tile_pointers, wgmma_sums
 from .operands import widened
 from .products import STEP, batch_rows, own_items, summed_over_warps
@@ -68,7 +68,8 @@ def few_rows(
 def _fetch(weights, columns, step, stop, P: gl.constexpr):
     """A step's codes, four to a word, since a loop would carry each byte in a register of its own."""
     at = step * (P.k_warps * STEP)
-    codes = gl.load(weights + at, columns < gl.minimum(stop * (P.k_warps * STEP), P.inputs) - at, 0.0)
+    inside = columns < gl.minimum(stop * (P.k_warps * STEP), P.inputs) - at
+    codes = gl.load(weights + at, inside, 0.0, eviction_policy=READ_ONCE)
     pairs = gl.reshape(codes.to(gl.uint8, bitcast=True).to(gl.int32), P.k_warps, P.width, STEP // 4, 2, 2)
     even, odd = gl.split(pairs)
     low, high = gl.split(even | (odd << 8))

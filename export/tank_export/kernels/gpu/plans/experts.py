@@ -79,7 +79,7 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
         r.launch(
             "experts.matvec", [ceil_div(sum(linear.out_features), tile["BN"]), out.shape[0]],
             x=x, order=stage.operand(t, "order"), ids=ids, out=out, EXPERTS=routing.experts, **given,
-            **stack(stage), **decoding(linear, tiles.inline_ptx), **row_products(linear), **tile,
+            **stack(stage), **row_products(linear, tiles.inline_ptx), **tile,
         )  # fmt: skip
         return out
 

@@ -45,8 +45,8 @@ class _Launcher:
         t = self.t
         self.r.launch(
             "linear.matvec", [ceil_div(self.outputs, choice.tile["BN"])],
-            x=t.x, norm=t.norm, order=t.order, **row_products(self.op), **self.decoded, **self.finish,
-            BM=limit, **choice.tile,
+            x=t.x, norm=t.norm, order=t.order, **self.stored, **self.finish,
+            **row_products(self.op, self.tiles.inline_ptx), BM=limit, **choice.tile,
         )  # fmt: skip
 
     def matmul(self, choice: Choice, above: int, limit: int | None) -> None:

@@ -18,6 +18,7 @@ from ...index import Size
 from ...recorder import Buffer, Function, Recorder, padded_matrices
 from ..decoders.grouped import Groups
 from ..linear import Columns, Decoding, Matrix
+from ..numbers import READ_ONCE
 from ..tiles import Tiles, operand_dtype
 
 #: One of the orders of `hopper/low_bit.py`, or None for the inputs' own.
@@ -33,13 +34,14 @@ def whole_row(width: int) -> dict[str, int]:
     return {"BLOCK": block, "WARPS": min(16, max(1, block // 1024))}
 
 
-def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
+def groups(form: WeightFormat, inputs: int, ptx: bool, read_once: bool = False) -> Groups:
     stored = form.grouped
     runs = {role: run[:3] for role, run in stored.runs(inputs, form.group).items()}
     groups = Groups(
         stored.bits, stored.low_bits, stored.zero, stored.unit,
         struct.unpack("<4i", stored.byte_table) if stored.byte_table else None, stored.largest_code,
         stored.tile_bytes(inputs, form.group), form.group, ptx=ptx,
+        eviction=READ_ONCE.value if read_once else "",
         **{role: runs.get(role) for role in ROLES},  # type: ignore[arg-type]
     )  # fmt: skip
     if isinstance(stored, Codebook):
@@ -48,7 +50,7 @@ def groups(form: WeightFormat, inputs: int, ptx: bool) -> Groups:
     return groups._replace(storage=stored.name) if stored.table and not stored.byte_table else groups
 
 
-def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
+def decoding(op: ops.Linear, ptx: bool, read_once: bool = False) -> dict[str, Any]:
     form, stored = op.format, op.format.stored
     if form.block and form.block[1] % 32:
         raise CompileError(
@@ -58,7 +60,7 @@ def decoding(op: ops.Linear, ptx: bool) -> dict[str, Any]:
     load, factor = ("load_ptx", file.PTX_FACTOR) if ptx and hasattr(file, "load_ptx") else ("load", 1.0)
     return {
         "LOAD": Function(f"decoders.{stored.decoder}.{load}"),
-        "D": groups(form, op.in_features, ptx)
+        "D": groups(form, op.in_features, ptx, read_once)
         if form.group
         else Decoding(stored.planes, stored.segments, factor, ptx),
         "M": Matrix(op.in_features, form.scaling, *form.block or (0, 0)),
@@ -76,9 +78,10 @@ def columns_of(op: ops.Linear) -> Columns:
     return Columns(ends, op.gate, alternate, op.multiplier, activation=op.activation)
 
 
-def row_products(op: ops.Linear) -> dict[str, Any]:
+def row_products(op: ops.Linear, ptx: bool) -> dict[str, Any]:
+    """The constants of a mat-vec."""
     function = Function(f"{'grouped' if op.format.group else 'linear'}.row_products")
-    return {"PRODUCTS": function, "EPS": op.norm.eps if op.norm else 0.0}
+    return decoding(op, ptx, read_once=True) | {"PRODUCTS": function, "EPS": op.norm.eps if op.norm else 0.0}
 
 
 def needs_rounding(op: ops.Linear) -> bool:
