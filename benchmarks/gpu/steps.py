@@ -99,10 +99,11 @@ def time_llama_cpp(programs: Path, file: str, batches: list[int]) -> None:
     ]
     command = [programs / "llama-batched-bench", "-m", file, "-ngl", 999, *sizes, "--output-format", "jsonl"]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    for line in (done.stdout + done.stderr).splitlines():
-        if line.startswith("{"):
-            run = json.loads(line)
-            print(f"llama.cpp, batch {run['pl']}: {1e3 * run['t_tg'] / run['tg']:.2f} ms", flush=True)
+    runs = [json.loads(line) for line in (done.stdout + done.stderr).splitlines() if line.startswith("{")]
+    for run in runs:
+        print(f"llama.cpp, batch {run['pl']}: {1e3 * run['t_tg'] / run['tg']:.2f} ms", flush=True)
+    if len(runs) < len(batches):
+        sys.exit(f"llama.cpp reported {len(runs)} of {len(batches)} batches.")
 
 
 def compare_neighbours(name: str, model: Model) -> None:

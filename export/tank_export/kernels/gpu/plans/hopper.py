@@ -12,6 +12,7 @@ from ...recorder import Function, Recorder
 from ..hopper import low_bit, paired, tma
 from ..hopper.products import Product
 from ..tiles import Choice, Tiles
+from ..tiles.hopper import FEW_ROWS
 from .matrices import Interleave, decoding, groups, needs_rounding
 
 
@@ -34,8 +35,8 @@ def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1
     """Returns the constants of the kernels in `hopper/products.py`."""
     if op.format.group:
         e2m1 = op.format.grouped.table == MXFP4.table and op.dtype == "bf16"
-        # Taller tiles come several to a matrix, and share its codes through the cache.
-        read_once = choice.kernel == "few_rows" or choice.tile.get("BM", 128) < 128
+        # Taller tiles gain nothing by that, and may share their codes through the cache.
+        read_once = choice.kernel == "few_rows" or choice.tile.get("BM") == FEW_ROWS
         file, matrix = "low_bit", groups(op.format, op.in_features, True, read_once)._replace(e2m1=e2m1)
     else:
         file, matrix = "fp8", decoding(op, True)["M"]

@@ -22,9 +22,10 @@ def takes_codes(op: ops.Linear, target: Target) -> bool:
 
 
 def takes_few_fp8_rows(op: ops.Linear, target: Target) -> bool:
-    """Where a norm needs a kernel anyway, rounding the rows to fp8 there is faster, except under blocks."""
+    """Where a norm needs a kernel anyway, a large matrix under row scales is faster with rounded rows."""
     fits = op.in_features % 16 == 0 and (op.format.block or (0, 0))[1] % 128 == 0
-    gains = op.norm is None or op.format.activations == "wide" or op.format.block is not None
+    rounds = op.norm is not None and op.format.activations != "wide" and op.format.block is None
+    gains = not rounds or sum(op.out_features) <= 8192
     return target.warpgroups and op.format.storage == "fp8_fn" and op.dtype != "f32" and fits and gains
 
 
