@@ -48,7 +48,7 @@ def read(path: Path) -> Checkpoint:
         return {name: LazyTensor(TensorType(shape, dtype), load) for name, shape in shapes.items()}
 
     checkpoint = Checkpoint(config, typed(config.tensor_shapes()), has_weights=False, dtype=dtype)
-    checkpoint = dataclasses.replace(checkpoint, tower=tower and Tower(tower, typed(tower.shapes)))
+    checkpoint = dataclasses.replace(checkpoint, tower=Tower(tower, typed(tower.shapes)) if tower else None)
     if quant != "none":
         checkpoint = quantize_blocks(checkpoint, quant, fp8)
     if head_quant != "none":

@@ -128,7 +128,7 @@ def read_mmproj(file: Mmproj) -> tuple[TowerConfig, dict[str, Any]]:
     head_dim = file.size("v.blk.0.attn_q_norm.weight", 0)
     config = Gemma4(
         "gemma4",
-        **file.shared | {"head_dim": head_dim, "positions": file.size("v.position_embd.weight", 1)},
+        **dict[str, Any](file.shared, head_dim=head_dim, positions=file.size("v.position_embd.weight", 1)),
         merge=file.vision.get("projector.scale_factor", int, 3),
         kv_heads=file.size("v.blk.0.attn_k.weight", 0) // head_dim,
         clipped="v.blk.0.attn_q.input_min" in file.tensors,

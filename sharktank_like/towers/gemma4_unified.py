@@ -67,7 +67,7 @@ def read_config(fields: Fields, text: ModelConfig) -> TowerConfig:
 
 
 def read_mmproj(file: Mmproj) -> tuple[TowerConfig, dict[str, Any]]:
-    sizes = {
+    sizes: dict[str, Any] = {
         "patch_size": math.isqrt(file.size("v.patch_embd.weight", 1) // 3),
         "positions": file.size("v.position_embd.weight", 1),
     }

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -111,7 +110,7 @@ def read_mmproj(file: Mmproj) -> tuple[TowerConfig, dict[str, Any]]:
         raise file.text_settings.error("n_deepstack_layers", f"differs from the {sum(marks)} of its tower")
     config = Qwen3Vl(
         "qwen3_vl",
-        **file.shared | {"norm_eps": _EPS},
+        **dict[str, Any](file.shared, norm_eps=_EPS),
         merge=file.vision.get("spatial_merge_size", int, 2),
         sections=file.text_settings.get("rope.dimension_sections", tuple[int, ...])[:3],
         deep_layers=tuple(layer for layer, mark in enumerate(marks) if mark),
@@ -136,21 +135,12 @@ def _with_qkv_apart(tensors: Tensors, fused: str) -> Tensors:
     return result
 
 
-def _summed(frames: list[LazyTensor]) -> LazyTensor:
-    """A picture is a video of equal frames, so their weights add up. The sum stays in f32, which is exact."""
-    return LazyTensor(
-        TensorType(frames[0].type.shape, "f32"),
-        lambda: torch.stack([f.load().float() for f in frames]).sum(0),
-    )
-
-
 def _separate(config: Qwen3Vl, tensors: Tensors) -> Tensors:
+    """A picture is a video of equal frames, so their weights add up. The sum stays in f32, which is exact."""
     tensors, name = _with_qkv_apart(tensors, ".qkv"), "visual.patch_embed.proj.weight"
     if (video := tensors.get(name)) and len(shape := video.type.shape) == 5 and shape[2]:
-        frame = TensorType(shape[:2] + shape[3:], video.type.dtype)
-        tensors[name] = _summed(
-            [LazyTensor(frame, lambda i=i: video.load()[:, :, i]) for i in range(shape[2])]
-        )  # type: ignore[misc]
+        frame = TensorType(shape[:2] + shape[3:], "f32")
+        tensors[name] = LazyTensor(frame, lambda: video.load().float().sum(2))
     # A checkpoint counts the deep mergers, and we name each after its block.
     for index, layer in enumerate(config.deep_layers):
         old, new = f"visual.deepstack_merger_list.{index}.", f"visual.deep.{layer}."
@@ -160,8 +150,10 @@ def _separate(config: Qwen3Vl, tensors: Tensors) -> Tensors:
 
 def _separate_mmproj(config: Qwen3Vl, tensors: Tensors) -> Tensors:
     tensors, name = _with_qkv_apart(tensors, ".attn_qkv"), "v.patch_embd.weight"
-    if name in tensors and (second := tensors.get(f"{name}.1")) and second.type == tensors[name].type:
-        tensors[name] = _summed([tensors[name], tensors.pop(f"{name}.1")])
+    first, second = tensors.get(name), tensors.get(f"{name}.1")
+    if first and second and first.type == second.type:
+        del tensors[f"{name}.1"]
+        tensors[name] = first.map(lambda weight: weight.float() + second.load().float(), "f32")
     return tensors
 
 
