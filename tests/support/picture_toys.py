@@ -66,6 +66,9 @@ PICTURE_TOYS = {
     "mistral3": ("mistral3", "ministral3", {}, _SIGLIP | _PIXTRAL, {}),
 }
 
+#: The values of `model_type` that have a toy here.
+PICTURE_TYPES = {model_type for model_type, *_ in PICTURE_TOYS.values()}
+
 
 def write_picture_toy(folder, name):
     """Saves a toy as a Hugging Face folder with its image processor's settings, and returns the model."""

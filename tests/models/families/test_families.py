@@ -26,6 +26,7 @@ from support.family_toys import (
     write_family,
     write_with_images,
 )
+from support.picture_toys import PICTURE_TYPES
 from support.published_toys import OLMO_3, write_published
 from support.toys import edit_config
 from tank_export.building.plan import make_plan
@@ -43,7 +44,7 @@ def ours(folder, tokens=TOKENS):
 
 
 def test_every_family_has_a_toy():
-    assert FAMILIES.keys() == TOYS.keys() | WRAPPERS.keys() | {"kimi_k2"}
+    assert FAMILIES.keys() == TOYS.keys() | WRAPPERS.keys() | PICTURE_TYPES | {"kimi_k2"}
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from sharktank_like.sources.opening import open_source
 from support import llama_cpp_converter
 from support.family_toys import WINDOW, reference_logits, seeded_tokens
 from support.gguf_vocabularies import llama_logits
+from support.picture_toys import PICTURE_TYPES
 from support.published_toys import PUBLISHED, write_published, yarn
 from support.references import distance
 from tank_runtime.errors import SourceError
@@ -75,7 +76,8 @@ def rope_numbers(checkpoint):
 
 def test_every_family_has_a_published_toy():
     kinds = {model_type.removesuffix("_text") for model_type, _ in PUBLISHED.values()}
-    assert kinds >= {model_type.removesuffix("_text") for model_type in FAMILIES}
+    # test_towers.py converts those that have a tower.
+    assert kinds | PICTURE_TYPES >= {model_type.removesuffix("_text") for model_type in FAMILIES}
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

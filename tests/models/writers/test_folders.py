@@ -27,6 +27,7 @@ from support.family_toys import (
     write_with_images,
 )
 from support.packed_toys import write_packed
+from support.picture_toys import PICTURE_TYPES
 from support.references import distance, typical_distance
 from support.toys import edit_config, write_toy
 from tank_runtime.errors import OptionError
@@ -70,7 +71,7 @@ def widened(source):
 
 def test_every_family_has_a_toy():
     # Kimi K2 is DeepSeek V3 under another name.
-    assert FAMILIES.keys() - TOYS.keys() - WRAPPERS.keys() == {"kimi_k2"}
+    assert FAMILIES.keys() - TOYS.keys() - WRAPPERS.keys() - PICTURE_TYPES == {"kimi_k2"}
 
 
 @pytest.mark.parametrize("model_type", TOYS)
