@@ -22,7 +22,7 @@ from . import cases, hopper_cases
 from .indexer_cases import indexer_batches, indexer_operands, indexer_ops
 
 #: Between them these row counts reach every kernel of a linear.
-_ROWS = (1, 2, 3, 11, 20, 33, 70, 130, 260)
+_ROWS = (1, 2, 3, 5, 11, 20, 33, 70, 130, 260)
 
 
 def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:

@@ -49,5 +49,5 @@ def run(args: argparse.Namespace) -> None:
     )
     with common.progress(1 + args.repeats, "Timing", "round") as bar:
         figures = measure_speed(model, work, args.repeats, args.seed, bar.update)
-    target = manifest.compiled.target if manifest.compiled else manifest.target
+    target = model.manifest.targets[0]
     common.print_result(args, {"target": target} | vars(work) | figures)

@@ -117,6 +117,8 @@ def open_bundle(
             selfcheck.check_once(
                 manifest, lambda: selfcheck.find_disagreement(session, manifest), session.gpus
             )
+        # Of a bundle's several programs, the model's manifest names the one that runs.
+        manifest = manifest.on(session.program.device.driver)
         session.load_tower(folder, manifest)
         if packed is not None:
             session.set_adapters(packed)

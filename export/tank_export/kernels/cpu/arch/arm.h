@@ -21,8 +21,10 @@ VECTOR(f32x4, float, 4);
 VECTOR(i32x4, int32_t, 4);
 VECTOR(u8x16, uint8_t, 16);
 VECTOR(u16x8, uint16_t, 8);
+VECTOR(bytes, uint8_t, 4 * W);
 VECTOR(shorts, int16_t, 2 * W);
 #define JOIN(low, high) __builtin_shufflevector(low, high, LOW_HALF)
+#define JOIN_BYTES(low, high) ((bytes)JOIN((i32x4)(low), (i32x4)(high)))
 
 // Waits for some tens of nanoseconds. `yield` does nothing on a core with one thread.
 INLINE void spin_pause(void) { __asm__ volatile("isb"); }
@@ -31,6 +33,17 @@ INLINE void spin_pause(void) { __asm__ volatile("isb"); }
 INLINE words spread(const char *p, int odd) {
   words both = *(const words *)p;
   return (words)((shorts)(odd ? both : both << 8) >> 1);
+}
+
+// These put the low nibbles of `from` into the high ones of `into`, and the high nibbles into the low ones.
+INLINE u8x16 sli(u8x16 into, u8x16 from) {
+  __asm__("sli %0.16b, %1.16b, #4" : "+w"(into) : "w"(from));
+  return into;
+}
+
+INLINE u8x16 sri(u8x16 into, u8x16 from) {
+  __asm__("sri %0.16b, %1.16b, #4" : "+w"(into) : "w"(from));
+  return into;
 }
 
 INLINE u8x16 tbl(u8x16 table, u8x16 indexes) {
@@ -42,7 +55,7 @@ INLINE u8x16 tbl(u8x16 table, u8x16 indexes) {
 // Replaces each byte, which is below 16, with its entry.
 INLINE vu look_up_bytes(const uint8_t entries[16], vu codes) {
   u8x16 table = *(const u8x16 *)entries;
-  return (vu)JOIN((i32x4)tbl(table, (u8x16)codes.lo), (i32x4)tbl(table, (u8x16)codes.hi));
+  return (vu)JOIN_BYTES(tbl(table, (u8x16)codes.lo), tbl(table, (u8x16)codes.hi));
 }
 
 // The entry for the low four bits of each lane. The table is four registers of bytes, and an index past one gives 0.

@@ -32,7 +32,7 @@ INLINE void add_block(const u16x8 (*weights)[HELD / 2], const u16x8 (*rows)[W], 
                       const float factors[HELD], vf (*sums)[2]) {
   f32x4 held[HELD / 2][W] = {0};
   __builtin_assume(count > 0);
-  _Pragma("clang loop unroll(disable)") for (long k = 0; k < count; k++)
+  ROLLED for (long k = 0; k < count; k++)
     UNROLL for (int m = 0; m < W; m++)
       UNROLL for (int i = 0; i < HELD / 2; i++) held[i][m] = bfmmla(held[i][m], weights[k][i], rows[k][m]);
   UNROLL for (int i = 0; i < HELD; i++)
