@@ -21,6 +21,7 @@ from .bundle.signature import ENTRY_POINT, Argument
 from .device.hal import NUMPY_TYPES
 from .device.program import Program
 from .device.selfcheck import check_once
+from .device.steps import Call, Plan, RecordedSteps
 from .device.weights import load_program
 from .errors import BundleError, DeviceError, OptionError, RequestError
 
@@ -82,9 +83,15 @@ class Module:
         assert manifest.module
         self.manifest, self._signature = manifest, manifest.module
         self._program, self._lock = program, threading.Lock()
+        # On a GPU a recording for each shape would be a graph that is seldom used again.
+        records = self._signature.is_recorded and program.reflection(f"{ENTRY_POINT}.record") is not None
+        self._steps = RecordedSteps(program) if records and not program.device.driver.is_gpu else None
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """An array, or a flat tuple of them. If any input is a `DeviceArray`, so is each result."""
+        on_device = any(isinstance(given, DeviceArray) for given in (*inputs, *named.values()))
+        if self._steps and not on_device:
+            return self._replay(self._steps, *self._checked_inputs(inputs, named))
         placed = self.to_device(*inputs, **named)
         with self._lock:
             try:
@@ -97,12 +104,29 @@ class Module:
                 raise RequestError(f"With these inputs, {self._signature.guards[failed[0]]}.")
         outputs = zip(views, self._signature.outputs, strict=True)
         results: Sequence[Any] = [DeviceArray(self, view, output.dtype) for view, output in outputs]
-        if not any(isinstance(given, DeviceArray) for given in (*inputs, *named.values())):
+        if not on_device:
             results = [result.numpy() for result in results]
         return tuple(results) if self._signature.returns_tuple else results[0]
 
     def to_device(self, /, *inputs: Any, **named: Any) -> tuple[DeviceArray, ...]:
         """Checks the inputs of a call, and returns them in order, on the device."""
+        return tuple(map(self._placed, self._signature.inputs, self._checked_inputs(inputs, named)[0]))
+
+    def _replay(self, steps: RecordedSteps, arrays: list[NDArray[Any]], sizes: Mapping[str, int]) -> Any:
+        """Records an encoder's commands once for each shape in a workspace that it keeps."""
+        given = {argument.name: x for argument, x in zip(self._signature.inputs, arrays, strict=True)}
+        (output,), shapes = self._signature.outputs, {name: x.shape for name, x in given.items()}
+        shapes[output.name] = tuple(size if isinstance(size, int) else sizes[size] for size in output.shape)
+        call = Call(self._program, ENTRY_POINT, list(given), [output.name])
+        plan = Plan([call], shapes, wanted={output.name: np.float32})
+        with self._lock:
+            collect = steps.submit(self._program, (ENTRY_POINT, *shapes.values()), lambda: plan, given)
+            return collect(0)[output.name].copy()
+
+    def _checked_inputs(
+        self, inputs: Sequence[Any], named: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, int]]:
+        """Returns the arguments in order, and the dynamic sizes."""
         arguments = self._signature.inputs
         arrays = list(map(self._checked, arguments, self._in_order(inputs, named)))
         sizes = self._signature.check_shapes([array.shape for array in arrays])
@@ -111,7 +135,7 @@ class Module:
             if rows is not None:
                 extremes = array._extremes if isinstance(array, DeviceArray) else _extremes(array)
                 checks.within(argument.name, extremes, 0, rows - 1, "its embedding's rows")
-        return tuple(map(self._placed, arguments, arrays))
+        return arrays, sizes
 
     def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
         names = [argument.name for argument in self._signature.inputs]

@@ -87,6 +87,8 @@ class Signature:
         return sizes
 
     def _name_in(self, formula: str) -> str:
+        if formula in self.sizes:
+            return formula
         return next(node.id for node in ast.walk(_parse(formula)) if getattr(node, "id", None) in self.sizes)  # type: ignore[attr-defined]
 
 
@@ -104,6 +106,8 @@ def _parse(formula: str) -> ast.expr:
 
 def evaluate(formula: str, sizes: Mapping[str, int]) -> int:
     """Integer arithmetic and comparisons, in Python's syntax."""
+    if formula in sizes:
+        return sizes[formula]
 
     def value(node: ast.expr) -> Any:
         match node:

@@ -144,11 +144,9 @@ class Device:
         return rt.HalBufferView(buffer, list(shape), _TYPES[dtype][0])
 
     def upload(self, array: NDArray[Any], dtype: str) -> Any:
+        view = self.empty(array.shape, dtype)
         staging, raw = self.allocate_staging(array.nbytes)
         raw[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        if not self.driver.is_gpu:  # A copy would wait for the workers to wake, for each small argument.
-            return rt.HalBufferView(staging, list(array.shape), _TYPES[dtype][0])
-        view = self.empty(array.shape, dtype)
         self._copy(staging, view.get_buffer(), array.nbytes)
         return view
 

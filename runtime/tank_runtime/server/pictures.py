@@ -78,7 +78,7 @@ class Pictures:
         async def decode_one(picture: PlannedPicture) -> None:
             async with turns:
                 with about(picture.name):
-                    found[picture.digest] = await self._workers.decode(picture.file)
+                    found[picture.digest] = await self._workers.decode(picture.file, owner)
             with contextlib.suppress(ValueError):  # It is larger than the whole cache.
                 self._decoded[owner, picture.digest] = found[picture.digest]
 

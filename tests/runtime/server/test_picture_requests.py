@@ -183,7 +183,7 @@ def test_a_bad_picture_is_a_400_that_names_it(served, tmp_path):
 
 def test_a_picture_is_decoded_once_for_each_client(served, monkeypatch):
     decoded, decode = [], Workers.decode
-    monkeypatch.setattr(Workers, "decode", lambda self, file: decoded.append(file) or decode(self, file))
+    monkeypatch.setattr(Workers, "decode", lambda *given: decoded.append(given) or decode(*given))
     body = asking(*[picture_part(data_url(saved(noise(8, 8, 5))))] * 2)
     assert [(post(served, CHAT, body)[0], len(decoded)) for _ in "ab"] == [(200, 1)] * 2
     assert (post(served, CHAT, body, key=OTHER_KEY)[0], len(decoded)) == (200, 2)

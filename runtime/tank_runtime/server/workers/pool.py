@@ -15,7 +15,7 @@ from ..requests.fields import log_ignored
 from ..requests.planning import Facts, Plan
 from .forking import Forker
 from .limiter import Limiter
-from .process import MEMORY_BYTES, Decoding, Task, Tiles
+from .process import MEMORY_BYTES, Answer, Decoding, Task, Tiles
 from .remote import RemoteGrammar, RemoteWorker, WorkerLost
 from .spawning import Spawner
 
@@ -91,11 +91,23 @@ class Workers:
             code="too_complex",
         )
 
-    async def decode(self, file: bytes) -> Tiles:
-        """Each picture has a process of its own, so a damaged one can harm nothing else."""
+    async def decode(self, file: bytes, owner: bytes) -> Tiles:
+        """A process decodes the pictures of one owner only, so a damaged one can harm nobody else."""
+
+        async def ask(worker: RemoteWorker) -> Answer | None:
+            try:
+                if answer := await worker.ask(Decoding(file, _DECODING_SECONDS)):
+                    self._keep_idle(worker, None, owner, self._starter.idle_seconds)
+                return answer
+            finally:
+                self._close_unless_idle(worker)
+
         async with self._decoding.turn(len(file) >> 10):
-            with contextlib.closing(await self._start()) as worker:
-                answer = await worker.ask(Decoding(file, _DECODING_SECONDS))
+            answer = None
+            if idle := self._take_idle(owner):
+                with contextlib.suppress(WorkerLost):  # It may have ended before it got this picture.
+                    answer = await ask(idle)
+            answer = answer or await ask(await self._start())
         if answer is None:
             limits = f"{_DECODING_SECONDS} s or {MEMORY_BYTES >> 30} GiB"
             raise RequestError(f"it is damaged, or takes more than {limits} to decode.")
