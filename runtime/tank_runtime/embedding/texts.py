@@ -79,7 +79,7 @@ class Pairs:
         if self._template is None:
             return self._joined(query, document, instruction, longest)
         texts = [self.shortened(text, longest) for text in (query, document)]
-        while (excess := len(ids := self._templated(*texts, instruction)) - longest) > 0:
+        while (excess := len(ids := self._templated(texts, instruction)) - longest) > 0:
             if not any(texts):
                 raise RequestError(
                     f"The reranker's own prompt has {len(ids)} tokens, and only {longest} fit."
@@ -94,7 +94,7 @@ class Pairs:
         """Returns the start of `text` that has so many tokens."""
         check_text(text)
         encoding = self._tokenizer.backend.encode(text, add_special_tokens=False)
-        return text if len(encoding) <= tokens else text[: encoding.token_to_chars(tokens)[0]]
+        return text if len(encoding) <= tokens else text[: encoding.offsets[tokens][0]]
 
     def _joined(self, query: str, document: str, prompt: str, longest: int) -> Pair:
         backend, pooling = self._tokenizer.backend, self._pooling
@@ -105,15 +105,17 @@ class Pairs:
         if (room := longest - backend.num_special_tokens_to_add(True)) < 0:
             raise RequestError(f"A pair's special tokens alone are more than {longest}.")
         for part, count in zip(parts, _shared(list(map(len, parts)), room), strict=True):
-            part.truncate(count, direction=pooling.truncation_side)
-        joined = backend.post_process(*parts)
+            # An encoding keeps what its last cut took off, and the two would be joined piece by piece.
+            for length in (count + 1, count):
+                part.truncate(length, direction=pooling.truncation_side)
+        joined = backend.post_process(parts[0], parts[1])
         segments = [*joined.type_ids, 1]
         return Pair(joined.ids, segments.index(1))
 
-    def _templated(self, query: str, document: str, instruction: str) -> list[int]:
+    def _templated(self, texts: list[str], instruction: str) -> list[int]:
         assert self._template
         system = [{"role": "system", "content": instruction}] if instruction else []
-        pair = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+        pair = [{"role": "query", "content": texts[0]}, {"role": "document", "content": texts[1]}]
         return self._template.encode([*system, *pair])
 
     def _pair_template(self) -> Any:

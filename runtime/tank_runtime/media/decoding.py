@@ -78,7 +78,7 @@ def _open(picture: Encoded) -> tuple[Image.Image, int]:
     with contextlib.suppress(OSError, SyntaxError, TypeError, ValueError, struct.error):
         if isinstance(picture, bytes) and image.format == "PNG":
             # PNG's own `getexif` decodes all the pixels, since the EXIF chunk may follow them.
-            image.info |= _png_exif(picture)
+            image.info.update(_png_exif(picture).items())
             exif = Image.Image.getexif(image)
         else:
             exif = image.getexif()

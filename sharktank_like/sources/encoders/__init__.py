@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -59,7 +59,7 @@ def read_settings(source: Source) -> Settings:
         labels = len(fields.table("id2label").values) or fields.get("num_labels", int, 2)
         if labels != 1:
             raise fields.error("id2label", f"has {labels} labels, and a reranker has one")
-        mode = family.classifier_pooling() if family else "first"
+        mode: Any = family.classifier_pooling() if family else "first"
         pooling = dataclasses.replace(pooling, mode=mode, reranks=True)
     elif pooling.reranks and not sentence_modules.pools(source.path):
         raise fields.error(
@@ -68,7 +68,9 @@ def read_settings(source: Source) -> Settings:
     if pooling.reranks:
         pooling = dataclasses.replace(pooling, sigmoid=sentence_modules.has_sigmoid(fields))
     config = family.config if family else None
-    return Settings(config, dataclasses.replace(pooling, padding_id=config and config.padding_id), classifies)
+    return Settings(
+        config, dataclasses.replace(pooling, padding_id=config.padding_id if config else None), classifies
+    )
 
 
 def read(source: Source, settings: Settings, dtype: str) -> tuple[dict[str, Tensor], list[Dense]]:

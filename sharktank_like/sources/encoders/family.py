@@ -12,7 +12,7 @@ from torch import Tensor
 from tank_runtime.bundle.dense import Dense
 
 from ...fields import Fields
-from ...model.checkpoint import check_tensors
+from ...model.checkpoint import Expected, check_tensors
 from ...model.encoder import EncoderConfig
 from ...quantize.ranges import narrow
 from ...tensors import UNQUANTIZED
@@ -66,8 +66,9 @@ class EncoderFamily(abc.ABC):
             if not name.endswith(("embeddings.position_ids", "embeddings.token_type_ids"))
         }
         modules, classifier = self._modules(), self._classifier() if classifies else []
-        layers = [(name, *rest) for name, (_, *rest) in modules.items()] + [each[:3] for each in classifier]
-        expected = {f"{name}.weight": (shape, UNQUANTIZED) for name, shape, _ in layers}
+        layers = [(name, shape, has_bias) for name, (_, shape, has_bias) in modules.items()]
+        layers += [each[:3] for each in classifier]
+        expected: Expected = {f"{name}.weight": (shape, UNQUANTIZED) for name, shape, _ in layers}
         expected |= {f"{name}.bias": (shape[:1], UNQUANTIZED) for name, shape, has_bias in layers if has_bias}
         unused = [name for name in found if name.startswith(self.heads) and name not in expected]
         check_tensors({name: found[name] for name in found if name not in unused}, expected, str(source.path))

@@ -107,6 +107,8 @@ def test_a_pair_is_cut_as_transformers_cuts_it(tmp_path):
             wanted.input_ids[0],
             wanted.token_type_ids[0].index(1),
         )
+    # Two long texts must not make an encoding for each pair of their pieces, which would be 10**9 here.
+    assert len(pairs.encode("é" * 20_000, "ü" * 20_000, cut=5).ids) == 5
 
 
 def test_the_layers_after_the_pooling(tmp_path):

@@ -24,6 +24,8 @@ class Route(NamedTuple):
     reply: Callable[[Job], BaseReply] = completions.Reply
     #: Writes the end of a stream that fails after so many events.
     error_event: Callable[[ApiError, int], bytes] = completions.error_event
+    #: Its work may be far larger than its body, as a query is read once for each document.
+    is_heavy: bool = False
     #: vLLM answers at these paths too.
     aliases: tuple[str, ...] = ()
 
@@ -40,9 +42,16 @@ ROUTES = {
     "count": Route("/v1/messages/count_tokens", messages.read, messages.count),
     "embeddings": Route("/v1/embeddings", embeddings.read, embeddings.plan, embeddings.Reply),
     "rerank": Route(
-        "/v1/rerank", scores.read_rerank, scores.plan_rerank, scores.Reply, aliases=("/rerank", "/v2/rerank")
+        "/v1/rerank",
+        scores.read_rerank,
+        scores.plan_rerank,
+        scores.Reply,
+        is_heavy=True,
+        aliases=("/rerank", "/v2/rerank"),
     ),
-    "score": Route("/v1/score", scores.read_score, scores.plan_score, scores.Reply, aliases=("/score",)),
+    "score": Route(
+        "/v1/score", scores.read_score, scores.plan_score, scores.Reply, is_heavy=True, aliases=("/score",)
+    ),
     "tokenize": Route("/tokenize", tokens.read_text, tokens.tokenize),
     "detokenize": Route("/detokenize", tokens.read_tokens, tokens.detokenize),
 }
@@ -50,6 +59,8 @@ ROUTES = {
 
 def plan(planner: Planner, route: str, raw: bytes, only_light: bool = False) -> Plan | bytes | None:
     """With `only_light`, None for a request that may take long although its body is small."""
+    if only_light and ROUTES[route].is_heavy:
+        return None
     try:
         body = ROUTES[route].read(raw)
         return None if only_light and planner.is_heavy(body) else ROUTES[route].plan(planner, body)

@@ -93,7 +93,10 @@ class Conversations:
         def attempt(given: Messages, shape: _Shape, listed: list[Json]) -> str | None:
             for edit in shape.edits:
                 given = edit(given)
-            render = functools.partial(self._template.render, tools=listed or None, **variables)
+
+            def render(shaped: Messages) -> str:
+                return self._template.render(shaped, tools=listed or None, **variables)
+
             try:
                 return pictures.render(render, given) if pictures else render(given)
             except RequestError as error:
