@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT, WORK = Path(__file__).resolve().parents[1], Path(sys.argv[1]).resolve()
+SETTING = ("--quant", "int8", "--head-quant", "int8")
 MODEL, QUESTION, ANSWER = "HuggingFaceTB/SmolLM2-135M-Instruct", "What is the capital of France?", "Paris"
 LARGEST_SERVING_INSTALL = 250e6
 ENVIRONMENT = os.environ | {"TANK_CACHE": str(WORK / "cache"), "PYTHONPATH": ""}
@@ -78,7 +79,7 @@ def build_wheel(clone: Path) -> Path:
 
 
 def check_git_install(full: Path) -> None:
-    text = run(full / "bin/tank", "generate", MODEL, "--chat", "--quant", "fp8", "--prompt", QUESTION)
+    text = run(full / "bin/tank", "generate", MODEL, "--chat", *SETTING, "--prompt", QUESTION)
     require(ANSWER in text, "a git+file:// install runs the main job")
     require(
         "blk.N.attn_q.weight:qs" in run(full / "bin/tank", "inspect", "llama-3.1-8b-fp8"),
@@ -91,7 +92,7 @@ def check_wheel_install(wheel: Path, full: Path) -> None:
     venv = new_venv("wheel", "--no-deps", wheel)
     (site_packages(venv) / "dependencies.pth").write_text(f"{site_packages(full)}\n")
     origin = run(venv / "bin/python", "-c", "import tank_export; print(tank_export.__file__)")
-    run(venv / "bin/tank", "build", MODEL, "-o", "bundle", "--quant", "fp8")
+    run(venv / "bin/tank", "build", MODEL, "-o", "bundle", *SETTING)
     text = run(venv / "bin/tank", "generate", "bundle", "--chat", "--prompt", QUESTION)
     require(ANSWER in text and origin.startswith(str(venv)), "a wheel runs the main job")
 
