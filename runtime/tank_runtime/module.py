@@ -93,7 +93,7 @@ class Module:
         if self._steps and not on_device:
             return self._replay(self._steps, *self._checked_inputs(inputs, named))
         placed = self.to_device(*inputs, **named)
-        with self._lock:
+        with self._lock, self._program.device.driver.waiting():
             try:
                 views = self._program.run(ENTRY_POINT, *(array._view for array in placed))
             except (RuntimeError, ValueError, IndexError) as error:
