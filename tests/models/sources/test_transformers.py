@@ -12,6 +12,7 @@ import torch
 import tank_export
 from benchmarks.any_model.toys import VOCAB, toy_model
 from sharktank_like.fields import Fields
+from sharktank_like.layers.base import Layer
 from sharktank_like.layers.traced import Compute
 from sharktank_like.model import eager
 from sharktank_like.model.transformer import Transformer
@@ -85,6 +86,15 @@ def test_llama_becomes_the_ops_of_its_family(toy):
     assert not list(checkpoint.config.network.each(Compute))
     assert [len(section.statements) for section in checkpoint.config.sections] == [1, 5, 5, 1]
     torch.testing.assert_close(logits(checkpoint), ours(toy.folder))
+
+
+def test_its_seeded_weights_have_the_sizes_of_its_family(toy):
+    def gains(checkpoint):
+        layers = checkpoint.config.network.each(Layer)
+        sizes = [size for layer in layers for size in layer.seeded_sizes(2).values()]
+        return sorted(size.gain for size in sizes if size.gain != 1)
+
+    assert gains(traced(toy.folder)) == gains(open_source(toy.folder)) != []
 
 
 @pytest.mark.parametrize("model_type", ["gpt2", "xlm-roberta", "gpt_oss", "glm4_moe_lite"])

@@ -135,7 +135,7 @@ GIVES_HANDLE(cuStreamCreate) GIVES_HANDLE(cuEventCreate)
 SUCCEEDS(cuDevicePrimaryCtxRelease) SUCCEEDS(cuEventDestroy) SUCCEEDS(cuEventQuery) SUCCEEDS(cuEventRecord)
 SUCCEEDS(cuEventSynchronize) SUCCEEDS(cuGraphDestroy) SUCCEEDS(cuGraphExecDestroy) SUCCEEDS(cuMemHostRegister)
 SUCCEEDS(cuMemHostUnregister) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuStreamDestroy) SUCCEEDS(cuStreamSynchronize)
-SUCCEEDS(cuStreamWaitEvent) SUCCEEDS(cuMemFreeAsync)
+SUCCEEDS(cuStreamWaitEvent)
 
 static int unused(void) { return refuse(NOT_SUPPORTED, "a function that it lacks was called"); }
 API(cuGetProcAddress, const char *name, void **function) {

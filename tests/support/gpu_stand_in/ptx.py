@@ -18,6 +18,7 @@ FORMULAS = {
     "shl": "b < 64 ? (u64)a << b : 0", "shr": "(WIDE)a >> (b < 8 * sizeof a ? b : 8 * sizeof a)",
     "bfe": "(typeof(a))((u64)a << 8 * sizeof a - b - c) >> 8 * sizeof a - c",
     "bfi": "b & ~(~(~0ULL << d) << c) | (a & ~(~0ULL << d)) << c", "prmt": "permute((u64)b << 32 | a, c)",
+    "popc": "__builtin_popcountll(a)", "cvta.local": "a",
     "div.f32": "a / b", "fma.f32": "fmaf(a, b, c)", "rcp.f32": "1 / a", "rsqrt.f32": "1 / sqrtf(a)",
     "sqrt.f32": "sqrtf(a)", "ex2.f32": "exp2f(a)", "lg2.f32": "log2f(a)", "copysign.f32": "copysignf(b, a)",
 }  # fmt: skip
