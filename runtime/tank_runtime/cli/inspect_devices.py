@@ -34,7 +34,7 @@ def describe_placement(args: argparse.Namespace) -> dict[str, Any]:
     sizes = {"context_tokens": placement.context, "kv_cache_tokens": (pages - 1) * outline.model.page_size}
     return {
         "architecture": outline.model.architecture,
-        "weight_bytes": sum(each.nbytes for each in outline.parameters.values()),
+        "weight_bytes": sum(each.nbytes for each in outline.parameters.values()) + outline.tower_bytes,
         "fits": not problem,
         **({"problem": f"The model {problem}"} if problem else sizes),
         "stages": stages,

@@ -10,8 +10,9 @@ import huggingface_hub
 import pytest
 
 import tank_export
-from sharktank_like.sources.locate import locate, locate_offline
+from sharktank_like.sources.locate import find_source, locate, locate_offline
 from sharktank_like.sources.opening import open_source
+from sharktank_like.sources.source import Code
 from support.embedding_toys import write_modules
 from support.family_toys import SCALINGS
 from support.gguf_toys import write_foreign
@@ -215,6 +216,18 @@ def test_one_gguf_file_by_its_tag(hub, toy, tank):
     assert locate_offline(f"{ID}:Q8_0") is None
     with pytest.raises(SourceError, match="lacks big/toy-Q8_0-00003"):
         locate(f"{ID}:Q8_0")
+
+
+def test_a_gguf_file_brings_its_tower(hub):
+    hub.lists = True
+    (hub.folder / "Q4_0").mkdir()
+    for name in ("Q4_0/toy-Q4_0", "toy-Q8_0", "mmproj-F32", "mmproj-F16"):
+        (hub.folder / f"{name}.gguf").write_text(name)
+    find_source(f"{ID}:Q8_0", code=Code(text_only=True))
+    assert names(locate_offline(ID)) == {"toy-Q8_0.gguf"}
+    for tag in ("Q4_0", "Q8_0"):
+        assert find_source(f"{ID}:{tag}").mmproj.read_text() == "mmproj-F16"
+    assert "mmproj-F32.gguf" not in names(locate_offline(ID))
 
 
 def test_a_gguf_file_from_a_mirror_that_cannot_list(hub):

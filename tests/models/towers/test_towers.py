@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import random
 import shutil
 import struct
 
@@ -18,8 +19,10 @@ from sharktank_like.model.tower import TowerModel
 from sharktank_like.model.transformer import Transformer
 from sharktank_like.ops.batching import EXTENT
 from sharktank_like.sources import mmproj_files
+from sharktank_like.sources.gguf import mmproj
 from sharktank_like.sources.opening import open_source
 from sharktank_like.sources.source import Code, Source
+from sharktank_like.sources.towers import take_tower
 from support import llama_cpp_converter
 from support.family_toys import seeded_tokens
 from support.picture_toys import (
@@ -218,3 +221,36 @@ def test_a_tower_that_cannot_be_read_leaves_the_text_model_and_says_why(toys, tm
     damage(shutil.copytree(toys("qwen3_vl")[0], tmp_path, dirs_exist_ok=True))
     assert open_source(tmp_path).tower is None
     assert "will read no pictures" in caplog.text and said in caplog.text
+
+
+_ODD = [0, -1, 1, 3, 2**31, 1e300, -0.5, "", "x", True, None, [], [0], [-1, 2], [1] * 5, {}, {"a": 1}]
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl", "gemma3", "gemma4", "gemma4_unified", "mistral3"])
+def test_odd_settings_of_a_tower_never_crash(toys, tmp_path, name):
+    folder, rng = shutil.copytree(toys(name)[0], tmp_path / "toy"), random.Random(0)
+    source, text = Source(folder), open_source(folder).config
+    clean = {file: (folder / file).read_text() for file in ("config.json", "preprocessor_config.json")}
+    for _ in range(150):
+        config, processor = files = [json.loads(each) for each in clean.values()]
+        table = rng.choice([config, config["vision_config"], config["vision_config"], processor])
+        table[rng.choice(sorted(table.keys() - {"model_type"}))] = rng.choice(_ODD)
+        for file, values in zip(clean, files, strict=True):
+            (folder / file).write_text(json.dumps(values))
+        if tower := take_tower(Source(folder), text, source.tensors()):
+            assert {key: each.type.shape for key, each in tower.tensors.items()} == tower.config.shapes
+
+
+@pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma4 small", "gemma4_unified", "mistral3"])
+def test_a_damaged_mmproj_is_read_or_refused(converted, tmp_path, name):
+    model, file, rng = converted[name], tmp_path / "mmproj.gguf", random.Random(0)
+    data, text, refused = model.with_name("mmproj-toy-F32.gguf").read_bytes(), open_source(model).config, 0
+    for _ in range(100):
+        damaged = bytearray(data)
+        damaged[rng.randrange(data.index(b"clip."), 2000)] = rng.choice([0, 1, 3, 0x7F, 0xFF])
+        file.write_bytes(damaged)
+        try:
+            mmproj.read(file, model, text, "f32")
+        except SourceError:
+            refused += 1
+    assert refused
