@@ -93,7 +93,11 @@ class Kernel:
         if name == "shfl":
             return self.shuffle(parts[1], operands, label)
         if name in ("ld", "st"):
-            return self.access(name, parts[1], kind, operands)
+            # IREE's kernels leave the space out only for their own stack.
+            space = parts[1] if parts[1] in ("global", "shared", "param") else "local"
+            return self.access(name, space, kind, operands)
+        if name == "mov" and any("{" in each for each in operands):
+            return self.repack(kind, *operands)
         if name == "cvt":
             return self.convert(parts, *operands)
         if name == "setp":
@@ -120,6 +124,18 @@ class Kernel:
             for i, value in enumerate(values)
         ]
         return "; ".join([f"{kind} *p = in_{space}({start}, {len(values)} * sizeof *p)", *moves])
+
+    def repack(self, kind, result, operand):
+        """Joins registers into one, or splits one. The lowest bits come first."""
+        names = re.findall(r"[\w%]+", operand if "{" in operand else result)
+        bits = int(kind[1:]) // len(names)
+        if "{" in operand:
+            pieces = (f"(u64){self.read(name, f'u{bits}')} << {bits * i}" for i, name in enumerate(names))
+            return self.write(result, kind, " | ".join(pieces))
+        whole = self.read(operand, kind)
+        return "; ".join(
+            self.write(name, f"u{bits}", f"{whole} >> {bits * i}") for i, name in enumerate(names)
+        )
 
     def convert(self, parts, result, operand):
         _, *modes, target, source = parts
