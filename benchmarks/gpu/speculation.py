@@ -20,7 +20,9 @@ from benchmarks.common.gpu_bundles import chosen_bundles
 from benchmarks.common.steps import RANDOM, step_time
 from benchmarks.gpu.steps import SHAPES
 from benchmarks.serving import throughput
-from tank_runtime.engine.speculation import Proposer, Speculation, Speculator
+from tank_runtime.engine import Generation
+from tank_runtime.engine.speculation import Speculation, Speculator
+from tank_runtime.engine.speculation.foreseeing import Foreseeing
 
 HEAD = {
     "model_type": "llama", "vocab_size": 128256, "draft_vocab_size": 32000, "hidden_size": 4096,
@@ -29,16 +31,17 @@ HEAD = {
 CHECKING_GOALS = {"fp8-kv": 1.12, "q4_k_m": 1.35}
 
 
-class Replay(Proposer):
-    """Proposes what it is told, by position."""
+class Replay(Foreseeing):
+    """Proposes what it is told, by position, and then zeros."""
 
     def __init__(self, tokens: list[int]) -> None:
         self.tokens = tokens
 
-    def propose(self, counts: dict) -> dict:
-        return {
-            each: (self.tokens[len(each.tokens) :] + [0] * count)[:count] for each, count in counts.items()
-        }
+    def continuation(self, generation: Generation, count: int) -> list[int]:
+        return (self.tokens[len(generation.tokens) :] + [0] * count)[:count]
+
+    def is_sure(self, generation: Generation) -> bool:
+        return True
 
 
 def check(model: tank_runtime.Model, with_head: Speculator) -> Speculator:
@@ -80,14 +83,16 @@ def measure(bundle: Path) -> None:
     engine.speculation = Speculation()
     plain = step_time(model, 1).median
     print(f"{bundle.name}, a plain step: {plain:.2f} ms")
+    replay = check(model, with_head)
     for name, speculation, ahead, counts, goal in (
-        ("checking", check(model, with_head), False, (1, 4, 7), f"{CHECKING_GOALS[bundle.name]} for 4"),
+        ("checking, waiting for the host,", replay, False, (1, 4, 7), "none"),
+        ("checking", replay, True, (1, 4, 7), f"{CHECKING_GOALS[bundle.name]} for 4"),
         ("EAGLE-3, waiting for the host, with", with_head, False, (3,), "none"),
         ("EAGLE-3 with", with_head, True, (2, 3, 4), "1.3 for 3"),
     ):
         for count in counts:
             engine.speculation = speculation
-            speculation.draft_tokens, speculation.proposer.runs_ahead = count, ahead
+            speculation.draft_tokens, speculation.can_accept = count, ahead
             took = step_time(model, 1).median
             print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal: {goal})")
 

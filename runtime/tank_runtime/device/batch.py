@@ -40,12 +40,16 @@ class Acceptance:
     proposals: NDArray[np.int32]
     #: For each row, its sequence's first output in that step, or -1 if nothing was proposed for it.
     sources: NDArray[np.int32]
+    #: Tokens that go into the device's list from `proposal_slot(0, 0)` on. A row that names one of them
+    #: gets the one that is as much later as proposals were accepted.
+    expected: NDArray[np.int32] | None = None
 
     def of_rows(self, rows: NDArray[np.int32]) -> NDArray[np.int32]:
         """The source of each element of the rows. Padding stays where it is."""
         sources = np.full_like(rows, -1)
         sources[:, POSITION] = sources[:, EXTENT] = np.where(rows[:, POSITION] < 0, -1, self.sources)
-        sources[:, TOKEN] = np.where(rows[:, TOKEN] == ~self.sources, self.sources, -1)
+        moves = rows[:, TOKEN] == ~self.sources if self.expected is None else rows[:, TOKEN] < 0
+        sources[:, TOKEN] = np.where(moves, self.sources, -1)
         return sources
 
 

@@ -20,7 +20,6 @@ class DraftHeadSession:
         assert manifest.head
         self.head, self._target = manifest.head, target
         self.has_own_vocabulary = "target_ids" in self.head.entry_points
-        self.can_accept = "accept" in target.entry_points
         with target.lock:
             self._program = load_draft_head(folder, manifest, target.program, seed)
 

@@ -27,6 +27,7 @@ from .batch import (
     Sampled,
     Sampling,
     Scoring,
+    proposal_slot,
 )
 from .hal import NUMPY_TYPES
 from .program import Program, forward_entry
@@ -254,9 +255,11 @@ class Session:
 
     def _forward_inputs(self, batch: Batch, streams: tuple[int, ...]) -> tuple[tuple[Any, ...], Arrays]:
         """The arguments of `_plan_forward`, which decide the recording, and the arrays that it is given."""
+        expected = batch.acceptance.expected if batch.acceptance else None
         key = (
             *self.padded_sizes(batch),
             self.padded_proposals(batch.acceptance),
+            0 if expected is None else self.steps.padded_list(len(expected)),
             batch.fed,
             self.steps.padded(len(batch.pictures.features)) if batch.pictures else 0,
             self._is_adapted(batch),
@@ -265,13 +268,15 @@ class Session:
         given = {"rows": batch.rows, "pages": batch.pages, "outputs": batch.outputs}
         if acceptance := batch.acceptance:
             given |= {"proposals": acceptance.proposals, "sources.rows": acceptance.of_rows(batch.rows)}
+        if expected is not None:
+            given["expected"] = expected
         if pictures := batch.pictures:
             given |= {"features": pictures.features, "places": pictures.places}
         return key, given
 
     def _plan_forward(
         self, cache: Cache, rows: int, pages: int, outputs: int, decode_rows: int,
-        proposals: int, fed: bool, features: int, adapted: bool, streams: Collection[int],
+        proposals: int, expected: int, fed: bool, features: int, adapted: bool, streams: Collection[int],
     ) -> Plan:  # fmt: skip
         shapes: Shapes = {"rows": (rows, ROW_FIELDS), "pages": (pages,), "outputs": (outputs,)}
         held = {f"pool.{i}": view for i, view in enumerate(cache.views)}
@@ -284,6 +289,8 @@ class Session:
             **dict.fromkeys(kept, (rows, self.model.width)),
         }
         plan = Plan([], shapes, held)
+        if expected:
+            shapes["expected"], plan.inside["expected"] = (expected,), ("tokens", proposal_slot(0, 0))
         table = self.add_feed(plan, self.add_accept(plan, "rows", proposals)) if fed else "rows"
         entry = forward_entry(bool(kept), bool(features), adapted)
         arguments = [table, "pages", "outputs", *held]

@@ -134,6 +134,8 @@ class Model:
                 pages = self._kv_pages or sizing.pages_in(
                     self._config, rooms, self._max_batch, self._step_tokens, beside
                 )
+                can_accept = "accept" in self._session.entry_points
+                speculator = proposer and Speculator(proposer.start(pages), self._draft_tokens, can_accept)
                 self._engine = Engine(
                     self._session,
                     self.new_cache(pages)._storage,
@@ -142,7 +144,7 @@ class Model:
                     step_tokens=self._step_tokens,
                     prefix_cache=self._prefix_cache,
                     adapter_slots=len(self.adapters),
-                    speculation=Speculator(proposer.start(pages), self._draft_tokens) if proposer else None,
+                    speculation=speculator,
                 )
             return self._engine
 

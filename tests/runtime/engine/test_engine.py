@@ -15,6 +15,7 @@ from tank_runtime.device.batch import proposal_slot
 from tank_runtime.engine import Engine, Generation, Group, Request
 from tank_runtime.engine.scheduler import Scheduler
 from tank_runtime.engine.speculation import Proposer, Speculator
+from tank_runtime.engine.speculation.proposer import Ahead, slots_by_round
 from tank_runtime.engine.state import Sequence, StateCache
 from tank_runtime.errors import DeviceError, NumericError, RequestError, StageLostError
 from tank_runtime.model import Model
@@ -88,13 +89,16 @@ class Oracle(Proposer):
     def propose(self, counts):
         return {each: self.guess(each, [], count) for each, count in counts.items()}
 
+    def can_follow(self, step):
+        return self.runs_ahead
+
     def propose_ahead(self, counts, unread, acceptance):
         session, proposed = self.session, {}
         for i, ((each, count), first) in enumerate(zip(counts.items(), acceptance.sources, strict=True)):
             last = session.accept(first, first, acceptance.proposals)
             proposed[each] = self.guess(each, session.tokens[first : last + 1].tolist(), count)
             session.tokens[[proposal_slot(number, i) for number in range(count)]] = proposed[each]
-        return lambda: proposed
+        return Ahead(slots_by_round(counts), lambda: proposed)
 
 
 class Fickle:

@@ -25,7 +25,9 @@ from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.batch import TOP_LOGPROB
 from tank_runtime.device.seeded import seeded_weights
 from tank_runtime.engine import Request
+from tank_runtime.engine.speculation import loader
 from tank_runtime.engine.speculation.draft_budget import DraftBudget, StepTiming
+from tank_runtime.engine.speculation.foreseeing import Foreseeing
 from tank_runtime.engine.speculation.ngram import Ngram
 from tank_runtime.engine.state import Sequence
 from tank_runtime.errors import BundleError, OptionError, SourceError
@@ -219,6 +221,38 @@ def test_an_mtp_head_does_too_unless_the_state_is_recurrent(carrier):
     recurrent, counts = read_manifest(carrier.bundle).model.recurrent, ahead[3]
     assert ahead[:2] == waiting[:2] and (ahead[2] > 50) != recurrent
     assert 100 < counts.accepted < counts.proposed - 100
+
+
+class Garbled(Foreseeing):
+    """Knows each reply, but for some of its tokens."""
+
+    def __init__(self, texts):
+        self.texts = {
+            length: [token * (i % 11 > 0) for i, token in enumerate(text)] for length, text in texts.items()
+        }
+
+    def continuation(self, generation, count):
+        return (self.texts[generation.prompt_length][len(generation.tokens) :] + [0] * count)[:count]
+
+    def is_sure(self, generation):
+        return True
+
+
+def test_a_continuation_is_moved_on_by_the_device(toy_bundle, monkeypatch):
+    plain = checked_proposals(toy_bundle(), "ngram", False)[0]
+    texts = {5 + 3 * i: [*TOKENS[: 5 + 3 * i], *reply] for i, reply in enumerate(plain)}
+    monkeypatch.setattr(loader, "Ngram", lambda: Garbled(texts))
+    waiting, ahead = (checked_proposals(toy_bundle(), "ngram", overlaps) for overlaps in (False, True))
+    assert ahead[0] == plain and ahead[1] == waiting[1] and ahead[2] > 10 and not waiting[2]
+    assert 100 < ahead[3].accepted < ahead[3].proposed - 20
+
+
+def test_ngram_is_sure_only_of_a_long_copy():
+    proposer, sequence = Ngram(), Sequence([*range(100, 200)])
+    for copied, token in enumerate([*range(100, 140), 7], 1):
+        sequence.tokens.append(token)
+        proposer.offer(sequence, 3)
+        assert proposer.is_sure(sequence) == (32 <= copied <= 40)
 
 
 def test_replies_are_the_same_with_every_option_when_steps_are_queued_ahead(carrier):

@@ -15,7 +15,7 @@ import numpy as np
 from ...device.batch import FIRST_PAGE, POSITION, TOKEN, Acceptance, Batch, proposal_slot
 from ..generation import Generation
 from ..packing import Packed, batch_of, run_rows, sampling_for
-from .proposer import Proposer
+from .proposer import Ahead, Proposer, slots_by_round
 
 if TYPE_CHECKING:
     from ...device.draft_head import DraftHeadSession
@@ -27,7 +27,6 @@ class DraftHead(Proposer):
         self._session, self.streams = session, session.head.taps
         self._cache, self._parts = session.new_cache(pages * len(part_windows)), len(part_windows)
         self.pinned_parts = (part_windows.index(0) if 0 in part_windows else 0,)
-        self.runs_ahead = session.can_accept
         self.reset()
 
     def reset(self) -> None:
@@ -50,14 +49,17 @@ class DraftHead(Proposer):
         self.reset()
         return self._draft(first, last_rows, counts, None)() if first else {}
 
+    def can_follow(self, step: Packed) -> bool:
+        return True
+
     def propose_ahead(
         self, counts: Mapping[Generation, int], unread: Packed, acceptance: Acceptance
-    ) -> Callable[[], dict[Generation, list[int]]]:
+    ) -> Ahead:
         first, outputs = self._first_round(unread), unread.batch.outputs[: len(unread.owners)]
         first.rows[outputs, TOKEN], first.fed = ~np.arange(len(outputs)), True
-        return self._draft(
-            first, outputs[acceptance.sources].tolist(), counts, acceptance if counts else None
-        )
+        last_rows = outputs[acceptance.sources].tolist()
+        collect = self._draft(first, last_rows, counts, acceptance if counts else None)
+        return Ahead(slots_by_round(counts), collect)
 
     def _first_round(self, step: Packed) -> Batch:
         """The step's rows, each with the token after its own as far as that is known."""

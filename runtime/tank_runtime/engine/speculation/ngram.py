@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ..generation import Generation
-from .proposer import Proposer
+from .foreseeing import Foreseeing
 
 #: The lengths that are looked up, and the longest match that has a grade of its own.
 _SIZES, _LONGEST = (5, 3, 2, 1), 12
 #: A match this long is a copy. An edit breaks one off, and it often resumes within so many tokens.
 _COPY, _RESUMES_WITHIN = 3, 24
+#: A copy of so many tokens seldom ends in the next step.
+_LONG_COPY = 32
 #: A long prompt is indexed over several steps.
 _INDEXED_A_STEP = 2048
 
@@ -58,9 +60,7 @@ def _agreeing(tokens: list[int], source: int) -> int:
     return next((count for count in range(most) if tokens[source - 1 - count] != tokens[-1 - count]), most)
 
 
-class Ngram(Proposer):
-    is_free = True
-
+class Ngram(Foreseeing):
     def __init__(self) -> None:
         self._indexes: dict[Generation, _Index] = {}
 
@@ -72,12 +72,16 @@ class Ngram(Proposer):
     def prior(self, grade: int) -> float:
         return max(0.15, 1 - 1.4 / grade)
 
-    def propose(self, counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+    def continuation(self, generation: Generation, count: int) -> list[int]:
+        source = self._indexes[generation].source
         # A match near the end runs out of tokens to copy, and so repeats itself.
-        return {
-            each: (each.tokens[(source := self._indexes[each].source) : source + count] * count)[:count]
-            for each, count in counts.items()
-        }
+        return (generation.tokens[source : source + count] * count)[:count]
+
+    def is_sure(self, generation: Generation) -> bool:
+        tokens, index = generation.tokens, self._indexes.get(generation)
+        if index is None or not index.match(tokens):
+            return False
+        return tokens[max(0, index.source - _LONG_COPY) : index.source] == tokens[-_LONG_COPY:]
 
     def forget(self, generation: Generation) -> None:
         self._indexes.pop(generation, None)

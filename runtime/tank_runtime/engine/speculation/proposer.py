@@ -3,10 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from ...device.batch import Acceptance
+import numpy as np
+from numpy.typing import NDArray
+
+from ...device.batch import Acceptance, proposal_slot
 from ..generation import Generation
 from ..packing import Packed
+
+
+class Ahead(NamedTuple):
+    """The proposals for a step that is queued before the last is read."""
+
+    #: Where the device's list of tokens has each generation's.
+    slots: dict[Generation, list[int]]
+    #: Returns the tokens themselves, once the last step has been read.
+    collect: Callable[[], dict[Generation, list[int]]]
+    #: As `Acceptance.expected`.
+    expected: NDArray[np.int32] | None = None
+
+
+def slots_by_round(counts: Mapping[Generation, int]) -> dict[Generation, list[int]]:
+    """Where rounds of drafting on the device put their tokens."""
+    return {
+        each: [proposal_slot(round_, i) for round_ in range(count)]
+        for i, (each, count) in enumerate(counts.items())
+    }
 
 
 class Proposer:
@@ -20,8 +43,6 @@ class Proposer:
     caught_up = False
     #: Whether proposing takes next to no time, even after a pause.
     is_free = False
-    #: Whether it has `propose_ahead`.
-    runs_ahead = False
 
     def offer(self, generation: Generation, most: int) -> Sequence[int]:
         """Returns a grade for each token that it could propose now. Acceptance is measured by grade."""
@@ -35,13 +56,16 @@ class Proposer:
         """Returns up to so many tokens for each generation, which has the pages for them."""
         raise NotImplementedError
 
+    def can_follow(self, step: Packed) -> bool:
+        """Whether `propose_ahead` should give the proposals for the step after this one."""
+        return False
+
     def propose_ahead(
         self, counts: Mapping[Generation, int], unread: Packed, acceptance: Acceptance
-    ) -> Callable[[], dict[Generation, list[int]]]:
-        """Proposes on the device, from a step that the host has not read. The result waits for the tokens.
+    ) -> Ahead:
+        """Proposes exactly so many tokens for each generation, after a step that the host has not read.
 
-        It puts exactly so many tokens for each generation into their `proposal_slot`s. `acceptance` has
-        a source for each generation.
+        `acceptance` has a source for each generation.
         """
         raise NotImplementedError
 

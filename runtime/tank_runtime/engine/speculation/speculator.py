@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ...device.batch import EXTENT, POSITION, ROUND_SLOTS, Acceptance, proposal_slot
+from ...device.batch import EXTENT, POSITION, ROUND_SLOTS, Acceptance
 from ..generation import Generation
 from ..packing import Packed, pack
 from ..sampling import Draw
@@ -36,13 +36,17 @@ class _Drafts:
 class Speculator(Speculation):
     counts: Counts
 
-    def __init__(self, proposer: Proposer, draft_tokens: int | None = None) -> None:
+    def __init__(self, proposer: Proposer, draft_tokens: int | None = None, can_accept: bool = True) -> None:
+        """`can_accept` says that the device can, which a bundle of an earlier release does not offer."""
+        self.can_accept = can_accept
         self.proposer, self.draft_tokens, self.counts = proposer, draft_tokens or DRAFT_TOKENS, Counts()
         self.streams, self.pinned_parts = proposer.streams, proposer.pinned_parts
         #: If this is set to None, as tests and benchmarks do, every offer is taken.
         self.draft_budget: DraftBudget[Generation] | None = DraftBudget(proposer.prior, proposer.is_free)
         #: Whether no proposal is likely to pay in the next step.
         self._resting = False
+        #: Whether the step that is queued next gets proposals.
+        self._follows = False
         self._checking_since = self._proposing_seconds = 0.0
         self.reset()
 
@@ -63,22 +67,20 @@ class Speculator(Speculation):
             proposed = self.proposer.propose(self._current.counts)
             self._start_checking()
             return pack(schedule, proposed)
-        if not self.proposer.runs_ahead:
+        if not self._follows:
             return pack(schedule, {})
         self._queued = drafts = self._reserve(scheduler, schedule, ahead=True)
         checked = _proposals_by_output(unread)
         acceptance = Acceptance(checked, np.array([each.pending_row for each in drafts.counts], np.int32))
-        drafts.collect = self.proposer.propose_ahead(drafts.counts, unread, acceptance)
-        slots = {}
-        for i, (each, count) in enumerate(drafts.counts.items()):
-            slots[each] = [~proposal_slot(round_, i) for round_ in range(count)]
-        step = pack(schedule, slots)
+        slots, drafts.collect, expected = self.proposer.propose_ahead(drafts.counts, unread, acceptance)
+        step = pack(schedule, {each: [~slot for slot in own] for each, own in slots.items()})
         if self._current.counts:
-            step.batch.acceptance = Acceptance(checked, _sources(step))
+            step.batch.acceptance = Acceptance(checked, _sources(step), expected)
         return step
 
     def allows_queueing(self, scheduler: Scheduler[Generation], step: Packed) -> bool:
-        if not self.proposer.runs_ahead:
+        self._follows = self.can_accept and self.proposer.can_follow(step)
+        if not self._follows:
             return self._resting and not self._current.counts
         # Penalties and masks change with each accepted token, and a recurrent state has to catch up on them.
         plain = not any(each.logits_processors for each in step.drawing.values())
