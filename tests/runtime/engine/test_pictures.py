@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 
+import tank_export
 import tank_runtime
 from support.family_toys import seeded_tokens
+from support.head_toys import write_eagle
 from support.picture_toys import PICTURE_TOYS, picture_logits, prompt_with, seeded_pixels, write_picture_toy
 from tank_export.building.api import build_quickly
 from tank_runtime.engine import Request, encoding
@@ -82,6 +84,18 @@ def test_in_stages_and_with_speculation(toys, name, options):
     for generation in run(engine, *requests):
         assert_as_transformers(reference, generation)
     assert "devices" in options or engine.speculation.counts.proposed
+
+
+def test_with_a_draft_head_whose_steps_are_queued_ahead(toys, tmp_path):
+    reference, bundle = toys(QWEN)
+    write_eagle(tmp_path / "head", authors=True)
+    head = tank_export.build_head(tmp_path / "head", bundle, tmp_path / "bundle")
+    model = tank_runtime.load(bundle, 200, speculate=head)
+    engine, model._session.overlaps = model.engine, True
+    engine.scheduler.prefill_budget, engine.speculation.draft_budget = 30, None
+    for generation in run(engine, *mixed_requests(QWEN)):
+        assert_as_transformers(reference, generation)
+    assert engine.speculation.counts.proposed
 
 
 @pytest.mark.parametrize("name", BOTH)
