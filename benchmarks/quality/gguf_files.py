@@ -32,7 +32,7 @@ from tank_export.building.opening import open_model
 from tank_runtime.text.tokenization.loading import tokenizer_from_files
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-360M", "granite": "ibm-granite/granite-3.1-1b-a400m-instruct"}
-CASES = ("smollm2:q4_0", "granite:q4_k_m")
+CASES = ("smollm2:q4_0", "smollm2:q4_k_m", "smollm2:q5_k_m", "granite:q4_k_m")
 #: Each way to make a file has a label, a colour and a marker.
 WAYS = {
     "theirs": ("llama-quantize", "#99a8b2", "o"),
@@ -150,7 +150,9 @@ def plot(results: dict, picture: str) -> None:
             axis.annotate(
                 mix.upper(), (top["bytes"] / 1e6, top["kl"]), (0, 6), textcoords="offset points", ha="center"
             )
-        axis.set(title=MODELS.get(model, model).split("/")[-1], xlabel="MB", xmargin=0.12, ymargin=0.12)
+        sizes = [figures["bytes"] / 1e6 for ways in mixes.values() for figures in ways.values()]
+        axis.set(title=MODELS.get(model, model).split("/")[-1], xlabel="MB", ymargin=0.12)
+        axis.set_xlim(0.95 * min(sizes), 1.05 * max(sizes))
         axis.yaxis.set_major_locator(plt.LogLocator(subs=(1, 2, 5)))
         axis.yaxis.set_major_formatter("{x:g}")
         axis.yaxis.set_minor_formatter("")
@@ -193,7 +195,7 @@ def main() -> int:
                     (model.folder / f"{mix}-{way}.json").write_text(json.dumps(found[way]))
                 each = found[way]
                 times = f"{each['seconds']:5.0f} s, {each['cpu_seconds']:5.0f} s of CPU"
-                times += f", {each.get('peak_bytes', 0) / 1e9:.2f} GB of memory"
+                times += f", {each['peak_bytes'] / 1e9:.2f} GB of memory"
                 print(
                     f"{case:16} {way:10} {each['bytes'] / 1e6:6.1f} MB, KL {each['kl']:.4f}, {times}",
                     flush=True,
