@@ -20,7 +20,7 @@ import tank_runtime
 from benchmarks.common.steps import start
 from tank_runtime.model import Model
 
-MODEL, STREAMS, TOKENS, PROMPT, GOAL = "HuggingFaceTB/SmolLM2-135M-Instruct", (32, 64), 6, 1024, 1.7
+MODEL, STREAMS, TOKENS, PROMPT, GOAL = "HuggingFaceTB/SmolLM2-135M-Instruct", (32, 64, 128), 6, 1024, 1.7
 WAYS = {
     "one core": {"threads": 1},
     "two stages": {"threads": 2, "devices": ["cpu", "cpu"]},
@@ -60,7 +60,7 @@ def main() -> None:
 
         tank_export.build(MODEL, args.folder, target="cpu", quant=args.quant, head_quant=args.quant)
     models = {
-        name: tank_runtime.load(args.folder, 200, prefix_cache=False, **way) for name, way in WAYS.items()
+        name: tank_runtime.load(args.folder, 300, prefix_cache=False, **way) for name, way in WAYS.items()
     }
     prompts = np.random.default_rng(0).integers(1000, size=(4, 6)).tolist()
     wanted, *others = (model.generate(prompts, 6, ignore_eos=True) for model in models.values())

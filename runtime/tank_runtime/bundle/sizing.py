@@ -17,6 +17,8 @@ _STREAMING_STEP = 8192
 PINNED_SHARE = 0.9
 #: A GPU keeps this much for activations, and the pool takes a share of the rest.
 _GPU_RESERVE, _GPU_SHARE = 3 * _GIB // 2, 0.85
+#: Each of a step's tensors has a buffer of at least a megabyte, however small the model.
+_SMALL_BUFFERS = 32 << 20
 #: A CPU's memory has other users, and the prefix cache fills whatever it is given.
 _CPU_POOL, _CPU_SHARE = 2 * _GIB, 0.5
 
@@ -45,7 +47,7 @@ def step_size(gpu: bool, streams_experts: bool = False) -> int:
 
 def activation_bytes(model: LanguageModel, step: int) -> int:
     """Estimates what a GPU needs for a step's rows, and for the logits of a full batch."""
-    return min(_GPU_RESERVE, 64 * step * model.width + 3 * 256 * 4 * model.vocab_size)
+    return min(_GPU_RESERVE, _SMALL_BUFFERS + 64 * step * model.width + 3 * 256 * 4 * model.vocab_size)
 
 
 def gpu_cache_bytes(free: int) -> float:
