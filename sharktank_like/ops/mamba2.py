@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -97,6 +96,5 @@ class Mamba2(Op, Mamba2Shape, name="mamba2"):
         out = state.recur(keys[:, 1], keys[:, 0], x, fades, steps, erases=False)
         out = (out + operands["skip"].float()[:, None] * x).flatten(1) * F.silu(z)
         out = self.norm.apply(out.unflatten(1, (self.groups, -1)), operands["norm"].view(self.groups, -1))
-        return torch.where(state.position[:, None] >= 0, out.flatten(1), 0.0).to(
-            DTYPES[self.dtype]
-        ), state.store()
+        # For Metal, IREE cannot compile a `where` that follows this norm.
+        return (out.flatten(1) * (state.position[:, None] >= 0)).to(DTYPES[self.dtype]), state.store()
