@@ -37,7 +37,11 @@ ALL = [
 ]
 
 
-@pytest.fixture(scope="module", params=["avx2", "avx2-vnni", "avx512", "avx512-vnni"])
+#: Beside the levels with VNNI and with narrow vectors, this one has little code of its own.
+AVX512 = pytest.param("avx512", marks=[pytest.mark.thorough] if LEVELS["avx512-vnni"].runs_here else [])
+
+
+@pytest.fixture(scope="module", params=["avx2", "avx2-vnni", AVX512, "avx512-vnni"])
 def run(request, tmp_path_factory):
     level, cpu = LEVELS[request.param], TARGETS["cpu"]
     if not level.runs_here:

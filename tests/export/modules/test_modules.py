@@ -215,6 +215,7 @@ def test_what_the_trace_assumed_is_checked(tmp_path):
         ours(np.zeros(5, np.float32))
 
 
+@pytest.mark.thorough
 def test_minilm(tmp_path):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:

@@ -21,6 +21,7 @@ from support.family_toys import TOYS, reference_logits, seeded_tokens, write_fam
 from support.gpu_stand_in import stand_in
 from support.references import distance, greedy
 from support.stock import Host, compile_stock
+from support.thorough import thorough_but
 from tank_export import compiler
 from tank_export.lowering.graph import read_entry_points
 from tank_export.targets import TARGETS
@@ -28,12 +29,8 @@ from tank_export.targets import TARGETS
 FIRST, SECOND = seeded_tokens(60)[:30], seeded_tokens(60)[30:]
 PAGES = [9, 3, 31, 1, 7, 12, 13, 14], [2, 8, 4, 6, 5, 10, 11, 15]
 LAVAPIPE = Path(sys.prefix, "peers/vulkan")
-EVERY_FAMILY = os.environ.get("TANK_EVERY_FAMILY")
-#: A family takes half a minute to compile. Between them, these have the layers of all the others.
-WITH_EVERY_LAYER = (
-    "llama", "olmo3", "gpt_oss", "gemma4_text", "qwen3_5_moe_text", "deepseek_v3", "glm_moe_dsa",
-    "nemotron_h", "lfm2",
-)  # fmt: skip
+#: A family takes half a minute to compile. With the Llama and the Qwen3.5 below, these have most layers.
+USUAL = "gpt_oss", "gemma4_text", "glm_moe_dsa", "nemotron_h", "lfm2"
 
 
 def exported(source, folder, entry_points, **options):
@@ -47,7 +44,7 @@ def run_host(bundle, vmfb, *more, **environment):
     return [int(token) for token in printed.split(",")]
 
 
-@pytest.mark.parametrize("family", TOYS if EVERY_FAMILY else WITH_EVERY_LAYER)
+@pytest.mark.parametrize("family", thorough_but(USUAL, TOYS))
 def test_every_family_is_right_and_in_place(family, tmp_path):
     model = write_family(tmp_path, family)
     bundle = exported(tmp_path, tmp_path, "step")
@@ -128,7 +125,7 @@ def test_the_example_host_runs_a_recurrent_model_on_vulkan(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="The stand-in needs a C compiler.")
-@pytest.mark.parametrize("family", WITH_EVERY_LAYER if EVERY_FAMILY else ["qwen3_5_text"])
+@pytest.mark.parametrize("family", thorough_but(["qwen3_5_text"], [*USUAL, "qwen3_5_text"]))
 def test_the_example_host_runs_a_recurrent_model_on_cuda(family, tmp_path):
     """The stand-in runs IREE's own PTX."""
     model = write_family(tmp_path, family)

@@ -168,6 +168,7 @@ def test_gpt_oss_stays_in_mxfp4_and_generates_what_transformers_does(oss):
     assert model.engine.scheduler.preemptions > 0
 
 
+@pytest.mark.thorough
 def test_the_portable_body_computes_the_same(oss, tmp_path, monkeypatch):
     monkeypatch.setenv("TANK_CPU", "portable")
     bundle = tank_export.compile(shutil.copytree(oss.bundle, tmp_path / "bundle"))

@@ -73,6 +73,7 @@ def test_with_a_dtype_activations_are_not_rounded(toy, tmp_path):
     assert distance(tank_runtime.load(bundle).logits(TOKENS), expected) < 1e-4
 
 
+@pytest.mark.thorough
 def test_the_portable_bodies_decode_every_type(mixed, tmp_path, monkeypatch):
     monkeypatch.setenv("TANK_CPU", "portable")
     bundle = tank_export.compile(shutil.copytree(mixed.bundle, tmp_path / "bundle"))

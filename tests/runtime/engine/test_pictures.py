@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import os
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ import tank_runtime
 from support.family_toys import seeded_tokens
 from support.head_toys import write_eagle
 from support.picture_toys import PICTURE_TOYS, picture_logits, prompt_with, seeded_pixels, write_picture_toy
+from support.thorough import thorough_but
 from tank_export.building.api import build_quickly
 from tank_runtime.engine import Request, encoding
 from tank_runtime.errors import DeviceError, RequestError
@@ -61,7 +61,7 @@ def mixed_requests(name):
     return [request_for(name, *seeds, start=i) for i, seeds in enumerate(pictures)]
 
 
-@pytest.mark.parametrize("name", PICTURE_TOYS if os.environ.get("TANK_EVERY_FAMILY") else BOTH)
+@pytest.mark.parametrize("name", thorough_but(BOTH, PICTURE_TOYS))
 @pytest.mark.parametrize(("budget", "overlaps"), [(512, False), (7, False), (7, True)])
 def test_whole_or_in_pieces_beside_other_requests(toys, name, budget, overlaps):
     reference, bundle = toys(name)
