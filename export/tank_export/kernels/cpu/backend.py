@@ -74,7 +74,7 @@ class CpuBackend(Backend):
     def _compile(self, symbol: str, kernel: Kernel, folder: Path) -> None:
         (entry := folder / f"{symbol}.c").write_text(self.entry_source(symbol, kernel), encoding="utf-8")
         sources = [file.read_bytes() for file in kernel_cache.closure(entry, _files_named_in)]
-        key = [*_FLAGS, *arch.clang_flags(self.level), *sources]
+        key: list[str | bytes] = [*_FLAGS, *arch.clang_flags(self.level), *sources]
         code = kernel_cache.cached(key, lambda: _run_clang(entry, self.level, kernel))
         entry.with_suffix(".o").write_bytes(code)
 
