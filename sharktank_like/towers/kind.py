@@ -21,7 +21,7 @@ Colours = tuple[float, float, float]
 PATCHES = "patch_embd.weight"
 #: The means and deviations of CLIP's training set.
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-_ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "silu": "silu"}
+_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
 
 
 class Mmproj(NamedTuple):
@@ -89,7 +89,7 @@ MMPROJ_NAMES |= in_blocks(
 
 def read_activation(fields: Fields, key: str, default: str) -> str:
     if (name := fields.get(key, str, default)) not in _ACTIVATIONS:
-        raise fields.error(key, f"is {name!r}. Supported: {', '.join(_ACTIVATIONS)}")
+        raise fields.error(key, f"is {name!r:.60}. Supported: {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 

@@ -16,12 +16,12 @@ from ...model.checkpoint import Expected, check_tensors
 from ...model.encoder import EncoderConfig
 from ...quantize.ranges import narrow
 from ...tensors import UNQUANTIZED
+from ...towers.kind import read_activation
 from ..source import Source
 
 Shape = tuple[int, ...]
 #: By a module's name in the checkpoint: tank's name for it, its weight's shape, and whether it has a bias.
 Modules = dict[str, tuple[str, Shape, bool]]
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "silu": "silu"}
 
 
 class EncoderFamily(abc.ABC):
@@ -100,9 +100,7 @@ class EncoderFamily(abc.ABC):
         return float(value)
 
     def _activation(self, key: str) -> str:
-        if (name := self.fields.get(key, str, "gelu")) not in _ACTIVATIONS:
-            raise self.fields.error(key, f"is {name!r:.60}. Supported: {', '.join(_ACTIVATIONS)}")
-        return _ACTIVATIONS[name]
+        return read_activation(self.fields, key, "gelu")
 
     def _sizes(self) -> dict[str, Any]:
         return {
