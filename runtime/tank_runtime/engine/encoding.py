@@ -7,10 +7,11 @@ nothing from the device's pool.
 from __future__ import annotations
 
 import math
-from collections import OrderedDict
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ..bundle.tower import Piece, Tower
@@ -42,9 +43,9 @@ class _Job(NamedTuple):
 
 class PictureEncoder:
     def __init__(self, session: TowerSession, tower: Tower, feature_words: int, caches: bool) -> None:
-        self._session, self._tower, self._cache_bytes = session, tower, CACHE_BYTES if caches else 0
+        self._session, self._tower = session, tower
         self._no_features = np.zeros((1, feature_words), np.int32)
-        self._cache, self._cached_bytes = OrderedDict[_Key, Features](), 0
+        self._cache = LRUCache[_Key, Features](CACHE_BYTES if caches else 0, attrgetter("nbytes"))
         #: How many pictures have passed through the tower.
         self.encoded = 0
         self.reset()
@@ -74,7 +75,6 @@ class PictureEncoder:
         for span in spans:
             while span.start not in held:
                 if (key := (generation.cache_salt, span.digest)) in self._cache:
-                    self._cache.move_to_end(key)
                     held[span.start] = self._cache[key]
                     continue
                 self._job = self._job or _Job(generation, span, Progress(self._tower, len(span.positions)))
@@ -130,7 +130,5 @@ class PictureEncoder:
             self._remember((job.owner.cache_salt, job.span.digest), features)
 
     def _remember(self, key: _Key, features: Features) -> None:
-        if key not in self._cache:
-            self._cache[key], self._cached_bytes = features, self._cached_bytes + features.nbytes
-        while self._cached_bytes > self._cache_bytes:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+        if key not in self._cache and features.nbytes <= self._cache.maxsize:
+            self._cache[key] = features
