@@ -27,6 +27,7 @@ from .lowering.direct import entry_points_of
 from .lowering.generated import WithGenerated
 from .lowering.graph import EntryPoint, read_entry_points
 from .lowering.hal import write_program
+from .lowering.narrowing import narrowed
 from .portable.program import export_again
 from .targets import Target
 from .trace.programs import Program
@@ -60,7 +61,7 @@ def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target
     backend = WithGenerated(backend, (call.op for entry in entries for call in entry.calls), compile_op)
     with scratch_folder() as folder:
         lowered = folder / "lowered.mlir"
-        lowered.write_text(write_program(entries, backend, folder), encoding="utf-8")
+        lowered.write_text(write_program([*map(narrowed, entries)], backend, folder), encoding="utf-8")
         run_compiler(lowered, vmfb, [*target_flags(target), f"--compile-from={backend.compile_from}"])
 
 

@@ -152,10 +152,6 @@ class Layer:
         """Returns whether the layer reads the state that an earlier block keeps."""
         return False
 
-    def is_rowwise(self) -> bool:
-        """Returns whether it needs nothing of the step but a row's own input and adapter."""
-        return False
-
     def problems(self, tensors: Mapping[str, LazyTensor]) -> Iterator[str]:
         """Yields what its ops cannot accept in a checkpoint's tensors, beyond wrong names and shapes."""
         return iter(())

@@ -121,9 +121,6 @@ class Experts(Branch):
         if len({bias.type.dtype for bias in biases if bias}) > 1:
             yield f"the biases of the experts in blk.{self.layer} differ in dtype"
 
-    def is_rowwise(self) -> bool:
-        return True
-
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:

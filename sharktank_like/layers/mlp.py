@@ -44,9 +44,6 @@ class GatedMlp(Branch):
     def seeded_sizes(self, blocks: int) -> dict[str, SeededSize]:
         return {self.children()[1].name: SeededSize(blocks**-0.5)}
 
-    def is_rowwise(self) -> bool:
-        return True
-
     def __call__(
         self, model: ModelContext, step: Step, x: Tensor, norm: RmsNorm | None, residual: Tensor | None
     ) -> Tensor:

@@ -51,9 +51,6 @@ class Residual(Sublayer):
     def weights(self) -> dict[str, tuple[int, ...]]:
         return {self.scale: (1,)} if self.scale else {}
 
-    def is_rowwise(self) -> bool:
-        return self.branch.is_rowwise()
-
     def __call__(self, model: ModelContext, step: Step, x: Tensor) -> Tensor:
         return self.added(model, step, x, x)
 

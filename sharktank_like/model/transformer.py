@@ -58,23 +58,10 @@ class Transformer(ModelContext):
 
     def forward(self, step: Step, outputs: Tensor | None = None) -> Tensor:
         """Returns the logits of the rows `outputs`, or of all rows, and updates `step.pools`."""
-        if step.pictures:
-            return self.lm_head(self.streams(step)[-1], step, outputs)
         x = self.embed(step)
-        *sublayers, last = (sublayer for block in self.network.blocks for sublayer in block)
-        for sublayer in sublayers:
-            x = sublayer(self, step, x)
-        if outputs is not None and last.is_rowwise():
-            # No state depends on the last sublayer, so a prompt's other rows can skip it.
-            (x, step), outputs = self._only(outputs, x, step), None
-        return self.lm_head(last(self, step, x), step, outputs)
-
-    def _only(self, outputs: Tensor, x: Tensor, step: Step) -> tuple[Tensor, Step]:
-        """Returns the rows `outputs` of a stream, and the step for a layer that takes each row alone."""
-        x = ops.TakeRows(self.config.hidden_size, self.numerics.dtype)(x=x, indices=outputs)
-        if step.adapters is not None:
-            step = replace(step, rows=ops.TakeRows(ROW_FIELDS, "i32")(x=step.rows, indices=outputs))
-        return x, step
+        for layer in range(self.config.layers):
+            x = self.block(layer, x, step)
+        return self.lm_head(x, step, outputs)
 
     def streams(self, step: Step) -> list[Tensor]:
         """Returns the residual stream as it enters each block, and as it leaves the last."""
@@ -97,7 +84,9 @@ class Transformer(ModelContext):
     def lm_head(self, x: Tensor, step: Step, outputs: Tensor | None = None) -> Tensor:
         """Turns the last residual stream into the logits of the rows `outputs`, or of all rows."""
         if outputs is not None:
-            x, step = self._only(outputs, x, step)
+            x = ops.TakeRows(self.config.hidden_size, self.numerics.dtype)(x=x, indices=outputs)
+            if step.adapters is not None:
+                step = replace(step, rows=ops.TakeRows(ROW_FIELDS, "i32")(x=step.rows, indices=outputs))
         return self.network.logits(self, step, x)
 
 

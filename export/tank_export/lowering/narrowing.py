@@ -1,0 +1,63 @@
+"""Computes the end of a pass only for the rows whose logits are wanted.
+
+A model picks those rows after its last layer. Nothing else reads what that layer computes after attention,
+so the picking can move ahead of it, and a prompt's other rows skip most of a layer.
+"""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import replace
+from typing import Any
+
+from sharktank_like import ops
+from sharktank_like.ops.batching import ROWS
+
+from .graph import Call, EntryPoint, Value, add_call
+
+#: Each row of what these give depends only on that row of their inputs.
+_ROWWISE = (ops.AddGated, ops.AddNorm, ops.Experts, ops.GateInput, ops.Join, ops.Linear, ops.LoraDelta)
+
+
+def narrowed(entry: EntryPoint) -> EntryPoint:
+    takes = [i for i, call in enumerate(entry.calls) if isinstance(call.op, ops.TakeRows)]
+    if not (takes and (moved := _only_for(entry, takes[0]))):
+        return entry
+    take = entry.calls[takes[0]]
+    calls = [call for i, call in enumerate(entry.calls[: takes[0]]) if i not in moved]
+    taken: dict[Value, Value] = {}
+
+    def rows_of(value: Any) -> Value:
+        if value not in taken:
+            op = ops.TakeRows(value.shape[1], value.dtype)
+            (taken[value],) = add_call(op, [value, take.operands["indices"]], calls)
+        return taken[value]
+
+    for call in (entry.calls[i] for i in sorted(moved)):
+        by_row = {name for name, type_ in call.op.inputs().items() if type_.shape[:1] == (ROWS,)}
+        arguments = [
+            rows_of(call.operands[name]) if name in by_row else call.operands[name]
+            for name in (*call.op.inputs(), *call.op.scalars)
+        ]
+        results = add_call(call.op, arguments, calls)
+        taken |= zip((call.operands[name] for name in call.op.outputs()), results, strict=True)
+
+    # The last of them now writes what the picking did.
+    last, picked = calls.pop(), taken[take.operands["x"]]
+    operands = {name: take.operands["out"] if v is picked else v for name, v in last.operands.items()}
+    return replace(entry, calls=[*calls, Call(last.op, operands), *entry.calls[takes[0] + 1 :]])
+
+
+def _only_for(entry: EntryPoint, take: int) -> set[int]:
+    """The rowwise calls whose results serve nothing but the call `take`."""
+    readers = collections.defaultdict(set, {value: {-1} for value, _ in entry.results})
+    for i, call in enumerate(entry.calls):
+        for name in call.op.inputs():
+            readers[call.operands[name]].add(i)
+    serving = {take}
+    for i in reversed(range(take)):
+        call = entry.calls[i]
+        own = {reader for name in call.op.outputs() for reader in readers[call.operands[name]]}
+        if isinstance(call.op, _ROWWISE) and own and own <= serving:
+            serving.add(i)
+    return serving - {take}
