@@ -81,7 +81,9 @@ def _smoothly_gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOP
     else:
         # The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
         inner = first if GATE == "silu" else 1.5957691216057308 * first * (1 + 0.044715 * first * first)
-    return first / (1 + tl.exp(-inner)) * second
+    # A division and `exp` would each spend as many instructions again on numbers near the ends of the range.
+    root = tl.rsqrt(1 + tl.exp2(inner * -1.4426950408889634))
+    return first * root * root * second
 
 
 @triton.jit

@@ -122,7 +122,9 @@ def few_rows(
     INPUTS: gl.constexpr = _by_inputs(EACH, P.k_warps, ACROSS)
     WIDTH: gl.constexpr = (K + STEP - 1) // STEP * STEP if P.interleaved else K
     places = _places(matrix, C, P)
-    fetched = _fetch(places, start, K, D)
+    fetched, later = _fetch(places, start, K, D), ()
+    for i in gl.static_range(1, P.buffers):
+        later += (_fetch(places, gl.minimum(start + i, stop - 1), K, D),)
     m, k = along(2, BM, INPUTS, 4), along(0, P.k_warps, INPUTS, 4) * STEP + along(3, STEP, INPUTS, 4)
     inputs = x + (batch_rows(batch, m) // P.sharing).to(gl.int64) * WIDTH + k
     sums = gl.zeros((P.k_warps, P.width, BM), gl.float32, SUMS)
@@ -133,13 +135,13 @@ def few_rows(
             rows = gl.permute(rows, (0, 1, 3, 2, 4, 5, 6))
         rows = gl.permute(rows, (0, 5, 3, 2, 6, 1, 4))
         halves = gl.split(gl.reshape(rows, P.k_warps, 64, BM, 2))
-        following = _fetch(places, gl.minimum(step + 1, stop - 1), K, D)
+        later += (_fetch(places, gl.minimum(step + 1 + len(later), stop - 1), K, D),)
         for half in gl.static_range(2):
             weights = _decoded_half(fetched[0], _factors(fetched, D), half, x.dtype.element_ty, D)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
             own = gl.convert_layout(halves[half], gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
             sums = mma_v2(weights, own, sums)
-        fetched = following
+        fetched, later = later[0], later[1:]
     return _in_order(summed_over_warps(sums), ACROSS, D)
 
 

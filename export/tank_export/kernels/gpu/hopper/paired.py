@@ -59,6 +59,7 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
     draft = full + (2 + OF_X) * tma.DESCRIPTOR_BYTES
     tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, BOX)
     tma.meet_partner()
+    policy = tma.cache_policy(rows <= (0 if OF_X else 2 * HEIGHT))
     targets, turn = inputs if OF_X else weights + half * BOX * tma.ROW_BYTES, 0
     first, last, stride = own_items(items)
     for item in range(first, last, stride):
@@ -69,7 +70,7 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
             tma.wait(empty + 8 * slot, (turn // P.buffers & 1) ^ 1)
             tma.expect(full + 8 * slot, BUFFER_BYTES)
             target = targets + slot * BUFFER_BYTES
-            tma.copy(target, descriptor, row, byte, full + 8 * slot, not OF_X)
+            tma.copy(target, descriptor, row, byte, full + 8 * slot, policy, not OF_X)
             turn += 1
     # A program must not end while its partner may still arrive at its barriers.
     for late in range(turn, turn + P.buffers):

@@ -25,7 +25,7 @@ class Product(NamedTuple):
     width: int
     #: How many warps divide K among them.
     k_warps: int
-    #: How many steps of the input shared memory holds.
+    #: How many steps are on their way: of the input to shared memory, or for a few rows of the weights.
     buffers: int
     experts: int
     #: How many choices of an expert read one row of the input.

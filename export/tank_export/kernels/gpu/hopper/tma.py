@@ -114,12 +114,22 @@ def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, BOX_ROW
 
 
 @gluon.jit
-def copy(target, descriptor, row, byte, barrier, TO_BOTH: gl.constexpr):
+def copy(target, descriptor, row, byte, barrier, policy, TO_BOTH: gl.constexpr):
     """One warp starts to copy a box. With `TO_BOTH`, the partner gets it too, at the same addresses."""
     COPY: gl.constexpr = """{ .reg .pred one; .reg .b16 both; mov.b16 both, 3; elect.sync _|one, -1;
         @one cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"""
-    OPERANDS: gl.constexpr = " [$1], [$2, {$4, $3}], [$5]"
+    OPERANDS: gl.constexpr = ".L2::cache_hint [$1], [$2, {$4, $3}], [$5]"
     _ptx(
-        COPY + ".multicast::cluster" + OPERANDS + ", both; }" if TO_BOTH else COPY + OPERANDS + "; }",
-        "rlrrr", [target, descriptor.to(gl.int64), row, byte, barrier],
+        COPY + ".multicast::cluster" + OPERANDS + ", both, $6; }" if TO_BOTH else COPY + OPERANDS + ", $6; }",
+        "rlrrrl", [target, descriptor.to(gl.int64), row, byte, barrier, policy],
+    )  # fmt: skip
+
+
+@gluon.jit
+def cache_policy(read_once):
+    """Tells the L2 cache whether to evict what a copy reads before anything else."""
+    return gl.inline_asm_elementwise(
+        """{ .reg .pred once; setp.ne.u32 once, $1, 0; createpolicy.fractional.L2::evict_normal.b64 $0;
+        @once createpolicy.fractional.L2::evict_first.b64 $0; }""",
+        "=&l,r", [read_once.to(gl.int32)], gl.int64, True, 1,
     )  # fmt: skip
