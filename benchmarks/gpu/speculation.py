@@ -4,8 +4,8 @@
 
 FOLDER holds the Llama-3.1-8B shape in fp8 and in Q4_K_M, each with an EAGLE-3 head of the published shape.
 They are built if they are missing, which needs the compiler. Weights are seeded, so they say nothing of how
-many proposals a real head gets accepted: this times rounds, at a context of 1,024. A reply made with
-proposals that are right is first scored alone, as in throughput.py.
+many proposals a real head gets accepted: this times rounds, at a context of 1,024 and at a long one. A reply
+made with proposals that are right is first scored alone, as in throughput.py.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ HEAD = {
     "model_type": "llama", "vocab_size": 128256, "draft_vocab_size": 32000, "hidden_size": 4096,
     "intermediate_size": 14336, "num_hidden_layers": 1, "num_attention_heads": 32, "num_key_value_heads": 8,
 }  # fmt: skip
+LONG_CONTEXT = 16000
 CHECKING_GOALS = {"fp8-kv": 1.12, "q4_k_m": 1.35}
 
 
@@ -78,11 +79,12 @@ def build_head(bundle: Path, head: Path) -> None:
 
 
 def measure(bundle: Path) -> None:
-    model = tank_runtime.load(bundle, 200, random_weights=0, prefix_cache=False, speculate=head_of(bundle))
+    model = tank_runtime.load(bundle, 800, random_weights=0, prefix_cache=False, speculate=head_of(bundle))
     engine, with_head = model.engine, model.engine.speculation
     engine.speculation = Speculation()
     plain = step_time(model, 1).median
-    print(f"{bundle.name}, a plain step: {plain:.2f} ms")
+    long = step_time(model, 1, LONG_CONTEXT).median
+    print(f"{bundle.name}, a plain step: {plain:.2f} ms, and {long:.2f} ms at a context of {LONG_CONTEXT:,}")
     replay = check(model, with_head)
     for name, speculation, ahead, counts, goal in (
         ("checking, waiting for the host,", replay, False, (1, 4, 7), "none"),
@@ -95,6 +97,10 @@ def measure(bundle: Path) -> None:
             speculation.draft_tokens, speculation.can_accept = count, ahead
             took = step_time(model, 1).median
             print(f"{name} {count} proposals: {took:.2f} ms, {took / plain:.2f} plain steps (goal: {goal})")
+    for name, speculation, count in (("checking", replay, 4), ("EAGLE-3 with", with_head, 3)):
+        engine.speculation, speculation.draft_tokens = speculation, count
+        took = step_time(model, 1, LONG_CONTEXT).median
+        print(f"{name} {count} proposals at that long context: {took:.2f} ms, {took / long:.2f} plain steps")
 
 
 def main() -> None:

@@ -44,7 +44,8 @@ def single_rows_of(rows: Size, decode_rows: Size) -> tuple[Size, Size]:
     """Returns how many rows attention takes one at a time, and a positive number if it must first store all.
 
     A row stores its own key only if every row is alone in its sequence, which entry points signal by a count
-    equal to `rows`. To take all rows one at a time without that promise, they pass a larger count.
+    equal to `rows`. To take all rows one at a time without that promise, they pass a larger count: by two
+    if most rows are in short runs, so that it pays to take neighbours together.
     """
     return smaller(rows, decode_rows), larger(rows - decode_rows, decode_rows - rows)
 

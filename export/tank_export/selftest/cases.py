@@ -347,6 +347,9 @@ BATCHES: dict[str, tuple[list[tuple[int, int] | None], int]] = {
 LONG_BATCH = "long"
 _ALL_BATCHES = dict(BATCHES)
 _ALL_BATCHES[LONG_BATCH] = ([(300, 1), (590, 270), None, (5, 140)], 1)
+#: Its `decode_rows` asks attention to take neighbours together.
+RUNS_BATCH = "runs"
+_ALL_BATCHES[RUNS_BATCH] = ([(300, 1), (250, 19), None, None, (0, 2), (63, 3)], 29)
 _ALL_BATCHES["far"] = ([(21000, 1), (2100, 2)], 1)
 #: In "proposals", each sequence starts with this many new rows that are known tokens.
 _KNOWN = {61: 2, 2: 1, 36: 0}

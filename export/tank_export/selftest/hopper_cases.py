@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
 
@@ -19,6 +21,7 @@ def linear_ops() -> dict[str, ops.Linear]:
         "wide int4": ops.Linear(
             1024, (8208, 8208), groups("int4", 128), "f16", "f16", NORM, gate="gelu_tanh"
         ),
+        "wide int4 in bf16": ops.Linear(1152, (8208, 8208), groups("int4", 128), "bf16", "bf16", gate="silu"),
         "wide gelu": ops.Linear(
             528, (600,), WeightFormat("bf16"), "bf16", "bf16", bias="bf16", activation="gelu_tanh"
         ),
@@ -32,7 +35,9 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
     softmax, qkv = ops.Softmax(0.12, 0, "f32"), ops.Qkv(64)
     return {
         "64 in fp8": ops.Attention(16, 2, 64, "bf16", qkv, softmax, fp8),
+        "128 for 7 heads": ops.Attention(14, 2, 128, "bf16", qkv, softmax, fp8),
         "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
+        "64 for 40 heads": ops.Attention(40, 8, 64, "bf16", qkv, ops.Softmax(0.12), plain),
         "256 seeing ahead in a window": ops.Attention(
             2, 1, 256, "bf16", qkv, ops.Softmax(0.06, 256, sees_ahead=True), plain
         ),
@@ -44,3 +49,19 @@ def many_single_rows(op: ops.Attention) -> Operands:
     """Takes each row of a long batch alone, so that the programs outnumber the processors."""
     operands = attention_operands(op, LONG_BATCH)
     return operands | {"decode_rows": len(operands["rows"]) + 1}
+
+
+def sharp_scores(op: ops.PagedAttention) -> Operands:
+    """A few old keys are far larger than the rest, so that a softmax must scale down what it has summed."""
+    operands = attention_operands(op, LONG_BATCH)
+    width = op.head_dim if isinstance(op, ops.Attention) else op.vector_dim
+    vectors = operands["cache"].view(-1, width)[::61]
+    vectors.copy_((4 * vectors.float()).clamp(-448, 448))
+    return operands
+
+
+def split_prompts(op: ops.Attention) -> Operands:
+    """A long list of pages makes several programs share the keys of a prompt. Some are left with none."""
+    operands = attention_operands(op, LONG_BATCH)
+    spare = 8192 // op.cache.page_size * op.cache.parts
+    return operands | {"pages": torch.nn.functional.pad(operands["pages"], (0, spare))}

@@ -114,8 +114,13 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
             operands["pages"], (0, 12288 // attention.cache.page_size)
         )
         yield f"attention {name}, many keys", attention, operands
+        if has_large_tiles and target.warpgroups:
+            yield f"attention {name}, sharp scores", attention, hopper_cases.sharp_scores(attention)
+        if isinstance(attention, ops.Attention):
+            yield f"attention {name}, runs", attention, cases.attention_operands(attention, cases.RUNS_BATCH)
         if isinstance(attention, ops.Attention) and has_large_tiles and target.warpgroups:
             yield f"attention {name}, many rows", attention, hopper_cases.many_single_rows(attention)
+            yield f"attention {name}, split prompts", attention, hopper_cases.split_prompts(attention)
     for name, indexer in indexer_ops(fp8).items():
         for batch in indexer_batches(indexer):
             yield f"indexer {name}, {batch}", indexer, indexer_operands(indexer, batch)

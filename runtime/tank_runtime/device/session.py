@@ -211,7 +211,7 @@ class Session:
             scalar = rows
         elif one_by_one == len(batch.rows):
             # Given the count of all rows, the kernels would assume that no two share a sequence.
-            scalar = rows + 1
+            scalar = rows + (2 if batch.short_run_rows >= batch.decode_rows else 1)
         else:
             # Attention can take any row singly, but a recurrent layer only one that is alone.
             # Nor can attention take a picture's row singly, if that sees ahead.

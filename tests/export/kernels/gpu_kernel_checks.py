@@ -113,9 +113,10 @@ def test_the_last_expert_of_stacks_too_large_for_32_bit_offsets(rows):
 def attention_batches(name):
     """Wide heads are slow in the interpreter, and so is sparse attention's program for each row."""
     if ON_GPU:
-        return [*cases.BATCHES, cases.LONG_BATCH]
+        return [*cases.BATCHES, cases.LONG_BATCH, cases.RUNS_BATCH]
     few = dict.fromkeys(("256", "256 in fp8", "512", "latent 512", "latent in fp8"), ("decode", "mixed"))
-    return (few | {"sparse": ["mixed"], "sparse 512": []}).get(name, cases.BATCHES)
+    runs = dict.fromkeys(("24", "in parts", "only reading", "32", "80"), (*cases.BATCHES, cases.RUNS_BATCH))
+    return (few | runs | {"sparse": ["mixed"], "sparse 512": []}).get(name, cases.BATCHES)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def key_offsets(page, position, layer, kv_head, S: tl.constexpr):
 
 @triton.jit
 def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S: tl.constexpr):
-    """Puts one row's keys and values for the heads `kv_head`, a column, into the cache."""
+    """Puts keys and values into the cache. Either `kv_head` is a column, or `row` and `position` are."""
     own = (
         qkv
         + (row.to(tl.int64) * (S.query_slots + S.kv_matrices * S.kv_heads) + S.query_slots + kv_head)
@@ -100,17 +100,6 @@ def _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_h
     values = keys + S.kv_heads * S.page_size * S.head_dim
     tl.store(keys, narrow(k / k_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
     tl.store(values, narrow(v / v_scale, cache.dtype.element_ty, S.largest), d < S.head_dim)
-
-
-@triton.jit
-def store(qkv, rope, rows, pages, k_norm, kv_scale, cache, layer, S: tl.constexpr, HEADS: tl.constexpr):
-    row = tl.program_id(0)
-    position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    if position >= 0:
-        pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
-        kv_head = tl.minimum(tl.arange(0, HEADS), S.kv_heads - 1)[:, None]
-        d = tl.arange(0, S.padded_dim)[None, :]
-        _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
 
 
 @triton.jit
@@ -145,16 +134,24 @@ def _queries(heads, tables, positions, q_norm, k_scale, cache, d, S: tl.constexp
 
 
 @triton.jit
-def prepare_queries(
-    qkv, rope, rows, q_norm, kv_scale, cache, out, first_row, S: tl.constexpr, HEADS: tl.constexpr
-):
-    """Writes the scaled queries of one row, for a kernel that only multiplies them."""
-    row, head = first_row + tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+def store(
+    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, queries, layer,
+    S: tl.constexpr, KV_HEADS: tl.constexpr, HEADS: tl.constexpr,
+):  # fmt: skip
+    """Puts a row into the cache. It may also write its scaled `queries`, for Hopper's prefill."""
+    row, d = tl.program_id(0), tl.arange(0, S.padded_dim)[None, :]
     position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    k_scale, _ = kv_scales(kv_scale, S)
-    own, d = query_heads(qkv, row, head, S), tl.arange(0, S.head_dim)[None, :]
-    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, d, S)
-    tl.store(out + (row.to(tl.int64) * S.heads + head) * S.head_dim + d, q)
+    pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
+    if queries is not None:
+        for first in range(0, S.heads, HEADS):
+            head, k_scale = first + tl.arange(0, HEADS)[:, None], kv_scales(kv_scale, S)[0]
+            own = query_heads(qkv, row, head, S)
+            q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, d, S)
+            tl.store(queries + (row.to(tl.int64) * S.heads + head) * S.head_dim + d, q)
+    if S.kv_matrices > 0:  # noqa: SIM102
+        if position >= 0:
+            kv_head = tl.minimum(tl.arange(0, KV_HEADS), S.kv_heads - 1)[:, None]
+            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
 
 
 @triton.jit
@@ -206,37 +203,67 @@ def _empty_softmax(sinks, head, ROWS: tl.constexpr, S: tl.constexpr):
 
 
 @triton.jit
-def take_split(
-    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d,
-    S: tl.constexpr, ALIGNMENT: tl.constexpr, STEP: tl.constexpr,
-):  # fmt: skip
-    """Finds the queries and the keys of a program of `decode`. `member` is a column that counts its heads.
-
-    Unless the row is already `stored`, the split that holds its position writes it first.
-    """
-    split, kv_head, row, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(0)
-    position = tl.load(rows + row * ROW_FIELDS + POSITION)
-    pages, layer = own_pages(pages + tl.load(rows + row * ROW_FIELDS + FIRST_PAGE), layer, S)
-    head = kv_head * (S.heads // S.kv_heads) + tl.where(member < S.heads // S.kv_heads, member, 0)
-    own, k_scale = query_heads(qkv, row, head, S), kv_scales(kv_scale, S)[0]
-    q = _queries(own, rope + row * S.rope_dim, position, q_norm, k_scale, cache, d, S)
-
-    oldest = tl.maximum(position + 1 - S.window, 0) // ALIGNMENT * ALIGNMENT if S.window > 0 else 0
-    span = tl.cdiv(position + 1 - oldest, splits * STEP) * STEP
-    start = oldest + split * span
-    end = tl.minimum(start + span, position + 1)
-    if S.kv_matrices > 0:  # noqa: SIM102
-        if (stored == 0) & (start <= position) & (position < end):
-            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
-            tl.debug_barrier()
-    return q, head, position, start, end, pages, layer
+def _is_in_run(rows, row, row_count, position, first_page):
+    """Whether there is such a row, and it holds that position of the sequence with `first_page`."""
+    exists = (row >= 0) & (row < row_count) & (position >= 0)
+    fields = rows + tl.where(exists, row, 0) * ROW_FIELDS
+    return exists & (tl.load(fields + POSITION) == position) & (tl.load(fields + FIRST_PAGE) == first_page)
 
 
 @triton.jit
-def store_split(acc, best, total, qkv, sinks, kv_scale, partials, out, head, member, d, S: tl.constexpr):
+def own_rows(row_count, ROWS: tl.constexpr):
+    """The first row of a program of `decode`, and the row after its last."""
+    return tl.program_id(2) * ROWS, tl.minimum((tl.program_id(2) + 1) * ROWS, row_count)
+
+
+@triton.jit
+def take_split(
+    tensors, layer, stored, row, stop, member, d,
+    S: tl.constexpr, ROWS: tl.constexpr, ALIGNMENT: tl.constexpr, STEP: tl.constexpr,
+):  # fmt: skip
+    """Finds the queries and the keys that a program of `decode` takes for the run that starts at `row`.
+
+    `member` is a column that counts the heads of each row in turn. Unless they are already `stored`, the
+    program first writes those of its keys and values that are new.
+    """
+    qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache = tensors
+    GROUP: tl.constexpr = S.heads // S.kv_heads
+    split, kv_head, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
+    position, count = tl.load(rows + row * ROW_FIELDS + POSITION), 1
+    first_page = tl.load(rows + row * ROW_FIELDS + FIRST_PAGE)
+    for i in tl.static_range(1, ROWS):
+        count += (count == i) & (position >= 0) & _is_in_run(rows, row + i, stop, position + i, first_page)
+    pages, layer = own_pages(pages + first_page, layer, S)
+    later = tl.minimum(member // GROUP, count - 1) if ROWS > 1 else 0
+    head, k_scale = kv_head * GROUP + member % GROUP, kv_scales(kv_scale, S)[0]
+    own, table = query_heads(qkv, row + later, head, S), rope + (row + later) * S.rope_dim
+    q = _queries(own, table, position + later, q_norm, k_scale, cache, d, S)
+
+    oldest = tl.maximum(position + 1 - S.window, 0) // ALIGNMENT * ALIGNMENT if S.window > 0 else 0
+    span = tl.cdiv(position + count - oldest, splits * STEP) * STEP
+    start = oldest + split * span
+    end = tl.minimum(start + span, position + count)
+    if S.kv_matrices > 0 and ROWS > 1:
+        # The programs of a run's later rows write the same values again, so none waits for another.
+        last, shift = end - 1, row - position
+        while (last >= start) & _is_in_run(rows, shift + last, stop, last, first_page):
+            new = tl.maximum(last - member, start)
+            new = tl.where(_is_in_run(rows, shift + new, stop, new, first_page), new, last)
+            _write(qkv, rope, k_norm, kv_scale, pages, cache, shift + new, new, layer, kv_head, d, S)
+            last -= member.shape[0]
+        tl.debug_barrier()
+    elif S.kv_matrices > 0:  # noqa: SIM102
+        if (stored <= 0) & (start <= position) & (position < end):
+            _write(qkv, rope, k_norm, kv_scale, pages, cache, row, position, layer, kv_head, d, S)
+            tl.debug_barrier()
+    return q, (row + later, head, member < count * GROUP), count, position, start, end, pages, layer
+
+
+@triton.jit
+def store_split(acc, best, total, owners, qkv, sinks, kv_scale, partials, out, d, S: tl.constexpr):
     """Stores what a program of `decode` has found. The first split adds each head's sink to its softmax."""
-    split, row, splits = tl.program_id(0), tl.program_id(2), tl.num_programs(0)
-    real, factor = member < S.heads // S.kv_heads, kv_scales(kv_scale, S)[1]
+    row, head, real = owners
+    split, splits, factor = tl.program_id(0), tl.num_programs(0), kv_scales(kv_scale, S)[1]
     if sinks is not None:
         sink = tl.where(split == 0, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
         fade, best = tl.exp2(best - tl.maximum(best, sink)), tl.maximum(best, sink)
@@ -253,50 +280,49 @@ def store_split(acc, best, total, qkv, sinks, kv_scale, partials, out, head, mem
 
 @triton.jit
 def decode(
-    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored,
-    S: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
+    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored, row_count,
+    S: tl.constexpr, ROWS: tl.constexpr, GROUP: tl.constexpr, BN: tl.constexpr,
 ):  # fmt: skip
-    """Attends for one row, with the query heads of one KV head, over one split of the keys."""
+    """Attends for `ROWS` rows, with the query heads of one KV head, over one split of the keys.
+
+    Those that continue each other share a pass over the keys.
+    """
     member, d = tl.arange(0, GROUP)[:, None], tl.arange(0, S.padded_dim)[None, :]
-    q, head, position, start, end, pages, layer = take_split(
-        qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d, S, BN, BN
-    )
-    kv_head = tl.program_id(1)
-    best, total, acc = _empty_softmax(None, head, GROUP, S)
-    best, total, acc = _attend(
-        q,
-        position,
-        position,
-        position,
-        best,
-        total,
-        acc,
-        pages,
-        cache,
-        layer,
-        kv_head,
-        start,
-        end,
-        S,
-        BN,
-        True,
-    )
-    store_split(acc, best[:, None], total[:, None], qkv, sinks, kv_scale, partials, out, head, member, d, S)
+    row, stop = own_rows(row_count, ROWS)
+    left = True
+    while left:
+        q, owners, count, first, start, end, table, own_layer = take_split(
+            (qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache),
+            layer, stored, row, stop, member, d, S, ROWS, BN, BN,
+        )  # fmt: skip
+        positions = first + (owners[0] - row)
+        best, total, acc = _empty_softmax(None, owners[1], GROUP, S)
+        best, total, acc = _attend(
+            q, positions, positions, first, best, total, acc, table, cache, own_layer, tl.program_id(1),
+            start, end, S, BN, True,
+        )  # fmt: skip
+        store_split(acc, best[:, None], total[:, None], owners, qkv, sinks, kv_scale, partials, out, d, S)
+        row += count
+        left = (row < stop) & (ROWS > 1)
 
 
 @triton.jit
 def combine(
-    partials, out, splits,
+    partials, out, first, splits,
     WIDTH: tl.constexpr, PADDED: tl.constexpr, MAX_SPLITS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """Merges a block of one head's splits. Each holds its output and then the log of its softmax's sum."""
+    """Merges a block of one head's splits. Each holds its output and then the log of its softmax's sum.
+
+    `out` has so many heads before the `first` of these.
+    """
     head, split = tl.program_id(0), tl.arange(0, MAX_SPLITS)
     d = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     partial = partials + (head * splits + split) * (PADDED + 16)
     logs = tl.load(partial + PADDED, split < splits, float("-inf"))
     results = tl.load(partial[:, None] + d[None, :], (split < splits)[:, None], 0.0)
     weights = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * WIDTH + d, tl.sum(results * weights[:, None], 0) / tl.sum(weights), d < WIDTH)
+    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (first + head) * WIDTH + d, merged, d < WIDTH)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from ..attention import FLOOR, key_offsets, store_split, take_split
+from ..attention import FLOOR, key_offsets, own_rows, store_split, take_split
 from ..numbers import READ_ONCE
 from .layouts import along, by_rows, mma_sums
 from .operands import unpacked, widened
@@ -94,11 +94,13 @@ def _pairs_of(layout):
 
 
 @gluon.jit
-def decode(
-    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored,
-    S: gl.constexpr, GROUP: gl.constexpr, BN: gl.constexpr,
+def _attend(
+    tensors, results, layer, stored, row, stop,
+    S: gl.constexpr, ROWS: gl.constexpr, GROUP: gl.constexpr, BN: gl.constexpr,
 ):  # fmt: skip
-    """As `attention.decode`. `BN` is the keys of one warp's tile, which lie in one page."""
+    """Attends for the run that starts at `row`, and returns the row after it."""
+    qkv, kv_scale, cache = tensors[0], tensors[6], tensors[7]
+    sinks, partials, out = results
     WARPS: gl.constexpr = gl.num_warps()
     D: gl.constexpr = S.head_dim
     BITS: gl.constexpr = cache.dtype.element_ty.primitive_bitwidth
@@ -111,8 +113,8 @@ def decode(
     VALUE_RUN: gl.constexpr = min(KEY_RUN, D // 8)
     STEP: gl.constexpr = WARPS * BN
     member, d = along(0, GROUP, HEADS, 2), along(1, D, HEADS, 2)
-    q, head, position, start, end, table, layer = take_split(
-        qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache, layer, stored, member, d, S, BN, STEP
+    q, owners, count, position, start, end, table, layer = take_split(
+        tensors, layer, stored, row, stop, member, d, S, ROWS, BN, STEP
     )
     source, span = (cache, layer, gl.program_id(1)), (position, end)
     keys = _fetch(source, _pages(table, start, end, S, BN, KEYS), start, span, S, BN, 0)
@@ -127,12 +129,17 @@ def decode(
         gl.zeros((WARPS, BN, GROUP), gl.float32, SUMS),
         gl.zeros((WARPS, D, GROUP), gl.float32, SUMS),
     )
+    if ROWS > 1:
+        own = position + gl.minimum(along(2, GROUP, SUMS, 3) // (S.heads // S.kv_heads), count - 1)
+        seen = own, gl.minimum(own + 1, end)
+    else:
+        seen = span
     for base in range(start, end, STEP):
         left = gl.convert_layout(_elements(keys, q.dtype, S), gl.DotOperandLayout(0, SUMS, KEY_RUN), True)
         scores = mma_v2(left, q, gl.zeros_like(totals))
         keys = _fetch(source, following, base + STEP, span, S, BN, 0)
         t = base + along(0, WARPS, SUMS, 3) * BN + along(1, BN, SUMS, 3)
-        scores = gl.where(_held(t, span, S), scores, float("-inf"))
+        scores = gl.where(_held(t, seen, S), scores, float("-inf"))
         new_best = gl.maximum(best, gl.max(scores, 1))
         weights, fade = gl.exp2(scores - new_best[:, None, :]), gl.exp2(best - new_best)[:, None, :]
         best, totals = new_best, totals * fade + weights
@@ -147,4 +154,19 @@ def decode(
         following = _pages(table, base + 2 * STEP, end, S, BN, KEYS)
 
     sums, best, total = _merged(sums, best, gl.sum(totals, 1), VALUE_RUN, HEADS)
-    store_split(sums, best[:, None], total[:, None], qkv, sinks, kv_scale, partials, out, head, member, d, S)
+    store_split(sums, best[:, None], total[:, None], owners, qkv, sinks, kv_scale, partials, out, d, S)
+    return row + count
+
+
+@gluon.jit
+def decode(
+    qkv, rope, rows, pages, q_norm, k_norm, sinks, kv_scale, cache, partials, out, layer, stored, row_count,
+    S: gl.constexpr, ROWS: gl.constexpr, GROUP: gl.constexpr, BN: gl.constexpr,
+):  # fmt: skip
+    """As `attention.decode`. `BN` is the keys of one warp's tile, which lie in one page."""
+    tensors, results = (qkv, rope, rows, pages, q_norm, k_norm, kv_scale, cache), (sinks, partials, out)
+    row, stop = own_rows(row_count, ROWS)
+    left = True
+    while left:
+        row = _attend(tensors, results, layer, stored, row, stop, S, ROWS, GROUP, BN)
+        left = (row < stop) & (ROWS > 1)

@@ -5,6 +5,10 @@ from triton.experimental.gluon import language as gl
 
 from ..rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS
 
+#: `best` follows only a score that is more than this above it. Weights up to 2**8 lose no precision in 16
+#: bits, and the sums then rarely have to fade.
+_SLACK = gl.constexpr(8)
+
 
 @gluon.jit
 def next_run(rows, cursor, stop, WINDOW: gl.constexpr, BN: gl.constexpr, SEES_AHEAD: gl.constexpr = False):
@@ -56,7 +60,8 @@ def masked(scores, positions, base, WINDOW: gl.constexpr, ahead=0):
 @gluon.jit
 def softmax(scores, best, total):
     """Gives the tile's weights, what earlier sums must be multiplied by, and the new `best` and `total`."""
-    new_best = gl.maximum(best, gl.max(scores, 1))
+    highest = gl.max(scores, 1)
+    new_best = gl.where(highest > best + _SLACK, highest, best)
     weights, fade = gl.exp2(scores - new_best[:, None]), gl.exp2(best - new_best)
     return weights, fade, new_best, total * fade + gl.sum(weights, 1)
 
@@ -64,3 +69,30 @@ def softmax(scores, best, total):
 @gluon.jit
 def times(acc, factors):
     return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.constexpr_function
+def _fading(count):
+    """PTX with `count` results, sums and factors. The factors 0 and 2 are those of a thread's two rows."""
+    sums, factors = range(count, 2 * count), range(2 * count, 3 * count)
+    return f"""{{ .reg .pred own, any; setp.neu.f32 own, ${factors[0]}, 1.0;
+        setp.neu.or.f32 own, ${factors[2]}, 1.0, own; vote.sync.any.pred any, own, -1;
+        {" ".join(f"mov.f32 ${i}, ${each};" for i, each in enumerate(sums))}
+        @!any bra.uni DONE;
+        {" ".join(f"mul.f32 ${i}, ${i}, ${each};" for i, each in enumerate(factors))}
+        DONE: }}"""
+
+
+@gluon.constexpr_function
+def _floats(results, operands):
+    return ",".join(["=&f"] * results + ["f"] * operands)
+
+
+@gluon.jit
+def faded(acc, fade):
+    """As `times`, but a warp skips it if its factors are all 1. Gluon's `if` would wait for all warps."""
+    COUNT: gl.constexpr = acc.shape[1] // 2
+    fade = gl.convert_layout(fade, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
+    return gl.inline_asm_elementwise(
+        _fading(COUNT), _floats(COUNT, 2 * COUNT), [acc, fade], gl.float32, True, COUNT
+    )

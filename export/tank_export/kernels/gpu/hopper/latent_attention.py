@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from ..attention import FLOOR, LOG2_E
 from ..latent_attention import held_vector, operand, rotated
-from .flash import masked, next_run, page_ids, softmax, times
+from .flash import faded, masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .operands import widened_rows
 from .ring import await_empty, await_full, new_ring, publish, release
@@ -116,7 +116,7 @@ def _lead(tensors, rows, kv_scale, out, queries, latents, keys, passed, span, S:
             factors.index(0).store(fade)
             factors.index(1).store(held_scale / gl.maximum(total, 1e-30))
             publish(full)
-            sums = warpgroup_mma(staged, tile.slice(0, HALF, 1), times(sums, fade))
+            sums = warpgroup_mma(staged, tile.slice(0, HALF, 1), faded(sums, fade))
             release(latents, turn)
             turn += 1
         _store(sums, held_scale / gl.maximum(total, 1e-30), out, top, cursor, run_end, S)
@@ -140,7 +140,7 @@ def _follow(rows, out, latents, passed, span, S: gl.constexpr):
         for _ in range(count):
             tile, staged = await_full(latents, turn), await_full(weights, turn)
             fade, last = factors.index(0).load(EACH_PAIR), factors.index(1).load(EACH_PAIR)
-            sums = warpgroup_mma(staged, tile.slice(HALF, HALF, 1), times(sums, fade))
+            sums = warpgroup_mma(staged, tile.slice(HALF, HALF, 1), faded(sums, fade))
             release(weights, turn)
             release(latents, turn)
             turn += 1

@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 #: The registers that three warpgroups have between them, for each thread of one.
 REGISTERS = gl.constexpr(504)
+_IN_EACH_THREAD = gl.constexpr(gl.BlockedLayout([8], [32], [4], [0]))
 
 
 @gluon.jit
@@ -54,3 +55,28 @@ def publish(full):
 @gluon.jit
 def release(ring, turn):
     mbarrier.arrive(ring[2].index(turn % ring[0].shape[0]))
+
+
+@gluon.jit
+def new_notes():
+    """A ring with one buffer of eight numbers, in which the filling warpgroup says what comes next."""
+    note = gl.allocate_shared_memory(gl.int32, (1, 8), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return note, _barriers(1, 1), _barriers(1, 2)
+
+
+@gluon.jit
+def write_note(note, full, numbers):
+    places = gl.arange(0, 8, _IN_EACH_THREAD)
+    joined = gl.zeros_like(places)
+    for i in gl.static_range(len(numbers)):
+        joined = gl.where(places == i, numbers[i], joined)
+    note.store(joined)
+    publish(full)
+
+
+@gluon.jit
+def read_note(notes, turn):
+    joined, numbers = await_full(notes, turn).load(_IN_EACH_THREAD), ()
+    for i in gl.static_range(8):
+        numbers += (gl.sum(gl.where(gl.arange(0, 8, _IN_EACH_THREAD) == i, joined, 0), 0),)
+    return numbers

@@ -11,15 +11,16 @@ from sharktank_like import ops
 from sharktank_like.formats import LARGEST
 from sharktank_like.tensors import FP8
 
-from ...index import ceil_div, larger, smaller, within
-from ...recorder import Operands, Recorder, single_rows_of
+from ...index import Size, ceil_div, larger, smaller, within
+from ...recorder import Buffer, Operands, Recorder, single_rows_of
 from ..attention import Shape
 from ..tiles import Tile, Tiles, hopper
-from ..tiles.single_rows import decoder, room_to_spare
+from ..tiles.single_rows import decoder, room_to_spare, sharing_pays
 
-_MAX_SPLITS = 64
-#: A batch has many heads with few splits each, and one warp merges those of a head.
-_FEW_SPLITS = 8
+#: A batch has many heads with few splits each.
+_FEW_SPLITS, _MAX_SPLITS = 8, 64
+#: One warp merges so many numbers: a head's splits, for some of its columns.
+_MERGED = 1024
 
 
 def _shape(op: ops.Attention) -> Shape:
@@ -35,60 +36,92 @@ def _shape(op: ops.Attention) -> Shape:
 
 
 def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    rows = t.rows.shape[0]
-    decode_rows, stored = single_rows_of(rows, t.decode_rows)
-    shape = _shape(op)
-    shared = {"qkv": t.qkv, "rope": t.rope, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
-    shared |= {"cache": t.cache, "layer": t.layer, "S": shape}
+    launcher, rows = _Launcher(op, r, t, tiles), t.rows.shape[0]
+    together = smaller(t.decode_rows - rows - 1, sharing_pays(op, tiles, rows, t.pages.shape[0]))
+    r.when(together, partial(launcher.single_rows, "runs"))
+    r.when(1 - together, launcher.apart)
 
-    def runs_on_hopper(tile: Tile) -> None:
-        queries = r.scratch("f16" if op.cache.dtype in FP8 else op.cache.dtype, rows, op.heads, op.head_dim)
-        heads, given = math.gcd(op.heads, 2048 // op.head_dim), shared | {"first_row": decode_rows}
-        r.launch(
-            "attention.prepare_queries", [rows - decode_rows, op.heads // heads],
-            **{name: given[name] for name in given if name not in ("pages", "layer")},
-            q_norm=t.q_norm, out=queries, HEADS=heads,
-        )  # fmt: skip
-        del given["rope"]
-        r.launch(
-            "hopper.attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
-            queries=queries, sinks=t.sinks, out=t.out, row_count=rows, **given, **tile,
+
+class _Launcher:
+    def __init__(self, op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
+        self.op, self.r, self.t, self.tiles = op, r, t, tiles
+        self.rows, self.shape = t.rows.shape[0], _shape(op)
+        self.decode_rows, self.stored = single_rows_of(self.rows, t.decode_rows)
+        self.shared = {"qkv": t.qkv, "rows": t.rows, "pages": t.pages, "kv_scale": t.kv_scale}
+        self.shared |= {"cache": t.cache, "layer": t.layer, "S": self.shape}
+
+    def apart(self) -> None:
+        """Takes the leading rows one at a time, and the others as prompts."""
+        op, r, t = self.op, self.r, self.t
+        if op.writes_cache:
+            r.when(t.decode_rows - self.rows, self.store)
+        tile = hopper.attention_tile(op, self.tiles.target)
+        r.when(self.rows - self.decode_rows, partial(self.prompts_on_hopper, tile) if tile else self.prompts)
+        spare = room_to_spare(op, self.tiles, self.decode_rows, t.pages.shape[0])
+        r.when(smaller(self.decode_rows, spare + 1), partial(self.single_rows, "decode"))
+        r.when(smaller(self.decode_rows, 0 - spare), partial(self.single_rows, "batch"))
+
+    def store(self, queries: Buffer | None = None) -> None:
+        op, t = self.op, self.t
+        self.r.launch(
+            "attention.store", [self.rows], ("cache", "queries"),
+            rope=t.rope, q_norm=t.q_norm if queries else None, k_norm=t.k_norm, queries=queries,
+            KV_HEADS=next_power_of_2(op.kv_heads), HEADS=math.gcd(op.heads, 4096 // self.shape.padded_dim),
+            **self.shared,
         )  # fmt: skip
 
-    def runs() -> None:
-        if tile := hopper.attention_tile(op, tiles.target):
-            return runs_on_hopper(tile)
-        tile = tiles.attention(op, "prefill")
-        r.launch(
-            "attention.prefill", [op.heads, ceil_div(rows - decode_rows, tile["BM"])],
-            q_norm=t.q_norm, sinks=t.sinks, out=t.out, first_row=decode_rows, row_count=rows,
-            **shared, **tile,
+    def prompts(self) -> None:
+        op, t, tile = self.op, self.t, self.tiles.attention(self.op, "prefill")
+        if op.writes_cache:
+            self.store()
+        self.r.launch(
+            "attention.prefill", [op.heads, ceil_div(self.rows - self.decode_rows, tile["BM"])],
+            rope=t.rope, q_norm=t.q_norm, sinks=t.sinks, out=t.out,
+            first_row=self.decode_rows, row_count=self.rows, **self.shared, **tile,
         )  # fmt: skip
 
-    def single_rows(kind: str) -> None:
-        source, tile = decoder(op, tiles, kind)
-        splits = larger(
-            1, smaller(_MAX_SPLITS, tile.pop("PROGRAMS") // (larger(decode_rows, 1) * op.kv_heads))
+    def prompts_on_hopper(self, tile: Tile) -> None:
+        op, r, t, rows = self.op, self.r, self.t, self.rows - self.decode_rows
+        queries = r.scratch(
+            "f16" if op.cache.dtype in FP8 else op.cache.dtype, self.rows, op.heads, op.head_dim
         )
-        partials = r.scratch("f32", decode_rows, op.heads, splits, shape.padded_dim + 16)
+        self.store(queries)
+        items = op.heads * ceil_div(larger(rows, 1), tile["BM"])
+        pages = t.pages.shape[0] // (self.decode_rows + 1)
+        splits = hopper.key_splits(op, self.tiles.target, items, pages, _FEW_SPLITS)
+        partials = self._partials(larger(1, smaller(splits - 1, 1) * rows), splits)
         r.launch(
-            source, [splits, op.kv_heads, decode_rows], ("cache", "partials", "out"),
-            q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
-            stored=stored, **shared, **tile,
+            "hopper.attention.prefill", [smaller(items * splits, self.tiles.target.processors)],
+            ("partials", "out"), queries=queries, sinks=t.sinks, partials=partials, out=t.out,
+            first_row=self.decode_rows, row_count=self.rows, splits=splits, **self.shared, **tile,
         )  # fmt: skip
-        block = shape.padded_dim if shape.padded_dim <= 128 else 64
-        merge = partial(
-            r.launch, "attention.combine", [decode_rows * op.heads, shape.padded_dim // block],
-            partials=partials, out=t.out, splits=splits,
-            WIDTH=op.head_dim, PADDED=shape.padded_dim, BLOCK=block,
-        )  # fmt: skip
-        r.when(within(splits, 1, _FEW_SPLITS), partial(merge, MAX_SPLITS=_FEW_SPLITS, WARPS=1))
-        r.when(splits - _FEW_SPLITS, partial(merge, MAX_SPLITS=_MAX_SPLITS))
+        r.when(splits - 1, partial(self._combine, partials, self.decode_rows, rows, splits, _FEW_SPLITS))
 
-    if op.writes_cache:
-        given = {"k_norm": t.k_norm, "HEADS": next_power_of_2(op.kv_heads), **shared}
-        r.when(stored, partial(r.launch, "attention.store", [rows], ("cache",), **given))
-    r.when(rows - decode_rows, runs)
-    spare = room_to_spare(op, tiles, decode_rows, t.pages.shape[0])
-    r.when(smaller(decode_rows, spare + 1), partial(single_rows, "decode"))
-    r.when(smaller(decode_rows, 0 - spare), partial(single_rows, "batch"))
+    def single_rows(self, kind: str) -> None:
+        op, r, t, rows = self.op, self.r, self.t, self.decode_rows
+        source, tile = decoder(op, self.tiles, kind)
+        groups, programs = ceil_div(rows, tile["ROWS"]), tile.pop("PROGRAMS")
+        most = min(_MAX_SPLITS, programs // op.kv_heads)
+        splits = larger(1, smaller(most, programs // (larger(groups, 1) * op.kv_heads)))
+        partials = self._partials(rows, splits)
+        r.launch(
+            source, [splits, op.kv_heads, groups], ("cache", "partials", "out"),
+            rope=t.rope, q_norm=t.q_norm, k_norm=t.k_norm, sinks=t.sinks, partials=partials, out=t.out,
+            stored=self.stored, row_count=rows, **self.shared, **tile,
+        )  # fmt: skip
+        combine = partial(self._combine, partials, 0, rows, splits)
+        r.when(within(splits, 1, _FEW_SPLITS), partial(combine, _FEW_SPLITS))
+        if most > _FEW_SPLITS:
+            r.when(splits - _FEW_SPLITS, partial(combine, next_power_of_2(most)))
+
+    def _partials(self, rows: Size, splits: Size) -> Buffer:
+        return self.r.scratch("f32", rows, self.op.heads, splits, self.shape.padded_dim + 16)
+
+    def _combine(self, partials: Buffer, first_row: Size, rows: Size, splits: Size, most: int) -> None:
+        heads, padded = self.op.heads, self.shape.padded_dim
+        block = min(padded, _MERGED // most)
+        self.r.launch(
+            "attention.combine", [rows * heads, padded // block],
+            partials=partials, out=self.t.out, first=first_row * heads, splits=splits,
+            WIDTH=self.op.head_dim, PADDED=padded, BLOCK=block, MAX_SPLITS=most, WARPS=1,
+        )  # fmt: skip

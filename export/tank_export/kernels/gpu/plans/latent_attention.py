@@ -59,7 +59,7 @@ def plan(op: ops.LatentAttention, r: Recorder, t: Operands, tiles: Tiles) -> Non
         merge = {"splits": splits, "WIDTH": latent, "PADDED": padded, "MAX_SPLITS": _MAX_SPLITS}
         block = min(padded, 128)
         grid = [decode_rows * op.heads, padded // block]
-        r.launch("attention.combine", grid, partials=partials, out=attended, **merge, BLOCK=block)
+        r.launch("attention.combine", grid, partials=partials, out=attended, first=0, **merge, BLOCK=block)
 
     def runs() -> None:
         if not (tile := hopper.latent_tile(op, tiles.target)):

@@ -8,6 +8,7 @@ from sharktank_like import ops
 from sharktank_like.tensors import DTYPES
 
 from ....targets import Target
+from ...index import Size, larger, round_up, smaller
 from .choice import Choice, Choices, Tile, is_narrow, power_below
 
 #: Up to this many rows are multiplied by `mma`, and more by `wgmma`.
@@ -15,6 +16,8 @@ FEW_ROWS = 16
 BLOCKS = Choice("blocks", {"BN": 256, "BUFFERS": 4, "COPY_REGISTERS": 56, "WARPS": 4})
 #: A shorter window leaves too few tiles of keys to overlap.
 _LEAST_WINDOW = 256
+#: Merging the splits of a prompt's attention costs about as much as a split of so many keys.
+_SPLIT_KEYS = 1024
 
 
 def takes_codes(op: ops.Linear, target: Target) -> bool:
@@ -57,10 +60,8 @@ def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
 
 
 def code_choices(op: ops.Linear) -> Choices:
-    """A wide matrix has enough tiles for `wgmma` to pay from 9 rows on, if its scales are few."""
-    few = (8,) if sum(op.out_features) > 16384 and op.format.group >= 128 else (8, FEW_ROWS)
     return {
-        limit: few_rows(op, limit) if limit and limit in few else _many_rows(op, limit)
+        limit: few_rows(op, limit) if limit and limit <= FEW_ROWS else _many_rows(op, limit)
         for limit in (8, FEW_ROWS, 32, 64, 128, 256, None)
     }
 
@@ -71,17 +72,20 @@ def few_rows(op: ops.Linear, height: int) -> Choice:
     width = 32 if outputs > 8192 or (height > 8 and outputs > 2048) else 16
     least, most = 2 if height <= 8 else 1, 16 if op.format.group else 8
     warps = min(most, max(least, power_below(4096 * width // outputs)), power_below(op.in_features // 512))
-    return Choice("few_rows", {"BM": height, "BN": width, "K_WARPS": warps, "WARPS": warps, "SPLITS": 1})
+    tile = {"BM": height, "BN": width, "SPLITS": 1}
+    if height > 8 and outputs > 16384 and op.format.grouped.bits >= 4 and not op.format.grouped.table:
+        # With two warps all programs run at once. The plainest decoder has the registers to read ahead.
+        plain = op.format.grouped.bits == 4 and len(op.format.grouped.factors) == 1 and op.dtype == "bf16"
+        warps, tile["BUFFERS"] = min(warps, 2), 1 + plain
+    return Choice("few_rows", tile | {"K_WARPS": warps, "WARPS": warps})
 
 
 def _many_rows(op: ops.Linear, limit: int | None) -> Choice:
     """K is split until there are about as many programs as fit the chip at once."""
     height = min(limit or 128, 128)
     programs = math.ceil(sum(op.out_features) / 64) * ((limit or 2**20) // height)
-    splits = power_below(
-        min((1024 if height == 16 else 512 if height < 128 else 256) // programs, op.in_features // 512, 8)
-    )
-    buffers = 3 if limit in (16, 64, 128) else 2
+    splits = power_below(min((512 if height < 128 else 256) // programs, op.in_features // 512, 8))
+    buffers = 3 if limit in (64, 128) else 2
     return Choice("many_rows", {"BM": height, "BN": 64, "BUFFERS": buffers, "WARPS": 4, "SPLITS": splits})
 
 
@@ -98,9 +102,9 @@ def takes_single_rows(op: ops.Attention, target: Target) -> bool:
 
 
 def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile:
-    """For "decode" a processor has one large program, and for "batch" as many small ones as fit it."""
+    """For a "batch" a processor has as many small programs as fit it, and otherwise one large one."""
     vector = op.head_dim * DTYPES[op.cache.dtype].itemsize
-    read, warps, each = (4096, 8, 1) if kind == "decode" else (2048, 4, 4) if vector <= 128 else (4096, 2, 6)
+    read, warps, each = (4096, 8, 1) if kind != "batch" else (2048, 4, 4) if vector <= 128 else (4096, 2, 6)
     keys = math.gcd(op.cache.page_size, read // vector, 32)
     return {"BN": keys, "PROGRAMS": each * target.processors, "WARPS": warps}
 
@@ -126,3 +130,13 @@ def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     # Widening fp8 keys takes registers from the warps that attend, which large heads cannot spare.
     registers = (104 if op.head_dim < 256 else 72) if op.cache.dtype.startswith("fp8") else 56
     return {"BM": rows, "BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
+
+
+def key_splits(op: ops.Attention, target: Target, items: Size, pages: Size, most: int) -> Size:
+    """A short prompt after a long context has too few `items` for the chip, so several share its keys."""
+    if op.softmax.window:
+        return 1
+    keys = pages // op.cache.parts * op.cache.page_size
+    idle = 85 * round_up(items, target.processors) - 100 * items
+    pays = larger(0, smaller(1, smaller(idle, keys // (4 * _SPLIT_KEYS))))
+    return larger(1, pays * smaller(most, smaller(3 * target.processors // items, keys // _SPLIT_KEYS)))

@@ -1,4 +1,7 @@
-"""The attention kernel for single rows, with a tile for "decode", where latency decides, or a "batch"."""
+"""The attention kernel for single rows.
+
+It has a tile for "decode", where latency decides, for a "batch", and for "runs" whose rows share their keys.
+"""
 
 from __future__ import annotations
 
@@ -6,18 +9,21 @@ from triton import next_power_of_2
 
 from sharktank_like import ops
 
-from ...index import Size
+from ...index import Size, ceil_div, larger
 from . import Tile, Tiles, hopper
 
-_FEW_KEYS = 4096
+_FEW_KEYS, _KEYS_A_ROW = 4096, 768
 
 
 def decoder(op: ops.Attention, tiles: Tiles, kind: str) -> tuple[str, Tile]:
-    """Returns the kernel's source and its tile."""
-    group = next_power_of_2(op.heads // op.kv_heads)
+    """Returns the kernel's source and its tile. For "runs" it has rows enough to fill the tensor cores."""
+    heads = op.heads // op.kv_heads
     if hopper.takes_single_rows(op, tiles.target):
-        return "hopper.decode.decode", hopper.decode_tile(op, tiles.target, kind) | {"GROUP": max(8, group)}
-    return "attention.decode", tiles.attention(op, kind) | {"GROUP": max(16, group)}
+        source, tile, least = "hopper.decode.decode", hopper.decode_tile(op, tiles.target, kind), 8
+    else:
+        source, tile, least = "attention.decode", tiles.attention(op, kind.replace("runs", "decode")), 16
+    rows = min(8, max(2, least // heads)) if kind == "runs" else 1
+    return source, tile | {"ROWS": rows, "GROUP": max(least, next_power_of_2(rows * heads))}
 
 
 def room_to_spare(op: ops.Attention, tiles: Tiles, rows: Size, listed_pages: Size) -> Size:
@@ -25,3 +31,11 @@ def room_to_spare(op: ops.Attention, tiles: Tiles, rows: Size, listed_pages: Siz
     if hopper.takes_single_rows(op, tiles.target):
         return tiles.target.processors // op.kv_heads - rows
     return _FEW_KEYS // op.cache.page_size * op.cache.parts - listed_pages
+
+
+def sharing_pays(op: ops.Attention, tiles: Tiles, rows: Size, listed_pages: Size) -> Size:
+    """Positive if short runs should take the tile "runs". In a batch of short sequences, it is the slower."""
+    if op.heads > 8 * op.kv_heads:  # The heads of two rows would not fit the registers.
+        return 0
+    keys = listed_pages // op.cache.parts * op.cache.page_size
+    return larger(room_to_spare(op, tiles, ceil_div(rows, 2), listed_pages) + 1, keys - _KEYS_A_ROW * rows)
