@@ -6,6 +6,7 @@ import torch
 
 from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
+from sharktank_like.ops.batching import EXTENT, POSITION
 
 from .cases import LONG_BATCH, NORM, Operands, attention_operands, groups
 
@@ -48,6 +49,8 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
 def many_single_rows(op: ops.Attention) -> Operands:
     """Takes each row of a long batch alone, so that the programs outnumber the processors."""
     operands = attention_operands(op, LONG_BATCH)
+    # A row that is taken alone sees nothing ahead of itself.
+    operands["rows"][:, EXTENT] = operands["rows"][:, POSITION] + 1
     return operands | {"decode_rows": len(operands["rows"]) + 1}
 
 

@@ -141,7 +141,7 @@ def few_rows(
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, SUMS, 2), assert_trivial=True)
             own = gl.convert_layout(halves[half], gl.DotOperandLayout(1, SUMS, 2), assert_trivial=True)
             sums = mma_v2(weights, own, sums)
-        fetched, later = later[0], later[1:]
+        fetched, later = later[0], later[1:]  # type: ignore[misc]
     return _in_order(summed_over_warps(sums), ACROSS, D)
 
 

@@ -127,8 +127,8 @@ def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     fits = op.head_dim in (64, 128, 256, 512) and "f32" not in (op.dtype, op.cache.dtype) and piece >= 16
     if not (target.warpgroups and fits) or op.softmax.cap or 0 < op.softmax.window < _LEAST_WINDOW:
         return None
-    # Widening fp8 keys takes registers from the warps that attend, which large heads cannot spare.
-    registers = (104 if op.head_dim < 256 else 72) if op.cache.dtype.startswith("fp8") else 56
+    # Widening fp8 keys takes registers from the warps that attend, which need the most for heads of 256.
+    registers = (88 if op.head_dim == 256 else 104) if op.cache.dtype.startswith("fp8") else 56
     return {"BM": rows, "BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
 
 
