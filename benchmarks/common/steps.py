@@ -13,7 +13,9 @@ import numpy as np
 from tank_runtime.engine import Generation, Request
 from tank_runtime.model import Model
 
-CONTEXT, STEPS = 1024, 24
+CONTEXT, STEPS = 1024, 40
+#: The host sees a queued step end up to 0.2 ms late, so each of these samples is the mean of several steps.
+_SAMPLES = 5
 RANDOM = np.random.default_rng(0)
 
 
@@ -55,9 +57,10 @@ def step_time(
     model: Model, batch: int, context: int = CONTEXT, steps: int = STEPS, **options: Any
 ) -> Milliseconds:
     generations = start(model, batch, context, None, **options)
-    figure = repeated(model.engine.step, steps, 4)
+    each = max(1, steps // _SAMPLES)
+    times = repeated(lambda: [model.engine.step() for _ in range(each)], _SAMPLES, -(-4 // each))
     if ended := [each for each in generations if each.finish_reason]:
         sys.exit(f"A request ended: {ended[0].error}")
     model.engine.abort(*generations)
     model.engine.run_until(lambda: not model.engine.busy)
-    return figure
+    return Milliseconds(*(took / each for took in times))

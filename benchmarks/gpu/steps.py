@@ -108,7 +108,7 @@ def time_llama_cpp(programs: Path, file: str, batches: list[int]) -> None:
 
 def compare_neighbours(name: str, model: Model) -> None:
     """No step should be slower than one with more rows. A short context leaves the products to decide."""
-    steps = {batch: step_time(model, batch, context=8, steps=5).median for batch in NEIGHBOURS}
+    steps = {batch: step_time(model, batch, context=8, steps=20).median for batch in NEIGHBOURS}
     print(f"{name}, context 8:", ", ".join(f"{batch}: {took:.2f}" for batch, took in steps.items()))
     excess, fewer, more = max((steps[a] / steps[b] - 1, a, b) for a, b in itertools.combinations(steps, 2))
     print(f"{name}: batch {fewer} against batch {more} is the worst pair, at {excess:+.1%}", flush=True)
