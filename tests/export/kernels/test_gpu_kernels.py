@@ -11,15 +11,18 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from triton import knobs
 
 import tank_export
 import tank_runtime
 from sharktank_like import ops
 from sharktank_like.formats import WeightFormat
+from sharktank_like.tensors import DTYPES
 from support.gpu_stand_in.code_objects import read_hsaco
 from tank_export.kernels.gpu import amd
 from tank_export.kernels.gpu.backend import GpuBackend
+from tank_export.kernels.gpu.direct import DirectRecorder
 from tank_export.kernels.gpu.objects import argument_sizes, code_object
 from tank_export.kernels.gpu.tiles import Tiles, linear_key
 from tank_export.lowering.hal import kernels_of
@@ -100,12 +103,14 @@ def test_no_matrix_instruction_of_rdna_runs_with_lanes_switched_off(name):
     assert not any("v_wmma" in body for _, body in branches)
 
 
+def machine_code(cubin, folder):
+    (folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.check_output([knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"], text=True)
+
+
 def overwritten_operands(cubin, folder):
     """The instructions that write a register which an unfinished `wgmma` reads, and how many read any."""
-    (folder / "kernel.cubin").write_bytes(cubin)
-    listing = subprocess.check_output(
-        [knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"], text=True
-    )
+    listing = machine_code(cubin, folder)
     lines = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
     faults, products, seen, paths = [], set(), set(), [(0, (frozenset(),))]
     while paths:
@@ -141,6 +146,44 @@ def test_no_product_runs_on_while_its_registers_are_overwritten(tmp_path):
     results = [overwritten_operands(backend.compile_kernel(each).asm["cubin"], tmp_path) for each in kernels]
     assert sum(count > 0 for _, count in results) >= 6
     assert [faults for faults, _ in results if faults] == []
+
+
+def test_hopper_s_attention_does_not_wait_after_each_product(tmp_path):
+    """ptxas does that, with only a remark, if it runs short of registers."""
+    backend = GpuBackend(TARGETS["sm_90"])
+    (kernel,) = (k for k in kernels_of([cases.attention_ops()["128"]], backend) if "prefill" in k.source)
+    listing = machine_code(backend.compile_kernel(kernel).asm["cubin"], tmp_path)
+    assert listing.count("HGMMA") >= 6 * listing.count("WARPGROUP.DEPBAR") > 0
+
+
+@pytest.mark.parametrize(
+    ("rows", "decode_rows", "keys", "launches"),
+    [
+        (1, 1, 2048, "decode [16, 8, 1], combine"),
+        (5, 6, 2048, "store, decode [3, 8, 5], combine"),
+        (5, 7, 2048, "decode [5, 8, 3], combine"),
+        (40, 42, 16384, "store, decode [1, 8, 40]"),
+        (40, 42, 65536, "decode [1, 8, 20]"),
+        (104, 0, 2048, "store, prefill [32, 1, 1]"),
+        (104, 0, 32768, "store, prefill [132, 1, 1], combine"),
+        (2048, 0, 32768, "store, prefill [132, 1, 1]"),
+    ],
+)
+def test_attention_shares_the_keys_of_proposals_and_splits_those_of_short_prompts(
+    rows, decode_rows, keys, launches
+):
+    op = ops.Attention(32, 8, 128, "bf16", ops.Qkv(128), ops.Softmax(0.1), ops.KvCache("fp8_fn", 1, 32))
+    sizes = {"rows": rows, "pages": keys // 32, "pool": 1}
+    given = {
+        n: torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype], device="meta") for n, t in op.inputs().items()
+    }
+    recorder = DirectRecorder(
+        GpuBackend(TARGETS["sm_90"]), op, given | {"layer": 0, "decode_rows": decode_rows}
+    )
+    assert launches == ", ".join(
+        kernel.source.split(".")[-1] + (f" {list(grid)}" if "hopper" in kernel.source else "")
+        for kernel, grid, _ in recorder.launches
+    )
 
 
 def test_kernels_compile_on_several_threads_and_are_parsed_on_one(tmp_path, monkeypatch):
