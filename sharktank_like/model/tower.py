@@ -30,6 +30,7 @@ from .config import ModelConfig
 #: A patch's row and column in its picture, and the picture's height and width in patches.
 Y, X, HEIGHT, WIDTH = range(4)
 COORDINATES = 4
+ACTIVATIONS = ("gelu", "gelu_tanh", "silu")
 POSITIONS = "position_embd" + WEIGHT
 _SIZES = ("hidden_size", "intermediate_size", "heads", "head_dim", "patch_size", "merge")
 
@@ -46,7 +47,7 @@ class TowerConfig(Layer):
     heads: int
     head_dim: int
     norm_eps: float
-    #: It is "gelu", "gelu_tanh" or "silu".
+    #: It is one of `ACTIVATIONS`.
     activation: str
     patch_size: int
     #: A token stands for a square of this many patches a side.
@@ -166,7 +167,7 @@ class TowerConfig(Layer):
             yield f"table has {self.positions} positions a side"
         if self.has_fixed_size and self.positions % self.merge:
             yield f"{self.positions} patches a side do not merge in squares of {self.merge}"
-        if self.activation not in ("gelu", "gelu_tanh", "silu"):
+        if self.activation not in ACTIVATIONS:
             yield f"activation {self.activation!r} is unknown"
         if self.norm_eps <= 0 or len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
             yield "epsilon must be positive, and it needs a mean and a positive deviation for each colour"

@@ -13,7 +13,7 @@ from ..fields import Fields
 from ..layers import Block, GatedMlp, ModelContext, Projection, Residual, RmsNorm, Step
 from ..layers.rope import RopeConfig
 from ..model.config import ModelConfig
-from ..model.tower import TowerConfig, X, Y, linear
+from ..model.tower import ACTIVATIONS, TowerConfig, X, Y, linear
 from . import kind
 from .kind import Mmproj, Naming, Tensors, TowerKind
 
@@ -69,11 +69,7 @@ class Pixtral(TowerConfig):
 
     def faults(self, text: ModelConfig) -> Iterator[str]:
         yield from super().faults(text)
-        if min(self.theta, self.last_eps) <= 0 or self.projector_activation not in (
-            "gelu",
-            "gelu_tanh",
-            "silu",
-        ):
+        if min(self.theta, self.last_eps) <= 0 or self.projector_activation not in ACTIVATIONS:
             yield "RoPE or its projector has settings that no model has"
 
 

@@ -14,9 +14,7 @@ from sharktank_like.sources.towers import unless_unreadable
 from tank_runtime.bundle import tower as described
 from tank_runtime.errors import SourceError
 from tank_runtime.media.processors import processor_for
-
-#: Gemma 4's image processor gives a picture at most this many tokens, unless its settings say otherwise.
-_SOFT_TOKENS = 280
+from tank_runtime.media.processors.gemma import SOFT_TOKENS
 
 
 def with_usable_tower(checkpoint: Checkpoint) -> Checkpoint:
@@ -83,7 +81,7 @@ def _most_tokens(tower: Tower) -> int:
         return (config.positions // config.merge) ** 2
     if config.processor != "gemma4":
         return 0
-    most = tower.processor.get("max_soft_tokens", _SOFT_TOKENS)
+    most = tower.processor.get("max_soft_tokens", SOFT_TOKENS)
     if not isinstance(most, int) or not 1 <= most * config.merge <= config.positions:
         raise SourceError(
             f"The image processor's max_soft_tokens is {most!r:.60}, which the tower cannot take."

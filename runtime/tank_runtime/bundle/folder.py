@@ -181,7 +181,7 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     for name in manifest.files:
         if any(part in ("", ".", "..") for part in name.split("/")) or set(name) & set("\\:\0"):
             yield f"the file name {name!r} leaves the folder"
-    for name, parameter in (manifest.parameters | manifest.tower_parameters).items():
+    for name, parameter in manifest.all_parameters.items():
         if parameter.dtype not in ITEM_BYTES or min(parameter.shape, default=0) < 0:
             yield f"parameter {name} has the type {list(parameter.shape)} {parameter.dtype}"
     if (model := manifest.model) is None:

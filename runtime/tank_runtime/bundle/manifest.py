@@ -299,5 +299,10 @@ class Manifest:
         return sum(parameter.nbytes for parameter in self.parameters.values())
 
     @property
+    def all_parameters(self) -> dict[str, Parameter]:
+        """The model's and its tower's, which share one file."""
+        return self.parameters | self.tower_parameters
+
+    @property
     def tower_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.tower_parameters.values())

@@ -53,7 +53,7 @@ def _describe_bundle(folder: Path) -> dict[str, Any]:
     present = [name for name in manifest.files if (folder / name).exists()]
     check_files(folder, manifest, present)
     by_dtype: Counter[str] = Counter()
-    for parameter in (parameters := manifest.parameters | manifest.tower_parameters).values():
+    for parameter in (parameters := manifest.all_parameters).values():
         by_dtype[parameter.dtype] += parameter.nbytes
     description: dict[str, Any] = {
         "tensors": common.tensor_rows(parameters),

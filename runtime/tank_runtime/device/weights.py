@@ -26,7 +26,7 @@ class Weights:
 
     def __init__(self, folder: Path, manifest: Manifest, seed: int | None, in_place: bool) -> None:
         """`in_place` says that a CPU will go on reading them where they are."""
-        self._parameters, self._seed = manifest.parameters | manifest.tower_parameters, seed
+        self._parameters, self._seed = manifest.all_parameters, seed
         self.guards: list[Guard] = []
         self._known: dict[str, Any] = {}
         if seed is not None or not manifest.parameters:

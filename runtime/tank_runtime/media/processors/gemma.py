@@ -10,6 +10,9 @@ from ...bundle.tower import Tower
 from ..decoding import Size
 from .base import Processor
 
+#: Gemma 4 gives a picture at most this many tokens, unless its settings say otherwise.
+SOFT_TOKENS = 280
+
 
 class Gemma3(Processor):
     default_filter = Image.Resampling.BILINEAR
@@ -35,7 +38,7 @@ class Gemma4(Processor):
 
     def __init__(self, tower: Tower) -> None:
         super().__init__(tower)
-        self._most_tokens = self._count("max_soft_tokens", 280)
+        self._most_tokens = self._count("max_soft_tokens", SOFT_TOKENS)
 
     def tile_sizes(self, size: Size) -> list[Size]:
         scale = math.sqrt(self._most_tokens * self.side**2 / math.prod(size))
