@@ -59,7 +59,8 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
     draft = full + (2 + OF_X) * tma.DESCRIPTOR_BYTES
     tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, BOX)
     tma.meet_partner()
-    policy = tma.cache_policy(rows <= (0 if OF_X else 2 * HEIGHT))
+    # One pair reads each weight if it has all rows. Where its tiles were not full, saying so was slower.
+    policy = tma.cache_policy((OF_X == 0) & (rows > 2 * HEIGHT - 32) & (rows <= 2 * HEIGHT))
     targets, turn = inputs if OF_X else weights + half * BOX * tma.ROW_BYTES, 0
     first, last, stride = own_items(items)
     for item in range(first, last, stride):
