@@ -12,7 +12,6 @@ from ...recorder import Function, Recorder
 from ..hopper import low_bit, paired, tma
 from ..hopper.products import Product
 from ..tiles import Choice, Tiles
-from ..tiles.hopper import FEW_ROWS
 from .matrices import Interleave, decoding, groups, needs_rounding
 
 
@@ -36,7 +35,7 @@ def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1
     if op.format.group:
         e2m1 = op.format.grouped.table == MXFP4.table and op.dtype == "bf16"
         # Taller tiles gain nothing by that, and may share their codes through the cache.
-        read_once = choice.kernel == "few_rows" or choice.tile.get("BM") == FEW_ROWS
+        read_once = choice.kernel == "few_rows"
         file, matrix = "low_bit", groups(op.format, op.in_features, True, read_once)._replace(e2m1=e2m1)
     else:
         file, matrix = "fp8", decoding(op, True)["M"]
