@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from sharktank_like import ops
-from sharktank_like.formats import WeightFormat
+from sharktank_like.formats import WeightFormat, saturate
 from sharktank_like.ops.batching import EXTENT, POSITION
 
 from .cases import LONG_BATCH, NORM, Operands, attention_operands, groups
@@ -59,7 +59,7 @@ def sharp_scores(op: ops.PagedAttention) -> Operands:
     operands = attention_operands(op, LONG_BATCH)
     width = op.head_dim if isinstance(op, ops.Attention) else op.vector_dim
     vectors = operands["cache"].view(-1, width)[::61]
-    vectors.copy_((4 * vectors.float()).clamp(-448, 448))
+    vectors.copy_(saturate(4 * vectors.float(), op.cache.dtype))
     return operands
 
 

@@ -8,12 +8,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import dot, load_if, narrow, widen
+from .numbers import LOG2_E, dot, load_if, narrow, widen
 from .rows import EXTENT, FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot, split_layer
 
 #: Below any score. It is finite, so that a row with nothing to see gives zeros rather than NaN.
 FLOOR = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Shape(NamedTuple):

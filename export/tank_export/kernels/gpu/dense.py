@@ -9,11 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .numbers import dot, load_if
+from .numbers import LOG2_E, dot, load_if
 
 #: The best score starts finite, so that a query with nothing to see gives zeros rather than NaN.
 LOWEST = tl.constexpr(-3.4028234663852886e38)
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Shape(NamedTuple):

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from .attention import FLOOR
-from .numbers import dot, load_row, narrow, widen
+from .numbers import LOG2_E, dot, load_row, narrow, widen
 from .rows import FIRST_PAGE, POSITION, ROW_FIELDS, layer_slot
 
 
@@ -120,7 +120,7 @@ def attend(
         tl.load(rows + read * ROW_FIELDS + FIRST_PAGE),
     )
     held_scale = 1.0 if kv_scale is None else tl.load(kv_scale)
-    factor = held_scale * (S.scale * 1.4426950408889634)
+    factor = held_scale * (S.scale * LOG2_E)
     latents = tl.load(absorbed + pair * S.latent_dim + d, d < S.latent_dim, 0.0).to(tl.float32)
     turned = rotated(q + pair * (S.key_dim + S.rope_dim) + S.key_dim, rope + read[:, None] * S.rope_dim, r, S)
     latents, turned = operand(latents * factor, cache, S), operand(turned * factor, cache, S)

@@ -8,6 +8,7 @@ import triton.language as tl
 
 #: The eviction policy for what a launch reads only once. It leaves the caches to what is read again.
 READ_ONCE = tl.constexpr("evict_first")
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -82,7 +83,7 @@ def _smoothly_gated(first, second, GATE: tl.constexpr, LIMIT: tl.constexpr, SLOP
         # The tanh form of GELU is x * sigmoid(2u), as SiLU is x * sigmoid(x).
         inner = first if GATE == "silu" else 1.5957691216057308 * first * (1 + 0.044715 * first * first)
     # A division and `exp` would each spend as many instructions again on numbers near the ends of the range.
-    root = tl.rsqrt(1 + tl.exp2(inner * -1.4426950408889634))
+    root = tl.rsqrt(1 + tl.exp2(inner * -LOG2_E))
     return first * root * root * second
 
 

@@ -10,7 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgroup_mma, warpgroup_mma_wait
 
-from ..attention import FLOOR, LOG2_E, kv_scales, own_pages, query_heads
+from ..attention import FLOOR, kv_scales, own_pages, query_heads
+from ..numbers import LOG2_E
 from ..rows import EXTENT, ROW_FIELDS
 from .flash import faded, masked, next_run, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
@@ -128,10 +129,10 @@ def _fold(q, rings, turn, note, top, rows, sinks, S: gl.constexpr, LEFT: gl.cons
 
 
 @gluon.jit
-def _gated(result, qkv, head, top, note, S: gl.constexpr, LEFT: gl.constexpr):
+def _gated(result, qkv, head, top, cursor, run_end, S: gl.constexpr, LEFT: gl.constexpr):
     """Applies the heads' gates if there are any. Also says which of the rows are the run's own."""
     m, d = top + along(0, 64, result.type.layout, 2), along(1, result.shape[1], result.type.layout, 2)
-    own = (m >= note[4]) & (m < note[5])
+    own = (m >= cursor) & (m < run_end)
     if S.query_slots > S.heads:
         gates = gl.load(query_heads(qkv, m, head, S) + S.head_dim + LEFT + d, own, 0.0).to(gl.float32)
         result = result.to(gl.float32) / (1 + gl.exp(-gates))
@@ -141,18 +142,20 @@ def _gated(result, qkv, head, top, note, S: gl.constexpr, LEFT: gl.constexpr):
 @gluon.jit
 def _store(result, logs, tensors, note, top, span, S: gl.constexpr, LEFT: gl.constexpr):
     """Stores the run's rows, or one split of them with the `logs` of their softmax's sums."""
-    qkv, partials, out = tensors[0], tensors[4], tensors[5]
-    split, head, first_row, splits = note[2] // S.heads, note[2] % S.heads, span[0], span[2]
+    qkv, _, _, _, partials, out = tensors
+    _, _, share, _, cursor, run_end, _, _ = note
+    first_row, _, splits = span
+    split, head = share // S.heads, share % S.heads
     D: gl.constexpr = S.head_dim
     WIDTH: gl.constexpr = result.shape[1]
     SUMS: gl.constexpr = result.type.layout
     if splits == 1:
         whole = gl.convert_layout(result.to(out.dtype.element_ty), by_rows(WIDTH, 8, 4))
-        whole, own = _gated(whole, qkv, head, top, note, S, LEFT)
+        whole, own = _gated(whole, qkv, head, top, cursor, run_end, S, LEFT)
         corner = out + ((top.to(gl.int64) * S.heads + head) * D + LEFT)
         gl.store(tile_pointers(corner, 64, WIDTH, S.heads * D, 8), whole, own)
     else:
-        part, inside = _gated(result, qkv, head, top, note, S, LEFT)
+        part, inside = _gated(result, qkv, head, top, cursor, run_end, S, LEFT)
         slots = ((top - first_row + along(0, 64, SUMS, 2)) * S.heads + head) * splits + split
         partial = partials + slots * (D + 16)
         gl.store(partial + LEFT + along(1, WIDTH, SUMS, 2), part, inside)
@@ -162,7 +165,7 @@ def _store(result, logs, tensors, note, top, span, S: gl.constexpr, LEFT: gl.con
 @gluon.jit
 def _attend(tensors, q, notes, rings, span, S: gl.constexpr, GROUP: gl.constexpr):
     """Computes 64 rows of each run that is announced, and of a wide head only 256 columns."""
-    rows, sinks, kv_scale = tensors[1], tensors[2], tensors[3]
+    _, rows, sinks, kv_scale, _, _ = tensors
     LEFT: gl.constexpr = GROUP * max(0, S.head_dim - 256)
     HALF: gl.constexpr = GROUP % q.shape[0]
     runs, turn, v_scale = 0, 0, kv_scales(kv_scale, S)[1]

@@ -8,8 +8,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
-from ..attention import FLOOR, LOG2_E
+from ..attention import FLOOR
 from ..latent_attention import held_vector, operand, rotated
+from ..numbers import LOG2_E
 from .flash import faded, masked, next_run, page_ids, softmax, times
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .operands import widened_rows

@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..attention import key_offsets
+from ..numbers import load_if
 from .flash import page_ids
 from .layouts import along, by_rows, tile_pointers
 from .operands import widened
@@ -53,10 +54,8 @@ def _fetch(source, tile, VALUES: gl.constexpr, MASKED: gl.constexpr, S: gl.const
         for i in gl.static_range(len(pieces)):
             start = pieces[i].to(gl.pointer_type(gl.int32)) + VALUES * S.kv_heads * S.page_size * WORDS
             words = tile_pointers(start, PIECE, WORDS, WORDS, 2)
-            if MASKED:
-                codes += (gl.load(words, _held(source, base + i * PIECE, words.type.layout, S, PIECE), 0),)
-            else:
-                codes += (gl.load(words),)
+            held = _held(source, base + i * PIECE, words.type.layout, S, PIECE)
+            codes += (load_if(words, held, not MASKED),)
     return codes
 
 

@@ -102,9 +102,9 @@ def takes_single_rows(op: ops.Attention, target: Target) -> bool:
 
 
 def decode_tile(op: ops.Attention, target: Target, kind: str) -> Tile:
-    """For a "batch" a processor has as many small programs as fit it, and otherwise one large one."""
+    """For "decode" a processor has one large program, and for "batch" as many small ones as fit it."""
     vector = op.head_dim * DTYPES[op.cache.dtype].itemsize
-    read, warps, each = (4096, 8, 1) if kind != "batch" else (2048, 4, 4) if vector <= 128 else (4096, 2, 6)
+    read, warps, each = (4096, 8, 1) if kind == "decode" else (2048, 4, 4) if vector <= 128 else (4096, 2, 6)
     keys = math.gcd(op.cache.page_size, read // vector, 32)
     return {"BN": keys, "PROGRAMS": each * target.processors, "WARPS": warps}
 

@@ -17,11 +17,11 @@ _FEW_KEYS, _KEYS_A_ROW = 4096, 768
 
 def decoder(op: ops.Attention, tiles: Tiles, kind: str) -> tuple[str, Tile]:
     """Returns the kernel's source and its tile. For "runs" it has rows enough to fill the tensor cores."""
-    heads = op.heads // op.kv_heads
+    heads, like = op.heads // op.kv_heads, "decode" if kind == "runs" else kind
     if hopper.takes_single_rows(op, tiles.target):
-        source, tile, least = "hopper.decode.decode", hopper.decode_tile(op, tiles.target, kind), 8
+        source, tile, least = "hopper.decode.decode", hopper.decode_tile(op, tiles.target, like), 8
     else:
-        source, tile, least = "attention.decode", tiles.attention(op, kind.replace("runs", "decode")), 16
+        source, tile, least = "attention.decode", tiles.attention(op, like), 16
     rows = min(8, max(2, least // heads)) if kind == "runs" else 1
     return source, tile | {"ROWS": rows, "GROUP": max(least, next_power_of_2(rows * heads))}
 
