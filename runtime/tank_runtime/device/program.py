@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from ..machine import cuda, hardware
 from ..machine.driver import Driver
 from ..versions import IREE_RUNTIME, tool_versions
 from .hal import INSTANCE, Device, summary
+from .parameter_index import Index
 
 
 def check_hardware(
@@ -64,17 +67,26 @@ def read_sections(vmfb: Path, pictures: bool = False, adapted: bool = False) -> 
     return msgspec.json.decode(reflection["sections"], type=Sections) if reflection else None
 
 
+def _release(parameters: Index, device: Device) -> None:
+    """A CPU reads the parameters where they are, and may still be at a step whose caller was interrupted."""
+    if not device.driver.is_gpu:
+        with contextlib.suppress(RuntimeError, BundleError):
+            device.wait()
+
+
 class Program:
     """One context on one device. It is not safe to use from two threads at once."""
 
-    def __init__(self, vmfb: Path, compiled: Compiled, parameters: Any, device: Device | None = None) -> None:
-        """`parameters` is an `iree.runtime.ParameterIndex`. The default device is that of its driver."""
+    def __init__(
+        self, vmfb: Path, compiled: Compiled, parameters: Index, device: Device | None = None
+    ) -> None:
+        """The default device is that of its driver."""
         if not vmfb.is_file():
             raise BundleError(f"{vmfb} is missing. Run `tank compile {vmfb.parent}`.")
-        #: These own the memory that the program reads.
-        self.parameters = parameters
+        #: The bundle's `Weights`, from which a tower and a draft head take theirs.
         self.weights: Any = None
         self.device = device or Device(compiled.runs_on, None, False)
+        weakref.finalize(self, _release, parameters, self.device).atexit = False
         self._functions: dict[str, Any] = {}
         try:
             self._module = rt.VmModule.copy_buffer(INSTANCE, vmfb.read_bytes())

@@ -22,10 +22,11 @@ from ..placement.holding import holding
 from .batch import FIRST_PAGE, TOKEN, Batch
 from .hal import Device
 from .host_experts import HostExperts, Places, place_weights
+from .parameter_index import index_of
 from .program import Program, check_hardware, read_sections
 from .session import Session
 from .steps import Arrays, Cache, Collect, Plan, RecordedSteps, Steps
-from .weights import Weights, compiled_of, index_of
+from .weights import Weights, compiled_of
 
 #: Starts a batch with what the stage before has handed on. Its result gives what the next stage needs.
 Launch = Callable[[Arrays], Collect]

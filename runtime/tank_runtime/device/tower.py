@@ -15,9 +15,10 @@ from ..bundle.file_names import TOWER_PREFIX, TOWER_VMFB
 from ..bundle.manifest import ITEM_BYTES, Manifest
 from ..bundle.tower import Piece, Tower
 from .batch import EXTENT, POSITION, ROW_FIELDS
+from .parameter_index import index_of
 from .program import Program
 from .steps import Arrays, Call, Plan, RecordedSteps, Shapes
-from .weights import compiled_of, fill_parameters, index_of
+from .weights import compiled_of, fill_parameters
 
 _POLL_SECONDS = 5e-5
 
@@ -53,7 +54,6 @@ class TowerSession:
         index = index_of({name.removeprefix(TOWER_PREFIX): raw for name, raw in stored.items()})
         with lock:
             self._program = Program(folder / compiled.file(TOWER_VMFB), compiled, index, device)
-            self._program.weights = beside.weights
             fill_parameters(self._program, index)
         self._steps, self._has_norm = (
             RecordedSteps(self._program),

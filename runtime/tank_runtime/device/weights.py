@@ -11,14 +11,13 @@ import iree.runtime as rt
 
 from ..bundle import sizing
 from ..bundle.file_names import HEAD_PARAMETERS, HEAD_VMFB, PARAMETERS, VMFB
-from ..bundle.manifest import Compiled, Manifest, Parameter
+from ..bundle.manifest import Compiled, Manifest
 from ..errors import BundleError
-from ..files.textfiles import refuse_lfs_pointer
 from ..machine.driver import Driver
 from .hal import CHUNK_BYTES, Device, Guard, Piece
+from .parameter_index import Index, index_of, read_index
 from .program import Program, check_hardware, read_reflection
 from .seeded import aligned, seeded_chunks, seeded_weights
-from .snapshot import snapshot
 
 
 class Weights:
@@ -37,7 +36,7 @@ class Weights:
             )
         else:
             self._file = read_index(folder / PARAMETERS, self._parameters, self.guards if in_place else None)
-            self._known = {name: entry.file_view for name, entry in self._file.items()}
+            self._known = dict(self._file.buffers)
 
     def of(self, names: Collection[str]) -> dict[str, Any]:
         """Seeded ones are drawn now, and kept."""
@@ -45,7 +44,7 @@ class Weights:
             self._known |= seeded_weights(missing, self._seed or 0)
         return {name: self._known[name] for name in names}
 
-    def index(self, read: Collection[str]) -> Any:
+    def index(self, read: Collection[str]) -> Index:
         """An index of all parameters. Seeded ones that are not `read` are memory that is never touched."""
         if self._file is not None:
             return self._file
@@ -107,22 +106,22 @@ def load_draft_head(folder: Path, manifest: Manifest, target: Program, seed: int
     own = {name: parameter for name, parameter in head.parameters.items() if name not in head.borrowed}
     need = sum(parameter.nbytes for parameter in head.parameters.values())
     sizing.require_memory(f"The head in {folder}", need, device.driver.free_bytes(), "Use a larger device.")
-    if seed is None:
-        stored = read_index(folder / HEAD_PARAMETERS, own, None if device.driver.is_gpu else device.guards)
-    else:
-        stored = index_of(seeded_weights(own, seed))
-    buffers = {name: entry.file_view for name, entry in stored.items()} | target.weights.of(head.borrowed)
-    program = Program(folder / compiled.file(HEAD_VMFB), compiled, index_of(buffers), device)
-    program.weights = stored, target.weights
-    fill_parameters(program, program.parameters)
+    guards = None if device.driver.is_gpu else device.guards
+    stored = (
+        read_index(folder / HEAD_PARAMETERS, own, guards).buffers
+        if seed is None
+        else seeded_weights(own, seed)
+    )
+    index = index_of({**stored, **target.weights.of(head.borrowed)})
+    program = Program(folder / compiled.file(HEAD_VMFB), compiled, index, device)
+    fill_parameters(program, index)
     return program
 
 
-def fill_parameters(program: Program, index: Any) -> None:
+def fill_parameters(program: Program, index: Index) -> None:
     """Copies the parameters of an index to the device now, if the program has an allocation for them."""
     if offsets := _offsets(program):
-        views = {name: entry.file_view for name, entry in index.items()}
-        _fill(program, [piece for name, at in offsets.items() for piece in _chunks(at, views[name])])
+        _fill(program, [piece for name, at in offsets.items() for piece in _chunks(at, index.buffers[name])])
 
 
 def _offsets(program: Program) -> dict[str, int]:
@@ -134,38 +133,3 @@ def _offsets(program: Program) -> dict[str, int]:
 def _fill(program: Program, pieces: list[Piece]) -> None:
     """An entry point would do this on its first call, more slowly. Recorded steps would not."""
     program.device.fill(program.call("tank.parameters").get_as_object(0, rt.HalBuffer), pieces)
-
-
-def index_of(buffers: Mapping[str, Any]) -> Any:
-    index = rt.ParameterIndex()
-    for name, raw in buffers.items():
-        index.add_buffer(name, raw)
-    return index
-
-
-def read_index(path: Path, parameters: Mapping[str, Parameter], guards: list[Guard] | None = None) -> Any:
-    """A program that goes on reading them in place gives `guards`, and gets a snapshot with its check."""
-    if not path.exists():
-        raise BundleError(
-            f"{path.parent} has no weights. Build it from a checkpoint, or time it with --random-weights."
-        )
-    refuse_lfs_pointer(path, BundleError)
-    index = rt.ParameterIndex()
-    try:
-        if guards is not None and path.stat().st_size:
-            guards.append((memory := snapshot(path)).check)
-            index.load_from_file_handle(rt.FileHandle.wrap_memory(memory), "irpa")
-        else:
-            with path.open("rb") as file:
-                # IREE takes only UTF-8, and a name that was written in another encoding is not printable.
-                spelled = str(path) if str(path).isprintable() else f"/dev/fd/{file.fileno()}"
-                index.load(spelled, format="irpa")
-        sizes = {name: entry.length for name, entry in index.items()}
-    except (RuntimeError, ValueError, IndexError):
-        raise BundleError(f"{path} is damaged. Copy the bundle again, or rebuild it.") from None
-    for name, parameter in parameters.items():
-        if sizes.get(name) != parameter.nbytes:
-            raise BundleError(
-                f"{path} lacks the tensor {name} of {parameter.nbytes} bytes that the program reads."
-            )
-    return index

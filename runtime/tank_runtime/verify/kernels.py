@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from ..bundle.file_names import VMFB
 from ..bundle.manifest import Compiled
 from ..device.hal import NUMPY_TYPES
+from ..device.parameter_index import index_of
 from ..device.program import Program, check_hardware
-from ..device.weights import fill_parameters, index_of
+from ..device.weights import fill_parameters
 from .numbers import worst_row
 
 #: Names a suite in a file's metadata.

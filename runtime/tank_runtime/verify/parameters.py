@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ..bundle.file_names import PARAMETERS
 from ..bundle.folder import file_sum
 from ..bundle.manifest import Manifest
-from ..device.weights import read_index
+from ..device.parameter_index import read_index
 
 
 def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uint8]]:

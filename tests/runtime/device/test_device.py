@@ -5,6 +5,7 @@ import os
 import shutil
 import struct
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ import tank_runtime
 from support.stand_in import stand_in_config
 from tank_runtime.bundle.folder import read_manifest
 from tank_runtime.device.batch import TOP_LOGPROB, Batch, Sampling, Scoring
+from tank_runtime.device.parameter_index import index_of, read_index
 from tank_runtime.device.session import Session
 from tank_runtime.device.weights import load_program
 from tank_runtime.engine import Request
@@ -176,3 +178,24 @@ def test_a_waiting_thread_takes_no_core_from_a_worker_and_gets_its_policy_back(o
 
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(policies).result() == (getattr(os, waiting), getattr(os, own))
+
+
+def test_iree_holds_nothing_that_python_would_have_to_free(toy_bundle):
+    """A worker thread may be the last to let go of a parameter, and it lacks the GIL."""
+    raw, guards = np.arange(64, dtype=np.uint8), []
+    indexes = [index_of({"weight": raw}), read_index(toy_bundle() / "params.irpa", {}, guards)]
+    owners = [weakref.ref(raw), weakref.ref(guards.pop().__self__)]
+    held_by_iree = [index.create_provider(scope="model") for index in indexes]
+    del raw
+    assert all(owner() is not None for owner in owners)
+    indexes.clear()
+    assert held_by_iree and all(owner() is None for owner in owners)
+
+
+def test_a_model_that_is_dropped_within_a_step_keeps_its_weights_until_the_end(toy_bundle):
+    session = Session(toy_bundle(), read_manifest(toy_bundle()), random_weights=0)
+    device, size = session.program.device, session.model.page_size
+    rows = np.array([(1, i, 0, -1, size) for i in range(size)] * 200, np.int32)
+    session.forward(Batch(rows, np.ones(1, np.int32), np.zeros(1, np.int32)), session.new_cache(2))
+    del session
+    assert device.submitted and device.has_run(device.submitted)
