@@ -326,7 +326,7 @@ def matmul(
     m, tile, split = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
     # Many loads of one address stall. So rows past the end wrap round, or where there are few are not read.
     n, read = matrix_rows(tile, tl.arange(0, BN), C), m % rows
-    live = m < rows if SWAP and BM <= 16 and M.scaling != "group" else None
+    live = m < rows if BM <= 16 and M.scaling != "group" else None
     y = tile_products(x, x_scale, weight, scale, read, n, split, C, M, LOAD, D, BK, SPLITS, SWAP, live)
     if SPLITS == 1:
         finish(y, m, m < rows, n, tile, bias, delta, has_delta, residual, out, C)

@@ -92,6 +92,8 @@ def _floats(results, operands):
 def faded(acc, fade):
     """As `times`, but a warp skips it if its factors are all 1. Gluon's `if` would wait for all warps."""
     COUNT: gl.constexpr = acc.shape[1] // 2
+    if COUNT <= 32:  # Asking takes longer than so few products.
+        return times(acc, fade)
     fade = gl.convert_layout(fade, gl.SliceLayout(1, acc.type.layout), assert_trivial=True)[:, None]
     return gl.inline_asm_elementwise(
         _fading(COUNT), _floats(COUNT, 2 * COUNT), [acc, fade], gl.float32, True, COUNT

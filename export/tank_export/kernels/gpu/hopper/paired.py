@@ -2,7 +2,8 @@
 
 The L2 cache and the power that it draws limit such a product. So two programs take neighbouring rows of the
 same columns, and each copies one *half* of the weights for both. With a gate, the halves are the same columns
-of the two matrices. In each program one warpgroup copies into a ring of buffers, while two others multiply.
+of the two matrices. Where the tiles of rows are odd, some pairs have different columns, and share nothing. In
+each program one warpgroup copies into a ring of buffers, while two others multiply.
 """
 
 from triton.experimental import gluon
@@ -32,11 +33,15 @@ def _addresses(P: gl.constexpr):
 
 @gluon.jit
 def _work(item, rows, C: gl.constexpr, P: gl.constexpr):
-    """Returns an item's first row, and its tile of columns."""
+    """Returns an item's first row, and its tile of columns. An item past the end repeats the last.
+
+    The last tile of rows overlaps the one before, since the TMA is slow to copy rows that do not exist.
+    """
     ACROSS: gl.constexpr = (C.ends[2] + P.width - 1) // P.width
+    item = gl.minimum(item, gl.cdiv(rows, HEIGHT) * ACROSS - 1)
     band, within = item // (_BAND * ACROSS) * _BAND, item % (_BAND * ACROSS)
-    down = gl.minimum(gl.cdiv(rows, 2 * HEIGHT) * 2 - band, _BAND)
-    return (band + within % down) * HEIGHT, within // down
+    down = gl.minimum(gl.cdiv(rows, HEIGHT) - band, _BAND)
+    return gl.minimum((band + within % down) * HEIGHT, gl.maximum(rows - HEIGHT, 0)), within // down
 
 
 @gluon.jit
@@ -48,30 +53,34 @@ def _first_row(tile, half, C: gl.constexpr, P: gl.constexpr):
 def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.constexpr):
     """One warp copies either the inputs or the weights."""
     BYTES: gl.constexpr = P.inputs * matrix.dtype.element_ty.primitive_bitwidth // 8
-    BOX: gl.constexpr = HEIGHT if OF_X else P.width // 2
-    BUFFER_BYTES: gl.constexpr = (HEIGHT if OF_X else P.width) * tma.ROW_BYTES
+    ROOM: gl.constexpr = HEIGHT if OF_X else P.width
     rows, items = work
     weights, inputs, full, empty = _addresses(P)
-    half, descriptor = (
-        gl.program_id(0) % 2,
-        descriptors + (2 * gl.program_id(0) + OF_X) * tma.DESCRIPTOR_BYTES,
-    )
+    half, box = gl.program_id(0) % 2, gl.minimum(rows, HEIGHT) if OF_X else P.width // 2
+    descriptor = descriptors + (2 * gl.program_id(0) + OF_X) * tma.DESCRIPTOR_BYTES
     draft = full + (2 + OF_X) * tma.DESCRIPTOR_BYTES
-    tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, BOX)
+    tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, box)
     tma.meet_partner()
-    # One pair reads each weight if it has all rows. Where its tiles were not full, saying so was slower.
-    policy = tma.cache_policy((OF_X == 0) & (rows > 2 * HEIGHT - 32) & (rows <= 2 * HEIGHT))
-    targets, turn = inputs if OF_X else weights + half * BOX * tma.ROW_BYTES, 0
+    # Each weight is read only once if one pair has all rows.
+    policy, turn = tma.cache_policy((OF_X == 0) & (rows <= 2 * HEIGHT)), 0
     first, last, stride = own_items(items)
     for item in range(first, last, stride):
         top, tile = _work(item, rows, C, P)
-        row = top if OF_X else _first_row(tile, half, C, P)
+        shares = _work(item ^ 1, rows, C, P)[1] == tile
         for byte in range(0, BYTES, tma.ROW_BYTES):
             slot = turn % P.buffers
             tma.wait(empty + 8 * slot, (turn // P.buffers & 1) ^ 1)
-            tma.expect(full + 8 * slot, BUFFER_BYTES)
-            target = targets + slot * BUFFER_BYTES
-            tma.copy(target, descriptor, row, byte, full + 8 * slot, policy, not OF_X)
+            barrier, target = full + 8 * slot, (inputs if OF_X else weights) + slot * ROOM * tma.ROW_BYTES
+            tma.expect(barrier, (box if OF_X else P.width) * tma.ROW_BYTES)
+            if OF_X:
+                tma.copy(target, descriptor, top, byte, barrier, policy, False)
+            elif shares:
+                at = target + half * box * tma.ROW_BYTES
+                tma.copy(at, descriptor, _first_row(tile, half, C, P), byte, barrier, policy, True)
+            else:
+                for each in gl.static_range(2):
+                    at = target + each * box * tma.ROW_BYTES
+                    tma.copy(at, descriptor, _first_row(tile, each, C, P), byte, barrier, policy, False)
             turn += 1
     # A program must not end while its partner may still arrive at its barriers.
     for late in range(turn, turn + P.buffers):

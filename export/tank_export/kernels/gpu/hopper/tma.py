@@ -73,17 +73,17 @@ def arrive_in_both(barrier):
 
 
 @gluon.jit
-def expect(barrier, BYTES: gl.constexpr):
+def expect(barrier, count):
     """The warp arrives, and the barrier then also waits for so many bytes."""
     _ptx(
         """{ .reg .pred one; elect.sync _|one, -1;
         @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2; }""",
-        "rr", [barrier, BYTES],
+        "rr", [barrier, count],
     )  # fmt: skip
 
 
 @gluon.jit
-def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, BOX_ROWS: gl.constexpr):
+def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_rows):
     """One warp writes the descriptor of a matrix, by way of shared memory at `draft`.
 
     A box arrives in the swizzled layout of `wgmma`, with zeros for whatever lies outside the matrix.
@@ -109,7 +109,7 @@ def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, BOX_ROW
         tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$1], [d], 128;
         fence.proxy.tensormap::generic.acquire.gpu [$1], 128;
         cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.warp.sync -1; }""",
-        "lrlrrr", [descriptor.to(gl.int64), draft, matrix.to(gl.int64), rows, BYTES_A_ROW, BOX_ROWS],
+        "lrlrrr", [descriptor.to(gl.int64), draft, matrix.to(gl.int64), rows, BYTES_A_ROW, box_rows],
     )  # fmt: skip
 
 

@@ -126,7 +126,7 @@ def plan(op: ops.Experts, r: Recorder, t: Operands, tiles: Tiles, low_rank: LowR
         else:
             matvec(down, hidden_rows(matvec))
 
-    heights = experts.heights(op)
-    r.when(experts.few_rows(op) + 1 - rows, one_by_one)
-    for above, limit in itertools.pairwise((experts.few_rows(op), *heights)):
+    few, heights = experts.few_rows(op, tiles), experts.heights(op)
+    r.when(few + 1 - rows, one_by_one)
+    for above, limit in itertools.pairwise((few, *heights)):
         r.when(within(rows, above or 0, limit), partial(grouped, heights[limit]))

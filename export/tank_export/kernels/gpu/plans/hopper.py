@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from sharktank_like import ops
-from sharktank_like.formats.fp4 import MXFP4
 
-from ...index import Size, ceil_div, smaller
+from ...index import Size, ceil_div, round_up, smaller
 from ...recorder import Function, Recorder
 from ..hopper import low_bit, paired, tma
 from ..hopper.products import Product
 from ..tiles import Choice, Tiles
+from ..tiles.hopper import decodes_e2m1
 from .matrices import Interleave, decoding, groups, needs_rounding
 
 
@@ -33,7 +33,7 @@ def _sizes(op: ops.Linear, choice: Choice, experts: int, sharing: int) -> dict[s
 def constants(op: ops.Linear, choice: Choice, experts: int = 1, sharing: int = 1) -> dict[str, Any]:
     """Returns the constants of the kernels in `hopper/products.py`."""
     if op.format.group:
-        e2m1 = op.format.grouped.table == MXFP4.table and op.dtype == "bf16"
+        e2m1 = decodes_e2m1(op.format, op.dtype)
         # Taller tiles gain nothing by that, and may share their codes through the cache.
         read_once = choice.kernel == "few_rows"
         file, matrix = "low_bit", groups(op.format, op.in_features, True, read_once)._replace(e2m1=e2m1)
@@ -54,7 +54,7 @@ def launch_blocks(
 
 def launch_paired(op: ops.Linear, r: Recorder, tiles: Tiles, choice: Choice, /, **arguments: Any) -> None:
     across = ceil_div(sum(op.out_features), choice.tile["BN"])
-    items = ceil_div(arguments["rows"], 2 * paired.HEIGHT.value) * 2 * across
+    items = round_up(ceil_div(arguments["rows"], paired.HEIGHT.value) * across, 2)
     # This kernel has no registers to spare for a delta that it may not need.
     arguments["delta"] = arguments.get("delta") if op.delta else None
     descriptors = r.scratch("u8", tiles.target.processors, 2, tma.DESCRIPTOR_BYTES.value)

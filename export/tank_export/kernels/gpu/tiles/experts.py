@@ -10,8 +10,10 @@ from sharktank_like.tensors import DTYPES
 from . import Choice, Tile, Tiles, hopper, operand_dtype
 
 
-def few_rows(op: ops.Experts) -> int:
+def few_rows(op: ops.Experts, tiles: Tiles) -> int:
     """Up to this many rows seldom share an expert, so each choice is a mat-vec. That decodes codes slowly."""
+    if tiles.inline_ptx and all(hopper.decodes_e2m1(form, op.dtype) for form in op.formats):
+        return 1
     most = max(1, op.routing.experts // (4 * op.routing.chosen))
     return min(most, 4) if any(form.group for form in op.formats) else most
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 
 from sharktank_like import ops
-from sharktank_like.tensors import DTYPES
+from sharktank_like.formats import WeightFormat
+from sharktank_like.formats.fp4 import MXFP4
+from sharktank_like.tensors import DTYPES, FP8
 
 from ....targets import Target
 from ...index import Size, larger, round_up, smaller
@@ -18,10 +20,18 @@ BLOCKS = Choice("blocks", {"BN": 256, "BUFFERS": 4, "COPY_REGISTERS": 56, "WARPS
 _LEAST_WINDOW = 256
 #: Merging the splits of a prompt's attention costs about as much as a split of so many keys.
 _SPLIT_KEYS = 1024
+#: The most scratch memory for a prompt's widened keys and values.
+_WIDENED_BYTES = 2**28
+_WIDEN_ROWS = 768
 
 
 def takes_codes(op: ops.Linear, target: Target) -> bool:
     return target.warpgroups and bool(op.format.group) and op.dtype != "f32"
+
+
+def decodes_e2m1(form: WeightFormat, dtype: str) -> bool:
+    """Whether its products of several rows can use `decoders/e2m1.py`. A mat-vec has only the table."""
+    return bool(form.group) and form.grouped.table == MXFP4.table and dtype == "bf16"
 
 
 def takes_few_fp8_rows(op: ops.Linear, target: Target) -> bool:
@@ -54,7 +64,7 @@ def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
     kept = {limit: choice for limit, choice in choices.items() if limit}
     if outputs >= 128 * target.processors:
         kept = {limit: choice for limit, choice in kept.items() if limit <= 128}
-    if (one_wave := target.processors // math.ceil(outputs / 128) // 2 * 256) > max(kept):
+    if (one_wave := target.processors // math.ceil(outputs / 128) * 128) > max(kept):
         kept[one_wave] = paired(128)
     return dict([*kept.items(), (None, paired(256))])
 
@@ -130,6 +140,17 @@ def attention_tile(op: ops.Attention, target: Target) -> Tile | None:
     # Widening fp8 keys takes registers from the warps that attend, which need the most for heads of 256.
     registers = (88 if op.head_dim == 256 else 104) if op.cache.dtype.startswith("fp8") else 56
     return {"BM": rows, "BN": keys, "PIECE": piece, "BUFFERS": 2, "COPY_REGISTERS": registers, "WARPS": 4}
+
+
+def widens_keys(op: ops.Attention) -> bool:
+    return op.cache.dtype in FP8 and not op.softmax.window
+
+
+def widened_tiles(op: ops.Attention, tile: Tile, rows: Size, pages: Size) -> Size:
+    """The most tiles of keys that `hopper/widening.py` copies, for so many `rows` of prompts."""
+    listed = pages // op.cache.parts * op.cache.page_size // tile["BN"]
+    most = _WIDENED_BYTES // (4 * op.kv_heads * op.head_dim * tile["BN"])
+    return smaller(1, rows // _WIDEN_ROWS) * smaller(listed, most)
 
 
 def key_splits(op: ops.Attention, target: Target, items: Size, pages: Size, most: int) -> Size:
