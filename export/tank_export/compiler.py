@@ -61,7 +61,8 @@ def compile_entry_points(entries: Sequence[EntryPoint], backend: Backend, target
     backend = WithGenerated(backend, (call.op for entry in entries for call in entry.calls), compile_op)
     with scratch_folder() as folder:
         lowered = folder / "lowered.mlir"
-        lowered.write_text(write_program([*map(narrowed, entries)], backend, folder), encoding="utf-8")
+        entries = [narrowed(entry, backend.has_kernels) for entry in entries]
+        lowered.write_text(write_program(entries, backend, folder), encoding="utf-8")
         run_compiler(lowered, vmfb, [*target_flags(target), f"--compile-from={backend.compile_from}"])
 
 

@@ -18,6 +18,7 @@ from .rows import AddGated, GateInput, LayerNorm, NormQk, SoftCap
 from .sampling import Constrain, Sample, Score, Trim
 from .short_conv import ShortConv
 from .speculation import Accept
+from .taken_attention import TakenAttention
 from .text_attention import TextAttention
 
 #: The ops that attend to a paged cache.
@@ -68,6 +69,7 @@ __all__ = [
     "SoftCap",
     "Softmax",
     "TakeRows",
+    "TakenAttention",
     "TextAttention",
     "Trim",
 ]

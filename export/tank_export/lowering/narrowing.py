@@ -1,12 +1,14 @@
 """Computes the end of a pass only for the rows whose logits are wanted.
 
 A model picks those rows after its last layer. Nothing else reads what that layer computes after attention,
-so the picking can move ahead of it, and a prompt's other rows skip most of a layer.
+so the picking can move ahead of it, and a prompt's other rows skip most of a layer. Where a backend can, they
+skip that attention too.
 """
 
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +19,11 @@ from .graph import Call, EntryPoint, Value, add_call
 
 #: Each row of what these give depends only on that row of their inputs.
 _ROWWISE = (ops.AddGated, ops.AddNorm, ops.Experts, ops.GateInput, ops.Join, ops.Linear, ops.LoraDelta)
+#: It stands among the calls that read a value, if the entry point returns that.
+_CALLER = -1
 
 
-def narrowed(entry: EntryPoint) -> EntryPoint:
+def narrowed(entry: EntryPoint, has_kernels: Callable[[ops.Op], bool]) -> EntryPoint:
     takes = [i for i, call in enumerate(entry.calls) if isinstance(call.op, ops.TakeRows)]
     if not (takes and (moved := _only_for(entry, takes[0]))):
         return entry
@@ -45,16 +49,34 @@ def narrowed(entry: EntryPoint) -> EntryPoint:
     # The last of them now writes what the picking did.
     last, picked = calls.pop(), taken[take.operands["x"]]
     operands = {name: take.operands["out"] if v is picked else v for name, v in last.operands.items()}
-    return replace(entry, calls=[*calls, Call(last.op, operands), *entry.calls[takes[0] + 1 :]])
+    calls = [*calls, Call(last.op, operands), *entry.calls[takes[0] + 1 :]]
+    return _with_taken_attention(replace(entry, calls=calls), has_kernels)
+
+
+def _with_taken_attention(entry: EntryPoint, has_kernels: Callable[[ops.Op], bool]) -> EntryPoint:
+    """Joins an attention with the picking of its rows, if nothing else reads them."""
+    calls, readers = list(entry.calls), _readers(entry)
+    for i, call in enumerate(entry.calls):
+        if isinstance(call.op, ops.Attention) and has_kernels(joined := ops.TakenAttention(call.op)):
+            take, *others = readers[call.operands["out"]] or {_CALLER}
+            if not others and take != _CALLER and isinstance(calls[take].op, ops.TakeRows):
+                picking = calls.pop(take).operands
+                calls[i] = Call(joined, call.operands | {name: picking[name] for name in ("indices", "out")})
+                break
+    return replace(entry, calls=calls)
+
+
+def _readers(entry: EntryPoint) -> dict[Value, set[int]]:
+    readers = collections.defaultdict(set, {value: {_CALLER} for value, _ in entry.results})
+    for i, call in enumerate(entry.calls):
+        for name in call.op.inputs():
+            readers[call.operands[name]].add(i)
+    return readers
 
 
 def _only_for(entry: EntryPoint, take: int) -> set[int]:
     """The rowwise calls whose results serve nothing but the call `take`."""
-    readers = collections.defaultdict(set, {value: {-1} for value, _ in entry.results})
-    for i, call in enumerate(entry.calls):
-        for name in call.op.inputs():
-            readers[call.operands[name]].add(i)
-    serving = {take}
+    readers, serving = _readers(entry), {take}
     for i in reversed(range(take)):
         call = entry.calls[i]
         own = {reader for name in call.op.outputs() for reader in readers[call.operands[name]]}

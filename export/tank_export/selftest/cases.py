@@ -350,6 +350,9 @@ _ALL_BATCHES[LONG_BATCH] = ([(300, 1), (590, 270), None, (5, 140)], 1)
 #: Its `decode_rows` asks attention to take neighbours together.
 RUNS_BATCH = "runs"
 _ALL_BATCHES[RUNS_BATCH] = ([(300, 1), (250, 19), None, None, (0, 2), (63, 3)], 29)
+#: One prompt has so many rows that its fp8 keys are widened, and that it pays to attend for a few alone.
+PROMPT_BATCH = "long prompt"
+_ALL_BATCHES[PROMPT_BATCH] = ([(300, 1), (0, 40), (410, 730), None], 1)
 _ALL_BATCHES["far"] = ([(21000, 1), (2100, 2)], 1)
 #: In "proposals", each sequence starts with this many new rows that are known tokens.
 _KNOWN = {61: 2, 2: 1, 36: 0}
@@ -453,6 +456,13 @@ def attention_operands(op: ops.PagedAttention, batch: str) -> Operands:
     return typed | {name: scalars[name] for name in op.scalars}
 
 
+def taken_operands(op: ops.Attention, batch: str) -> Operands:
+    """The operands of `ops.TakenAttention`. A step's outputs are padded with row 0."""
+    operands = attention_operands(op, batch)
+    rows = len(operands["rows"])
+    return operands | {"indices": torch.tensor([0, 3, rows - 3, rows - 2, 0], dtype=torch.int32)}
+
+
 DENSE_OPS = {
     "plain": ops.DenseAttention(3, 3, 32, 32, "f16", 0.2),
     "causal-gqa": ops.DenseAttention(4, 2, 20, 12, "f32", 0.3, causal=True),
@@ -526,6 +536,7 @@ def expected(op: ops.Op, operands: Operands) -> dict[str, torch.Tensor]:
 
 def tolerance(op: ops.Op) -> float:
     """It follows the narrowest type that a result is rounded to. A tie in fp8 may go either way."""
+    op = op.attention if isinstance(op, ops.TakenAttention) else op
     types = {getattr(op, "dtype", "f32"), op.cache.dtype if isinstance(op, ops.PagedAttention) else "f32"}
     forms = op.formats if isinstance(op, ops.Linear | ops.Experts) else ()
     types |= {"f16" if form.activations == "int8" else "fp8" for form in forms if form.activations != "wide"}

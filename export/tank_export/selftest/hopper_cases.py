@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 
 from sharktank_like import ops
@@ -39,6 +41,9 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
         "128 for 7 heads": ops.Attention(14, 2, 128, "bf16", qkv, softmax, fp8),
         "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
         "64 for 40 heads": ops.Attention(40, 8, 64, "bf16", qkv, ops.Softmax(0.12), plain),
+        "256 in fp8 and in parts": ops.Attention(
+            4, 2, 256, "bf16", qkv, ops.Softmax(0.06), replace(fp8, parts=2)
+        ),
         "256 seeing ahead in a window": ops.Attention(
             2, 1, 256, "bf16", qkv, ops.Softmax(0.06, 256, sees_ahead=True), plain
         ),

@@ -62,7 +62,8 @@ def record(target_name: str, only: str | None) -> tuple[Suite, dict[str, Any]]:
                 tuple(operands[key] for key in op.scalars),
                 {key: kind.dtype for key, kind in op.outputs().items()},
                 # Attention rounds its queries to the cache's type for the matrix units.
-                cases.tolerance(op) * (2 if isinstance(op, ops.PagedAttention | ops.Sample) else 1),
+                cases.tolerance(op)
+                * (2 if isinstance(op, ops.PagedAttention | ops.TakenAttention | ops.Sample) else 1),
             )
         )
     arrays["vmfb"] = np.frombuffer(compile_to_bytes(list(entries.values()), backend, target), np.uint8)
@@ -118,7 +119,13 @@ def _cases(target: Target) -> Iterator[tuple[str, ops.Op, cases.Operands]]:
             yield f"attention {name}, sharp scores", attention, hopper_cases.sharp_scores(attention)
         if isinstance(attention, ops.Attention):
             yield f"attention {name}, runs", attention, cases.attention_operands(attention, cases.RUNS_BATCH)
+        if isinstance(attention, ops.Attention) and name in ("128", "64 in a window") and not on_cpu:
+            for batch in ("mixed", cases.PROMPT_BATCH):
+                taken = ops.TakenAttention(attention)
+                yield f"attention {name}, some rows of {batch}", taken, cases.taken_operands(attention, batch)
         if isinstance(attention, ops.Attention) and has_large_tiles and target.warpgroups:
+            operands = cases.attention_operands(attention, cases.PROMPT_BATCH)
+            yield f"attention {name}, {cases.PROMPT_BATCH}", attention, operands
             yield f"attention {name}, many rows", attention, hopper_cases.many_single_rows(attention)
             yield f"attention {name}, split prompts", attention, hopper_cases.split_prompts(attention)
     for name, indexer in indexer_ops(fp8).items():

@@ -132,6 +132,14 @@ def test_attention(name, batch):
     assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
 
 
+@pytest.mark.parametrize("batch", ["mixed", cases.PROMPT_BATCH])
+@pytest.mark.parametrize("name", ["24", "only reading"])
+def test_attention_of_which_some_rows_are_taken(name, batch):
+    op, operands = ops.TakenAttention(ATTENTIONS[name]), cases.taken_operands(ATTENTIONS[name], batch)
+    table = {} if ON_GPU else {attention_key(op.attention, "decode"): {"BN": 64, "PROGRAMS": 6}}
+    assert_matches(run(op, operands, table), cases.expected(op, operands), 2 * cases.tolerance(op))
+
+
 @pytest.mark.parametrize("name", indexer_ops())
 def test_indexer(name):
     op = indexer_ops(FP8, HALF)[name]

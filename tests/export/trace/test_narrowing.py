@@ -50,11 +50,21 @@ def run(entry, model):
 @pytest.mark.parametrize("family", ["qwen3", "gemma4_text", "qwen3_next"])
 def test_the_last_layer_multiplies_only_the_outputs_after_its_attention(tmp_path, family, name):
     model, entry = traced(tmp_path, family, name)
-    (wanted, before), (logits, after) = run(entry, model), run(narrowed(entry), model)
+    (wanted, before), (logits, after) = run(entry, model), run(narrowed(entry, lambda op: True), model)
     torch.testing.assert_close(logits, wanted)
     assert len(after) == len(before) and before[-2:] == [7, 2] and after[-4:] == [2] * 4
 
 
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_the_last_attention_knows_its_outputs_where_a_backend_can_use_that(tmp_path, has_kernel):
+    _, entry = traced(tmp_path, "qwen3", "step")
+    *earlier, last = (
+        call.op for call in narrowed(entry, lambda op: has_kernel).calls if "cache" in call.operands
+    )
+    assert {type(op) for op in earlier} == {ops.Attention}
+    assert isinstance(last, ops.TakenAttention if has_kernel else ops.Attention)
+
+
 def test_a_pass_that_returns_its_streams_keeps_all_rows(tmp_path):
     _, entry = traced(tmp_path, "qwen3", "streams")
-    assert narrowed(entry) is entry
+    assert narrowed(entry, lambda op: True) is entry

@@ -18,6 +18,7 @@ from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .pages import copy_run, start_run
 from .products import own_items
 from .ring import REGISTERS, await_empty, await_full, new_notes, new_ring, read_note, release, write_note
+from .widening import copy_widened, long_prompt
 
 
 @gluon.jit
@@ -35,11 +36,12 @@ def _lead(tensors, q, notes, rings, span, layer, S: gl.constexpr, PIECE: gl.cons
 
     An item is one head of a tile of rows, for one split of the keys.
     """
-    queries, rows, pages, cache = tensors
-    first_row, row_count, splits = span
+    queries, rows, pages, cache, widened = tensors
+    first_row, row_count, splits, most_widened = span
     BM: gl.constexpr = 64 * q.shape[0]
     BN: gl.constexpr = rings[0][0].shape[1]
     pages, layer = own_pages(pages, layer, S)
+    long_page, wide_tiles = long_prompt(rows, first_row, row_count, most_widened, BN)
     tiles, runs, turn = gl.cdiv(row_count - first_row, BM), 0, 0
     own, items, programs = own_items(tiles * S.heads * splits)
     for start in range(0, items, programs):
@@ -62,7 +64,14 @@ def _lead(tensors, q, notes, rings, span, layer, S: gl.constexpr, PIECE: gl.cons
             _copy_queries(q, queries, head, top, stop, S)
             async_copy.mbarrier_arrive(full)
             write_note(note, full, (count, newest, split * S.heads + head, top, cursor, run_end, first, end))
-            copy_run(source, started, count, rings, turn, S, PIECE)
+            paged = count
+            if widened is not None:  # noqa: SIM102
+                if first_page == long_page:
+                    paged = gl.minimum(gl.maximum(newest + 1 - wide_tiles, 1), count)
+            copy_run(source, started, paged, rings, turn, S, PIECE)
+            if widened is not None:  # noqa: SIM102
+                if paged < count:
+                    copy_widened(widened, source[3], newest - paged, count - paged, rings, turn + paged, S)
             cursor, runs, turn = run_end, runs + 1, turn + count
     # A run without tiles ends the work.
     note, full = await_empty(notes, runs)
@@ -144,7 +153,7 @@ def _store(result, logs, tensors, note, top, span, S: gl.constexpr, LEFT: gl.con
     """Stores the run's rows, or one split of them with the `logs` of their softmax's sums."""
     qkv, _, _, _, partials, out = tensors
     _, _, share, _, cursor, run_end, _, _ = note
-    first_row, _, splits = span
+    first_row, _, splits, _ = span
     split, head = share // S.heads, share % S.heads
     D: gl.constexpr = S.head_dim
     WIDTH: gl.constexpr = result.shape[1]
@@ -184,7 +193,8 @@ def _attend(tensors, q, notes, rings, span, S: gl.constexpr, GROUP: gl.constexpr
 
 @gluon.jit
 def prefill(
-    queries, qkv, rows, pages, sinks, kv_scale, cache, partials, out, layer, first_row, row_count, splits,
+    queries, qkv, rows, pages, sinks, kv_scale, cache, widened, partials, out,
+    layer, first_row, row_count, splits, most_widened,
     S: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr,
     BUFFERS: gl.constexpr, COPY_REGISTERS: gl.constexpr,
 ):  # fmt: skip
@@ -194,15 +204,13 @@ def prefill(
     q = gl.allocate_shared_memory(TYPE, [BM // 64, 64, S.head_dim], gl.NVMMASharedLayout(128, 16))
     keys, notes = new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS), new_notes()
     rings = keys, new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS)
-    tensors, span = (qkv, rows, sinks, kv_scale, partials, out), (first_row, row_count, splits)
+    tensors = qkv, rows, sinks, kv_scale, partials, out
+    span = first_row, row_count, splits, most_widened
     gl.warp_specialize(
         [
             (_attend, (tensors, q, notes, rings, span, S, 0)),
             (_attend, (tensors, q, notes, rings, span, S, 1)),
-            (
-                _lead,
-                ((queries, rows, pages, cache), q, notes, rings, span, layer, S, PIECE),
-            ),
+            (_lead, ((queries, rows, pages, cache, widened), q, notes, rings, span, layer, S, PIECE)),
         ],
         [4, 4],
         [(REGISTERS - COPY_REGISTERS) // 2, COPY_REGISTERS],

@@ -14,7 +14,7 @@ from ...index import ceil_div
 from ...low_rank import with_adapters
 from ...recorder import Operands, Recorder
 from ..tiles import Tiles
-from . import attention, dense, experts, indexer, latent_attention, linear, recurrence
+from . import attention, dense, experts, indexer, latent_attention, linear, recurrence, taking
 from .matrices import groups, matrix_ends, whole_row
 
 _ROW_BLOCK = 1024
@@ -51,13 +51,6 @@ def embedding(op: ops.Embedding, r: Recorder, t: Operands, tiles: Tiles) -> None
         indices=t.rows, table=t.weight, scale=t.scale, out=t.out,
         WIDTH=op.width, MULTIPLIER=op.multiplier, BLOCK=_ROW_BLOCK,
         **{"D": groups(form, op.width, tiles.inline_ptx)} if form.group else {"STRIDE": ROW_FIELDS},
-    )  # fmt: skip
-
-
-def take_rows(op: ops.TakeRows, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    r.launch(
-        "rows.gather", [t.indices.shape[0], ceil_div(op.width, _ROW_BLOCK)],
-        indices=t.indices, table=t.x, out=t.out, STRIDE=1, WIDTH=op.width, MULTIPLIER=1, BLOCK=_ROW_BLOCK,
     )  # fmt: skip
 
 
@@ -180,6 +173,7 @@ PLANS: dict[type[ops.Op], Callable[[Any, Recorder, Operands, Tiles], None]] = {
     ops.Score: score,
     ops.ShortConv: recurrence.short_conv,
     ops.SoftCap: soft_cap,
-    ops.TakeRows: take_rows,
+    ops.TakeRows: taking.take_rows,
+    ops.TakenAttention: taking.taken_attention,
     ops.Trim: trim,
 }

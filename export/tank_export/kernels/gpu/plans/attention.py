@@ -36,13 +36,13 @@ def _shape(op: ops.Attention) -> Shape:
 
 
 def plan(op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
-    launcher, rows = _Launcher(op, r, t, tiles), t.rows.shape[0]
+    launcher, rows = Launcher(op, r, t, tiles), t.rows.shape[0]
     together = smaller(t.decode_rows - rows - 1, sharing_pays(op, tiles, rows, t.pages.shape[0]))
     r.when(together, partial(launcher.single_rows, "runs"))
     r.when(1 - together, launcher.apart)
 
 
-class _Launcher:
+class Launcher:
     def __init__(self, op: ops.Attention, r: Recorder, t: Operands, tiles: Tiles) -> None:
         self.op, self.r, self.t, self.tiles = op, r, t, tiles
         self.rows, self.shape = t.rows.shape[0], _shape(op)
@@ -57,7 +57,10 @@ class _Launcher:
             r.when(t.decode_rows - self.rows, self.store)
         tile = hopper.attention_tile(op, self.tiles.target)
         r.when(self.rows - self.decode_rows, partial(self.prompts_on_hopper, tile) if tile else self.prompts)
-        spare = room_to_spare(op, self.tiles, self.decode_rows, t.pages.shape[0])
+        self.singly()
+
+    def singly(self) -> None:
+        r, spare = self.r, room_to_spare(self.op, self.tiles, self.decode_rows, self.t.pages.shape[0])
         r.when(smaller(self.decode_rows, spare + 1), partial(self.single_rows, "decode"))
         r.when(smaller(self.decode_rows, 0 - spare), partial(self.single_rows, "batch"))
 
@@ -86,6 +89,7 @@ class _Launcher:
             "f16" if op.cache.dtype in FP8 else op.cache.dtype, self.rows, op.heads, op.head_dim
         )
         self.store(queries)
+        widened = self._widened(tile) if hopper.widens_keys(op) else {"most_widened": 0}
         items = op.heads * ceil_div(larger(rows, 1), tile["BM"])
         pages = t.pages.shape[0] // (self.decode_rows + 1)
         splits = hopper.key_splits(op, self.tiles.target, items, pages, _FEW_SPLITS)
@@ -93,7 +97,7 @@ class _Launcher:
         r.launch(
             "hopper.attention.prefill", [smaller(items * splits, self.tiles.target.processors)],
             ("partials", "out"), queries=queries, sinks=t.sinks, partials=partials, out=t.out,
-            first_row=self.decode_rows, row_count=self.rows, splits=splits, **self.shared, **tile,
+            first_row=self.decode_rows, row_count=self.rows, splits=splits, **widened, **self.shared, **tile,
         )  # fmt: skip
         r.when(splits - 1, partial(self._combine, partials, self.decode_rows, rows, splits, _FEW_SPLITS))
 
@@ -113,6 +117,18 @@ class _Launcher:
         r.when(within(splits, 1, _FEW_SPLITS), partial(combine, _FEW_SPLITS))
         if most > _FEW_SPLITS:
             r.when(splits - _FEW_SPLITS, partial(combine, next_power_of_2(most)))
+
+    def _widened(self, tile: Tile) -> dict[str, Buffer | Size]:
+        op, r, t = self.op, self.r, self.t
+        most = hopper.widened_tiles(op, tile, self.rows - self.decode_rows, t.pages.shape[0])
+        widened = r.scratch("f16", larger(1, most), op.kv_heads, 2, tile["BN"], op.head_dim)
+        launch = partial(
+            r.launch, "hopper.widening.widen", [op.kv_heads, most],
+            rows=t.rows, pages=t.pages, cache=t.cache, out=widened, layer=t.layer,
+            first_row=self.decode_rows, row_count=self.rows, S=self.shape, BN=tile["BN"], WARPS=8,
+        )  # fmt: skip
+        r.when(most, launch)
+        return {"widened": widened, "most_widened": most}
 
     def _partials(self, rows: Size, splits: Size) -> Buffer:
         return self.r.scratch("f32", rows, self.op.heads, splits, self.shape.padded_dim + 16)
