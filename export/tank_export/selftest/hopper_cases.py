@@ -28,6 +28,7 @@ def linear_ops() -> dict[str, ops.Linear]:
         "wide gelu": ops.Linear(
             528, (600,), WeightFormat("bf16"), "bf16", "bf16", bias="bf16", activation="gelu_tanh"
         ),
+        "wide head": ops.Linear(80, (17000,), WeightFormat("bf16"), "bf16", "f32"),
         "wide fp6": ops.Linear(336, (520,), WeightFormat("fp6", "row"), "bf16", "f32", multiplier=0.3),
         "wide bf16": ops.Linear(528, (600,), WeightFormat("bf16"), "bf16", "bf16", residual=True, delta=True),
     }

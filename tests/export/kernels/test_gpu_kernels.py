@@ -271,3 +271,30 @@ def test_a_gpu_target_without_triton_says_what_to_install(toy, tmp_path, tank, m
     assert "pip install triton" in tank(
         "build", toy.folder, "-o", tmp_path / "b", "--target", "sm_90", status=2
     )
+
+
+@pytest.mark.parametrize(
+    ("cache", "rows", "decode_rows", "pages", "megabytes"),
+    [
+        ("fp8_fn", 2048, 0, 256, 32),
+        ("fp8_fn", 2048, 64, 32768, 256),
+        ("fp8_fn", 256, 0, 256, 0),
+        ("fp8_fn", 1024, 1024, 32768, 0),
+        ("bf16", 2048, 0, 256, 0),
+    ],
+)
+def test_only_long_prompts_get_their_keys_widened_and_in_bounded_memory(
+    cache, rows, decode_rows, pages, megabytes
+):
+    op = ops.Attention(32, 8, 128, "bf16", ops.Qkv(128), ops.Softmax(0.1), ops.KvCache(cache, 1, 32))
+    sizes = {"rows": rows, "pages": pages, "pool": pages}
+    operands = {
+        n: torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype], device="meta") for n, t in op.inputs().items()
+    }
+    recorder = DirectRecorder(
+        GpuBackend(TARGETS["sm_90"]), op, operands | {"layer": 0, "decode_rows": decode_rows}
+    )
+    copies = [
+        given["out"] for kernel, _, given in recorder.launches if kernel.source == "hopper.widening.widen"
+    ]
+    assert sum(each.nbytes for each in copies) == megabytes << 20

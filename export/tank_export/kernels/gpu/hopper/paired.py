@@ -3,7 +3,7 @@
 The L2 cache and the power that it draws limit such a product. So two programs take neighbouring rows of the
 same columns, and each copies one *half* of the weights for both. With a gate, the halves are the same columns
 of the two matrices. Where the tiles of rows are odd, some pairs have different columns, and share nothing. In
-each program one warpgroup copies into a ring of buffers, while two others multiply.
+each program two warps copy into a ring of buffers, while two warpgroups multiply.
 """
 
 from triton.experimental import gluon
@@ -85,17 +85,6 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
     # A program must not end while its partner may still arrive at its barriers.
     for late in range(turn, turn + P.buffers):
         tma.wait(empty + 8 * (late % P.buffers), (late // P.buffers & 1) ^ 1)
-
-
-@gluon.jit
-def _copy_both(x, weight, descriptors, work, C: gl.constexpr, P: gl.constexpr):
-    warp = tma.warp_in_group()
-    if warp == 0:
-        _copy(weight, descriptors, work, C, P, 0)
-    elif warp == 1:
-        _copy(x, descriptors, work, C, P, 1)
-    else:
-        tma.meet_partner()
 
 
 @gluon.jit
@@ -231,12 +220,15 @@ def linear(
         tma.init_barrier(full + 8 * slot, 2)
         tma.init_barrier(empty + 8 * slot, 16)
     tensors, work = (x_scale, scale, bias, delta, residual, out), (rows, items)
+    # With a branch by warp, `ptxas` would take all the code as divergent, and need more registers for it.
     gl.warp_specialize(
         [
             (_multiply, (tensors, buffers, work, has_delta, C, M, P, 0)),
             (_multiply, (tensors, buffers, work, has_delta, C, M, P, 1)),
-            (_copy_both, (x, weight, descriptors, work, C, P)),
+            (_copy, (weight, descriptors, work, C, P, 0)),
+            (_copy, (x, descriptors, work, C, P, 1)),
+            (tma.meet_partner, ()),
         ],
-        [4, 4],
-        [240, 24],
+        [4, 1, 1, 2],
+        [240, 24, 24, 24],
     )

@@ -29,11 +29,6 @@ def first_address():
 
 
 @gluon.jit
-def warp_in_group():
-    return _ptx("mov.u32 $0, %tid.x;", "", []) // 32 % 4
-
-
-@gluon.jit
 def init_barrier(barrier, ARRIVALS: gl.constexpr):
     _ptx(
         """{ .reg .pred first; .reg .b32 thread; mov.u32 thread, %tid.x; setp.eq.u32 first, thread, 0;
