@@ -2,7 +2,7 @@
 
 A model picks those rows after its last layer. Nothing else reads what that layer computes after attention,
 so the picking can move ahead of it, and a prompt's other rows skip most of a layer. Where a backend can, they
-skip that attention too.
+skip that attention too. Layers that only read an earlier layer's cache, as in Gemma 4, are skipped whole.
 """
 
 from __future__ import annotations
@@ -28,19 +28,23 @@ def narrowed(entry: EntryPoint, has_kernels: Callable[[ops.Op], bool]) -> EntryP
     if not (takes and (moved := _only_for(entry, takes[0]))):
         return entry
     take = entry.calls[takes[0]]
+    if (indices := take.operands["indices"]) not in entry.arguments:  # The rectangular forms take all rows.
+        return entry
     calls = [call for i, call in enumerate(entry.calls[: takes[0]]) if i not in moved]
     taken: dict[Value, Value] = {}
 
     def rows_of(value: Any) -> Value:
         if value not in taken:
             op = ops.TakeRows(value.shape[1], value.dtype)
-            (taken[value],) = add_call(op, [value, take.operands["indices"]], calls)
+            (taken[value],) = add_call(op, [value, indices], calls)
         return taken[value]
 
     for call in (entry.calls[i] for i in sorted(moved)):
         by_row = {name for name, type_ in call.op.inputs().items() if type_.shape[:1] == (ROWS,)}
+        # The picked rows need not follow each other, so attention must take them one at a time.
+        given = call.operands | {"decode_rows": indices.shape[0] + 1}
         arguments = [
-            rows_of(call.operands[name]) if name in by_row else call.operands[name]
+            rows_of(given[name]) if name in by_row else given[name]
             for name in (*call.op.inputs(), *call.op.scalars)
         ]
         results = add_call(call.op, arguments, calls)
@@ -74,12 +78,20 @@ def _readers(entry: EntryPoint) -> dict[Value, set[int]]:
     return readers
 
 
+def _is_rowwise(op: ops.Op) -> bool:
+    if isinstance(op, ops.Attention):
+        return not (op.writes_cache or op.softmax.sees_ahead)
+    return isinstance(op, _ROWWISE)
+
+
 def _only_for(entry: EntryPoint, take: int) -> set[int]:
     """The rowwise calls whose results serve nothing but the call `take`."""
     readers, serving = _readers(entry), {take}
     for i in reversed(range(take)):
         call = entry.calls[i]
-        own = {reader for name in call.op.outputs() for reader in readers[call.operands[name]]}
-        if isinstance(call.op, _ROWWISE) and own and own <= serving:
+        own = {
+            reader for name in call.op.outputs().keys() - {"cache"} for reader in readers[call.operands[name]]
+        }
+        if _is_rowwise(call.op) and own and own <= serving:
             serving.add(i)
     return serving - {take}

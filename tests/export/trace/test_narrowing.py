@@ -38,6 +38,7 @@ def run(entry, model):
         known |= {
             v: model.parameter(v.parameter) for v in given.values() if isinstance(v, Value) and v.parameter
         }
+        given |= {"decode_rows": 0} if "decode_rows" in given else {}
         results = call.op(**{name: v if isinstance(v, int) else known[v] for name, v in given.items()})
         results = results if isinstance(results, tuple) else [results]
         known |= zip((call.operands[name] for name in call.op.outputs()), results, strict=True)
@@ -63,6 +64,14 @@ def test_the_last_attention_knows_its_outputs_where_a_backend_can_use_that(tmp_p
     )
     assert {type(op) for op in earlier} == {ops.Attention}
     assert isinstance(last, ops.TakenAttention if has_kernel else ops.Attention)
+
+
+def test_layers_without_a_cache_of_their_own_compute_only_the_outputs(tmp_path):
+    _, entry = traced(tmp_path, "gemma4_text", "step")
+    calls = [call for call in narrowed(entry, lambda op: False).calls if isinstance(call.op, ops.Attention)]
+    rows, _, outputs = (argument.shape[0] for argument in entry.arguments[:3])
+    heights = {(call.op.writes_cache, call.operands["qkv"].shape[0]) for call in calls}
+    assert heights == {(True, rows), (False, outputs)}
 
 
 def test_a_pass_that_returns_its_streams_keeps_all_rows(tmp_path):
