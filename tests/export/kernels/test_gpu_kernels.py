@@ -166,7 +166,7 @@ def test_hopper_s_attention_does_not_wait_after_each_product(tmp_path):
         (40, 42, 65536, "decode [1, 8, 20]"),
         (104, 0, 2048, "store, prefill [32, 1, 1]"),
         (104, 0, 32768, "store, prefill [132, 1, 1], combine"),
-        (2048, 0, 32768, "store, prefill [132, 1, 1]"),
+        (2048, 0, 32768, "store, widen [8, 256, 1], prefill [132, 1, 1]"),
     ],
 )
 def test_attention_shares_the_keys_of_proposals_and_splits_those_of_short_prompts(

@@ -3,6 +3,7 @@
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -15,6 +16,9 @@ from support.family_toys import reference_logits, seeded_tokens, write_family
 from support.references import TOKENS, distance, greedy, ours, typical_distance
 from support.toys import edit_config
 from tank_export.building.api import build_quickly
+from tank_runtime.bundle.folder import read_manifest
+from tank_runtime.device.batch import Batch
+from tank_runtime.device.session import Session
 from tank_runtime.errors import OptionError, SourceError
 
 LONG = seeded_tokens(70)
@@ -47,6 +51,15 @@ def test_replies_with_preemption_and_from_the_prefix_cache(gemma, bundle):
     assert model.engine.scheduler.preemptions > 0 and model.engine.scheduler.cached_tokens > 0
     assert [pool.layers for pool in model.manifest.model.pools] == [(0,), (1,)]
     assert model.manifest.model.part_windows == (12, 0)
+
+
+def test_the_logits_of_rows_that_do_not_follow_each_other(gemma, bundle):
+    """The layers that read another's cache compute these rows alone."""
+    session, outputs = Session(bundle, read_manifest(bundle)), np.array([69, 3, 40, 41, 3], np.int32)
+    rows = np.array([(token, i, 0, -1, len(LONG)) for i, token in enumerate(LONG)], np.int32)
+    # Each of the 18 pages from page 1 on has two parts.
+    logits = session.logits(Batch(rows, np.arange(2, 38, dtype=np.int32), outputs), session.new_cache(19))
+    assert distance(logits, reference_logits(gemma.model, LONG)[outputs]) < 1e-4
 
 
 def test_layers_that_share_a_cache_stay_in_one_stage(gemma, bundle):
