@@ -149,7 +149,13 @@ class Tiles:
         tuned = any(linear_key(op, self.target, limit) in self.table for limit in limits)
         if has_ladder(op, self.target) and not tuned:
             return self._ladder(op)
-        return {limit: self.linear(op, limit) for limit in limits}
+        tiles: dict[int | None, Tile] = {}
+        for limit in limits:
+            tile = self.linear(op, limit)
+            if tile["BM"] == limit == 256:
+                tiles[128] = tile | {"BM": 128}
+            tiles[limit] = tile
+        return tiles
 
     def _ladder(self, op: Linear) -> dict[int | None, Tile]:
         """The fastest tile is the smallest one whose programs all run at once."""

@@ -22,7 +22,8 @@ _LEAST_WINDOW = 256
 _SPLIT_KEYS = 1024
 #: The most scratch memory for a prompt's widened keys and values.
 _WIDENED_BYTES = 2**28
-_WIDEN_ROWS = 768
+#: A step with fewer rows of prompts gains nothing by that copy.
+_WIDENING_ROWS = 768
 
 
 def takes_codes(op: ops.Linear, target: Target) -> bool:
@@ -63,7 +64,7 @@ def with_pairs(op: ops.Linear, target: Target, choices: Choices) -> Choices:
     outputs = sum(op.out_features)
     kept = {limit: choice for limit, choice in choices.items() if limit}
     if outputs >= 128 * target.processors:
-        kept = {limit: choice for limit, choice in kept.items() if limit <= 128}
+        kept = {limit: choice for limit, choice in kept.items() if limit <= 64}
     if (one_wave := target.processors // math.ceil(outputs / 128) * 128) > max(kept):
         kept[one_wave] = paired(128)
     return dict([*kept.items(), (None, paired(256))])
@@ -150,7 +151,7 @@ def widened_tiles(op: ops.Attention, tile: Tile, rows: Size, pages: Size) -> Siz
     """The most tiles of keys that `hopper/widening.py` copies, for so many `rows` of prompts."""
     listed = pages // op.cache.parts * op.cache.page_size // tile["BN"]
     most = _WIDENED_BYTES // (4 * op.kv_heads * op.head_dim * tile["BN"])
-    return smaller(1, rows // _WIDEN_ROWS) * smaller(listed, most)
+    return smaller(1, rows // _WIDENING_ROWS) * smaller(listed, most)
 
 
 def key_splits(op: ops.Attention, target: Target, items: Size, pages: Size, most: int) -> Size:
