@@ -42,6 +42,7 @@ def attention_ops() -> dict[str, ops.PagedAttention]:
         "128 for 7 heads": ops.Attention(14, 2, 128, "bf16", qkv, softmax, fp8),
         "128 for 12 heads": ops.Attention(12, 1, 128, "bf16", qkv, softmax, plain),
         "64 for 40 heads": ops.Attention(40, 8, 64, "bf16", qkv, ops.Softmax(0.12), plain),
+        "64 in parts": ops.Attention(8, 2, 64, "bf16", qkv, softmax, ops.KvCache("bf16", 2, 16, parts=2)),
         "256 in fp8 and in parts": ops.Attention(
             4, 2, 256, "bf16", qkv, ops.Softmax(0.06), replace(fp8, parts=2)
         ),

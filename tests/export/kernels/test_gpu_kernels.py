@@ -250,6 +250,20 @@ def test_a_paired_product_asks_for_its_cluster_and_finds_its_buffers_at_the_firs
     assert offsets and min(offsets) >= 193 * 1024
 
 
+@pytest.mark.parametrize(
+    ("name", "paired", "kilobytes"),
+    [("64 in fp8", True, 65), ("128 for 7 heads", False, 129), ("256 seeing ahead in a window", False, 129)],
+)
+def test_prefill_pairs_the_heads_that_share_keys_and_has_its_tiles_at_the_first_address(
+    name, paired, kilobytes
+):
+    backend = GpuBackend(TARGETS["sm_90"])
+    kernels = kernels_of([hopper_cases.attention_ops()[name]], backend)
+    (ptx,) = (backend.compile_kernel(k).asm["ptx"] for k in kernels if k.source == "hopper.attention.prefill")
+    assert (".reqnctapercluster 2" in ptx) == (".multicast::cluster" in ptx) == paired
+    assert min(int(at) for at in re.findall(r"global_smem\+(\d+)", ptx)) >= kilobytes * 1024
+
+
 @pytest.mark.parametrize("name", ["sm_80", "sm_120"])
 def test_other_nvidia_targets_get_the_kernel_for_a_few_rows_of_codes(name):
     backend = GpuBackend(TARGETS[name])

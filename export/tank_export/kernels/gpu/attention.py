@@ -39,6 +39,8 @@ class Shape(NamedTuple):
     page_parts: int
     cap: float
     sees_ahead: bool
+    #: Whether Hopper's prefill runs as clusters of two programs.
+    paired: bool = False
 
 
 @triton.jit

@@ -4,6 +4,8 @@ A program stays on its processor, and takes tiles of 128 rows of one head in tur
 copying warpgroup finds those runs, and is already at the next while the others finish one. Each of the others
 has 64 of the rows, and computes its softmax while the other's products run. Sums for a head of 512 do not fit
 their registers, so then both have the same 64 rows, and half of the columns each.
+
+Where `S.paired`, two programs take neighbouring heads of one KV head, and share their whole tiles of keys.
 """
 
 from triton.experimental import gluon
@@ -13,12 +15,15 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, warpgro
 from ..attention import FLOOR, kv_scales, own_pages, query_heads
 from ..numbers import LOG2_E
 from ..rows import EXTENT, ROW_FIELDS
+from . import kv_ring, tma
 from .flash import faded, masked, next_run, softmax, times
+from .kv_ring import KEYS, VALUES
 from .layouts import along, by_rows, tile_pointers, wgmma_sums
 from .pages import copy_run, start_run
 from .products import own_items
-from .ring import REGISTERS, await_empty, await_full, new_notes, new_ring, read_note, release, write_note
-from .widening import copy_widened, long_prompt
+from .ring import REGISTERS, await_empty, new_notes, read_note, release, write_note
+from .whole_tiles import copy_whole, describe
+from .widening import long_prompt
 
 
 @gluon.jit
@@ -31,24 +36,29 @@ def _copy_queries(q, queries, head, top, stop, S: gl.constexpr):
 
 
 @gluon.jit
-def _lead(tensors, q, notes, rings, span, layer, S: gl.constexpr, PIECE: gl.constexpr):
+def _lead(tensors, q, notes, tiles, span, layer, S: gl.constexpr, PIECE: gl.constexpr):
     """Finds the program's runs, announces each with its queries, and copies its keys and values.
 
     An item is one head of a tile of rows, for one split of the keys.
     """
-    queries, rows, pages, cache, widened = tensors
+    queries, rows, pages, cache, widened, descriptors = tensors
     first_row, row_count, splits, most_widened = span
     BM: gl.constexpr = 64 * q.shape[0]
-    BN: gl.constexpr = rings[0][0].shape[1]
+    BN: gl.constexpr = tiles.shape[1]
+    descriptor = descriptors + gl.program_id(0) * tma.DESCRIPTOR_BYTES
+    if S.window == 0:
+        describe(descriptor, cache, widened, tiles, S, PIECE)
+    if S.paired:
+        tma.meet_partner()
     pages, layer = own_pages(pages, layer, S)
     long_page, wide_tiles = long_prompt(rows, first_row, row_count, most_widened, BN)
-    tiles, runs, turn = gl.cdiv(row_count - first_row, BM), 0, 0
-    own, items, programs = own_items(tiles * S.heads * splits)
+    down, runs, turn = gl.cdiv(row_count - first_row, BM), 0, 0
+    own, items, programs = own_items(down * S.heads * splits)
     for start in range(0, items, programs):
         # Late rows have the most keys. Going back and forth gives each program about as many in all.
         item = start + gl.where(start // programs % 2 == 0, own, programs - 1 - own)
         head, split = item % S.heads, item // S.heads % splits
-        top = first_row + (tiles - 1 - item // S.heads // splits) * BM
+        top = first_row + (down - 1 - item // S.heads // splits) * BM
         cursor, stop = top, gl.where(item < items, gl.minimum(top + BM, row_count), top)
         while cursor < stop:
             run_end, first, end, first_page, newest, count = next_run(
@@ -64,42 +74,45 @@ def _lead(tensors, q, notes, rings, span, layer, S: gl.constexpr, PIECE: gl.cons
             _copy_queries(q, queries, head, top, stop, S)
             async_copy.mbarrier_arrive(full)
             write_note(note, full, (count, newest, split * S.heads + head, top, cursor, run_end, first, end))
-            paged = count
-            if widened is not None:  # noqa: SIM102
-                if first_page == long_page:
-                    paged = gl.minimum(gl.maximum(newest + 1 - wide_tiles, 1), count)
-            copy_run(source, started, paged, rings, turn, S, PIECE)
-            if widened is not None:  # noqa: SIM102
-                if paged < count:
-                    copy_widened(widened, source[3], newest - paged, count - paged, rings, turn + paged, S)
+            # The newest tile has unused slots, and in a window so may any other.
+            if S.window > 0:
+                paged = count
+            elif widened is None:
+                paged = gl.minimum(count, 1)
+            else:
+                paged = newest + 1 - gl.where(first_page == long_page, wide_tiles, 0)
+                paged = gl.minimum(gl.maximum(paged, 1), count)
+            copy_run(source, started, paged, tiles, turn, S, PIECE)
+            if paged < count:
+                copy_whole(source, descriptor, newest - paged, count - paged, tiles, turn + paged, S, PIECE)
             cursor, runs, turn = run_end, runs + 1, turn + count
     # A run without tiles ends the work.
     note, full = await_empty(notes, runs)
     write_note(note, full, (0,))
+    kv_ring.drain(tiles, turn)
 
 
 @gluon.jit
-def _scores(q, keys, turn):
+def _scores(q, tiles, turn):
     """Starts the product of the queries with a tile of keys."""
-    k = await_full(keys, turn).permute((1, 0))
+    k = kv_ring.await_full(tiles, KEYS, turn).permute((1, 0))
     BN: gl.constexpr = k.shape[1]
     nothing = gl.zeros((64, BN), gl.float32, wgmma_sums(BN))
     return warpgroup_mma(q, k, nothing, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _add_values(weights, acc, fade, values, turn, LEFT: gl.constexpr):
+def _add_values(weights, acc, fade, tiles, turn, LEFT: gl.constexpr):
     """Starts to add the product of `weights` with a tile's values from the column `LEFT`."""
-    v = await_full(values, turn).slice(LEFT, acc.shape[1], 1)
+    v = kv_ring.await_full(tiles, VALUES, turn).slice(LEFT, acc.shape[1], 1)
     return warpgroup_mma(weights, v, faded(acc, fade), is_async=True)
 
 
 @gluon.jit
-def _fold(q, rings, turn, note, top, rows, sinks, S: gl.constexpr, LEFT: gl.constexpr):
+def _fold(q, tiles, turn, note, top, rows, sinks, S: gl.constexpr, LEFT: gl.constexpr):
     """Goes through a run's keys. Its last weights and their `fade` still await their tile of values."""
     count, newest, share, _, cursor, run_end, first, end = note
-    keys, values = rings
-    BN: gl.constexpr = keys[0].shape[1]
+    BN: gl.constexpr = tiles.shape[1]
     SUMS: gl.constexpr = wgmma_sums(min(S.head_dim, 256))
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     m = top + gl.arange(0, 64, gl.SliceLayout(1, wgmma_sums(BN)))
@@ -117,23 +130,23 @@ def _fold(q, rings, turn, note, top, rows, sinks, S: gl.constexpr, LEFT: gl.cons
     if S.window > 0:
         edge = newest + 1 - gl.cdiv(gl.maximum(end - S.window, 0), BN)
 
-    scores = warpgroup_mma_wait(0, [_scores(q, keys, turn)])
-    release(keys, turn)
+    scores = warpgroup_mma_wait(0, [_scores(q, tiles, turn)])
+    kv_ring.release(tiles, KEYS, turn, S)
     scores, fade, best, total = softmax(masked(scores, positions, newest * BN, S.window, ahead), best, total)
     weights = gl.convert_layout(scores.to(q.dtype), OPERAND, assert_trivial=True)
     acc = gl.zeros((64, min(S.head_dim, 256)), gl.float32, SUMS)
     for i in range(1, count):
-        running = _scores(q, keys, turn + i)
-        sums = _add_values(weights, acc, fade, values, turn + i - 1, LEFT)
+        running = _scores(q, tiles, turn + i)
+        sums = _add_values(weights, acc, fade, tiles, turn + i - 1, LEFT)
         scores = warpgroup_mma_wait(1, [running])
-        release(keys, turn + i)
+        kv_ring.release(tiles, KEYS, turn + i, S)
         if (i < clear) | (i >= edge):
             scores = masked(scores, positions, (newest - i) * BN, S.window, ahead)
         scores, fade, best, total = softmax(scores, best, total)
         # The product reads its weights as it goes, so the next ones must be made after this wait.
         acc, scores = warpgroup_mma_wait(0, [sums, scores])
         weights = gl.convert_layout(scores.to(q.dtype), OPERAND, assert_trivial=True)
-        release(values, turn + i - 1)
+        kv_ring.release(tiles, VALUES, turn + i - 1, S)
     return weights, acc, fade, best, total
 
 
@@ -172,20 +185,22 @@ def _store(result, logs, tensors, note, top, span, S: gl.constexpr, LEFT: gl.con
 
 
 @gluon.jit
-def _attend(tensors, q, notes, rings, span, S: gl.constexpr, GROUP: gl.constexpr):
+def _attend(tensors, q, notes, tiles, span, S: gl.constexpr, GROUP: gl.constexpr):
     """Computes 64 rows of each run that is announced, and of a wide head only 256 columns."""
     _, rows, sinks, kv_scale, _, _ = tensors
     LEFT: gl.constexpr = GROUP * max(0, S.head_dim - 256)
     HALF: gl.constexpr = GROUP % q.shape[0]
+    if S.paired:
+        tma.meet_partner()
     runs, turn, v_scale = 0, 0, kv_scales(kv_scale, S)[1]
     note = read_note(notes, runs)
     while note[0] > 0:
         top = note[3] + 64 * HALF
-        weights, acc, fade, best, total = _fold(q.index(HALF), rings, turn, note, top, rows, sinks, S, LEFT)
+        weights, acc, fade, best, total = _fold(q.index(HALF), tiles, turn, note, top, rows, sinks, S, LEFT)
         release(notes, runs)
         runs, turn = runs + 1, turn + note[0]
-        acc = warpgroup_mma_wait(0, [_add_values(weights, acc, fade, rings[1], turn - 1, LEFT)])
-        release(rings[1], turn - 1)
+        acc = warpgroup_mma_wait(0, [_add_values(weights, acc, fade, tiles, turn - 1, LEFT)])
+        kv_ring.release(tiles, VALUES, turn - 1, S)
         total = gl.maximum(total, 1e-30)
         _store(times(acc, v_scale / total), best + gl.log2(total), tensors, note, top, span, S, LEFT)
         note = read_note(notes, runs)
@@ -193,24 +208,23 @@ def _attend(tensors, q, notes, rings, span, S: gl.constexpr, GROUP: gl.constexpr
 
 @gluon.jit
 def prefill(
-    queries, qkv, rows, pages, sinks, kv_scale, cache, widened, partials, out,
+    queries, qkv, rows, pages, sinks, kv_scale, cache, widened, descriptors, partials, out,
     layer, first_row, row_count, splits, most_widened,
     S: gl.constexpr, BM: gl.constexpr, BN: gl.constexpr, PIECE: gl.constexpr,
     BUFFERS: gl.constexpr, COPY_REGISTERS: gl.constexpr,
 ):  # fmt: skip
     """`queries` come from `attention.store`. With `splits` of the keys, `attention.combine` must follow."""
     TYPE: gl.constexpr = queries.dtype.element_ty
-    ARRIVALS: gl.constexpr = 1 if cache.dtype.element_ty.is_fp8() else 128
     q = gl.allocate_shared_memory(TYPE, [BM // 64, 64, S.head_dim], gl.NVMMASharedLayout(128, 16))
-    keys, notes = new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS), new_notes()
-    rings = keys, new_ring(TYPE, (BUFFERS, BN, S.head_dim), ARRIVALS)
+    tiles, notes = kv_ring.new_tiles(TYPE, BUFFERS, BN, S), new_notes()
+    sources = queries, rows, pages, cache, widened, descriptors
     tensors = qkv, rows, sinks, kv_scale, partials, out
     span = first_row, row_count, splits, most_widened
     gl.warp_specialize(
         [
-            (_attend, (tensors, q, notes, rings, span, S, 0)),
-            (_attend, (tensors, q, notes, rings, span, S, 1)),
-            (_lead, ((queries, rows, pages, cache, widened), q, notes, rings, span, layer, S, PIECE)),
+            (_attend, (tensors, q, notes, tiles, span, S, 0)),
+            (_attend, (tensors, q, notes, tiles, span, S, 1)),
+            (_lead, (sources, q, notes, tiles, span, layer, S, PIECE)),
         ],
         [4, 4],
         [(REGISTERS - COPY_REGISTERS) // 2, COPY_REGISTERS],

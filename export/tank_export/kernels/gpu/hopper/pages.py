@@ -10,14 +10,14 @@ end. A *tile* is its first position, and for each of its pieces a pointer to the
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared
 
 from ..attention import key_offsets
 from ..numbers import load_if
+from . import kv_ring, tma
 from .flash import page_ids
 from .layouts import along, by_rows, tile_pointers
 from .operands import widened
-from .ring import await_empty, publish
 
 
 @gluon.jit
@@ -60,15 +60,17 @@ def _fetch(source, tile, VALUES: gl.constexpr, MASKED: gl.constexpr, S: gl.const
 
 
 @gluon.jit
-def _put(ring, turn, source, tile, codes, VALUES: gl.constexpr, MASKED: gl.constexpr, S: gl.constexpr):
+def _put(tiles, turn, source, tile, codes, VALUES: gl.constexpr, MASKED: gl.constexpr, S: gl.constexpr):
     """Fills a buffer with the widened `codes`, or if there are none straight from the cache."""
     base, pieces = tile
-    buffer, full = await_empty(ring, turn)
+    slot, full = kv_ring.await_empty(tiles, VALUES, turn)
+    buffer = tiles.index(slot)
     PIECE: gl.constexpr = buffer.shape[0] // len(pieces)
     if len(codes) > 0:
         for i in gl.static_range(len(pieces)):
             buffer.slice(i * PIECE, PIECE).store(gl.reshape(widened(codes[i], gl.float16), PIECE, S.head_dim))
-        publish(full)
+        fence_async_shared()
+        tma.arrive(full)
     else:
         for i in gl.static_range(len(pieces)):
             start = pieces[i] + VALUES * S.kv_heads * S.page_size * S.head_dim
@@ -76,7 +78,7 @@ def _put(ring, turn, source, tile, codes, VALUES: gl.constexpr, MASKED: gl.const
             async_copy.async_copy_global_to_shared(
                 buffer.slice(i * PIECE, PIECE), tile_pointers(start, PIECE, S.head_dim, S.head_dim, 8), held
             )
-        async_copy.mbarrier_arrive(full, increment_count=False)
+        tma.arrive_after_copies(full)
 
 
 @gluon.jit
@@ -88,22 +90,21 @@ def start_run(source, newest, S: gl.constexpr, BN: gl.constexpr, PIECE: gl.const
 
 
 @gluon.jit
-def copy_run(source, started, count, rings, turn, S: gl.constexpr, PIECE: gl.constexpr):
+def copy_run(source, started, count, tiles, turn, S: gl.constexpr, PIECE: gl.constexpr):
     """Keys are a tile ahead of values, as that is the order in which their buffers come free."""
-    keys, values = rings
     tile, listed, key_codes = started
-    BN: gl.constexpr = keys[0].shape[1]
+    BN: gl.constexpr = tiles.shape[1]
     # Without a window, only the newest tile has unused slots.
     MASKED: gl.constexpr = S.window > 0
     following, listed = _tile(source, listed, S, BN, PIECE), _look_up(source, listed[0] - BN, S, BN, PIECE)
-    _put(keys, turn, source, tile, key_codes, 0, True, S)
+    _put(tiles, turn, source, tile, key_codes, 0, True, S)
     key_codes = _fetch(source, following, 0, MASKED, S, PIECE)
     value_codes = _fetch(source, tile, 1, True, S, PIECE)
     for i in range(count):
         later, listed = _tile(source, listed, S, BN, PIECE), _look_up(source, listed[0] - BN, S, BN, PIECE)
         if i + 1 < count:
-            _put(keys, turn + i + 1, source, following, key_codes, 0, MASKED, S)
+            _put(tiles, turn + i + 1, source, following, key_codes, 0, MASKED, S)
         key_codes = _fetch(source, later, 0, MASKED, S, PIECE)
-        _put(values, turn + i, source, tile, value_codes, 1, True, S)
+        _put(tiles, turn + i, source, tile, value_codes, 1, True, S)
         value_codes = _fetch(source, following, 1, MASKED, S, PIECE)
         tile, following = following, later

@@ -23,9 +23,26 @@ def _ptx(TEXT: gl.constexpr, KINDS: gl.constexpr, operands):
     return gl.inline_asm_elementwise(TEXT, _constraints(KINDS), operands, gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _with_predicates(text, operands, warp):
+    return f"""{{ .reg .pred own, one; setp.eq.u32 own, ${operands + 1}, {warp};
+        elect.sync _|one, -1; and.pred one, one, own; {text} }}"""
+
+
+@gluon.jit
+def _in_warp(WARP: gl.constexpr, TEXT: gl.constexpr, KINDS: gl.constexpr, operands):
+    """As `_ptx`, with the predicates `own`, for that warp of the partition, and `one`, for a thread of it.
+
+    The warp's number comes from Triton. One from `%tid` would make `ptxas` take all code as divergent.
+    """
+    BY_WARP: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
+    warps = gl.arange(0, gl.num_warps(), BY_WARP)
+    _ptx(_with_predicates(TEXT, len(operands), WARP), KINDS + "r", operands + (warps,))  # noqa: RUF005
+
+
 @gluon.jit
 def first_address():
-    return _ptx("mov.u32 $0, global_smem;", "", [])
+    return gl.inline_asm_elementwise("mov.u32 $0, global_smem;", "=r", [], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -57,6 +74,23 @@ def wait(barrier, phase):
 
 
 @gluon.jit
+def arrive(barrier):
+    """Each warp arrives once."""
+    _ptx(
+        """{ .reg .pred one; bar.warp.sync -1; elect.sync _|one, -1;
+        @one mbarrier.arrive.shared::cta.b64 _, [$1]; }""",
+        "r", [barrier],
+    )  # fmt: skip
+
+
+@gluon.jit
+def arrive_after_copies(barrier):
+    """As `arrive`, and the barrier then also waits for the warp's `cp.async`."""
+    _ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$1];", "r", [barrier])
+    arrive(barrier)
+
+
+@gluon.jit
 def arrive_in_both(barrier):
     """Each warp arrives once at this program's barrier, and once at its partner's."""
     _ptx(
@@ -78,15 +112,15 @@ def expect(barrier, count):
 
 
 @gluon.jit
-def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_rows):
-    """One warp writes the descriptor of a matrix, by way of shared memory at `draft`.
+def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_rows, WARP: gl.constexpr):
+    """One warp writes the descriptor of a matrix for its own use, by way of shared memory at `draft`.
 
     A box arrives in the swizzled layout of `wgmma`, with zeros for whatever lies outside the matrix.
     """
-    _ptx(
-        """{ .reg .pred one; .reg .b32 word; .reg .b64 d, stride; cvt.u64.u32 d, $2; cvt.u64.u32 stride, $5;
-        mov.u32 word, %laneid; mad.lo.u32 word, word, 4, $2; st.shared.b32 [word], 0; bar.warp.sync -1;
-        elect.sync _|one, -1;
+    _in_warp(
+        WARP,
+        """.reg .b32 word; .reg .b64 d, stride; cvt.u64.u32 d, $2; cvt.u64.u32 stride, $5;
+        mov.u32 word, %laneid; mad.lo.u32 word, word, 4, $2; @own st.shared.b32 [word], 0; bar.warp.sync -1;
         @one tensormap.replace.tile.global_address.shared::cta.b1024.b64 [d], $3;
         @one tensormap.replace.tile.rank.shared::cta.b1024.b32 [d], 1;
         @one tensormap.replace.tile.box_dim.shared::cta.b1024.b32 [d], 0, 128;
@@ -101,22 +135,24 @@ def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_row
         @one tensormap.replace.tile.swizzle_mode.shared::cta.b1024.b32 [d], 3;
         @one tensormap.replace.tile.fill_mode.shared::cta.b1024.b32 [d], 0;
         bar.warp.sync -1;
-        tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned [$1], [d], 128;
-        fence.proxy.tensormap::generic.acquire.gpu [$1], 128;
-        cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.warp.sync -1; }""",
-        "lrlrrr", [descriptor.to(gl.int64), draft, matrix.to(gl.int64), rows, BYTES_A_ROW, box_rows],
+        @own tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu.sync.aligned
+            [$1], [d], 128;
+        @own fence.proxy.tensormap::generic.acquire.gpu [$1], 128;
+        cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0; bar.warp.sync -1;""",
+        "lrlrrr", (descriptor.to(gl.int64), draft, matrix.to(gl.int64), rows, BYTES_A_ROW, box_rows),
     )  # fmt: skip
 
 
 @gluon.jit
-def copy(target, descriptor, row, byte, barrier, policy, TO_BOTH: gl.constexpr):
+def copy(target, descriptor, row, byte, barrier, policy, TO_BOTH: gl.constexpr, WARP: gl.constexpr):
     """One warp starts to copy a box. With `TO_BOTH`, the partner gets it too, at the same addresses."""
-    COPY: gl.constexpr = """{ .reg .pred one; .reg .b16 both; mov.b16 both, 3; elect.sync _|one, -1;
+    COPY: gl.constexpr = """.reg .b16 both; mov.b16 both, 3;
         @one cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"""
     OPERANDS: gl.constexpr = ".L2::cache_hint [$1], [$2, {$4, $3}], [$5]"
-    _ptx(
-        COPY + ".multicast::cluster" + OPERANDS + ", both, $6; }" if TO_BOTH else COPY + OPERANDS + ", $6; }",
-        "rlrrrl", [target, descriptor.to(gl.int64), row, byte, barrier, policy],
+    _in_warp(
+        WARP,
+        COPY + ".multicast::cluster" + OPERANDS + ", both, $6;" if TO_BOTH else COPY + OPERANDS + ", $6;",
+        "rlrrrl", (target, descriptor.to(gl.int64), row, byte, barrier, policy),
     )  # fmt: skip
 
 

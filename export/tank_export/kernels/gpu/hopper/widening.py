@@ -6,14 +6,9 @@ tiles of one sequence, as `[tiles, kv_heads, 2, BN, head_dim]`. Everything else 
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..attention import key_offsets, own_pages
 from ..rows import FIRST_PAGE, POSITION, ROW_FIELDS
-from .layouts import tile_pointers
-from .ring import await_empty, publish
 
 #: The copy costs about as much as it saves for a prompt with this many rows in the step.
 LEAST_ROWS = tl.constexpr(512)
@@ -43,25 +38,3 @@ def widen(rows, pages, cache, out, layer, first_row, row_count, S: tl.constexpr,
         for i in tl.static_range(2):
             at = (((tile * S.kv_heads + kv_head) * 2 + i) * BN + t) * S.head_dim + d
             tl.store(out + at, codes[i].to(tl.float16))
-
-
-@gluon.jit
-def _put(ring, turn, start):
-    buffer, full = await_empty(ring, turn)
-    D: gl.constexpr = buffer.shape[1]
-    async_copy.async_copy_global_to_shared(buffer, tile_pointers(start, buffer.shape[0], D, D, 8))
-    async_copy.mbarrier_arrive(full)
-    publish(full)
-
-
-@gluon.jit
-def copy_widened(widened, kv_head, newest, count, rings, turn, S: gl.constexpr):
-    """As `pages.copy_run`, for tiles of the copy."""
-    SIZE: gl.constexpr = rings[0][0].shape[1] * S.head_dim
-    STRIDE: gl.constexpr = S.kv_heads * 2 * SIZE
-    keys = widened + (newest * STRIDE + kv_head * 2 * SIZE)
-    _put(rings[0], turn, keys)
-    for i in range(count):
-        if i + 1 < count:
-            _put(rings[0], turn + i + 1, keys - (i + 1) * STRIDE)
-        _put(rings[1], turn + i, keys - i * STRIDE + SIZE)

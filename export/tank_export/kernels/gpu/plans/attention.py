@@ -14,6 +14,7 @@ from sharktank_like.tensors import FP8
 from ...index import Size, ceil_div, larger, smaller, within
 from ...recorder import Buffer, Operands, Recorder, single_rows_of
 from ..attention import Shape
+from ..hopper import tma
 from ..tiles import Tile, Tiles, hopper
 from ..tiles.single_rows import decoder, room_to_spare, sharing_pays
 
@@ -94,10 +95,14 @@ class Launcher:
         pages = t.pages.shape[0] // (self.decode_rows + 1)
         splits = hopper.key_splits(op, self.tiles.target, items, pages, _FEW_SPLITS)
         partials = self._partials(larger(1, smaller(splits - 1, 1) * rows), splits)
+        descriptors = r.scratch("u8", self.tiles.target.processors, tma.DESCRIPTOR_BYTES.value)
+        paired = op.heads // op.kv_heads % 2 == 0 and not op.softmax.window
         r.launch(
             "hopper.attention.prefill", [smaller(items * splits, self.tiles.target.processors)],
-            ("partials", "out"), queries=queries, sinks=t.sinks, partials=partials, out=t.out,
-            first_row=self.decode_rows, row_count=self.rows, splits=splits, **widened, **self.shared, **tile,
+            ("descriptors", "partials", "out"), queries=queries, descriptors=descriptors,
+            sinks=t.sinks, partials=partials, out=t.out,
+            first_row=self.decode_rows, row_count=self.rows, splits=splits, **widened, **tile,
+            **self.shared | {"S": self.shape._replace(paired=paired)}, CLUSTER=2 if paired else None,
         )  # fmt: skip
         r.when(splits - 1, partial(self._combine, partials, self.decode_rows, rows, splits, _FEW_SPLITS))
 
