@@ -52,9 +52,10 @@ async def ask(port: int, delay: float, body: bytes) -> tuple[float, list[float],
     await asyncio.sleep(delay)
     last, waits, tokens = time.perf_counter(), [], []
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: tank\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
-    )
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    writer.write(b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body))
+    if b" 200 " not in (status := await reader.readline()):
+        raise RuntimeError(f"The server answered {status!r}.")
     while (line := await reader.readline()) and not line.startswith(b"data: [DONE]"):
         if line.startswith(b"data: "):
             new, now = json.loads(line[6:])["choices"][0]["token_ids"], time.perf_counter()
