@@ -59,7 +59,7 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
     half, box = gl.program_id(0) % 2, gl.minimum(rows, HEIGHT) if OF_X else P.width // 2
     descriptor = descriptors + (2 * gl.program_id(0) + OF_X) * tma.DESCRIPTOR_BYTES
     draft = full + (2 + OF_X) * tma.DESCRIPTOR_BYTES
-    tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, box, 0)
+    tma.describe(descriptor, draft, matrix, rows if OF_X else C.ends[2], BYTES, box)
     tma.meet_partner()
     # Each weight is read only once if one pair has all rows.
     policy, turn = tma.cache_policy((OF_X == 0) & (rows <= 2 * HEIGHT)), 0
@@ -73,14 +73,14 @@ def _copy(matrix, descriptors, work, C: gl.constexpr, P: gl.constexpr, OF_X: gl.
             barrier, target = full + 8 * slot, (inputs if OF_X else weights) + slot * ROOM * tma.ROW_BYTES
             tma.expect(barrier, (box if OF_X else P.width) * tma.ROW_BYTES)
             if OF_X:
-                tma.copy(target, descriptor, top, byte, barrier, policy, False, 0)
+                tma.copy(target, descriptor, top, byte, barrier, policy, False)
             elif shares:
                 at = target + half * box * tma.ROW_BYTES
-                tma.copy(at, descriptor, _first_row(tile, half, C, P), byte, barrier, policy, True, 0)
+                tma.copy(at, descriptor, _first_row(tile, half, C, P), byte, barrier, policy, True)
             else:
                 for each in gl.static_range(2):
                     at = target + each * box * tma.ROW_BYTES
-                    tma.copy(at, descriptor, _first_row(tile, each, C, P), byte, barrier, policy, False, 0)
+                    tma.copy(at, descriptor, _first_row(tile, each, C, P), byte, barrier, policy, False)
             turn += 1
     # A program must not end while its partner may still arrive at its barriers.
     for late in range(turn, turn + P.buffers):

@@ -24,20 +24,20 @@ def _ptx(TEXT: gl.constexpr, KINDS: gl.constexpr, operands):
 
 
 @gluon.constexpr_function
-def _with_predicates(text, operands, warp):
-    return f"""{{ .reg .pred own, one; setp.eq.u32 own, ${operands + 1}, {warp};
+def _with_predicates(text, operands):
+    return f"""{{ .reg .pred own, one; setp.eq.u32 own, ${operands + 1}, 0;
         elect.sync _|one, -1; and.pred one, one, own; {text} }}"""
 
 
 @gluon.jit
-def _in_warp(WARP: gl.constexpr, TEXT: gl.constexpr, KINDS: gl.constexpr, operands):
-    """As `_ptx`, with the predicates `own`, for that warp of the partition, and `one`, for a thread of it.
+def _in_first_warp(TEXT: gl.constexpr, KINDS: gl.constexpr, operands):
+    """As `_ptx`, with the predicates `own`, for the partition's first warp, and `one`, for a thread of it.
 
     The warp's number comes from Triton. One from `%tid` would make `ptxas` take all code as divergent.
     """
     BY_WARP: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
     warps = gl.arange(0, gl.num_warps(), BY_WARP)
-    _ptx(_with_predicates(TEXT, len(operands), WARP), KINDS + "r", operands + (warps,))  # noqa: RUF005
+    _ptx(_with_predicates(TEXT, len(operands)), KINDS + "r", operands + (warps,))  # noqa: RUF005
 
 
 @gluon.jit
@@ -112,13 +112,12 @@ def expect(barrier, count):
 
 
 @gluon.jit
-def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_rows, WARP: gl.constexpr):
-    """One warp writes the descriptor of a matrix for its own use, by way of shared memory at `draft`.
+def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_rows):
+    """The first warp writes the descriptor of a matrix for its own use, by way of shared memory at `draft`.
 
     A box arrives in the swizzled layout of `wgmma`, with zeros for whatever lies outside the matrix.
     """
-    _in_warp(
-        WARP,
+    _in_first_warp(
         """.reg .b32 word; .reg .b64 d, stride; cvt.u64.u32 d, $2; cvt.u64.u32 stride, $5;
         mov.u32 word, %laneid; mad.lo.u32 word, word, 4, $2; @own st.shared.b32 [word], 0; bar.warp.sync -1;
         @one tensormap.replace.tile.global_address.shared::cta.b1024.b64 [d], $3;
@@ -144,13 +143,12 @@ def describe(descriptor, draft, matrix, rows, BYTES_A_ROW: gl.constexpr, box_row
 
 
 @gluon.jit
-def copy(target, descriptor, row, byte, barrier, policy, TO_BOTH: gl.constexpr, WARP: gl.constexpr):
-    """One warp starts to copy a box. With `TO_BOTH`, the partner gets it too, at the same addresses."""
+def copy(target, descriptor, row, byte, barrier, policy, TO_BOTH: gl.constexpr):
+    """The first warp starts to copy a box. With `TO_BOTH`, the partner gets it too, at the same addresses."""
     COPY: gl.constexpr = """.reg .b16 both; mov.b16 both, 3;
         @one cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"""
     OPERANDS: gl.constexpr = ".L2::cache_hint [$1], [$2, {$4, $3}], [$5]"
-    _in_warp(
-        WARP,
+    _in_first_warp(
         COPY + ".multicast::cluster" + OPERANDS + ", both, $6;" if TO_BOTH else COPY + OPERANDS + ", $6;",
         "rlrrrl", (target, descriptor.to(gl.int64), row, byte, barrier, policy),
     )  # fmt: skip

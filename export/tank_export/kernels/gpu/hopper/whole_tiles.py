@@ -10,9 +10,6 @@ from triton.experimental.gluon import language as gl
 from ..attention import key_offsets
 from . import kv_ring, tma
 
-#: Of the four warps that fill the buffers, this one drives the TMA.
-_WARP = gl.constexpr(0)
-
 
 @gluon.constexpr_function
 def _box_rows(keys, piece, is_widened):
@@ -24,7 +21,7 @@ def _box_rows(keys, piece, is_widened):
 def describe(descriptor, cache, widened, tiles, S: gl.constexpr, PIECE: gl.constexpr):
     BOX: gl.constexpr = _box_rows(tiles.shape[1], PIECE, widened is not None)
     matrix = cache if widened is None else widened
-    tma.describe(descriptor, kv_ring.spare_address(tiles), matrix, 2**31 - 1, 2 * S.head_dim, BOX, _WARP)
+    tma.describe(descriptor, kv_ring.spare_address(tiles), matrix, 2**31 - 1, 2 * S.head_dim, BOX)
 
 
 @gluon.jit
@@ -60,7 +57,7 @@ def _put(tiles, RING: gl.constexpr, turn, descriptor, boxes, later, S: gl.conste
     for i in gl.static_range(len(boxes)):
         for j in gl.static_range(S.head_dim // 64):
             target = kv_ring.address(tiles, slot) + (j * BN + _own_start(BN, S) + i * BOX) * tma.ROW_BYTES
-            tma.copy(target, descriptor, boxes[i] + later, j * tma.ROW_BYTES, full, policy, S.paired, _WARP)
+            tma.copy(target, descriptor, boxes[i] + later, j * tma.ROW_BYTES, full, policy, S.paired)
 
 
 @gluon.jit
