@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,14 +17,16 @@ from ..device.parameter_index import read_index
 
 def raw_parameters(folder: Path, manifest: Manifest) -> dict[str, NDArray[np.uint8]]:
     """The bytes of each parameter, mapped."""
-    entries, file = _entries(folder, manifest), np.memmap(folder / PARAMETERS, np.uint8, "r")
-    return {name: file[entry.file_storage[1] :][: entry.length] for name, entry in entries.items()}
+    buffers = read_index(folder / PARAMETERS, manifest.parameters).buffers
+    return {name: np.frombuffer(buffers[name], np.uint8) for name in manifest.parameters}
 
 
 def stored_checksums(folder: Path, manifest: Manifest) -> dict[str, str]:
     """The checksums that the parameter file gives for its own tensors."""
-    entries = _entries(folder, manifest).items()
-    found = {name: re.search(rb'"xxh3": ?"(\w+)"', bytes(entry.metadata)) for name, entry in entries}
+    entries = dict(read_index(folder / PARAMETERS, manifest.parameters).items())
+    found = {
+        name: re.search(rb'"xxh3": ?"(\w+)"', bytes(entries[name].metadata)) for name in manifest.parameters
+    }
     return {name: match[1].decode() for name, match in found.items() if match}
 
 
@@ -40,9 +41,3 @@ def edited_files(folder: Path, manifest: Manifest) -> list[str]:
     """The files that are present, and are not what the build wrote."""
     present = (name for name in manifest.files if (folder / name).is_file())
     return [name for name in present if file_sum(folder / name) != manifest.files[name]]
-
-
-def _entries(folder: Path, manifest: Manifest) -> dict[str, Any]:
-    index = read_index(folder / PARAMETERS, manifest.parameters)
-    entries = dict(index.items())
-    return {name: entries[name] for name in manifest.parameters}
