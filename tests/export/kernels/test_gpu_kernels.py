@@ -156,6 +156,15 @@ def test_hopper_s_attention_does_not_wait_after_each_product(tmp_path):
     assert listing.count("HGMMA") >= 6 * listing.count("WARPGROUP.DEPBAR") > 0
 
 
+def planned_attention(cache, rows, decode_rows, pages):
+    op = ops.Attention(32, 8, 128, "bf16", ops.Qkv(128), ops.Softmax(0.1), ops.KvCache(cache, 1, 32))
+    sizes = {"rows": rows, "pages": pages, "pool": 1}
+    given = {
+        n: torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype], device="meta") for n, t in op.inputs().items()
+    }
+    return DirectRecorder(GpuBackend(TARGETS["sm_90"]), op, given | {"layer": 0, "decode_rows": decode_rows})
+
+
 @pytest.mark.parametrize(
     ("rows", "decode_rows", "keys", "launches"),
     [
@@ -172,14 +181,7 @@ def test_hopper_s_attention_does_not_wait_after_each_product(tmp_path):
 def test_attention_shares_the_keys_of_proposals_and_splits_those_of_short_prompts(
     rows, decode_rows, keys, launches
 ):
-    op = ops.Attention(32, 8, 128, "bf16", ops.Qkv(128), ops.Softmax(0.1), ops.KvCache("fp8_fn", 1, 32))
-    sizes = {"rows": rows, "pages": keys // 32, "pool": 1}
-    given = {
-        n: torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype], device="meta") for n, t in op.inputs().items()
-    }
-    recorder = DirectRecorder(
-        GpuBackend(TARGETS["sm_90"]), op, given | {"layer": 0, "decode_rows": decode_rows}
-    )
+    recorder = planned_attention("fp8_fn", rows, decode_rows, keys // 32)
     assert launches == ", ".join(
         kernel.source.split(".")[-1] + (f" {list(grid)}" if "hopper" in kernel.source else "")
         for kernel, grid, _ in recorder.launches
@@ -300,14 +302,7 @@ def test_a_gpu_target_without_triton_says_what_to_install(toy, tmp_path, tank, m
 def test_only_long_prompts_get_their_keys_widened_and_in_bounded_memory(
     cache, rows, decode_rows, pages, megabytes
 ):
-    op = ops.Attention(32, 8, 128, "bf16", ops.Qkv(128), ops.Softmax(0.1), ops.KvCache(cache, 1, 32))
-    sizes = {"rows": rows, "pages": pages, "pool": pages}
-    operands = {
-        n: torch.empty(t.sizes(sizes), dtype=DTYPES[t.dtype], device="meta") for n, t in op.inputs().items()
-    }
-    recorder = DirectRecorder(
-        GpuBackend(TARGETS["sm_90"]), op, operands | {"layer": 0, "decode_rows": decode_rows}
-    )
+    recorder = planned_attention(cache, rows, decode_rows, pages)
     copies = [
         given["out"] for kernel, _, given in recorder.launches if kernel.source == "hopper.widening.widen"
     ]
